@@ -1,0 +1,1 @@
+"""Learning on arrays: inputs, labels, networks, low-rank adapters, training, the gate and scores."""

@@ -1,0 +1,104 @@
+"""Bases and adapters as plain arrays, their safetensors form, and merging. Nothing here needs torch."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from adapters.errors import ModelError
+from adapters.spec import Spec
+
+FORMAT = 1
+Weights = Mapping[str, NDArray[np.floating]]
+
+
+class Span(msgspec.Struct, frozen=True):
+    """The events of a symbol that a model learnt from, both ends included, with those that only fed its labels."""
+
+    symbol: str
+    first_ns: int
+    last_ns: int
+
+
+class Card(msgspec.Struct, frozen=True):
+    """All of a model but its weights."""
+
+    spec: Spec
+    trained_on: tuple[Span, ...] = ()
+    base: str | None = None  # the id of the base, in an adapter and in what is merged from it
+    events: int = 0  # windows trained on
+    rank: int = 0
+    format: int = FORMAT
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A base, an adapter, or the two merged.
+
+    A base's weights are float32 and have the paper's shapes. Layer i of a bilinear network has `i.w1` (D', D),
+    `i.w2` (T, T') and `i.bias` (D', T'); a TABL layer also has `i.w` (T, T), whose diagonal is 1/T, and `i.lam` (1,).
+    Every layer but the last ends in a ReLU, and the softmax of the last gives calibrated probabilities. `call` (3,)
+    weighs them for the class-balanced call. A "book" input has `input.mean` and `input.scale`, (40,) float64.
+
+    An adapter has, for a base's weight `name`, either the factors `name:0`, `name:1` (and `name:2` for a
+    convolution), each (that axis, rank), or `name:delta`, which is added as it is.
+    """
+
+    card: Card
+    weights: Weights
+
+    @cached_property
+    def id(self) -> str:
+        """A name derived from the content, so that any damage shows."""
+        digest = hashlib.sha256(msgspec.json.encode(self.card))
+        for name, weight in sorted(self.weights.items()):
+            digest.update(f"{name}{weight.shape}".encode() + weight.tobytes())
+        return f"{'adapter' if self.card.base else 'base'}-{digest.hexdigest()[:16]}"
+
+    @property
+    def spec(self) -> Spec:
+        return self.card.spec
+
+    def to_bytes(self) -> bytes:
+        header = msgspec.json.encode({"id": self.id, "card": self.card}).decode()
+        tensors = {name: np.ascontiguousarray(weight) for name, weight in self.weights.items()}
+        return safetensors.numpy.save(tensors, {"lob-streamer": header})
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Model":
+        try:
+            weights = safetensors.numpy.load(data)
+            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+            stored = json.loads(header["__metadata__"]["lob-streamer"])
+            model, name = Model(msgspec.convert(stored["card"], Card), weights), stored["id"]
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise ModelError(f"damaged, or not a lob-streamer model ({error})") from error
+        if model.card.format > FORMAT:
+            raise ModelError(f"model format {model.card.format} needs a newer lob-streamer")
+        if model.id != name:
+            raise ModelError("damaged: the weights do not match their checksum")
+        return model
+
+
+def merge(base: Model, adapter: Model) -> Model:
+    """Eq. 15: each weight plus its low-rank term (Eqs. 11-13, 24). The diagonal of W stays 1/T."""
+    if adapter.card.base != base.id:
+        raise ModelError(f"{adapter.id} was trained on {adapter.card.base}, not on {base.id}")
+    merged = {name: weight + _term(name, weight.ndim, adapter.weights) for name, weight in base.weights.items()}
+    return Model(adapter.card, merged)
+
+
+def _term(name: str, axes: int, adapter: Weights) -> NDArray[np.floating] | float:
+    if f"{name}:0" not in adapter:
+        return adapter.get(f"{name}:delta", 0.0)
+    factors = [adapter[f"{name}:{axis}"] for axis in range(axes)]
+    term: NDArray[np.floating] = np.einsum("ak,bk->ab" if axes == 2 else "ak,bk,ck->abc", *factors)
+    if name.endswith(".w"):
+        np.fill_diagonal(term, 0)
+    return term
