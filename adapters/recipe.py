@@ -1,0 +1,51 @@
+"""How to train, as plain settings: ours and the paper's."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from adapters.spec import LabelRule, Layer, Spec
+
+MIN_EVENTS = 3_000  # the fewest with which an adaptation is worth trying
+MAX_EVENTS = 500_000  # the most to hand to `adapt`
+MAX_BASE_EVENTS = 2_000_000  # the most, over all symbols, to hand to `train_base`
+
+
+class Recipe(Struct, frozen=True, kw_only=True):
+    """Training takes `epochs` passes over the windows, but no fewer than `min_steps` and no more than `max_steps`."""
+
+    rank: int = 8  # of an adapter; capped for each matrix by its shorter side
+    strategy: Literal["is1", "is2"] = "is1"  # Eqs. 16-18 or Eqs. 19-21
+    epochs: int = 4
+    min_steps: int = 300
+    max_steps: int = 4_000
+    batch: int = 256
+    learning_rate: float = 0.003
+    weight_decay: float = 0.05
+    # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and keeps the best epoch.
+    schedule: Literal["one-cycle", "plateau"] = "one-cycle"
+    balanced: bool = False  # weigh each class by 1 / its count (Eq. 25)
+    mirror: bool = True  # also learn from books with bids and asks swapped; needs the "features" input
+    biases: bool = True  # an adapter also shifts the biases
+
+
+BASE = Recipe(epochs=6, max_steps=10_000)
+ADAPTER = Recipe()
+
+PAPER_BASE = Recipe(
+    epochs=40,
+    min_steps=0,
+    max_steps=40_000,
+    learning_rate=0.01,
+    weight_decay=0.0,
+    schedule="plateau",
+    balanced=True,
+    mirror=False,
+    biases=False,
+)
+PAPER_ADAPTER = replace(PAPER_BASE, rank=4, max_steps=4_000)
+PAPER_SPEC = Spec((Layer("bl", 60, 10), Layer("bl", 200, 10), Layer("tabl", 3, 1)), "book", LabelRule("published"))
+
+# Seven convolutions without padding, which shorten the window from 10 events to 1: 17,207 parameters.
+CNN = (*[Layer("conv", 34, 3)] * 2, *[Layer("conv", 34, 2)] * 4, Layer("conv", 3, 2))

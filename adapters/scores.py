@@ -1,0 +1,118 @@
+"""Scores of calls and of probabilities. A confusion matrix is (..., 3, 3) counts, indexed [truth, call]."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from adapters.spec import DOWN, UP
+
+Counts = NDArray[Any]
+Classes = NDArray[np.integer]
+Probabilities = NDArray[np.floating]  # (events, 3)
+Score = NDArray[np.float64]  # one per matrix; a NumPy scalar for a single one
+
+BLOCK = 50  # events; several label horizons, so that neighbouring blocks are nearly independent
+MAX_BLOCKS = 40  # a long series gets longer blocks, which also span slow changes of the market
+
+
+def confusion(truth: Classes, call: Classes) -> NDArray[np.int64]:
+    """(3, 3) counts. Events that lack a label or a call (a negative class) are left out."""
+    both = (truth >= 0) & (call >= 0)
+    return np.bincount(3 * truth[both].astype(np.int64) + call[both], minlength=9).reshape(3, 3)
+
+
+def calls(probabilities: Probabilities, weights: ArrayLike) -> NDArray[np.int8]:
+    """(events,) the class-balanced call, given a model's `call` weights; -1 where the probabilities are NaN."""
+    call = (probabilities * np.asarray(weights)).argmax(-1)
+    return np.where(np.isnan(probabilities[..., 0]), -1, call).astype(np.int8)
+
+
+def best_call(probabilities: Probabilities) -> NDArray[np.float32]:
+    """(3,) the `call` weights with the highest macro-F1 that calibrated probabilities themselves expect.
+
+    The expectation is far less noisy than the score on a few thousand labels. Up and down get the same weight.
+    """
+    options = [np.array([weight, 1, weight], np.float32) for weight in np.geomspace(1 / 8, 32, 65)]
+    expected = [probabilities.T @ np.eye(3)[calls(probabilities, option)] for option in options]
+    return options[int(macro_f1(np.array(expected)).argmax())]
+
+
+def accuracy(counts: Counts) -> Score:
+    return _ratio(_hits(counts).sum(-1), counts.sum((-2, -1)))
+
+
+def precision(counts: Counts) -> Score:
+    """The mean over the three classes."""
+    return _class_mean(_hits(counts), counts.sum(-2))
+
+
+def recall(counts: Counts) -> Score:
+    """The mean over the three classes."""
+    return _class_mean(_hits(counts), counts.sum(-1))
+
+
+def macro_f1(counts: Counts) -> Score:
+    """From 0 to 1. A class with no truth and no call counts as 0."""
+    return _class_mean(2 * _hits(counts), counts.sum(-1) + counts.sum(-2))
+
+
+def mcc(counts: Counts) -> Score:
+    """Matthews' correlation for several classes; 0 where truth or call never varies."""
+    counts = counts.astype(np.float64)
+    total, truths, called = counts.sum((-2, -1)), counts.sum(-1), counts.sum(-2)
+    covariance = _hits(counts).sum(-1) * total - (truths * called).sum(-1)
+    variances = (total**2 - (truths**2).sum(-1)) * (total**2 - (called**2).sum(-1))
+    return _ratio(covariance, np.sqrt(np.maximum(variances, 0)))
+
+
+def win_rate(counts: Counts) -> Score:
+    """The share of the calls of up or down that were right."""
+    return _ratio(counts[..., DOWN, DOWN] + counts[..., UP, UP], counts[..., [DOWN, UP]].sum((-2, -1)))
+
+
+def losses(truth: Classes, probabilities: Probabilities) -> NDArray[np.float64]:
+    """(events,) each event's log-loss, in nats."""
+    given = probabilities[np.arange(len(truth)), truth].astype(np.float64)
+    return -np.log(np.maximum(given, 1e-12))
+
+
+def log_loss(truth: Classes, probabilities: Probabilities) -> float:
+    return float(losses(truth, probabilities).mean())
+
+
+def calibration(truth: Classes, probabilities: Probabilities, bins: int = 10) -> NDArray[np.float64]:
+    """(3, bins, 3) per class and band of probability: events, their mean probability, and how often it came true."""
+    table = np.zeros((3, bins, 3))
+    for kind, given in enumerate(probabilities.T):
+        band = np.minimum((given * bins).astype(np.int64), bins - 1)
+        events, expected, seen = (np.bincount(band, weights, bins) for weights in (None, given, truth == kind))
+        table[kind] = np.stack([events, _ratio(expected, events), _ratio(seen, events)], -1)
+    return table
+
+
+def calibration_error(truth: Classes, probabilities: Probabilities, bins: int = 10) -> float:
+    """The mean distance between a probability and how often it came true (class-wise ECE)."""
+    events, expected, seen = calibration(truth, probabilities, bins).T
+    return float(_ratio((events * abs(expected - seen)).sum(), events.sum()))
+
+
+def block_error(differences: NDArray[np.floating], block: int = BLOCK) -> float:
+    """The standard error of a series' mean, from the means of consecutive blocks; infinite with fewer than two."""
+    blocks = min(len(differences) // block, MAX_BLOCKS)
+    if blocks < 2:
+        return float("inf")
+    means = [part.mean() for part in np.array_split(differences, blocks)]
+    return float(np.std(means, ddof=1) / np.sqrt(blocks))
+
+
+def _hits(counts: Counts) -> Counts:
+    return np.diagonal(counts, axis1=-2, axis2=-1)
+
+
+def _ratio(above: Counts, below: Counts) -> Score:
+    return np.asarray(above / np.where(below == 0, 1, below), np.float64)[()]
+
+
+def _class_mean(above: Counts, below: Counts) -> Score:
+    return np.asarray(_ratio(above, below).mean(-1))[()]

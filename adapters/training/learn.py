@@ -1,0 +1,109 @@
+"""Training a base, an adapter or a fine-tuned copy, and predicting a history."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from adapters import scores
+from adapters.errors import ModelError
+from adapters.history import History
+from adapters.inputs import inputs_of
+from adapters.model import Card, Model, Span
+from adapters.recipe import Recipe
+from adapters.spec import WIDTH, Spec
+from adapters.training.descent import Descent, Progress, logits_at
+from adapters.training.network import AdaptedNetwork, Network, initial_model, one_thread
+from adapters.training.samples import Rows, Samples, full_windows
+
+MIN_WINDOWS = 200
+CALL_WINDOWS = 20_000  # the most on which the `call` weights are chosen
+
+
+def train_base(
+    histories: Sequence[History], spec: Spec, recipe: Recipe, seed: int, progress: Progress | None = None
+) -> Model:
+    """A new base, from any number of symbols. `progress` is told the steps done and the steps in all."""
+    start = initial_model(spec, seed)
+    if spec.input == "book":
+        start = Model(start.card, {**start.weights, **_z_score(histories)})
+    return _train_all(start, histories, recipe, seed, progress)
+
+
+def fine_tune(base: Model, histories: Sequence[History], recipe: Recipe, seed: int) -> Model:
+    """A new base that starts from `base`, with every weight trained. It keeps the z-scoring of a "book" input."""
+    return _train_all(base, histories, recipe, seed, None)
+
+
+def train_adapter(base: Model, histories: Sequence[History], recipe: Recipe, seed: int) -> Model:
+    """A fresh adapter on all of `histories`, unmerged and not gated; `adapters.model.merge` makes it predict.
+
+    Its factors (`name:0`, `name:1`, ...) are the paper's auxiliary parameters. Beside them it holds three numbers for
+    the call and, if `recipe.biases`, a shift of each bias.
+    """
+    samples = _samples(base, histories)
+    network = AdaptedNetwork(base, recipe, seed)
+    call = _fit(network, samples, recipe, seed, None)
+    weights = network.arrays() | {"call:delta": call - base.weights["call"]}
+    return Model(Card(base.spec, _spans(histories), base.id, len(samples), recipe.rank), weights)
+
+
+def predict(model: Model, history: History) -> NDArray[np.float32]:
+    """(events, 3) probabilities from a base or a merged model; NaN for an event without a full window.
+
+    `scores.calls(probabilities, model.weights["call"])` gives the calls, and `labels.labels_of` the truth.
+    """
+    result = np.full((len(history), 3), np.nan, np.float32)
+    ends = np.flatnonzero(full_windows(history))
+    result[ends] = probabilities_at(Network(model), inputs_of(model, history), ends)
+    return result
+
+
+def probabilities_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> NDArray[np.float32]:
+    with one_thread():
+        return logits_at(network, inputs, ends).softmax(1).numpy()
+
+
+def _train_all(
+    start: Model, histories: Sequence[History], recipe: Recipe, seed: int, progress: Progress | None
+) -> Model:
+    samples, network = _samples(start, histories), Network(start)
+    call = _fit(network, samples, recipe, seed, progress)
+    weights = {**start.weights, **network.arrays(), "call": call}
+    card = start.card
+    card = replace(card, trained_on=card.trained_on + _spans(histories), events=card.events + len(samples))
+    return Model(card, weights)
+
+
+def _fit(
+    network: Network, samples: Samples, recipe: Recipe, seed: int, progress: Progress | None
+) -> NDArray[np.float32]:
+    """Train, and return the `call` weights. Those of a balanced recipe make the call the paper's argmax."""
+    descent = Descent(network, samples, recipe, seed)
+    with one_thread():
+        descent.run(progress)
+    if descent.class_weights is not None:
+        return descent.class_weights.numpy()
+    ends = samples.ends[:: -(-len(samples) // CALL_WINDOWS)]
+    return scores.best_call(probabilities_at(network, samples.inputs, ends))
+
+
+def _samples(model: Model, histories: Sequence[History]) -> Samples:
+    samples = Samples.of(model, histories) if histories else None
+    if samples is None or len(samples) < MIN_WINDOWS:
+        raise ModelError(f"too little data: {len(samples or ())} labelled windows, and training needs {MIN_WINDOWS}")
+    return samples
+
+
+def _z_score(histories: Sequence[History]) -> dict[str, NDArray[np.float64]]:
+    """Each column's mean and deviation over the levels that are present."""
+    zero = np.zeros(WIDTH)
+    count = sum((np.isfinite(history.levels).sum(0) for history in histories), zero).clip(1)
+    mean = sum((np.nansum(history.levels, 0) for history in histories), zero) / count
+    scale = np.sqrt(sum((np.nansum((history.levels - mean) ** 2, 0) for history in histories), zero) / count)
+    return {"input.mean": mean, "input.scale": np.where(scale > 1e-9 * abs(mean), scale, 1.0)}
+
+
+def _spans(histories: Sequence[History]) -> tuple[Span, ...]:
+    return tuple(Span(h.symbol, int(h.ts_ns.min()), int(h.ts_ns.max())) for h in histories if len(h))
