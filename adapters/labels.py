@@ -35,7 +35,7 @@ def arrive(
             total = 0.0
             for place in range(ring):
                 total += mids[place] - then
-            move = 1e4 * total / ((ring - 1) * then) if then != 0 else 0.0
+            move = 1e4 * total / ((ring - 1) * abs(then)) if then != 0 else 0.0
             label[event] = UP if move > threshold_bps else DOWN if move < -threshold_bps else FLAT
             move_bps[event] = move
     return label, move_bps
@@ -51,3 +51,9 @@ def labels_of(history: History, rule: LabelRule) -> NDArray[np.int8]:
     labels = np.full(len(history), NO_LABEL, np.int8)
     labels[: max(len(history) - rule.horizon, 0)] = arrived[rule.horizon :]
     return labels
+
+
+def last_moves(history: History) -> NDArray[np.int8]:
+    """(events,) the direction of each event's change of mid: the rule to set beside published labels."""
+    moves, _ = arrive(new_state(1, 1), np.zeros(len(history), np.int32), history.fresh, history.levels, 0.0)
+    return np.where(moves == NO_LABEL, FLAT, moves).astype(np.int8)

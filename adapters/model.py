@@ -56,17 +56,22 @@ class Model:
     @cached_property
     def id(self) -> str:
         """A name derived from the content, so that any damage shows."""
-        digest = hashlib.sha256(msgspec.json.encode(self.card))
+        digest = hashlib.sha256(self._card_json)
         for name, weight in sorted(self.weights.items()):
             digest.update(f"{name}{weight.shape}".encode() + weight.tobytes())
         return f"{'adapter' if self.card.base else 'base'}-{digest.hexdigest()[:16]}"
+
+    @cached_property
+    def _card_json(self) -> bytes:
+        """A loaded model keeps the text that it was stored with, so that its id outlives new fields of the card."""
+        return msgspec.json.encode(self.card)
 
     @property
     def spec(self) -> Spec:
         return self.card.spec
 
     def to_bytes(self) -> bytes:
-        header = msgspec.json.encode({"id": self.id, "card": self.card}).decode()
+        header = msgspec.json.encode({"id": self.id, "card": msgspec.Raw(self._card_json)}).decode()
         tensors = {name: np.ascontiguousarray(weight) for name, weight in self.weights.items()}
         return safetensors.numpy.save(tensors, {"lob-streamer": header})
 
@@ -75,8 +80,9 @@ class Model:
         try:
             weights = safetensors.numpy.load(data)
             header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            stored = json.loads(header["__metadata__"]["lob-streamer"])
-            model, name = Model(msgspec.convert(stored["card"], Card), weights), stored["id"]
+            stored = msgspec.json.decode(header["__metadata__"]["lob-streamer"], type=dict[str, msgspec.Raw])
+            model, name = Model(msgspec.json.decode(stored["card"], type=Card), weights), json.loads(bytes(stored["id"]))
+            vars(model)["_card_json"] = bytes(stored["card"])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise ModelError(f"damaged, or not a lob-streamer model ({error})") from error
         if model.card.format > FORMAT:

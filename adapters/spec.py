@@ -34,6 +34,7 @@ class Spec(Struct, frozen=True):
     layers: tuple[Layer, ...] = TABL
     input: Literal["features", "book"] = "features"
     label: LabelRule = LabelRule()
+    priced: bool = True  # False for a base of books that came normalised
 
     @property
     def bilinear(self) -> bool:

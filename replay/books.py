@@ -40,6 +40,13 @@ class Books:
         columns = {name: column[rows] for name in OPTIONAL if (column := getattr(self, name)) is not None}
         return replace(self, symbol_id=self.symbol_id[rows], ts_ns=self.ts_ns[rows], levels=self.levels[rows], **columns)
 
+    @property
+    def source_ns(self) -> NDArray[np.int64]:
+        """(events,) when each event took place, which restamping does not change."""
+        if self.recorded_ns is None:
+            return self.ts_ns
+        return np.where(self.recorded_ns == NO_TIME, self.ts_ns, self.recorded_ns)
+
     @classmethod
     def empty(cls) -> Self:
         return cls((), np.empty(0, np.int32), np.empty(0, np.int64), np.empty((0, len(COLUMNS))))
