@@ -1,0 +1,72 @@
+"""Parquet and Arrow (Feather) files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from replay.formats.files import File
+from replay.formats.reading import Reading
+from replay.messages.ipc import FILE_MAGIC, STREAM_MAGIC
+from replay.tables.cells import SAMPLE_ROWS, Chunk
+
+_PARQUET = b"PAR1"
+MAGIC = (_PARQUET, FILE_MAGIC, STREAM_MAGIC)
+
+
+@dataclass(frozen=True)
+class Columnar:
+    """The fields of a struct count as columns, named `struct.field`."""
+
+    file: File
+    reading: Reading
+
+    def sample(self) -> Chunk:
+        return next(self._chunks(None, SAMPLE_ROWS))
+
+    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
+        return self._chunks([*other, *numeric], self.reading.block_bytes // 256)
+
+    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
+        return None
+
+    def _chunks(self, names: list[str] | None, rows: int) -> Iterator[Chunk]:
+        first = 0
+        with self.file.random_access() as source:
+            source.seek(0)
+            magic = source.read(len(FILE_MAGIC))
+            source.seek(len(FILE_MAGIC) if magic == FILE_MAGIC else 0)  # the file format wraps a stream
+            for table in (_parquet if magic.startswith(_PARQUET) else _arrow)(source, names, rows):
+                while any(map(pa.types.is_struct, table.schema.types)):
+                    table = table.flatten()
+                yield Chunk(table, partial(_place, first))
+                first += table.num_rows
+
+
+def _parquet(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
+    file = pq.ParquetFile(source, buffer_size=2**16, pre_buffer=False)
+    if names is not None:
+        names = [top for top in file.schema_arrow.names if any(f"{name}.".startswith(f"{top}.") for name in names)]
+    if not file.metadata.num_rows:
+        yield file.schema_arrow.empty_table()
+    for batch in file.iter_batches(rows, columns=names):
+        yield pa.Table.from_batches([batch])
+
+
+def _arrow(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
+    reader = pa.ipc.open_stream(source)
+    empty = True
+    for batch in reader:
+        batch.validate(full=True)
+        for start in range(0, batch.num_rows, rows):
+            empty = False
+            yield pa.Table.from_batches([batch.slice(start, rows)])
+    if empty:
+        yield reader.schema.empty_table()
+
+
+def _place(first: int, row: int) -> str:
+    return f"row {first + row + 1}"

@@ -1,0 +1,157 @@
+"""A seeded market of queues, which limit orders fill and cancels and market orders drain.
+
+Each symbol has a hidden buying pressure that changes slowly and steers its market orders. In the first regime the
+resting orders side with that pressure, so the price moves away from the heavier side of the book. In the second they
+are a lure: they gather on the side that is about to be hit, and are pulled as the price comes near.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from replay.books import COLUMNS, DEPTH, Books
+
+START_NS = 1_704_186_000 * 10**9  # 2024-01-02 09:00 UTC
+ASK, BID = 0, 1
+_ORDERS_PER_EVENT = 3
+_WARM_UP = 200  # events, in which the queues reach their steady state
+_LOT = 100.0
+_MARKET = np.dtype(
+    [
+        ("random", np.uint64),
+        ("pressure", np.float64),  # positive when buyers prevail
+        ("home", np.int64),  # cents; the price is drawn back here, which keeps the tick near one basis point
+        ("best", np.int64, 2),  # cents
+        ("lots", np.int64, (2, DEPTH)),  # on consecutive ticks from the best
+    ]
+)
+
+
+def simulate(
+    symbols: Sequence[str],
+    events: int | None,
+    *,
+    seed: int = 0,
+    start_ns: int = START_NS,
+    rate: float = 100.0,
+    regime_change_at: int | None = None,
+    batch: int = 4096,
+) -> Iterator[Books]:
+    """`events` books of each symbol (None: without end), `rate` a second of each, merged by time."""
+    if not symbols or not rate > 0 or batch < 1:
+        raise ValueError("a simulation needs a symbol, a rate above 0 and a batch of at least 1")
+    symbols = tuple(symbols)
+    markets = np.zeros(len(symbols), _MARKET)
+    markets["random"] = np.random.SeedSequence(seed).generate_state(len(symbols), np.uint64)
+    _open(markets)
+    endless = np.iinfo(np.int64).max
+    total = endless if events is None else events * len(symbols)
+    change = endless if regime_change_at is None else regime_change_at
+    for first in range(0, total, batch):
+        count = min(batch, total - first)
+        symbol_id, turn, levels = np.empty(count, np.int32), np.empty(count), np.empty((count, len(COLUMNS)))
+        _run(markets, first, change, symbol_id, turn, levels)
+        yield Books(symbols, symbol_id, start_ns + (turn * (1e9 / rate / len(symbols))).astype(np.int64), levels)
+
+
+@njit(cache=True)
+def _open(markets: NDArray[Any]) -> None:
+    for market in markets:
+        market.home = 8_000 + int(4_000 * _uniform(market))
+        market.best[ASK], market.best[BID] = market.home + 1, market.home
+        market.lots[:] = 10
+        for _ in range(_WARM_UP):
+            _advance(market, False)
+
+
+@njit(cache=True, nogil=True)
+def _run(
+    markets: NDArray[Any],
+    first: int,
+    change: int,
+    symbol_id: NDArray[np.int32],
+    turn: NDArray[np.float64],
+    levels: NDArray[np.float64],
+) -> None:
+    """The symbols take turns, each at a random moment of its own turn, so that the output is in time order."""
+    for row in range(len(levels)):
+        event, symbol = divmod(first + row, len(markets))
+        market = markets[symbol]
+        _advance(market, event >= change)
+        symbol_id[row], turn[row] = symbol, first + row + _uniform(market)
+        for level in range(DEPTH):
+            levels[row, 4 * level] = (market.best[ASK] + level) / 100
+            levels[row, 4 * level + 1] = market.lots[ASK, level] * _LOT
+            levels[row, 4 * level + 2] = (market.best[BID] - level) / 100
+            levels[row, 4 * level + 3] = market.lots[BID, level] * _LOT
+
+
+@njit(cache=True)
+def _advance(market: Any, lure: bool) -> None:
+    market.pressure = 0.985 * market.pressure + 0.9 * (_uniform(market) - 0.5)
+    lean = market.pressure - (market.best[BID] - market.home) / 300
+    buying = 0.5 + 0.5 * lean / (0.5 + abs(lean))
+    for _ in range(_ORDERS_PER_EVENT):
+        pressed = ASK if _uniform(market) < buying else BID
+        kind = _uniform(market)
+        if market.best[ASK] - market.best[BID] > 1 and kind < 0.4:
+            _improve(market, 1 - pressed, 1 if lure else _lots(market, 8))
+        elif kind < 0.5:
+            market.lots[pressed if lure else 1 - pressed, _level(market)] += _lots(market, 5)
+        elif kind < 0.9:
+            _cancel(market, ASK if _uniform(market) < 0.5 else BID, _level(market))
+        elif not lure:
+            _take(market, pressed, _lots(market, 5))
+        elif kind < 0.95:
+            _take(market, pressed, market.lots[pressed, 0])
+
+
+@njit(cache=True)
+def _improve(market: Any, side: int, lots: int) -> None:
+    """A limit order inside the spread opens a new best queue."""
+    for level in range(DEPTH - 1, 0, -1):
+        market.lots[side, level] = market.lots[side, level - 1]
+    market.lots[side, 0] = lots
+    market.best[side] += 1 if side == BID else -1
+
+
+@njit(cache=True)
+def _cancel(market: Any, side: int, level: int) -> None:
+    """Longer queues lose more, which keeps them stationary. The last lot leaves only by a trade."""
+    market.lots[side, level] -= int(market.lots[side, level] * 0.5 * _uniform(market))
+
+
+@njit(cache=True)
+def _take(market: Any, side: int, lots: int) -> None:
+    """A market order walks the book, and each queue that it empties moves the price."""
+    while lots >= market.lots[side, 0]:
+        lots -= market.lots[side, 0]
+        for level in range(DEPTH - 1):
+            market.lots[side, level] = market.lots[side, level + 1]
+        market.lots[side, DEPTH - 1] = 3 + _lots(market, 10)
+        market.best[side] += 1 if side == ASK else -1
+    market.lots[side, 0] -= lots
+
+
+@njit(cache=True)
+def _level(market: Any) -> int:
+    """Most orders come near the best."""
+    return int(DEPTH * _uniform(market) ** 3)
+
+
+@njit(cache=True)
+def _lots(market: Any, most: int) -> int:
+    return 1 + int(most * _uniform(market))
+
+
+@njit(cache=True)
+def _uniform(market: Any) -> float:
+    """SplitMix64. A generator for each symbol makes its books independent of the others and of the batch."""
+    market.random += np.uint64(0x9E3779B97F4A7C15)
+    bits = market.random
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return float((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
