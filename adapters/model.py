@@ -34,6 +34,7 @@ class Card(msgspec.Struct, frozen=True):
     base: str | None = None  # the id of the base, in an adapter and in what is merged from it
     events: int = 0  # windows trained on
     rank: int = 0
+    paper: bool = False  # a base trained by the paper's recipe, as its adapters then are
     format: int = FORMAT
 
 
@@ -81,7 +82,10 @@ class Model:
             weights = safetensors.numpy.load(data)
             header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
             stored = msgspec.json.decode(header["__metadata__"]["lob-streamer"], type=dict[str, msgspec.Raw])
-            model, name = Model(msgspec.json.decode(stored["card"], type=Card), weights), json.loads(bytes(stored["id"]))
+            model, name = (
+                Model(msgspec.json.decode(stored["card"], type=Card), weights),
+                json.loads(bytes(stored["id"])),
+            )
             vars(model)["_card_json"] = bytes(stored["card"])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise ModelError(f"damaged, or not a lob-streamer model ({error})") from error

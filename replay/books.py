@@ -38,7 +38,9 @@ class Books:
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         columns = {name: column[rows] for name in OPTIONAL if (column := getattr(self, name)) is not None}
-        return replace(self, symbol_id=self.symbol_id[rows], ts_ns=self.ts_ns[rows], levels=self.levels[rows], **columns)
+        return replace(
+            self, symbol_id=self.symbol_id[rows], ts_ns=self.ts_ns[rows], levels=self.levels[rows], **columns
+        )
 
     @property
     def source_ns(self) -> NDArray[np.int64]:

@@ -1,0 +1,36 @@
+"""The daemon. For research, `load_model`, `predict` and `joined_outcomes` are the public names."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streamer.research import joined_outcomes, load_model, predict
+
+__all__ = ["joined_outcomes", "load_model", "predict"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(name)
+    from streamer import research
+
+    return getattr(research, name)
+
+
+def _ensure_compile_cache() -> None:
+    """numba raises at import if it can write neither beside the code nor in the user's cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    nearest = next(folder for folder in (cache, *cache.absolute().parents) if os.access(folder, os.F_OK))
+    if "NUMBA_CACHE_DIR" not in os.environ and not any(
+        os.access(each, os.W_OK) for each in (Path(__file__).parent, nearest)
+    ):
+        os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(prefix="lob-streamer-")
+        atexit.register(shutil.rmtree, os.environ["NUMBA_CACHE_DIR"], ignore_errors=True)
+
+
+_ensure_compile_cache()

@@ -1,0 +1,165 @@
+"""From books to predictions and scores, for live and replay alike. No I/O."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters import inputs, labels
+from adapters.model import Model, Span, merge
+from adapters.serving import scoreboard, windows
+from adapters.serving.bank import bank_for
+from replay.books import PUBLISHED_HORIZONS, Books
+from replay.sequencer import Sampling, Sequenced, Sequencer
+from replay.slots import Slots
+from streamer.errors import StreamerError
+
+_EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+_UNPUBLISHED = np.empty(0, np.int8)
+
+
+@dataclass(slots=True)
+class Step:
+    """What a batch gave. Every array has a row per event."""
+
+    events: Books
+    probabilities: NDArray[np.float32]  # (events, 3); meaningless where there is no call
+    marks: NDArray[np.int8]  # (events, 6) the call or -1, then the outcome of the event that this one labels
+    labelled_ns: NDArray[np.int64]  # the time of that event
+    move_bps: NDArray[np.float32]  # its move
+
+
+class Engine:
+    """Its output does not depend on how the stream is cut into batches."""
+
+    def __init__(self, base: Model, pause_ns: int, sampling: Sampling) -> None:
+        self.slots = Slots()
+        self.sequencer = Sequencer(self.slots, pause_ns, sampling)
+        self.excluded: Sequence[Span] = ()
+        self._rule = base.spec.label
+        self.delay = label_delay(base)
+        self.slots.declare(
+            inputs=inputs.new_state(1),
+            window=windows.new_state(1),
+            moments=windows.new_moments(1),
+            mids=labels.new_state(1, self.delay),
+            last_mid=labels.new_state(1, 1),
+            **scoreboard.new_state(1, self.delay),
+        )
+        self.set_base(base)
+
+    def set_base(self, base: Model) -> None:
+        """Serve every symbol with this base, which has the same input and label rule as the one before."""
+        self.base = base
+        self.models: list[str] = []  # (slots,) the id of each symbol's model
+        self._bank = bank_for(base)
+        self._row_of = np.empty(0, np.int32)  # (slots,) each symbol's row in the bank
+        self._call_weights = np.array([base.weights["call"]], np.float32)  # (rows of the bank, 3)
+        self._learnt = np.empty((0, 3), np.int64)  # (slots, 3) the base's first and last event, the adapter's last
+        self._adapted = False
+
+    def swap(self, symbol: str, adapter: Model | None) -> None:
+        """Serve the symbol with the base and this adapter from its next event on."""
+        model = self.base if adapter is None else merge(self.base, adapter)
+        slot = self.slots.add(symbol)
+        self._enrol()
+        if adapter is not None:
+            self._bank.put(slot + 1, model)
+        self._row_of[slot] = 0 if adapter is None else slot + 1
+        self._call_weights[slot + 1] = model.weights["call"]
+        self._learnt[slot, 2] = _EARLIEST if adapter is None else learnt(adapter, symbol).last_ns
+        self._adapted = bool(self._row_of.any())
+        self.models[slot] = (adapter or self.base).id
+
+    def model_ids(self) -> tuple[str, ...]:
+        """(slots,) the model that serves each symbol."""
+        self._enrol()
+        return tuple(self.models)
+
+    def process(self, books: Books) -> tuple[Step, Sequenced]:
+        sequenced = self.sequencer.process(books)
+        if len(self.models) < len(self.slots):
+            self._enrol()
+        events, state, rule = sequenced.events, self.slots.arrays, self._rule
+        assert events.seq is not None and events.run is not None
+        if events.priced != self.base.spec.priced and len(events):
+            raise StreamerError(_UNPRICED[events.priced])
+        slot, age = events.symbol_id, events.seq - events.run
+        fresh = np.logical_not(age)
+
+        features = inputs.step(self.base, state["inputs"], slot, fresh, events.levels)
+        tape, full = windows.advance(state["window"], state["moments"], slot, events.seq, events.run, features)
+        served = base = np.empty((len(slot), 3), np.float32)
+        self._bank.forward(self._row_of, tape, full, False, served)
+        if self._adapted:
+            base = np.empty_like(served)
+            self._bank.forward(self._row_of, tape, full, True, base)
+
+        arrived, move_bps = labels.arrive(state["mids"], slot, fresh, events.levels, rule.threshold_bps)
+        naive, published = arrived, _UNPUBLISHED
+        if rule.kind == "published":
+            naive, _ = labels.arrive(state["last_mid"], slot, fresh, events.levels, 0.0)
+            published = published_labels(events, rule.horizon)
+        marks, labelled_ns = scoreboard.score(
+            state["pending"], state["pending_ns"], state["tally"], state["blocks"], state["block_counts"],
+            self._call_weights, self._row_of, slot, age, events.ts_ns,
+            served, base, self._scorable(events), arrived, naive, published,
+        )  # fmt: skip
+        return Step(events, served, marks, labelled_ns, move_bps), sequenced
+
+    def _scorable(self, events: Books) -> NDArray[np.bool_]:
+        scorable: NDArray[np.bool_] = scoreboard.unseen(self._learnt, events.symbol_id, events.source_ns)
+        if self.excluded:
+            scorable &= outside(self.excluded, self.slots.number, events.symbol_id, events.ts_ns)
+        return scorable
+
+    def _enrol(self) -> None:
+        """New symbols are served by the base."""
+        new = self.slots.names[len(self.models) :]
+        spans = [(span.first_ns, span.last_ns, _EARLIEST) for span in (learnt(self.base, symbol) for symbol in new)]
+        self._learnt = np.concatenate([self._learnt, np.array(spans, np.int64).reshape(-1, 3)])
+        self._row_of = np.concatenate([self._row_of, np.zeros(len(new), np.int32)])
+        self._call_weights = np.concatenate([self._call_weights, np.zeros((len(new), 3), np.float32)])
+        self.models += [self.base.id] * len(new)
+
+
+_UNPRICED = {
+    False: "these books are normalised and hold no prices, but the base was trained on prices; use --preset paper",
+    True: "the base was trained on normalised books, which hold no prices; train one on books like these",
+}
+
+
+def learnt(model: Model, symbol: str) -> Span:
+    """From the first to the last event of the symbol that the model trained on; empty if there is none."""
+    spans = [span for span in model.card.trained_on if span.symbol == symbol]
+    first_ns = min((span.first_ns for span in spans), default=_LATEST)
+    return Span(symbol, first_ns, max((span.last_ns for span in spans), default=_EARLIEST))
+
+
+def outside(
+    spans: Sequence[Span], number: Mapping[str, int], symbol_id: NDArray[np.integer], ts_ns: NDArray[np.int64]
+) -> NDArray[np.bool_]:
+    """(events,) whether the event lies in none of the spans. `number` gives the ids of the symbols."""
+    kept = np.ones(len(ts_ns), np.bool_)
+    if len(ts_ns):
+        first_ns = int(ts_ns.min())
+        for span in spans:
+            if span.last_ns >= first_ns and span.symbol in number:
+                kept &= (symbol_id != number[span.symbol]) | (ts_ns < span.first_ns) | (ts_ns > span.last_ns)
+    return kept
+
+
+def label_delay(base: Model) -> int:
+    """Events from a prediction to its label. One of FI-2010's columns stands for ten of the exchange's events."""
+    rule = base.spec.label
+    return rule.horizon // 10 if rule.kind == "published" else rule.horizon
+
+
+def published_labels(events: Books, horizon: int) -> NDArray[Any]:
+    if events.published is None:
+        if len(events):
+            raise StreamerError("published labels exist only in FI-2010; use --input book for the paper's input alone")
+        return _UNPUBLISHED
+    return events.published[:, PUBLISHED_HORIZONS.index(horizon)].copy()

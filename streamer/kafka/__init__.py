@@ -1,0 +1,1 @@
+"""Kafka: one thin seam over two clients, and the loops that consume and publish above it."""

@@ -1,0 +1,154 @@
+"""The seam over confluent-kafka."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby, repeat
+from typing import Any
+
+import confluent_kafka as kafka
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+
+from streamer.errors import BrokerError, StreamerError
+from streamer.kafka import client
+from streamer.kafka.client import TIMEOUT_SECONDS, Assignment, Fetched, Place, Polled, broker_errors
+from streamer.settings import Settings
+
+_BOTH = {"socket.nagle.disable": True, "topic.metadata.refresh.interval.ms": 5_000}
+_CONSUMER = {"auto.offset.reset": "error", "fetch.queue.backoff.ms": 1, "check.crcs": True}
+_PRODUCER = {
+    "enable.idempotence": True,
+    "delivery.report.only.error": True,
+    "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
+    "queue.buffering.max.messages": 0,  # the caller bounds it
+}
+
+
+class Consumer:
+    def __init__(self, settings: Settings) -> None:
+        self.assignment = Assignment()
+        defaults = client.CONSUMER | _CONSUMER | {"group.id": settings.group}
+        self._kafka = _connect(kafka.Consumer, settings, "consumer", defaults, None)
+        self._sought: dict[Place, int] = {}
+        regex = client.pattern(settings.topic)
+        self._kafka.subscribe([regex] if regex else settings.topic, on_assign=self._assigned, on_revoke=self._revoked)
+
+    def _assigned(self, _: Any, partitions: list[TopicPartition]) -> None:
+        self.assignment.assign([(each.topic, each.partition) for each in partitions])
+
+    def _revoked(self, _: Any, partitions: list[TopicPartition]) -> None:
+        self.assignment.revoke([(each.topic, each.partition) for each in partitions])
+
+    def poll(self, seconds: float) -> Polled:
+        """`consume` alone would wait for a full batch."""
+        with broker_errors("reading", KafkaException):
+            first = self._kafka.poll(seconds)
+            messages = [first, *self._kafka.consume(client.BATCH - 1, 0)] if first is not None else []
+        out_of_range = []
+        if any(map(Message.error, messages)):
+            out_of_range = [_place(message) for message in messages if _is_out_of_range(message.error())]
+            messages = [message for message in messages if not message.error()]
+        by_place: dict[Place, list[Message]] = {}
+        for _, neighbours in groupby(messages, Message.topic):
+            for _, run in groupby(neighbours, Message.partition):
+                own = list(run)
+                by_place.setdefault(_place(own[0]), []).extend(own)
+        return Polled([_fetched(place, own) for place, own in by_place.items()], out_of_range)
+
+    def seek(self, place: Place, offset: int) -> None:
+        """By assigning it again: a plain seek fails until the client has looked up the group's offset."""
+        self._sought[place] = offset
+        with broker_errors("seeking", KafkaException):
+            self._kafka.incremental_unassign([TopicPartition(*place)])
+            self._kafka.incremental_assign([TopicPartition(*place, offset)])
+
+    def lag(self, place: Place) -> int | None:
+        with suppress(KafkaException):
+            _, end = self._kafka.get_watermark_offsets(TopicPartition(*place), cached=True)
+            position = max(self._kafka.position([TopicPartition(*place)])[0].offset, self._sought.get(place, 0))
+            return None if end < 0 else max(int(end - position), 0)
+        return None
+
+    def bounds(self, place: Place) -> tuple[int, int]:
+        with broker_errors("asking for offsets", KafkaException):
+            if not (found := self._kafka.get_watermark_offsets(TopicPartition(*place), TIMEOUT_SECONDS)):
+                raise BrokerError("asking for offsets: no answer in time")
+        return found[0], found[1]
+
+    def first_after(self, place: Place, record_ms: int) -> int | None:
+        with broker_errors("asking for offsets", KafkaException):
+            (found,) = self._kafka.offsets_for_times([TopicPartition(*place, record_ms + 1)], TIMEOUT_SECONDS)
+        return found.offset if found.offset >= 0 else None
+
+    def commit(self, offsets: Mapping[Place, int], wait: bool) -> None:
+        """Closing the consumer waits for commits under way."""
+        with suppress(KafkaException):
+            self._kafka.commit(offsets=[TopicPartition(*place, offset) for place, offset in offsets.items()])
+
+    def close(self) -> None:
+        with suppress(KafkaException):
+            self._kafka.close()
+
+
+class Producer:
+    def __init__(self, settings: Settings, topic: str) -> None:
+        self._topic = topic
+        self._failures: deque[KafkaError] = deque(maxlen=1)
+        defaults = client.PRODUCER | _PRODUCER | {"on_delivery": lambda error, _: self._failures.append(error)}
+        self._kafka = _connect(kafka.Producer, settings, "producer", defaults, topic)
+
+    def send(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        with broker_errors(f"writing to {self._topic}", KafkaException, BufferError):
+            deque(map(self._kafka.produce, repeat(self._topic), values, keys), 0)
+
+    def flush(self, seconds: float) -> bool:
+        with broker_errors(f"writing to {self._topic}", KafkaException):
+            waiting = self._kafka.flush(seconds)
+        if self._failures:
+            raise BrokerError(f"writing to {self._topic}: {self._failures[0].str()}")
+        return not waiting
+
+    def close(self) -> None:
+        with suppress(KafkaException):
+            self._kafka.purge(blocking=False)
+            self._kafka.flush(0)
+
+
+def _place(message: Any) -> Place:
+    return message.topic(), message.partition()
+
+
+def _fetched(place: Place, messages: list[Any]) -> Fetched:
+    first, last = messages[0].offset(), messages[-1].offset()
+    unbroken = last - first + 1 == len(messages)
+    offsets: Sequence[Any] = range(first, last + 1) if unbroken else list(map(Message.offset, messages))
+    keys, values = list(map(Message.key, messages)), list(map(Message.value, messages))
+    return Fetched(place, offsets, keys, values, messages[-1].timestamp()[1])
+
+
+def _is_out_of_range(error: KafkaError | None) -> bool:
+    """Raises for errors that the client does not get over by itself."""
+    if error is None or error.code() in (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION):
+        return False
+    if error.code() in (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION):
+        return True
+    raise BrokerError(f"reading: {error.str()}")
+
+
+def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, object], topic: str | None) -> Any:
+    causes: deque[KafkaError] = deque(maxlen=8)
+    own = {"bootstrap.servers": ",".join(settings.brokers), "error_cb": causes.append}
+    try:
+        made = kind(_BOTH | dict(defaults) | client.passed_on(settings, role) | own, logger=logging.getLogger("kafka"))
+    except KafkaException as error:
+        raise StreamerError(f"wrong setting kafka: {error.args[0].str()}") from None
+    try:
+        found = made.list_topics(topic, TIMEOUT_SECONDS).topics
+    except KafkaException as error:
+        made.poll(0)
+        cause = next((cause for cause in causes if cause.code() != KafkaError._ALL_BROKERS_DOWN), error.args[0])
+        raise BrokerError(f"cannot reach Kafka at {own['bootstrap.servers']}: {cause.str()}") from None
+    if topic and (refusal := found[topic].error) and refusal.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+        raise BrokerError(f"the topic {topic} cannot be written: {refusal.str()}")
+    return made

@@ -1,0 +1,111 @@
+"""Predictions and books on their way to a topic, keyed by symbol."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adapters.spec import CLASSES
+from replay.books import Books
+from replay.table import TIME
+from replay.wire import encode_arrow, encode_json
+from streamer.engine import Step
+from streamer.kafka.client import Producer, drain
+from streamer.store.tables import prediction_columns, prediction_table
+
+_MOST_UNCONFIRMED = 50_000  # events; then sending waits, so a slow broker holds up reading instead of filling memory
+_ARROW_ROWS = 2_048  # books to a message, which then stays under Kafka's default limit of 1 MB
+_encoder = msgspec.json.Encoder()
+
+
+class Prediction(msgspec.Struct, gc=False):
+    symbol: str
+    ts: int
+    seq: int
+    bid: float
+    ask: float
+    p_down: float
+    p_flat: float
+    p_up: float
+    direction: str
+    model: str
+    offset: int
+    partition: int
+    emitted_ts: int
+
+
+class Output:
+    def __init__(self, producer: Producer, arrow: bool, stopping: Callable[[], bool]) -> None:
+        self._producer, self._arrow, self._stopping = producer, arrow, stopping
+        self._unconfirmed = 0
+
+    def send_predictions(self, step: Step, models: Sequence[str], partition: int) -> None:
+        columns, symbols = prediction_columns(step, offsets=True), step.events.symbols
+        if events := len(columns["seq"]):
+            encode = _arrow_predictions if self._arrow else _json_predictions
+            self._send(*encode(columns, symbols, models, partition), events)
+
+    def send_books(self, books: Books) -> None:
+        if self._arrow:
+            parts = list(_by_symbol(books.symbol_id))
+            names = [books.symbols[books.symbol_id[rows[0]]] for rows in parts]
+            self._send(names, [encode_arrow(books[rows]) for rows in parts], len(books))
+        else:
+            self._send(_picked(books.symbols, books.symbol_id), encode_json(books), len(books))
+
+    def flush(self) -> None:
+        if self._unconfirmed:
+            drain(self._producer, self._stopping)
+            self._unconfirmed = 0
+
+    def _send(self, symbols: Sequence[str], values: Sequence[bytes], events: int) -> None:
+        self._unconfirmed += events
+        self._producer.send(list(map(str.encode, symbols)), values)
+        if self._unconfirmed >= _MOST_UNCONFIRMED:
+            self.flush()
+
+
+def _json_predictions(
+    columns: dict[str, NDArray[Any]], symbols: Sequence[str], models: Sequence[str], partition: int
+) -> tuple[list[str], list[bytes]]:
+    texts = {"symbol": symbols, "direction": CLASSES, "model": models}
+    fields = [_picked(texts[name], column) if name in texts else _listed(column) for name, column in columns.items()]
+    return fields[0], list(map(_encoder.encode, map(Prediction, *fields, repeat(partition), repeat(time.time_ns()))))
+
+
+def _arrow_predictions(
+    columns: dict[str, NDArray[Any]], symbols: Sequence[str], models: Sequence[str], partition: int
+) -> tuple[list[str], list[bytes]]:
+    events, parts = len(columns["seq"]), list(_by_symbol(columns["symbol"]))
+    table = prediction_table(columns | {"partition": np.full(events, partition, np.int32)}, symbols, models)
+    table = table.append_column("emitted_ts", pa.array(np.full(events, time.time_ns())).view(TIME))
+    table, messages, start = table.take(np.concatenate(parts)) if len(parts) > 1 else table, [], 0
+    for rows in parts:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table.slice(start, len(rows)))
+        messages.append(sink.getvalue().to_pybytes())
+        start += len(rows)
+    return [symbols[columns["symbol"][rows[0]]] for rows in parts], messages
+
+
+def _by_symbol(symbol_id: NDArray[np.int32]) -> Iterator[NDArray[np.intp]]:
+    """The rows of each Arrow message."""
+    order = np.argsort(symbol_id, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(symbol_id[order])) + 1):
+        yield from (rows[start : start + _ARROW_ROWS] for start in range(0, len(rows), _ARROW_ROWS))
+
+
+def _picked(texts: Sequence[str], numbers: NDArray[np.integer]) -> list[str]:
+    return list(map(texts.__getitem__, numbers.tolist()))
+
+
+def _listed(column: NDArray[Any]) -> list[Any]:
+    """A float32 has seven digits; written as a float64 it would show seventeen."""
+    values: list[Any] = (column.astype(np.float64).round(7) if column.dtype == np.float32 else column).tolist()
+    return values

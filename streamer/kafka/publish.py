@@ -1,0 +1,32 @@
+"""Recorded books, sent to a topic."""
+
+from collections.abc import Iterable
+from contextlib import closing
+
+from replay.books import Books
+from replay.pacing import paced, restamped
+from streamer import logs
+from streamer.errors import StreamerError
+from streamer.kafka import client
+from streamer.kafka.output import Output
+from streamer.settings import Settings
+
+_BATCH = 16_384
+
+
+def publish(batches: Iterable[Books], settings: Settings, speed: float | None, restamp: bool, pause_ns: int) -> int:
+    """The number of books that Kafka has confirmed, which is all of them."""
+    library, sent = client.library(settings), 0
+    if len(settings.topic) > 1 or client.pattern(settings.topic):
+        raise StreamerError("wrong setting topic: publish writes to one topic, given by its name")
+    batches = (books[start : start + _BATCH] for books in batches for start in range(0, len(books), _BATCH))
+    batches = paced(batches, speed, pause_ns) if speed else batches
+    with closing(library.producer(settings, settings.topic[0])) as producer, logs.progress("publishing") as progress:
+        output = Output(producer, settings.format == "arrow", lambda: False)
+        for books in filter(len, restamped(batches) if restamp else batches):
+            if not books.priced:
+                raise StreamerError("these books are normalised and hold no prices, so they can only be replayed")
+            output.send_books(books)
+            progress(sent := sent + len(books), None)
+        output.flush()
+    return sent

@@ -1,0 +1,50 @@
+"""One log on standard error: for people on a terminal, JSON elsewhere."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import structlog
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+
+class _Stderr:
+    """Whatever standard error is now: a progress bar replaces it, to keep lines above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
+def configure(quiet: bool = False) -> None:
+    shared: list[structlog.typing.Processor] = [
+        structlog.stdlib.add_log_level,
+        structlog.processors.TimeStamper("%H:%M:%S" if sys.stderr.isatty() else "iso"),
+    ]
+    renderers: list[structlog.typing.Processor] = [structlog.dev.ConsoleRenderer(sort_keys=False)]
+    if not sys.stderr.isatty():
+        renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    formatter = structlog.stdlib.ProcessorFormatter
+    structlog.configure([*shared, formatter.wrap_for_formatter], logger_factory=structlog.stdlib.LoggerFactory())
+    handler = logging.StreamHandler(_Stderr())
+    handler.setFormatter(formatter(processors=[formatter.remove_processors_meta, *renderers], foreign_pre_chain=shared))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("streamer").setLevel(logging.WARNING if quiet else logging.INFO)
+    logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs every retry; what matters reaches us as an error
+
+
+@contextmanager
+def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
+    """A bar, on a terminal only, and the function that tells it how much of how much is done."""
+    columns = (*Progress.get_default_columns()[:3], "{task.completed:,.0f}", TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(what, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def say(message: str) -> None:
+    structlog.get_logger("streamer").info(message)

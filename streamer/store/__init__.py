@@ -1,0 +1,1 @@
+"""The store: one folder of write-once files that replicas share."""

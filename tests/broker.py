@@ -1,0 +1,135 @@
+"""A one-node Apache Kafka on loopback, from Maven's jars. `python -m tests.broker [PORT]` runs one until Ctrl-C."""
+
+import fcntl
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+POM = Path(__file__).parent / "kafka_jars" / "pom.xml"
+VERSION = re.search(r"kafka_2\.13</artifactId>\s*<version>(.+?)<", POM.read_text())[1]
+JARS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lob-streamer" / f"kafka-{VERSION}"
+USER, PASSWORD = "desk", "correct-horse-battery"
+
+
+def missing():
+    """Why no broker can be started here, if none can."""
+    for program in ("java", "mvn"):
+        if not shutil.which(program) and (program == "java" or not (JARS / "complete").exists()):
+            return f"needs {program} to start Apache Kafka"
+    return None
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def java(*arguments):
+    JARS.mkdir(parents=True, exist_ok=True)
+    with (JARS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (JARS / "complete").exists():
+            fetch = ["mvn", "-q", "-B", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={JARS}"]
+            subprocess.run(fetch, check=True)
+            (JARS / "complete").touch()
+    options = ["-Xmx768m", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+    return ["java", *options, "-cp", f"{JARS}/*", *map(str, arguments)]
+
+
+class Broker:
+    """With `secure`, a second listener speaks SASL_SSL with SCRAM, under the certificate in `certificate`."""
+
+    def __init__(self, folder, port=None, secure=False, quick_start=True):
+        self.folder, self.port, self.process = Path(folder), port or free_port(), None
+        self.address = f"127.0.0.1:{self.port}"
+        self._jit = ["-XX:TieredStopAtLevel=1"] if quick_start else []
+        controller = f"127.0.0.1:{free_port()}"
+        self._listeners = [f"PLAINTEXT://{self.address}"]
+        settings = self._secure() if secure else {}
+        settings |= {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "controller.quorum.voters": f"1@{controller}",
+            "controller.listener.names": "CONTROLLER",
+            "listeners": ",".join([*self._listeners, f"CONTROLLER://{controller}"]),
+            "advertised.listeners": ",".join(self._listeners),
+            "log.dirs": self.folder / "log",
+            "offsets.topic.replication.factor": 1,
+            "offsets.topic.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            "transaction.state.log.num.partitions": 1,
+            "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
+            "broker.session.timeout.ms": 3000,
+            "broker.heartbeat.interval.ms": 500,
+            "log.cleaner.dedupe.buffer.size": 4 << 20,
+        }
+        self._config = self.folder / "server.properties"
+        self._config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        scram = ["--add-scram", f"SCRAM-SHA-256=[name={USER},password={PASSWORD}]"] if secure else []
+        arguments = ["format", "-t", "bG9iLXN0cmVhbWVyLXRlcw", "-c", self._config, *scram]
+        subprocess.run(java(*self._jit, "kafka.tools.StorageTool", *arguments), check=True, capture_output=True)
+
+    def _secure(self):
+        self.secure_address, self.certificate = f"127.0.0.1:{free_port()}", self.folder / "certificate.pem"
+        self._listeners.append(f"SASL_SSL://{self.secure_address}")
+        keys = ["-alias", "broker", "-keystore", self.folder / "keys.p12", "-storepass", "keystore"]
+        name = ["-dname", "CN=localhost", "-ext", "SAN=ip:127.0.0.1,dns:localhost", "-ext", "BC=ca:true"]
+        subprocess.run(["keytool", "-genkeypair", "-keyalg", "EC", *name, *keys], check=True, capture_output=True)
+        subprocess.run(
+            ["keytool", "-exportcert", "-rfc", "-file", self.certificate, *keys], check=True, capture_output=True
+        )
+        return {
+            "ssl.keystore.location": self.folder / "keys.p12",
+            "ssl.keystore.password": "keystore",
+            "sasl.enabled.mechanisms": "SCRAM-SHA-256",
+            "listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config": (
+                "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+            ),
+        }
+
+    def start(self):
+        with (self.folder / "broker.log").open("ab") as log:
+            self.process = subprocess.Popen(java(*self._jit, "kafka.Kafka", self._config), stdout=log, stderr=log)
+        deadline = time.monotonic() + 120
+        while not self._answers():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(f"Kafka did not start:\n{(self.folder / 'broker.log').read_text()[-2000:]}")
+            time.sleep(0.1)
+        return self
+
+    def _answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def stop(self, number=signal.SIGKILL):
+        self.process.send_signal(number)
+        self.process.wait()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+if __name__ == "__main__":
+    if reason := missing():
+        sys.exit(f"error: {reason}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    port = int(sys.argv[1]) if len(sys.argv) > 1 else 9092
+    with tempfile.TemporaryDirectory() as folder, Broker(folder, port, quick_start=False) as broker:
+        print(f"Apache Kafka {VERSION} listens on {broker.address}. Ctrl-C stops it and deletes its data.", flush=True)
+        try:
+            broker.process.wait()
+        except KeyboardInterrupt:
+            print()

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from tests import broker as kafka
+from tests.daemons import Daemons
+from tests.shared_data import lacking
+
+
+@pytest.fixture(scope="session")
+def own_broker(tmp_path_factory):
+    """A broker that tests may restart."""
+    if reason := kafka.missing():
+        lacking(reason)
+    with kafka.Broker(tmp_path_factory.mktemp("kafka"), secure=True) as broker:
+        yield broker
+
+
+@pytest.fixture(scope="session")
+def brokers(request):
+    """The address of the broker named by LOB_TEST_BROKERS, or else of our own."""
+    return os.environ.get("LOB_TEST_BROKERS") or request.getfixturevalue("own_broker").address
+
+
+@pytest.fixture
+def daemons(tmp_path):
+    with Daemons(tmp_path) as started:
+        yield started
