@@ -51,7 +51,7 @@ class Builder:
         return symbol in self._books or symbol in self.waiting or len(self._books) + len(self.waiting) < MAX_SYMBOLS
 
     def check(self, symbol: str, previous: int | None = None, sequence: int | None = None) -> Fit:
-        """Whether the update that leads from `previous` to `sequence` may be applied. If it is too new, the book is lost."""
+        """Whether the update from `previous` to `sequence` may be applied. One that is too new loses the book."""
         book = self._books.get(symbol)
         if book is None:
             self.waiting.add(symbol)
@@ -100,7 +100,7 @@ class Builder:
         self._books.clear()
 
     def doubt(self, symbol: str | None) -> None:
-        """An update of this symbol (None: of any) may be lost. A numbered book is kept, as its next update will tell."""
+        """An update of this symbol (None: of any) may be lost. A numbered book stays: its next update will tell."""
         for name in list(self._books) if symbol is None else [symbol]:
             if name in self._books and self._books[name].sequence is None:
                 self.lose(name)

@@ -149,11 +149,13 @@ def _keys(ts_ns: NDArray[np.int64], count: int, key: int) -> NDArray[np.int64]:
     keys = np.empty(count, np.int64)
     for row in range(count):
         witnesses = ts_ns[row + 1 : row + 1 + _WITNESSES]
-        earlier = 0
+        floor = min(key, ts_ns[max(row - 1, 0)])  # a witness from before this is wild itself
+        earlier, earliest = 0, ts_ns[row]
         for witness in witnesses:
-            earlier += witness < ts_ns[row]
+            if floor <= witness < ts_ns[row]:
+                earlier, earliest = earlier + 1, min(earliest, witness)
         if 2 * earlier > len(witnesses):
-            key = max(key, witnesses.min())
+            key = max(key, earliest)
         elif len(witnesses) or key == NO_TIME or ts_ns[row] - key < _LONE_JUMP_NS:
             key = max(key, ts_ns[row])
         keys[row] = key

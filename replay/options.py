@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from replay.epochs import NS_PER
 from replay.errors import DataError
 
-_CHOICES = {"time_unit": tuple(NS_PER), "layout": ("snapshots", "updates"), "decimal": (".", ",")}
+_CHOICES = {"time_unit": (*NS_PER, "excel"), "layout": ("snapshots", "updates"), "decimal": (".", ",")}
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class ReadOptions:
     symbol: str | None = None  # names a file that has no symbols; selects from one that has
     timezone: str = "UTC"  # of times written without a zone
     time_column: str | None = None  # or two, as "date,time"
-    time_unit: str | None = None  # s, ms, us or ns: of times that are numbers
+    time_unit: str | None = None  # s, ms, us, ns or excel: of times that are numbers
     time_format: str | None = None  # as for strptime
     date: str | None = None  # YYYY-MM-DD: of a table that has only times of day
     symbol_column: str | None = None  # or several, as "exchange,symbol"

@@ -34,6 +34,7 @@ class _Format(Protocol):
 
 _FORMATS: tuple[_Format, ...] = (lobster, fi2010, binance, jsonl)
 _DEFAULTS = ReadOptions()
+_BLOCK_BYTES = range(2**18, 2**22 + 1)  # the more files there are, the less is read of each at a time
 
 
 def read(
@@ -59,7 +60,7 @@ def _streams(paths: Sequence[Path], reading: Reading) -> list[Stream]:
     for path in map(Path, paths):
         found |= {place.resolve(): item for place, item in _walk(path, set(), named=True)}
     files = [file for item in found.values() if isinstance(item, File) for file in item.unzipped()]
-    reading.block_bytes = min(max(2**25 // max(len(files), 1), 2**18), reading.block_bytes)
+    reading.block_bytes = min(max(2**25 // max(len(files), 1), _BLOCK_BYTES[0]), _BLOCK_BYTES[-1])
     streams = [item for item in found.values() if isinstance(item, Stream)]
     groups: dict[_Format, list[File]] = defaultdict(list)
     for file in files:
@@ -69,8 +70,8 @@ def _streams(paths: Sequence[Path], reading: Reading) -> list[Stream]:
             continue
         try:
             streams.append(TableReader(_table(file, head, reading), reading).stream())
-        except NotBooks as error:
-            if file.named or len(files) == 1:
+        except DataError as error:
+            if file.named or len(files) == 1 or (file.may_be_data and not isinstance(error, NotBooks)):
                 raise
             reading.say(f"passed over {error}")
     return streams + [stream for kind, group in groups.items() for stream in kind.streams(group, reading)]
@@ -113,7 +114,7 @@ class _Watch:
             self._kinds.setdefault(books.priced, stream.name)
             if len(self._kinds) > 1:
                 raise DataError(
-                    f"{self._kinds[False]}: its values are normalised, so it cannot be read with the prices of {self._kinds[True]}"
+                    f"{self._kinds[False]}: normalised values do not mix with the prices of {self._kinds[True]}"
                 )
             self._note_overlaps(books, stream.name)
             yield books

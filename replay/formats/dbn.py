@@ -31,7 +31,7 @@ class DbnAsCsv(File):
                 raise NotBooks(f"{self}: its schema is {metadata.schema}, not mbp-10")
             text = io.BytesIO()
             transcoder = dbn.Transcoder(
-                text, dbn.Encoding.CSV, dbn.Compression.NONE, pretty_ts=False, schema=dbn.Schema.MBP_10
+                text, dbn.Encoding("csv"), dbn.Compression("none"), pretty_ts=False, schema=dbn.Schema("mbp-10")
             )
             size = 0
             while data:

@@ -14,9 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from replay.formats.files import File, NotBooks
+from replay.formats.files import MAX_LINE_BYTES, File, NotBooks
 from replay.formats.reading import Reading
 from replay.tables.cells import NULLS, SAMPLE_ROWS, Chunk
+
+csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep book
 
 _SAMPLE_BYTES = 2**18
 _SNIFFED_LINES = 60
@@ -41,6 +43,8 @@ class Delimited:
             raise file.error("it is UTF-16 text; save it as UTF-8")
         if b"\0" in head[:1024] or head.startswith(b"PK"):
             raise NotBooks(f"{file}: it is in no format that can be read; save it as CSV or Parquet")
+        if re.search(rb'(?m)^\W{0,8}\{\s*"', head[:1024]):
+            raise NotBooks(f"{file}: it is JSON, but not one book to a line, each with `ts`, `bids` and `asks`")
         lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
         texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
         separator, rows, width = _separated(file, texts)
@@ -84,7 +88,9 @@ class Delimited:
             pyarrow.csv.ReadOptions(
                 column_names=self.names, use_threads=not on_ragged, block_size=2**26 if on_ragged else 2**20
             ),
-            pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=quoted, invalid_row_handler=on_ragged),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.separator, newlines_in_values=quoted, invalid_row_handler=on_ragged
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types=types, include_columns=list(types), null_values=NULLS, decimal_point=self.decimal
             ),

@@ -210,7 +210,7 @@ def _day(
     file: File, day: int, values: _Values, starts: NDArray[np.int64], counts: NDArray[np.int64], priced: bool
 ) -> Books:
     opening = datetime_ns(datetime(2010, 6, _DATES[day], 7, 30, tzinfo=UTC))
-    ts_ns = np.concatenate([opening + np.arange(count) * _SESSION_NS // count for count in counts])
+    ts_ns = np.concatenate([opening + np.arange(count) * (_SESSION_NS // count) for count in counts])
     order = np.argsort(ts_ns, kind="stable")
     rows = np.empty((len(ts_ns), len(_KEPT)))
     np.concatenate([values.read(start, count) for start, count in zip(starts, counts, strict=True)], out=rows)

@@ -48,6 +48,11 @@ class File:
     def stem(self) -> str:
         return _EXTENSIONS.sub("", self.location.name)
 
+    @property
+    def may_be_data(self) -> bool:
+        """By its name: a README, a licence or a script need not be understood."""
+        return self.named or (self.stem != self.location.name and self.location.suffix.lower() not in (".txt", ".log"))
+
     def error(self, cause: object, place: str = "") -> DataError:
         return DataError(f"{self}{place and ', '}{place}: {' '.join(str(cause).split())}")
 

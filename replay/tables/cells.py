@@ -48,6 +48,8 @@ def located(file: File, chunk: Chunk) -> Iterator[None]:
         yield
     except BadCell as bad:
         raise file.error(bad.cause, chunk.place(bad.row)) from None
+    except pa.ArrowException as error:
+        raise file.error(error, f"from {chunk.place(0)}") from error
 
 
 def letters(name: str) -> str:
@@ -58,7 +60,7 @@ def letters(name: str) -> str:
 def is_text(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         return is_text(kind.value_type)
-    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def text(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -114,7 +114,9 @@ def _rank(name: str) -> int | None:
 
 
 def _choose(found: list[tuple[int, _Part]], sample: pa.Table, file: File, options: ReadOptions) -> list[_Part]:
-    timely = [part for rank, part in found if rank < len(_RANKS) - 1 or part.kind is not _Kind.NUMBER]
+    timely = [part for rank, part in found if rank < len(_RANKS) - 1]
+    if all(part.kind is _Kind.NUMBER for part in timely):  # only then does a column count whose name tells nothing
+        timely = [part for _, part in found if part.kind is not _Kind.NUMBER] + timely
     moment, date, time_of_day, number = (next((part for part in timely if part.kind is kind), None) for kind in _Kind)
     if (
         moment
@@ -158,22 +160,37 @@ def _part(name: str, column: pa.ChunkedArray, options: ReadOptions) -> _Part | N
         return _Part(name, _Kind.MOMENT, _typed)
     if pa.types.is_temporal(kind):
         return _Part(name, _Kind.DATE if pa.types.is_date(kind) else _Kind.TIME_OF_DAY, _typed)
-    if pa.types.is_nested(kind) or not len(values := text(column).drop_null()):
+    if not (is_text(kind) or _is_number(kind)) or not len(values := text(column).drop_null()):
         return None
     value = values.sort()[len(values) // 2].as_py()  # a typical one, as the first may be wild
     written = partial(_written, WrittenTimes(name, options.time_format))
     if clock := re.match(CLOCK, value):
-        return _Part(name, _Kind.TIME_OF_DAY if (clock["date"] or "") in NO_DATE else _Kind.MOMENT, written)
+        if (clock["date"] or "") in NO_DATE:
+            return _Part(name, _Kind.TIME_OF_DAY, partial(_written, WrittenTimes(name, options.time_format, False)))
+        return _Part(name, _Kind.MOMENT, written)
+    dated = is_date(value) and not (value.isdigit() and (len(value) != 8 or value[:2] not in ("19", "20")))
+    if dated and re.search("date|day", letters(name)):
+        return _Part(name, _Kind.DATE, partial(_written, WrittenTimes(name, _if_dated(options.time_format))))
     if options.time_format and (fit := _formatted_kind(value, options.time_format)):
         return _Part(name, fit, written)
-    if is_date(value) and not (value.isdigit() and (len(value) != 8 or value[:2] not in ("19", "20"))):
+    if dated:
         return _Part(name, _Kind.DATE, written)
     if re.match(COMPACT, value) and value.startswith("20") and not options.time_unit:  # as an epoch time, after 2030
         return _Part(name, _Kind.MOMENT, written)
     if not re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d\d?)?", value):
         return None
+    if options.time_unit == "excel":
+        return _Part(name, _Kind.MOMENT, partial(_serial, name))
     plausible = _PLAUSIBLE_NS[0] <= epoch_ns(np.array([float(value)]), options.time_unit)[0] <= _PLAUSIBLE_NS[1]
     return _Part(name, _Kind.MOMENT if plausible else _Kind.NUMBER, partial(_epoch, name, options.time_unit))
+
+
+def _if_dated(time_format: str | None) -> str | None:
+    return time_format if time_format and "%d" in time_format else None
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 
 def _formatted_kind(value: str, time_format: str) -> _Kind | None:
@@ -190,8 +207,8 @@ def _counted(part: _Part, sample: pa.Table, file: File, options: ReadOptions, da
     if not options.time_unit:
         value = text(sample[part.name]).drop_null()[0].as_py()
         raise file.error(
-            f"`{part.name}` is {value}, which is no time since 1970; set --time-unit if it counts from midnight"
-            f"{'' if dated else ' of --date'}, --time-format if it is digits of a clock, or else --time-column"
+            f"`{part.name}` is {value}, which is no time since 1970; set --time-unit (s, ms, us or ns after midnight"
+            f"{'' if dated else ' of --date, or excel'}), --time-format (such as %H%M%S%f) or --time-column"
         )
     return _Part(part.name, _Kind.TIME_OF_DAY, partial(_elapsed, part.name, options.time_unit))
 
@@ -216,6 +233,12 @@ def _written(read: WrittenTimes, column: pa.Array) -> Times:
     return read(column.cast(pa.string()))
 
 
+def _serial(name: str, column: pa.Array) -> Times:
+    """A spreadsheet counts days from the end of 1899, to about a millisecond."""
+    milliseconds = pc.round(pc.multiply(pc.subtract(numbers(column, name), 25_569), 86_400_000))
+    return Times(_from_floats(name, "ms", milliseconds), False)
+
+
 def _elapsed(name: str, unit: str, column: pa.Array) -> Times:
     return Times(_epoch(name, unit, column).ns, False)
 
@@ -226,10 +249,15 @@ def _epoch(name: str, unit: str | None, column: pa.Array) -> Times:
     except pa.ArrowInvalid:
         pass
     if is_text(column.type):
-        return Times(_from_digits(name, unit, pc.replace_substring(text(column), ",", ".")), True)
+        return Times(_from_digits(name, unit, _plain_digits(text(column))), True)
     if pa.types.is_decimal(column.type):
         return Times(_from_digits(name, unit, column.cast(pa.string())), True)
     return Times(_from_floats(name, unit, numbers(column, name)), True)
+
+
+def _plain_digits(column: pa.Array) -> pa.Array:
+    grouped = pc.match_substring_regex(column, r"^\d{1,3}(\D\d{3}){3,}$")
+    return pc.if_else(grouped, pc.replace_substring_regex(column, r"\D", ""), pc.replace_substring(column, ",", "."))
 
 
 def _from_digits(name: str, unit: str | None, column: pa.Array) -> NDArray[np.int64]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -114,7 +114,7 @@ def _meaning(name: str) -> _Meaning | None:
     return None
 
 
-def _lookup(word: str, spellings: dict[int, tuple[str, ...]]) -> tuple[int, int]:
+def _lookup(word: str, spellings: Mapping[int, Sequence[str]]) -> tuple[int, int]:
     return next((key, rank) for key, patterns in spellings.items() if (rank := rank_among(word, patterns)) >= 0)
 
 
@@ -125,7 +125,7 @@ def _only(rivals: list[tuple[int, str]], file: File) -> str:
 
 
 def _by_patterns(names: Sequence[str], file: File, patterns: str) -> dict[Slot, str]:
-    slots = {}
+    slots: dict[Slot, str] = {}
     for place, pattern in enumerate(map(str.strip, patterns.split(","))):
         expression = re.compile(re.escape(pattern).replace(r"\*", r"(\d+)", 1), re.I)
         matches = list(filter(None, map(expression.fullmatch, names)))

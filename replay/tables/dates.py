@@ -36,8 +36,8 @@ class Times(NamedTuple):
 class WrittenTimes:
     """Reads one column. The order of day and month is never guessed: it is what the dates so far leave possible."""
 
-    def __init__(self, name: str, time_format: str | None) -> None:
-        self._name = name
+    def __init__(self, name: str, time_format: str | None, dated: bool = True) -> None:
+        self._name, self._dated = name, dated
         self._formats = list(_FORMATS)
         self._whole_format = None
         if time_format and "%H:%M" not in time_format and "%I:%M" not in time_format and _has_clock(time_format):
@@ -48,7 +48,7 @@ class WrittenTimes:
     def __call__(self, column: pa.Array) -> Times:
         if self._whole_format:
             return Times(self._each(column, self._formatted), "%z" in self._whole_format)
-        for kind in _ISO if "%Y-%m-%d" in self._formats else ():
+        for kind in _ISO if self._dated and "%Y-%m-%d" in self._formats else ():
             try:
                 column.slice(0, 1).cast(kind)
                 return Times(column.cast(kind).view(pa.int64()).to_numpy(), kind.tz is not None)
@@ -59,15 +59,7 @@ class WrittenTimes:
     def _by_parts(self, column: pa.Array) -> Times:
         parts = pc.extract_regex(column, CLOCK)
         if parts.null_count:
-            spelt = pc.replace_substring_regex(column, COMPACT, r"\1 \2:\3:\4.\50\6")
-            parts = pc.extract_regex(
-                pc.if_else(
-                    parts.is_null(),
-                    pc.if_else(pc.equal(spelt, column), pc.binary_join_element_wise(column, "0:00", " "), spelt),
-                    column,
-                ),
-                CLOCK,
-            )
+            parts = pc.extract_regex(_with_clocks(column), CLOCK)
         if parts.null_count:
             raise bad_cell(column, pc.index(parts.is_null(), True).as_py(), self._name, _WANTED)
         hour, minute, second = (_integers(parts.field(part)) for part in ("hour", "minute", "second"))
@@ -85,7 +77,9 @@ class WrittenTimes:
         return self._each(column, self._date)
 
     def _narrow(self, date: str) -> int:
-        if date not in NO_DATE:
+        if (date in NO_DATE) == self._dated:
+            raise ValueError(f"`{self._name}` has {'no' if self._dated else 'a'} date, unlike the other rows")
+        if self._dated:
             if not (formats := [form for form in self._formats if _parsed(date, form)]):
                 raise ValueError(f"`{self._name}` has {date[:40]!r}, which is not {_WANTED}")
             self._formats = formats
@@ -122,6 +116,12 @@ class WrittenTimes:
 
 def is_date(value: str) -> bool:
     return len(value) >= 6 and any(_parsed(value, form) for form in _FORMATS)
+
+
+def _with_clocks(column: pa.Array) -> pa.Array:
+    """Spells out a time that is all digits, and the midnight of a date that stands alone."""
+    column = pc.replace_substring_regex(column, COMPACT, r"\1 \2:\3:\4.\50\6")
+    return pc.replace_substring_regex(column, r"^([^:]{6,})$", r"\1 0:00")
 
 
 def _has_clock(time_format: str) -> bool:

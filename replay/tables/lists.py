@@ -123,7 +123,7 @@ def _written_levels(column: pa.ChunkedArray, name: str) -> list[list[Level]]:
     rows: list[list[Level]] = []
     try:
         for cell in pc.fill_null(cells, "[]").to_pylist():
-            rows.append(_levels_in(cell, name))  # noqa: PERF401
+            rows.append(_levels_in(cell, name))
     except (ValueError, TypeError, SyntaxError, LookupError, RecursionError, MemoryError, OverflowError):
         raise bad_cell(cells, len(rows), name, "a list of prices and sizes") from None
     return rows

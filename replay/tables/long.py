@@ -1,6 +1,6 @@
 """Tables with one row for each level: whole books, or a snapshot and then changes, as in Tardis's incremental files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +42,9 @@ class Long:
 
     def levels(self, table: pa.Table) -> NDArray[np.float64]:
         values = [numbers(table[name], name).to_numpy(zero_copy_only=False) for name in self.numeric]
+        for price, size in zip(values[::2], values[1::2], strict=True):  # one such change would spoil all later books
+            if (wrong := ~np.isfinite(price + size) & ~(np.isnan(price) & ~(size > 0))).any():
+                raise BadCell(int(wrong.argmax()), "a price or size is missing or not finite")
         if self.side:
             changes = [_coded(table, self.side, SIDES, "bid or ask"), *values]
         else:
@@ -79,7 +82,7 @@ class Long:
             snapshots[0] = True
         ends = np.append(starts[1:], len(rows))
         changes = np.ascontiguousarray(rows.levels[starts[0] :, _CHANGES]).reshape(-1, 3)
-        changes[np.isnan(changes[:, 1:]).all(axis=1), 1:] = 0  # an empty level deletes nothing
+        changes[np.isnan(changes[:, 1]), 1:] = 0  # an empty level deletes nothing
         levels = builder.apply(symbol, changes, (ends - starts[0]) * (1 if self.side else 2), snapshots)
         return Books(rows.symbols, rows.symbol_id[starts], rows.ts_ns[ends - 1], levels, origin=places[ends - 1])
 
@@ -105,7 +108,7 @@ def find_long(slots: dict[Slot, str], names: Sequence[str], file: File, layout: 
     return Long([price, size], side, level, flag, find(names, ["localtimestamp"]), updates)
 
 
-def _coded(table: pa.Table, name: str, codes: dict[int, tuple[str, ...]], wanted: str) -> NDArray[Any]:
+def _coded(table: pa.Table, name: str, codes: Mapping[int, Sequence[str]], wanted: str) -> NDArray[Any]:
     words, ids = symbol_ids(table[name])
     meanings = [next((code for code in codes if rank_among(letters(word), codes[code]) >= 0), -1) for word in words]
     coded: NDArray[Any] = np.array(meanings, np.int8)[ids]

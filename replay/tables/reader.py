@@ -42,7 +42,7 @@ class TableReader:
         self._own = own_columns(sample.schema)
         self._labels = [*self._clock.columns, *self._symbol, *filter(None, [self._venue])]
         self._first = self._times(chunk, planning=True)
-        self._in_order = _DATABENTO <= set(names) or {"exchange", "local_timestamp"} <= set(names)
+        self._in_order = set(names) >= _DATABENTO or {"exchange", "local_timestamp"} <= set(names)
         named_by = " and ".join(f"`{name}`" for name in self._symbol) or ("--symbol" if options.symbol else "its name")
         if self._clock.columns != ["ts"] or self._shape.numeric != list(COLUMNS) or self._symbol != ["symbol"]:
             reading.note(self._file, f"took the time from {self._clock}, the symbol from {named_by}, and {self._shape}")
@@ -149,7 +149,7 @@ class TableReader:
 
 def _price_scale(sample: pa.Table) -> float:
     """Unless asked otherwise, Databento writes prices as whole numbers of 1e-9."""
-    if not _DATABENTO <= set(sample.column_names):
+    if not set(sample.column_names) >= _DATABENTO:
         return 1.0
     prices = sample["bid_px_00"]
     whole = (
@@ -172,7 +172,9 @@ def _combinations(table: pa.Table, names: Sequence[str]) -> tuple[list[tuple[str
     ids: NDArray[Any] = np.zeros(table.num_rows, np.int32)
     for name in names:
         values, places = symbol_ids(table[name].cast(pa.string()))
-        values = [value.strip() for value in values]
+        trimmed: dict[str, int] = {}
+        places = np.array([trimmed.setdefault(value.strip(), len(trimmed)) for value in values], np.int32)[places]
+        values = list(trimmed)
         if "" in values:
             raise BadCell(int(np.argmax(places == values.index(""))), f"`{name}` is empty")
         if len(words) == 1:

@@ -1,0 +1,66 @@
+"""Small recordings, and the books that they must give."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from replay.books import concat
+from replay.simulator import START_NS, simulate
+from replay.sources import ReadOptions, read
+
+
+def market(symbols=("AAPL",), events=30, **settings):
+    """Times are whole milliseconds, which every format can hold."""
+    books = concat(list(simulate(symbols, events, **settings)))
+    books.ts_ns = settings.get("start_ns", START_NS) + np.arange(len(books)) * 125_000_000
+    return books
+
+
+def read_all(*paths, notes=None, **options):
+    say = (lambda note: None) if notes is None else notes.append
+    return concat(list(read([Path(path) for path in paths], ReadOptions(**options), say)))
+
+
+def names(books):
+    return [books.symbols[number] for number in books.symbol_id]
+
+
+def assert_same(got, wanted, symbols=True):
+    np.testing.assert_array_equal(got.ts_ns, wanted.ts_ns)
+    np.testing.assert_array_equal(got.levels, wanted.levels)
+    assert not symbols or names(got) == names(wanted)
+
+
+def level_columns(books, patterns="ask_px_{},ask_sz_{},bid_px_{},bid_sz_{}", first=1, depth=10):
+    return {
+        pattern.format(first + level): books.levels[:, 4 * level + field].tolist()
+        for level in range(depth)
+        for field, pattern in enumerate(patterns.split(","))
+    }
+
+
+def columns(books):
+    return {"symbol": names(books), "timestamp": (books.ts_ns // 10**6).tolist(), **level_columns(books)}
+
+
+def sides(books):
+    """Each event's asks and bids, as lists of [price, size]."""
+    levels = books.levels.reshape(-1, 10, 2, 2)
+    return levels[:, :, 0].tolist(), levels[:, :, 1].tolist()
+
+
+def write_csv(path, table, **dialect):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **{"lineterminator": "\n", **dialect}).writerows([table, *zip(*table.values(), strict=True)])
+    return path
+
+
+def best_ten(asks, bids):
+    """The row of Books for two dicts of price to size."""
+    row = np.full((10, 2, 2), np.nan)
+    for side, levels in enumerate((sorted(asks.items()), sorted(bids.items(), reverse=True))):
+        for level, pair in enumerate([pair for pair in levels if pair[1]][:10]):
+            row[level, side] = pair
+    return row.ravel()
