@@ -51,7 +51,7 @@ class Network:
 
     def __init__(self, model: Model) -> None:
         self.spec = model.spec
-        self.own = {name: torch.tensor(weight) for name, weight in model.weights.items() if name[0].isdigit()}
+        self.own = {name: torch.tensor(model.weights[name]) for name in sorted(model.weights) if name[0].isdigit()}
         self.trained = self.own
 
     def weights(self) -> Weights:
