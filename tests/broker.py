@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 POM = Path(__file__).parent / "kafka_jars" / "pom.xml"
@@ -27,8 +29,10 @@ def missing():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that outgoing connections draw from, so that none takes it before it is used."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 12_000 + secrets.randbelow(20_000))) as listener:
+            return listener.getsockname()[1]
 
 
 def java(*arguments):
@@ -59,6 +63,7 @@ class Broker:
             "controller.quorum.voters": f"1@{controller}",
             "controller.listener.names": "CONTROLLER",
             "listeners": ",".join([*self._listeners, f"CONTROLLER://{controller}"]),
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
             "advertised.listeners": ",".join(self._listeners),
             "log.dirs": self.folder / "log",
             "offsets.topic.replication.factor": 1,

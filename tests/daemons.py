@@ -73,7 +73,7 @@ class Daemon:
             assert self.process.poll() is None, self.output()
             return condition()
 
-        return wait_for(holds, seconds, self.output)
+        return wait_for(holds, seconds, lambda: self.output()[-3000:])
 
     def ready(self):
         self.wait_for(lambda: self.ask("/readyz")[0] == 200)

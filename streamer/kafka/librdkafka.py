@@ -1,6 +1,7 @@
 """The seam over confluent-kafka."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -35,7 +36,14 @@ class Consumer:
         self._kafka.subscribe([regex] if regex else settings.topic, on_assign=self._assigned, on_revoke=self._revoked)
 
     def _assigned(self, _: Any, partitions: list[TopicPartition]) -> None:
-        self.assignment.assign([(each.topic, each.partition) for each in partitions])
+        """With no offset given, the client would refuse a seek until it had looked up the group's."""
+        places = [(each.topic, each.partition) for each in partitions]
+        at_end = [TopicPartition(*place, kafka.OFFSET_END) for place in places]
+        try:
+            self._kafka.assign(at_end)
+        except KafkaException:  # the user has chosen a cooperative protocol
+            self._kafka.incremental_assign(at_end)
+        self.assignment.assign(places)
 
     def _revoked(self, _: Any, partitions: list[TopicPartition]) -> None:
         self.assignment.revoke([(each.topic, each.partition) for each in partitions])
@@ -57,11 +65,15 @@ class Consumer:
         return Polled([_fetched(place, own) for place, own in by_place.items()], out_of_range)
 
     def seek(self, place: Place, offset: int) -> None:
-        """By assigning it again: a plain seek fails until the client has looked up the group's offset."""
-        self._sought[place] = offset
-        with broker_errors("seeking", KafkaException):
-            self._kafka.incremental_unassign([TopicPartition(*place)])
-            self._kafka.incremental_assign([TopicPartition(*place, offset)])
+        """The client refuses until it has started on a newly assigned partition, which takes it a moment."""
+        self._sought[place], deadline = offset, time.monotonic() + TIMEOUT_SECONDS
+        while True:
+            try:
+                return self._kafka.seek(TopicPartition(*place, offset))
+            except KafkaException as error:
+                if time.monotonic() > deadline:
+                    raise BrokerError(f"seeking: {error.args[0].str()}") from None
+                time.sleep(0.01)
 
     def lag(self, place: Place) -> int | None:
         with suppress(KafkaException):

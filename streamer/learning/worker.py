@@ -16,7 +16,7 @@ def main(pipe: int, parent: int, in_background: int) -> None:
     if os.getppid() != parent:
         return
     if in_background:
-        os.nice(15)
+        os.nice(10)
     connection = Connection(pipe)
     with suppress(EOFError, ConnectionError):
         while True:
