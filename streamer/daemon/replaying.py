@@ -54,7 +54,7 @@ class Replay:
             if self._stopping():
                 break
             self._serve(books)
-            self.daemon.tick(automate=bool(speed))
+            self.daemon.tick(automate=bool(speed and self._clock()))
             if not speed:
                 self._settle()
             progress(self.partition.state.next_offset)
@@ -87,6 +87,8 @@ class Replay:
             new = books.source_ns > floors[books.symbol_id]
             self.partition.count("already_stored", len(books) - int(new.sum()))
             books = books if new.all() else books[new]
+        if len(books) and not self._clock():
+            self._clock.ts_ns = int(books.ts_ns[0])  # or the first symbols' models would date from 1970
         if len(books) and len(events := self.daemon.process(self.partition, books, lambda offset: None).events):
             self._clock.ts_ns = state.clock_ns = int(events.ts_ns[-1])
             self.daemon.meter.time_batch(time.perf_counter() - started, len(events))
