@@ -6,7 +6,7 @@ import typer
 
 from adapters.errors import ModelError
 from replay.errors import DataError
-from streamer.cli import data, demo, operate, reproduce, serve
+from streamer.cli import data, demo, operate, report, reproduce, serve
 from streamer.cli.flags import command
 from streamer.errors import StreamerError
 
@@ -16,7 +16,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for function in (demo.demo, serve.run, serve.replay, *data.COMMANDS, *operate.COMMANDS, reproduce.reproduce):
+for function in (
+    demo.demo,
+    serve.run,
+    serve.replay,
+    *data.COMMANDS,
+    *operate.COMMANDS,
+    report.report,
+    reproduce.reproduce,
+):
     app.command()(command(function))
 
 

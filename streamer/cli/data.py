@@ -1,5 +1,6 @@
 """The commands that work on files and stores, with no daemon."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +28,7 @@ def train(
     from streamer.recording import Recording
 
     logs.configure()
-    _check_out(out, paths)
+    check_out(out, paths)
     recording = Recording.of(paths, settings)
     starts = recording.day_starts(days + 1)[0] if days else []
     with Trainer(in_background=False) as trainer:
@@ -65,7 +66,7 @@ def convert(settings: Settings, paths: Paths, out: Out) -> None:
     from streamer.recording import Recording
 
     logs.configure()
-    _check_out(out, paths)
+    check_out(out, paths)
     with logs.progress("converting") as progress:
         rows = write_parquet(Recording.of(paths, settings).books(progress=progress), out)
     print(f"{out}: {rows:,} books")
@@ -80,13 +81,17 @@ def simulate(
     rate: Annotated[float, typer.Option(min=1e-3, help="Books a second of each.")] = 100.0,
     regime_change_at: Annotated[int | None, typer.Option(min=0, help="The book at which the market changes.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Picks the market.")] = 0,
+    now: Annotated[bool, typer.Option("--now", help="Begin at the present time, not on a fixed day.")] = False,
 ) -> None:
     """Write a simulated market as a book table in Parquet."""
     from replay import simulator
     from replay.table import write_parquet
 
     names = [f"SIM-{number}" for number in range(1, symbols + 1)]
-    market = simulator.simulate(names, events, seed=seed, rate=rate, regime_change_at=regime_change_at, batch=65_536)
+    start_ns = time.time_ns() if now else simulator.START_NS
+    market = simulator.simulate(
+        names, events, seed=seed, start_ns=start_ns, rate=rate, regime_change_at=regime_change_at, batch=65_536
+    )
     print(f"{out}: {write_parquet(market, out):,} simulated books")
 
 
@@ -121,7 +126,7 @@ def rejects(
     return show(("refused (UTC)", "reason", "topic", "partition>", "offset>", "detail", "begins"), rows)
 
 
-def _check_out(out: Path, paths: list[Path]) -> None:
+def check_out(out: Path, paths: list[Path]) -> None:
     if not out.absolute().parent.is_dir():
         raise StreamerError(f"{out} cannot be written: the folder {out.parent} does not exist")
     if out.resolve() in [path.resolve() for path in paths]:
