@@ -21,24 +21,25 @@ class Recipe(Struct, frozen=True, kw_only=True):
     min_steps: int = 300
     max_steps: int = 4_000
     batch: int = 256
-    learning_rate: float = 0.003
-    weight_decay: float = 0.05
+    learning_rate: float = 0.005
+    weight_decay: float = 0.0  # AdamW's
+    prior: float = 0.0  # the precision of a Gaussian prior on the trained weights, which counts less as data grows
     # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and keeps the best epoch.
     schedule: Literal["one-cycle", "plateau"] = "one-cycle"
     balanced: bool = False  # weigh each class by 1 / its count (Eq. 25)
     mirror: bool = True  # also learn from books with bids and asks swapped; needs the "features" input
+    horizons: tuple[float, ...] = ()  # multiples of the label's horizon that are learnt beside it, then dropped
     biases: bool = True  # an adapter also shifts the biases
 
 
-BASE = Recipe(epochs=6, max_steps=10_000)
-ADAPTER = Recipe()
+BASE = Recipe(epochs=6, max_steps=10_000, learning_rate=0.004, weight_decay=0.15, horizons=(0.2, 0.5, 2.0))
+ADAPTER = Recipe(prior=60.0)
 
 PAPER_BASE = Recipe(
     epochs=40,
     min_steps=0,
     max_steps=40_000,
     learning_rate=0.01,
-    weight_decay=0.0,
     schedule="plateau",
     balanced=True,
     mirror=False,

@@ -27,7 +27,7 @@ class LabelRule(Struct, frozen=True):
     threshold_bps: float = 0.2
 
 
-TABL = (Layer("bl", 60, 10), Layer("bl", 120, 5), Layer("tabl", 3, 1))
+TABL = (Layer("bl", 64, 3), Layer("bl", 64, 2), Layer("tabl", 3, 1))
 
 
 class Spec(Struct, frozen=True):

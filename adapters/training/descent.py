@@ -8,9 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from adapters.errors import ModelError
 from adapters.recipe import Recipe
+from adapters.spec import NO_LABEL, WIDTH, WINDOW
+from adapters.training.layers import hidden, output
 from adapters.training.network import CHUNK, Network
 from adapters.training.samples import Rows, Samples, windows_at
 
@@ -20,6 +23,30 @@ WARM_UP = 0.1  # of a one-cycle schedule
 VALIDATION = 0.1  # of each history, under the plateau schedule
 PATIENCE = 3  # epochs without a lower validation loss, after which the rate is cut
 CUT, CUTS = 0.2, 3  # training ends at the plateau after the last cut
+
+
+class Adam:
+    """AdamW and an L2 penalty, on weights that it moves into one vector.
+
+    The steps are so short that the bookkeeping of `torch.optim.AdamW`, tensor by tensor, would take a quarter of each.
+    """
+
+    def __init__(self, weights: list[Tensor], decay: float, penalty: float) -> None:
+        self.weights, self.decay, self.penalty = weights, decay, penalty
+        self.vector = parameters_to_vector(weights).detach()
+        vector_to_parameters(self.vector, weights)
+        self.mean, self.square, self.steps = torch.zeros_like(self.vector), torch.zeros_like(self.vector), 0
+        for weight in weights:
+            weight.requires_grad_()
+
+    def step(self, loss: Tensor, rate: float) -> None:
+        gradient = torch.cat([part.reshape(-1) for part in torch.autograd.grad(loss, self.weights)])
+        gradient.add_(self.vector, alpha=self.penalty)
+        self.steps += 1
+        self.mean.lerp_(gradient, 0.1)
+        self.square.lerp_(gradient.square_(), 0.001)
+        deviation = (self.square / (1 - 0.999**self.steps)).sqrt_().add_(1e-8)
+        self.vector.mul_(1 - rate * self.decay).addcdiv_(self.mean, deviation, value=-rate / (1 - 0.9**self.steps))
 
 
 class Descent:
@@ -32,8 +59,9 @@ class Descent:
         self.batches = self.samples.shuffled(recipe.batch, np.random.default_rng(seed))
         self.mirrored = recipe.batch // 2 if recipe.mirror and network.spec.input == "features" else 0
         self.class_weights = _class_weights(self.samples) if recipe.balanced else None
-        trained = [weight.requires_grad_() for weight in network.trained.values()]
-        self.optimizer = torch.optim.AdamW(trained, weight_decay=recipe.weight_decay, fused=True)
+        auxiliary = samples.labels.shape[1] - 1
+        self.head = _new_head(network, auxiliary) if auxiliary else []
+        self.optimizer = Adam([*network.trained.values(), *self.head], recipe.weight_decay, recipe.prior / len(samples))
 
     def run(self, progress: Progress | None = None) -> None:
         schedule = self._plateau if self.recipe.schedule == "plateau" else self._one_cycle
@@ -45,13 +73,14 @@ class Descent:
 
     def step(self, rate: float) -> None:
         x, y = self.samples.batch(next(self.batches), self.mirrored)
-        loss = self._loss(self.network(x), y)
+        spec, weights = self.network.spec, self.network.weights()
+        last_hidden = hidden(spec, weights, x)
+        loss = self._loss(output(spec, weights, last_hidden), y[:, 0])
+        if self.head:
+            loss = loss + self._auxiliary_loss(last_hidden, y[:, 1:])
         if not math.isfinite(loss.item()):
             raise ModelError("training diverged: the loss is NaN or infinite")
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.step()
+        self.optimizer.step(loss, rate)
         self.network.constrain()
 
     def _loss(self, logits: Tensor, y: Tensor) -> Tensor:
@@ -63,6 +92,12 @@ class Descent:
         if self.class_weights is None:
             return cross_entropy(logits, y)
         return cross_entropy(logits + self.class_weights.log(), y, self.class_weights)
+
+    def _auxiliary_loss(self, last_hidden: Tensor, y: Tensor) -> Tensor:
+        """A linear head on the last hidden layer learns the other horizons."""
+        weight, bias = self.head
+        logits = ((last_hidden @ weight).sum(0) + bias).view(len(y), 3, -1)
+        return cross_entropy(logits, y, ignore_index=NO_LABEL, reduction="sum") / y.numel()
 
     def _one_cycle(self, report: Progress) -> None:
         for done in range(self.steps):
@@ -100,6 +135,12 @@ def logits_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> Tens
     """(windows, 3) for the windows that end at those events."""
     chunks = [network(windows_at(inputs, ends[start : start + CHUNK])) for start in range(0, len(ends), CHUNK)]
     return torch.cat(chunks) if chunks else torch.empty(0, 3)
+
+
+def _new_head(network: Network, horizons: int) -> list[Tensor]:
+    with torch.no_grad():
+        steps, _, features = hidden(network.spec, network.weights(), torch.zeros(WINDOW, 1, WIDTH)).shape
+    return [torch.zeros(steps, features, 3 * horizons), torch.zeros(3 * horizons)]
 
 
 def _class_weights(samples: Samples) -> Tensor:

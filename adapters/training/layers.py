@@ -36,7 +36,12 @@ Weights = Mapping[str, Weight]
 
 def logits(spec: Spec, weights: Weights, x: Tensor) -> Tensor:
     """(windows, 3) from (10, windows, 40)."""
-    return layer(spec, len(spec.layers) - 1, weights, hidden(spec, weights, x))[0]
+    return output(spec, weights, hidden(spec, weights, x))
+
+
+def output(spec: Spec, weights: Weights, x: Tensor) -> Tensor:
+    """The last layer."""
+    return layer(spec, len(spec.layers) - 1, weights, x).squeeze(0)
 
 
 def hidden(spec: Spec, weights: Weights, x: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def train_adapter(base: Model, histories: Sequence[History], recipe: Recipe, see
     Its factors (`name:0`, `name:1`, ...) are the paper's auxiliary parameters. Beside them it holds three numbers for
     the call and, if `recipe.biases`, a shift of each bias.
     """
-    samples = _samples(base, histories)
+    samples = _samples(base, histories, recipe)
     network = AdaptedNetwork(base, recipe, seed)
     call = _fit(network, samples, recipe, seed, None)
     weights = network.arrays() | {"call:delta": call - base.weights["call"]}
@@ -68,7 +68,7 @@ def probabilities_at(network: Network, inputs: NDArray[np.float32], ends: Rows) 
 def _train_all(
     start: Model, histories: Sequence[History], recipe: Recipe, seed: int, progress: Progress | None
 ) -> Model:
-    samples, network = _samples(start, histories), Network(start)
+    samples, network = _samples(start, histories, recipe), Network(start)
     call = _fit(network, samples, recipe, seed, progress)
     weights = {**start.weights, **network.arrays(), "call": call}
     card = start.card
@@ -89,8 +89,8 @@ def _fit(
     return scores.best_call(probabilities_at(network, samples.inputs, ends))
 
 
-def _samples(model: Model, histories: Sequence[History]) -> Samples:
-    samples = Samples.of(model, histories) if histories else None
+def _samples(model: Model, histories: Sequence[History], recipe: Recipe) -> Samples:
+    samples = Samples.of(model, histories, recipe.horizons) if histories else None
     if samples is None or len(samples) < MIN_WINDOWS:
         raise ModelError(f"too little data: {len(samples or ())} labelled windows, and training needs {MIN_WINDOWS}")
     return samples

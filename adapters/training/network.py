@@ -34,6 +34,8 @@ def initial_model(spec: Spec, seed: int) -> Model:
                 "w2": random.normal(0, steps**-0.5, (steps, layer.steps)),
                 "bias": np.zeros((layer.features, layer.steps)),
             }
+            if spec.input == "features":
+                drawn["w2"] = _recent(steps, layer.steps, first=index == 0) + 0.3 * drawn["w2"] * (index > 0)
             if layer.kind == "tabl":
                 drawn |= {"w": np.full((steps, steps), 1 / steps), "lam": np.array([0.5])}
             steps = layer.steps
@@ -44,6 +46,14 @@ def initial_model(spec: Spec, seed: int) -> Model:
     if spec.input == "book":
         weights |= {"input.mean": np.zeros(WIDTH), "input.scale": np.ones(WIDTH)}
     return Model(Card(spec), weights)
+
+
+def _recent(steps: int, steps_out: int, *, first: bool) -> NDArray[np.float64]:
+    """A start for W2: the first layer takes the newest event and ever longer means, and later layers pass them on."""
+    if not first:
+        return np.eye(steps, steps_out)
+    means = np.linspace(0, 0.8, steps_out) ** np.arange(steps)[::-1, None]
+    return np.asarray(means / np.linalg.norm(means, axis=0))
 
 
 class Network:
