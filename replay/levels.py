@@ -41,7 +41,13 @@ def fill_side(
     start = 0
     for event, end in enumerate(ends):
         count = 0
-        for at in range(start, end):
+        while count < min(end - start, DEPTH):  # the usual case: in order, and none absent
+            price, size = prices[start + count], sizes[start + count]
+            if not (size > 0 and (count == 0 or (price - prices[start + count - 1]) * (1 - 2 * side) > 0)):
+                break
+            out[event, 4 * count + 2 * side], out[event, 4 * count + 2 * side + 1] = price, size
+            count += 1
+        for at in range(start + count, end):
             count = _place(out, event, side, count, prices[at], sizes[at])
         _pad(out, event, side, count)
         start = end

@@ -13,9 +13,9 @@ from numba import njit
 from numpy.typing import NDArray
 
 from replay.books import COLUMNS, DEPTH, Books
+from replay.levels import ASK, BID
 
 START_NS = 1_704_186_000 * 10**9  # 2024-01-02 09:00 UTC
-ASK, BID = 0, 1
 _ORDERS_PER_EVENT = 3
 _WARM_UP = 200  # events, in which the queues reach their steady state
 _LOT = 100.0

@@ -61,6 +61,7 @@ def _streams(paths: Sequence[Path], reading: Reading) -> list[Stream]:
         found |= {place.resolve(): item for place, item in _walk(path, set(), named=True)}
     files = [file for item in found.values() if isinstance(item, File) for file in item.unzipped()]
     reading.block_bytes = min(max(2**25 // max(len(files), 1), _BLOCK_BYTES[0]), _BLOCK_BYTES[-1])
+    reading.few_files = len(files) <= 4
     streams = [item for item in found.values() if isinstance(item, Stream)]
     groups: dict[_Format, list[File]] = defaultdict(list)
     for file in files:
@@ -94,6 +95,8 @@ def _walk(path: Path, above: set[Path], named: bool = False) -> Iterator[tuple[P
 def _table(file: File, head: bytes, reading: Reading) -> Table:
     if head.startswith(columnar.MAGIC):
         return columnar.Columnar(file, reading)
+    if jsonl.START.match(head):
+        return jsonl.JsonTable(file, reading)
     if head.startswith(dbn.MAGIC):
         file = dbn.DbnAsCsv(file.path, file.members, file.named)
     return Delimited.sniff(file, reading)

@@ -30,7 +30,7 @@ _TYPES = {
     "recorded_ts": TIME,
     "after_loss": pa.bool_(),
 }
-_CACHED_ROWS = 1024  # so many books fit the second-level cache, where a transposition is cheap
+_FEW_ROWS = 1024  # so many books fit the second-level cache, where a transposition is cheap
 
 
 def to_arrow(books: Books) -> pa.Table:
@@ -61,7 +61,7 @@ def optional_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Any]:
     schema = table.schema
     fields: dict[str, Any] = {"priced": not UNPRICED.items() <= (schema.metadata or {}).items()}
     if schema.get_field_index(PUBLISHED[0]) >= 0:
-        fields["published"] = (3 - np.stack([_filled(table[name], 4) for name in PUBLISHED], axis=1)).astype(np.int8)
+        fields["published"] = 3 - np.stack([_filled(table[name], 4, "int8") for name in PUBLISHED], axis=1)
     for name, field, absent in (("run", "run", -1), ("seq", "seq", -1), ("recorded_ts", "recorded_ns", NO_TIME)):
         if schema.get_field_index(name) >= 0:
             fields[field] = _filled(table[name], absent)
@@ -90,14 +90,21 @@ def symbol_ids(column: pa.Array | pa.ChunkedArray) -> tuple[Sequence[str], NDArr
 
 def matrix(table: pa.Table | pa.RecordBatch) -> NDArray[np.float64]:
     """Numeric columns as (rows, columns) float64, with NaN for null."""
-    out = np.empty((table.num_rows, table.num_columns))
+    out = new_levels(table.num_rows, table.num_columns)
     row = 0
     for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
-        for start in range(0, batch.num_rows, _CACHED_ROWS):
-            part = batch.slice(start, _CACHED_ROWS).to_tensor(null_to_nan=True).to_numpy()
-            out[row : row + len(part)] = part
-            row += len(part)
+        part, row = out[row : row + batch.num_rows], row + batch.num_rows
+        if len(part) > _FEW_ROWS and batch.schema.types == [pa.float64()] * len(COLUMNS):
+            _interleave(tuple(map(_read_only, batch.columns)), part)
+            continue
+        for start in range(0, len(part), _FEW_ROWS):
+            part[start : start + _FEW_ROWS] = batch.slice(start, _FEW_ROWS).to_tensor(null_to_nan=True).to_numpy()
     return out
+
+
+def new_levels(rows: int, columns: int) -> NDArray[np.float64]:
+    """Like `np.empty`. Arrow's pool hands back warm pages, where NumPy would map new ones."""
+    return np.frombuffer(pa.allocate_buffer(8 * rows * columns)).reshape(rows, columns)
 
 
 def write_parquet(batches: Iterable[Books], path: Path) -> int:
@@ -142,24 +149,31 @@ def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _filled(column: pa.Array | pa.ChunkedArray, absent: int) -> NDArray[np.int64]:
+def _filled(column: pa.Array | pa.ChunkedArray, absent: int, kind: str = "int64") -> NDArray[Any]:
     column = _whole(column)
     if pa.types.is_timestamp(column.type):
         column = (column if column.type == TIME else column.cast(TIME)).view(pa.int64())
-    elif column.type != pa.int64():
-        column = column.cast(pa.int64())
+    elif column.type != kind:
+        column = column.cast(kind)
     return np.array((pc.fill_null(column, int(absent)) if column.null_count else column).to_numpy())
 
 
 def _level_columns(levels: NDArray[np.float64]) -> list[pa.Array]:
-    columns = pa.allocate_buffer(levels.nbytes)  # Arrow's pool hands back warm pages, where NumPy would map new ones
-    values = np.frombuffer(columns).reshape(levels.shape[::-1])
+    values = new_levels(*levels.shape[::-1])
+    columns = pa.py_buffer(values)
     gaps = _transpose(levels, values).tolist()
     size, kind = 8 * len(levels), pa.float64()
     return [
         pa.Array.from_buffers(kind, len(levels), [_validity(values[i]) if gap else None, columns.slice(i * size, size)])
         for i, gap in enumerate(gaps)
     ]
+
+
+def _read_only(column: pa.Array) -> NDArray[np.float64]:
+    """Numba wants the arrays of a tuple all alike."""
+    values: NDArray[np.float64] = column.to_numpy(zero_copy_only=False)
+    values.flags.writeable = False
+    return values
 
 
 def _validity(values: NDArray[np.float64]) -> pa.Buffer:
@@ -180,3 +194,13 @@ def _transpose(rows: NDArray[np.float64], columns: NDArray[np.float64]) -> NDArr
                 gap |= value != value
             gaps[column] |= gap
     return gaps
+
+
+@njit(cache=True, nogil=True)
+def _interleave(columns: tuple[NDArray[np.float64], ...], rows: NDArray[np.float64]) -> None:
+    for start in range(0, len(rows), 96):
+        block = rows[start : start + 96]
+        for column in range(0, len(columns), 2):
+            prices, sizes = columns[column][start:], columns[column + 1][start:]
+            for row in range(len(block)):
+                block[row, column], block[row, column + 1] = prices[row], sizes[row]

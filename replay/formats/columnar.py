@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from replay.formats.files import File
 from replay.formats.reading import Reading
 from replay.messages.ipc import FILE_MAGIC, STREAM_MAGIC
-from replay.tables.cells import SAMPLE_ROWS, Chunk
+from replay.tables.cells import SAMPLE_ROWS, Chunk, flattened
 
 _PARQUET = b"PAR1"
 MAGIC = (_PARQUET, FILE_MAGIC, STREAM_MAGIC)
@@ -19,8 +19,6 @@ MAGIC = (_PARQUET, FILE_MAGIC, STREAM_MAGIC)
 
 @dataclass(frozen=True)
 class Columnar:
-    """The fields of a struct count as columns, named `struct.field`."""
-
     file: File
     reading: Reading
 
@@ -28,7 +26,7 @@ class Columnar:
         return next(self._chunks(None, SAMPLE_ROWS))
 
     def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
-        return self._chunks([*other, *numeric], self.reading.block_bytes // 256)
+        return self._chunks([*other, *numeric], self.reading.block_bytes // 128)
 
     def last_rows(self, names: Sequence[str]) -> pa.Table | None:
         return None
@@ -38,16 +36,14 @@ class Columnar:
         with self.file.random_access() as source:
             source.seek(0)
             magic = source.read(len(FILE_MAGIC))
-            source.seek(len(FILE_MAGIC) if magic == FILE_MAGIC else 0)  # the file format wraps a stream
+            source.seek(0)
             for table in (_parquet if magic.startswith(_PARQUET) else _arrow)(source, names, rows):
-                while any(map(pa.types.is_struct, table.schema.types)):
-                    table = table.flatten()
-                yield Chunk(table, partial(_place, first))
+                yield Chunk(flattened(table), partial(_place, first))
                 first += table.num_rows
 
 
 def _parquet(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
-    file = pq.ParquetFile(source, buffer_size=2**16, pre_buffer=False)
+    file = pq.ParquetFile(source, buffer_size=2**18, pre_buffer=False)
     if names is not None:
         names = [top for top in file.schema_arrow.names if any(f"{name}.".startswith(f"{top}.") for name in names)]
     if not file.metadata.num_rows:
@@ -57,9 +53,11 @@ def _parquet(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Tab
 
 
 def _arrow(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
-    reader = pa.ipc.open_stream(source)
+    is_file = source.read(len(FILE_MAGIC)) == FILE_MAGIC
+    source.seek(0)
+    reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
     empty = True
-    for batch in reader:
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
         batch.validate(full=True)
         for start in range(0, batch.num_rows, rows):
             empty = False

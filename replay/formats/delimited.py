@@ -21,7 +21,7 @@ from replay.tables.cells import NULLS, SAMPLE_ROWS, Chunk
 csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep book
 
 _SAMPLE_BYTES = 2**18
-_SNIFFED_LINES = 60
+_SNIFFED_LINES = 100
 _NUMBER = re.compile(r"\s*-?[\d.,]*\d([eE][+-]?\d+)?\s*")
 # A number in which this mark cannot be one that groups thousands.
 _DECIMAL = r"\s*-?([\d{other}]*{mark}(\d\d?|\d{{4,}}|\d+[eE].*)|(0|\d{{4,}}|\d+{other}[\d{other}]+){mark}\d+)\s*"
@@ -43,22 +43,28 @@ class Delimited:
             raise file.error("it is UTF-16 text; save it as UTF-8")
         if b"\0" in head[:1024] or head.startswith(b"PK"):
             raise NotBooks(f"{file}: it is in no format that can be read; save it as CSV or Parquet")
-        if re.search(rb'(?m)^\W{0,8}\{\s*"', head[:1024]):
-            raise NotBooks(f"{file}: it is JSON, but not one book to a line, each with `ts`, `bids` and `asks`")
         lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
         texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
-        separator, rows, width = _separated(file, texts)
-        top = next(i for i, row in enumerate(rows) if abs(len(row) - width) <= 1 and _is_full(row, rows))
+        separator, rows, starts, width = _separated(file, texts)
+        top = _top(rows, width)
         headed = _is_header(rows[top])
         names = _names(rows[top], rows[top + 1 :], width) if headed else tuple(map(str, range(width)))
-        start = sum(map(len, lines[: top + headed]))
+        start = sum(map(len, lines[: starts[top + headed]]))
         decimal = reading.options.decimal or _decimal_mark(file, rows[top + headed :])
         return cls(file, reading, names, separator, decimal, start)
 
     def sample(self) -> Chunk:
         block = next(self.file.blocks(_SAMPLE_BYTES, self.start), bytearray())
-        table = self._as_text(block, self.start, self.names, SAMPLE_ROWS)
-        return Chunk(self._plain_numbers(table, self.names), partial(self._place, self.start))
+        try:
+            table = self._parse(block, dict.fromkeys(self.names, pa.string())).slice(0, SAMPLE_ROWS)
+            clean = self.names[-1] not in table[-1].to_pylist()  # the header may come again
+        except pa.ArrowInvalid:
+            clean = False
+        if not clean:
+            table = self._as_text(block, self.start, self.names, SAMPLE_ROWS)
+        if self.separator != "," or re.search(rb"[\"' \x80-\xff]", block):
+            table = self._plain_numbers(table, self.names)
+        return Chunk(table, partial(self._place, self.start))
 
     def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
         types = dict.fromkeys(other, pa.string()) | dict.fromkeys(numeric, pa.float64())
@@ -154,28 +160,30 @@ class Delimited:
         return lines
 
 
-def _separated(file: File, lines: list[str]) -> tuple[str, list[list[str]], int]:
-    """The separator that splits most lines alike, the lines so split, and their number of fields."""
+def _separated(file: File, lines: list[str]) -> tuple[str, list[list[str]], list[int], int]:
+    """The separator that splits most rows alike, the rows, the line at which each starts, and their usual width."""
     choices = []
     for rank, separator in enumerate("\t;|, "):
+        reader = csv.reader(lines, delimiter=separator)
         try:
-            rows = [next(csv.reader([line], delimiter=separator), []) for line in lines]
+            read = [(row, reader.line_num) for row in reader]
         except csv.Error:
             continue
+        rows, starts = [row for row, _ in read], [0, *(end for _, end in read)]
         widths = Counter(len(row) for row in rows if len(row) >= 3)
-        if widths and 2 * widths.total() >= sum(1 for line in lines if line.strip()) - 6:
+        if widths and 2 * widths.total() >= sum(map(any, rows)) - 6:
             width = max(widths, key=lambda width: (widths[width], width))
             if widths[width] * 2 >= widths.total():
-                choices.append((separator == " ", -widths[width], rank, separator, rows, width))
+                choices.append((separator == " ", -widths[width] / len(rows), rank, separator, rows, starts, width))
     if not choices:
         raise NotBooks(f"{file}: {'it is no table of books' if ''.join(lines).strip() else 'it is empty'}")
     return min(choices)[3:]
 
 
-def _is_full(row: list[str], rows: list[list[str]]) -> bool:
-    """A title may be padded to the table's width, but with empty cells."""
-    filled = [sum(1 for cell in cells if cell.strip()) for cells in (row, *rows) if abs(len(cells) - len(row)) <= 1]
-    return 2 * filled[0] > max(filled) or not any(filled)
+def _top(rows: list[list[str]], width: int) -> int:
+    """The table's first row. A title may be padded to its width, but with empty cells."""
+    filled = [sum(map(bool, map(str.strip, row))) if abs(len(row) - width) <= 1 else -1 for row in rows]
+    return next(i for i, count in enumerate(filled) if 2 * count > max(filled) or count == max(filled))
 
 
 def _is_header(row: list[str]) -> bool:
@@ -203,8 +211,8 @@ def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, .
 
 
 def _decimal_mark(file: File, rows: list[list[str]]) -> str:
-    cells = [cell for row in rows for cell in row if _NUMBER.fullmatch(cell)]
-    with_comma = next((cell for cell in cells if "," in cell), None)
+    cells = [cell for row in rows for cell in row]
+    with_comma = next((cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)), None)
     if with_comma is None:
         return "."
     for mark, other in (",.", ".,"):

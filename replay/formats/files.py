@@ -68,7 +68,7 @@ class File:
             try:
                 yield self._inflated(stream, stack)
             except _READ_ERRORS as error:
-                place = "" if stream.closed or isinstance(error, pa.ArrowException) else f"near byte {stream.tell()}"
+                place = f"near byte {stream.tell()}" if not stream.closed and stream.tell() else ""
                 raise self.error(f"it is cut off or damaged ({error})", place) from error
 
     @contextmanager

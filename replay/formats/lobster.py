@@ -62,9 +62,11 @@ def _read(messages: File, orderbook: File, reading: Reading) -> Iterator[Books]:
         raise orderbook.error(f"it has {len(table.names)} columns, not four for each level")
     shape = Wide(table.names[: 4 * DEPTH], price_scale=10_000)
     clock, ts_ns, rows = _times(messages, reading), np.empty(0, np.int64), 0
-    for chunk in table.chunks(numeric=shape.numeric):
+    for chunk in reading.ahead(table.chunks(numeric=shape.numeric)):
         with located(orderbook, chunk):
-            levels = shape.levels(chunk.table)[~blank_rows(chunk.table)]
+            levels = shape.levels(chunk.table)
+        if (blank := blank_rows(chunk.table)).any():
+            levels = levels[~blank]
         while len(ts_ns) < len(levels):
             if (more := next(clock, None)) is None:
                 raise messages.error("it is cut off: the orderbook file goes on", f"after row {rows + len(ts_ns)}")

@@ -1,12 +1,14 @@
 """What the files of one call to `read` have in common."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from replay.formats.files import File
 from replay.options import ReadOptions
+from replay.tables.cells import Chunk
 
 _NUMBERED = re.compile(r"(19|20)\d\d-?\d\d-?\d\d[\dT_-]*|\d\d?|(part|data|chunk)[_-]\d.*|\w+=.*")
 _PARTITION = re.compile(r"(symbol|sym|ticker|instrument|pair)=(.+)", re.I)
@@ -17,6 +19,7 @@ class Reading:
     options: ReadOptions
     say: Callable[[str], None]
     block_bytes: int = 2**22  # read at a time from each file
+    few_files: bool = False
     venues: dict[str, set[str]] = field(default_factory=dict)  # the exchanges on which each symbol has been seen
     name_venues: bool = False  # whether symbols are written EXCHANGE:SYMBOL, as some trade on two
     _said: set[str] = field(default_factory=set)
@@ -26,6 +29,17 @@ class Reading:
         if text not in self._said:
             self._said.add(text)
             self.say(f"{file}: {text}")
+
+    def ahead(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """The same chunks. Where memory allows, a thread parses the next while this one is in use."""
+        if not self.few_files:
+            yield from chunks
+            return
+        with ThreadPoolExecutor(1, "read-ahead") as thread:
+            coming = thread.submit(next, chunks, None)
+            while (chunk := coming.result()) is not None:
+                coming = thread.submit(next, chunks, None)
+                yield chunk
 
     def symbol_of(self, file: File) -> str:
         """For a file that names none. A file that is called only by a date or a number is named by its folder."""

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow as pa
 from replay.books import COLUMNS, Books
 from replay.epochs import EARLIEST_NS, LATEST_NS, epoch_ns
 from replay.levels import tidy
-from replay.messages.rejects import MAX_ARROW_BYTES, MAX_ARROW_ROWS, Refused, checked_symbol
+from replay.messages.rejects import MAX_ARROW_BYTES, MAX_ARROW_PARTS, MAX_ARROW_ROWS, Refused, checked_symbol
 from replay.table import from_arrow, to_arrow
 
 STREAM_MAGIC, FILE_MAGIC = b"\xff\xff\xff\xff", b"ARROW1\0\0"
@@ -31,7 +32,10 @@ def decode_arrow(value: bytes) -> Books:
     """The books of a message from anyone, all of them or none."""
     try:
         stream = pa.py_buffer(value.removeprefix(FILE_MAGIC))  # the file format wraps a stream
-        if sum(map(_inflated_bytes, _data_messages(stream))) > MAX_ARROW_BYTES:
+        parts = list(islice(_data_messages(stream), MAX_ARROW_PARTS + 1))
+        if len(parts) > MAX_ARROW_PARTS:
+            raise Refused("too_large", f"the stream has over {MAX_ARROW_PARTS} record batches")
+        if sum(map(_inflated_bytes, parts)) > MAX_ARROW_BYTES:
             raise Refused("too_large", f"the batch inflates to over {MAX_ARROW_BYTES} bytes")
         books = from_arrow(_book_table(pa.ipc.open_stream(stream).read_all()))
     except (pa.ArrowException, OSError, ValueError, KeyError, IndexError, struct.error) as error:

@@ -6,6 +6,7 @@ MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_DEPTH = 50_000  # levels a side in one message
 MAX_SYMBOL_LENGTH = 128
 MAX_ARROW_ROWS = 2**17
+MAX_ARROW_PARTS = 64  # record batches and dictionaries in one stream
 MAX_ARROW_BYTES = 64 * 2**20  # after decompression
 
 REASONS = (

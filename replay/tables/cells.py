@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -52,6 +53,14 @@ def located(file: File, chunk: Chunk) -> Iterator[None]:
         raise file.error(error, f"from {chunk.place(0)}") from error
 
 
+def flattened(table: pa.Table) -> pa.Table:
+    """The fields of a struct count as columns, named `struct.field`."""
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
+@lru_cache(4096)
 def letters(name: str) -> str:
     """A column's name without case and punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
@@ -78,11 +87,11 @@ def blank(column: pa.ChunkedArray) -> NDArray[np.bool_]:
 
 
 def blank_rows(table: pa.Table) -> NDArray[np.bool_]:
-    rows = np.ones(table.num_rows, np.bool_)
+    rows = np.full(table.num_rows, bool(table[-1].null_count or is_text(table[-1].type)))
     for column in table.itercolumns():
-        rows &= blank(column)
         if not rows.any():
             break
+        rows &= blank(column)
     return rows
 
 

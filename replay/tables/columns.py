@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -93,6 +94,7 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(f"`{name[:30]}`" for name in names[:8]) + (" and more" if len(names) > 8 else "")
 
 
+@lru_cache(4096)
 def _meaning(name: str) -> _Meaning | None:
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=\w) *\([a-zA-Z$€]+\)$", "", name).lower())  # without a unit
     for skipped in range(len(words)):

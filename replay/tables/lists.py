@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from replay.levels import ASK, BID, WIDTH, fill_side, unpack_books
 from replay.messages.events import Level, packer
-from replay.tables.cells import BadCell, bad_cell, first_true, is_text, numbers, text
+from replay.table import new_levels
+from replay.tables.cells import BadCell, bad_cell, first_true, is_text, letters, numbers, text
 from replay.tables.columns import FIELDS, PRICE, SIZE, Slot, find
 
 _Side = tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]  # each row's end, then prices and sizes
-_WRAPPER = re.compile(r"(?:Decimal|np\.\w+)\(([^()]*)\)")
+_WRAPPER = re.compile(r"(?:Decimal|np\.\w+|array)\(([^()]*?)(?:,\s*dtype=[^()]*)?\)")
+_NO_COMMA = re.compile(r"(?<=[\d.\]}])\s+(?=[-\d\[{])")  # as NumPy prints
 _AS_JSON = str.maketrans("'()", '"[]')
 _decode_pairs = msgspec.json.Decoder(list[Level], strict=False).decode
 
@@ -37,7 +39,7 @@ class Lists:
         return "levels from the lists in " + ", ".join(f"`{name}`" for name in self.other)
 
     def levels(self, table: pa.Table) -> NDArray[np.float64]:
-        out = np.empty((table.num_rows, WIDTH))
+        out = new_levels(table.num_rows, WIDTH)
         if len(self.other) == 2 and all(is_text(table[name].type) for name in self.other):
             packed = bytearray()
             for book in zip(*(_written_levels(table[name], name) for name in self.other), strict=True):
@@ -56,6 +58,21 @@ def find_lists(slots: dict[Slot, str], sample: pa.Table) -> Lists | None:
         [held[slot] for field in (PRICE, SIZE) if (slot := Slot(side, field, None)) in held] for side in (ASK, BID)
     ]
     return Lists(sides) if Slot(ASK, PRICE, None) in held and Slot(BID, PRICE, None) in held else None
+
+
+def sign_of_changes(sample: pa.Table) -> str | None:
+    """A column which shows that rows hold changed levels, not whole books."""
+    for name in sample.column_names:
+        word, kind = letters(name.rpartition(".")[2]), sample[name].type
+        if word in ("firstupdateid", "pu") or name.rpartition(".")[2] == "U":
+            return str(name)
+        if re.fullmatch("(update|event|msg|message)?type|action|e|issnapshot", word) and not pa.types.is_nested(kind):
+            changes = pc.match_substring_regex(
+                text(sample[name]), "^(delta|diff|change|(depth|l2)?update|false)$", ignore_case=True
+            )
+            if pc.any(changes).as_py():
+                return str(name)
+    return None
 
 
 def _holds_lists(column: pa.ChunkedArray) -> bool:
@@ -80,7 +97,7 @@ def _flat(column: pa.Array, name: str) -> tuple[NDArray[np.int64], pa.Array]:
 
 def _floats(items: pa.Array, ends: NDArray[np.int64], name: str) -> Any:
     try:
-        return np.array(numbers(items, name).to_numpy(zero_copy_only=False))
+        return numbers(items, name).to_numpy(zero_copy_only=False)
     except BadCell as bad:
         raise BadCell(int(np.searchsorted(ends, bad.row, "right")), bad.cause) from None
 
@@ -99,6 +116,8 @@ def _nested(column: pa.Array, name: str) -> _Side:
     if pa.types.is_struct(levels.type):
         keys = _keys(tuple(field.name for field in levels.type), name)
         prices, sizes = (pc.struct_field(levels, [key]) for key in keys)
+    elif (pairs := _as_pairs(levels)) is not None:
+        return ends, pairs[:, PRICE], pairs[:, SIZE]
     else:
         level_ends, items = _flat(levels, name)
         lengths = np.diff(level_ends, prepend=0)
@@ -107,6 +126,17 @@ def _nested(column: pa.Array, name: str) -> _Side:
             raise BadCell(int(row), f"a level in `{name}` is not a price and a size")
         prices, sizes = (items.take(level_ends - lengths + at) for at in (PRICE, SIZE))
     return ends, _floats(prices, ends, name), _floats(sizes, ends, name)
+
+
+def _as_pairs(levels: pa.Array) -> NDArray[np.float64] | None:
+    """A view of the commonest form, two floats for each level."""
+    if not (pa.types.is_list(levels.type) or pa.types.is_large_list(levels.type)) or levels.null_count:
+        return None
+    offsets = levels.offsets.to_numpy()
+    if levels.type.value_type != pa.float64() or (offsets[1:] - offsets[:-1] != 2).any():
+        return None
+    pairs: NDArray[np.float64] = levels.flatten().to_numpy(zero_copy_only=False).reshape(-1, 2)
+    return pairs
 
 
 @cache
@@ -133,7 +163,7 @@ def _levels_in(cell: str, name: str) -> list[Level]:
     try:
         return _decode_pairs(cell.translate(_AS_JSON) if "'" in cell or "(" in cell else cell)
     except msgspec.DecodeError:
-        cell = _WRAPPER.sub(r"\1", cell)
+        cell = _NO_COMMA.sub(",", _WRAPPER.sub(r"\1", cell))
     try:
         levels = msgspec.json.decode(cell.translate(_AS_JSON))
     except msgspec.DecodeError:

@@ -19,7 +19,7 @@ from replay.tables import wide
 from replay.tables.cells import BadCell, Chunk, Table, blank, blank_rows, is_text, located
 from replay.tables.clock import find_clock
 from replay.tables.columns import SYMBOL, VENUE, find, level_columns, listed, named_columns
-from replay.tables.lists import Lists, find_lists
+from replay.tables.lists import Lists, find_lists, sign_of_changes
 from replay.tables.long import Long, find_long
 from replay.tables.wide import Wide
 
@@ -61,6 +61,11 @@ class TableReader:
         )
         if shape is None:
             raise NotBooks(f"{self._file}: found no bids and asks among {listed(names)}; set --level-columns")
+        if isinstance(shape, Lists) and options.layout != "snapshots" and (sign := sign_of_changes(sample)):
+            raise self._file.error(
+                f"`{sign}` shows that its lists hold changed levels, which are read only from JSON Lines of events; "
+                "if each row is a whole book, set --layout snapshots"
+            )
         if isinstance(shape, Wide):
             return replace(
                 shape, price_scale=_price_scale(sample), priced=optional_columns(sample.select([]))["priced"]
@@ -85,7 +90,8 @@ class TableReader:
         return with_losses(books) if "run" in self._own else books
 
     def _rows(self) -> Iterator[Books]:
-        for chunk in self._table.chunks([*self._labels, *self._shape.other, *self._own], self._shape.numeric):
+        chunks = self._table.chunks([*self._labels, *self._shape.other, *self._own], self._shape.numeric)
+        for chunk in self._reading.ahead(chunks):
             chunk = _filtered(chunk, ~blank_rows(chunk.table))
             if chunk.table.num_rows:
                 yield self._books(chunk)

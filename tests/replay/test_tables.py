@@ -232,8 +232,10 @@ def test_types_of_levels(as_parquet, kind):
         lambda side: str([(Decimal(str(price)), np.float64(size)) for price, size in side]),
         lambda side: json.dumps([{"price": price, "amount": size} for price, size in side]),
         lambda side: str(dict(side)),
+        lambda side: str(np.array(side)),
+        lambda side: "[" + "\n ".join(map(repr, np.array(side))) + "]",
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_levels_in_lists(as_parquet, as_csv, spell):
     table = TIME | {"bids": list(map(spell, BIDS)), "asks": list(map(spell, ASKS))}
@@ -257,6 +259,21 @@ def test_prices_and_sizes_in_lists_of_their_own(as_parquet, as_csv):
     assert_same(as_parquet(TIME | {name: rows.tolist() for name, rows in table.items()}), BOOKS)
     assert_same(as_csv(TIME | {name: rows.tolist() for name, rows in table.items()}), BOOKS)
     assert_same(as_csv(TIME | {name: list(map(str, rows)) for name, rows in table.items()}), BOOKS)
+
+
+def test_lists_of_changed_levels_are_not_taken_for_books(as_parquet):
+    table = TIME | {"type": ["snapshot"] + ["delta"] * 29, "bids": BIDS, "asks": ASKS}
+    with pytest.raises(DataError, match="`type` shows that its lists hold changed levels"):
+        as_parquet(table)
+    assert_same(as_parquet(table, layout="snapshots"), BOOKS)
+
+
+@pytest.mark.parametrize(
+    "table", [columns(BOOKS), {"time": written("%F %T.%f"), "bids": BIDS, "asks": ASKS}], ids=range(2)
+)
+def test_a_table_as_json_lines(tmp_path, table):
+    (tmp_path / "AAPL.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pa.table(table).to_pylist()))
+    assert_same(read_all(tmp_path / "AAPL.jsonl"), BOOKS)
 
 
 def test_feather(tmp_path):
@@ -317,67 +334,6 @@ def test_one_symbol_on_two_exchanges_is_two_books(tmp_path):
         write_csv(tmp_path / f"{venue}.csv", {"exchange": [venue] * 30} | columns(BOOKS))
     assert set(names(read_all(tmp_path))) == {"bats:AAPL", "nyse:AAPL"}
     assert set(names(read_all(tmp_path / "nyse.csv"))) == {"AAPL"}
-
-
-def padded(line):
-    return ", ".join(line.split(","))
-
-
-SAVED = {
-    "BOM and CRLF": lambda lines: "\ufeff" + "\r\n".join(lines) + "\r\n",
-    "CR": "\r".join,
-    "tabs": lambda lines: "\n".join(lines).replace(",", "\t"),
-    "spaces": lambda lines: "\n".join(lines).replace(",", " "),
-    "decimal comma": lambda lines: "\n".join(lines).replace(",", ";").replace(".", ","),
-    "thousands": lambda lines: "\n".join(lines).replace(",", ";").replace(".", ",").replace(";1000,0", ";1.000,0"),
-    "upper case": lambda lines: "\n".join([lines[0].upper(), *lines[1:]]),
-    "title": lambda lines: "\n".join(["Order book, AAPL", "Exported today" + "," * 41, "", *lines]),
-    "sep line": lambda lines: "\n".join(["sep=,", *lines]),
-    "blank rows": lambda lines: "\n".join([*lines[:4], "", "," * 41, "  ", *lines[4:], "," * 41, ""]),
-    "header again": lambda lines: "\n".join([*lines[:9], lines[0], *lines[9:]]),
-    "padded cells": lambda lines: "\n".join([*map(padded, lines[:9]), " " + lines[9], *lines[10:]]),
-    "quoted": lambda lines: "\n".join('"' + line.replace(",", '","') + '"' for line in lines),
-    "R's index": lambda lines: "\n".join([lines[0], *(f"{i},{line}" for i, line in enumerate(lines[1:]))]),
-    "separator at the end": lambda lines: ",\n".join(lines) + ",\n",
-}
-
-
-@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
-def test_a_file_as_people_save_it_equals_the_clean_one(tmp_path, save):
-    path = write_csv(tmp_path / "books.csv", columns(BOOKS))
-    path.write_bytes(save(path.read_text().splitlines()).encode())
-    books = read_all(path)
-    assert_same(books, BOOKS)
-    assert books.symbols == ("AAPL",)
-
-
-def test_a_comma_that_may_mark_decimals_or_thousands(as_csv):
-    table = {"ts": [1710421200], "ask": ["1,002"], "ask_size": [5], "bid": ["1,001"], "bid_size": [5]}
-    with pytest.raises(DataError, match="--decimal"):
-        as_csv(table)
-    assert [as_csv(table, decimal=mark).levels[0, 0] for mark in ",."] == [1.002, 1002]
-
-
-@pytest.mark.parametrize("row", [3, 2500])
-@pytest.mark.parametrize(
-    ("column", "value", "cause"),
-    [
-        ("bid_px_2", "#DIV/0!", "`bid_px_2` is '#DIV/0!', not a number"),
-        ("symbol", "", "`symbol` is empty"),
-        ("timestamp", "", "`timestamp` is"),
-        ("timestamp", "noon", "`timestamp` is 'noon', not a time"),
-        ("timestamp", "09:30:00", "`timestamp` has no date"),
-    ],
-)
-def test_a_bad_cell_is_reported_with_its_line(tmp_path, monkeypatch, row, column, value, cause):
-    monkeypatch.setattr("replay.sources._BLOCK_BYTES", range(100_000, 100_001))
-    books = market(events=2600)
-    table = columns(books) | {"timestamp": books.ts_ns.astype("M8[ns]").astype(str).tolist()}
-    table[column][row] = value
-    path = write_csv(tmp_path / "books.csv", table)
-    path.write_text("A title\n" + path.read_text().replace("\n", "\n\n", 2))
-    with pytest.raises(DataError, match=f"books.csv, line {row + 5}: {cause}"):
-        read_all(path)
 
 
 @pytest.mark.parametrize(

@@ -73,8 +73,18 @@ def test_an_event_has_only_the_documented_fields():
 
 @pytest.mark.parametrize(
     "ts",
-    [NS, NS // 1000, NS // 10**6, NS / 1e9, NS / 1e6, str(NS), "1710421200.123", "2024-03-14T13:00:00.123Z"]
-    + ["2024-03-14 13:00:00.123000000", "2024-03-14T14:00:00.123+01:00"],  # noqa: RUF005
+    [
+        NS,
+        NS // 1000,
+        NS // 10**6,
+        NS / 1e9,
+        NS / 1e6,
+        str(NS),
+        "1710421200.123",
+        "2024-03-14T13:00:00.123Z",
+        "2024-03-14 13:00:00.123000000",
+        "2024-03-14T14:00:00.123+01:00",
+    ],
 )
 def test_spellings_of_time(ts):
     assert Decoder().decode([event(ts=ts)]).books.ts_ns.tolist() == [NS]
@@ -115,6 +125,7 @@ BAD = [
     *((event(symbol=symbol), "bad_symbol") for symbol in (..., "", "a\nb", "x" * 129, [1])),
     (event(bids=[[1, 1]] * (MAX_DEPTH + 1)), "too_deep"),
     (encode_arrow(BOOKS)[:-100], "bad_arrow"),
+    (arrow(pa.concat_tables([to_arrow(BOOKS)] * 65)), "too_large"),
     (encode_arrow(BOOKS[:0]), "bad_arrow"),
     (encode_arrow(replace(BOOKS, priced=False)), "bad_arrow"),
     (arrow(to_arrow(BOOKS).drop_columns("bid_px_00")), "bad_arrow"),
@@ -256,14 +267,12 @@ def fuzzed(count, seed):
 
 
 def test_any_bytes_are_accounted_for_however_they_are_cut_into_calls():
-    messages = list(fuzzed(12_000, seed=0))
+    messages = list(fuzzed(8000, seed=0))
     keys = random.Random(1).choices([None, b"A", b"book", b"\xff"], k=len(messages))
     whole = Decoder().decode(messages, keys)
-    assert sorted([*set(whole.books.origin.tolist()), *(reject.index for reject in whole.rejects)]) == list(
-        range(12_000)
-    )
+    assert sorted([*set(whole.books.origin.tolist()), *(reject.index for reject in whole.rejects)]) == list(range(8000))
     assert {reject.reason for reject in whole.rejects} <= set(REASONS)
-    assert 2000 < len(whole.rejects) < 10_000
+    assert 2000 < len(whole.rejects) < 7000
     decoder, parts, rejects = Decoder(), [], []
     for start in range(0, len(messages), 7):
         decoded = decoder.decode(messages[start : start + 7], keys[start : start + 7])

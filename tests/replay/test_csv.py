@@ -1,0 +1,70 @@
+"""CSV files as people and spreadsheets save them."""
+
+import pytest
+
+from replay.errors import DataError
+from tests.replay.recordings import assert_same, columns, market, read_all, write_csv
+
+BOOKS = market()
+
+
+def padded(line):
+    return ", ".join(line.split(","))
+
+
+SAVED = {
+    "BOM and CRLF": lambda lines: "\ufeff" + "\r\n".join(lines) + "\r\n",
+    "CR": "\r".join,
+    "tabs": lambda lines: "\n".join(lines).replace(",", "\t"),
+    "spaces": lambda lines: "\n".join(lines).replace(",", " "),
+    "decimal comma": lambda lines: "\n".join(lines).replace(",", ";").replace(".", ","),
+    "thousands": lambda lines: "\n".join(lines).replace(",", ";").replace(".", ",").replace(";1000,0", ";1.000,0"),
+    "upper case": lambda lines: "\n".join([lines[0].upper(), *lines[1:]]),
+    "title": lambda lines: "\n".join(["Order book, AAPL", "Exported today" + "," * 41, "", *lines]),
+    "sep line": lambda lines: "\n".join(["sep=,", *lines]),
+    "blank rows": lambda lines: "\n".join([*lines[:4], "", "," * 41, "  ", *lines[4:], "," * 41, ""]),
+    "header again": lambda lines: "\n".join([*lines[:9], lines[0], *lines[9:]]),
+    "padded cells": lambda lines: "\n".join([*map(padded, lines[:9]), " " + lines[9], *lines[10:]]),
+    "quoted": lambda lines: "\n".join('"' + line.replace(",", '","') + '"' for line in lines),
+    "R's index": lambda lines: "\n".join([lines[0], *(f"{i},{line}" for i, line in enumerate(lines[1:]))]),
+    "separator at the end": lambda lines: ",\n".join(lines) + ",\n",
+}
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_a_file_as_people_save_it_equals_the_clean_one(tmp_path, save):
+    path = write_csv(tmp_path / "books.csv", columns(BOOKS))
+    path.write_bytes(save(path.read_text().splitlines()).encode())
+    books = read_all(path)
+    assert_same(books, BOOKS)
+    assert books.symbols == ("AAPL",)
+
+
+def test_a_comma_that_may_mark_decimals_or_thousands(tmp_path):
+    table = {"ts": [1710421200], "ask": ["1,002"], "ask_size": [5], "bid": ["1,001"], "bid_size": [5]}
+    path = write_csv(tmp_path / "books.csv", table)
+    with pytest.raises(DataError, match="--decimal"):
+        read_all(path)
+    assert [read_all(path, decimal=mark).levels[0, 0] for mark in ",."] == [1.002, 1002]
+
+
+@pytest.mark.parametrize("row", [3, 2500])
+@pytest.mark.parametrize(
+    ("column", "value", "cause"),
+    [
+        ("bid_px_2", "#DIV/0!", "`bid_px_2` is '#DIV/0!', not a number"),
+        ("symbol", "", "`symbol` is empty"),
+        ("timestamp", "", "`timestamp` is"),
+        ("timestamp", "noon", "`timestamp` is 'noon', not a time"),
+        ("timestamp", "09:30:00", "`timestamp` has no date"),
+    ],
+)
+def test_a_bad_cell_is_reported_with_its_line(tmp_path, monkeypatch, row, column, value, cause):
+    monkeypatch.setattr("replay.sources._BLOCK_BYTES", range(100_000, 100_001))
+    books = market(events=2600)
+    table = columns(books) | {"timestamp": books.ts_ns.astype("M8[ns]").astype(str).tolist()}
+    table[column][row] = value
+    path = write_csv(tmp_path / "books.csv", table)
+    path.write_text("A title\n" + path.read_text().replace("\n", "\n\n", 2))
+    with pytest.raises(DataError, match=f"books.csv, line {row + 5}: {cause}"):
+        read_all(path)
