@@ -34,7 +34,7 @@ class _Format(Protocol):
 
 _FORMATS: tuple[_Format, ...] = (lobster, fi2010, binance, jsonl)
 _DEFAULTS = ReadOptions()
-_BLOCK_BYTES = range(2**18, 2**22 + 1)  # the more files there are, the less is read of each at a time
+_BLOCK_BYTES = range(2**17, 2**22 + 1)  # the more files there are, the less is read of each at a time
 
 
 def read(
@@ -60,7 +60,7 @@ def _streams(paths: Sequence[Path], reading: Reading) -> list[Stream]:
     for path in map(Path, paths):
         found |= {place.resolve(): item for place, item in _walk(path, set(), named=True)}
     files = [file for item in found.values() if isinstance(item, File) for file in item.unzipped()]
-    reading.block_bytes = min(max(2**25 // max(len(files), 1), _BLOCK_BYTES[0]), _BLOCK_BYTES[-1])
+    reading.block_bytes = min(max(2**24 // max(len(files), 1), _BLOCK_BYTES[0]), _BLOCK_BYTES[-1])
     reading.few_files = len(files) <= 4
     streams = [item for item in found.values() if isinstance(item, Stream)]
     groups: dict[_Format, list[File]] = defaultdict(list)

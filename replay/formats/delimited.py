@@ -84,8 +84,8 @@ class Delimited:
             if stream.seekable():
                 stream.seek(max(self.start, stream.seek(0, io.SEEK_END) - _SAMPLE_BYTES))
             tail = b"".join(deque(iter(partial(stream.read, _SAMPLE_BYTES), b""), 2))
-        whole_lines = tail[tail.find(b"\n") + 1 :] + b"\n"
-        return self._parse(whole_lines, dict.fromkeys(names, pa.binary()), lambda row: "skip")
+        whole_lines = tail[tail.find(b"\n") + 1 :].decode(errors="replace").encode() + b"\n"
+        return self._parse(whole_lines, dict.fromkeys(names, pa.string()), lambda row: "skip")
 
     def _parse(self, block: bytes | bytearray, types: dict[str, pa.DataType], on_ragged: Any = None) -> pa.Table:
         quoted = b'"' in block

@@ -199,9 +199,7 @@ def _receipts(column: pa.ChunkedArray, ts_ns: NDArray[np.int64]) -> Any:
 
 
 def _last_symbols(rows: pa.Table) -> set[str]:
-    return {name.decode(errors="replace").strip().split(":")[-1] for name in rows.columns[-1].unique().to_pylist()} - {
-        ""
-    }
+    return {name.strip().split(":")[-1] for name in rows.columns[-1].unique().to_pylist()} - {""}
 
 
 def _restarts(batches: Iterable[Books]) -> bool:

@@ -40,6 +40,13 @@ def test_a_file_as_people_save_it_equals_the_clean_one(tmp_path, save):
     assert books.symbols == ("AAPL",)
 
 
+def test_bytes_that_are_not_utf8_in_a_cut_last_line(tmp_path):
+    path = write_csv(tmp_path / "books.csv", columns(market(events=1500)))
+    path.write_bytes(path.read_bytes() + b"AAPL,\xff")
+    with pytest.raises(DataError, match="line 1502: it has 2 fields"):
+        read_all(path)
+
+
 def test_a_comma_that_may_mark_decimals_or_thousands(tmp_path):
     table = {"ts": [1710421200], "ask": ["1,002"], "ask_size": [5], "bid": ["1,001"], "bid_size": [5]}
     path = write_csv(tmp_path / "books.csv", table)
