@@ -1,0 +1,31 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t lob-streamer:0.1.0 .
+FROM python:3.11.14-slim-bookworm AS python
+ENV PATH=/opt/venv/bin:$PATH
+
+FROM python AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# The default torch brings gigabytes of CUDA libraries. Its headers serve only to build extensions.
+RUN python -m venv /opt/venv \
+    && pip install --index-url https://download.pytorch.org/whl/cpu "torch>=2.10,<3" \
+    && rm -rf /opt/venv/lib/python3.11/site-packages/torch/include
+COPY . /source
+RUN pip install "/source[librdkafka]"
+
+FROM python
+COPY --from=build /opt/venv /opt/venv
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data streamer \
+    && install -d -o streamer -g streamer /data /var/cache/numba
+USER 10001:10001
+WORKDIR /data
+ENV NUMBA_CACHE_DIR=/var/cache/numba
+# A paced replay compiles all that serving needs. A processor of another kind compiles it again at the first start.
+RUN streamer simulate --out warm.parquet --symbols 1 --events 4000 \
+    && streamer replay warm.parquet --store warm --speed 1000 \
+    && rm -r warm.parquet warm
+ENV STREAMER_STORE=/data/store STREAMER_LISTEN=0.0.0.0:8470 STREAMER_URL=http://127.0.0.1:8470
+VOLUME /data
+EXPOSE 8470
+HEALTHCHECK --start-period=3m \
+    CMD ["python", "-c", "import os, urllib.request as r; r.urlopen(os.environ['STREAMER_URL'] + '/healthz')"]
+ENTRYPOINT ["streamer"]
+CMD ["run"]

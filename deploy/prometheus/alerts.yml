@@ -1,0 +1,132 @@
+groups:
+  - name: lob-streamer
+    rules:
+      - alert: StreamerDown
+        expr: up{job="lob-streamer"} == 0 or absent(up{job="lob-streamer"})
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The daemon does not answer.
+          runbook: |
+            Read the last line of its log: it names the cause, such as a wrong setting or a full disk.
+            Start it again. It goes on from its last commit, and loses nothing that Kafka still has.
+
+      - alert: StreamerDisconnected
+        expr: streamer_connected == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The daemon cannot reach Kafka.
+          runbook: |
+            Its log has the client's error. Check the brokers, their advertised addresses and the credentials,
+            and that the output topic exists. The daemon keeps trying, and needs no restart.
+
+      - alert: StreamerFeedSilent
+        # A symbol whose market is closed is not silent. The last line covers a feed that never began.
+        expr: |
+          (sum by (job) (streamer_symbols{state=~"silent|no_book"}) > 0
+            unless sum by (job) (streamer_symbols{state=~"live|warming_up|lagging"}) > 0)
+          or sum by (job) (streamer_symbols) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No symbol is getting events.
+          runbook: |
+            Check the producer and the topic's name. `streamer rejects` shows whether messages come and are refused.
+            If the market is only closed, give its hours in the setting `markets`.
+
+      - alert: StreamerSymbolsSilent
+        expr: |
+          sum by (job) (streamer_symbols{state=~"silent|no_book"}) > 0
+          and sum by (job) (streamer_symbols{state=~"live|warming_up|lagging"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some symbols get no events, while others do.
+          runbook: |
+            `streamer status` names them. One in the state `no_book` gets updates and waits for a snapshot.
+            For thinly traded symbols, raise the setting `silent_seconds`.
+
+      - alert: StreamerLagGrowing
+        expr: streamer_behind_seconds > 30 and deriv(streamer_lag_messages[5m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Predictions are late, and the backlog is growing.
+          runbook: |
+            If the daemon uses a whole core, add replicas (up to the number of partitions), set `client` to librdkafka,
+            or send Arrow batches. If not, look at the store's disk and at the broker.
+
+      - alert: StreamerRejects
+        expr: |
+          sum by (job) (rate(streamer_rejects_total[5m]))
+          / (sum by (job) (rate(streamer_rejects_total[5m])) + sum by (job) (rate(streamer_events_total[5m]))) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of the books are refused.
+          runbook: |
+            `streamer rejects` shows the newest, each with its reason and offset. Mend the producer.
+            Refused books are neither predicted nor trained on.
+
+      - alert: StreamerMessagesLost
+        # A loss is found at the start, often before the first scrape, and then shows no increase.
+        expr: |
+          increase(streamer_lost_messages_total[30m]) > 0
+          or (streamer_lost_messages_total > 0 and time() - streamer_process_start_time_seconds < 1800)
+        labels: {severity: warning}
+        annotations:
+          summary: Kafka deleted messages before the daemon had read them.
+          runbook: |
+            The log names the partition and the offsets. Each of its symbols has begun a new run.
+            Make the topic's retention longer than the daemon's longest stop or lag.
+
+      - alert: StreamerAdaptationFailing
+        # A rollback that has no model to return to also fails, but the operator sees that at once.
+        expr: sum by (job) (increase(streamer_verdicts_total{outcome="failed", trigger!="operator"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: An adaptation has failed.
+          runbook: |
+            Serving goes on. The status page gives the verdict's reason: commonly too little memory, or the setting
+            `deadline_seconds`. Once that is mended, run `streamer adapt SYMBOL`.
+
+      - alert: StreamerAdaptationOverdue
+        expr: |
+          max by (job) (streamer_oldest_request_seconds) > 12 * 3600
+          or (max by (job) (streamer_oldest_request_seconds) > 3600
+            and sum by (job) (increase(streamer_verdicts_total[1h])) == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A request for adaptation is not being answered.
+          runbook: |
+            Look in `streamer status` for symbols that are `unserved`: only a symbol's owner can answer.
+            A replica trains one symbol at a time, at low priority. Give it a spare core, or add replicas.
+
+      - alert: StreamerWorseThanBase
+        expr: |
+          streamer_recent_log_loss_nats{forecaster="served"}
+          - ignoring (forecaster) streamer_recent_log_loss_nats{forecaster="base"} > 0.01
+          and on (job, instance, symbol) streamer_symbol_state{state="live"}
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.symbol }} is served worse than the base would serve it."
+          runbook: |
+            The daemon withdraws a clearly worse adapter, unless the symbol is pinned or was rolled back, or adaptation
+            is paused. Run `streamer adapt SYMBOL`, whose gate also considers the base, or `streamer rollback SYMBOL`.
+            If the adapter learnt from bad data, `streamer exclude` that stretch first.
+
+      - alert: StreamerDiskFilling
+        expr: |
+          streamer_disk_free_bytes / streamer_disk_size_bytes < 0.05
+          or (streamer_disk_free_bytes / streamer_disk_size_bytes < 0.25
+            and predict_linear(streamer_disk_free_bytes[1h], 12 * 3600) < 0)
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The store's disk is nearly full, or will be within twelve hours.
+          runbook: |
+            Lower the setting `keep_gb` or `keep_days`, or enlarge the disk. The days that adaptation needs never expire.
+            On a full disk the daemon stops. All that it has committed is safe.
