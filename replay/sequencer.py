@@ -79,11 +79,9 @@ class Sequencer:
         self.slots["clock"][:, LOST] = 1
 
 
-# These allocate nothing, so they can do without numba's reference counts, which would cost more than they do.
-_compiled = njit(cache=True, _nrt=False)
 
 
-@_compiled
+@njit(cache=True)
 def _side_fault(levels: NDArray[np.float64], row: int, side: int) -> int:
     sign, before, ended = 1.0 if side == ASK_PX else -1.0, -np.inf, False
     for level in range(DEPTH):
@@ -101,7 +99,7 @@ def _side_fault(levels: NDArray[np.float64], row: int, side: int) -> int:
     return _EMPTY_SIDE if before == -np.inf else SERVED
 
 
-@_compiled
+@njit(cache=True)
 def _fault(levels: NDArray[np.float64], row: int, priced: bool) -> int:
     if not priced:
         for value in levels[row]:
@@ -112,7 +110,7 @@ def _fault(levels: NDArray[np.float64], row: int, priced: bool) -> int:
     return fault or (_CROSSED if levels[row, BID_PX] > levels[row, ASK_PX] else SERVED)
 
 
-@_compiled
+@njit(cache=True)
 def _same(these: NDArray[np.float64], this: int, those: NDArray[np.float64], that: int) -> bool:
     for column in range(4 * DEPTH):
         one, other = these[this, column], those[that, column]
@@ -121,12 +119,12 @@ def _same(these: NDArray[np.float64], this: int, those: NDArray[np.float64], tha
     return True
 
 
-@_compiled
+@njit(cache=True)
 def _follows(earlier_ns: int, later_ns: int, pause_ns: int) -> bool:
-    return later_ns >= earlier_ns and np.uint64(later_ns - earlier_ns) <= np.uint64(pause_ns)
+    return later_ns >= earlier_ns and 0 <= later_ns - earlier_ns <= pause_ns  # a difference may overflow
 
 
-@_compiled
+@njit(cache=True)
 def _held_fate(started: bool, last_ns: int, held_ns: int, next_ns: int, pause_ns: int) -> int:
     """What the next event says of the one that was held for its time."""
     if started and held_ns < last_ns:
@@ -136,7 +134,7 @@ def _held_fate(started: bool, last_ns: int, held_ns: int, next_ns: int, pause_ns
     return SERVED if next_ns >= held_ns or _follows(next_ns, held_ns, pause_ns) else _TIME_JUMP
 
 
-@_compiled
+@njit(cache=True)
 def _take(
     clock: NDArray[np.int64],
     last_book: NDArray[np.float64],
@@ -167,7 +165,7 @@ def _take(
     return SERVED
 
 
-@_compiled
+@njit(cache=True)
 def _note(events: NDArray[np.int64], count: int, row: int, clock: NDArray[np.int64], owner: int) -> int:
     events[0, count], events[1, count], events[2, count] = row, clock[owner, RUN], clock[owner, NEXT_SEQ] - 1
     return count + 1

@@ -41,10 +41,7 @@ class Slots:
 
     def numbered(self, books: Books) -> Books:
         """The same books with slots for symbol ids. A symbol gets a slot with its first book."""
-        if books.symbols == self._symbols:
-            slot = self._lookup.take(books.symbol_id)
-        else:
-            slot = self._look_up(books)
+        slot = self._lookup.take(books.symbol_id) if books.symbols == self._symbols else self._look_up(books)
         return Books(
             self.names, slot, books.ts_ns, books.levels,
             books.published, books.after_loss, books.recorded_ns, books.origin, priced=books.priced,

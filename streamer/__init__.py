@@ -22,13 +22,19 @@ def __getattr__(name: str) -> Any:
     return getattr(research, name)
 
 
+def _can_write(folder: str) -> bool:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
+
+
 def _ensure_compile_cache() -> None:
     """numba raises at import if it can write neither beside the code nor in the user's cache."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    nearest = next(folder for folder in (cache, *cache.absolute().parents) if os.access(folder, os.F_OK))
-    if "NUMBA_CACHE_DIR" not in os.environ and not any(
-        os.access(each, os.W_OK) for each in (Path(__file__).parent, nearest)
-    ):
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    places = (os.environ.get("NUMBA_CACHE_DIR"), f"{Path(__file__).parent}/__pycache__", f"{user_cache}/numba")
+    if not any(place and _can_write(place) for place in places):
         os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(prefix="lob-streamer-")
         atexit.register(shutil.rmtree, os.environ["NUMBA_CACHE_DIR"], ignore_errors=True)
 

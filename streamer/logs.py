@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import structlog
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 
 class _Stderr:
@@ -40,7 +40,7 @@ def configure(quiet: bool = False) -> None:
 @contextmanager
 def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
     """A bar, on a terminal only, and the function that tells it how much of how much is done."""
-    columns = (*Progress.get_default_columns()[:3], "{task.completed:,.0f}", TimeElapsedColumn())
+    columns = (*Progress.get_default_columns()[:3], TextColumn("{task.completed:,.0f}"), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(what, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

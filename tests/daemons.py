@@ -34,7 +34,7 @@ def wait_for(condition, seconds=90, what=lambda: ""):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s in vain. {what()}"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return value
 
 

@@ -4,11 +4,12 @@ Activations are time-major, (steps, features padded to LANES), so that every pro
 in vector registers. Matrices are passed as addresses, which spares the inner loops all reference counting.
 """
 
+import os
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import carray, config, njit, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ ATTENDS, D_IN, T_IN, D_OUT, T_OUT, PADDED, W1, W, W2, BIAS, LAMBDA = range(11)
 
 _ROWS = 5
 # A tile's sums must stay in registers: AVX-512 has 32 of 16 floats, others at most a quarter of that room.
-_VECTORS = 4 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 1
+_VECTORS = 4 if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten()) else 1
 _STRETCH = 60  # events projected at a time, which stay in the first-level cache
 
 
@@ -63,7 +64,7 @@ def _tile(rows: int, vectors: int) -> Any:
             value = builder.select(builder.fcmp_ordered("<", value, least), least, value)
             builder.store(value, at(out, row, stride, column * LANES), align=FLOAT)
 
-    @intrinsic  # type: ignore[untyped-decorator]
+    @intrinsic
     def tile(_: Any, out: Any, a: Any, b: Any, bias: Any, inner: Any, a_stride: Any, stride: Any, floor: Any) -> Any:
         return types.void(*[types.intp] * 7, types.float32), generate
 
@@ -74,12 +75,15 @@ _block, _strip, _row, _cell = _tile(_ROWS, _VECTORS), _tile(_ROWS, 1), _tile(1, 
 _NO_FLOOR = np.float32(-np.inf)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _pointer(_: Any, address: Any) -> Any:
+def _as_pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
 
     return types.CPointer(types.float32)(types.intp), generate
+
+
+_pointer: Any = intrinsic(_as_pointer)
+_address: Any = np.intp
 
 
 @njit(cache=True)
@@ -111,16 +115,16 @@ def _product(
 @njit(cache=True, error_model="numpy")
 def _attend(x: int, energies: int, steps: int, features: int, padded: int, share: np.float32) -> None:
     """Eqs. 3-4, leaving the attended features in place of `energies`."""
-    x_bar, e = carray(_pointer(x), (steps, padded)), carray(_pointer(energies), (steps, padded))
+    x_bar, e = _pointer(x), _pointer(energies)
     for feature in range(features):
-        top, total = e[0, feature], np.float32(0)
-        for step in range(1, steps):
-            top = max(top, e[step, feature])
-        for step in range(steps):
-            e[step, feature] = np.exp(e[step, feature] - top)
-            total += e[step, feature]
-        for step in range(steps):
-            e[step, feature] = x_bar[step, feature] * (share * e[step, feature] / total + (np.float32(1) - share))
+        over_time, top, total = range(feature, steps * padded, padded), e[feature], np.float32(0)
+        for cell in over_time:
+            top = max(top, e[cell])
+        for cell in over_time:
+            e[cell] = np.exp(e[cell] - top)
+            total += e[cell]
+        for cell in over_time:
+            e[cell] = x_bar[cell] * (share * e[cell] / total + (np.float32(1) - share))
 
 
 @njit(cache=True, inline="always")
@@ -185,17 +189,17 @@ def forward(
     `bank` is (models, floats) and `model_of` (slots,) picks from it. Windows that overlap on the tape (rows, 40)
     belong to one slot and share their first projection. A `shadow` pass runs model 0 for the slots that have another.
     """
-    start, room = np.intp(scratch.ctypes.data), scratch.strides[0]
+    start, room = _address(scratch.ctypes.data), scratch.strides[0]
     projected, x, one, two = start, start + room, start + 2 * room, start + 3 * room
     low = high = 0
     for window in range(len(windows)):
         row, event, slot = windows[window, 0], windows[window, 1], windows[window, 2]
         if shadow and not model_of[slot]:
             continue
-        model = np.intp(bank.ctypes.data) + (0 if shadow else model_of[slot]) * bank.strides[0]
+        model = _address(bank.ctypes.data) + (0 if shadow else model_of[slot]) * bank.strides[0]
         if row + WINDOW > high:
             low, high = row, row + _shared_rows(windows, window)
-            inputs = np.intp(tape.ctypes.data) + FLOAT * WIDTH * low
+            inputs = _address(tape.ctypes.data) + FLOAT * WIDTH * low
             _product(projected, inputs, model + plan[0, W1], 0, high - low, WIDTH, WIDTH, plan[0, PADDED], _NO_FLOOR)
         for layer in range(len(plan)):
             floor = np.float32(0) if layer < len(plan) - 1 else _NO_FLOOR

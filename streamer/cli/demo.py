@@ -78,7 +78,8 @@ def _narrated(batches: Iterable["Books"], observer: "Observer") -> Iterator["Boo
             shown = time.monotonic()
             for latest in filter(None, (each.prediction for each in observer.status().symbols[:1])):
                 print(
-                    f"prediction {latest.symbol} #{latest.seq:<6} {latest.bid:.2f}/{latest.ask:.2f}  down {latest.p_down:.2f}"
-                    f"  flat {latest.p_flat:.2f}  up {latest.p_up:.2f}  -> {latest.direction:<4}  {latest.model}",
+                    f"prediction {latest.symbol} #{latest.seq:<6} {latest.bid:.2f}/{latest.ask:.2f}"
+                    f"  down {latest.p_down:.2f}  flat {latest.p_flat:.2f}  up {latest.p_up:.2f}"
+                    f"  -> {latest.direction:<4}  {latest.model}",
                     flush=True,
                 )

@@ -1,7 +1,7 @@
 """The commands that are the daemon."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -40,6 +40,8 @@ def replay(
 
 
 def show_scores(path: Path, as_json: bool) -> None:
+    import numpy as np
+
     from adapters import scores
     from streamer.store.scores import daily_scores
     from streamer.store.store import Store
@@ -47,10 +49,10 @@ def show_scores(path: Path, as_json: bool) -> None:
     store = Store.existing(path)
     published = store.load(store.policy().bases[-1]).spec.label.kind == "published"
     names, days = ("served", "base", "last_move" if published else "naive"), daily_scores(store)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for day in sorted({each.day for each in days}):
         confusions = [(each.symbol, each.confusion) for each in days if each.day == day]
-        pooled = [(None, sum(confusion for _, confusion in confusions))] if len(confusions) > 1 else []
+        pooled = [(None, np.sum([confusion for _, confusion in confusions], axis=0))] if len(confusions) > 1 else []
         for symbol, confusion in (*confusions, *pooled):
             figures = zip(names, scores.macro_f1(confusion).tolist(), scores.mcc(confusion).tolist(), strict=True)
             row = {"day": day, "symbol": symbol, "events": int(confusion[0].sum())}

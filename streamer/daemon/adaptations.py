@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from adapters.errors import ModelError
 from adapters.gate import Judgement
@@ -164,14 +164,14 @@ class Adaptations:
         try:
             if (result := self._trainer.result(patience)) is None:
                 return
-            decision = self._judged(first, training.job, *result, now_ns)
+            decision = self._judged(first, training.job, result[0], result[1], now_ns)
         except (StreamerError, ModelError) as error:
             decision = first.decision("failed", f"Training failed, and serving goes on as it was: {error}.")
-        self._training, verdict = None, decision.verdict
-        figures = {name: value for name, value in asdict(verdict).items() if name in Judgement.__struct_fields__}
-        figures["seconds"] = round(time.monotonic() - training.started, 2)
-        answers = [(task, task.decision(model=decision.model, **figures)) for task in training.tasks]
-        self._decide(answers, now_ns, training.job)
+        self._training, others = None, training.tasks[1:]
+        self._queue = [task for task in self._queue if task not in others]
+        verdict = replace(decision.verdict, seconds=round(time.monotonic() - training.started, 2))
+        decision = Decision(verdict, decision.model, [task.request for task in others])
+        self._decide([(first, decision)], now_ns, training.job)
 
     def _judged(self, task: Task, job: Adaptation, judgement: Judgement, adapter: str | None, now_ns: int) -> Decision:
         record, base = task.partition.record(task.symbol), task.partition.engine.base

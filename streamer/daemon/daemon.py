@@ -45,14 +45,14 @@ class Daemon:
         """`is_read` tells whether a partition is among those that this process and its replicas serve."""
         self.store, self.settings, self.clock, self.is_read = store, settings, clock, is_read
         self.partitions: dict[str, Partition] = {}
-        self.lock = threading.RLock()  # held while an engine moves, and by whoever copies its state
+        self.lock = threading.RLock()
         self.meter = Meter(settings.metric_symbols)
         self.requests = Requests(store)
         self.schedule = Schedule(settings.schedule, settings.schedule_timezone)
         self.adaptations = Adaptations(store, settings, trainer, self._report)
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         homes, self._writer = Homes(store, is_read, settings.silent_seconds), ThreadPoolExecutor(1, "writer")
-        self.context = Context(store, homes, self.meter, self._writer, self._has_room, clock, lambda: None)
+        self.context = Context(store, homes, self.meter, self.lock, self._writer, self._has_room, clock, lambda: None)
         self._upkeep = Upkeep(store, settings)
         self._due: dict[str, int] = {}
         self._unusable_base = ""
@@ -142,7 +142,7 @@ class Daemon:
 
     def _work(self, now: float, automate: bool) -> None:
         policy, reviewing = self.store.policy(), now >= self._reviewed + _REVIEW_SECONDS
-        # A partition that may be repeating what an earlier owner sent keeps its models, so that the answers are the same.
+        # One that may be repeating what an earlier owner sent keeps its models, so that the answers are the same.
         settled = [partition for partition in self.partitions.values() if not partition.repeating]
         for partition in self.partitions.values():
             self._follow(partition, policy)

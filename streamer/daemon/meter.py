@@ -42,7 +42,7 @@ class Meter:
         """Only once they are committed: what a later owner repeats is then counted by that owner alone."""
         counts = confusion_by_slot(step.events.symbol_id, step.marks, len(symbols))
         with self._lock:
-            for slot in np.flatnonzero(counts.any(axis=(1, 2, 3))):
+            for slot in np.flatnonzero(counts.any(axis=(1, 2, 3))).tolist():
                 self._confusion[self._series_of(symbols[slot])] += counts[slot]
 
     def confusion(self, served: Collection[str]) -> dict[str, NDArray[np.int64]]:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -40,6 +41,7 @@ class Context:
     store: Store
     homes: Homes
     meter: Meter
+    lock: "threading.RLock"  # held while a partition changes, and by whoever copies its state
     writer: Executor
     has_room: Callable[[], bool]  # for another symbol
     clock: Callable[[], int]
@@ -50,6 +52,7 @@ class Partition:
     def __init__(self, name: str, context: Context) -> None:
         """Claim the partition, and go on from its latest commit. Every symbol starts on the base; see `swaps`."""
         self.name, self._context, store = name, context, context.store
+        self.lock = context.lock
         self.commits = Commits(store, name)
         last, policy = self.commits.claim(), store.policy()
         self.durable = Snapshot.from_bytes(last.state) if last.state else Snapshot(State(policy.bases[-1]), {})

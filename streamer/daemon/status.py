@@ -103,7 +103,8 @@ class Observer:
     def status(self, everywhere: bool = True) -> Status:
         daemon, snapshots = self.daemon, self.snapshots(everywhere)
         policy, homes, now_ns = daemon.store.policy(), current_homes(snapshots), daemon.clock()
-        partitions, symbols = [], []
+        partitions: list[PartitionStatus] = []
+        symbols: list[SymbolStatus] = []
         for name, snapshot in sorted(snapshots.items()):
             state, own = snapshot.state, daemon.partitions.get(name)
             owner = state.owner if own or _is_recent(state.written_ns, daemon) else None

@@ -14,7 +14,7 @@ from adapters.recipe import MIN_EVENTS
 from adapters.serving.scoreboard import GAIN
 from streamer.daemon.partition import Partition
 from streamer.daemon.state import Served
-from streamer.store.requests import Verdict
+from streamer.store.requests import Request, Verdict
 from streamer.store.store import Store, file_name
 
 log = structlog.get_logger(__name__)
@@ -24,18 +24,27 @@ KEPT_MODELS = 6  # the one that serves, and five to roll back to
 class Decision(NamedTuple):
     verdict: Verdict
     model: Model | None = None  # the base or the adapter that is to serve, if that changes
+    also: Sequence[Request] = ()  # other requests that it answers
 
 
 def carry_out(partition: Partition, decisions: Sequence[Decision], now_ns: int) -> list[Verdict]:
-    verdicts = [_note(partition, decision, now_ns) for decision in decisions]
-    partition.commit(verdicts)
-    for verdict, model in decisions:
-        if model is not None:
-            partition.wait()
-            partition.engine.swap(verdict.symbol, model if model.card.base else None)
+    started = time.perf_counter()
+    with partition.lock:
+        verdicts = [_note(partition, decision, now_ns) for decision in decisions]
+        copies = [
+            replace(verdict, request=request.id, trigger=request.trigger)
+            for verdict, decision in zip(verdicts, decisions, strict=True)
+            for request in decision.also
+        ]
+        partition.commit([*verdicts, *copies])
+        for verdict, model, _ in decisions:
+            if model is not None:
+                partition.wait()
+                partition.engine.swap(verdict.symbol, model if model.card.base else None)
+    pause_ms = round(1000 * (time.perf_counter() - started), 1)
     for verdict in verdicts:
         shown = {name: getattr(verdict, name) for name in ("symbol", "outcome", "trigger", "model", "reason")}
-        (log.error if verdict.outcome == "failed" else log.info)("verdict", **shown, dry_run=verdict.dry_run)
+        (log.error if verdict.outcome == "failed" else log.info)("verdict", **shown, dry_run=verdict.dry_run, pause_ms=pause_ms)
     return verdicts
 
 
@@ -82,7 +91,7 @@ def replace_base(partition: Partition, base: Model, now_ns: int) -> list[Verdict
 
 def _note(partition: Partition, decision: Decision, now_ns: int) -> Verdict:
     """Enter the decision in the symbol's record, and complete its verdict."""
-    (verdict, model), symbol = decision, decision.verdict.symbol
+    (verdict, model, _), symbol = decision, decision.verdict.symbol
     record, seq = partition.record(symbol), partition.next_seq(symbol)
     previous = record.models[-1]
     verdict = replace(

@@ -44,11 +44,11 @@ class Upkeep:
     def _run(self, partitions: list[Partition], expiring: bool) -> dict[Partition, Commit]:
         if expiring:
             seconds = self._settings.keep_days * 86_400
-            expire(self._store, seconds, self._settings.keep_gb * 1e9, self._needed)
+            expire(self._store, seconds, self._settings.keep_gb * 1e9, self.needed)
             Requests(self._store).prune(seconds)
         return {partition: compact(self._store, partition.name, partition.commits) for partition in partitions}
 
-    def _needed(self) -> dict[str, int]:
+    def needed(self) -> dict[str, int]:
         """For each symbol, the `seq` from which its journal must stay."""
         snapshots, needed, last_ns = Snapshots(self._store).all(), {}, {}
         for symbol, (partition, slot) in current_homes(snapshots).items():

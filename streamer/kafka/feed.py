@@ -1,5 +1,6 @@
 """The daemon on Kafka: poll, decode, predict, send."""
 
+import gc
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -62,6 +63,7 @@ def serve(daemon: Daemon, library: Library, stopping: Callable[[], bool]) -> Non
             for name in list(daemon.partitions):
                 daemon.drop(name)
             daemon.tick()
+            gc.collect()  # a client that failed to connect keeps its sockets in a cycle of references
             time.sleep(_RETRY_SECONDS)
 
 

@@ -1,8 +1,11 @@
 """The seam over kafka-python."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import msgspec
@@ -136,12 +139,28 @@ def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, ob
             raise StreamerError(f"wrong setting kafka: kafka-python has no setting {name}")
         if name in kind.DEFAULT_CONFIG:
             config[name] = _typed(name, value, known[name])
-    try:
-        return kind(bootstrap_servers=settings.brokers, **config)
-    except (errors.KafkaConfigurationError, ValueError, TypeError, RuntimeError) as error:
-        if not isinstance(error, errors.KafkaError) or isinstance(error, errors.KafkaConfigurationError):
+    with _logged_errors() as causes:
+        try:
+            return kind(bootstrap_servers=settings.brokers, **config)
+        except (errors.KafkaConfigurationError, ValueError, TypeError, RuntimeError) as error:
             raise StreamerError(f"wrong setting kafka: {error}") from None
-        raise BrokerError(f"cannot reach Kafka at {','.join(settings.brokers)}: {error}") from None
+        except _ERRORS as error:
+            cause = causes[0].getMessage() if causes else error
+            raise BrokerError(f"cannot reach Kafka at {','.join(settings.brokers)}: {cause}") from None
+
+
+@contextmanager
+def _logged_errors() -> Iterator[list[logging.LogRecord]]:
+    """The client raises only a time-out. What it ran into, such as a wrong password, it logs."""
+    logger, handler = logging.getLogger("kafka.net.manager"), BufferingHandler(sys.maxsize)
+    logger.setLevel(logging.ERROR)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
 
 
 def _typed(name: str, value: Any, default: Any) -> Any:

@@ -69,7 +69,8 @@ class Consumer:
         self._sought[place], deadline = offset, time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:
-                return self._kafka.seek(TopicPartition(*place, offset))
+                self._kafka.seek(TopicPartition(*place, offset))
+                return
             except KafkaException as error:
                 if time.monotonic() > deadline:
                     raise BrokerError(f"seeking: {error.args[0].str()}") from None

@@ -24,7 +24,7 @@ from streamer.store.store import Store
 
 @dataclass(frozen=True)
 class Reach:
-    """Which of a symbol's events to learn from: those in `seqs` from the start of the last `days` days before `due_ns`."""
+    """The events to learn from: those in `seqs`, from the start of the last `days` days before `due_ns`."""
 
     symbol: str
     homes: Sequence[tuple[str, int]]
@@ -98,7 +98,8 @@ class _Days:
         for number, events in reversed(list(zip(*np.unique(day[before_due], return_counts=True), strict=True))):
             if number not in self._days and len(self._days) >= self._reach.days and self._events >= MIN_EVENTS:
                 self.complete = True
-                return taken & (~before_due | (day > number))
+                taken &= ~before_due | (day > number)
+                break
             self._days.add(int(number))
             self._events += int(events)
         return taken

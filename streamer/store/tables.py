@@ -57,7 +57,7 @@ def prediction_columns(step: Step, offsets: bool = False) -> dict[str, NDArray[A
     events, rows = step.events, np.flatnonzero(step.marks[:, CALL] >= 0)
     assert events.seq is not None
     slot, probabilities = events.symbol_id[rows], step.probabilities[rows]
-    return {
+    columns: dict[str, NDArray[Any]] = {
         "symbol": slot,
         "ts": events.ts_ns[rows],
         "seq": events.seq[rows],
@@ -66,7 +66,8 @@ def prediction_columns(step: Step, offsets: bool = False) -> dict[str, NDArray[A
         **{f"p_{name}": probabilities[:, label] for label, name in enumerate(CLASSES)},
         "direction": step.marks[:, CALL][rows],
         "model": slot,
-    } | ({"offset": events.origin[rows]} if offsets and events.origin is not None else {})
+    }
+    return columns | ({"offset": events.origin[rows]} if offsets and events.origin is not None else {})
 
 
 def prediction_table(columns: dict[str, NDArray[Any]], symbols: Sequence[str], models: Sequence[str]) -> pa.Table:

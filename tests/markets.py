@@ -1,0 +1,99 @@
+"""Small made-up markets and models, and the check that a store holds what an unbroken run gives."""
+
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+from adapters.model import Card, Model, Span
+from replay.books import Books, concat
+from replay.sequencer import Sampling
+from replay.simulator import simulate
+from replay.table import to_arrow, write_parquet
+from streamer import load_model
+from streamer.engine import Engine
+from streamer.store import tables
+from streamer.store.store import Store
+
+SECOND = 10**9
+PAUSE = 1800 * SECOND
+START = 1_700_000_000 * SECOND
+PROBABILITIES = ("p_down", "p_flat", "p_up")
+ORDER = [("symbol", "ascending"), ("seq", "ascending")]
+
+
+def market(symbols=("A", "B"), events=500, **options):
+    books = concat(list(simulate(symbols, events, **options)))
+    books.origin = np.arange(len(books))
+    return books
+
+
+def saved(books, path):
+    write_parquet([books], path)
+    return path
+
+
+def ladder(mids, seconds=None, symbol="A"):
+    """Books of one symbol with these mids, a second apart unless `seconds` says when."""
+    mids, steps = np.asarray(mids, float), 0.01 * np.arange(1, 11)
+    levels = np.ones((len(mids), 40))
+    levels[:, 0::4], levels[:, 2::4] = mids[:, None] + steps, mids[:, None] - steps
+    seconds = np.arange(len(mids)) if seconds is None else np.asarray(seconds)
+    ts_ns = START + (seconds * SECOND).astype(np.int64)
+    return Books((symbol,), np.zeros(len(mids), np.int32), ts_ns, levels, origin=np.arange(len(mids)))
+
+
+def made_up_adapter(base, symbol, seed=0, last_ns=0, scale=0.1):
+    random = np.random.default_rng(seed)
+    shape = base.weights["0.w1"].shape
+    factors = {f"0.w1:{axis}": random.normal(0, scale, (shape[axis], 2)).astype(np.float32) for axis in (0, 1)}
+    return Model(Card(base.spec, (Span(symbol, 0, last_ns),), base.id, rank=2), factors)
+
+
+def engine(base=None, sample="all"):
+    return Engine(base or load_model(), PAUSE, Sampling.parse(sample))
+
+
+def cut(books, seed, most=50):
+    """The books in batches of random sizes."""
+    edges = np.cumsum(np.random.default_rng(seed).integers(1, most + 1, len(books)))
+    edges = [0, *edges[edges < len(books)], len(books)]
+    return [books[start:end] for start, end in pairwise(edges)]
+
+
+def stored(store, kind):
+    table = ds.dataset(store / kind).to_table()
+    return table if kind == "rejects" else table.sort_by(ORDER)
+
+
+def assert_same_predictions(got, wanted, tolerance=1e-5):
+    assert got.drop_columns(PROBABILITIES).equals(wanted.drop_columns(PROBABILITIES))
+    for name in PROBABILITIES:
+        np.testing.assert_allclose(got[name], wanted[name], atol=tolerance, rtol=0)
+
+
+def unbroken(books, predictions, load):
+    """What one engine predicts of sound books if it swaps to the models that `predictions` name, where they do."""
+    first = predictions.group_by(["symbol", "model"], use_threads=False).aggregate([])
+    base = next(load(load(name).card.base or name) for name in first["model"].to_pylist())
+    whole, parts = engine(base), []
+    for number, symbol in enumerate(books.symbols):
+        own, named = books[books.symbol_id == number], predictions.filter(ds.field("symbol") == symbol)
+        models, seq = named["model"].to_numpy(), named["seq"].to_numpy()
+        changes = np.flatnonzero(np.append(True, models[1:] != models[:-1]))
+        for model, start, end in zip(models[changes], [0, *seq[changes[1:]]], [*seq[changes[1:]], None], strict=True):
+            whole.swap(symbol, None if model == base.id else load(model))
+            parts.append(tables.predictions(whole.process(own[start:end])[0], whole.model_ids()))
+    return pa.concat_tables(parts).sort_by(ORDER)
+
+
+def assert_store_is_whole(store, books, load=None):
+    """Every event once, every prediction once, and each prediction that of an unbroken run with the same models."""
+    journal, predictions = stored(store, "journal"), stored(store, "predictions")
+    assert journal.drop_columns(["run", "seq"]).equals(to_arrow(books).sort_by("symbol"))
+    assert_same_predictions(predictions, unbroken(books, predictions, load or Store(store).load))
+    outcomes = stored(store, "outcomes")
+    assert len(outcomes) == len(predictions) - 10 * len(books.symbols)
+    assert len(outcomes.group_by(["symbol", "seq"]).aggregate([])) == len(outcomes)
+    return predictions
