@@ -1,0 +1,130 @@
+"""The forward pass, the engine and `replay`, against ONNX Runtime on the same events and weights."""
+
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from adapters import inputs
+from adapters.serving import windows
+from adapters.serving.bank import bank_for
+from benchmarks.peers import onnx_network
+from benchmarks.workload import compare, events, seconds, store_with_adapters, timed_command, whole
+from replay.table import write_parquet
+from streamer import load_model
+from tests.daemons import STREAMER
+from tests.markets import engine, made_up_adapter
+
+ROUNDS, BATCH, REPLAYED = 5, 4096, 3_000_000
+
+
+def ours(model, features):
+    """The call that gives every window of these inputs, and the array that it fills."""
+    bank, slot, seq = bank_for(model), np.zeros(len(features), np.int32), np.arange(len(features))
+    tape, full = windows.advance(windows.new_state(1), windows.new_moments(1), slot, seq, 0 * seq, features)
+    out = np.empty((len(features), 3), np.float32)
+    return partial(bank.forward, slot[:1], tape, full, False, out), out[9:]
+
+
+def best_onnx(model, features, sizes, threads=1):
+    """A function that times a window in µs, at the best layout and batch size."""
+    every, (reference, wanted) = sliding_window_view(features, (10, 40))[:, 0], ours(model, features)
+    reference()
+    options = []
+    for size in sizes:
+        for layout in onnx_network.LAYOUTS:
+            call, out = onnx_network.call(model, every[:size], layout, threads)
+            call()
+            np.testing.assert_allclose(out, wanted[:size], atol=1e-5)
+            options.append((partial(micros, call, size), f"{layout}, batches of {size}, {threads} thread(s)"))
+    timer, name = min(options, key=lambda option: min(option[0]() for _ in range(3)))
+    print(f"  ONNX Runtime is best with {name}")
+    return timer
+
+
+def micros(call, windows_a_call):
+    return 1e6 * seconds(call, max(20_000 // windows_a_call, 5)) / windows_a_call
+
+
+def rounds(*timers):
+    return zip(*([timer() for timer in timers] for _ in range(ROUNDS)), strict=True)
+
+
+def engine_timer(books, batch, adapted):
+    def timer():
+        served = engine()
+        for symbol in books.symbols if adapted else ():
+            served.swap(symbol, made_up_adapter(served.base, symbol))
+        served.process(books[:100])
+        batches = [books[start : start + batch] for start in range(100, len(books), batch)]
+        return 1e6 * seconds(lambda: [None for each in batches if served.process(each) is None]) / (len(books) - 100)
+
+    timer()
+    return timer
+
+
+def arithmetic(model):
+    """Floating-point operations in a window that shares its first projection, in the cheaper order of products."""
+    total, features, steps = 0, 40, 10
+    for number, layer in enumerate(model.spec.layers):
+        shortens = number and layer.kind == "bl" and layer.steps < steps
+        total += features * layer.features * (layer.steps if shortens else steps if number else 1)
+        total += steps * (layer.steps + steps * (layer.kind == "tabl")) * (features if shortens else layer.features)
+        features, steps = layer.features, layer.steps
+    return 2 * total
+
+
+def main():
+    model, books = load_model(), whole(events(BATCH + 9, 1))
+    features = inputs.step(model, inputs.new_state(1), books.symbol_id, books.origin == 0, books.levels)
+    one, sizes = best_onnx(model, features, [1]), [16, 32, 64, 128, 256, 512, 1024, BATCH]
+    batched, two_threads = best_onnx(model, features, sizes), best_onnx(model, features, sizes, 2)
+    compare("forward pass, one window", *rounds(partial(micros, ours(model, features[:10])[0], 1), one), "µs", "6x")
+    in_batch = partial(micros, ours(model, features)[0], BATCH)
+    compare("forward pass, in a batch", *rounds(in_batch, batched), "µs", "3x")
+    print(
+        f"  {arithmetic(model):,} operations a window: {arithmetic(model) / min(in_batch() for _ in range(5)) / 1e3:.0f} GFLOP/s"
+    )
+    compare(
+        "one event through the engine, with an adapter",
+        *rounds(engine_timer(whole(events(20_000)), 1, True), one),
+        "µs",
+        "1x",
+    )
+    compare(
+        "the engine in batches, with adapters",
+        *rounds(engine_timer(whole(events(200_000)), BATCH, True), batched),
+        "µs",
+        "none",
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        replays(Path(folder), batched, two_threads)
+
+
+def replays(folder, batched, two_threads):
+    peaks = {}
+
+    def replay(symbols, start):
+        shutil.rmtree(folder / "store", ignore_errors=True)
+        if start:
+            shutil.copytree(start, folder / "store")
+        command = [*STREAMER, "replay", folder / f"{symbols}.parquet", "--no-adapt", "--store", folder / "store"]
+        took, peaks[symbols] = timed_command(command)
+        return 1e6 * took / REPLAYED
+
+    for symbols in (5, 1000):
+        write_parquet(events(REPLAYED, symbols), folder / f"{symbols}.parquet")
+    replay(5, None)
+    taken, theirs, on_two = rounds(partial(replay, 5, None), batched, two_threads)
+    compare("replay of 3 million events, start-up included", taken, theirs, "µs", "1x")
+    compare("  the same, against ONNX Runtime on two threads", taken, on_two, "µs", "none")
+    many, few = (partial(replay, count, store_with_adapters(folder / f"start-{count}", count)) for count in (1000, 5))
+    compare("replay of 1,000 symbols with adapters, against 5", *rounds(many, few), "µs", "0.5x")
+    print(f"  peak memory: {peaks[1000]:.0f} MB with 1,000 symbols (target 1,000), {peaks[5]:.0f} MB with 5")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Three replicas, on both clients, under kills, freezes, departures and broker restarts, while models are swapped."""
+
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from adapters.errors import ModelError
+from streamer.store.store import read_model
+from tests.broker import Broker
+from tests.daemons import Daemons, wait_for
+from tests.markets import assert_store_is_whole, market
+from tests.topics import Topics
+
+KILLS, BROKER_RESTARTS, REBALANCES = 100, 10, 20
+SYMBOLS, EVENTS, PARTITIONS = 12, 1_200_000, 6
+CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
+
+
+class Chaos:
+    def __init__(self, broker, daemons):
+        self.broker, self.daemons, self.topics = broker, daemons, Topics(broker.address, PARTITIONS)
+        self.random, self.models, self.over = random.Random(0), {}, False
+        self.replicas = [self.start(client) for client in CLIENTS]
+
+    def start(self, client):
+        return self.daemons.start(*self.topics.flags(client, commit_seconds=0.5, session_ms=1500))
+
+    def keep_models(self):
+        """Old adapters are pruned, and the check needs them all."""
+        while not self.over:
+            for path in self.daemons.store.glob("models/[!.]*"):
+                with suppress(ModelError):
+                    self.models[path.stem] = self.models.get(path.stem) or read_model(path)
+            time.sleep(0.2)
+
+    def strike(self, fault):
+        """One replica is spared most faults, so that its trainer gets to finish."""
+        number = self.random.choices(range(3), (9, 9, 2))[0]
+        replica = self.replicas[number].ready()
+        time.sleep(self.random.uniform(0, 1.5))
+        if fault == "broker":
+            self.broker.stop(self.random.choice([signal.SIGKILL, signal.SIGTERM]))
+            self.broker.start()
+        elif fault == "freeze":
+            replica.process.send_signal(signal.SIGSTOP)
+            time.sleep(3)
+            replica.process.send_signal(signal.SIGCONT)
+        else:
+            replica.kill() if fault == "kill" else replica.stop()
+            self.replicas[number] = self.start(CLIENTS[number])
+
+    def feed(self, books, seconds):
+        for start in range(0, len(books), 500):
+            self.topics.send(books[start : start + 500])
+            time.sleep(seconds * 500 / len(books))
+
+
+def run(folder):
+    books = market([f"S{number}" for number in range(SYMBOLS)], EVENTS // SYMBOLS)
+    faults = ["kill"] * KILLS + ["broker"] * BROKER_RESTARTS + ["freeze", "leave"] * (REBALANCES // 2)
+    with Broker(folder) as broker, Daemons(folder) as daemons:
+        chaos = Chaos(broker, daemons)
+        chaos.random.shuffle(faults)
+        threading.Thread(target=chaos.keep_models, daemon=True).start()
+        for number, fault in enumerate(faults):
+            part = books[number * len(books) // len(faults) : (number + 1) * len(books) // len(faults)]
+            feeder = threading.Thread(target=chaos.feed, args=(part, 1.5))
+            feeder.start()
+            chaos.strike(fault)
+            feeder.join()
+        wait_for(lambda: chaos.topics.committed() == len(books), 600)
+        for replica in chaos.replicas:
+            replica.ready().stop()
+        time.sleep(0.5)
+        chaos.over = True
+        assert not [each.log for each in daemons.started if "Traceback" in each.output()]
+        predictions = assert_store_is_whole(daemons.store, books, chaos.models.__getitem__)
+        repeats, unlike = chaos.topics.assert_output_has(predictions)
+    swaps = len(predictions.group_by(["symbol", "model"]).aggregate([])) - SYMBOLS
+    claims = sum(each.output().count('"claimed"') for each in daemons.started)
+    print(
+        f"{KILLS} kills, {BROKER_RESTARTS} broker restarts, {REBALANCES} freezes and departures; {claims} claims, {swaps} swaps"
+    )
+    print(
+        f"{len(books):,} events once each in the journal; {len(predictions):,} predictions equal to an unbroken run's"
+    )
+    print(f"all of them on the output topic, with {repeats:,} repeats, of which {unlike:,} name another model")
