@@ -105,7 +105,7 @@ def _days(totals: Totals, swaps: list[Stint]) -> Timeline:
 def _stretches(totals: Totals, swaps: list[Stint]) -> Timeline:
     seconds, sums = totals.by_stretch.seconds, totals.by_stretch.sums()
     counts = Counter(swap.ts_ns // (seconds * 10**9) for swap in swaps)
-    pattern = "%b %d %H:%M" if len(totals.by_day.rows) > 1 else "%T"
+    pattern = "%b %d %H:%M" if len(totals.by_day.rows) > 1 and seconds >= 60 else "%T"
     length = next(
         f"{seconds // each} {unit}" for each, unit in ((3_600, "h"), (60, "min"), (1, "s")) if seconds >= each
     )
