@@ -34,6 +34,7 @@ $(BIN)/python:
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV); torch is large, so the first time takes a few minutes."
 	$(PIP) --editable .
+	@$(BIN)/python -m compileall -q adapters replay streamer
 	@touch $@
 
 $(VENV)/.installed-%: $(VENV)/.installed

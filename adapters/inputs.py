@@ -27,7 +27,7 @@ BEST, NEAR, DEEP = range(3)  # bands of levels: 1, 2-3 and 4-10
 SMALL, MEDIUM, LARGE = range(3)  # orders
 _BAND = np.array([BEST, NEAR, NEAR, *[DEEP] * 7])
 _WEIGHT = 0.7 ** np.arange(DEPTH)  # of each level in the net flow
-LIMIT = 50.0  # of a feature before it is squashed, which leaves it within ±7.1
+LIMIT = 50.0  # of a z-score, and of a feature before it is squashed
 HUGE = 1e30  # no real price or size; sums and products below it cannot overflow
 
 _SIDE = np.dtype(
@@ -158,7 +158,7 @@ def _describe_moves(memory: Record, mid: float, row: Inputs) -> None:
     bps, direction = _bounded(1e4 * move / mid, 1e3), np.sign(move)
     memory.mid = mid
     memory.fast_drift = 0.75 * (memory.fast_drift + bps)  # the mid less its own running mean
-    memory.slow_drift = 0.992 * (memory.slow_drift + _bounded(move / memory.unit, LIMIT))
+    memory.slow_drift = 0.992 * (memory.slow_drift + bps)
     memory.last_move += moved * (direction - memory.last_move)
     memory.last_moves += moved * 0.4 * (direction - memory.last_moves)
     memory.still = 0.0 if moved else memory.still + 1
@@ -167,7 +167,7 @@ def _describe_moves(memory: Record, mid: float, row: Inputs) -> None:
     memory.volatility += _warming(memory, 0.003) * (abs(bps) - memory.volatility)
     row[0] = bps
     row[1] = 1.5 * _soft(memory.fast_drift, 0.5)
-    row[2] = 0.27 * memory.slow_drift
+    row[2] = 0.08 * memory.slow_drift / (memory.volatility / np.sqrt(memory.slow_rate + 0.001) + 0.01)
     row[3] = memory.last_move
     row[4] = 2 * memory.last_moves
     row[24] = _log(memory.still + 1) - 1
@@ -298,10 +298,10 @@ def _follow_flow(side: Record, size: float) -> float:
 
 @compiled
 def _squash(values: Inputs) -> None:
-    """Linear near zero, a square root beyond."""
+    """Linear near zero and within ±2.5, so that a strange market cannot take a network far from what it knows."""
     for index in range(len(values)):
         value = np.float32(_bounded(values[index], LIMIT))
-        values[index] = value / np.sqrt(np.sqrt(np.float32(1) + value * value))
+        values[index] = value / np.sqrt(np.float32(1) + np.float32(0.16) * value * value)
 
 
 @compiled

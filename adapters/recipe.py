@@ -15,7 +15,7 @@ MAX_BASE_EVENTS = 2_000_000  # the most, over all symbols, to hand to `train_bas
 class Recipe(Struct, frozen=True, kw_only=True):
     """Training takes `epochs` passes over the windows, but no fewer than `min_steps` and no more than `max_steps`."""
 
-    rank: int = 8  # of an adapter; capped for each matrix by its shorter side
+    rank: int = 16  # of an adapter; capped for each matrix by its shorter side
     strategy: Literal["is1", "is2"] = "is1"  # Eqs. 16-18 or Eqs. 19-21
     epochs: int = 4
     min_steps: int = 300
@@ -23,7 +23,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     batch: int = 256
     learning_rate: float = 0.005
     weight_decay: float = 0.0  # AdamW's
-    prior: float = 0.0  # the precision of a Gaussian prior on the trained weights, which counts less as data grows
+    prior: float = 0.0  # the precision of a Gaussian prior on all but biases, which counts less as data grows
+    dropout: float = 0.0  # of the last hidden layer's features
     # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and keeps the best epoch.
     schedule: Literal["one-cycle", "plateau"] = "one-cycle"
     balanced: bool = False  # weigh each class by 1 / its count (Eq. 25)
@@ -33,7 +34,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
 
 BASE = Recipe(epochs=6, max_steps=10_000, learning_rate=0.004, weight_decay=0.15, horizons=(0.2, 0.5, 2.0))
-ADAPTER = Recipe(prior=60.0)
+ADAPTER = Recipe(epochs=10, min_steps=200, max_steps=3_000, batch=512, learning_rate=0.008, prior=60.0, dropout=0.25)
 
 PAPER_BASE = Recipe(
     epochs=40,

@@ -79,8 +79,6 @@ class Sequencer:
         self.slots["clock"][:, LOST] = 1
 
 
-
-
 @njit(cache=True)
 def _side_fault(levels: NDArray[np.float64], row: int, side: int) -> int:
     sign, before, ended = 1.0 if side == ASK_PX else -1.0, -np.inf, False
@@ -143,7 +141,7 @@ def _take(
     row: int,
     owner: int,
     ts_ns: int,
-    fresh: bool,
+    fresh: bool | np.bool_,
     sampling: tuple[bool, int, int],
 ) -> int:
     """Move the symbol's clock on to a sound book, which is served unless sampling leaves it out."""
@@ -192,11 +190,11 @@ def _sequence(
     The first `held` rows are the books that earlier calls held. `after_loss` may be empty.
     """
     fates, events = np.full(len(slot), HELD, np.int8), np.empty((3, len(slot)), np.int64)
-    count, whole, sampling = np.int64(0), held == 0, (changed, every, period_ns)
+    count, whole, sampling = 0, held == 0, (changed, every, period_ns)
     for row in range(held):
         clock[slot[row], _HELD_ROW] = row + 1
     for row in range(held, len(slot)):
-        owner, time = np.int64(slot[row]), ts_ns[row]
+        owner, time = int(slot[row]), ts_ns[row]
         waiting, started, last_ns = clock[owner, _HELD_ROW] - 1, clock[owner, NEXT_SEQ] > 0, clock[owner, LAST_NS]
         if len(after_loss) and after_loss[row]:
             clock[owner, LOST] = 1

@@ -88,7 +88,7 @@ class Settings(BaseSettings):
     token: SecretStr | None = about("The bearer token. Off loopback, only metrics and health answer without one.")
 
     symbol: str | None = about("Read only this symbol, or name that of a file which has none.")
-    timezone: Zone = about("The zone of times in files that give none.", "UTC")
+    timezone: Zone = about("The zone of times in files and messages that give none.", "UTC")
     time_column: str | None = about("The column that holds the time, where a table has several.")
     time_unit: str | None = about("The unit of numeric times (s, ms, us, ns or excel), where their size does not tell.")
     time_format: str | None = about("The strptime pattern of written times, where day and month could be swapped.")

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from adapters.errors import ModelError
 from adapters.recipe import Recipe
 from adapters.spec import NO_LABEL, WIDTH, WINDOW
-from adapters.training.layers import hidden, output
+from adapters.training.adam import Adam
+from adapters.training.layers import output
 from adapters.training.network import CHUNK, Network
 from adapters.training.samples import Rows, Samples, windows_at
 
@@ -25,30 +25,6 @@ PATIENCE = 3  # epochs without a lower validation loss, after which the rate is 
 CUT, CUTS = 0.2, 3  # training ends at the plateau after the last cut
 
 
-class Adam:
-    """AdamW and an L2 penalty, on weights that it moves into one vector.
-
-    The steps are so short that the bookkeeping of `torch.optim.AdamW`, tensor by tensor, would take a quarter of each.
-    """
-
-    def __init__(self, weights: list[Tensor], decay: float, penalty: float) -> None:
-        self.weights, self.decay, self.penalty = weights, decay, penalty
-        self.vector = parameters_to_vector(weights).detach()
-        vector_to_parameters(self.vector, weights)
-        self.mean, self.square, self.steps = torch.zeros_like(self.vector), torch.zeros_like(self.vector), 0
-        for weight in weights:
-            weight.requires_grad_()
-
-    def step(self, loss: Tensor, rate: float) -> None:
-        gradient = torch.cat([part.reshape(-1) for part in torch.autograd.grad(loss, self.weights)])
-        gradient.add_(self.vector, alpha=self.penalty)
-        self.steps += 1
-        self.mean.lerp_(gradient, 0.1)
-        self.square.lerp_(gradient.square_(), 0.001)
-        deviation = (self.square / (1 - 0.999**self.steps)).sqrt_().add_(1e-8)
-        self.vector.mul_(1 - rate * self.decay).addcdiv_(self.mean, deviation, value=-rate / (1 - 0.9**self.steps))
-
-
 class Descent:
     def __init__(self, network: Network, samples: Samples, recipe: Recipe, seed: int) -> None:
         self.network, self.recipe = network, recipe
@@ -56,12 +32,15 @@ class Descent:
         self.samples, self.validation = samples[~held_out], samples[held_out]
         self.epoch = max(len(self.samples) // recipe.batch, 1)
         self.steps = min(max(recipe.epochs * self.epoch, recipe.min_steps), recipe.max_steps)
-        self.batches = self.samples.shuffled(recipe.batch, np.random.default_rng(seed))
+        self.random = np.random.default_rng(seed)
+        self.batches = self.samples.shuffled(recipe.batch, self.random)
         self.mirrored = recipe.batch // 2 if recipe.mirror and network.spec.input == "features" else 0
         self.class_weights = _class_weights(self.samples) if recipe.balanced else None
         auxiliary = samples.labels.shape[1] - 1
-        self.head = _new_head(network, auxiliary) if auxiliary else []
-        self.optimizer = Adam([*network.trained.values(), *self.head], recipe.weight_decay, recipe.prior / len(samples))
+        self.head = _new_head(network, auxiliary) if auxiliary else {}
+        trained = network.trained | self.head
+        penalties = [0.0 if ".bias" in name else recipe.prior / len(samples) for name in trained]
+        self.optimizer = Adam(list(trained.values()), recipe.weight_decay, penalties)
 
     def run(self, progress: Progress | None = None) -> None:
         schedule = self._plateau if self.recipe.schedule == "plateau" else self._one_cycle
@@ -73,15 +52,22 @@ class Descent:
 
     def step(self, rate: float) -> None:
         x, y = self.samples.batch(next(self.batches), self.mirrored)
-        spec, weights = self.network.spec, self.network.weights()
-        last_hidden = hidden(spec, weights, x)
-        loss = self._loss(output(spec, weights, last_hidden), y[:, 0])
+        weights = self.network.weights()
+        last_hidden = self._dropped(self.network.hidden(weights, x))
+        loss = self._loss(output(self.network.spec, weights, last_hidden), y[:, 0])
         if self.head:
             loss = loss + self._auxiliary_loss(last_hidden, y[:, 1:])
         if not math.isfinite(loss.item()):
             raise ModelError("training diverged: the loss is NaN or infinite")
         self.optimizer.step(loss, rate)
         self.network.constrain()
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        """The masks come from our own generator: torch's is shared with the rest of the process."""
+        if not self.recipe.dropout:
+            return x
+        kept = self.random.random(x.shape[1:], np.float32) >= self.recipe.dropout
+        return x * torch.from_numpy(kept * np.float32(1 / (1 - self.recipe.dropout)))
 
     def _loss(self, logits: Tensor, y: Tensor) -> Tensor:
         """Cross-entropy, or Eq. 25.
@@ -95,7 +81,7 @@ class Descent:
 
     def _auxiliary_loss(self, last_hidden: Tensor, y: Tensor) -> Tensor:
         """A linear head on the last hidden layer learns the other horizons."""
-        weight, bias = self.head
+        weight, bias = self.head.values()
         logits = ((last_hidden @ weight).sum(0) + bias).view(len(y), 3, -1)
         return cross_entropy(logits, y, ignore_index=NO_LABEL, reduction="sum") / y.numel()
 
@@ -137,10 +123,10 @@ def logits_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> Tens
     return torch.cat(chunks) if chunks else torch.empty(0, 3)
 
 
-def _new_head(network: Network, horizons: int) -> list[Tensor]:
+def _new_head(network: Network, horizons: int) -> dict[str, Tensor]:
     with torch.no_grad():
-        steps, _, features = hidden(network.spec, network.weights(), torch.zeros(WINDOW, 1, WIDTH)).shape
-    return [torch.zeros(steps, features, 3 * horizons), torch.zeros(3 * horizons)]
+        steps, _, features = network.hidden(network.weights(), torch.zeros(WINDOW, 1, WIDTH)).shape
+    return {"head.weight": torch.zeros(steps, features, 3 * horizons), "head.bias": torch.zeros(3 * horizons)}
 
 
 def _class_weights(samples: Samples) -> Tensor:

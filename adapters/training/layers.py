@@ -5,6 +5,7 @@ either the features or time is one plain matrix product over the whole batch, an
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -27,31 +28,19 @@ class Weight(NamedTuple):
             return Weight(self.full + torch.einsum("nk,dk,tk->ndt", *self.factors))
         left, right = self.factors
         if keep_diagonal:
-            return Weight(self.full + (left @ right.T).fill_diagonal_(0))
+            return Weight(torch.addcmul(self.full, left @ right.T, _off_diagonal(len(left))))
         return Weight(torch.addmm(self.full, left, right.T))
 
 
 Weights = Mapping[str, Weight]
 
 
-def logits(spec: Spec, weights: Weights, x: Tensor) -> Tensor:
-    """(windows, 3) from (10, windows, 40)."""
-    return output(spec, weights, hidden(spec, weights, x))
-
-
 def output(spec: Spec, weights: Weights, x: Tensor) -> Tensor:
-    """The last layer."""
-    return layer(spec, len(spec.layers) - 1, weights, x).squeeze(0)
+    """(windows, 3) logits: the last layer."""
+    return apply_layer(spec, len(spec.layers) - 1, weights, x).squeeze(0)
 
 
-def hidden(spec: Spec, weights: Weights, x: Tensor) -> Tensor:
-    """What the last layer is given."""
-    for index in range(len(spec.layers) - 1):
-        x = layer(spec, index, weights, x).relu_()
-    return x
-
-
-def layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
+def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
     """A layer before its activation."""
     kind = spec.layers[index].kind
     if kind == "conv":
@@ -61,7 +50,7 @@ def layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
     else:
         w1, w, w2, lam = (weights[f"{index}.{name}"] for name in ("w1", "w", "w2", "lam"))
         y = attended(x, w1, w, w2, lam.full)
-    return y.add_(weights[f"{index}.bias"].full.T.contiguous()[:, None])
+    return y + weights[f"{index}.bias"].full.T.contiguous().unsqueeze(1)
 
 
 def bilinear(x: Tensor, w1: Weight, w2: Weight) -> Tensor:
@@ -92,6 +81,11 @@ def convolution(x: Tensor, filters: Weight) -> Tensor:
         return y
     w1, w2, w3 = filters.factors
     return y + ((x @ w2).unfold(0, length, 1) * w3.T).sum(3) @ w1.T
+
+
+@cache
+def _off_diagonal(size: int) -> Tensor:
+    return 1 - torch.eye(size)
 
 
 def _along_features(x: Tensor, w1: Weight) -> Tensor:

@@ -25,10 +25,7 @@ def train_base(
     histories: Sequence[History], spec: Spec, recipe: Recipe, seed: int, progress: Progress | None = None
 ) -> Model:
     """A new base, from any number of symbols. `progress` is told the steps done and the steps in all."""
-    start = initial_model(spec, seed)
-    if spec.input == "book":
-        start = Model(start.card, {**start.weights, **_z_score(histories)})
-    return _train_all(start, histories, recipe, seed, progress)
+    return _train_all(untrained_base(histories, spec, seed), histories, recipe, seed, progress)
 
 
 def fine_tune(base: Model, histories: Sequence[History], recipe: Recipe, seed: int) -> Model:
@@ -44,7 +41,7 @@ def train_adapter(base: Model, histories: Sequence[History], recipe: Recipe, see
     """
     samples = _samples(base, histories, recipe)
     network = AdaptedNetwork(base, recipe, seed)
-    call = _fit(network, samples, recipe, seed, None)
+    call = fit(network, samples, recipe, seed)
     weights = network.arrays() | {"call:delta": call - base.weights["call"]}
     return Model(Card(base.spec, _spans(histories), base.id, len(samples), recipe.rank), weights)
 
@@ -65,19 +62,14 @@ def probabilities_at(network: Network, inputs: NDArray[np.float32], ends: Rows) 
         return logits_at(network, inputs, ends).softmax(1).numpy()
 
 
-def _train_all(
-    start: Model, histories: Sequence[History], recipe: Recipe, seed: int, progress: Progress | None
-) -> Model:
-    samples, network = _samples(start, histories, recipe), Network(start)
-    call = _fit(network, samples, recipe, seed, progress)
-    weights = {**start.weights, **network.arrays(), "call": call}
-    card = start.card
-    card = replace(card, trained_on=card.trained_on + _spans(histories), events=card.events + len(samples))
-    return Model(card, weights)
+def untrained_base(histories: Sequence[History], spec: Spec, seed: int) -> Model:
+    """Random weights and, for a "book" input, the z-scoring of these histories."""
+    start = initial_model(spec, seed)
+    return Model(start.card, {**start.weights, **_z_score(histories)}) if spec.input == "book" else start
 
 
-def _fit(
-    network: Network, samples: Samples, recipe: Recipe, seed: int, progress: Progress | None
+def fit(
+    network: Network, samples: Samples, recipe: Recipe, seed: int, progress: Progress | None = None
 ) -> NDArray[np.float32]:
     """Train, and return the `call` weights. Those of a balanced recipe make the call the paper's argmax."""
     descent = Descent(network, samples, recipe, seed)
@@ -87,6 +79,17 @@ def _fit(
         return descent.class_weights.numpy()
     ends = samples.ends[:: -(-len(samples) // CALL_WINDOWS)]
     return scores.best_call(probabilities_at(network, samples.inputs, ends))
+
+
+def _train_all(
+    start: Model, histories: Sequence[History], recipe: Recipe, seed: int, progress: Progress | None
+) -> Model:
+    samples, network = _samples(start, histories, recipe), Network(start)
+    call = fit(network, samples, recipe, seed, progress)
+    weights = {**start.weights, **network.arrays(), "call": call}
+    card = start.card
+    card = replace(card, trained_on=card.trained_on + _spans(histories), events=card.events + len(samples))
+    return Model(card, weights)
 
 
 def _samples(model: Model, histories: Sequence[History], recipe: Recipe) -> Samples:

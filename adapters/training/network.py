@@ -12,7 +12,7 @@ from adapters.errors import ModelError
 from adapters.model import Card, Model
 from adapters.recipe import Recipe
 from adapters.spec import WIDTH, WINDOW, Spec
-from adapters.training.layers import Weight, Weights, logits
+from adapters.training.layers import Weight, Weights, apply_layer, output
 
 Array = NDArray[np.float32]
 CHUNK = 512  # windows per forward pass; their activations fit the processor's cache
@@ -69,7 +69,14 @@ class Network:
 
     def __call__(self, x: Tensor) -> Tensor:
         """(windows, 3) logits from (10, windows, 40)."""
-        return logits(self.spec, self.weights(), x)
+        weights = self.weights()
+        return output(self.spec, weights, self.hidden(weights, x))
+
+    def hidden(self, weights: Weights, x: Tensor) -> Tensor:
+        """What the last layer is given."""
+        for index in range(len(self.spec.layers) - 1):
+            x = apply_layer(self.spec, index, weights, x).relu_()
+        return x
 
     @torch.no_grad()
     def constrain(self) -> None:
@@ -125,14 +132,14 @@ def _new_factors(shape: torch.Size, rank: int, random: np.random.Generator) -> t
 
 def torch_forward(model: Model) -> Callable[[Array], Array]:
     """`probabilities` for one base or merged model, with the network built once."""
-    weights = Network(model).weights()
+    network = Network(model)
 
     def forward(windows: Array) -> Array:
         result = np.empty((len(windows), 3), np.float32)
         with one_thread(), torch.inference_mode():
             for start in range(0, len(windows), CHUNK):
                 x = torch.from_numpy(np.array(windows[start : start + CHUNK].swapaxes(0, 1), np.float32, order="C"))
-                result[start : start + CHUNK] = logits(model.spec, weights, x).softmax(1).numpy()
+                result[start : start + CHUNK] = network(x).softmax(1).numpy()
         return result
 
     return forward

@@ -51,7 +51,7 @@ class Samples:
 
     @property
     def truth(self) -> NDArray[np.int8]:
-        return self.labels[self.ends, 0]
+        return np.asarray(self.labels[self.ends, 0])
 
     def batch(self, ends: Rows, mirrored: int = 0) -> tuple[Tensor, Tensor]:
         """(10, windows, 40) and (windows, horizons) labels. The first `mirrored` have bids and asks swapped."""

@@ -1,4 +1,4 @@
-"""The real markets on which forecasts are compared, as histories."""
+"""The markets on which forecasts are compared, as histories."""
 
 import os
 from functools import cache
@@ -9,6 +9,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from adapters.history import History
+from replay.simulator import simulate
 
 DATA = Path(os.environ.get("LOB_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 DAY_NS = 86_400 * 10**9
@@ -34,6 +35,11 @@ def fi2010(first, last):
 def binance(name):
     table = pyarrow.csv.read_csv(DATA / "binance" / "books" / f"{name}.csv.gz")
     return History(name, table["event_ms"].to_numpy() * 10**6, np.arange(len(table)) == 0, _levels(table))
+
+
+def simulated(events):
+    books = next(simulate(["SIM"], events, batch=events))
+    return History("SIM", books.ts_ns, np.arange(events) == 0, books.levels)
 
 
 def _levels(table):

@@ -10,7 +10,7 @@ from streamer.cli.tables import f1, show, show_json
 from streamer.settings import Settings
 
 
-@takes(*KAFKA, "group", "output_topic", *DAEMON, *MODEL)
+@takes(*KAFKA, "group", "output_topic", "timezone", *DAEMON, *MODEL)
 def run(settings: Settings) -> None:
     """Serve the books of a Kafka topic."""
     from streamer import logs

@@ -6,15 +6,16 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 _UNBOUNDED = 10_000  # columns; a pipe gets every figure whole
 
 
 def show(headings: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> None:
     """Headings that end in `>` stand over figures. Every cell is plain text, whatever a symbol is called."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(

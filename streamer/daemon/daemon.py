@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Self
+from zoneinfo import ZoneInfo
 
 import structlog
 
@@ -52,7 +53,9 @@ class Daemon:
         self.adaptations = Adaptations(store, settings, trainer, self._report)
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         homes, self._writer = Homes(store, is_read, settings.silent_seconds), ThreadPoolExecutor(1, "writer")
-        self.context = Context(store, homes, self.meter, self.lock, self._writer, self._has_room, clock, lambda: None)
+        self.context = Context(
+            store, homes, self.meter, self.lock, self._writer, self._has_room, clock, ZoneInfo(settings.timezone)
+        )
         self._upkeep = Upkeep(store, settings)
         self._due: dict[str, int] = {}
         self._unusable_base = ""
@@ -104,16 +107,19 @@ class Daemon:
     def tick(self, automate: bool = True) -> None:
         """Between batches: commit what is due, and now and then see to everything else."""
         now = self.meter.alive_at = time.monotonic()
-        with self.fencing():
-            for partition in self.partitions.values():
-                if partition.buffer.fullness >= 1:
-                    partition.commit()
-            if now >= self._worked + _WORK_SECONDS:
-                self._worked = now
+        self.commit_full()
+        if now >= self._worked + _WORK_SECONDS:
+            self._worked = now
+            with self._fencing():
                 self._work(now, automate)
 
+    def commit_full(self) -> None:
+        for partition in [each for each in self.partitions.values() if each.buffer.fullness >= 1]:
+            with self._fencing():
+                partition.commit()
+
     @contextmanager
-    def fencing(self) -> Iterator[None]:
+    def _fencing(self) -> Iterator[None]:
         """Whoever fails to append a commit drops the partition."""
         try:
             yield

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from datetime import tzinfo
 
 import numpy as np
 import structlog
@@ -26,7 +27,6 @@ from streamer.daemon.state import Served, Snapshot, State, Symbol
 from streamer.engine import Engine, Step, learnt
 from streamer.markets import MINUTE_NS
 from streamer.store.commits import Commit, Commits
-from streamer.store.requests import Verdict
 from streamer.store.store import REPLAY, Policy, Store, topic_of
 from streamer.store.tables import Reject
 
@@ -45,7 +45,8 @@ class Context:
     writer: Executor
     has_room: Callable[[], bool]  # for another symbol
     clock: Callable[[], int]
-    flush: Callable[[], None]  # returns once all predictions sent so far are safe
+    zone: tzinfo  # of times in messages that give none
+    flush: Callable[[], None] = lambda: None  # returns once all predictions sent so far are safe
 
 
 class Partition:
@@ -61,7 +62,7 @@ class Partition:
         self.state.owner = f"{socket.gethostname()}:{os.getpid()}"
         self.counts = Counter(self.state.counts)
         self.repeating = name != REPLAY and not last.final  # it may be serving what an earlier owner has sent
-        self.decoder = Decoder(self.state.builder)
+        self.decoder = Decoder(self.state.builder, zone=context.zone)
         pause_ns = int(policy.pause_minutes * MINUTE_NS)
         self.engine = Engine(store.load(self.state.base), pause_ns, Sampling.parse(policy.sample))
         activity.declare(self.engine.slots)
@@ -71,7 +72,7 @@ class Partition:
         self.served = {symbol for symbol in self.engine.slots.names if context.homes.lives_on(symbol, name)}
         self.unloaded = set(self.served)  # their adapters are not in the engine yet
         self.buffer = Buffer()
-        self._housework = Commit()  # files to add and to drop with the next commit
+        self._housework = Commit()  # the files and verdicts that the next commit is to bring
         self.committed_at = time.monotonic()
         self._writing: Future[Snapshot] | None = None
         self._compacting: Future[Snapshot] | None = None  # the commit that brings compacted files
@@ -99,7 +100,9 @@ class Partition:
 
     def add_housework(self, more: Commit) -> None:
         planned = self._housework
-        self._housework = Commit(files=[*planned.files, *more.files], dropped=[*planned.dropped, *more.dropped])
+        self._housework = Commit(
+            b"", [*planned.files, *more.files], [*planned.dropped, *more.dropped], [*planned.verdicts, *more.verdicts]
+        )
 
     def has_housework(self) -> bool:
         """Whether files are about to change, so that this is no time to plan a compaction."""
@@ -141,13 +144,13 @@ class Partition:
         slots = self.engine.slots
         return Snapshot(state, {name: slots[name].copy() for name in slots.arrays}, self.engine.sequencer.held)
 
-    def commit(self, verdicts: Sequence[Verdict] = (), final: bool = False) -> None:
+    def commit(self, final: bool = False) -> None:
         """Start a commit, which the writer finishes while serving goes on."""
         self.wait()
         self._context.flush()
         activity.mark_days(self.engine.slots, self._context.store.policy().markets)
         self.state.builder = self.decoder.dump()
-        snapshot, commit = self.snapshot(), replace(self._housework, verdicts=verdicts, final=final)
+        snapshot, commit = self.snapshot(), replace(self._housework, final=final)
         buffer, symbols, models = self.buffer, tuple(self.engine.slots.names), self.engine.model_ids()
         self.buffer, self._housework, self.committed_at = Buffer(), Commit(), time.monotonic()
 

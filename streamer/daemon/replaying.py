@@ -57,6 +57,8 @@ class Replay:
             self.daemon.tick(automate=bool(speed and self._clock()))
             if not speed:
                 self._settle()
+            elif self._clock() >= self.daemon.due_ns(self.partition):
+                self.daemon.fire_schedule(self.partition)
             progress(self.partition.state.next_offset)
         self._answer_requests()
         if skipped := self.daemon.meter.fates["already_stored"]:

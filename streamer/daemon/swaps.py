@@ -14,10 +14,12 @@ from adapters.recipe import MIN_EVENTS
 from adapters.serving.scoreboard import GAIN
 from streamer.daemon.partition import Partition
 from streamer.daemon.state import Served
+from streamer.store.commits import Commit
 from streamer.store.requests import Request, Verdict
 from streamer.store.store import Store, file_name
 
 log = structlog.get_logger(__name__)
+_LOGGED = ("symbol", "outcome", "trigger", "model", "reason", "dry_run")
 KEPT_MODELS = 6  # the one that serves, and five to roll back to
 
 
@@ -36,15 +38,19 @@ def carry_out(partition: Partition, decisions: Sequence[Decision], now_ns: int) 
             for verdict, decision in zip(verdicts, decisions, strict=True)
             for request in decision.also
         ]
-        partition.commit([*verdicts, *copies])
+        partition.add_housework(Commit(verdicts=[*verdicts, *copies]))
+        partition.commit()
         for verdict, model, _ in decisions:
             if model is not None:
                 partition.wait()
                 partition.engine.swap(verdict.symbol, model if model.card.base else None)
-    pause_ms = round(1000 * (time.perf_counter() - started), 1)
+    return _logged(verdicts, pause_ms=round(1000 * (time.perf_counter() - started), 1))
+
+
+def _logged(verdicts: list[Verdict], **more: float) -> list[Verdict]:
     for verdict in verdicts:
-        shown = {name: getattr(verdict, name) for name in ("symbol", "outcome", "trigger", "model", "reason")}
-        (log.error if verdict.outcome == "failed" else log.info)("verdict", **shown, dry_run=verdict.dry_run, pause_ms=pause_ms)
+        shown = {name: getattr(verdict, name) for name in _LOGGED}
+        (log.error if verdict.outcome == "failed" else log.info)("verdict", **shown, **more)
     return verdicts
 
 
@@ -59,7 +65,10 @@ def usable(store: Store, base: Model, model: str) -> Model:
 
 
 def load_adapters(partition: Partition, store: Store, now_ns: int) -> list[Verdict]:
-    """Put the committed adapters into the engine. In place of a damaged one, the base serves."""
+    """Put the committed adapters into the engine. In place of a damaged one, the base serves.
+
+    That waits for no commit, since this may be the middle of a batch, and the next owner would decide the same.
+    """
     base, damaged = partition.engine.base, []
     for symbol in sorted(partition.unloaded):
         try:
@@ -69,9 +78,11 @@ def load_adapters(partition: Partition, store: Store, now_ns: int) -> list[Verdi
             request = f"damage-{file_name(partition.record(symbol).models[-1].model)}"
             reason = f"The base serves, because {error}."
             verdict = Verdict(request=request, symbol=symbol, trigger="damage", outcome="failed", reason=reason)
-            damaged.append(Decision(verdict, base))
+            damaged.append(_note(partition, Decision(verdict, base), now_ns))
+            partition.engine.swap(symbol, None)
     partition.unloaded.clear()
-    return carry_out(partition, damaged, now_ns) if damaged else []
+    partition.add_housework(Commit(verdicts=damaged))
+    return _logged(damaged)
 
 
 def replace_base(partition: Partition, base: Model, now_ns: int) -> list[Verdict]:

@@ -3,9 +3,10 @@
 import gc
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
+from itertools import repeat
 
 import numpy as np
 import structlog
@@ -29,6 +30,7 @@ _REPORT_SECONDS = 0.5
 _PROBE_SECONDS = 10.0  # a client that has lost its broker only goes quiet, so a quiet one is asked a question
 _BEHIND_SECONDS = 5.0
 _MOST_UNCOMMITTED = 3 * MAX_EVENTS  # what an owner can have sent past its last commit
+_ARROW, _ARROW_MESSAGES = (STREAM_MAGIC, FILE_MAGIC), 4
 
 
 def reads(settings: Settings) -> Callable[[str], bool]:
@@ -82,10 +84,10 @@ class Feed:
         while not stopping():
             polled = self._consumer.poll(_POLL_SECONDS)
             arrived, sought = time.perf_counter(), self._follow_assignment()
-            for fetched in polled.fetched:
-                if fetched.place in self._owned and fetched.place not in sought:
-                    with self._daemon.fencing():
-                        self._serve(self._owned[fetched.place][0], fetched, arrived)
+            for fetched in (part for whole in polled.fetched if whole.place not in sought for part in _parts(whole)):
+                if partition := self._daemon.partitions.get(kafka_partition(*fetched.place)):
+                    self._serve(partition, fetched, arrived)
+                    self._daemon.commit_full()
             for place in polled.out_of_range:
                 if place in self._owned and place not in sought:
                     self._seek(place, self._owned[place][0])
@@ -97,21 +99,22 @@ class Feed:
 
     def _serve(self, partition: Partition, fetched: Fetched, arrived: float) -> None:
         offsets, values = fetched.offsets, fetched.values
-        first = bisect_left(offsets, partition.state.next_offset)
+        if offsets[0] < partition.state.next_offset:
+            raise BrokerError(f"reading: offset {offsets[0]} of {partition.name} came a second time")
 
         def message_at(offset: int) -> bytes | None:
-            value = values[bisect_left(offsets, offset)] if offset >= offsets[first] else None
-            return None if value is None or value.startswith((STREAM_MAGIC, FILE_MAGIC)) else value
+            value = values[bisect_left(offsets, offset)] if offset >= offsets[0] else None
+            return None if value is None or value.startswith(_ARROW) else value
 
-        decoded = partition.decoder.decode(values[first:], fetched.keys[first:])
+        decoded = partition.decoder.decode(values, fetched.keys)
         for index, reason, detail in decoded.rejects:
-            partition.reject(reason, detail, offsets[first + index], values[first + index])
+            partition.reject(reason, detail, offsets[index], values[index])
         if len(books := decoded.books):
-            books.origin = _array(offsets[first:])[books.origin]
+            books.origin = _array(offsets)[books.origin]
             step = self._daemon.process(partition, books, message_at)
             self._output.send_predictions(step, partition.engine.models, fetched.place[1])
             self._daemon.meter.time_batch(time.perf_counter() - arrived, len(step.marks))
-        partition.state.next_offset = max(partition.state.next_offset, offsets[-1] + 1)
+        partition.state.next_offset = offsets[-1] + 1
         partition.state.record_ms = fetched.record_ms
 
     def _follow_assignment(self) -> list[Place]:
@@ -184,6 +187,16 @@ class Feed:
         }:
             self._consumer.commit(moved, wait)
             self._shown |= moved
+
+
+def _parts(fetched: Fetched) -> Iterator[Fetched]:
+    """Arrow messages a few at a time, since each may unpack to a great many books."""
+    if not any(map(bytes.startswith, filter(None, fetched.values), repeat(_ARROW))):
+        yield fetched
+        return
+    for start in range(0, len(fetched.values), _ARROW_MESSAGES):
+        rows = slice(start, start + _ARROW_MESSAGES)
+        yield fetched._replace(offsets=fetched.offsets[rows], keys=fetched.keys[rows], values=fetched.values[rows])
 
 
 def _array(offsets: Sequence[int]) -> NDArray[np.int64]:

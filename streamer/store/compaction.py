@@ -11,6 +11,7 @@ from replay.journal import live_files
 from streamer.errors import Fenced
 from streamer.store.commits import Commit, Commits, Staged
 from streamer.store.store import TABLES, Store
+from streamer.store.tables import passing_damage
 
 MOST_ROWS = 250_000
 _MOST_BYTES = 128 << 20  # unpacked; only rejects, whose rows can be large, reach this
@@ -22,7 +23,7 @@ def compact(store: Store, partition: str, commits: Commits) -> Commit:
     """Stage the joined files. The commit that takes them in also drops their parts."""
     files, dropped = [], []
     for kind in TABLES:
-        with suppress(FileNotFoundError, Fenced):  # expiry or the next owner got there first
+        with suppress(FileNotFoundError, Fenced), passing_damage(kind, partition):  # or others got there first
             if parts := _worth_joining(live_files(store.path / kind / partition)):
                 files.append(_join(store, commits, kind, parts))
                 dropped += [str(part.relative_to(store.path)) for part in parts]

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from streamer.store.files import names
 from streamer.store.store import TABLES, Store
+from streamer.store.tables import passing_damage
 
 _DRAFT_SECONDS = 24 * 3600  # a draft this old was left by a process that was killed
 
@@ -40,7 +41,9 @@ def _files(store: Store) -> Iterator[tuple[float, int, Path]]:
 
 
 def _is_needed(path: Path, needed: Mapping[str, int]) -> bool:
-    return any(symbol in needed and seq >= needed[symbol] for symbol, seq in _last_seqs(path))
+    with passing_damage("journal", path.parent.name):
+        return any(symbol in needed and seq >= needed[symbol] for symbol, seq in _last_seqs(path))
+    return False
 
 
 @lru_cache(256)

@@ -1,12 +1,14 @@
 """The store's Parquet tables: journal, predictions, outcomes and rejects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import structlog
 from numpy.typing import NDArray
 
 from adapters.serving.scoreboard import CALL, CALLS, FORECASTERS, LABEL, SCORED
@@ -15,6 +17,7 @@ from replay.books import ASK_PX, BID_PX
 from replay.table import TIME, to_arrow
 from streamer.engine import Step
 
+log = structlog.get_logger(__name__)
 ROW_GROUP = 16_384  # the journal is sorted by symbol, so a reader of one symbol skips most groups
 
 
@@ -117,3 +120,14 @@ def write_table(table: pa.Table, path: Path) -> None:
         column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
         write_statistics=["symbol", "ts", "seq"],
     )
+
+
+@contextmanager
+def passing_damage(kind: str, partition: str) -> Iterator[None]:
+    """An old file that has rotted must not stop serving. Arrow's errors about content carry no error number."""
+    try:
+        yield
+    except (pa.ArrowInvalid, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        log.error("a stored file is damaged", table=kind, partition=partition, cause=str(error))

@@ -9,7 +9,7 @@ from tests.adapters.books import market
 
 FEATURES = Model(Card(Spec()), {})
 BOOK = Model(Card(Spec(input="book")), {"input.mean": np.full(40, 30.0), "input.scale": np.full(40, 2.0)})
-BOUND = 7.1
+BOUND = 2.5
 
 
 def of(levels, base=FEATURES):

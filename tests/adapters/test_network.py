@@ -8,7 +8,7 @@ from adapters.model import Card, Model, merge
 from adapters.recipe import ADAPTER, CNN, PAPER_SPEC
 from adapters.spec import Layer, Spec
 from adapters.training import initial_model, probabilities
-from adapters.training.descent import Adam
+from adapters.training.adam import Adam
 from adapters.training.network import AdaptedNetwork
 from tests.adapters.books import SMALL
 
@@ -101,10 +101,13 @@ def test_no_windows_give_no_probabilities():
     assert probabilities(random_base(SMALL), WINDOWS[:0]).shape == (0, 3)
 
 
-@pytest.mark.parametrize(("peer", "decay", "penalty"), [(torch.optim.AdamW, 0.3, 0), (torch.optim.Adam, 0, 0.3)])
+@pytest.mark.parametrize(("peer", "decay", "penalty"), [(torch.optim.AdamW, 0.3, 0.0), (torch.optim.Adam, 0, 0.3)])
 def test_our_adam_equals_torchs(peer, decay, penalty):
     ours, theirs = ([X[0].clone(), X[1, 0].clone()] for _ in range(2))
-    adam, optimizer = Adam(ours, decay, penalty), peer([w.requires_grad_() for w in theirs], 0.01, weight_decay=0.3)
+    adam, optimizer = (
+        Adam(ours, decay, [penalty] * 2),
+        peer([w.requires_grad_() for w in theirs], 0.01, weight_decay=0.3),
+    )
     for _ in range(20):
         adam.step((ours[0] @ ours[1]).square().mean(), 0.01)
         optimizer.zero_grad()

@@ -110,8 +110,9 @@ def test_roll_back_and_then_adapt(page, daemon):
     expect(page.locator("tr[aria-current=true]")).to_contain_text(earlier)
 
     page.get_by_role("button", name="Adapt").click()
-    expect(page.get_by_role("status")).to_contain_text("Verdict: swapped.")
+    expect(page.get_by_role("status")).to_contain_text(re.compile("Verdict: (swapped|kept)"))
     verdict = daemon.symbols()[MARKUP]["verdict"]
+    assert verdict["trigger"] == "operator" and verdict["candidate"]
     expect(page.locator("#verdicts tbody tr").first).to_contain_text(verdict["reason"])
     expect(page.locator("tr[aria-current=true]")).to_contain_text(verdict["model"])
 

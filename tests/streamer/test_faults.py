@@ -5,6 +5,8 @@ import resource
 import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime
 
 import confluent_kafka as kafka
@@ -13,6 +15,9 @@ import pytest
 from msgspec.structs import replace
 
 from replay.wire import encode_json
+from streamer.kafka.client import library
+from streamer.kafka.output import Output
+from streamer.settings import Settings
 from streamer.store.store import Store
 from tests.daemons import streamer, wait_for
 from tests.markets import assert_store_is_whole, market, stored
@@ -210,3 +215,23 @@ def test_the_schedule_fires_while_it_is_down_and_then_the_adapter_is_damaged(bro
     assert "checksum" in daemon.symbols()["A"]["verdict"]["reason"]
     daemon.stop()
     assert [name[:4] for name in assert_store_is_whole(daemons.store, books)["model"].unique().to_pylist()] == ["base"]
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_the_output_is_slow(client, own_broker):
+    """With the broker frozen, sending blocks instead of piling messages up."""
+    topics, books, sent = Topics(own_broker.address), market(events=5000), []
+    settings = Settings(brokers=own_broker.address, topic=topics.name, client=client)
+    with closing(library(settings).producer(settings, topics.name)) as producer, ThreadPoolExecutor(1) as thread:
+        output = Output(producer, False, lambda: False)
+        own_broker.process.send_signal(signal.SIGSTOP)
+        try:
+            sending = thread.submit(lambda: [sent.append(output.send_books(books)) for _ in range(7)])
+            wait_for(lambda: len(sent) >= 4)
+            time.sleep(1)
+            assert len(sent) == 4
+        finally:
+            own_broker.process.send_signal(signal.SIGCONT)
+        sending.result()
+        output.flush()
+    assert len(topics.read(topics.name)) == 70_000

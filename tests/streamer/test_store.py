@@ -122,3 +122,13 @@ def test_symbols_past_the_limit_are_refused_and_kept(tmp_path):
         replay.serve(market(("A", "B", "C"), 30))
     assert stored(tmp_path, "rejects")["reason"].to_pylist() == ["too_many_symbols"] * 30
     assert len(stored(tmp_path, "journal")) == 60
+
+
+def test_a_rotten_data_file_stops_neither_compaction_nor_expiry(tmp_path):
+    with local(tmp_path) as replay:
+        replay.serve(market())
+        (rotten,) = tmp_path.glob("journal/replay/*")
+        rotten.write_bytes(rotten.read_bytes()[:-100])
+        assert compact(replay.daemon.store, "replay", replay.partition.commits) == Commit(files=[], dropped=[])
+        expire(replay.daemon.store, 0, 0, dict)
+    assert not rotten.exists()
