@@ -23,7 +23,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
     batch: int = 256
     learning_rate: float = 0.005
     weight_decay: float = 0.0  # AdamW's
-    prior: float = 0.0  # the precision of a Gaussian prior on all but biases, which counts less as data grows
+    # The precision of a Gaussian prior, which counts less as data grows. It spares the biases and W2: they are few,
+    # and set the class mix and the confidence, which differ most between markets.
+    prior: float = 0.0
     dropout: float = 0.0  # of the last hidden layer's features
     # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and keeps the best epoch.
     schedule: Literal["one-cycle", "plateau"] = "one-cycle"
@@ -34,7 +36,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
 
 BASE = Recipe(epochs=6, max_steps=10_000, learning_rate=0.004, weight_decay=0.15, horizons=(0.2, 0.5, 2.0))
-ADAPTER = Recipe(epochs=10, min_steps=200, max_steps=3_000, batch=512, learning_rate=0.008, prior=60.0, dropout=0.25)
+ADAPTER = Recipe(epochs=10, min_steps=200, max_steps=3_000, batch=512, learning_rate=0.008, prior=90.0, dropout=0.25)
 
 PAPER_BASE = Recipe(
     epochs=40,

@@ -39,7 +39,7 @@ class Descent:
         auxiliary = samples.labels.shape[1] - 1
         self.head = _new_head(network, auxiliary) if auxiliary else {}
         trained = network.trained | self.head
-        penalties = [0.0 if ".bias" in name else recipe.prior / len(samples) for name in trained]
+        penalties = [0.0 if ".bias" in name or ".w2" in name else recipe.prior / len(samples) for name in trained]
         self.optimizer = Adam(list(trained.values()), recipe.weight_decay, penalties)
 
     def run(self, progress: Progress | None = None) -> None:

@@ -40,6 +40,8 @@ class Consumer:
         self.assignment = Assignment()
         defaults = client.CONSUMER | _CONSUMER | {"group.id": settings.group}
         self._kafka = _connect(KafkaConsumer, settings, "consumer", defaults)
+        # Version 3.0.13 takes this setting but does not pass it on, and so would create a misspelt or missing topic.
+        self._kafka._cluster.config["allow_auto_create_topics"] = self._kafka.config["allow_auto_create_topics"]
         regex = client.pattern(settings.topic)
         self._kafka.subscribe(() if regex else settings.topic, regex, _Listener(self.assignment))
 
@@ -152,7 +154,7 @@ def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, ob
 @contextmanager
 def _logged_errors() -> Iterator[list[logging.LogRecord]]:
     """The client raises only a time-out. What it ran into, such as a wrong password, it logs."""
-    logger, handler = logging.getLogger("kafka.net.manager"), BufferingHandler(sys.maxsize)
+    logger, handler = logging.getLogger("kafka.net"), BufferingHandler(sys.maxsize)
     logger.setLevel(logging.ERROR)
     logger.propagate = False
     logger.addHandler(handler)

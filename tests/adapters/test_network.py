@@ -9,7 +9,7 @@ from adapters.recipe import ADAPTER, CNN, PAPER_SPEC
 from adapters.spec import Layer, Spec
 from adapters.training import initial_model, probabilities
 from adapters.training.adam import Adam
-from adapters.training.network import AdaptedNetwork
+from adapters.training.network import AdaptedNetwork, Network
 from tests.adapters.books import SMALL
 
 WINDOWS = np.random.default_rng(0).normal(size=(33, 10, 40)).astype(np.float32)
@@ -64,7 +64,7 @@ def test_a_batch_equals_the_equations_window_by_window(spec):
 def test_an_adapter_starts_as_a_no_op(spec, strategy):
     base = random_base(spec)
     fresh = AdaptedNetwork(base, replace(ADAPTER, strategy=strategy), 0)
-    assert np.array_equal(fresh(X).softmax(1).numpy(), probabilities(base, WINDOWS))
+    assert torch.equal(fresh(X), Network(base)(X))
 
 
 @every_spec

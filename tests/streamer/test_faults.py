@@ -58,6 +58,7 @@ def test_the_broker_is_late_and_then_restarts(own_broker, daemons, tmp_path):
         own_broker.start()
     for daemon, topics in zip(daemons.started, runs.values(), strict=True):
         daemon.ready()
+        time.sleep(1)  # in which it must not create the topic itself
         topics.create(topics.name)
         topics.send(books[:1000])
     for daemon, topics in zip(daemons.started, runs.values(), strict=True):

@@ -79,14 +79,14 @@ def test_an_operator_adapts_and_rolls_back_under_load(brokers, daemons):
 
 
 def test_it_starts_warm_from_a_replay(brokers, daemons, tmp_path):
-    books, topics = market(("A",), 5000), Topics(brokers)
-    streamer("replay", saved(books[:4500], tmp_path / "history.parquet"), "--store", daemons.store)
+    books, topics = market(("A",), 9000), Topics(brokers)
+    streamer("replay", saved(books[:8500], tmp_path / "history.parquet"), "--store", daemons.store)
     daemon = daemons.start(*topics.flags())
-    topics.send(books[4500:])
-    daemon.wait_for_events(5000)
+    topics.send(books[8500:])
+    daemon.wait_for_events(9000)
     assert daemon.symbols()["A"]["model"].startswith("adapter")
     (verdict,) = json.loads(daemon.command("adapt", "--json").stdout)["verdicts"]
-    assert verdict["trained_events"] > 3500
+    assert verdict["trained_events"] > 7000
     daemon.stop()
     assert_store_is_whole(daemons.store, books)
 

@@ -22,11 +22,11 @@ def share_out(one, two):
 
 @pytest.mark.parametrize("client", ["kafka-python", "librdkafka"])
 def test_a_replica_joins_freezes_wakes_and_leaves(client, brokers, daemons):
-    books, topics = market(SYMBOLS, 6000), Topics(brokers, 2)
+    books, topics = market(SYMBOLS, 8000), Topics(brokers, 2)
     flags = [*topics.flags(client, commit_seconds=1, session_ms=2000), "--no-adapt"]
     one = daemons.start(*flags)
-    topics.send(books[:8000])
-    one.wait_for_events(8000)
+    topics.send(books[:12_000])
+    one.wait_for_events(12_000)
     two = daemons.start(*flags)
     share_out(one, two)
     (theirs,) = own_symbols(two)
@@ -34,18 +34,18 @@ def test_a_replica_joins_freezes_wakes_and_leaves(client, brokers, daemons):
     (verdict,) = json.loads(one.command("adapt", theirs, "--json").stdout)["verdicts"]
     assert verdict["outcome"] == "swapped" and one.symbols()[theirs]["model"] == verdict["model"]
 
-    topics.send(books[8000:9000])
+    topics.send(books[12_000:13_000])
     two.process.send_signal(signal.SIGSTOP)
-    topics.send(books[9000:10_000])
+    topics.send(books[13_000:14_000])
     one.wait_for(lambda: own_symbols(one) == set(SYMBOLS))
-    one.wait_for_events(10_000)
+    one.wait_for_events(14_000)
     two.process.send_signal(signal.SIGCONT)
-    topics.send(books[10_000:11_000])
+    topics.send(books[14_000:15_000])
     two.wait_for(lambda: two.output().count('"claimed"') > 1)
     share_out(one, two)
 
     one.stop()
-    topics.send(books[11_000:])
+    topics.send(books[15_000:])
     two.wait_for(lambda: topics.committed() == len(books))
     assert two.symbols()[theirs]["model"] == verdict["model"]
     two.stop()
