@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from adapters.model import Model
 from adapters.serving import kernel
+from adapters.serving.vectors import FLOAT, LANES, ROWS
 from adapters.spec import WIDTH, WINDOW
 
 Floats = NDArray[np.float32]
@@ -69,19 +70,20 @@ def _pack(model: Model) -> tuple[NDArray[np.int64], Floats]:
         )
         features, steps = (plan[-1][kernel.D_OUT], plan[-1][kernel.T_OUT]) if plan else (WIDTH, WINDOW)
         plan.append([layer.kind == "tabl", features, steps, layer.features, layer.steps, _padded(w1).shape[1]])
-        for weight in (_padded(w1), w, w2, _padded(bias), share):
-            plan[-1].append(kernel.FLOAT * sum(map(len, parts)))
+        cycled = bias[np.arange(layer.steps + ROWS) % layer.steps]
+        for weight in (_padded(w1), w, w2, _padded(cycled), share):
+            plan[-1].append(FLOAT * sum(map(len, parts)))
             parts.append(_padded(weight.ravel()))
     return np.array(plan, np.int64), np.concatenate(parts, dtype=np.float32)
 
 
 def _padded(weight: NDArray[np.floating]) -> NDArray[np.floating]:
-    zeros = np.zeros((*weight.shape[:-1], -weight.shape[-1] % kernel.LANES), weight.dtype)
+    zeros = np.zeros((*weight.shape[:-1], -weight.shape[-1] % LANES), weight.dtype)
     return np.concatenate([weight, zeros], axis=-1)
 
 
 def _aligned(rows: int, floats: int) -> Floats:
     """Zeros that start on a cache line: a vector that straddles two costs twice as much to load."""
-    room = np.zeros(rows * floats + kernel.LANES, np.float32)
-    start = -room.ctypes.data % (kernel.LANES * kernel.FLOAT) // kernel.FLOAT
+    room = np.zeros(rows * floats + LANES, np.float32)
+    start = -room.ctypes.data % (LANES * FLOAT) // FLOAT
     return room[start : start + rows * floats].reshape(rows, floats)

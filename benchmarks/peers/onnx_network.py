@@ -61,4 +61,4 @@ def call(model, windows, layout, threads=1):
     out, binding = np.empty((len(windows), 3), np.float32), runner.io_binding()
     binding.bind_cpu_input("x", x)
     binding.bind_output(runner.get_outputs()[0].name, "cpu", 0, np.float32, out.shape, out.ctypes.data)
-    return (lambda kept=x: runner.run_with_iobinding(binding)), out
+    return (lambda kept=(x, out): runner.run_with_iobinding(binding)), out
