@@ -57,34 +57,29 @@ def new_state(slots: int) -> Floats:
     return np.zeros((slots, _MEMORY.itemsize // 8))
 
 
-def step(base: Model, state: Floats, slot: NDArray[np.int32], fresh: NDArray[np.bool_], levels: Floats) -> Inputs:
-    """The inputs of the next events, of any mix of symbols. `state` moves on; a `fresh` event starts its slot anew."""
-    if base.card.spec.input == "book":
-        return _z_scores(levels, base.weights["input.mean"], base.weights["input.scale"])
-    return _features(state, slot, fresh, levels)
+def z_score(base: Model) -> Floats:
+    """(2, 40) the mean and the scale of a "book" input. Features have no rows here."""
+    names = ("input.mean", "input.scale") if base.spec.input == "book" else ()
+    return np.array([base.weights[name] for name in names], np.float64).reshape(-1, WIDTH)
 
 
 def inputs_of(base: Model, history: History) -> Inputs:
     """The inputs of a whole history."""
-    return step(base, new_state(1), np.zeros(len(history), np.int32), history.fresh, history.levels)
+    return step(z_score(base), new_state(1), np.zeros(len(history), np.int32), history.fresh, history.levels)
 
 
 compiled = njit(cache=True, error_model="numpy", forceinline=True)
 
 
-@compiled
-def _z_scores(levels: Floats, mean: NDArray[np.floating], scale: NDArray[np.floating]) -> Inputs:
-    """An absent level counts as the mean."""
-    out = np.empty((len(levels), WIDTH), np.float32)
-    for event in range(len(levels)):
-        for column in range(WIDTH):
-            out[event, column] = _bounded((levels[event, column] - mean[column]) / scale[column], LIMIT)
-    return out
-
-
-@compiled
-def _features(state: Floats, slot: NDArray[np.int32], fresh: NDArray[np.bool_], levels: Floats) -> Inputs:
+@njit(cache=True, error_model="numpy")
+def step(z_score: Floats, state: Floats, slot: NDArray[np.int32], fresh: NDArray[np.bool_], levels: Floats) -> Inputs:
+    """The inputs of the next events, of any mix of symbols. `state` moves on; a `fresh` event starts its slot anew."""
     out = np.empty((len(slot), WIDTH), np.float32)
+    if len(z_score):
+        for event in range(len(levels)):
+            for column in range(WIDTH):  # an absent level counts as the mean
+                out[event, column] = _bounded((levels[event, column] - z_score[0, column]) / z_score[1, column], LIMIT)
+        return out
     memories = state.view(_MEMORY)
     for event in range(len(slot)):
         memory, book, row = memories[slot[event], 0], levels[event], out[event]

@@ -1,8 +1,9 @@
 """Turns books into events: checks them, drops repeats, samples, and assigns run and `seq`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numba import njit
@@ -40,7 +41,8 @@ class Sampling:
         return cls(period_ns=int(match[1]) * 10**6) if match[2] else cls(every=int(match[1]))
 
 
-class Sequenced(NamedTuple):
+@dataclass(slots=True)
+class Sequenced:
     events: Books  # with `run` and `seq`; `symbol_id` is the slot
     dropped: Books  # what is neither an event nor held
     fates: NDArray[np.int8]  # (dropped,)
@@ -59,18 +61,19 @@ class Sequencer:
         slots.declare(clock=np.zeros((1, 7), np.int64), last_book=np.zeros((1, len(COLUMNS))), quote=np.zeros((1, 2)))
 
     def process(self, books: Books) -> Sequenced:
-        books, held, state = self.slots.numbered(books), len(self.held), self.slots.arrays
-        if held:
+        books, state = self.slots.numbered(books), self.slots.arrays
+        if held := len(self.held.ts_ns):
             books = concat([self.held, books])
         after_loss = _NO_LOSS if books.after_loss is None else books.after_loss
-        fates, rows, run, seq, whole = _sequence(
+        table, count, whole = _sequence(
             state["clock"], state["last_book"], state["quote"],
             books.symbol_id, books.source_ns, books.levels, after_loss, held, books.priced, *self._rules,
         )  # fmt: skip
-        events = books if whole else books[rows]
-        events.run, events.seq, events.after_loss = run, seq, None
         if whole:
-            return Sequenced(events, _NOTHING, _NO_FATES)
+            books.run, books.seq, books.after_loss = table[1], table[2], None
+            return Sequenced(books, _NOTHING, _NO_FATES)
+        events, fates = books[table[0, :count]], table[3].astype(np.int8)
+        events.run, events.seq, events.after_loss = table[1, :count], table[2, :count], None
         self.held, dropped = books[fates == HELD], fates > HELD
         return Sequenced(events, books[dropped], fates[dropped])
 
@@ -79,7 +82,13 @@ class Sequencer:
         self.slots["clock"][:, LOST] = 1
 
 
-@njit(cache=True)
+# Otherwise each call counts references to the arrays that it is passed, which doubles the cost of a book.
+_step: Callable[[Any], Callable[..., Any]] = njit(  # type: ignore[call-overload]
+    cache=True, forceinline=True, _nrt=False
+)
+
+
+@_step
 def _side_fault(levels: NDArray[np.float64], row: int, side: int) -> int:
     sign, before, ended = 1.0 if side == ASK_PX else -1.0, -np.inf, False
     for level in range(DEPTH):
@@ -97,7 +106,7 @@ def _side_fault(levels: NDArray[np.float64], row: int, side: int) -> int:
     return _EMPTY_SIDE if before == -np.inf else SERVED
 
 
-@njit(cache=True)
+@_step
 def _fault(levels: NDArray[np.float64], row: int, priced: bool) -> int:
     if not priced:
         for value in levels[row]:
@@ -108,7 +117,7 @@ def _fault(levels: NDArray[np.float64], row: int, priced: bool) -> int:
     return fault or (_CROSSED if levels[row, BID_PX] > levels[row, ASK_PX] else SERVED)
 
 
-@njit(cache=True)
+@_step
 def _same(these: NDArray[np.float64], this: int, those: NDArray[np.float64], that: int) -> bool:
     for column in range(4 * DEPTH):
         one, other = these[this, column], those[that, column]
@@ -117,12 +126,12 @@ def _same(these: NDArray[np.float64], this: int, those: NDArray[np.float64], tha
     return True
 
 
-@njit(cache=True)
+@_step
 def _follows(earlier_ns: int, later_ns: int, pause_ns: int) -> bool:
     return later_ns >= earlier_ns and 0 <= later_ns - earlier_ns <= pause_ns  # a difference may overflow
 
 
-@njit(cache=True)
+@_step
 def _held_fate(started: bool, last_ns: int, held_ns: int, next_ns: int, pause_ns: int) -> int:
     """What the next event says of the one that was held for its time."""
     if started and held_ns < last_ns:
@@ -132,7 +141,7 @@ def _held_fate(started: bool, last_ns: int, held_ns: int, next_ns: int, pause_ns
     return SERVED if next_ns >= held_ns or _follows(next_ns, held_ns, pause_ns) else _TIME_JUMP
 
 
-@njit(cache=True)
+@_step
 def _take(
     clock: NDArray[np.int64],
     last_book: NDArray[np.float64],
@@ -163,7 +172,7 @@ def _take(
     return SERVED
 
 
-@njit(cache=True)
+@_step
 def _note(events: NDArray[np.int64], count: int, row: int, clock: NDArray[np.int64], owner: int) -> int:
     events[0, count], events[1, count], events[2, count] = row, clock[owner, RUN], clock[owner, NEXT_SEQ] - 1
     return count + 1
@@ -184,13 +193,14 @@ def _sequence(
     changed: bool,
     every: int,
     period_ns: int,
-) -> tuple[NDArray[np.int8], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64], bool]:
-    """Each book's fate; each event's row, run and `seq`; and whether the events are all the rows, in order.
+) -> tuple[NDArray[np.int64], int, bool]:
+    """(4, books) each event's row, run and `seq`, and each book's fate; the number of events; and whether they are
+    all the rows, in order.
 
     The first `held` rows are the books that earlier calls held. `after_loss` may be empty.
     """
-    fates, events = np.full(len(slot), HELD, np.int8), np.empty((3, len(slot)), np.int64)
-    count, whole, sampling = 0, held == 0, (changed, every, period_ns)
+    events = np.full((4, len(slot)), HELD, np.int64)
+    fates, count, whole, sampling = events[3], 0, held == 0, (changed, every, period_ns)
     for row in range(held):
         clock[slot[row], _HELD_ROW] = row + 1
     for row in range(held, len(slot)):
@@ -223,4 +233,4 @@ def _sequence(
         clock[owner, LOST] = 0
     for row in range(len(slot)):
         clock[slot[row], _HELD_ROW] = 0
-    return fates, events[0, :count], events[1, :count], events[2, :count], whole and count == len(slot)
+    return events, count, whole and count == len(slot)

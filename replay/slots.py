@@ -44,11 +44,11 @@ class Slots:
         slot = self._lookup.take(books.symbol_id) if books.symbols == self._symbols else self._look_up(books)
         return Books(
             self.names, slot, books.ts_ns, books.levels,
-            books.published, books.after_loss, books.recorded_ns, books.origin, priced=books.priced,
+            books.published, books.after_loss, books.recorded_ns, books.origin, None, None, books.priced,
         )  # fmt: skip
 
     def _look_up(self, books: Books) -> NDArray[np.int32]:
-        for symbol in present(books, among=set(books.symbols) - self.number.keys()):
+        for symbol in present(books, among={symbol for symbol in books.symbols if symbol not in self.number}):
             self.add(symbol)
         numbers = [self.number.get(symbol, -1) for symbol in books.symbols]
         lookup = np.array(numbers, np.int32)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -33,12 +34,15 @@ _TYPES = {
 _FEW_ROWS = 1024  # so many books fit the second-level cache, where a transposition is cheap
 
 
-def to_arrow(books: Books) -> pa.Table:
-    """The book table, with the optional columns that the batch has."""
+def to_arrow(books: Books, rows: NDArray[np.intp] | None = None) -> pa.Table:
+    """The book table, of these rows if any are given, with the optional columns that the batch has."""
+    levels = _level_columns(books.levels, np.arange(len(books)) if rows is None else rows)
+    if rows is not None:
+        books = replace(books, levels=books.levels[:, :0])[rows]
     columns = {
         "symbol": pa.array(books.symbols, pa.string()).take(pa.array(books.symbol_id)),
         "ts": pa.array(books.ts_ns).view(TIME),
-        **dict(zip(COLUMNS, _level_columns(books.levels), strict=True)),
+        **dict(zip(COLUMNS, levels, strict=True)),
     }
     if books.published is not None:
         coded = (3 - books.published.T).astype(np.int8, order="C")  # FI-2010 writes 1 up, 2 flat, 3 down
@@ -158,13 +162,13 @@ def _filled(column: pa.Array | pa.ChunkedArray, absent: int, kind: str = "int64"
     return np.array((pc.fill_null(column, int(absent)) if column.null_count else column).to_numpy())
 
 
-def _level_columns(levels: NDArray[np.float64]) -> list[pa.Array]:
-    values = new_levels(*levels.shape[::-1])
+def _level_columns(levels: NDArray[np.float64], rows: NDArray[np.intp]) -> list[pa.Array]:
+    values = new_levels(levels.shape[1], len(rows))
     columns = pa.py_buffer(values)
-    gaps = _transpose(levels, values).tolist()
-    size, kind = 8 * len(levels), pa.float64()
+    gaps = _transpose(levels, rows, values).tolist()
+    size, kind = 8 * len(rows), pa.float64()
     return [
-        pa.Array.from_buffers(kind, len(levels), [_validity(values[i]) if gap else None, columns.slice(i * size, size)])
+        pa.Array.from_buffers(kind, len(rows), [_validity(values[i]) if gap else None, columns.slice(i * size, size)])
         for i, gap in enumerate(gaps)
     ]
 
@@ -181,16 +185,19 @@ def _validity(values: NDArray[np.float64]) -> pa.Buffer:
 
 
 @njit(cache=True, nogil=True)
-def _transpose(rows: NDArray[np.float64], columns: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Fill `columns` with the transpose of `rows`, and tell which of them hold a NaN."""
-    gaps = np.zeros(rows.shape[1], np.bool_)
+def _transpose(levels: NDArray[np.float64], rows: NDArray[np.intp], columns: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Fill `columns` with the transpose of those rows of `levels`, and tell which of them hold a NaN."""
+    gaps, block = np.zeros(len(columns), np.bool_), np.empty((len(columns), 64))
     for start in range(0, len(rows), 64):
-        block = rows[start : start + 64]
-        for column in range(rows.shape[1]):
-            out, gap = columns[column, start : start + 64], False
-            for row in range(len(block)):
-                value = block[row, column]
-                out[row] = value
+        count = min(len(rows) - start, 64)
+        for place in range(count):
+            row = rows[start + place]
+            for column in range(len(columns)):
+                block[column, place] = levels[row, column]
+        for column in range(len(columns)):
+            out, gap = columns[column, start : start + count], False
+            for place in range(count):
+                out[place] = value = block[column, place]
                 gap |= value != value
             gaps[column] |= gap
     return gaps

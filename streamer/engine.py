@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import inputs, labels
 from adapters.model import Model, Span, merge
-from adapters.serving import scoreboard, windows
+from adapters.serving import pipeline
 from adapters.serving.bank import bank_for
 from replay.books import PUBLISHED_HORIZONS, Books
 from replay.sequencer import Sampling, Sequenced, Sequencer
@@ -17,7 +16,7 @@ from replay.slots import Slots
 from streamer.errors import StreamerError
 
 _EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-_UNPUBLISHED = np.empty(0, np.int8)
+_UNPUBLISHED, _NONE_EXCLUDED = np.empty(0, np.int8), np.empty(0, np.bool_)
 
 
 @dataclass(slots=True)
@@ -40,25 +39,15 @@ class Engine:
         self.excluded: Sequence[Span] = ()
         self._rule = base.spec.label
         self.delay = label_delay(base)
-        self.slots.declare(
-            inputs=inputs.new_state(1),
-            window=windows.new_state(1),
-            moments=windows.new_moments(1),
-            mids=labels.new_state(1, self.delay),
-            last_mid=labels.new_state(1, 1),
-            **scoreboard.new_state(1, self.delay),
-        )
+        self.slots.declare(**pipeline.new_state(self.delay))
         self.set_base(base)
 
     def set_base(self, base: Model) -> None:
         """Serve every symbol with this base, which has the same input and label rule as the one before."""
-        self.base = base
+        self.base, self._priced = base, base.spec.priced
         self.models: list[str] = []  # (slots,) the id of each symbol's model
-        self._bank = bank_for(base)
-        self._row_of = np.empty(0, np.int32)  # (slots,) each symbol's row in the bank
-        self._call_weights = np.array([base.weights["call"]], np.float32)  # (rows of the bank, 3)
-        self._learnt = np.empty((0, 3), np.int64)  # (slots, 3) the base's first and last event, the adapter's last
-        self._adapted = False
+        self._bank, self._known = bank_for(base), pipeline.new_models(base)
+        self._bind()
 
     def swap(self, symbol: str, adapter: Model | None) -> None:
         """Serve the symbol with the base and this adapter from its next event on."""
@@ -67,11 +56,11 @@ class Engine:
         self._enrol()
         if adapter is not None:
             self._bank.put(slot + 1, model)
-        self._row_of[slot] = 0 if adapter is None else slot + 1
-        self._call_weights[slot + 1] = model.weights["call"]
-        self._learnt[slot, 2] = _EARLIEST if adapter is None else learnt(adapter, symbol).last_ns
-        self._adapted = bool(self._row_of.any())
+        self._known.row_of[slot] = 0 if adapter is None else slot + 1
+        self._known.call_weights[slot + 1] = model.weights["call"]
+        self._known.learnt[slot, 2] = _EARLIEST if adapter is None else learnt(adapter, symbol).last_ns
         self.models[slot] = (adapter or self.base).id
+        self._bind()
 
     def model_ids(self) -> tuple[str, ...]:
         """(slots,) the model that serves each symbol."""
@@ -80,49 +69,36 @@ class Engine:
 
     def process(self, books: Books) -> tuple[Step, Sequenced]:
         sequenced = self.sequencer.process(books)
-        if len(self.models) < len(self.slots):
+        events, published, excluded = sequenced.events, _UNPUBLISHED, _NONE_EXCLUDED
+        if len(self.models) < len(self.slots.names):
             self._enrol()
-        events, state, rule = sequenced.events, self.slots.arrays, self._rule
-        assert events.seq is not None and events.run is not None
-        if events.priced != self.base.spec.priced and len(events):
+        if events.priced != self._priced and len(events):
             raise StreamerError(_UNPRICED[events.priced])
-        slot, age = events.symbol_id, events.seq - events.run
-        fresh = np.logical_not(age)
-
-        features = inputs.step(self.base, state["inputs"], slot, fresh, events.levels)
-        tape, full = windows.advance(state["window"], state["moments"], slot, events.seq, events.run, features)
-        served = base = np.empty((len(slot), 3), np.float32)
-        self._bank.forward(self._row_of, tape, full, False, served)
-        if self._adapted:
-            base = np.empty_like(served)
-            self._bank.forward(self._row_of, tape, full, True, base)
-
-        arrived, move_bps = labels.arrive(state["mids"], slot, fresh, events.levels, rule.threshold_bps)
-        naive, published = arrived, _UNPUBLISHED
-        if rule.kind == "published":
-            naive, _ = labels.arrive(state["last_mid"], slot, fresh, events.levels, 0.0)
-            published = published_labels(events, rule.horizon)
-        marks, labelled_ns = scoreboard.score(
-            state["pending"], state["pending_ns"], state["tally"], state["blocks"], state["block_counts"],
-            self._call_weights, self._row_of, slot, age, events.ts_ns,
-            served, base, self._scorable(events), arrived, naive, published,
-        )  # fmt: skip
-        return Step(events, served, marks, labelled_ns, move_bps), sequenced
-
-    def _scorable(self, events: Books) -> NDArray[np.bool_]:
-        scorable: NDArray[np.bool_] = scoreboard.unseen(self._learnt, events.symbol_id, events.source_ns)
+        if self._rule.kind == "published":
+            published = published_labels(events, self._rule.horizon)
         if self.excluded:
-            scorable &= outside(self.excluded, self.slots.number, events.symbol_id, events.ts_ns)
-        return scorable
+            excluded = ~outside(self.excluded, self.slots.number, events.symbol_id, events.ts_ns)
+        served = self._serve(
+            events.symbol_id, events.run, events.seq, events.ts_ns, events.source_ns, events.levels, published, excluded
+        )
+        return Step(events, *served), sequenced
 
     def _enrol(self) -> None:
         """New symbols are served by the base."""
-        new = self.slots.names[len(self.models) :]
+        new, known = self.slots.names[len(self.models) :], self._known
         spans = [(span.first_ns, span.last_ns, _EARLIEST) for span in (learnt(self.base, symbol) for symbol in new)]
-        self._learnt = np.concatenate([self._learnt, np.array(spans, np.int64).reshape(-1, 3)])
-        self._row_of = np.concatenate([self._row_of, np.zeros(len(new), np.int32)])
-        self._call_weights = np.concatenate([self._call_weights, np.zeros((len(new), 3), np.float32)])
+        self._known = known._replace(
+            row_of=np.concatenate([known.row_of, np.zeros(len(new), np.int32)]),
+            call_weights=np.concatenate([known.call_weights, np.zeros((len(new), 3), np.float32)]),
+            learnt=np.concatenate([known.learnt, np.array(spans, np.int64).reshape(-1, 3)]),
+        )
         self.models += [self.base.id] * len(new)
+        self._bind()
+
+    def _bind(self) -> None:
+        """Arrays move when they grow."""
+        memory = pipeline.Memory(*map(self.slots.arrays.__getitem__, pipeline.Memory._fields))
+        self._serve = self._bank.serving(memory, self._known)
 
 
 _UNPRICED = {

@@ -1,12 +1,14 @@
 """The model that each slot is served by, in the form that its forward pass needs."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from adapters.model import Model
-from adapters.serving import kernel
+from adapters.serving import kernel, pipeline
+from adapters.serving.pipeline import Memory, Models, Serve
 from adapters.serving.vectors import FLOAT, LANES, ROWS
 from adapters.spec import WIDTH, WINDOW
 
@@ -29,6 +31,10 @@ class CompiledBank:
             self._rows = rows
         self._rows[row] = _pack(model)[1]
 
+    def serving(self, memory: Memory, models: Models) -> Serve:
+        """The pipeline on these arrays, until the next `put`."""
+        return partial(pipeline.serve_compiled, ((*memory,), (*models,), (self._plan, self._rows, self._scratch)))
+
     def forward(
         self, row_of: NDArray[np.int32], tape: Floats, windows: NDArray[np.int64], shadow: bool, out: Floats
     ) -> None:
@@ -47,9 +53,13 @@ class TorchBank:
 
         self._networks[row] = torch_forward(model)
 
+    def serving(self, memory: Memory, models: Models) -> Serve:
+        return partial(pipeline.serve, (memory, models, self.forward))
+
     def forward(
         self, row_of: NDArray[np.int32], tape: Floats, windows: NDArray[np.int64], shadow: bool, out: Floats
     ) -> None:
+        windows = windows[row_of[windows[:, 2]] > 0] if shadow else windows
         rows = row_of[windows[:, 2]] * (not shadow)
         for row in np.unique(rows):
             first, events, _ = windows[rows == row].T

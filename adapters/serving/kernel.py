@@ -5,6 +5,7 @@ that a product along the features is one tall matrix product for the group, and 
 Every sum is taken in the same order whatever the group, so the result does not depend on it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,13 @@ _address: Any = np.intp
 _NO_BIAS, _ONE, _WIDTH = _address(0), _address(1), _address(WIDTH)
 Shape = tuple[int, int, int, int]  # rows, inner size and columns of a product, and the period of its bias
 Floats = NDArray[np.float32]
+# Nothing here allocates, so nothing needs to count references.
+_compiled: Callable[[Any], Callable[..., Any]] = njit(  # type: ignore[call-overload]
+    cache=True, error_model="numpy", _nrt=False
+)
 
 
-@njit(cache=True)
+@_compiled
 def _products(
     out: int, a: int, a_stride: int, b: int, shape: Shape, bias: int, floor: np.float32, count: int, apart: int
 ) -> None:
@@ -51,7 +56,7 @@ def _products(
         column += LANES * (VECTORS if is_wide else 1)
 
 
-@njit(cache=True)
+@_compiled
 def _attend(x: int, apart: int, energies: int, windows: int, steps: int, padded: int, share: np.float32) -> None:
     """Eqs. 3-4, leaving the attended features in place of `energies`."""
     cells = steps * padded
@@ -64,7 +69,7 @@ def _attend(x: int, apart: int, energies: int, windows: int, steps: int, padded:
             a[cell] = x_bar[cell] * (share * a[cell] + (np.float32(1) - share))
 
 
-@njit(cache=True)
+@_compiled
 def _layer(plan: Any, model: int, windows: int, x: int, stride: int, apart: int, room: Any, floor: np.float32) -> None:
     """One layer, from `x` into the first of `room`. A BL layer that shortens time does so first, if that is cheaper."""
     out, one, two = room
@@ -108,7 +113,7 @@ def _overlapping(windows: NDArray[np.int64], first: int) -> int:
     return count
 
 
-@njit(cache=True, error_model="numpy")
+@_compiled
 def forward(
     plan: NDArray[np.int64],
     bank: Floats,

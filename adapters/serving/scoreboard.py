@@ -37,14 +37,18 @@ def block_events(delay: int) -> int:
 
 
 @njit(cache=True)
-def unseen(learnt: NDArray[np.int64], slot: NDArray[np.int32], ts_ns: NDArray[np.int64]) -> NDArray[np.bool_]:
+def scorable(
+    learnt: NDArray[np.int64], slot: NDArray[np.int32], ts_ns: NDArray[np.int64], excluded: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
     """(events,) whether neither model has seen the event. An adapter has seen the outcome of all before its last.
 
-    `learnt` is (slots, 3): the times of the base's first and last event, and of the adapter's last.
+    `learnt` is (slots, 3): the times of the base's first and last event, and of the adapter's last. `excluded` marks
+    further events to leave out, or is empty.
     """
     result = np.empty(len(slot), np.bool_)
     for event, owner in enumerate(slot):
-        result[event] = ts_ns[event] > learnt[owner, 2] and not learnt[owner, 0] <= ts_ns[event] <= learnt[owner, 1]
+        unseen = ts_ns[event] > learnt[owner, 2] and not learnt[owner, 0] <= ts_ns[event] <= learnt[owner, 1]
+        result[event] = unseen and not (len(excluded) and excluded[event])
     return result
 
 

@@ -48,15 +48,15 @@ def graph(model, layout, batch=None):
     return helper.make_model(made, opset_imports=[helper.make_opsetid("", 20)], ir_version=onnx.IR_VERSION_2024_3_25)
 
 
-def session(content, threads=1):
+def session(content):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
-def call(model, windows, layout, threads=1):
+def call(model, windows, layout):
     """The bare call on these windows, laid out and bound beforehand, and the array that it fills."""
-    runner = session(graph(model, layout, len(windows)).SerializeToString(), threads)
+    runner = session(graph(model, layout, len(windows)).SerializeToString())
     x = np.ascontiguousarray(windows.transpose(1, 0, 2) if layout == "time first" else windows)
     out, binding = np.empty((len(windows), 3), np.float32), runner.io_binding()
     binding.bind_cpu_input("x", x)

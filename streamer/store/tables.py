@@ -52,7 +52,7 @@ def journal(step: Step) -> pa.Table:
     """The events as a book table, symbol after symbol."""
     events = step.events
     by_name = np.argsort(np.argsort(np.array(events.symbols, object))).astype(np.uint16)
-    return to_arrow(events[np.argsort(by_name[events.symbol_id], kind="stable")])
+    return to_arrow(events, np.argsort(by_name[events.symbol_id], kind="stable"))
 
 
 def prediction_columns(step: Step, offsets: bool = False) -> dict[str, NDArray[Any]]:

@@ -26,7 +26,7 @@ def test_mixed_symbols_in_batches_equal_each_symbol_alone(base, size):
         rows, history = slot == symbol, market(200, symbol)
         levels[rows], fresh[rows], expected[rows] = history.levels, history.fresh, of(history.levels, base)
     state, cuts = inputs.new_state(3), [slice(start, start + size) for start in range(0, 600, size)]
-    got = np.concatenate([inputs.step(base, state, slot[cut], fresh[cut], levels[cut]) for cut in cuts])
+    got = np.concatenate([inputs.step(inputs.z_score(base), state, slot[cut], fresh[cut], levels[cut]) for cut in cuts])
     assert got.tobytes() == expected.tobytes()
 
 

@@ -15,7 +15,8 @@ def sequenced(batches, sample="all"):
     """The rows served with their runs and `seq`s, the fates of the dropped rows, and the rows still held."""
     sequencer, served, fates = Sequencer(Slots(), PAUSE, Sampling.parse(sample)), [], {}
     for books in batches:
-        events, dropped, codes = sequencer.process(books)
+        result = sequencer.process(books)
+        events, dropped, codes = result.events, result.dropped, result.fates
         served += zip(events.origin.tolist(), events.run.tolist(), events.seq.tolist(), strict=True)
         fates |= {int(dropped.origin[row]): FATES[code] for row, code in enumerate(codes)}
     return served, fates, sequencer.held.origin.tolist()
