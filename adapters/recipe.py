@@ -9,7 +9,7 @@ from adapters.spec import LabelRule, Layer, Spec
 
 MIN_EVENTS = 3_000  # the fewest with which an adaptation is worth trying
 MAX_EVENTS = 500_000  # the most to hand to `adapt`
-MAX_BASE_EVENTS = 2_000_000  # the most, over all symbols, to hand to `train_base`
+MAX_BASE_EVENTS = 1_000_000  # the most, over all symbols, to hand to `train_base`
 
 
 class Recipe(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """From producer to prediction at a fixed offered rate, with and without training and scraping."""
 
+import gc
 import json
 import multiprocessing
 import shutil
@@ -28,6 +29,7 @@ def offer(brokers, topic, output, results):
     books = whole(events(RATE * (WARM_UP_SECONDS + SECONDS)))
     due_ns = time.time_ns() + 10**9 + np.arange(len(books)) * (10**9 // RATE)
     received = []
+    gc.disable()
     for due, message in zip(due_ns.tolist(), encode_json(replace(books, ts_ns=due_ns)), strict=True):
         while (wait := (due - time.time_ns()) / 1e9) > 0:
             if (prediction := consumer.poll(wait if wait > 0.001 else 0)) is not None:

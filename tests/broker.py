@@ -43,7 +43,7 @@ def java(*arguments):
             fetch = ["mvn", "-q", "-B", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={JARS}"]
             subprocess.run(fetch, check=True)
             (JARS / "complete").touch()
-    options = ["-Xmx768m", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+    options = ["-Xmx768m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
     return ["java", *options, "-cp", f"{JARS}/*", *map(str, arguments)]
 
 
@@ -53,7 +53,7 @@ class Broker:
     def __init__(self, folder, port=None, secure=False, quick_start=True):
         self.folder, self.port, self.process = Path(folder), port or free_port(), None
         self.address = f"127.0.0.1:{self.port}"
-        self._jit = ["-XX:TieredStopAtLevel=1"] if quick_start else []
+        self._jit = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"] if quick_start else ["-XX:+UseG1GC"]
         controller = f"127.0.0.1:{free_port()}"
         self._listeners = [f"PLAINTEXT://{self.address}"]
         settings = self._secure() if secure else {}

@@ -21,7 +21,10 @@ _NUMBERS = frozenset(map(pa.type_for_alias, ["f8", "f4", "i8", "i4", "i2", "i1",
 
 def encode_arrow(books: Books) -> bytes:
     """One message for the whole batch."""
-    table = to_arrow(books)
+    return encode_table(to_arrow(books))
+
+
+def encode_table(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)

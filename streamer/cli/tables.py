@@ -1,32 +1,24 @@
 """What commands print."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-
-_UNBOUNDED = 10_000  # columns; a pipe gets every figure whole
+from rich.cells import cell_len
 
 
 def show(headings: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> None:
-    """Headings that end in `>` stand over figures. Every cell is plain text, whatever a symbol is called."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(
-            heading.removesuffix(">"), justify="right" if heading.endswith(">") else "left", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(Text("-" if cell is None else str(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED, highlight=False)
-    console.print(table)
+    """Headings that end in `>` stand over figures. rich's own tables would take a second for a thousand rows."""
+    lines = [[heading.removesuffix(">") for heading in headings]]
+    lines += [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        cells = zip(headings, line, gaps, strict=True)
+        print("  ".join(gap + cell if heading.endswith(">") else cell + gap for heading, cell, gap in cells).rstrip())
     if note:
-        console.print(Text(note, "dim"))
+        print(note)
 
 
 def show_json(content: object) -> None:

@@ -114,6 +114,7 @@ class Producer:
     def send(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
         with broker_errors(f"writing to {self._topic}", KafkaException, BufferError):
             deque(map(self._kafka.produce, repeat(self._topic), values, keys), 0)
+            self._kafka.poll(0)  # or a flush would go through all the delivery reports at once
 
     def flush(self, seconds: float) -> bool:
         with broker_errors(f"writing to {self._topic}", KafkaException):

@@ -1,8 +1,9 @@
 """Predictions and books on their way to a topic, keyed by symbol."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise, repeat
 from typing import Any
 
 import msgspec
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 
 from adapters.spec import CLASSES
 from replay.books import Books
-from replay.table import TIME
-from replay.wire import encode_arrow, encode_json
+from replay.messages.ipc import encode_table
+from replay.table import TIME, to_arrow
+from replay.wire import encode_json
 from streamer.engine import Step
 from streamer.kafka.client import Producer, drain
 from streamer.store.tables import prediction_columns, prediction_table
@@ -52,9 +54,7 @@ class Output:
 
     def send_books(self, books: Books) -> None:
         if self._arrow:
-            parts = list(_by_symbol(books.symbol_id))
-            names = [books.symbols[books.symbol_id[rows[0]]] for rows in parts]
-            self._send(names, [encode_arrow(books[rows]) for rows in parts], len(books))
+            self._send(*_by_symbol(partial(to_arrow, books), books.symbols, books.symbol_id), len(books))
         else:
             self._send(_picked(books.symbols, books.symbol_id), encode_json(books), len(books))
 
@@ -81,24 +81,23 @@ def _json_predictions(
 def _arrow_predictions(
     columns: dict[str, NDArray[Any]], symbols: Sequence[str], models: Sequence[str], partition: int
 ) -> tuple[list[str], list[bytes]]:
-    events, parts = len(columns["seq"]), list(_by_symbol(columns["symbol"]))
+    events = len(columns["seq"])
     table = prediction_table(columns | {"partition": np.full(events, partition, np.int32)}, symbols, models)
     table = table.append_column("emitted_ts", pa.array(np.full(events, time.time_ns())).view(TIME))
-    table, messages, start = table.take(np.concatenate(parts)) if len(parts) > 1 else table, [], 0
-    for rows in parts:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table.slice(start, len(rows)))
-        messages.append(sink.getvalue().to_pybytes())
-        start += len(rows)
-    return [symbols[columns["symbol"][rows[0]]] for rows in parts], messages
+    return _by_symbol(table.take, symbols, columns["symbol"])
 
 
-def _by_symbol(symbol_id: NDArray[np.int32]) -> Iterator[NDArray[np.intp]]:
-    """The rows of each Arrow message."""
+def _by_symbol(
+    take: Callable[[NDArray[np.intp]], pa.Table], symbols: Sequence[str], symbol_id: NDArray[np.int32]
+) -> tuple[list[str], list[bytes]]:
+    """Arrow messages of one symbol each, and their symbols. `take` gives the table with its rows in an order."""
     order = np.argsort(symbol_id, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(symbol_id[order])) + 1):
-        yield from (rows[start : start + _ARROW_ROWS] for start in range(0, len(rows), _ARROW_ROWS))
+    table, owners = take(order), symbol_id[order]
+    edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(order)]
+    parts = [
+        (at, min(end - at, _ARROW_ROWS)) for start, end in pairwise(edges) for at in range(start, end, _ARROW_ROWS)
+    ]
+    return [symbols[owners[start]] for start, _ in parts], [encode_table(table.slice(*part)) for part in parts]
 
 
 def _picked(texts: Sequence[str], numbers: NDArray[np.integer]) -> list[str]:
