@@ -1,8 +1,11 @@
 """One adaptation of one symbol: train a candidate, then put it to the gate."""
 
-from adapters import gate
+from msgspec.structs import replace
+
+from adapters import gate, scores
 from adapters.gate import Forecast, Judgement
 from adapters.history import History
+from adapters.labels import last_moves
 from adapters.model import Model, merge
 from adapters.recipe import MIN_EVENTS, Recipe
 from adapters.spec import WINDOW
@@ -37,6 +40,10 @@ def adapt(
 
     served = forecast(merge(base, serving)) if serving else None
     judgement = gate.judge(judged.truth, forecast(merge(base, adapter)), served, forecast(base), adapter.card.events)
+    if base.spec.label.kind == "published":
+        last_move = 100 * scores.macro_f1(scores.confusion(judged.truth, last_moves(history)[judged.ends]))
+        reason = f"{judgement.reason} Repeating the last move has a macro-F1 of {last_move:.1f} on these labels."
+        judgement = replace(judgement, reason=reason)
     return judgement, adapter if judgement.outcome == "swapped" else None
 
 

@@ -113,7 +113,7 @@ def _write(report: Report, trades: list[trading.Trades], out: Path) -> None:
     (out / "results.md").write_text(report.markdown(), encoding="utf-8")
     (out / "results.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     if not find_spec("matplotlib"):
-        logs.say("no plots, as matplotlib is missing: pip install 'lob-streamer[plots]' and run this again")
+        logs.say("no plots, as matplotlib is missing: pip install '.[plots]' and run this again")
         return
     from streamer.reproduce import plots
 

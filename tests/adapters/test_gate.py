@@ -5,10 +5,12 @@ import pytest
 
 from adapters import gate
 from adapters.gate import Forecast
+from adapters.labels import last_moves
 from adapters.model import Span
 from adapters.recipe import ADAPTER, MIN_EVENTS
-from adapters.training import adapt, train_adapter
-from tests.adapters.books import market, quick, small_base
+from adapters.spec import LabelRule, Spec
+from adapters.training import adapt, initial_model, train_adapter
+from tests.adapters.books import SMALL, market, quick, small_base
 
 TRUTH = np.arange(2_000) % 3
 RECIPE = quick(ADAPTER)
@@ -93,3 +95,9 @@ def test_too_little_data_is_skipped_with_the_reason(history, gate_from, reason):
     judgement, adapter = adapt(small_base(), None, history, gate_from, RECIPE, 0)
     assert (judgement.outcome, adapter) == ("skipped", None)
     assert reason in judgement.reason
+
+
+def test_a_verdict_on_published_labels_says_what_the_last_move_scores():
+    history = dataclasses.replace(CHANGED, published=last_moves(CHANGED))
+    base = initial_model(Spec(SMALL.layers, label=LabelRule("published")), 0)
+    assert "last move has a macro-F1 of 100.0" in adapt(base, None, history, 0, RECIPE, 0)[0].reason
