@@ -27,6 +27,7 @@ from streamer.store.requests import Outcome, Request, Requests, Verdict
 from streamer.store.store import Store
 
 _ABANDONED_SECONDS = 24 * 3600  # a request whose symbols nobody serves is closed after this long
+_DRAIN_SECONDS, _FEW_EVENTS = 2.0, 200
 
 
 @dataclass(eq=False)
@@ -46,6 +47,8 @@ class Training:
     tasks: list[Task]  # all ask the same of one symbol
     job: Adaptation
     started: float | None = None  # None while the journal's newest events are being committed
+    result: tuple[Judgement, str | None] | None = None
+    draining_until: float | None = None
 
 
 class Adaptations:
@@ -162,9 +165,10 @@ class Adaptations:
             self._trainer.start(training.job, self._settings.deadline_seconds)
             training.started = time.monotonic()
         try:
-            if (result := self._trainer.result(patience)) is None:
+            training.result = training.result or self._trainer.result(patience)
+            if training.result is None or not (patience or _has_drained(training)):
                 return
-            decision = self._judged(first, training.job, result[0], result[1], now_ns)
+            decision = self._judged(first, training.job, *training.result, now_ns)
         except (StreamerError, ModelError) as error:
             decision = first.decision("failed", f"Training failed, and serving goes on as it was: {error}.")
         self._training, others = None, training.tasks[1:]
@@ -227,6 +231,19 @@ class Adaptations:
                 abandoned = min(self._requests.age(request), time.monotonic() - self._since) > _ABANDONED_SECONDS
                 if abandoned or self._requests.is_answered(request):
                     self._requests.close(request)
+
+
+def _has_drained(training: Training) -> bool:
+    """Serving waits for the commit of a swap. So the events that have piled up go first, in one that it does not."""
+    partition, now = training.tasks[0].partition, time.monotonic()
+    if partition.is_writing():
+        training.draining_until = training.draining_until or now + _DRAIN_SECONDS
+        return now > training.draining_until
+    if training.draining_until is None and partition.buffer.events > _FEW_EVENTS:
+        training.draining_until = now + _DRAIN_SECONDS
+        partition.commit()
+        return False
+    return True
 
 
 def _urgency(task: Task) -> tuple[bool, int, str]:

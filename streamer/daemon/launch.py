@@ -91,6 +91,7 @@ def run(settings: Settings) -> None:
             raise StreamerError(
                 "a live feed has no published labels; train a base with --input book for the paper's input"
             )
+        log.info("starting; the first start on a machine compiles the serving code", base=base.id)
         warm_up(base)
         feed.serve(launch.daemon(time.time_ns, is_read), library, launch.stop)
     log.info("stopped")
