@@ -168,7 +168,7 @@ class Adaptations:
             training.result = training.result or self._trainer.result(patience)
             if training.result is None or not (patience or _has_drained(training)):
                 return
-            decision = self._judged(first, training.job, *training.result, now_ns)
+            decision = self._judged(first, training.job, training.result[0], training.result[1], now_ns)
         except (StreamerError, ModelError) as error:
             decision = first.decision("failed", f"Training failed, and serving goes on as it was: {error}.")
         self._training, others = None, training.tasks[1:]
