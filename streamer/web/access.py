@@ -18,9 +18,10 @@ class Access:
     token: str | None
 
     def check(self, request: Request) -> None:
+        """It goes by the path that is routed: Starlette builds `request.url` from the Host header."""
         if self.on_loopback:
             _check_same_origin(request)
-        if request.url.path not in _OPEN and (self.token or not self.on_loopback):
+        if request.scope["path"] not in _OPEN and (self.token or not self.on_loopback):
             self._check_token(request)
         _check_size(request)
 
@@ -50,13 +51,13 @@ def _check_same_origin(request: Request) -> None:
         own_name = is_loopback(urlsplit(f"//{host}").hostname)
     except ValueError:
         own_name = False
-    foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and request.url.path != "/"
+    foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and request.scope["path"] != "/"
     if not own_name or foreign or origin not in (None, f"http://{host}"):
         raise HTTPException(403, "requests from another origin are refused")
 
 
 def _check_size(request: Request) -> None:
-    most = MOST_MODEL_BYTES if request.url.path == "/v1/base" else MOST_BODY_BYTES
+    most = MOST_MODEL_BYTES if request.scope["path"] == "/v1/base" else MOST_BODY_BYTES
     if "transfer-encoding" in request.headers:
         raise HTTPException(411, "a body needs its Content-Length")
     if int(request.headers.get("content-length", 0)) > most:

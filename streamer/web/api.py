@@ -84,7 +84,7 @@ def application(observer: Observer, access: Access) -> FastAPI:
             response = await answer(request)
         except HTTPException as refusal:
             # The page holds no data, and is where a person is asked for the token.
-            asks = refusal.status_code == 401 and request.url.path == "/"
+            asks = refusal.status_code == 401 and request.scope["path"] == "/"
             response = HTMLResponse(page, 401) if asks else _json({"detail": refusal.detail}, refusal.status_code)
             response.headers.update(refusal.headers or {})
         response.headers.update(_HEADERS)

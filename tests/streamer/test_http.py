@@ -73,7 +73,7 @@ def test_the_operators_commands_reach_the_policy(daemon):
 
 def test_off_loopback_all_but_metrics_and_health_needs_the_token_and_triggers_coalesce(books, daemons):
     daemon = daemons.start("replay", books, "--speed", 20, "--no-adapt", host="0.0.0.0", token="s3cret").ready()
-    for headers in ({}, {"Authorization": "Bearer wrong"}):
+    for headers in ({}, {"Authorization": "Bearer wrong"}, {"Host": "desk/metrics?"}):
         assert [daemon.ask(path, None, headers)[0] for path in ("/metrics", "/healthz", "/readyz")] == [200] * 3
         assert {daemon.ask(path, None, headers)[0] for path in ("/", "/v1/status", "/v1/predictions", "/other")} == {
             401
