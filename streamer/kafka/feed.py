@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
 from itertools import repeat
+from operator import ge
 
 import numpy as np
 import structlog
@@ -99,8 +100,8 @@ class Feed:
 
     def _serve(self, partition: Partition, fetched: Fetched, arrived: float) -> None:
         offsets, values = fetched.offsets, fetched.values
-        if offsets[0] < partition.state.next_offset:
-            raise BrokerError(f"reading: offset {offsets[0]} of {partition.name} came a second time")
+        if any(map(ge, (partition.state.next_offset - 1, *offsets), offsets)):
+            raise BrokerError(f"reading: an offset of {partition.name} came a second time")
 
         def message_at(offset: int) -> bytes | None:
             value = values[bisect_left(offsets, offset)] if offset >= offsets[0] else None

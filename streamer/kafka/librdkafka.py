@@ -36,9 +36,10 @@ class Consumer:
         self._kafka.subscribe([regex] if regex else settings.topic, on_assign=self._assigned, on_revoke=self._revoked)
 
     def _assigned(self, _: Any, partitions: list[TopicPartition]) -> None:
-        """With no offset given, the client would refuse a seek until it had looked up the group's."""
+        """Each starts at a plain number. The client would look up the group's offset, or OFFSET_END, in its own time,
+        and if a seek overtook that, look it up again half a second later and jump there."""
         places = [(each.topic, each.partition) for each in partitions]
-        at_end = [TopicPartition(*place, kafka.OFFSET_END) for place in places]
+        at_end = [TopicPartition(*place, self.bounds(place)[1]) for place in places]
         try:
             self._kafka.assign(at_end)
         except KafkaException:  # the user has chosen a cooperative protocol

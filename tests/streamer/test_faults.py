@@ -74,6 +74,37 @@ def test_the_broker_is_late_and_then_restarts(own_broker, daemons, tmp_path):
 
 
 @pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_seek_overtakes_the_clients_own_search_for_an_offset(client, committed, brokers):
+    topics, numbers = Topics(brokers, 8), range(8)
+    settings = Settings(brokers=[brokers], topic=[topics.name], group=topics.group, client=client)
+    for number in numbers:
+        topics.send_raw([b"x"] * 10, partition=number)
+    if committed:
+        with closing(kafka.Consumer({"bootstrap.servers": brokers, "group.id": topics.group})) as other:
+            other.commit(offsets=[kafka.TopicPartition(topics.name, n, 9) for n in numbers], asynchronous=False)
+    read = {(topics.name, number): [] for number in numbers}
+    with closing(library(settings).consumer(settings)) as consumer:
+        deadline = time.monotonic() + 60
+        while not consumer.assignment.current and time.monotonic() < deadline:
+            consumer.poll(0 if client == "librdkafka" else 0.05)  # kafka-python needs time to join
+        for place in read:
+            consumer.seek(place, 5)
+        for _ in range(10):
+            for number in numbers:
+                topics.send_raw([b"x"] * 2, partition=number)
+            time.sleep(0.1)
+
+        def has_all():
+            for fetched in consumer.poll(0.05).fetched:
+                read[fetched.place] += fetched.offsets
+            return all(offsets[-1:] == [29] for offsets in read.values())
+
+        wait_for(has_all, 10)
+    assert list(read.values()) == [list(range(5, 30))] * 8
+
+
+@pytest.mark.parametrize("client", CLIENTS)
 def test_offsets_lost_to_retention(client, brokers, daemons):
     books, topics = market(("A",), 300), Topics(brokers)
     topics.send(books[:100])
