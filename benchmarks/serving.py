@@ -41,7 +41,7 @@ def best_onnx(model, features, sizes, layouts=onnx_network.LAYOUTS):
             call()
             np.testing.assert_allclose(out, wanted[:size], atol=1e-5)
             options.append((partial(micros, call, size), f"{layout}, batches of {size}"))
-    timer, name = min(options, key=lambda option: min(option[0]() for _ in range(3)))
+    timer, name = options[np.min([[timer() for timer, _ in options] for _ in range(9)], axis=0).argmin()]
     print(f"  ONNX Runtime is best with {name}")
     return timer
 
