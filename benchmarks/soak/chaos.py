@@ -51,6 +51,12 @@ class Chaos:
             replica.kill() if fault == "kill" else replica.stop()
             self.replicas[number] = self.start(CLIENTS[number])
 
+    def let_train(self):
+        """Faults come too fast for a trainer to finish. So now and then they wait for an adapter."""
+        known, deadline = len(self.models), time.monotonic() + 15
+        while len(self.models) == known and time.monotonic() < deadline:
+            time.sleep(0.05)
+
     def feed(self, books, seconds):
         for start in range(0, len(books), 500):
             self.topics.send(books[start : start + 500])
@@ -68,6 +74,8 @@ def run(folder):
             part = books[number * len(books) // len(faults) : (number + 1) * len(books) // len(faults)]
             feeder = threading.Thread(target=chaos.feed, args=(part, 1.5))
             feeder.start()
+            if number % 10 == 9:
+                chaos.let_train()
             chaos.strike(fault)
             feeder.join()
         wait_for(lambda: chaos.topics.committed() == len(books), 600)
