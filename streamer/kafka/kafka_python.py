@@ -46,6 +46,9 @@ class Consumer:
         self._kafka.subscribe(() if regex else settings.topic, regex, _Listener(self.assignment))
 
     def poll(self, seconds: float) -> Polled:
+        # If a poll times out in the middle of a rejoin, version 3.0.13 never takes up the assignment that then comes.
+        if (group := self._kafka._coordinator).rejoining and not group.need_rejoin():
+            group.request_rejoin()
         try:
             records = self._kafka.poll(int(seconds * 1000))
         except errors.NoOffsetForPartitionError:

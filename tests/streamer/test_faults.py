@@ -105,6 +105,18 @@ def test_a_seek_overtakes_the_clients_own_search_for_an_offset(client, committed
 
 
 @pytest.mark.parametrize("client", CLIENTS)
+def test_polls_time_out_in_the_middle_of_a_rejoin(client, brokers):
+    topics = Topics(brokers)
+    for attempt in range(5):
+        settings = Settings(brokers=[brokers], topic=[topics.name], group=f"{topics.group}-{attempt}", client=client)
+        with closing(library(settings).consumer(settings)) as consumer:
+            deadline = time.monotonic() + 30
+            while not consumer.assignment.current and time.monotonic() < deadline:
+                consumer.poll(0.01)
+            assert list(consumer.assignment.current) == [(topics.name, 0)]
+
+
+@pytest.mark.parametrize("client", CLIENTS)
 def test_offsets_lost_to_retention(client, brokers, daemons):
     books, topics = market(("A",), 300), Topics(brokers)
     topics.send(books[:100])
