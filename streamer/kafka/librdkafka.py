@@ -32,12 +32,15 @@ class Consumer:
         defaults = client.CONSUMER | _CONSUMER | {"group.id": settings.group}
         self._kafka = _connect(kafka.Consumer, settings, "consumer", defaults, None)
         self._sought: dict[Place, int] = {}
+        self._closing = False
         regex = client.pattern(settings.topic)
         self._kafka.subscribe([regex] if regex else settings.topic, on_assign=self._assigned, on_revoke=self._revoked)
 
     def _assigned(self, _: Any, partitions: list[TopicPartition]) -> None:
         """Each starts at a plain number. The client would look up the group's offset, or OFFSET_END, in its own time,
         and if a seek overtook that, look it up again half a second later and jump there."""
+        if self._closing:
+            return  # nothing more is read, and a closing client may answer no question
         places = [(each.topic, each.partition) for each in partitions]
         at_end = [TopicPartition(*place, self.bounds(place)[1]) for place in places]
         try:
@@ -101,6 +104,7 @@ class Consumer:
             self._kafka.commit(offsets=[TopicPartition(*place, offset) for place, offset in offsets.items()])
 
     def close(self) -> None:
+        self._closing = True
         with suppress(KafkaException):
             self._kafka.close()
 
