@@ -45,7 +45,7 @@ class Daemon:
         self.port, self.log, self.token = free_port(), Path(log), token
         self.url = f"http://127.0.0.1:{self.port}"
         command = [*STREAMER, *map(str, arguments), "--listen", f"{host}:{self.port}"]
-        env = os.environ | (env or {}) | ({"STREAMER_TOKEN": token} if token else {})
+        env = os.environ | {"PYTHONFAULTHANDLER": "1"} | (env or {}) | ({"STREAMER_TOKEN": token} if token else {})
         with self.log.open("ab") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
 
@@ -102,9 +102,13 @@ class Daemon:
         return self.log.read_text()
 
     def stop(self, number=signal.SIGTERM):
-        """Stop it cleanly."""
+        """Stop it cleanly. If it hangs, the failure shows where."""
         self.process.send_signal(number)
-        assert self.process.wait(60) == 0, self.output()
+        try:
+            self.process.wait(60)
+        except subprocess.TimeoutExpired:
+            self.process.send_signal(signal.SIGABRT)
+        assert self.process.wait() == 0, self.output()
         assert "Traceback" not in self.output(), self.output()
 
     def kill(self):

@@ -1,5 +1,6 @@
 """The long runs, or those named: `python -m benchmarks.soak [chaos] [odd] [endurance]`."""
 
+import shutil
 import sys
 import tempfile
 import time
@@ -10,7 +11,8 @@ from benchmarks.soak import chaos, endurance, odd
 RUNS = {"chaos": chaos, "odd": odd, "endurance": endurance}
 
 for name in sys.argv[1:] or RUNS:
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        RUNS[name].run(Path(folder))
+    started, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix=f"soak-{name}-"))
+    print(f"{name}: its logs and store are in {folder}, and stay there if it fails", flush=True)
+    RUNS[name].run(folder)
+    shutil.rmtree(folder)
     print(f"{name}: passed in {time.monotonic() - started:.0f} s", flush=True)
