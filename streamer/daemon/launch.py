@@ -53,18 +53,19 @@ class Launch:
     stack: ExitStack
     listener: server.Listener | None
 
-    def daemon(self, clock: Callable[[], int], is_read: Callable[[str], bool]) -> Daemon:
+    def daemon(self, clock: Callable[[], int], is_read: Callable[[str], bool], warm: bool) -> Daemon:
+        """HTTP answers first, so that the health checks do while `warm` compiles."""
         daemon = self.stack.enter_context(Daemon(self.store, self.settings, self.trainer, clock, is_read))
         if self.listener:
             self.stack.enter_context(server.serving(daemon, self.listener))
+        if warm:
+            warm_up(self.store.load(self.store.policy().bases[-1]))
         tune_interpreter()
         return daemon
 
     def replay(self, name: str, paced: bool) -> Replay:
-        if paced:
-            warm_up(self.store.load(self.store.policy().bases[-1]))
         clock = EventClock()
-        return Replay(self.daemon(clock, REPLAY.__eq__), clock, name, self.stop)
+        return Replay(self.daemon(clock, REPLAY.__eq__, warm=paced), clock, name, self.stop)
 
 
 @contextmanager
@@ -92,8 +93,7 @@ def run(settings: Settings) -> None:
                 "a live feed has no published labels; train a base with --input book for the paper's input"
             )
         log.info("starting; the first start on a machine compiles the serving code", base=base.id)
-        warm_up(base)
-        feed.serve(launch.daemon(time.time_ns, is_read), library, launch.stop)
+        feed.serve(launch.daemon(time.time_ns, is_read, warm=True), library, launch.stop)
     log.info("stopped")
 
 
