@@ -13,12 +13,11 @@ from replay.epochs import EARLIEST_NS, LATEST_NS, parse_time
 from replay.levels import WIDTH, unpack_books
 from replay.messages import events
 from replay.messages.events import SNAPSHOT, UPDATE, Event, decode_event, encode_json
-from replay.messages.ipc import FILE_MAGIC, STREAM_MAGIC, decode_arrow, encode_arrow
+from replay.messages.ipc import ARROW_MAGIC, decode_arrow, encode_arrow
 from replay.messages.rejects import MAX_DEPTH, MAX_MESSAGE_BYTES, REASONS, Refused, Reject, checked_symbol
 
 __all__ = ["MAX_MESSAGE_BYTES", "REASONS", "Decoded", "Decoder", "Reject", "encode_arrow", "encode_json"]
 
-_ARROW = (STREAM_MAGIC, FILE_MAGIC)
 _NO_LEVELS = events.packer.encode(((), ()))
 _pack = events.packer.encode
 _UNFIT = {
@@ -61,7 +60,7 @@ class Decoder:
             try:
                 if not value or len(value) > MAX_MESSAGE_BYTES:
                     raise _misfit(value)
-                if value[0] != 0x7B and value.startswith(_ARROW):  # 0x7B is "{"
+                if value[0] != 0x7B and value.startswith(ARROW_MAGIC):  # 0x7B is "{"
                     batch = decode_arrow(value)
                     batches.append(replace(batch, origin=np.full(len(batch), index)))
                 else:

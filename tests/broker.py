@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 POM = Path(__file__).parent / "kafka_jars" / "pom.xml"
@@ -119,6 +119,15 @@ class Broker:
     def stop(self, number=signal.SIGKILL):
         self.process.send_signal(number)
         self.process.wait()
+
+    @contextmanager
+    def frozen(self):
+        """It keeps its connections and answers nothing, as behind a broken network."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def __enter__(self):
         return self.start()

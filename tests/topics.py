@@ -12,6 +12,8 @@ from replay.wire import encode_json
 from tests.daemons import wait_for
 from tests.markets import ORDER, assert_same_predictions
 
+CLIENTS = ["kafka-python", "librdkafka"]
+
 
 class Topics:
     """An input topic, an output topic and a group, all new."""

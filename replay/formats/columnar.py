@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 
 from replay.formats.files import File
 from replay.formats.reading import Reading
-from replay.messages.ipc import FILE_MAGIC, STREAM_MAGIC
+from replay.messages.ipc import ARROW_MAGIC, FILE_MAGIC
 from replay.tables.cells import SAMPLE_ROWS, Chunk, flattened
 
 _PARQUET = b"PAR1"
-MAGIC = (_PARQUET, FILE_MAGIC, STREAM_MAGIC)
+MAGIC = (_PARQUET, *ARROW_MAGIC)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from replay.messages.rejects import MAX_ARROW_BYTES, MAX_ARROW_PARTS, MAX_ARROW_
 from replay.table import from_arrow, to_arrow
 
 STREAM_MAGIC, FILE_MAGIC = b"\xff\xff\xff\xff", b"ARROW1\0\0"
+ARROW_MAGIC = (STREAM_MAGIC, FILE_MAGIC)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _NUMBERS = frozenset(map(pa.type_for_alias, ["f8", "f4", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1"]))
 

@@ -144,10 +144,14 @@ class Partition:
         slots = self.engine.slots
         return Snapshot(state, {name: slots[name].copy() for name in slots.arrays}, self.engine.sequencer.held)
 
-    def commit(self, final: bool = False) -> None:
-        """Start a commit, which the writer finishes while serving goes on."""
+    def flush(self) -> None:
+        """Until the last commit is durable, and Kafka has all that was sent."""
         self.wait()
         self._context.flush()
+
+    def commit(self, final: bool = False) -> None:
+        """Start a commit, which the writer finishes while serving goes on."""
+        self.flush()
         activity.mark_days(self.engine.slots, self._context.store.policy().markets)
         self.state.builder = self.decoder.dump()
         snapshot, commit = self.snapshot(), replace(self._housework, final=final)

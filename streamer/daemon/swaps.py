@@ -31,6 +31,7 @@ class Decision(NamedTuple):
 
 def carry_out(partition: Partition, decisions: Sequence[Decision], now_ns: int) -> list[Verdict]:
     started = time.perf_counter()
+    partition.flush()  # outside the lock, or a broker that is down would hold up every endpoint
     with partition.lock:
         verdicts = [_note(partition, decision, now_ns) for decision in decisions]
         copies = [

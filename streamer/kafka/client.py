@@ -115,13 +115,6 @@ def pattern(topics: Sequence[str]) -> str | None:
     return f"^({'|'.join(topic.replace('.', '[.]').replace('*', '.*').replace('?', '.') for topic in topics)})$"
 
 
-def drain(producer: Producer, stopping: Callable[[], bool]) -> None:
-    """Wait until all that was sent is safe, for as long as the client keeps trying and nobody asks to stop."""
-    while not producer.flush(TIMEOUT_SECONDS):
-        if stopping():
-            raise BrokerError("Kafka has not confirmed the last messages")
-
-
 @contextmanager
 def broker_errors(doing: str, *kinds: type[Exception]) -> Iterator[None]:
     try:

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import repeat
 from operator import ge
 
@@ -14,9 +15,10 @@ import structlog
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from replay.messages.ipc import FILE_MAGIC, STREAM_MAGIC
+from replay.messages.ipc import ARROW_MAGIC
 from streamer.daemon.buffer import MAX_EVENTS
 from streamer.daemon.daemon import Daemon
+from streamer.daemon.meter import Meter
 from streamer.daemon.partition import Partition
 from streamer.errors import BrokerError, Fenced, StreamerError
 from streamer.kafka.client import Consumer, Fetched, Library, Place
@@ -31,7 +33,7 @@ _REPORT_SECONDS = 0.5
 _PROBE_SECONDS = 10.0  # a client that has lost its broker only goes quiet, so a quiet one is asked a question
 _BEHIND_SECONDS = 5.0
 _MOST_UNCOMMITTED = 3 * MAX_EVENTS  # what an owner can have sent past its last commit
-_ARROW, _ARROW_MESSAGES = (STREAM_MAGIC, FILE_MAGIC), 4
+_ARROW_MESSAGES = 4
 
 
 def reads(settings: Settings) -> Callable[[str], bool]:
@@ -58,9 +60,10 @@ def serve(daemon: Daemon, library: Library, stopping: Callable[[], bool]) -> Non
             ):
                 log.info("connected", brokers=settings.brokers, topics=settings.topic, output=settings.output_topic)
                 daemon.meter.connected, last_cause = True, ""
-                Feed(daemon, consumer, Output(producer, settings.format == "arrow", stopping)).run(stopping)
+                output = Output(producer, settings.format == "arrow", partial(_waited, daemon.meter, stopping))
+                Feed(daemon, consumer, output).run(stopping)
         except BrokerError as error:
-            if last_cause != (last_cause := str(error)):
+            if last_cause != (last_cause := str(error)) and not stopping():
                 log.warning(f"{error}; trying again")
             daemon.meter.connected = False
             for name in list(daemon.partitions):
@@ -68,6 +71,18 @@ def serve(daemon: Daemon, library: Library, stopping: Callable[[], bool]) -> Non
             daemon.tick()
             gc.collect()  # a client that failed to connect keeps its sockets in a cycle of references
             time.sleep(_RETRY_SECONDS)
+
+
+def _waited(meter: Meter, stopping: Callable[[], bool], confirmed: bool) -> None:
+    """The client keeps trying for minutes. Meanwhile the daemon is alive but not ready, and can be stopped."""
+    if meter.connected and not confirmed:
+        log.warning("Kafka does not confirm the predictions; reading waits until it does")
+    elif confirmed and not meter.connected:
+        log.info("Kafka has confirmed the predictions")
+    meter.connected, meter.alive_at = confirmed, time.monotonic()
+    if stopping() and not confirmed:
+        log.info("the next owner repeats what was not committed")
+        raise BrokerError("Kafka has not confirmed the last predictions")
 
 
 class Feed:
@@ -105,7 +120,7 @@ class Feed:
 
         def message_at(offset: int) -> bytes | None:
             value = values[bisect_left(offsets, offset)] if offset >= offsets[0] else None
-            return None if value is None or value.startswith(_ARROW) else value
+            return None if value is None or value.startswith(ARROW_MAGIC) else value
 
         decoded = partition.decoder.decode(values, fetched.keys)
         for index, reason, detail in decoded.rejects:
@@ -192,7 +207,7 @@ class Feed:
 
 def _parts(fetched: Fetched) -> Iterator[Fetched]:
     """Arrow messages a few at a time, since each may unpack to a great many books."""
-    if not any(map(bytes.startswith, filter(None, fetched.values), repeat(_ARROW))):
+    if not any(map(bytes.startswith, filter(None, fetched.values), repeat(ARROW_MAGIC))):
         yield fetched
         return
     for start in range(0, len(fetched.values), _ARROW_MESSAGES):

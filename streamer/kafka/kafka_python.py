@@ -13,7 +13,7 @@ from kafka import ConsumerRebalanceListener, KafkaConsumer, KafkaProducer, Offse
 from kafka.partitioner.default import murmur2
 
 from streamer.errors import BrokerError, StreamerError
-from streamer.kafka import client
+from streamer.kafka import client, mends
 from streamer.kafka.client import Assignment, Fetched, Place, Polled, broker_errors
 from streamer.settings import Settings
 
@@ -40,15 +40,13 @@ class Consumer:
         self.assignment = Assignment()
         defaults = client.CONSUMER | _CONSUMER | {"group.id": settings.group}
         self._kafka = _connect(KafkaConsumer, settings, "consumer", defaults)
-        # Version 3.0.13 takes this setting but does not pass it on, and so would create a misspelt or missing topic.
-        self._kafka._cluster.config["allow_auto_create_topics"] = self._kafka.config["allow_auto_create_topics"]
+        mends.obey_topic_creation(self._kafka)
+        mends.read_any_header()
         regex = client.pattern(settings.topic)
         self._kafka.subscribe(() if regex else settings.topic, regex, _Listener(self.assignment))
 
     def poll(self, seconds: float) -> Polled:
-        # If a poll times out in the middle of a rejoin, version 3.0.13 never takes up the assignment that then comes.
-        if (group := self._kafka._coordinator).rejoining and not group.need_rejoin():
-            group.request_rejoin()
+        mends.finish_rejoining(self._kafka)
         try:
             records = self._kafka.poll(int(seconds * 1000))
         except errors.NoOffsetForPartitionError:
@@ -125,8 +123,7 @@ class Producer:
         return not self._unconfirmed
 
     def close(self) -> None:
-        with suppress(*_ERRORS):
-            self._kafka.flush(0)
+        mends.stop_sending(self._kafka, client.TIMEOUT_SECONDS)
         with suppress(*_ERRORS):
             self._kafka.close(0)
 

@@ -1,6 +1,7 @@
 """The seam over confluent-kafka."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -105,8 +106,7 @@ class Consumer:
 
     def close(self) -> None:
         self._closing = True
-        with suppress(KafkaException):
-            self._kafka.close()
+        _close(self._kafka)
 
 
 class Producer:
@@ -131,7 +131,22 @@ class Producer:
     def close(self) -> None:
         with suppress(KafkaException):
             self._kafka.purge(blocking=False)
-            self._kafka.flush(0)
+        _close(self._kafka)
+
+
+def _close(made: Any) -> None:
+    """The client's `close` has no time limit, and waits for answers that a broker may never give.
+
+    Nothing that we promise rests on it, so one that is slow is left to finish by itself.
+    """
+
+    def close() -> None:
+        with suppress(KafkaException):
+            made.close()
+
+    thread = threading.Thread(target=close, name="closing", daemon=True)
+    thread.start()
+    thread.join(TIMEOUT_SECONDS)
 
 
 def _place(message: Any) -> Place:
@@ -166,8 +181,10 @@ def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, ob
         found = made.list_topics(topic, TIMEOUT_SECONDS).topics
     except KafkaException as error:
         made.poll(0)
+        _close(made)
         cause = next((cause for cause in causes if cause.code() != KafkaError._ALL_BROKERS_DOWN), error.args[0])
         raise BrokerError(f"cannot reach Kafka at {own['bootstrap.servers']}: {cause.str()}") from None
     if topic and (refusal := found[topic].error) and refusal.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+        _close(made)
         raise BrokerError(f"the topic {topic} cannot be written: {refusal.str()}")
     return made

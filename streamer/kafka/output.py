@@ -17,7 +17,7 @@ from replay.messages.ipc import encode_table
 from replay.table import TIME, to_arrow
 from replay.wire import encode_json
 from streamer.engine import Step
-from streamer.kafka.client import Producer, drain
+from streamer.kafka.client import TIMEOUT_SECONDS, Producer
 from streamer.store.tables import prediction_columns, prediction_table
 
 _MOST_UNCONFIRMED = 50_000  # events; then sending waits, so a slow broker holds up reading instead of filling memory
@@ -42,8 +42,9 @@ class Prediction(msgspec.Struct, gc=False):
 
 
 class Output:
-    def __init__(self, producer: Producer, arrow: bool, stopping: Callable[[], bool]) -> None:
-        self._producer, self._arrow, self._stopping = producer, arrow, stopping
+    def __init__(self, producer: Producer, arrow: bool, waited: Callable[[bool], None] = lambda _: None) -> None:
+        """`waited` hears after each short wait whether Kafka has confirmed all that was sent. It may raise."""
+        self._producer, self._arrow, self._waited = producer, arrow, waited
         self._unconfirmed = 0
 
     def send_predictions(self, step: Step, models: Sequence[str], partition: int) -> None:
@@ -59,9 +60,11 @@ class Output:
             self._send(_picked(books.symbols, books.symbol_id), encode_json(books), len(books))
 
     def flush(self) -> None:
-        if self._unconfirmed:
-            drain(self._producer, self._stopping)
-            self._unconfirmed = 0
+        """Wait until all that was sent is safe, for as long as the client keeps trying."""
+        while self._unconfirmed:
+            if self._producer.flush(TIMEOUT_SECONDS):
+                self._unconfirmed = 0
+            self._waited(not self._unconfirmed)
 
     def _send(self, symbols: Sequence[str], values: Sequence[bytes], events: int) -> None:
         self._unconfirmed += events

@@ -24,7 +24,7 @@ def publish(batches: Iterable[Books], settings: Settings, speed: float | None, r
         batches = paced(batches, speed, pause_ns)
     batches = _gathered(batches) if settings.format == "arrow" and not speed else _cut(batches)
     with closing(library.producer(settings, settings.topic[0])) as producer, logs.progress("publishing") as progress:
-        output = Output(producer, settings.format == "arrow", lambda: False)
+        output = Output(producer, settings.format == "arrow")
         for books in filter(len, restamped(batches) if restamp else batches):
             if not books.priced:
                 raise StreamerError("these books are normalised and hold no prices, so they can only be replayed")

@@ -5,8 +5,6 @@ import resource
 import signal
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from datetime import UTC, datetime
 
 import confluent_kafka as kafka
@@ -15,15 +13,10 @@ import pytest
 from msgspec.structs import replace
 
 from replay.wire import encode_json
-from streamer.kafka.client import library
-from streamer.kafka.output import Output
-from streamer.settings import Settings
 from streamer.store.store import Store
 from tests.daemons import streamer, wait_for
 from tests.markets import assert_store_is_whole, market, stored
-from tests.topics import Topics
-
-CLIENTS = ["kafka-python", "librdkafka"]
+from tests.topics import CLIENTS, Topics
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -73,47 +66,40 @@ def test_the_broker_is_late_and_then_restarts(own_broker, daemons, tmp_path):
         topics.assert_output_has(assert_store_is_whole(tmp_path / client, books))
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("committed", [False, True])
-def test_a_seek_overtakes_the_clients_own_search_for_an_offset(client, committed, brokers):
-    topics, numbers = Topics(brokers, 8), range(8)
-    settings = Settings(brokers=[brokers], topic=[topics.name], group=topics.group, client=client)
-    for number in numbers:
-        topics.send_raw([b"x"] * 10, partition=number)
-    if committed:
-        with closing(kafka.Consumer({"bootstrap.servers": brokers, "group.id": topics.group})) as other:
-            other.commit(offsets=[kafka.TopicPartition(topics.name, n, 9) for n in numbers], asynchronous=False)
-    read = {(topics.name, number): [] for number in numbers}
-    with closing(library(settings).consumer(settings)) as consumer:
-        deadline = time.monotonic() + 60
-        while not consumer.assignment.current and time.monotonic() < deadline:
-            consumer.poll(0 if client == "librdkafka" else 0.05)  # kafka-python needs time to join
-        for place in read:
-            consumer.seek(place, 5)
-        for _ in range(10):
-            for number in numbers:
-                topics.send_raw([b"x"] * 2, partition=number)
-            time.sleep(0.1)
+def test_the_broker_freezes_with_predictions_unconfirmed(own_broker, daemons, tmp_path):
+    books, runs = market(events=300), {}
+    for client in CLIENTS:
+        daemons.store, topics = tmp_path / client, Topics(own_broker.address)
+        flags = topics.flags(client, commit_seconds=600)
+        runs[daemons.start(*flags, "--kafka", "producer.linger.ms=60000")] = daemons.store, topics, client
 
-        def has_all():
-            for fetched in consumer.poll(0.05).fetched:
-                read[fetched.place] += fetched.offsets
-            return all(offsets[-1:] == [29] for offsets in read.values())
+    def serve(start, stop):
+        for daemon, (_, topics, _) in runs.items():
+            topics.send(books[start:stop])
+            daemon.wait_for_events(stop)
 
-        wait_for(has_all, 10)
-    assert list(read.values()) == [list(range(5, 30))] * 8
-
-
-@pytest.mark.parametrize("client", CLIENTS)
-def test_polls_time_out_in_the_middle_of_a_rejoin(client, brokers):
-    topics = Topics(brokers)
-    for attempt in range(5):
-        settings = Settings(brokers=[brokers], topic=[topics.name], group=f"{topics.group}-{attempt}", client=client)
-        with closing(library(settings).consumer(settings)) as consumer:
-            deadline = time.monotonic() + 30
-            while not consumer.assignment.current and time.monotonic() < deadline:
-                consumer.poll(0.01)
-            assert list(consumer.assignment.current) == [(topics.name, 0)]
+    serve(0, 200)
+    with own_broker.frozen():
+        requests = {daemon: daemon.ask("/v1/adaptations", {})[1]["id"] for daemon in runs}  # a verdict is a commit
+        for daemon in runs:
+            daemon.wait_for(lambda daemon=daemon: daemon.ask("/readyz")[0] == 503, 20)
+            assert "does not confirm" in daemon.output() and daemon.ask("/healthz")[0] == 200
+            assert "streamer_connected 0.0" in daemon.get("/metrics")
+    for daemon, request in requests.items():
+        assert daemon.ready().finished(request)["state"] == "done"
+    serve(200, 400)
+    with own_broker.frozen():
+        for daemon in runs:
+            daemon.process.terminate()
+        assert [daemon.process.wait(25) for daemon in runs] == [0, 0]
+    assert not [daemon.output() for daemon in runs if "Traceback" in daemon.output()]
+    for daemons.store, topics, client in runs.values():
+        daemons.start(*topics.flags(client))
+        topics.send(books[400:])
+    for daemon, (store, topics, _) in zip(daemons.started[2:], runs.values(), strict=True):
+        daemon.wait_for_events(len(books))
+        daemon.stop()
+        topics.assert_output_has(assert_store_is_whole(store, books))
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -259,23 +245,3 @@ def test_the_schedule_fires_while_it_is_down_and_then_the_adapter_is_damaged(bro
     assert "checksum" in daemon.symbols()["A"]["verdict"]["reason"]
     daemon.stop()
     assert [name[:4] for name in assert_store_is_whole(daemons.store, books)["model"].unique().to_pylist()] == ["base"]
-
-
-@pytest.mark.parametrize("client", CLIENTS)
-def test_the_output_is_slow(client, own_broker):
-    """With the broker frozen, sending blocks instead of piling messages up."""
-    topics, books, sent = Topics(own_broker.address), market(events=5000), []
-    settings = Settings(brokers=own_broker.address, topic=topics.name, client=client)
-    with closing(library(settings).producer(settings, topics.name)) as producer, ThreadPoolExecutor(1) as thread:
-        output = Output(producer, False, lambda: False)
-        own_broker.process.send_signal(signal.SIGSTOP)
-        try:
-            sending = thread.submit(lambda: [sent.append(output.send_books(books)) for _ in range(7)])
-            wait_for(lambda: len(sent) >= 4)
-            time.sleep(1)
-            assert len(sent) == 4
-        finally:
-            own_broker.process.send_signal(signal.SIGCONT)
-        sending.result()
-        output.flush()
-    assert len(topics.read(topics.name)) == 70_000

@@ -1,0 +1,49 @@
+"""The faults of kafka-python 3.0.13, mended from within. Nothing else of ours touches its private names."""
+
+from typing import Any
+
+from kafka import KafkaConsumer, KafkaProducer
+from kafka.record.default_records import DefaultRecordBatch
+
+_read_record = DefaultRecordBatch._read_msg
+
+
+def obey_topic_creation(consumer: KafkaConsumer) -> None:
+    """It takes this setting but does not pass it on, and so would create a misspelt or missing topic."""
+    consumer._cluster.config["allow_auto_create_topics"] = consumer.config["allow_auto_create_topics"]
+
+
+def finish_rejoining(consumer: KafkaConsumer) -> None:
+    """If a poll times out in the middle of a rejoin, it never takes up the assignment that then comes."""
+    if (group := consumer._coordinator).rejoining and not group.need_rejoin():
+        group.request_rejoin()
+
+
+def stop_sending(producer: KafkaProducer, seconds: float) -> None:
+    """With messages unconfirmed, its `close` raises before it closes anything, and it goes on sending them."""
+    producer._sender.force_close()
+    producer._sender.join(seconds)
+
+
+def read_any_header() -> None:
+    """The broker takes a header whose name is not UTF-8, and the client would never get past that message."""
+    DefaultRecordBatch._read_msg = _read_leniently
+
+
+def _read_leniently(batch: DefaultRecordBatch) -> Any:
+    try:
+        return _read_record(batch)
+    except UnicodeDecodeError:
+        batch._buffer = _Lenient(batch._buffer)
+        return _read_record(batch)
+
+
+class _Lenient(bytearray):
+    """Bytes of which any slice decodes."""
+
+    def __getitem__(self, at: Any) -> Any:
+        part = super().__getitem__(at)
+        return _Lenient(part) if isinstance(at, slice) else part
+
+    def decode(self, encoding: str = "utf-8", errors: str = "replace") -> str:
+        return super().decode(encoding, errors)
