@@ -6,7 +6,7 @@ import zlib
 
 import confluent_kafka as kafka
 import pyarrow as pa
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
 from replay.wire import encode_json
 from tests.daemons import wait_for
@@ -23,7 +23,7 @@ class Topics:
         self.output, self.group = f"out.{self.name}", f"group-{self.name}"
         self._config = {"bootstrap.servers": brokers, "log_level": 0, "reconnect.backoff.max.ms": 500}
         self.admin = AdminClient(self._config)
-        self._producer = kafka.Producer(self._config | {"enable.idempotence": True})
+        self._producer = self._new_producer()
         if create:
             self.create()
 
@@ -31,6 +31,19 @@ class Topics:
         topics = [NewTopic(name, self.partitions) for name in names or (self.name, self.output)]
         for made in self.admin.create_topics(topics, request_timeout=120).values():
             made.result()
+
+    def configure(self, name, setting, value):
+        entry = ConfigEntry(setting, str(value), incremental_operation=AlterConfigOpType.SET)
+        topic = ConfigResource("topic", name, incremental_configs=[entry])
+        self.admin.incremental_alter_configs([topic])[topic].result()
+
+    def make_anew(self, name, partitions):
+        self.admin.delete_topics([name])[name].result()
+        wait_for(lambda: not self.admin.create_topics([NewTopic(name, partitions)])[name].exception())
+        self._producer = self._new_producer()
+
+    def _new_producer(self):
+        return kafka.Producer(self._config | {"enable.idempotence": True})
 
     def flags(self, client="kafka-python", commit_seconds=0.3, session_ms=3000):
         return [

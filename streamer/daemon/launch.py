@@ -15,7 +15,7 @@ from streamer.daemon.daemon import Daemon
 from streamer.daemon.replaying import EventClock, Replay
 from streamer.daemon.warmup import tune_interpreter, warm_up
 from streamer.errors import StreamerError
-from streamer.kafka import client, feed
+from streamer.kafka import client, connections
 from streamer.learning import bases
 from streamer.learning.trainer import Trainer
 from streamer.recording import Recording
@@ -83,17 +83,17 @@ def launched(settings: Settings, alone: bool, in_real_time: bool) -> Iterator[La
 
 
 def run(settings: Settings) -> None:
-    library, is_read = client.library(settings), feed.reads(settings)
+    library, is_read = client.library(settings), connections.reads(settings)
     with launched(settings, alone=False, in_real_time=True) as launch:
         bases.prepare(launch.store, settings, lambda: bases.given_base(settings))
-        feed.join_group(launch.store, settings.group)
+        connections.join_group(launch.store, settings.group)
         base = launch.store.load(launch.store.policy().bases[-1])
         if base.spec.label.kind == "published" or not base.spec.priced:
             raise StreamerError(
                 "a live feed has no published labels; train a base with --input book for the paper's input"
             )
         log.info("starting; the first start on a machine compiles the serving code", base=base.id)
-        feed.serve(launch.daemon(time.time_ns, is_read, warm=True), library, launch.stop)
+        connections.serve(launch.daemon(time.time_ns, is_read, warm=True), library, launch.stop)
     log.info("stopped")
 
 

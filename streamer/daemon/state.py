@@ -53,6 +53,7 @@ class State(msgspec.Struct):
     input: str = ""  # what is being replayed
     floors: dict[str, int] = {}  # each symbol's last time in the store when that replay began
     record_ms: int = 0  # Kafka's timestamp of the last message
+    record_offset: int | None = None  # that message's offset, unless the log has been found to have lost it
     clock_ns: int = 0  # a replay's clock
     lag: int | None = None  # messages not yet read
     behind_seconds: float = 0.0

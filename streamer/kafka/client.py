@@ -11,6 +11,7 @@ from streamer.settings import Settings
 Place = tuple[str, int]  # topic and partition
 BATCH = 4_096  # messages to a poll
 TIMEOUT_SECONDS = 5.0
+RETRY_SECONDS = 1.0
 # In librdkafka's spelling, which kafka-python's matches but for its underscores.
 CONSUMER = {
     "enable.auto.commit": False,
@@ -31,7 +32,10 @@ class Fetched(NamedTuple):
     offsets: Sequence[int]
     keys: Sequence[bytes | None]
     values: Sequence[bytes | None]
-    record_ms: int  # Kafka's timestamp of the last
+    record_ms: Sequence[int]  # Kafka's timestamps
+
+    def part(self, rows: slice) -> "Fetched":
+        return Fetched(self.place, self.offsets[rows], self.keys[rows], self.values[rows], self.record_ms[rows])
 
 
 class Polled(NamedTuple):
@@ -56,6 +60,7 @@ class Consumer(Protocol):
     assignment: Assignment
 
     def poll(self, seconds: float) -> Polled: ...
+    def topics(self) -> set[str]: ...  # that exist; at least those among them that it subscribes to
     def seek(self, place: Place, offset: int) -> None: ...
     def lag(self, place: Place) -> int | None: ...
     def bounds(self, place: Place) -> tuple[int, int]: ...

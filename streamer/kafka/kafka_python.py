@@ -21,7 +21,7 @@ _TIMEOUT_MS = int(client.TIMEOUT_SECONDS * 1000)
 _BOTH = {"bootstrap.timeout.ms": _TIMEOUT_MS, "metrics.enabled": False, "metadata.max.age.ms": 5_000}
 _CONSUMER = {"auto.offset.reset": "none", "max.poll.records": client.BATCH, "max.partition.fetch.bytes": 4 << 20}
 _PRODUCER = {"max.block.ms": _TIMEOUT_MS, "batch.size": 256 << 10}
-_ERRORS = (errors.KafkaError, OSError)
+_ERRORS = Exception  # it raises the likes of ValueError too, when a topic changes under it
 
 
 class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -57,12 +57,16 @@ class Consumer:
             raise BrokerError(f"reading: {error}") from None
         return Polled([_fetched(place, messages) for place, messages in records.items()], [])
 
+    def topics(self) -> set[str]:
+        with broker_errors("asking for topics", _ERRORS):
+            return mends.topics_in_time(self._kafka, _TIMEOUT_MS)
+
     def seek(self, place: Place, offset: int) -> None:
-        with suppress(ValueError, KeyError):  # revoked meanwhile
+        with broker_errors("seeking", _ERRORS), suppress(ValueError, KeyError):  # revoked meanwhile
             self._kafka.seek(TopicPartition(*place), offset)
 
     def lag(self, place: Place) -> int | None:
-        with suppress(errors.KafkaError, KeyError):
+        with suppress(_ERRORS):
             end = self._kafka.highwater(TopicPartition(*place))
             position = None if end is None else self._kafka.position(TopicPartition(*place), timeout_ms=0)
             return None if position is None else max(int(end - position), 0)
@@ -70,25 +74,25 @@ class Consumer:
 
     def bounds(self, place: Place) -> tuple[int, int]:
         asked = TopicPartition(*place)
-        with broker_errors("asking for offsets", *_ERRORS):
+        with broker_errors("asking for offsets", _ERRORS):
             first = self._kafka.beginning_offsets([asked], _TIMEOUT_MS)
             return first[asked], self._kafka.end_offsets([asked], _TIMEOUT_MS)[asked]
 
     def first_after(self, place: Place, record_ms: int) -> int | None:
-        with broker_errors("asking for offsets", *_ERRORS):
+        with broker_errors("asking for offsets", _ERRORS):
             (found,) = self._kafka.offsets_for_times({TopicPartition(*place): record_ms + 1}, _TIMEOUT_MS).values()
         return found.offset if found else None
 
     def commit(self, offsets: Mapping[Place, int], wait: bool) -> None:
         marks = {TopicPartition(*place): OffsetAndMetadata(offset, "", -1) for place, offset in offsets.items()}
-        with suppress(*_ERRORS):
+        with suppress(_ERRORS):
             if wait:
                 self._kafka.commit(marks, _TIMEOUT_MS)
             else:
                 self._kafka.commit_async(marks)
 
     def close(self) -> None:
-        with suppress(*_ERRORS):
+        with suppress(_ERRORS):
             self._kafka.close(autocommit=False, timeout_ms=2_000)
 
 
@@ -97,40 +101,55 @@ class Producer:
         self._kafka, self._topic = _connect(KafkaProducer, settings, "producer", client.PRODUCER | _PRODUCER), topic
         self._unconfirmed: list[Any] = []
         try:
-            partitions = len(self._kafka.partitions_for(topic))
+            self._partitions = len(self._kafka.partitions_for(topic))
         except _ERRORS as error:
             self.close()
             raise BrokerError(f"the topic {topic} does not exist, or cannot be written: {error}") from None
-        # Kafka's usual choice of partition, which the client would work out in Python for every message.
-        self._partition_of = lru_cache(1 << 16)(lambda key: (murmur2(key) & 0x7FFFFFFF) % partitions)
 
     def send(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
-        send, topic, partition_of = self._kafka.send, self._topic, self._partition_of
-        with broker_errors(f"writing to {topic}", *_ERRORS):
+        send, topic = self._kafka.send, self._topic
+        with broker_errors(f"writing to {topic}", _ERRORS):
+            count = self._count_partitions()
             self._unconfirmed += [
-                send(topic, value, key, None, partition_of(key)) for key, value in zip(keys, values, strict=True)
+                send(topic, value, key, None, _hash(key) % count) for key, value in zip(keys, values, strict=True)
             ]
 
     def flush(self, seconds: float) -> bool:
         """The client's own flush returns alike whether messages arrived or were given up."""
-        try:
-            self._kafka.flush(seconds)
-        except errors.KafkaTimeoutError:
-            return False
+        with broker_errors(f"writing to {self._topic}", _ERRORS):
+            try:
+                self._kafka.flush(seconds)
+            except errors.KafkaTimeoutError:
+                self._count_partitions()
+                return False
         self._unconfirmed = [sent for sent in self._unconfirmed if not sent.succeeded()]
         if failed := next((sent for sent in self._unconfirmed if sent.failed()), None):
             raise BrokerError(f"writing to {self._topic}: {failed.exception}")
         return not self._unconfirmed
 
+    def _count_partitions(self) -> int:
+        """The client would wait minutes for a partition that is gone."""
+        before, self._partitions = self._partitions, len(self._kafka.partitions_for(self._topic))
+        if self._partitions < before:
+            raise BrokerError("it was made anew, with fewer partitions")
+        return self._partitions
+
     def close(self) -> None:
         mends.stop_sending(self._kafka, client.TIMEOUT_SECONDS)
-        with suppress(*_ERRORS):
+        with suppress(_ERRORS):
             self._kafka.close(0)
+
+
+@lru_cache(1 << 16)
+def _hash(key: bytes) -> int:
+    """Kafka's usual choice of partition, which the client would work out in Python for every message."""
+    return int(murmur2(key)) & 0x7FFFFFFF
 
 
 def _fetched(place: Place, messages: list[Any]) -> Fetched:
     offsets, keys = [message.offset for message in messages], [message.key for message in messages]
-    return Fetched(place, offsets, keys, [message.value for message in messages], messages[-1].timestamp)
+    values, record_ms = [message.value for message in messages], [message.timestamp for message in messages]
+    return Fetched(place, offsets, keys, values, record_ms)
 
 
 def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, object]) -> Any:

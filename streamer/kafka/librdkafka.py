@@ -69,6 +69,10 @@ class Consumer:
                 by_place.setdefault(_place(own[0]), []).extend(own)
         return Polled([_fetched(place, own) for place, own in by_place.items()], out_of_range)
 
+    def topics(self) -> set[str]:
+        with broker_errors("asking for topics", KafkaException):
+            return set(self._kafka.list_topics(timeout=TIMEOUT_SECONDS).topics)
+
     def seek(self, place: Place, offset: int) -> None:
         """The client refuses until it has started on a newly assigned partition, which takes it a moment."""
         self._sought[place], deadline = offset, time.monotonic() + TIMEOUT_SECONDS
@@ -158,7 +162,7 @@ def _fetched(place: Place, messages: list[Any]) -> Fetched:
     unbroken = last - first + 1 == len(messages)
     offsets: Sequence[Any] = range(first, last + 1) if unbroken else list(map(Message.offset, messages))
     keys, values = list(map(Message.key, messages)), list(map(Message.value, messages))
-    return Fetched(place, offsets, keys, values, messages[-1].timestamp()[1])
+    return Fetched(place, offsets, keys, values, [ms for _, ms in map(Message.timestamp, messages)])
 
 
 def _is_out_of_range(error: KafkaError | None) -> bool:

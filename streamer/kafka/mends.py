@@ -1,8 +1,9 @@
 """The faults of kafka-python 3.0.13, mended from within. Nothing else of ours touches its private names."""
 
+from contextlib import suppress
 from typing import Any
 
-from kafka import KafkaConsumer, KafkaProducer
+from kafka import KafkaConsumer, KafkaProducer, errors
 from kafka.record.default_records import DefaultRecordBatch
 
 _read_record = DefaultRecordBatch._read_msg
@@ -17,6 +18,13 @@ def finish_rejoining(consumer: KafkaConsumer) -> None:
     """If a poll times out in the middle of a rejoin, it never takes up the assignment that then comes."""
     if (group := consumer._coordinator).rejoining and not group.need_rejoin():
         group.request_rejoin()
+
+
+def topics_in_time(consumer: KafkaConsumer, timeout_ms: int) -> set[str]:
+    """Its `topics` has no time limit."""
+    with suppress(errors.UnknownTopicOrPartitionError):
+        consumer._net.run(consumer._manager.wait_for, consumer._cluster.request_update(), timeout_ms)
+    return set(consumer._cluster.topics())
 
 
 def stop_sending(producer: KafkaProducer, seconds: float) -> None:

@@ -51,6 +51,7 @@ def test_the_broker_is_late_and_then_restarts(own_broker, daemons, tmp_path):
         own_broker.start()
     for daemon, topics in zip(daemons.started, runs.values(), strict=True):
         daemon.ready()
+        daemon.wait_for(lambda daemon=daemon: "does not exist, or may not be read" in daemon.output())
         time.sleep(1)  # in which it must not create the topic itself
         topics.create(topics.name)
         topics.send(books[:1000])
@@ -121,18 +122,41 @@ def test_offsets_lost_to_retention(client, brokers, daemons):
 
 
 @pytest.mark.parametrize("client", CLIENTS)
+def test_the_topics_are_made_anew(client, brokers, daemons):
+    """The input is first longer than the stored offset, then shorter. The output has fewer partitions."""
+    books, topics = market(("A",), 500), Topics(brokers, create=False)
+    topics.create(topics.name)
+    Topics(brokers, 64, create=False).create(topics.output)
+    for start, stop in ((0, 100), (100, 350), (350, 400)):
+        if start:
+            daemons.started[-1].stop()
+            topics.make_anew(topics.name, 1)
+        topics.send(books[start:stop])
+        daemon = daemons.start(*topics.flags(client))
+        daemon.wait_for_events(stop)
+        assert ("made anew" in daemon.output()) == bool(start)
+    daemon.wait_for(lambda: topics.committed() == 50)
+    topics.make_anew(topics.output, 1)
+    topics.send(books[400:])
+    daemon.wait_for(lambda: topics.committed() == 150)
+    daemon.stop()
+    assert stored(daemons.store, "journal")["run"].to_pylist() == [0] * 100 + [100] * 250 + [350] * 150
+    assert {json.loads(message.value())["seq"] for message in topics.read()} == set(range(400, 500))
+
+
+@pytest.mark.parametrize("client", CLIENTS)
 def test_the_output_topic_refuses_predictions(client, brokers, daemons):
     books, topics = market(events=200), Topics(brokers)
-    limit = kafka.admin.ConfigResource("topic", topics.output, {"max.message.bytes": "70"})
-    topics.admin.alter_configs([limit])[limit].result()
+    topics.configure(topics.output, "max.message.bytes", 70)
     topics.send(books)
     daemon = daemons.start(*topics.flags(client))
     daemon.wait_for(lambda: f"writing to {topics.output}" in daemon.output())
+    daemon.wait_for(lambda: daemon.ask("/readyz")[0] == 200 or daemon.output().count('"claimed"') > 2)
+    assert daemon.ask("/readyz")[0] == 503 and daemon.output().count('"connected"') == 1
     assert topics.committed() == 0 and not (daemons.store / "journal").exists()
-    limit.set_config("max.message.bytes", "1000000")
-    topics.admin.alter_configs([limit])[limit].result()
+    topics.configure(topics.output, "max.message.bytes", 1_000_000)
     daemon.wait_for(lambda: topics.committed() == len(books))
-    daemon.stop()
+    daemon.ready().stop()
     topics.assert_output_has(assert_store_is_whole(daemons.store, books))
 
 
