@@ -1,4 +1,4 @@
-"""A one-node Apache Kafka on loopback, from Maven's jars. `python -m tests.broker [PORT]` runs one until Ctrl-C."""
+"""Apache Kafka on loopback, from Maven's jars. `python -m tests.broker [PORT]` runs one node until Ctrl-C."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,25 +49,30 @@ def java(*arguments):
 
 
 class Broker:
-    """With `secure`, a second listener speaks SASL_SSL with SCRAM, under the certificate in `certificate`."""
+    """With `secure`, a second listener speaks SASL_SSL with SCRAM, under the certificate in `certificate`.
 
-    def __init__(self, folder, port=None, secure=False, quick_start=True):
+    A node of a cluster is given the addresses of all its `controllers`, and its own place among them.
+    """
+
+    def __init__(self, folder, port=None, secure=False, quick_start=True, controllers=(), node=0):
         self.folder, self.port, self.process = Path(folder), port or free_port(), None
         self.address = f"127.0.0.1:{self.port}"
         self._jit = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"] if quick_start else ["-XX:+UseG1GC"]
-        controller = f"127.0.0.1:{free_port()}"
+        controllers = controllers or [f"127.0.0.1:{free_port()}"]
         self._listeners = [f"PLAINTEXT://{self.address}"]
         settings = self._secure() if secure else {}
         settings |= {
             "process.roles": "broker,controller",
-            "node.id": 1,
-            "controller.quorum.voters": f"1@{controller}",
+            "node.id": node,
+            "controller.quorum.voters": ",".join(f"{number}@{at}" for number, at in enumerate(controllers)),
             "controller.listener.names": "CONTROLLER",
-            "listeners": ",".join([*self._listeners, f"CONTROLLER://{controller}"]),
+            "listeners": ",".join([*self._listeners, f"CONTROLLER://{controllers[node]}"]),
             "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
             "advertised.listeners": ",".join(self._listeners),
             "log.dirs": self.folder / "log",
-            "offsets.topic.replication.factor": 1,
+            "default.replication.factor": len(controllers),
+            "min.insync.replicas": len(controllers) // 2 + 1,
+            "offsets.topic.replication.factor": len(controllers),
             "offsets.topic.num.partitions": 1,
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
@@ -102,8 +108,14 @@ class Broker:
         }
 
     def start(self):
+        return self.launch().wait()
+
+    def launch(self):
         with (self.folder / "broker.log").open("ab") as log:
             self.process = subprocess.Popen(java(*self._jit, "kafka.Kafka", self._config), stdout=log, stderr=log)
+        return self
+
+    def wait(self):
         deadline = time.monotonic() + 120
         while not self._answers():
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -134,6 +146,37 @@ class Broker:
 
     def __exit__(self, *_):
         self.stop()
+
+
+class Cluster:
+    """Three nodes, each with a copy of every partition. `stop` and `start` take them in turn."""
+
+    def __init__(self, folder):
+        controllers, self.nodes = [f"127.0.0.1:{free_port()}" for _ in range(3)], deque()
+        for node in range(3):
+            (own := Path(folder) / f"node-{node}").mkdir()
+            self.nodes.append(Broker(own, controllers=controllers, node=node))
+        self.address = ",".join(node.address for node in self.nodes)
+
+    def stop(self, number):
+        self.nodes[0].stop(number)
+
+    def start(self):
+        self.nodes[0].start()
+        self.nodes.rotate()
+
+    def frozen(self):
+        self.nodes.rotate()
+        return self.nodes[0].frozen()
+
+    def __enter__(self):
+        for node in [node.launch() for node in self.nodes]:  # none is ready without a quorum
+            node.wait()
+        return self
+
+    def __exit__(self, *_):
+        for node in self.nodes:
+            node.stop()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The long runs, or those named: `python -m benchmarks.soak [chaos] [odd] [endurance]`."""
+"""The long runs, or those named: `python -m benchmarks.soak [chaos] [cluster] [odd] [endurance]`."""
 
 import shutil
 import sys
@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks.soak import chaos, endurance, odd
 
-RUNS = {"chaos": chaos, "odd": odd, "endurance": endurance}
+RUNS = {"chaos": chaos.one_broker, "cluster": chaos.three_brokers, "odd": odd.run, "endurance": endurance.run}
 
 for name in sys.argv[1:] or RUNS:
     started, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix=f"soak-{name}-"))
     print(f"{name}: its logs and store are in {folder}, and stay there if it fails", flush=True)
-    RUNS[name].run(folder)
+    RUNS[name](folder)
     shutil.rmtree(folder)
     print(f"{name}: passed in {time.monotonic() - started:.0f} s", flush=True)

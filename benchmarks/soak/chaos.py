@@ -4,17 +4,17 @@ import random
 import signal
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 
 from adapters.errors import ModelError
 from streamer.store.store import read_model
-from tests.broker import Broker
+from tests.broker import Broker, Cluster
 from tests.daemons import Daemons, wait_for
 from tests.markets import assert_store_is_whole, market
 from tests.topics import Topics
 
-KILLS, BROKER_RESTARTS, REBALANCES = 100, 10, 20
-SYMBOLS, EVENTS, PARTITIONS = 12, 1_200_000, 6
+SYMBOLS, PARTITIONS = 12, 6
 CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 
 
@@ -40,9 +40,12 @@ class Chaos:
         number = self.random.choices(range(3), (9, 9, 2))[0]
         replica = self.replicas[number].ready()
         time.sleep(self.random.uniform(0, 1.5))
-        if fault == "broker":
+        if fault == "broker restart":
             self.broker.stop(self.random.choice([signal.SIGKILL, signal.SIGTERM]))
             self.broker.start()
+        elif fault == "broker freeze":
+            with self.broker.frozen():
+                time.sleep(12)
         elif fault == "freeze":
             replica.process.send_signal(signal.SIGSTOP)
             time.sleep(3)
@@ -63,10 +66,18 @@ class Chaos:
             time.sleep(seconds * 500 / len(books))
 
 
-def run(folder):
-    books = market([f"S{number}" for number in range(SYMBOLS)], EVENTS // SYMBOLS)
-    faults = ["kill"] * KILLS + ["broker"] * BROKER_RESTARTS + ["freeze", "leave"] * (REBALANCES // 2)
-    with Broker(folder) as broker, Daemons(folder) as daemons:
+def one_broker(folder):
+    run(folder, Broker(folder), 1_200_000, {"kill": 100, "broker restart": 10, "freeze": 10, "departure": 10})
+
+
+def three_brokers(folder):
+    run(folder, Cluster(folder), 240_000, {"kill": 6, "broker restart": 12, "broker freeze": 6, "departure": 6})
+
+
+def run(folder, kafka, events, counts):
+    books = market([f"S{number}" for number in range(SYMBOLS)], events // SYMBOLS)
+    faults = list(Counter(counts).elements())
+    with kafka as broker, Daemons(folder) as daemons:
         chaos = Chaos(broker, daemons)
         chaos.random.shuffle(faults)
         threading.Thread(target=chaos.keep_models, daemon=True).start()
@@ -88,9 +99,8 @@ def run(folder):
         repeats, unlike = chaos.topics.assert_output_has(predictions)
     swaps = len(predictions.group_by(["symbol", "model"]).aggregate([])) - SYMBOLS
     claims = sum(each.output().count('"claimed"') for each in daemons.started)
-    print(
-        f"{KILLS} kills, {BROKER_RESTARTS} broker restarts, {REBALANCES} freezes and departures; {claims} claims, {swaps} swaps"
-    )
+    assert swaps, "no adapter was served"
+    print(f"{', '.join(f'{count} {fault}s' for fault, count in counts.items())}; {claims} claims, {swaps} swaps")
     print(
         f"{len(books):,} events once each in the journal; {len(predictions):,} predictions equal to an unbroken run's"
     )
