@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 from replay.sequencer import LAST_NS
 from streamer.daemon.activity import needed_from
@@ -12,7 +13,7 @@ from streamer.markets import DAY_NS
 from streamer.settings import Settings
 from streamer.store.commits import Commit
 from streamer.store.compaction import compact
-from streamer.store.expiry import expire
+from streamer.store.expiry import expire, remove_strays
 from streamer.store.requests import Requests
 from streamer.store.store import Store
 
@@ -26,6 +27,7 @@ class Upkeep:
         self._store, self._settings = store, settings
         self._thread = ThreadPoolExecutor(1, "upkeep")
         self._round: Future[dict[Partition, Commit]] | None = None
+        self._damaged: set[Path] = set()
         self._rounds, self._started = 0, time.monotonic()
 
     def work(self, partitions: Collection[Partition]) -> None:
@@ -45,8 +47,14 @@ class Upkeep:
         if expiring:
             seconds = self._settings.keep_days * 86_400
             expire(self._store, seconds, self._settings.keep_gb * 1e9, self.needed)
+            remove_strays(self._store, self.kept_models)
             Requests(self._store).prune(seconds)
-        return {partition: compact(self._store, partition.name, partition.commits) for partition in partitions}
+        return {each: compact(self._store, each.name, each.commits, self._damaged) for each in partitions}
+
+    def kept_models(self) -> set[str]:
+        """Those that serve, or that a rollback can return to."""
+        symbols = (symbol for snapshot in Snapshots(self._store).all().values() for symbol in snapshot.state.symbols)
+        return {served.model for symbol in symbols for served in symbol.models}
 
     def needed(self) -> dict[str, int]:
         """For each symbol, the `seq` from which its journal must stay."""

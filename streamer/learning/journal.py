@@ -1,8 +1,9 @@
 """A symbol's latest days, read from the journal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,10 @@ from streamer.engine import outside
 from streamer.learning.sample import Sample
 from streamer.markets import Market, market_of
 from streamer.store.store import Store
+from streamer.store.tables import reading
+
+_Read = Callable[[list[str] | None], pa.Table]  # columns of one row group
+_TIMES = ("recorded_ts", "ts")
 
 
 @dataclass(frozen=True)
@@ -43,38 +48,40 @@ def _sample(store: Store, reach: Reach) -> Sample:
     """Newest first, and the books themselves only where the sample has room for them."""
     policy, sample = store.policy(), Sample(MAX_EVENTS, kept_from=reach.seqs.stop - MAX_EVENTS // 2)
     days = _Days(market_of(reach.symbol, policy.markets), reach)
-    for file, group, seqs in _row_groups(store, reach):
-        timed = [name for name in ("symbol", "seq", "ts", "recorded_ts") if name in file.schema_arrow.names]
-        times = file.read_row_group(group, timed, use_threads=False)
+    for read, seqs in _row_groups(store, reach):
+        times = read([*_TIMES, "seq", "symbol"])
         seq, ts_ns = times["seq"].to_numpy(), times["ts"].cast(pa.int64()).to_numpy()
         own = pc.equal(times["symbol"], reach.symbol).to_numpy() & (seq >= seqs.start) & (seq < seqs.stop)
         rows = np.flatnonzero(own & outside(policy.excluded, {reach.symbol: 0}, np.zeros_like(seq), ts_ns))
-        source = pc.coalesce(*(times[name] for name in reversed(timed[2:])))
+        source = pc.coalesce(*(times[name] for name in _TIMES if name in times.column_names))
         rows = rows[days.takes(source.cast(pa.int64()).to_numpy()[rows])]
         if sample.wants(reach.symbol, seq[rows]):
-            sample.add(from_arrow(file.read_row_group(group, use_threads=False).take(rows)))
+            sample.add(from_arrow(read(None).take(rows)))
         if days.complete or (seq[own] == reach.seqs.start).any():
             break
     return sample
 
 
-def _row_groups(store: Store, reach: Reach) -> Iterator[tuple[pq.ParquetFile, int, range]]:
+def _row_groups(store: Store, reach: Reach) -> Iterator[tuple[_Read, range]]:
     """Those that may hold the symbol, newest first, each with the `seq`s that the symbol had on that partition."""
     stop = reach.seqs.stop
     for partition, first_seq in reversed(reach.homes):
         for path in reversed(live_files(store.path / "journal" / partition)):
-            yield from (
-                (*found, range(max(first_seq, reach.seqs.start), stop)) for found in _holding(path, reach.symbol)
-            )
+            yield from ((read, range(max(first_seq, reach.seqs.start), stop)) for read in _holding(path, reach.symbol))
         stop = min(stop, first_seq)
 
 
-def _holding(path: Path, symbol: str) -> Iterator[tuple[pq.ParquetFile, int]]:
-    with pq.ParquetFile(path) as file:
+def _holding(path: Path, symbol: str) -> Iterator[_Read]:
+    def read(group: int, columns: list[str] | None) -> pa.Table:
+        """Columns that the file lacks are left out."""
+        with reading(path):
+            return file.read_row_group(group, columns, use_threads=False)
+
+    with reading(path), pq.ParquetFile(path) as file:
         for group in reversed(range(file.num_row_groups)):
             symbols = file.metadata.row_group(group).column(0).statistics
             if symbols.min <= symbol <= symbols.max:
-                yield file, group
+                yield partial(read, group)
 
 
 class _Days:

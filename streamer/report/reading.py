@@ -15,6 +15,7 @@ from adapters.spec import CLASSES
 from replay.journal import live_files
 from replay.table import symbol_ids
 from streamer.store.store import Store
+from streamer.store.tables import reading
 
 Rows = NDArray[Any]  # records of PREDICTION or OUTCOME
 _SEQ_BITS = 43  # `key` holds the symbol's number above these, and `seq` in them
@@ -97,7 +98,7 @@ class _Files:
 
 
 def _read(path: Path) -> pa.Table:
-    with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         texts = [field.name for field in pq.read_schema(file) if field.type == pa.string()]
         return pq.ParquetFile(file, read_dictionary=texts).read(use_threads=False).unify_dictionaries().combine_chunks()
 

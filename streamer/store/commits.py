@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from streamer.errors import Fenced, StreamerError
+from streamer.errors import Damaged, Fenced
 from streamer.store.files import Log, make_folder, names, sync
 from streamer.store.requests import Requests, Verdict
 from streamer.store.store import TABLES, Store
@@ -41,7 +41,7 @@ class Commits:
         if content is None:
             return 0, Commit(final=True)
         if _checksum(content[4:]) != content[:4]:
-            raise StreamerError(f"{self._log.path(number)} is damaged; restore it, or the store, from a backup")
+            raise Damaged(self._log.path(number), "its checksum fails")
         return number, msgspec.msgpack.decode(content[4:], type=Commit)
 
     def claim(self) -> Commit:

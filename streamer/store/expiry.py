@@ -1,16 +1,17 @@
 """Old files go, by age and by the store's size. Deleting a committed file is safe for any replica at any time."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from streamer.errors import Damaged
 from streamer.store.files import names
 from streamer.store.store import TABLES, Store
-from streamer.store.tables import passing_damage
+from streamer.store.tables import reading
 
 _DRAFT_SECONDS = 24 * 3600  # a draft this old was left by a process that was killed
 
@@ -32,6 +33,15 @@ def expire(store: Store, seconds: float, most_bytes: float, needed: Callable[[],
                 draft.unlink()
 
 
+def remove_strays(store: Store, kept: Callable[[], Collection[str]]) -> None:
+    """Adapters that no commit took in, because their daemon died or lost the partition first."""
+    old, kept = time.time() - _DRAFT_SECONDS, cache(kept)
+    for path in store.path.glob("models/adapter-*"):
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime < old and path.stem not in kept():
+                path.unlink()
+
+
 def _files(store: Store) -> Iterator[tuple[float, int, Path]]:
     for folder in (store.path / kind / partition for kind in TABLES for partition in store.partitions()):
         for name in names(folder):
@@ -41,7 +51,7 @@ def _files(store: Store) -> Iterator[tuple[float, int, Path]]:
 
 
 def _is_needed(path: Path, needed: Mapping[str, int]) -> bool:
-    with passing_damage("journal", path.parent.name):
+    with suppress(Damaged), reading(path):  # one that has rotted is of no use
         return any(symbol in needed and seq >= needed[symbol] for symbol, seq in _last_seqs(path))
     return False
 

@@ -3,8 +3,14 @@
 import os
 import secrets
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from streamer.errors import Damaged
 
 _KEPT = 8  # entries of a log
+Kind = TypeVar("Kind")
 
 
 def write_once(path: Path, content: bytes) -> bool:
@@ -21,6 +27,13 @@ def write_once(path: Path, content: bytes) -> bool:
         draft.unlink(missing_ok=True)
     sync(path.parent)
     return True
+
+
+def decoded(path: Path, content: bytes, kind: type[Kind]) -> Kind:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(path, error) from None
 
 
 def make_folder(folder: Path) -> None:

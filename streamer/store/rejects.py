@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from replay.journal import live_files
 from streamer.store.store import Store
-from streamer.store.tables import Reject
+from streamer.store.tables import Reject, reading
 
 
 def newest_rejects(store: Store, reason: str | None, limit: int) -> list[Reject]:
@@ -17,7 +17,7 @@ def newest_rejects(store: Store, reason: str | None, limit: int) -> list[Reject]
     for partition in store.partitions():
         wanted = limit
         for path in reversed(live_files(store.path / "rejects" / partition)):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError), reading(path):
                 table = pq.read_table(path, filters=reason and [("reason", "=", reason)])[-wanted:]
                 table = table.set_column(0, "ts", table["ts"].cast(pa.int64()))
                 found += [Reject(**row) for row in table.to_pylist()]

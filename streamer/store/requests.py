@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
+import stat
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from adapters.gate import Figures
-from streamer.store.files import make_folder, names, write_once
+from streamer.store.files import Kind, decoded, make_folder, names, write_once
 from streamer.store.store import Store, file_name
 
 Trigger = Literal["operator", "schedule", "first", "drift", "follow_up", "live_score", "new_base", "damage"]
@@ -80,7 +82,7 @@ class Requests:
         parsed = {}
         for name in names(self._open):
             with suppress(FileNotFoundError):
-                parsed[name] = self._parsed.get(name) or _request((self._open / name).read_bytes())
+                parsed[name] = self._parsed.get(name) or _read(self._open / name, Request)
         self._parsed = parsed
         return list(parsed.values())
 
@@ -115,7 +117,7 @@ class Requests:
             return None
         for path, closed in ((self._open / name, False), (self._verdicts / name / "request", True)):
             with suppress(FileNotFoundError):
-                return self._progress(_request(path.read_bytes()), closed)
+                return self._progress(_read(path, Request), closed)
         return None
 
     def _progress(self, request: Request, closed: bool) -> Progress:
@@ -147,7 +149,8 @@ class Requests:
         times = {}
         for name in names(self._verdicts):
             with suppress(FileNotFoundError):
-                times[name] = os.stat(f"{self._verdicts}/{name}").st_mtime_ns  # noqa: PTH116
+                if stat.S_ISDIR((status := os.stat(f"{self._verdicts}/{name}")).st_mode):  # noqa: PTH116
+                    times[name] = status.st_mtime_ns
         return sorted(times, key=times.__getitem__, reverse=True)
 
     def _read_verdicts(self, request: str, only: str) -> list[Verdict]:
@@ -155,12 +158,12 @@ class Requests:
         for name in [only] if only else names(self._verdicts / request):
             if name.endswith(".json"):
                 with suppress(FileNotFoundError):
-                    found.append(msgspec.json.decode((self._verdicts / request / name).read_bytes(), type=Verdict))
+                    found.append(_read(self._verdicts / request / name, Verdict))
         return sorted(found, key=lambda verdict: verdict.decided_ns)
 
 
-def _request(content: bytes) -> Request:
-    return msgspec.json.decode(content, type=Request)
+def _read(path: Path, kind: type[Kind]) -> Kind:
+    return decoded(path, path.read_bytes(), kind)
 
 
 def _verdict_name(symbol: str) -> str:

@@ -21,6 +21,7 @@ from replay.table import symbol_ids
 from streamer.engine import outside
 from streamer.markets import calendars
 from streamer.store.store import Policy, Store
+from streamer.store.tables import reading
 
 _POINT_EVENTS = 1_000
 _MOST_POINTS = 120
@@ -95,8 +96,10 @@ def recent_scores(store: Store, partition: str, symbol: str) -> list[Point]:
 def _read(files: Iterable[Path], policy: Policy, symbol: str | None = None) -> Iterator[Outcomes]:
     classes = ("label", *FORECASTERS)
     for path in files:
-        file = pq.ParquetFile(path, read_dictionary=["symbol", *classes])
-        table = file.read(["symbol", "ts", "scored", *classes], use_threads=False).unify_dictionaries().combine_chunks()
+        with reading(path):
+            file = pq.ParquetFile(path, read_dictionary=["symbol", *classes])
+            table = file.read(["symbol", "ts", "scored", *classes], use_threads=False)
+        table = table.unify_dictionaries().combine_chunks()
         symbols, symbol_id = symbol_ids(table["symbol"])
         ts_ns, marks = table["ts"].cast(pa.int64()).to_numpy(), np.empty((len(table), SCORED + 1), np.int8)
         for column, name in zip((LABEL, *range(CALLS, SCORED)), classes, strict=True):

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,12 @@ from adapters.errors import ModelError
 from adapters.model import Model, Span
 from streamer.errors import StreamerError
 from streamer.markets import Market
-from streamer.store.files import Log, make_folder, names, write_once
+from streamer.store.files import Log, decoded, make_folder, names, write_once
 
 FORMAT = 1
 REPLAY = "replay"  # the one partition of all replays
 TABLES = ("journal", "predictions", "outcomes", "rejects")
+_PARTITION = re.compile(rf"{REPLAY}|kafka-.+-\d+")
 
 
 class Policy(msgspec.Struct, frozen=True):
@@ -102,10 +104,7 @@ class Store:
         cached = self._cached
         if cached is None or cached[0] != self._policy.number():
             number, content = self._policy.latest()
-            try:
-                cached = self._cached = number, msgspec.json.decode(content or b"", type=Policy)
-            except msgspec.DecodeError as error:
-                raise StreamerError(f"{self._policy.path(number)} is damaged: {error}") from None
+            cached = self._cached = number, decoded(self._policy.path(number), content or b"", Policy)
         return cached
 
     def model_path(self, model: str) -> Path:
@@ -125,8 +124,9 @@ class Store:
         return loaded
 
     def home(self, symbol: str) -> tuple[int, Home]:
-        number, content = self._home_log(symbol).latest()
-        return number, msgspec.json.decode(content, type=Home) if content else Home(())
+        log = self._home_log(symbol)
+        number, content = log.latest()
+        return number, Home(()) if content is None else decoded(log.path(number), content, Home)
 
     def move_home(self, symbol: str, number: int, home: Home) -> bool:
         """False if someone else has moved it since entry `number` was read."""
@@ -136,7 +136,7 @@ class Store:
         return Log(self.path / "symbols" / file_name(symbol))
 
     def partitions(self) -> list[str]:
-        return names(self.path / "log")
+        return [name for name in names(self.path / "log") if _PARTITION.fullmatch(name)]
 
 
 def file_name(text: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import structlog
 from numpy.typing import NDArray
 
 from adapters.serving.scoreboard import CALL, CALLS, FORECASTERS, LABEL, SCORED
@@ -16,8 +15,8 @@ from adapters.spec import CLASSES
 from replay.books import ASK_PX, BID_PX
 from replay.table import TIME, to_arrow
 from streamer.engine import Step
+from streamer.errors import Damaged
 
-log = structlog.get_logger(__name__)
 ROW_GROUP = 16_384  # the journal is sorted by symbol, so a reader of one symbol skips most groups
 
 
@@ -123,11 +122,11 @@ def write_table(table: pa.Table, path: Path) -> None:
 
 
 @contextmanager
-def passing_damage(kind: str, partition: str) -> Iterator[None]:
-    """An old file that has rotted must not stop serving. Arrow's errors about content carry no error number."""
+def reading(path: Path) -> Iterator[None]:
+    """Names the file if it has rotted. Arrow's errors about content carry no error number."""
     try:
         yield
     except (pa.ArrowInvalid, OSError) as error:
-        if getattr(error, "errno", None):
+        if isinstance(error, FileNotFoundError) or getattr(error, "errno", None):
             raise
-        log.error("a stored file is damaged", table=kind, partition=partition, cause=str(error))
+        raise Damaged(path, str(error).partition("\n")[0]) from None

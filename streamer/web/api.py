@@ -14,6 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.requests import ClientDisconnect
 
 from adapters.errors import ModelError
 from adapters.model import Model, Span
@@ -92,6 +93,7 @@ def application(observer: Observer, access: Access) -> FastAPI:
 
     for kind in (StreamerError, ModelError):
         app.add_exception_handler(kind, lambda _, error: _json({"detail": str(error)}, 409))
+    app.add_exception_handler(ClientDisconnect, lambda *_: _json({"detail": "the body was cut short"}, 400))
     app.add_exception_handler(OSError, lambda _, error: _json({"detail": f"the store failed: {error}"}, 503))
     app.add_exception_handler(RequestValidationError, lambda _, error: _json({"detail": _first_cause(error)}, 422))
     app.get("/")(lambda: HTMLResponse(page))

@@ -37,11 +37,15 @@ def serving(daemon: Daemon, listener: socket.socket) -> Iterator[None]:
     from streamer.daemon.status import Observer
     from streamer.web.access import Access, is_loopback
     from streamer.web.api import application
+    from streamer.web.connections import BACKLOG, Connection
 
     token = daemon.settings.token
     access = Access(is_loopback(listener.getsockname()[0]), token.get_secret_value() if token else None)
     config = uvicorn.Config(
         application(Observer(daemon), access),
+        http=Connection,
+        ws="none",
+        backlog=BACKLOG,
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -1,5 +1,10 @@
+import socket
+from contextlib import ExitStack
+
+import psutil
 import pytest
 
+from streamer.web.connections import MOST_CONNECTIONS
 from tests.daemons import Daemons
 from tests.markets import market, saved
 
@@ -52,6 +57,19 @@ def test_another_origin_can_neither_trigger_nor_read(daemon, headers):
 def test_a_wrong_request_is_told_why(daemon, path, body, status, cause):
     answered, answer = daemon.ask(path, body)
     assert answered == status and cause in answer["detail"]
+
+
+def test_idle_connections_use_up_no_more_files_and_shut_nobody_out(daemon):
+    process = psutil.Process(daemon.process.pid)
+    before, post = process.num_fds(), b"POST /v1/pause HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+    unfinished = (b"", b"GET /metrics HT", post)
+    with ExitStack() as idle:
+        for number in range(2 * MOST_CONNECTIONS):
+            connection = idle.enter_context(socket.create_connection(("127.0.0.1", daemon.port)))
+            connection.sendall(unfinished[number % 3])
+        assert daemon.ask("/healthz")[0] == 200
+        assert process.num_fds() < before + MOST_CONNECTIONS + 20
+    assert not daemon.get("/v1/policy")["paused"] and "Traceback" not in daemon.output()
 
 
 def test_a_large_body_is_refused_unread(daemon):
