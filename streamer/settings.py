@@ -145,6 +145,7 @@ class Settings(BaseSettings):
     keep_days: float = about("Files written longer ago expire, unless adaptation needs them.", 30, gt=0)
     keep_gb: float = about("Past this size the oldest files expire, unless adaptation needs them.", 50, gt=0)
     silent_seconds: float = about("A symbol without an event for this long, in trading hours, is silent.", 60, gt=0)
+    dormant_hours: float = about("After this long in trading hours it is dormant, and raises no alert.", 168, gt=0)
     metric_symbols: int = about("How many symbols of a process get series of their own.", 100, ge=0)
 
 

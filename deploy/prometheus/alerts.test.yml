@@ -89,6 +89,20 @@ tests:
         eval_time: 6m
         exp_samples: [{labels: '{alertname="StreamerFeedSilent"}', value: 1}]
 
+  - name: one symbol is delisted, and later the others go dormant too
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_symbols{state="live"}', values: 2x30 0x30}
+      - {series: 'streamer_symbols{state="dormant"}', values: 1x30 3x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 40m
+        exp_samples: [{labels: '{alertname="StreamerFeedSilent"}', value: 1}]
+
   - name: the market is closed
     interval: 1m
     input_series:

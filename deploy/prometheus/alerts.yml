@@ -22,11 +22,11 @@ groups:
             and that the output topic exists. The daemon keeps trying, and needs no restart.
 
       - alert: StreamerFeedSilent
-        # A symbol whose market is closed is not silent. The last line covers a feed that never began.
+        # A symbol whose market is closed is not silent. The last line covers a feed that never began, or long ended.
         expr: |
           (sum by (job) (streamer_symbols{state=~"silent|no_book"}) > 0
             unless sum by (job) (streamer_symbols{state=~"live|warming_up|lagging"}) > 0)
-          or sum by (job) (streamer_symbols) == 0
+          or sum by (job) (streamer_symbols{state!="dormant"}) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -45,7 +45,8 @@ groups:
           summary: Some symbols get no events, while others do.
           runbook: |
             `streamer status` names them. One in the state `no_book` gets updates and waits for a snapshot.
-            For thinly traded symbols, raise the setting `silent_seconds`.
+            For thinly traded symbols, raise the setting `silent_seconds`. A delisted one stops counting after
+            `dormant_hours`.
 
       - alert: StreamerLagGrowing
         expr: streamer_behind_seconds > 30 and deriv(streamer_lag_messages[5m]) > 0

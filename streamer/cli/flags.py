@@ -32,7 +32,7 @@ MODEL = (
 DAEMON = (
     "store", "listen", "token", "base", "adapt", "schedule", "schedule_timezone", "adapt_days", "rank",
     "deadline_seconds", "cooldown_minutes", "rollback_hold_hours", "max_symbols", "commit_seconds", "keep_days",
-    "keep_gb", "silent_seconds", "metric_symbols",
+    "keep_gb", "silent_seconds", "dormant_hours", "metric_symbols",
 )  # fmt: skip
 REMOTE = ("url", "token", "listen")
 

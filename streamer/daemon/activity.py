@@ -25,7 +25,7 @@ def count_quiet(slots: Slots, markets: Sequence[Market], now_ns: int, seconds: f
     heard = slots["clock"][:, [NEXT_SEQ, LAST_NS]]
     _, is_open = calendars(markets, slots.names, np.arange(len(slots)), np.full(len(slots), now_ns))
     still = (heard == slots["heard"]).all(axis=1)
-    slots["quiet_seconds"][:] = (slots["quiet_seconds"] + seconds) * (still & is_open)
+    slots["quiet_seconds"][:] = (slots["quiet_seconds"] + seconds * is_open) * still
     slots["heard"][:] = heard
 
 

@@ -17,7 +17,7 @@ from streamer.daemon.state import Served, Snapshot, Snapshots, current_homes
 from streamer.markets import calendars
 from streamer.store.requests import Verdict
 
-SymbolState = Literal["warming_up", "live", "lagging", "no_book", "silent", "closed", "unserved"]
+SymbolState = Literal["warming_up", "live", "lagging", "no_book", "silent", "dormant", "closed", "unserved"]
 
 
 class Latest(msgspec.Struct):
@@ -156,20 +156,29 @@ class Observer:
                 dict(zip(CLASSES, mix[slot], strict=True)) if has_scores else {},
                 float(tally[slot, board.HORIZON_NS]) / 1e6 if scored[slot] or tally[slot, board.HORIZON_NS] else None,
                 float(drift[slot]),
-                float(arrays["quiet_seconds"][slot]),
+                _quiet_seconds(snapshot, slot),
                 record.verdict,
             )
 
     def _state(self, snapshot: Snapshot, slot: int, is_open: bool, predicting: bool) -> SymbolState:
+        settings, quiet_seconds = self.daemon.settings, _quiet_seconds(snapshot, slot)
+        if quiet_seconds >= 3600 * settings.dormant_hours:
+            return "dormant"
         if snapshot.state.symbols[slot].name in snapshot.state.waiting:
             return "no_book"
         if snapshot.state.behind_seconds:
             return "lagging"
         if not is_open:
             return "closed"
-        if snapshot.arrays["quiet_seconds"][slot] >= self.daemon.settings.silent_seconds:
+        if quiet_seconds >= settings.silent_seconds:
             return "silent"
         return "live" if predicting else "warming_up"
+
+
+def _quiet_seconds(snapshot: Snapshot, slot: int) -> float:
+    """It is counted only now and then, and an event since has ended it."""
+    still = snapshot.arrays["heard"][slot, 0] == snapshot.next_seq(slot)
+    return float(snapshot.arrays["quiet_seconds"][slot]) if still else 0.0
 
 
 def _is_recent(written_ns: int, daemon: Daemon) -> bool:

@@ -38,7 +38,8 @@ class _Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._observer.status(everywhere=False)
-        confusion = self._meter.confusion(dict.fromkeys(each.symbol for each in status.symbols))
+        awake = dict.fromkeys(each.symbol for each in status.symbols if each.state != "dormant")
+        confusion = self._meter.confusion(awake)
         yield from self._feed(status)
         yield from self._adaptation(status)
         yield from _symbols([each for each in status.symbols if each.symbol in confusion])
@@ -49,7 +50,7 @@ class _Metrics(Collector):
             (
                 ((symbol, *cell), count)
                 for symbol, counts in confusion.items()
-                if symbol != OTHERS or len(status.symbols) >= len(confusion) or counts.any()
+                if symbol != OTHERS or len(awake) >= len(confusion) or counts.any()
                 for cell, count in zip(_CELLS, counts.ravel().tolist(), strict=True)
             ),
         )
