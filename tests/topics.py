@@ -5,10 +5,11 @@ import secrets
 import zlib
 
 import confluent_kafka as kafka
+import numpy as np
 import pyarrow as pa
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
-from replay.wire import encode_json
+from replay.wire import encode_arrow, encode_json
 from tests.daemons import wait_for
 from tests.markets import ORDER, assert_same_predictions
 
@@ -18,10 +19,11 @@ CLIENTS = ["kafka-python", "librdkafka"]
 class Topics:
     """An input topic, an output topic and a group, all new."""
 
-    def __init__(self, brokers, partitions=1, create=True):
+    def __init__(self, brokers, partitions=1, create=True, codec="none"):
         self.brokers, self.partitions, self.name = brokers, partitions, f"books-{secrets.token_hex(4)}"
         self.output, self.group = f"out.{self.name}", f"group-{self.name}"
         self._config = {"bootstrap.servers": brokers, "log_level": 0, "reconnect.backoff.max.ms": 500}
+        self._codec, self.sent = codec, 0  # messages
         self.admin = AdminClient(self._config)
         self._producer = self._new_producer()
         if create:
@@ -43,7 +45,7 @@ class Topics:
         self._producer = self._new_producer()
 
     def _new_producer(self):
-        return kafka.Producer(self._config | {"enable.idempotence": True})
+        return kafka.Producer(self._config | {"enable.idempotence": True, "compression.type": self._codec})
 
     def flags(self, client="kafka-python", commit_seconds=0.3, session_ms=3000):
         return [
@@ -59,6 +61,10 @@ class Topics:
         symbols = [books.symbols[number] for number in books.symbol_id]
         self.send_raw(encode_json(books), symbols, partition)
 
+    def send_arrow(self, books):
+        parts = [books[books.symbol_id == number] for number in np.unique(books.symbol_id)]
+        self.send_raw(list(map(encode_arrow, parts)), [books.symbols[part.symbol_id[0]] for part in parts])
+
     def send_raw(self, values, symbols=None, partition=None, topic=None):
         for value, symbol in zip(values, symbols or [None] * len(values), strict=True):
             place = self.partition_of(symbol or "") if partition is None else partition
@@ -66,6 +72,7 @@ class Topics:
             if len(self._producer) > 50_000:
                 self._producer.flush()
         assert self._producer.flush(200) == 0
+        self.sent += len(values)
 
     def read(self, topic=None):
         """Every message that the topic holds now."""

@@ -1,9 +1,11 @@
 """The long runs, or those named: `python -m benchmarks.soak [chaos] [cluster] [odd] [endurance]`."""
 
+import multiprocessing
 import shutil
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.soak import chaos, endurance, odd
@@ -13,6 +15,7 @@ RUNS = {"chaos": chaos.one_broker, "cluster": chaos.three_brokers, "odd": odd.ru
 for name in sys.argv[1:] or RUNS:
     started, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix=f"soak-{name}-"))
     print(f"{name}: its logs and store are in {folder}, and stay there if it fails", flush=True)
-    RUNS[name](folder)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # whose memory is this run's alone
+        process.submit(RUNS[name], folder).result()
     shutil.rmtree(folder)
     print(f"{name}: passed in {time.monotonic() - started:.0f} s", flush=True)

@@ -20,7 +20,7 @@ CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 
 class Chaos:
     def __init__(self, broker, daemons):
-        self.broker, self.daemons, self.topics = broker, daemons, Topics(broker.address, PARTITIONS)
+        self.broker, self.daemons, self.topics = broker, daemons, Topics(broker.address, PARTITIONS, codec="zstd")
         self.random, self.models, self.over = random.Random(0), {}, False
         self.replicas = [self.start(client) for client in CLIENTS]
 
@@ -62,7 +62,8 @@ class Chaos:
 
     def feed(self, books, seconds):
         for start in range(0, len(books), 500):
-            self.topics.send(books[start : start + 500])
+            send = self.topics.send if start % 2000 else self.topics.send_arrow
+            send(books[start : start + 500])
             time.sleep(seconds * 500 / len(books))
 
 
@@ -89,12 +90,13 @@ def run(folder, kafka, events, counts):
                 chaos.let_train()
             chaos.strike(fault)
             feeder.join()
-        wait_for(lambda: chaos.topics.committed() == len(books), 600)
+        wait_for(lambda: chaos.topics.committed() == chaos.topics.sent, 600)
         for replica in chaos.replicas:
             replica.ready().stop()
         time.sleep(0.5)
         chaos.over = True
         assert not [each.log for each in daemons.started if "Traceback" in each.output()]
+        assert not (daemons.store / "rejects").exists()
         predictions = assert_store_is_whole(daemons.store, books, chaos.models.__getitem__)
         repeats, unlike = chaos.topics.assert_output_has(predictions)
     swaps = len(predictions.group_by(["symbol", "model"]).aggregate([])) - SYMBOLS
