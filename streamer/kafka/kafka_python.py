@@ -41,6 +41,7 @@ class Consumer:
         defaults = client.CONSUMER | _CONSUMER | {"group.id": settings.group}
         self._kafka = _connect(KafkaConsumer, settings, "consumer", defaults)
         mends.obey_topic_creation(self._kafka)
+        mends.stay_awake(self._kafka)
         mends.read_any_header()
         regex = client.pattern(settings.topic)
         self._kafka.subscribe(() if regex else settings.topic, regex, _Listener(self.assignment))

@@ -20,6 +20,17 @@ def finish_rejoining(consumer: KafkaConsumer) -> None:
         group.request_rejoin()
 
 
+def stay_awake(consumer: KafkaConsumer) -> None:
+    """If records arrive just after it has looked for them, it takes itself for idle and sleeps for 100 ms."""
+    fetcher, fetch = consumer._fetcher, consumer._fetcher.fetch_records
+
+    def fetch_records(*arguments: Any, **options: Any) -> tuple[Any, bool]:
+        records, idle = fetch(*arguments, **options)
+        return records, idle and not fetcher._completed_fetches
+
+    fetcher.fetch_records = fetch_records
+
+
 def topics_in_time(consumer: KafkaConsumer, timeout_ms: int) -> set[str]:
     """Its `topics` has no time limit."""
     with suppress(errors.UnknownTopicOrPartitionError):

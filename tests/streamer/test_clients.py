@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import confluent_kafka as kafka
 import pytest
@@ -78,6 +79,25 @@ def test_the_name_of_a_header_is_not_text(client, brokers):
             for value, name in zip(values, ["ab", NoText("ab"), "ab"], strict=True):
                 producer.send(topics.name, value, headers=[(name, b"x")])
     assert values_of(topics, client) == values * 2
+
+
+def test_records_arrive_just_after_kafka_python_has_looked_for_them(brokers, monkeypatch):
+    topics, slept = Topics(brokers), []
+    with closing(joined(topics, "kafka-python")) as consumer:
+        fetcher = consumer._kafka._fetcher
+        consumer.seek((topics.name, 0), 0)
+        send_fetches = fetcher.send_fetches
+
+        def late():
+            del fetcher.send_fetches
+            topics.send_raw([b"x"])
+            send_fetches()
+            wait_for(lambda: fetcher._completed_fetches and not fetcher.in_flight_fetches())
+            return send_fetches()
+
+        fetcher.send_fetches = late
+        monkeypatch.setattr("kafka.consumer.group.time", SimpleNamespace(**vars(time) | {"sleep": slept.append}))
+        assert consumer.poll(30).fetched[0].values == [b"x"] and not slept
 
 
 @pytest.mark.parametrize("client", CLIENTS)
