@@ -16,9 +16,10 @@ import numpy as np
 from benchmarks.workload import benchmark_broker, events, store_with_adapters, whole
 from replay.wire import encode_json
 from tests.daemons import Daemons
-from tests.topics import Topics
+from tests.topics import CLIENTS, Topics
 
 RATE, SECONDS, WARM_UP_SECONDS, SCRAPE_SECONDS = 1000, 32, 8, 15
+ROUNDS = 3
 
 
 def offer(brokers, topic, output, results):
@@ -65,27 +66,32 @@ def measure(brokers, start, client, disturbed):
                 scraped = time.monotonic()
                 daemon.get("/metrics")
         verdicts = [json.loads(line) for line in daemon.output().splitlines() if '"event": "verdict"' in line]
-        return (
-            results.get(),
-            [each["pause_ms"] for each in verdicts if each["outcome"] in ("swapped", "reverted")],
-            len(verdicts),
-        )
+        assert len(verdicts) > 1 or not disturbed
+        return results.get(), [each["pause_ms"] for each in verdicts if each["outcome"] in ("swapped", "reverted")]
+
+
+def report(brokers, start, client):
+    """Rounds take turns, and each figure is their median."""
+    figures, pauses = np.empty((ROUNDS, 2, 2, 3)), []  # by round, disturbance, destination and percentile
+    for number, disturbed in np.ndindex(ROUNDS, 2):
+        figures[number, disturbed], paused = measure(brokers, start, client, disturbed)
+        pauses += paused
+    for name, rounds in zip(("undisturbed", "training and scraped"), figures.swapaxes(0, 1).round(1), strict=True):
+        emitted, received = np.median(rounds, axis=0)
+        print(f"{client:<13} {name:<21} to the prediction {emitted}  to a consumer {received}  p99s {rounds[:, 0, 1]}")
+    ratios = figures[:, 1, 0, 1] / figures[:, 0, 0, 1]
+    spread = f"{np.median(ratios):.2f}x ({ratios.min():.2f}-{ratios.max():.2f})"
+    print(f"  p99 with against without: {spread}  target within 2x, or under 2 ms")
+    print(f"  swaps paused serving for {sorted(pauses)} ms", flush=True)
 
 
 def main():
     with benchmark_broker() as brokers, tempfile.TemporaryDirectory() as folder:
         start = store_with_adapters(Path(folder) / "start")
+        measure(brokers, start, "kafka-python", False)  # a new broker is slow until Java has compiled it
         print(f"{RATE:,} events a second for {SECONDS} s; ms from when each was due: p50, p99, p99.9")
-        for client in sys.argv[1:] or ("kafka-python", "librdkafka"):
-            p99 = []
-            for disturbed in (False, True):
-                (emitted, received), pauses, verdicts = measure(brokers, start, client, disturbed)
-                p99.append((emitted[1], received[1]))
-                print(f"{client:<13} {'training and scraped' if disturbed else 'undisturbed':<21}", end=" ")
-                print(f"to the prediction {emitted.round(2)}  to a consumer {received.round(2)}", flush=True)
-            ratios = np.divide(*p99[::-1]).round(2)
-            print(f"  p99 with against without: {ratios[0]}x and {ratios[1]}x  target within 2x, or under 2 ms")
-            print(f"  {verdicts} verdicts; the swaps among them paused serving for {pauses} ms")
+        for client in sys.argv[1:] or CLIENTS:
+            report(brokers, start, client)
 
 
 if __name__ == "__main__":
