@@ -25,6 +25,10 @@ _PRODUCER = {
     "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
     "queue.buffering.max.messages": 0,  # the caller bounds it
 }
+_RULES_OUT = {  # defaults of ours that the client refuses beside a setting of the user's
+    "group.protocol=consumer": ("session.timeout.ms", "heartbeat.interval.ms"),
+    "acks=1": ("enable.idempotence",),
+}
 
 
 class Consumer:
@@ -177,8 +181,11 @@ def _is_out_of_range(error: KafkaError | None) -> bool:
 def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, object], topic: str | None) -> Any:
     causes: deque[KafkaError] = deque(maxlen=8)
     own = {"bootstrap.servers": ",".join(settings.brokers), "error_cb": causes.append}
+    given = client.passed_on(settings, role)
+    ruled_out = {name for key, value in given.items() for name in _RULES_OUT.get(f"{key}={value}", ())}
+    kept = {name: value for name, value in defaults.items() if name not in ruled_out}
     try:
-        made = kind(_BOTH | dict(defaults) | client.passed_on(settings, role) | own, logger=logging.getLogger("kafka"))
+        made = kind(_BOTH | kept | given | own, logger=logging.getLogger("kafka"))
     except KafkaException as error:
         raise StreamerError(f"wrong setting kafka: {error.args[0].str()}") from None
     try:

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 from types import SimpleNamespace
 
 import confluent_kafka as kafka
@@ -18,17 +19,17 @@ from tests.markets import market
 from tests.topics import CLIENTS, Topics
 
 
-def joined(topics, client):
-    settings = Settings(brokers=topics.brokers, topic=topics.name, group=topics.group, client=client)
+def joined(topics, client, **more):
+    settings = Settings(brokers=topics.brokers, topic=topics.name, group=topics.group, client=client, **more)
     consumer = library(settings).consumer(settings)
     wait_for(lambda: consumer.poll(0.1) and consumer.assignment.current)
     return consumer
 
 
-def values_of(topics, client):
+def values_of(topics, client, **more):
     """All that the client reads of the first partition."""
     place, values = (topics.name, 0), []
-    with closing(joined(topics, client)) as consumer:
+    with closing(joined(topics, client, **more)) as consumer:
         consumer.seek(place, 0)
 
         def at_end():
@@ -52,6 +53,22 @@ def test_messages_are_compressed(client, brokers):
                 producer.send(topics.name, value)
         sent += values * 2
     assert values_of(topics, client) == sent
+
+
+@pytest.mark.parametrize(
+    ("client", "given"),
+    [
+        *product(CLIENTS, ["acks=1", "compression.type=zstd", "consumer.group.instance.id=one"]),
+        *product(["librdkafka"], ["group.protocol=consumer", "partition.assignment.strategy=cooperative-sticky"]),
+    ],
+)
+def test_our_defaults_give_way_to_the_users_settings(client, given, brokers):
+    topics = Topics(brokers)
+    settings = Settings(brokers=brokers, topic=topics.name, client=client, kafka=[given])
+    with closing(library(settings).producer(settings, topics.name)) as producer:
+        producer.send([b"A"], [b"x"])
+        assert producer.flush(60)
+    assert values_of(topics, client, kafka=[given]) == [b"x"]
 
 
 @pytest.mark.parametrize("client", CLIENTS)
