@@ -3,6 +3,7 @@
 import json
 import secrets
 import zlib
+from contextlib import closing, suppress
 
 import confluent_kafka as kafka
 import numpy as np
@@ -89,10 +90,15 @@ class Topics:
         return messages
 
     def committed(self):
-        consumer = kafka.Consumer(self._config | {"group.id": self.group})
-        places = consumer.committed([kafka.TopicPartition(self.name, number) for number in range(self.partitions)], 60)
-        consumer.close()
-        return sum(max(place.offset, 0) for place in places)
+        asked = [kafka.TopicPartition(self.name, number) for number in range(self.partitions)]
+
+        def answer():
+            """A broker that has just started refuses until it has loaded the groups."""
+            consumer = kafka.Consumer(self._config | {"group.id": self.group})
+            with closing(consumer), suppress(kafka.KafkaException):
+                return consumer.committed(asked, 60)
+
+        return sum(max(place.offset, 0) for place in wait_for(answer))
 
     def assert_output_has(self, predictions):
         """Each stored prediction at least once, and nothing else. Returns the number of repeats, and of unlike ones."""
