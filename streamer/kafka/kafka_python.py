@@ -161,14 +161,19 @@ def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, ob
             raise StreamerError(f"wrong setting kafka: kafka-python has no setting {name}")
         if name in kind.DEFAULT_CONFIG:
             config[name] = _typed(name, value, known[name])
+    mends.hear_last_words()
     with _logged_errors() as causes:
         try:
             return kind(bootstrap_servers=settings.brokers, **config)
         except (errors.KafkaConfigurationError, ValueError, TypeError, RuntimeError) as error:
             raise StreamerError(f"wrong setting kafka: {error}") from None
         except _ERRORS as error:
-            cause = causes[0].getMessage() if causes else error
+            cause = min((each.getMessage() for each in causes), key=_says_little, default=error)
             raise BrokerError(f"cannot reach Kafka at {','.join(settings.brokers)}: {cause}") from None
+
+
+def _says_little(logged: str) -> bool:
+    return "socket disconnected" in logged or logged.startswith("Bootstrap failed")
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """The faults of kafka-python 3.0.13, mended from within. Nothing else of ours touches its private names."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from kafka import KafkaConsumer, KafkaProducer, errors
+from kafka.net.transport import KafkaSSLTransport, KafkaTCPTransport
 from kafka.record.default_records import DefaultRecordBatch
 
 _read_record = DefaultRecordBatch._read_msg
+_Receive = Callable[[Any], tuple[bytes, Exception | None]]
+_RECEIVERS: dict[Any, _Receive] = {kind: kind._sock_recv for kind in (KafkaTCPTransport, KafkaSSLTransport)}
 
 
 def obey_topic_creation(consumer: KafkaConsumer) -> None:
@@ -42,6 +46,20 @@ def stop_sending(producer: KafkaProducer, seconds: float) -> None:
     """With messages unconfirmed, its `close` raises before it closes anything, and it goes on sending them."""
     producer._sender.force_close()
     producer._sender.join(seconds)
+
+
+def hear_last_words() -> None:
+    """It drops an answer that comes together with the hang-up, as the refusal of a password does."""
+    for kind, receive in _RECEIVERS.items():
+        kind._sock_recv = _bytes_first(receive)
+
+
+def _bytes_first(receive: _Receive) -> _Receive:
+    def received(transport: Any) -> tuple[bytes, Exception | None]:
+        content, error = receive(transport)
+        return content, None if content else error  # the next read meets the hang-up again
+
+    return received
 
 
 def read_any_header() -> None:

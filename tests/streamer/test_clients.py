@@ -10,10 +10,14 @@ from types import SimpleNamespace
 import confluent_kafka as kafka
 import pytest
 from kafka import KafkaProducer
+from kafka.net.transport import KafkaSSLTransport
 
+from streamer.errors import BrokerError
+from streamer.kafka import mends
 from streamer.kafka.client import TIMEOUT_SECONDS, library
 from streamer.kafka.output import Output
 from streamer.settings import Settings
+from tests.broker import USER
 from tests.daemons import wait_for
 from tests.markets import market
 from tests.topics import CLIENTS, Topics
@@ -115,6 +119,20 @@ def test_records_arrive_just_after_kafka_python_has_looked_for_them(brokers, mon
         fetcher.send_fetches = late
         monkeypatch.setattr("kafka.consumer.group.time", SimpleNamespace(**vars(time) | {"sleep": slept.append}))
         assert consumer.poll(30).fetched[0].values == [b"x"] and not slept
+
+
+def test_the_refusal_of_a_password_reaches_kafka_python_together_with_the_hang_up(own_broker, monkeypatch):
+    receive = mends._RECEIVERS[KafkaSSLTransport]
+    monkeypatch.setitem(mends._RECEIVERS, KafkaSSLTransport, lambda transport: time.sleep(0.2) or receive(transport))
+    secure = {
+        "security_protocol": "SASL_SSL",
+        "sasl_mechanism": "SCRAM-SHA-256",
+        "ssl_cafile": str(own_broker.certificate),
+    }
+    wrong = {"sasl_plain_username": USER, "sasl_plain_password": "wrong-horse"}
+    settings = Settings(brokers=own_broker.secure_address, topic="any", kafka=secure | wrong)
+    with pytest.raises(BrokerError, match="invalid credentials"):
+        library(settings).producer(settings, "any")
 
 
 @pytest.mark.parametrize("client", CLIENTS)
