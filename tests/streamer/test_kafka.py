@@ -11,9 +11,7 @@ from streamer.store.store import Store
 from tests.broker import PASSWORD, USER
 from tests.daemons import streamer, wait_for
 from tests.markets import ORDER, assert_same_predictions, assert_store_is_whole, market, saved, stored
-from tests.topics import Topics
-
-CLIENTS = ["kafka-python", "librdkafka"]
+from tests.topics import CLIENTS, Topics
 
 
 @pytest.mark.parametrize("client", CLIENTS)

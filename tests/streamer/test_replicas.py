@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.markets import assert_store_is_whole, market
-from tests.topics import Topics
+from tests.topics import CLIENTS, Topics
 
 SYMBOLS = ("A", "D")  # on different partitions of two
 
@@ -20,7 +20,7 @@ def share_out(one, two):
     one.wait_for(lambda: len(own_symbols(one)) == 1 and own_symbols(one) ^ own_symbols(two) == set(SYMBOLS))
 
 
-@pytest.mark.parametrize("client", ["kafka-python", "librdkafka"])
+@pytest.mark.parametrize("client", CLIENTS)
 def test_a_replica_joins_freezes_wakes_and_leaves(client, brokers, daemons):
     books, topics = market(SYMBOLS, 8000), Topics(brokers, 2)
     flags = [*topics.flags(client, commit_seconds=1, session_ms=2000), "--no-adapt"]
