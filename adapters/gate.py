@@ -55,7 +55,9 @@ class Lead(NamedTuple):
 
     @staticmethod
     def of(model: Forecast, over: Forecast, truth: scores.Classes) -> "Lead":
-        differences = scores.losses(truth, over.probabilities) - scores.losses(truth, model.probabilities)
+        differences = scores.losses(truth, over.probabilities) - scores.losses(
+            truth, model.probabilities
+        )
         return Lead(float(differences.mean()), scores.block_error(differences))
 
     @property
@@ -72,14 +74,20 @@ def slice_start(events: int, gate_from: int) -> int:
 
 
 def judge(
-    truth: scores.Classes, candidate: Forecast, serving: Forecast | None, base: Forecast, trained_events: int
+    truth: scores.Classes,
+    candidate: Forecast,
+    serving: Forecast | None,
+    base: Forecast,
+    trained_events: int,
 ) -> Judgement:
     """The verdict on a candidate. `serving` is None while the base itself serves."""
     current = serving or base
     lead = Lead.of(candidate, current, truth)
     outcome, reason = _decide(lead, Lead.of(base, current, truth))
     figures = [forecast.figures(truth) for forecast in (candidate, current, base)]
-    return Judgement(outcome, reason, trained_events, len(truth), figures[0], figures[1], figures[2], *lead)
+    return Judgement(
+        outcome, reason, trained_events, len(truth), figures[0], figures[1], figures[2], *lead
+    )
 
 
 def _decide(candidate: Lead, base: Lead) -> tuple[Outcome, str]:
@@ -87,10 +95,16 @@ def _decide(candidate: Lead, base: Lead) -> tuple[Outcome, str]:
     if candidate.clear and candidate.gain > base.gain:
         return "swapped", f"The candidate lowers the log-loss by {candidate}."
     if base.clear:
-        return "reverted", f"The base beats the served adapter's log-loss by {base}, so it serves again."
+        return (
+            "reverted",
+            f"The base beats the served adapter's log-loss by {base}, so it serves again.",
+        )
     if candidate.clear:
         return (
             "kept",
             "The candidate is no better than the base, and the base does not clearly beat the served adapter.",
         )
-    return "kept", f"The candidate's gain in log-loss, {candidate}, is not above its standard error."
+    return (
+        "kept",
+        f"The candidate's gain in log-loss, {candidate}, is not above its standard error.",
+    )

@@ -12,9 +12,15 @@ class History:
 
     symbol: str
     ts_ns: NDArray[np.int64]  # (events,)
-    fresh: NDArray[np.bool_]  # (events,) the first event of an unbroken stretch; no window or label crosses it
-    levels: NDArray[np.float64]  # (events, 40) ask price, ask size, bid price, bid size per level; NaN where absent
-    published: NDArray[np.int8] | None = None  # (events,) the published label for the rule's horizon
+    fresh: NDArray[
+        np.bool_
+    ]  # (events,) the first event of an unbroken stretch; no window or label crosses it
+    levels: NDArray[
+        np.float64
+    ]  # (events, 40) ask price, ask size, bid price, bid size per level; NaN where absent
+    published: NDArray[np.int8] | None = (
+        None  # (events,) the published label for the rule's horizon
+    )
 
     def __len__(self) -> int:
         return len(self.ts_ns)

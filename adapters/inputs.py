@@ -20,7 +20,9 @@ Inputs = NDArray[np.float32]  # (events, 40)
 Record = Any  # of one of the two types below
 
 ODD = 24
-MIRROR = np.where(np.arange(WIDTH) < ODD, -1, 1).astype(np.float32)  # what swapping bids and asks does to features
+MIRROR = np.where(np.arange(WIDTH) < ODD, -1, 1).astype(
+    np.float32
+)  # what swapping bids and asks does to features
 
 DEPTH = 10
 BEST, NEAR, DEEP = range(3)  # bands of levels: 1, 2-3 and 4-10
@@ -32,7 +34,11 @@ HUGE = 1e30  # no real price or size; sums and products below it cannot overflow
 
 _SIDE = np.dtype(
     [
-        ("price", np.float64, DEPTH),  # a bid is negated, so that on both sides a higher price is further away
+        (
+            "price",
+            np.float64,
+            DEPTH,
+        ),  # a bid is negated, so that on both sides a higher price is further away
         ("size", np.float64, DEPTH),
         ("old_price", np.float64, DEPTH),
         ("old_size", np.float64, DEPTH),
@@ -47,9 +53,20 @@ _SIDE = np.dtype(
     ]
 )
 _SCALES = ("events", "mid", "unit", "size", "best_size", "adrift")
-_MOVES = ("fast_drift", "slow_drift", "last_move", "last_moves", "still", "fast_rate", "slow_rate", "volatility")
+_MOVES = (
+    "fast_drift",
+    "slow_drift",
+    "last_move",
+    "last_moves",
+    "still",
+    "fast_rate",
+    "slow_rate",
+    "volatility",
+)
 _MEANS = ("fair", "spread", "imbalance", "deep_flow", "net_flow")
-_MEMORY = np.dtype([("ask", _SIDE), ("bid", _SIDE), *[(name, np.float64) for name in _SCALES + _MOVES + _MEANS]])
+_MEMORY = np.dtype(
+    [("ask", _SIDE), ("bid", _SIDE), *[(name, np.float64) for name in _SCALES + _MOVES + _MEANS]]
+)
 
 
 def new_state(slots: int) -> Floats:
@@ -65,26 +82,38 @@ def z_score(base: Model) -> Floats:
 
 def inputs_of(base: Model, history: History) -> Inputs:
     """The inputs of a whole history."""
-    return step(z_score(base), new_state(1), np.zeros(len(history), np.int32), history.fresh, history.levels)
+    return step(
+        z_score(base), new_state(1), np.zeros(len(history), np.int32), history.fresh, history.levels
+    )
 
 
 compiled = njit(cache=True, error_model="numpy", forceinline=True)
 
 
 @njit(cache=True, error_model="numpy")
-def step(z_score: Floats, state: Floats, slot: NDArray[np.int32], fresh: NDArray[np.bool_], levels: Floats) -> Inputs:
+def step(
+    z_score: Floats,
+    state: Floats,
+    slot: NDArray[np.int32],
+    fresh: NDArray[np.bool_],
+    levels: Floats,
+) -> Inputs:
     """The inputs of the next events, of any mix of symbols. `state` moves on; a `fresh` event starts its slot anew."""
     out = np.empty((len(slot), WIDTH), np.float32)
     if len(z_score):
         for event in range(len(levels)):
             for column in range(WIDTH):  # an absent level counts as the mean
-                out[event, column] = _bounded((levels[event, column] - z_score[0, column]) / z_score[1, column], LIMIT)
+                out[event, column] = _bounded(
+                    (levels[event, column] - z_score[0, column]) / z_score[1, column], LIMIT
+                )
         return out
     memories = state.view(_MEMORY)
     for event in range(len(slot)):
         memory, book, row = memories[slot[event], 0], levels[event], out[event]
         mid = (book[0] + book[2]) / 2
-        if fresh[event] or not mid / 2 < memory.mid < 2 * mid:  # nothing from before such a jump still applies
+        if (
+            fresh[event] or not mid / 2 < memory.mid < 2 * mid
+        ):  # nothing from before such a jump still applies
             state[slot[event]] = 0
             _start(memory, book)
         _read(memory, book)
@@ -137,11 +166,16 @@ def _follow_scales(memory: Record) -> None:
     for side in (ask, bid):
         _price_orders(side, max(memory.size, 1 / HUGE))
     spread = ask.price[0] + bid.price[0]
-    gap, cost = (ask.price[4] + bid.price[4] - spread) / 8, (ask.cost[MEDIUM] + bid.cost[MEDIUM]) / 2
+    gap, cost = (
+        (ask.price[4] + bid.price[4] - spread) / 8,
+        (ask.cost[MEDIUM] + bid.cost[MEDIUM]) / 2,
+    )
     unit = (abs(spread) + abs(gap) + abs(cost)) / 3
     memory.unit = _scale(memory.unit, unit, rate)
     memory.adrift = memory.adrift + 1 if memory.size > 500 * size or memory.unit > 500 * unit else 0
-    if memory.adrift > 20:  # scales that began with a freak book would take thousands of events to come down
+    if (
+        memory.adrift > 20
+    ):  # scales that began with a freak book would take thousands of events to come down
         memory.events = 0
 
 
@@ -162,7 +196,9 @@ def _describe_moves(memory: Record, mid: float, row: Inputs) -> None:
     memory.volatility += _warming(memory, 0.003) * (abs(bps) - memory.volatility)
     row[0] = bps
     row[1] = 1.5 * _soft(memory.fast_drift, 0.5)
-    row[2] = 0.08 * memory.slow_drift / (memory.volatility / np.sqrt(memory.slow_rate + 0.001) + 0.01)
+    row[2] = (
+        0.08 * memory.slow_drift / (memory.volatility / np.sqrt(memory.slow_rate + 0.001) + 0.01)
+    )
     row[3] = memory.last_move
     row[4] = 2 * memory.last_moves
     row[24] = _log(memory.still + 1) - 1
@@ -201,11 +237,15 @@ def _describe_depth(memory: Record, row: Inputs) -> None:
     row[7], row[30] = _compare(bid.size[0] / best_size + 0.1, ask.size[0] / best_size + 0.1)
     bids, asks = _close_size(bid, -memory.mid, per_unit), _close_size(ask, memory.mid, per_unit)
     row[8], row[31] = _compare(1.6 * bids / size + 0.03, 1.6 * asks / size + 0.03)
-    imbalance, depth = _compare(_depth(bid, 5) / (5 * size) + 0.02, _depth(ask, 5) / (5 * size) + 0.02)
+    imbalance, depth = _compare(
+        _depth(bid, 5) / (5 * size) + 0.02, _depth(ask, 5) / (5 * size) + 0.02
+    )
     memory.imbalance += 0.02 * (imbalance - memory.imbalance)
     row[9], row[10], row[32] = 1.5 * imbalance, 3 * memory.imbalance, 1.5 * depth
     row[11] = 0.5 * (bid.price[4] - bid.price[0] - ask.price[4] + ask.price[0]) * per_unit
-    memory.fair += _warming(memory, 0.1) * (memory.mid + (ask.cost[MEDIUM] - bid.cost[MEDIUM]) / 2 - memory.fair)
+    memory.fair += _warming(memory, 0.1) * (
+        memory.mid + (ask.cost[MEDIUM] - bid.cost[MEDIUM]) / 2 - memory.fair
+    )
     row[12] = 2 * (bid.cost[SMALL] - ask.cost[SMALL]) * per_unit
     row[13] = 3 * (memory.mid - memory.fair) * per_unit
     row[33] = (bid.cost[LARGE] + ask.cost[LARGE]) * per_unit - 3
@@ -272,7 +312,10 @@ def _follow_flow(side: Record, size: float) -> float:
     new = old = grown = 0
     net = 0.0
     while new < DEPTH and old < DEPTH:
-        in_new, in_old = not side.price[new] > side.old_price[old], not side.price[new] < side.old_price[old]
+        in_new, in_old = (
+            not side.price[new] > side.old_price[old],
+            not side.price[new] < side.old_price[old],
+        )
         change = (side.size[new] if in_new else 0.0) - (side.old_size[old] if in_old else 0.0)
         if change > 0:
             side.added[_BAND[new]] += change
@@ -285,7 +328,10 @@ def _follow_flow(side: Record, size: float) -> float:
         old += in_old
     side.grown = grown
     for band in range(3):
-        side.added[band], side.removed[band] = _soft(side.added[band], size / 3), _soft(side.removed[band], size / 3)
+        side.added[band], side.removed[band] = (
+            _soft(side.added[band], size / 3),
+            _soft(side.removed[band], size / 3),
+        )
         side.mean_added[band] += 0.12 * (side.added[band] - side.mean_added[band])
         side.mean_removed[band] += 0.12 * (side.removed[band] - side.mean_removed[band])
     return net

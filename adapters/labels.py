@@ -47,7 +47,9 @@ def labels_of(history: History, rule: LabelRule) -> NDArray[np.int8]:
         assert history.published is not None
         return history.published
     slot = np.zeros(len(history), np.int32)
-    arrived, _ = arrive(new_state(1, rule.horizon), slot, history.fresh, history.levels, rule.threshold_bps)
+    arrived, _ = arrive(
+        new_state(1, rule.horizon), slot, history.fresh, history.levels, rule.threshold_bps
+    )
     labels = np.full(len(history), NO_LABEL, np.int8)
     labels[: max(len(history) - rule.horizon, 0)] = arrived[rule.horizon :]
     return labels
@@ -55,5 +57,7 @@ def labels_of(history: History, rule: LabelRule) -> NDArray[np.int8]:
 
 def last_moves(history: History) -> NDArray[np.int8]:
     """(events,) the direction of each event's change of mid: the rule to set beside published labels."""
-    moves, _ = arrive(new_state(1, 1), np.zeros(len(history), np.int32), history.fresh, history.levels, 0.0)
+    moves, _ = arrive(
+        new_state(1, 1), np.zeros(len(history), np.int32), history.fresh, history.levels, 0.0
+    )
     return np.where(moves == NO_LABEL, FLAT, moves).astype(np.int8)

@@ -81,7 +81,9 @@ class Model:
         try:
             weights = safetensors.numpy.load(data)
             header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            stored = msgspec.json.decode(header["__metadata__"]["lob-streamer"], type=dict[str, msgspec.Raw])
+            stored = msgspec.json.decode(
+                header["__metadata__"]["lob-streamer"], type=dict[str, msgspec.Raw]
+            )
             model, name = (
                 Model(msgspec.json.decode(stored["card"], type=Card), weights),
                 json.loads(bytes(stored["id"])),
@@ -100,7 +102,10 @@ def merge(base: Model, adapter: Model) -> Model:
     """Eq. 15: each weight plus its low-rank term (Eqs. 11-13, 24). The diagonal of W stays 1/T."""
     if adapter.card.base != base.id:
         raise ModelError(f"{adapter.id} was trained on {adapter.card.base}, not on {base.id}")
-    merged = {name: weight + _term(name, weight.ndim, adapter.weights) for name, weight in base.weights.items()}
+    merged = {
+        name: weight + _term(name, weight.ndim, adapter.weights)
+        for name, weight in base.weights.items()
+    }
     return Model(adapter.card, merged)
 
 

@@ -30,13 +30,27 @@ class Recipe(Struct, frozen=True, kw_only=True):
     # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and keeps the best epoch.
     schedule: Literal["one-cycle", "plateau"] = "one-cycle"
     balanced: bool = False  # weigh each class by 1 / its count (Eq. 25)
-    mirror: bool = True  # also learn from books with bids and asks swapped; needs the "features" input
-    horizons: tuple[float, ...] = ()  # multiples of the label's horizon that are learnt beside it, then dropped
+    mirror: bool = (
+        True  # also learn from books with bids and asks swapped; needs the "features" input
+    )
+    horizons: tuple[
+        float, ...
+    ] = ()  # multiples of the label's horizon that are learnt beside it, then dropped
     biases: bool = True  # an adapter also shifts the biases
 
 
-BASE = Recipe(epochs=6, max_steps=10_000, learning_rate=0.004, weight_decay=0.15, horizons=(0.2, 0.5, 2.0))
-ADAPTER = Recipe(epochs=10, min_steps=200, max_steps=3_000, batch=512, learning_rate=0.008, prior=90.0, dropout=0.25)
+BASE = Recipe(
+    epochs=6, max_steps=10_000, learning_rate=0.004, weight_decay=0.15, horizons=(0.2, 0.5, 2.0)
+)
+ADAPTER = Recipe(
+    epochs=10,
+    min_steps=200,
+    max_steps=3_000,
+    batch=512,
+    learning_rate=0.008,
+    prior=90.0,
+    dropout=0.25,
+)
 
 PAPER_BASE = Recipe(
     epochs=40,
@@ -49,7 +63,9 @@ PAPER_BASE = Recipe(
     biases=False,
 )
 PAPER_ADAPTER = replace(PAPER_BASE, rank=4, max_steps=4_000)
-PAPER_SPEC = Spec((Layer("bl", 60, 10), Layer("bl", 200, 10), Layer("tabl", 3, 1)), "book", LabelRule("published"))
+PAPER_SPEC = Spec(
+    (Layer("bl", 60, 10), Layer("bl", 200, 10), Layer("tabl", 3, 1)), "book", LabelRule("published")
+)
 
 # Seven convolutions without padding, which shorten the window from 10 events to 1: 17,207 parameters.
 CNN = (*[Layer("conv", 34, 3)] * 2, *[Layer("conv", 34, 2)] * 4, Layer("conv", 3, 2))

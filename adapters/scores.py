@@ -68,7 +68,9 @@ def mcc(counts: Counts) -> Score:
 
 def win_rate(counts: Counts) -> Score:
     """The share of the calls of up or down that were right."""
-    return _ratio(counts[..., DOWN, DOWN] + counts[..., UP, UP], counts[..., [DOWN, UP]].sum((-2, -1)))
+    return _ratio(
+        counts[..., DOWN, DOWN] + counts[..., UP, UP], counts[..., [DOWN, UP]].sum((-2, -1))
+    )
 
 
 def losses(truth: Classes, probabilities: Probabilities) -> NDArray[np.float64]:
@@ -81,12 +83,16 @@ def log_loss(truth: Classes, probabilities: Probabilities) -> float:
     return float(losses(truth, probabilities).mean())
 
 
-def calibration(truth: Classes, probabilities: Probabilities, bins: int = 10) -> NDArray[np.float64]:
+def calibration(
+    truth: Classes, probabilities: Probabilities, bins: int = 10
+) -> NDArray[np.float64]:
     """(3, bins, 3) per class and band of probability: events, their mean probability, and how often it came true."""
     table = np.zeros((3, bins, 3))
     for kind, given in enumerate(probabilities.T):
         band = np.minimum((given * bins).astype(np.int64), bins - 1)
-        events, expected, seen = (np.bincount(band, weights, bins) for weights in (None, given, truth == kind))
+        events, expected, seen = (
+            np.bincount(band, weights, bins) for weights in (None, given, truth == kind)
+        )
         table[kind] = np.stack([events, _ratio(expected, events), _ratio(seen, events)], -1)
     return table
 

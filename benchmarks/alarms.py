@@ -7,8 +7,8 @@ import numpy as np
 
 from replay.simulator import simulate
 from streamer import logs
+from streamer.evaluation.scores import daily_scores
 from streamer.store.requests import Requests
-from streamer.store.scores import daily_scores
 from streamer.store.store import Store
 from tests.daemons import streamer
 from tests.local import local
@@ -24,7 +24,9 @@ def alarms(store):
 
 def simulated(store, symbols, events, **market):
     with local(store) as replay:
-        for books in simulate([f"S{number}" for number in range(symbols)], events, batch=10**6, **market):
+        for books in simulate(
+            [f"S{number}" for number in range(symbols)], events, batch=10**6, **market
+        ):
             replay.serve(books)
     return store
 
@@ -39,12 +41,24 @@ def false_alarms(what, store):
 
 def main(folder):
     logs.configure(quiet=True)
-    streamer("replay", DATA / "fi2010" / "books.parquet", "--base-days", 2, "--store", folder / "fi2010")
+    streamer(
+        "replay", DATA / "fi2010" / "books.parquet", "--base-days", 2, "--store", folder / "fi2010"
+    )
     false_alarms("FI-2010 after a base of two days", folder / "fi2010")
     midnight = 1_700_006_400 * 10**9
-    steady = simulated(folder / "steady", 8, 5 * DAY_EVENTS - 50, seed=11, rate=DAY_EVENTS / 86_400, start_ns=midnight)
+    steady = simulated(
+        folder / "steady",
+        8,
+        5 * DAY_EVENTS - 50,
+        seed=11,
+        rate=DAY_EVENTS / 86_400,
+        start_ns=midnight,
+    )
     false_alarms("an unchanging simulated market", steady)
-    changing, delays = simulated(folder / "changing", 8, CHANGE + 6000, seed=12, regime_change_at=CHANGE), {}
+    changing, delays = (
+        simulated(folder / "changing", 8, CHANGE + 6000, seed=12, regime_change_at=CHANGE),
+        {},
+    )
     for verdict in alarms(changing):
         delays.setdefault(verdict.symbol, verdict.from_seq - CHANGE)
     low, middle, high = np.percentile(list(delays.values()), [0, 50, 100])

@@ -8,14 +8,28 @@ import time
 from pathlib import Path
 
 import streamer as package
-from benchmarks.workload import benchmark_broker, events, seconds, store_with_adapters, timed_command
-from replay.table import write_parquet
+from benchmarks.workload import (
+    benchmark_broker,
+    events,
+    seconds,
+    store_with_adapters,
+    timed_command,
+)
+from replay.market.book_table import write_parquet
 from tests.daemons import STREAMER, Daemons
 from tests.local import local
 from tests.topics import Topics
 
 SIZES = {"small": (30_000, 5), "large": (3_000_000, 1000)}  # events and symbols
-ENDPOINTS = ("/", "/healthz", "/metrics", "/v1/status", "/v1/predictions", "/v1/verdicts", "/v1/scores?symbol=stock1")
+ENDPOINTS = (
+    "/",
+    "/healthz",
+    "/metrics",
+    "/v1/status",
+    "/v1/predictions",
+    "/v1/verdicts",
+    "/v1/scores?symbol=stock1",
+)
 
 
 def show(what, *arguments):
@@ -24,7 +38,10 @@ def show(what, *arguments):
 
 
 def quick(what, function):
-    print(f"  {what:<28} {1000 * statistics.median(seconds(function) for _ in range(5)):7.0f} ms", flush=True)
+    print(
+        f"  {what:<28} {1000 * statistics.median(seconds(function) for _ in range(5)):7.0f} ms",
+        flush=True,
+    )
 
 
 def on_files(folder, brokers, count, symbols):
@@ -36,7 +53,16 @@ def on_files(folder, brokers, count, symbols):
     show("rejects", "rejects", "--store", store)
     show("train", "train", books, "--out", folder / "base.safetensors")
     for how in (("--format", "arrow"), ("--client", "librdkafka")):
-        show(f"publish {' '.join(how)}", "publish", books, "--brokers", brokers, "--topic", Topics(brokers).name, *how)
+        show(
+            f"publish {' '.join(how)}",
+            "publish",
+            books,
+            "--brokers",
+            brokers,
+            "--topic",
+            Topics(brokers).name,
+            *how,
+        )
 
 
 def on_a_daemon(folder, brokers, symbols):
@@ -45,7 +71,9 @@ def on_a_daemon(folder, brokers, symbols):
         daemon = daemons.start(*topics.flags(commit_seconds=5), "--no-adapt")
         for books in events(20 * symbols, symbols, time.time_ns()):
             topics.send(books)
-        daemon.wait_for(lambda: [each["state"] for each in daemon.symbols().values()] == ["live"] * symbols)
+        daemon.wait_for(
+            lambda: [each["state"] for each in daemon.symbols().values()] == ["live"] * symbols
+        )
         for path in ENDPOINTS:
             quick(f"GET {path.partition('?')[0]}", lambda path=path: daemon.get(path))
         for name in ("status", "models"):
@@ -66,13 +94,24 @@ def start_up(folder, brokers):
     """The read-only install is a copy in which no cache can be made, even by root, run with no home."""
     for name in ("adapters", "replay", "streamer"):
         shutil.copytree(
-            Path(package.__file__).parents[1] / name, folder / name, ignore=shutil.ignore_patterns("__pycache__")
+            Path(package.__file__).parents[1] / name,
+            folder / name,
+            ignore=shutil.ignore_patterns("__pycache__"),
         )
     for module in folder.rglob("__init__.py"):
         module.with_name("__pycache__").touch()
     cached = {"NUMBA_CACHE_DIR": str(folder / "cache")}
-    read_only = {"PYTHONPATH": str(folder), "PYTHONSAFEPATH": "1", "HOME": os.devnull, "XDG_CACHE_HOME": os.devnull}
-    for what, env in (("cold compile cache", cached), ("warm compile cache", cached), ("read-only install", read_only)):
+    read_only = {
+        "PYTHONPATH": str(folder),
+        "PYTHONSAFEPATH": "1",
+        "HOME": os.devnull,
+        "XDG_CACHE_HOME": os.devnull,
+    }
+    for what, env in (
+        ("cold compile cache", cached),
+        ("warm compile cache", cached),
+        ("read-only install", read_only),
+    ):
         with Daemons(tempfile.mkdtemp(dir=folder)) as daemons:
             started = time.perf_counter()
             daemons.start(*Topics(brokers).flags(), env=env).ready()

@@ -22,10 +22,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from replay.books import COLUMNS, concat
+from replay.files.inputs import read
+from replay.market.book_table import to_arrow
+from replay.market.books import COLUMNS, concat
 from replay.simulator import simulate
-from replay.sources import read
-from replay.table import to_arrow
 
 DATA = Path(os.environ.get("LOB_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 ROWS = 150_000
@@ -54,13 +54,18 @@ def peak_mb() -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print(f"Time as a multiple of the bare parse: median (least to most) of {ROUNDS} rounds side by side")
+        print(
+            f"Time as a multiple of the bare parse: median (least to most) of {ROUNDS} rounds side by side"
+        )
         for label, path, bare in _cases(folder):
             _compare(label, path, bare)
         print(f"\nPeak memory of the process in MB, at {ROWS:,} and {10 * ROWS:,} rows")
         for suffix, writer in ((".csv", pyarrow.csv.CSVWriter), (".parquet", pq.ParquetWriter)):
             for label, symbols in (("in time order", 1), ("sorted by symbol", 4)):
-                peaks = [_peak(_repeated(folder / f"long{suffix}", writer, symbols, times)) for times in (1, 10)]
+                peaks = [
+                    _peak(_repeated(folder / f"long{suffix}", writer, symbols, times))
+                    for times in (1, 10)
+                ]
                 print(f"{suffix[1:] + ', ' + label:<34}{peaks[0]:6.0f} {peaks[1]:6.0f}")
 
 
@@ -71,7 +76,9 @@ def _cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]]:
         ("CSV, ISO times", table),
         ("CSV, one symbol", _books(1, ROWS)),
     ):
-        pyarrow.csv.write_csv(rows, path := folder / "books.csv", pyarrow.csv.WriteOptions(quoting_style="none"))
+        pyarrow.csv.write_csv(
+            rows, path := folder / "books.csv", pyarrow.csv.WriteOptions(quoting_style="none")
+        )
         yield label, path, partial(pyarrow.csv.read_csv, path)
     (packed := folder / "books.csv.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
     yield "CSV, one symbol, gzip", packed, partial(pyarrow.csv.read_csv, packed)
@@ -94,7 +101,11 @@ def _real_cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]
     for path in pair:
         path.write_text(f"{(DATA / 'lobster' / path.name).read_text().strip()}\n" * 200)
     headless = pyarrow.csv.ReadOptions(autogenerate_column_names=True)
-    yield "LOBSTER, repeated", pair[0], lambda: [pyarrow.csv.read_csv(path, headless) for path in pair]
+    yield (
+        "LOBSTER, repeated",
+        pair[0],
+        lambda: [pyarrow.csv.read_csv(path, headless) for path in pair],
+    )
     path = DATA / "fi2010/books.parquet"
     yield "FI-2010 as Parquet", path, partial(pq.read_table, path)
     with zipfile.ZipFile(DATA / "fi2010/data.zip") as archive:
@@ -105,15 +116,21 @@ def _real_cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]
 
 
 def _books(symbols: int, rows: int) -> pa.Table:
-    return to_arrow(concat(list(simulate([f"S{number}" for number in range(symbols)], rows // symbols))))
+    return to_arrow(
+        concat(list(simulate([f"S{number}" for number in range(symbols)], rows // symbols)))
+    )
 
 
 def _as_lists(table: pa.Table) -> pa.Table:
     levels = np.stack([table[name].to_numpy() for name in COLUMNS], axis=1).reshape(-1, 10, 2, 2)
     lists = table.select(["symbol", "ts"])
     for side, name in enumerate(("asks", "bids")):
-        pairs = pa.ListArray.from_arrays(np.arange(0, levels.size // 2 + 1, 2), levels[:, :, side].ravel())
-        lists = lists.append_column(name, pa.ListArray.from_arrays(np.arange(0, len(pairs) + 1, 10), pairs))
+        pairs = pa.ListArray.from_arrays(
+            np.arange(0, levels.size // 2 + 1, 2), levels[:, :, side].ravel()
+        )
+        lists = lists.append_column(
+            name, pa.ListArray.from_arrays(np.arange(0, len(pairs) + 1, 10), pairs)
+        )
     return lists
 
 
@@ -122,7 +139,9 @@ def _compare(label: str, path: Path, bare: Callable[[], object]) -> None:
     times = [(_seconds(partial(drain, path)), _seconds(bare)) for _ in range(ROUNDS)]
     ratios = sorted(ours / theirs for ours, theirs in times)
     per_row = statistics.median(ours for ours, _ in times) / rows * 1e6
-    print(f"{label:<34}{statistics.median(ratios):5.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) {per_row:6.2f} µs a book")
+    print(
+        f"{label:<34}{statistics.median(ratios):5.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) {per_row:6.2f} µs a book"
+    )
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -131,20 +150,28 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _repeated(path: Path, open_writer: Callable[..., pq.ParquetWriter], symbols: int, times: int) -> Path:
+def _repeated(
+    path: Path, open_writer: Callable[..., pq.ParquetWriter], symbols: int, times: int
+) -> Path:
     table = _books(1, ROWS // 4)
     with open_writer(path, table.schema) as writer:
         for part in range(4 * times):
             symbol, hour = divmod(part, 4 * times // symbols)
             later = pc.add(table["ts"], pa.scalar(hour * 3600, pa.duration("s")))
             writer.write_table(
-                table.set_column(0, "symbol", pa.repeat(f"S{symbol}", len(table))).set_column(1, "ts", later)
+                table.set_column(0, "symbol", pa.repeat(f"S{symbol}", len(table))).set_column(
+                    1, "ts", later
+                )
             )
     return path
 
 
 def _peak(path: Path) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", _PEAK, str(path)], cwd=Path(__file__).parents[1]))
+    return float(
+        subprocess.check_output(
+            [sys.executable, "-c", _PEAK, str(path)], cwd=Path(__file__).parents[1]
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from adapters.serving import vectors, windows
 from adapters.serving.bank import bank_for
 from benchmarks.peers import onnx_network
 from benchmarks.workload import compare, events, seconds, store_with_adapters, timed_command, whole
-from replay.table import write_parquet
+from replay.market.book_table import write_parquet
 from streamer import load_model
 from tests.daemons import STREAMER
 from tests.markets import engine, made_up_adapter
@@ -25,14 +25,19 @@ ROUNDS, BATCH, REPLAYED = 15, 4096, 3_000_000
 def ours(model, features):
     """The call that gives every window of these inputs, and the array that it fills."""
     bank, slot, seq = bank_for(model), np.zeros(len(features), np.int32), np.arange(len(features))
-    tape, full = windows.advance(windows.new_state(1), windows.new_moments(1), slot, seq, 0 * seq, features)
+    tape, full = windows.advance(
+        windows.new_state(1), windows.new_moments(1), slot, seq, 0 * seq, features
+    )
     out = np.empty((len(features), 3), np.float32)
     return partial(bank.forward, slot[:1], tape, full, False, out), out[9:]
 
 
 def best_onnx(model, features, sizes, layouts=onnx_network.LAYOUTS):
     """A function that times a window in µs, at the best layout and batch size."""
-    every, (reference, wanted) = sliding_window_view(features, (10, 40))[:, 0], ours(model, features)
+    every, (reference, wanted) = (
+        sliding_window_view(features, (10, 40))[:, 0],
+        ours(model, features),
+    )
     reference()
     options = []
     for size in sizes:
@@ -41,7 +46,9 @@ def best_onnx(model, features, sizes, layouts=onnx_network.LAYOUTS):
             call()
             np.testing.assert_allclose(out, wanted[:size], atol=1e-5)
             options.append((partial(micros, call, size), f"{layout}, batches of {size}"))
-    timer, name = options[np.min([[timer() for timer, _ in options] for _ in range(9)], axis=0).argmin()]
+    timer, name = options[
+        np.min([[timer() for timer, _ in options] for _ in range(9)], axis=0).argmin()
+    ]
     print(f"  ONNX Runtime is best with {name}")
     return timer
 
@@ -61,7 +68,11 @@ def engine_timer(books, batch, adapted):
             served.swap(symbol, made_up_adapter(served.base, symbol))
         served.process(books[:100])
         batches = [books[start : start + batch] for start in range(100, len(books), batch)]
-        return 1e6 * seconds(lambda: [None for each in batches if served.process(each) is None]) / (len(books) - 100)
+        return (
+            1e6
+            * seconds(lambda: [None for each in batches if served.process(each) is None])
+            / (len(books) - 100)
+        )
 
     timer()
     return timer
@@ -73,7 +84,11 @@ def arithmetic(model):
     for number, layer in enumerate(model.spec.layers):
         shortens = number and layer.kind == "bl" and layer.steps < steps
         total += features * layer.features * (layer.steps if shortens else steps if number else 1)
-        total += steps * (layer.steps + steps * (layer.kind == "tabl")) * (features if shortens else layer.features)
+        total += (
+            steps
+            * (layer.steps + steps * (layer.kind == "tabl"))
+            * (features if shortens else layer.features)
+        )
         features, steps = layer.features, layer.steps
     return 2 * total
 
@@ -81,26 +96,45 @@ def arithmetic(model):
 @njit
 def _tiles(address, count):
     for _ in range(count):
-        vectors.wide(vectors.ROWS, address, address + 8192, address + 16384, 0, 64, 64, 64, np.float32(0))
+        vectors.wide(
+            vectors.ROWS, address, address + 8192, address + 16384, 0, 64, 64, 64, np.float32(0)
+        )
 
 
 def peak():
     """GFLOP/s of the kernel's innermost loop alone, on operands that stay in the first-level cache."""
     room = np.zeros(20_000, np.float32)
     call = partial(_tiles, room.ctypes.data + -room.ctypes.data % 64, 100_000)
-    return 2e5 * vectors.ROWS * 64 * vectors.VECTORS * vectors.LANES / min(seconds(call) for _ in range(9)) / 1e9
+    return (
+        2e5
+        * vectors.ROWS
+        * 64
+        * vectors.VECTORS
+        * vectors.LANES
+        / min(seconds(call) for _ in range(9))
+        / 1e9
+    )
 
 
 def main():
     model, books = load_model(), whole(events(BATCH + 9, 1))
-    features = inputs.step(inputs.z_score(model), inputs.new_state(1), books.symbol_id, books.origin == 0, books.levels)
+    features = inputs.step(
+        inputs.z_score(model), inputs.new_state(1), books.symbol_id, books.origin == 0, books.levels
+    )
     one, sizes = best_onnx(model, features, [1]), [16, 32, 64, 128, 256, 512, 1024, BATCH]
     batched = best_onnx(model, features, sizes)
     usual = best_onnx(model, features, sizes, layouts=["batch first"])
-    compare("forward pass, one window", *rounds(partial(micros, ours(model, features[:10])[0], 1), one), "µs", "6x")
+    compare(
+        "forward pass, one window",
+        *rounds(partial(micros, ours(model, features[:10])[0], 1), one),
+        "µs",
+        "6x",
+    )
     in_batch = partial(micros, ours(model, features)[0], BATCH)
     compare("forward pass, in a batch", *rounds(in_batch, batched), "µs", "3x")
-    compare("  the same, against the usual batch-first graph", *rounds(in_batch, usual), "µs", "none")
+    compare(
+        "  the same, against the usual batch-first graph", *rounds(in_batch, usual), "µs", "none"
+    )
     print(
         f"  {arithmetic(model):,} operations a window: {arithmetic(model) / min(in_batch() for _ in range(5)) / 1e3:.0f} GFLOP/s, of {peak():.0f} at most"
     )
@@ -127,7 +161,14 @@ def replays(folder, batched, usual):
         shutil.rmtree(folder / "store", ignore_errors=True)
         if start:
             shutil.copytree(start, folder / "store")
-        command = [*STREAMER, "replay", folder / f"{symbols}.parquet", "--no-adapt", "--store", folder / "store"]
+        command = [
+            *STREAMER,
+            "replay",
+            folder / f"{symbols}.parquet",
+            "--no-adapt",
+            "--store",
+            folder / "store",
+        ]
         took, peaks[symbols] = timed_command(command)
         return 1e6 * took / REPLAYED
 
@@ -137,9 +178,19 @@ def replays(folder, batched, usual):
     taken, theirs, batch_first = rounds(partial(replay, 5, None), batched, usual, count=3)
     compare("replay of 3 million events, start-up included", taken, theirs, "µs", "1x")
     compare("  the same, against the usual batch-first graph", taken, batch_first, "µs", "none")
-    many, few = (partial(replay, count, store_with_adapters(folder / f"start-{count}", count)) for count in (1000, 5))
-    compare("replay of 1,000 symbols with adapters, against 5", *rounds(many, few, count=3), "µs", "0.5x")
-    print(f"  peak memory: {peaks[1000]:.0f} MB with 1,000 symbols (target 1,000), {peaks[5]:.0f} MB with 5")
+    many, few = (
+        partial(replay, count, store_with_adapters(folder / f"start-{count}", count))
+        for count in (1000, 5)
+    )
+    compare(
+        "replay of 1,000 symbols with adapters, against 5",
+        *rounds(many, few, count=3),
+        "µs",
+        "0.5x",
+    )
+    print(
+        f"  peak memory: {peaks[1000]:.0f} MB with 1,000 symbols (target 1,000), {peaks[5]:.0f} MB with 5"
+    )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from benchmarks.peers import onnx_network
 from benchmarks.workload import benchmark_broker, compare, events, store_with_adapters
-from replay.table import write_parquet
+from replay.market.book_table import write_parquet
 from streamer import load_model
 from tests.daemons import STREAMER, streamer
 from tests.topics import Topics
@@ -30,7 +30,9 @@ def quix_python():
     """Quix Streams pins an older confluent-kafka, so it has an environment of its own."""
     if not (QUIX / "complete").exists():
         subprocess.run([sys.executable, "-m", "venv", QUIX], check=True)
-        subprocess.run([QUIX / "bin" / "pip", "install", "-q", "quixstreams", "onnxruntime"], check=True)
+        subprocess.run(
+            [QUIX / "bin" / "pip", "install", "-q", "quixstreams", "onnxruntime"], check=True
+        )
         (QUIX / "complete").touch()
     return QUIX / "bin" / "python"
 
@@ -44,7 +46,15 @@ class Race:
             self.topics[name] = Topics(brokers)
             write_parquet(events(count), folder / "books.parquet")
             how = ("--format", "arrow" if name == "arrow" else "json", "--client", "librdkafka")
-            streamer("publish", folder / "books.parquet", "--brokers", brokers, "--topic", self.topics[name].name, *how)
+            streamer(
+                "publish",
+                folder / "books.parquet",
+                "--brokers",
+                brokers,
+                "--topic",
+                self.topics[name].name,
+                *how,
+            )
         store_with_adapters(folder / "start")
         for layout in onnx_network.LAYOUTS:
             graph = onnx_network.graph(load_model(), layout, 1 if layout == "batch first" else None)
@@ -62,20 +72,36 @@ class Race:
             "--format",
             "arrow" if name == "arrow" else "json",
         ]
-        return self._run(name, lambda output: [*STREAMER, "run", *flags, "--output-topic", output, "--group", output])
+        return self._run(
+            name,
+            lambda output: [*STREAMER, "run", *flags, "--output-topic", output, "--group", output],
+        )
 
     def peer(self, name, python, script, layout):
         topic = self.topics[name].name
         return self._run(
-            name, lambda output: [python, "-P", PEERS / script, self.brokers, topic, output, self.folder / layout]
+            name,
+            lambda output: [
+                python,
+                "-P",
+                PEERS / script,
+                self.brokers,
+                topic,
+                output,
+                self.folder / layout,
+            ],
         )
 
     def _run(self, name, command):
         """Microseconds an event."""
         self.topics[name].create(output := f"out-{secrets.token_hex(4)}")
-        reader = kafka.Consumer({"bootstrap.servers": self.brokers, "group.id": "reader", "log_level": 0})
+        reader = kafka.Consumer(
+            {"bootstrap.servers": self.brokers, "group.id": "reader", "log_level": 0}
+        )
         place, end, still = kafka.TopicPartition(output, 0), 0, 0
-        with subprocess.Popen(command(output), stderr=subprocess.DEVNULL, cwd=self.folder) as process:
+        with subprocess.Popen(
+            command(output), stderr=subprocess.DEVNULL, cwd=self.folder
+        ) as process:
             while still < 3:
                 time.sleep(0.5)
                 assert process.poll() is None
@@ -83,8 +109,14 @@ class Race:
                 still = (still + 1) * (0 < end == before)
             process.kill()
         if name == "arrow":
-            tables = [pa.ipc.open_stream(each.value()).read_all() for each in self.topics[name].read(output)]
-            count, first, last = sum(map(len, tables)), *(tables[at]["emitted_ts"][0].value for at in (0, -1))
+            tables = [
+                pa.ipc.open_stream(each.value()).read_all()
+                for each in self.topics[name].read(output)
+            ]
+            count, first, last = (
+                sum(map(len, tables)),
+                *(tables[at]["emitted_ts"][0].value for at in (0, -1)),
+            )
             skipped = sum(len(table) for table in tables if table["emitted_ts"][0].value == first)
         else:
             count, skipped = end, 8192
@@ -115,10 +147,26 @@ def main():
         for _ in range(int(sys.argv[1]) if sys.argv[1:] else ROUNDS):
             for name, runner in runners.items():
                 taken[name].append(runner())
-    compare("JSON, kafka-python, against Quix Streams", taken["kafka-python"], taken["quix"], "µs", "3x")
-    compare("JSON, librdkafka, against hand-batched confluent-kafka", taken["librdkafka"], taken["hand"], "µs", "2x")
-    compare("JSON, librdkafka, against Quix Streams", taken["librdkafka"], taken["quix"], "µs", "none")
-    compare("Arrow, kafka-python, against hand-batched confluent-kafka", taken["arrow"], taken["hand"], "µs", "3x")
+    compare(
+        "JSON, kafka-python, against Quix Streams", taken["kafka-python"], taken["quix"], "µs", "3x"
+    )
+    compare(
+        "JSON, librdkafka, against hand-batched confluent-kafka",
+        taken["librdkafka"],
+        taken["hand"],
+        "µs",
+        "2x",
+    )
+    compare(
+        "JSON, librdkafka, against Quix Streams", taken["librdkafka"], taken["quix"], "µs", "none"
+    )
+    compare(
+        "Arrow, kafka-python, against hand-batched confluent-kafka",
+        taken["arrow"],
+        taken["hand"],
+        "µs",
+        "3x",
+    )
 
 
 if __name__ == "__main__":

@@ -34,12 +34,16 @@ def our_step(spec, samples, recipe):
 
 def plain_step(spec, windows, labels, batch):
     network = plain.with_adapter(plain.network(spec.layers), ADAPTER.rank)
-    optimizer = torch.optim.Adam([weight for weight in network.parameters() if weight.requires_grad], 1e-3, fused=True)
+    optimizer = torch.optim.Adam(
+        [weight for weight in network.parameters() if weight.requires_grad], 1e-3, fused=True
+    )
 
     def step():
         rows = torch.randint(len(labels), (batch,))
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(network(windows.index_select(0, rows)), labels[rows]).backward()
+        torch.nn.functional.cross_entropy(
+            network(windows.index_select(0, rows)), labels[rows]
+        ).backward()
         optimizer.step()
 
     return step
@@ -56,7 +60,9 @@ def rate(step, batch):
 
 def race(steps, batches, rounds):
     """(contenders, rounds) windows a second."""
-    return np.array([[rate(*pair) for pair in zip(steps, batches, strict=True)] for _ in range(rounds)]).T
+    return np.array(
+        [[rate(*pair) for pair in zip(steps, batches, strict=True)] for _ in range(rounds)]
+    ).T
 
 
 def spread(values, form):
@@ -64,7 +70,14 @@ def spread(values, form):
 
 
 def against_plain(samples, rounds):
-    table = Table("Network", "Batch", "Ours", "Plain PyTorch", "Ratio", title="Windows a second: median (range)")
+    table = Table(
+        "Network",
+        "Batch",
+        "Ours",
+        "Plain PyTorch",
+        "Ratio",
+        title="Windows a second: median (range)",
+    )
     windows, labels = (
         windows_at(samples.inputs, samples.ends).permute(1, 2, 0).contiguous(),
         torch.tensor(samples.truth),
@@ -73,9 +86,16 @@ def against_plain(samples, rounds):
         steps = [our_step(spec, samples, replace(ADAPTER, batch=batch)) for batch in BATCHES]
         steps += [plain_step(spec, windows, labels.long(), batch) for batch in BATCHES]
         ours, theirs = np.split(race(steps, 2 * BATCHES, rounds), 2)
-        default, best = BATCHES.index(ADAPTER.batch), [np.median(rates, 1).argmax() for rates in (ours, theirs)]
+        default, best = (
+            BATCHES.index(ADAPTER.batch),
+            [np.median(rates, 1).argmax() for rates in (ours, theirs)],
+        )
         for note, (i, j) in (("default", (default, default)), ("best", best)):
-            figures = spread(ours[i], ",.0f"), spread(theirs[j], ",.0f"), spread(ours[i] / theirs[j], ".1f")
+            figures = (
+                spread(ours[i], ",.0f"),
+                spread(theirs[j], ",.0f"),
+                spread(ours[i] / theirs[j], ".1f"),
+            )
             table.add_row(name, f"{note}: {BATCHES[i]} and {BATCHES[j]}", *figures)
     return table
 
@@ -94,20 +114,34 @@ def kept_bytes(step):
 
 
 def strategies(samples, rounds):
-    table = Table("Network", "Strategy", "µs a window", "MB kept for the backward pass", title="IS1 and IS2")
+    table = Table(
+        "Network", "Strategy", "µs a window", "MB kept for the backward pass", title="IS1 and IS2"
+    )
     for name, spec in (NETWORKS | {"CNN": Spec(CNN)}).items():
-        steps = [our_step(spec, samples, replace(ADAPTER, strategy=strategy)) for strategy in ("is1", "is2")]
-        for strategy, step, rates in zip(("IS1", "IS2"), steps, race(steps, [ADAPTER.batch] * 2, rounds), strict=True):
-            table.add_row(name, strategy, spread(1e6 / rates, ".1f"), f"{kept_bytes(step) / 1e6:.2f}")
+        steps = [
+            our_step(spec, samples, replace(ADAPTER, strategy=strategy))
+            for strategy in ("is1", "is2")
+        ]
+        for strategy, step, rates in zip(
+            ("IS1", "IS2"), steps, race(steps, [ADAPTER.batch] * 2, rounds), strict=True
+        ):
+            table.add_row(
+                name, strategy, spread(1e6 / rates, ".1f"), f"{kept_bytes(step) / 1e6:.2f}"
+            )
     return table
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     torch.set_num_threads(1)
-    samples, console = Samples.of(initial_model(Spec(), 0), [markets.simulated(EVENTS)]), Console(width=120)
+    samples, console = (
+        Samples.of(initial_model(Spec(), 0), [markets.simulated(EVENTS)]),
+        Console(width=120),
+    )
     console.print(against_plain(samples, rounds))
     console.print(strategies(samples, rounds))
 

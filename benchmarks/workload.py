@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 import pyarrow.parquet as pq
 
-from replay.books import Books, concat
-from replay.table import from_arrow
+from replay.market.book_table import from_arrow
+from replay.market.books import Books, concat
 from streamer import logs
 from tests.broker import Broker
 from tests.local import ask, local, swapping
@@ -23,14 +23,18 @@ START_NS = 1_700_000_000 * 10**9
 
 def events(count, symbols=5, start_ns=START_NS, batch=65_536):
     """FI-2010's books, used again and again, dealt out in turn to `symbols` symbols, a millisecond apart."""
-    table = pq.read_table(DATA / "fi2010" / "books.parquet").sort_by([("symbol", "ascending"), ("ts", "ascending")])
+    table = pq.read_table(DATA / "fi2010" / "books.parquet").sort_by(
+        [("symbol", "ascending"), ("ts", "ascending")]
+    )
     levels = from_arrow(table).levels
     names = tuple(f"stock{number + 1}" for number in range(symbols))
     for start in range(0, count, batch):
         rows = np.arange(start, min(start + batch, count))
         turn, symbol = np.divmod(rows, symbols)
         source = (symbol * (len(levels) // symbols) + turn) % len(levels)
-        yield Books(names, symbol.astype(np.int32), start_ns + rows * 10**6, levels[source], origin=rows)
+        yield Books(
+            names, symbol.astype(np.int32), start_ns + rows * 10**6, levels[source], origin=rows
+        )
 
 
 def store_with_adapters(path, symbols=5):
@@ -66,7 +70,9 @@ def seconds(function, repeats=1):
 def timed_command(command, env=None):
     """Its wall time, and the peak of its and its children's memory in MB."""
     started, peak = time.perf_counter(), 0
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env)
+    process = psutil.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env
+    )
     while True:
         try:
             assert process.wait(0.1) == 0, command

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from replay.books import Books
+from replay.market.books import Books
 
 _LONGEST_WAIT = 0.05  # seconds
 

@@ -12,8 +12,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from replay.books import COLUMNS, DEPTH, Books
-from replay.levels import ASK, BID
+from replay.market.books import COLUMNS, DEPTH, Books
+from replay.market.levels import ASK, BID
 
 START_NS = 1_704_186_000 * 10**9  # 2024-01-02 09:00 UTC
 _ORDERS_PER_EVENT = 3
@@ -23,7 +23,10 @@ _MARKET = np.dtype(
     [
         ("random", np.uint64),
         ("pressure", np.float64),  # positive when buyers prevail
-        ("home", np.int64),  # cents; the price is drawn back here, which keeps the tick near one basis point
+        (
+            "home",
+            np.int64,
+        ),  # cents; the price is drawn back here, which keeps the tick near one basis point
         ("best", np.int64, 2),  # cents
         ("lots", np.int64, (2, DEPTH)),  # on consecutive ticks from the best
     ]
@@ -52,9 +55,18 @@ def simulate(
     change = endless if regime_change_at is None else regime_change_at
     for first in range(0, total, batch):
         count = min(batch, total - first)
-        symbol_id, turn, levels = np.empty(count, np.int32), np.empty(count), np.empty((count, len(COLUMNS)))
+        symbol_id, turn, levels = (
+            np.empty(count, np.int32),
+            np.empty(count),
+            np.empty((count, len(COLUMNS))),
+        )
         _run(markets, first, change, symbol_id, turn, levels)
-        yield Books(symbols, symbol_id, start_ns + (turn * (1e9 / rate / len(symbols))).astype(np.int64), levels)
+        yield Books(
+            symbols,
+            symbol_id,
+            start_ns + (turn * (1e9 / rate / len(symbols))).astype(np.int64),
+            levels,
+        )
 
 
 @njit(cache=True)

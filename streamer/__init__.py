@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from streamer.research import joined_outcomes, load_model, predict
+    from streamer.api.research import joined_outcomes, load_model, predict
 
 __all__ = ["joined_outcomes", "load_model", "predict"]
 
@@ -17,7 +17,7 @@ def __getattr__(name: str) -> Any:
     """Imported on first use, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(name)
-    from streamer import research
+    from streamer.api import research
 
     return getattr(research, name)
 
@@ -33,7 +33,11 @@ def _can_write(folder: str) -> bool:
 def _ensure_compile_cache() -> None:
     """numba raises at import if it can write neither beside the code nor in the user's cache."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    places = (os.environ.get("NUMBA_CACHE_DIR"), f"{Path(__file__).parent}/__pycache__", f"{user_cache}/numba")
+    places = (
+        os.environ.get("NUMBA_CACHE_DIR"),
+        f"{Path(__file__).parent}/__pycache__",
+        f"{user_cache}/numba",
+    )
     if not any(place and _can_write(place) for place in places):
         os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(prefix="lob-streamer-")
         atexit.register(shutil.rmtree, os.environ["NUMBA_CACHE_DIR"], ignore_errors=True)

@@ -29,19 +29,33 @@ def configure(quiet: bool = False) -> None:
     if not sys.stderr.isatty():
         renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     formatter = structlog.stdlib.ProcessorFormatter
-    structlog.configure([*shared, formatter.wrap_for_formatter], logger_factory=structlog.stdlib.LoggerFactory())
+    structlog.configure(
+        [*shared, formatter.wrap_for_formatter], logger_factory=structlog.stdlib.LoggerFactory()
+    )
     handler = logging.StreamHandler(_Stderr())
-    handler.setFormatter(formatter(processors=[formatter.remove_processors_meta, *renderers], foreign_pre_chain=shared))
+    handler.setFormatter(
+        formatter(
+            processors=[formatter.remove_processors_meta, *renderers], foreign_pre_chain=shared
+        )
+    )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("streamer").setLevel(logging.WARNING if quiet else logging.INFO)
-    logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs every retry; what matters reaches us as an error
+    logging.getLogger("kafka").setLevel(
+        logging.CRITICAL
+    )  # it logs every retry; what matters reaches us as an error
 
 
 @contextmanager
 def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
     """A bar, on a terminal only, and the function that tells it how much of how much is done."""
-    columns = (*Progress.get_default_columns()[:3], TextColumn("{task.completed:,.0f}"), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    columns = (
+        *Progress.get_default_columns()[:3],
+        TextColumn("{task.completed:,.0f}"),
+        TimeElapsedColumn(),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
         task = bar.add_task(what, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

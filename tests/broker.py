@@ -17,7 +17,11 @@ from pathlib import Path
 
 POM = Path(__file__).parent / "kafka_jars" / "pom.xml"
 VERSION = re.search(r"kafka_2\.13</artifactId>\s*<version>(.+?)<", POM.read_text())[1]
-JARS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lob-streamer" / f"kafka-{VERSION}"
+JARS = (
+    Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    / "lob-streamer"
+    / f"kafka-{VERSION}"
+)
 USER, PASSWORD = "desk", "correct-horse-battery"
 
 
@@ -32,7 +36,10 @@ def missing():
 def free_port():
     """Below the range that outgoing connections draw from, so that none takes it before it is used."""
     while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", 12_000 + secrets.randbelow(20_000))) as listener:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", 12_000 + secrets.randbelow(20_000))) as listener,
+        ):
             return listener.getsockname()[1]
 
 
@@ -41,7 +48,15 @@ def java(*arguments):
     with (JARS / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (JARS / "complete").exists():
-            fetch = ["mvn", "-q", "-B", "-f", POM, "dependency:copy-dependencies", f"-DoutputDirectory={JARS}"]
+            fetch = [
+                "mvn",
+                "-q",
+                "-B",
+                "-f",
+                POM,
+                "dependency:copy-dependencies",
+                f"-DoutputDirectory={JARS}",
+            ]
             subprocess.run(fetch, check=True)
             (JARS / "complete").touch()
     options = ["-Xmx768m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
@@ -57,14 +72,18 @@ class Broker:
     def __init__(self, folder, port=None, secure=False, quick_start=True, controllers=(), node=0):
         self.folder, self.port, self.process = Path(folder), port or free_port(), None
         self.address = f"127.0.0.1:{self.port}"
-        self._jit = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"] if quick_start else ["-XX:+UseG1GC"]
+        self._jit = (
+            ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"] if quick_start else ["-XX:+UseG1GC"]
+        )
         controllers = controllers or [f"127.0.0.1:{free_port()}"]
         self._listeners = [f"PLAINTEXT://{self.address}"]
         settings = self._secure() if secure else {}
         settings |= {
             "process.roles": "broker,controller",
             "node.id": node,
-            "controller.quorum.voters": ",".join(f"{number}@{at}" for number, at in enumerate(controllers)),
+            "controller.quorum.voters": ",".join(
+                f"{number}@{at}" for number, at in enumerate(controllers)
+            ),
             "controller.listener.names": "CONTROLLER",
             "listeners": ",".join([*self._listeners, f"CONTROLLER://{controllers[node]}"]),
             "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
@@ -85,18 +104,38 @@ class Broker:
         }
         self._config = self.folder / "server.properties"
         self._config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-        scram = ["--add-scram", f"SCRAM-SHA-256=[name={USER},password={PASSWORD}]"] if secure else []
+        scram = (
+            ["--add-scram", f"SCRAM-SHA-256=[name={USER},password={PASSWORD}]"] if secure else []
+        )
         arguments = ["format", "-t", "bG9iLXN0cmVhbWVyLXRlcw", "-c", self._config, *scram]
-        subprocess.run(java(*self._jit, "kafka.tools.StorageTool", *arguments), check=True, capture_output=True)
+        subprocess.run(
+            java(*self._jit, "kafka.tools.StorageTool", *arguments), check=True, capture_output=True
+        )
 
     def _secure(self):
-        self.secure_address, self.certificate = f"127.0.0.1:{free_port()}", self.folder / "certificate.pem"
+        self.secure_address, self.certificate = (
+            f"127.0.0.1:{free_port()}",
+            self.folder / "certificate.pem",
+        )
         self._listeners.append(f"SASL_SSL://{self.secure_address}")
         keys = ["-alias", "broker", "-keystore", self.folder / "keys.p12", "-storepass", "keystore"]
-        name = ["-dname", "CN=localhost", "-ext", "SAN=ip:127.0.0.1,dns:localhost", "-ext", "BC=ca:true"]
-        subprocess.run(["keytool", "-genkeypair", "-keyalg", "EC", *name, *keys], check=True, capture_output=True)
+        name = [
+            "-dname",
+            "CN=localhost",
+            "-ext",
+            "SAN=ip:127.0.0.1,dns:localhost",
+            "-ext",
+            "BC=ca:true",
+        ]
         subprocess.run(
-            ["keytool", "-exportcert", "-rfc", "-file", self.certificate, *keys], check=True, capture_output=True
+            ["keytool", "-genkeypair", "-keyalg", "EC", *name, *keys],
+            check=True,
+            capture_output=True,
+        )
+        subprocess.run(
+            ["keytool", "-exportcert", "-rfc", "-file", self.certificate, *keys],
+            check=True,
+            capture_output=True,
         )
         return {
             "ssl.keystore.location": self.folder / "keys.p12",
@@ -112,7 +151,9 @@ class Broker:
 
     def launch(self):
         with (self.folder / "broker.log").open("ab") as log:
-            self.process = subprocess.Popen(java(*self._jit, "kafka.Kafka", self._config), stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                java(*self._jit, "kafka.Kafka", self._config), stdout=log, stderr=log
+            )
         return self
 
     def wait(self):
@@ -120,7 +161,9 @@ class Broker:
         while not self._answers():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
-                raise RuntimeError(f"Kafka did not start:\n{(self.folder / 'broker.log').read_text()[-2000:]}")
+                raise RuntimeError(
+                    f"Kafka did not start:\n{(self.folder / 'broker.log').read_text()[-2000:]}"
+                )
             time.sleep(0.1)
         return self
 
@@ -185,7 +228,10 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     port = int(sys.argv[1]) if len(sys.argv) > 1 else 9092
     with tempfile.TemporaryDirectory() as folder, Broker(folder, port, quick_start=False) as broker:
-        print(f"Apache Kafka {VERSION} listens on {broker.address}. Ctrl-C stops it and deletes its data.", flush=True)
+        print(
+            f"Apache Kafka {VERSION} listens on {broker.address}. Ctrl-C stops it and deletes its data.",
+            flush=True,
+        )
         try:
             broker.process.wait()
         except KeyboardInterrupt:

@@ -6,6 +6,8 @@ from tests import broker as kafka
 from tests.daemons import Daemons
 from tests.shared_data import lacking
 
+pytest_plugins = ["tests.replayed"]
+
 
 @pytest.fixture(scope="session")
 def own_broker(tmp_path_factory):

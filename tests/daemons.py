@@ -45,23 +45,36 @@ class Daemon:
         self.port, self.log, self.token = free_port(), Path(log), token
         self.url = f"http://127.0.0.1:{self.port}"
         command = [*STREAMER, *map(str, arguments), "--listen", f"{host}:{self.port}"]
-        env = os.environ | {"PYTHONFAULTHANDLER": "1"} | (env or {}) | ({"STREAMER_TOKEN": token} if token else {})
+        env = (
+            os.environ
+            | {"PYTHONFAULTHANDLER": "1"}
+            | (env or {})
+            | ({"STREAMER_TOKEN": token} if token else {})
+        )
         with self.log.open("ab") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
 
     def ask(self, path, body=None, headers=None):
         """The status, and the answer as JSON or else as text. Status 0 if nothing answers."""
-        sent = {"Authorization": f"Bearer {self.token}"} if self.token and headers is None else headers or {}
+        sent = (
+            {"Authorization": f"Bearer {self.token}"}
+            if self.token and headers is None
+            else headers or {}
+        )
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            response = urllib.request.urlopen(urllib.request.Request(self.url + path, content, sent), timeout=60)
+            response = urllib.request.urlopen(
+                urllib.request.Request(self.url + path, content, sent), timeout=60
+            )
         except urllib.error.HTTPError as error:
             response = error
         except OSError:
             return 0, None
         with response:
             text = response.read().decode()
-            return response.status, json.loads(text) if "json" in response.headers["content-type"] else text
+            return response.status, json.loads(text) if "json" in response.headers[
+                "content-type"
+            ] else text
 
     def get(self, path):
         status, answer = self.ask(path)
@@ -84,7 +97,9 @@ class Daemon:
         return {each["symbol"]: each for each in answer["symbols"]} if status == 200 else {}
 
     def wait_for_events(self, events, seconds=90):
-        self.wait_for(lambda: sum(each["events"] for each in self.symbols().values()) >= events, seconds)
+        self.wait_for(
+            lambda: sum(each["events"] for each in self.symbols().values()) >= events, seconds
+        )
 
     def finished(self, request, seconds=90):
         """The progress of a request, once it has its verdicts."""
@@ -96,7 +111,9 @@ class Daemon:
         return self.wait_for(progress, seconds)
 
     def command(self, *arguments, check=True):
-        return streamer(*arguments, "--url", self.url, check=check, env={"STREAMER_TOKEN": self.token or ""})
+        return streamer(
+            *arguments, "--url", self.url, check=check, env={"STREAMER_TOKEN": self.token or ""}
+        )
 
     def output(self):
         return self.log.read_text()

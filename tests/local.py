@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from adapters.gate import Judgement
-from replay.books import Books
+from replay.market.books import Books
+from streamer.adapt import bases
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.replaying import EventClock, Replay
 from streamer.errors import StreamerError
-from streamer.learning import bases
 from streamer.settings import Settings
+from streamer.sources.replaying import EventClock, Replay
 from streamer.store.requests import Request
 from streamer.store.store import REPLAY, Store
 from tests.markets import made_up_adapter
@@ -57,7 +57,11 @@ def local(path, trainer=None, **given):
 def swapping(scale=1e-4):
     def answer(job):
         store = Store(job.store)
-        store.save(adapter := made_up_adapter(store.load(job.base), job.reach.symbol, job.seed, scale=scale))
+        store.save(
+            adapter := made_up_adapter(
+                store.load(job.base), job.reach.symbol, job.seed, scale=scale
+            )
+        )
         return Judgement("swapped", "Made up."), adapter.id
 
     return InlineTrainer(answer)
@@ -66,6 +70,8 @@ def swapping(scale=1e-4):
 def ask(replay, action, *symbols):
     """The operator's request, and its first verdict."""
     name = f"asked-{secrets.token_hex(8)}"
-    replay.daemon.requests.submit(Request(name, action, "operator", symbols or ("A",), replay.daemon.clock()))
+    replay.daemon.requests.submit(
+        Request(name, action, "operator", symbols or ("A",), replay.daemon.clock())
+    )
     replay.serve(Books.empty())
     return replay.daemon.requests.progress(name).verdicts[0]

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 from adapters.model import Card, Model, Span
-from replay.books import Books, concat
-from replay.sequencer import Sampling
+from replay.market.book_table import to_arrow, write_parquet
+from replay.market.books import Books, concat
+from replay.market.sequencer import Sampling
 from replay.simulator import simulate
-from replay.table import to_arrow, write_parquet
 from streamer import load_model
-from streamer.engine import Engine
-from streamer.store import tables
+from streamer.engine import records as tables
+from streamer.engine.engine import Engine
 from streamer.store.store import Store
 
 SECOND = 10**9
@@ -41,13 +41,18 @@ def ladder(mids, seconds=None, symbol="A"):
     levels[:, 0::4], levels[:, 2::4] = mids[:, None] + steps, mids[:, None] - steps
     seconds = np.arange(len(mids)) if seconds is None else np.asarray(seconds)
     ts_ns = START + (seconds * SECOND).astype(np.int64)
-    return Books((symbol,), np.zeros(len(mids), np.int32), ts_ns, levels, origin=np.arange(len(mids)))
+    return Books(
+        (symbol,), np.zeros(len(mids), np.int32), ts_ns, levels, origin=np.arange(len(mids))
+    )
 
 
 def made_up_adapter(base, symbol, seed=0, last_ns=0, scale=0.1):
     random = np.random.default_rng(seed)
     shape = base.weights["0.w1"].shape
-    factors = {f"0.w1:{axis}": random.normal(0, scale, (shape[axis], 2)).astype(np.float32) for axis in (0, 1)}
+    factors = {
+        f"0.w1:{axis}": random.normal(0, scale, (shape[axis], 2)).astype(np.float32)
+        for axis in (0, 1)
+    }
     return Model(Card(base.spec, (Span(symbol, 0, last_ns),), base.id, rank=2), factors)
 
 
@@ -79,10 +84,15 @@ def unbroken(books, predictions, load):
     base = next(load(load(name).card.base or name) for name in first["model"].to_pylist())
     whole, parts = engine(base), []
     for number, symbol in enumerate(books.symbols):
-        own, named = books[books.symbol_id == number], predictions.filter(ds.field("symbol") == symbol)
+        own, named = (
+            books[books.symbol_id == number],
+            predictions.filter(ds.field("symbol") == symbol),
+        )
         models, seq = named["model"].to_numpy(), named["seq"].to_numpy()
         changes = np.flatnonzero(np.append(True, models[1:] != models[:-1]))
-        for model, start, end in zip(models[changes], [0, *seq[changes[1:]]], [*seq[changes[1:]], None], strict=True):
+        for model, start, end in zip(
+            models[changes], [0, *seq[changes[1:]]], [*seq[changes[1:]], None], strict=True
+        ):
             whole.swap(symbol, None if model == base.id else load(model))
             parts.append(tables.predictions(whole.process(own[start:end])[0], whole.model_ids()))
     return pa.concat_tables(parts).sort_by(ORDER)

@@ -24,28 +24,41 @@ def blocks(page, language):
 
 def commands(block):
     lines = block.replace("\\\n", " ").replace(".venv/bin/", "").splitlines()
-    return [shlex.split(line.removesuffix("&"), comments=True)[1:] for line in lines if line.startswith("streamer ")]
+    return [
+        shlex.split(line.removesuffix("&"), comments=True)[1:]
+        for line in lines
+        if line.startswith("streamer ")
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_has_its_flags_and_every_link_its_file(page, tmp_path):
     known = typer.main.get_command(app).commands
     for name, *words in commands("".join(blocks(page, "sh"))):
-        flags = {flag for parameter in known[name].params for flag in (*parameter.opts, *parameter.secondary_opts)}
+        flags = {
+            flag
+            for parameter in known[name].params
+            for flag in (*parameter.opts, *parameter.secondary_opts)
+        }
         assert {word for word in words if word.startswith("--")} <= flags | {"--help"}
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
     for block in blocks(page, "toml"):
         (tmp_path / "streamer.toml").write_text(block)
-        load(tmp_path / "streamer.toml", {})
+        load(Settings, tmp_path / "streamer.toml", {})
 
 
 def test_the_list_of_settings_is_true():
     rows = re.findall(
-        r"^\| `(\w+)` \| `?(.*?)`? \| (.*) \|$", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE
+        r"^\| `(\w+)` \| `?(.*?)`? \| (.*) \|$",
+        (ROOT / "docs" / "settings.md").read_text(),
+        re.MULTILINE,
     )
     assert {name: (default.lower(), text) for name, default, text in rows} == {
-        name: ("" if field.default in (None, [], {}) else str(field.default).lower(), field.description)
+        name: (
+            "" if field.default in (None, [], {}) else str(field.default).lower(),
+            field.description,
+        )
         for name, field in Settings.model_fields.items()
     }
 
@@ -54,12 +67,16 @@ def test_the_walk_through_on_kafka(brokers, daemons, tmp_path):
     topics = Topics(brokers)
 
     def here(text):
-        return text.replace("127.0.0.1:9092", brokers).replace("--topic books", f"--topic {topics.name}")
+        return text.replace("127.0.0.1:9092", brokers).replace(
+            "--topic books", f"--topic {topics.name}"
+        )
 
     simulate, run, publish, *others = commands(here(blocks("kafka.md", "sh")[0]))
     example = here(blocks("kafka.md", "python")[0]).replace("lob.predictions", topics.output)
     streamer(*simulate, cwd=tmp_path)
-    daemon = daemons.start(*run, env={"STREAMER_GROUP": topics.group, "STREAMER_OUTPUT_TOPIC": topics.output}).ready()
+    daemon = daemons.start(
+        *run, env={"STREAMER_GROUP": topics.group, "STREAMER_OUTPUT_TOPIC": topics.output}
+    ).ready()
     with (
         (tmp_path / "acted").open("w") as acted,
         subprocess.Popen([sys.executable, "-c", example], stdout=acted) as consumer,
@@ -69,15 +86,22 @@ def test_the_walk_through_on_kafka(brokers, daemons, tmp_path):
             daemon.wait_for_events(15_000)
         finally:
             consumer.kill()
-    assert re.search(r"^SIM-\d (down|flat|up) 0\.\d+$", (tmp_path / "acted").read_text(), re.MULTILINE)
-    printed = [streamer(*command, cwd=tmp_path, env={"STREAMER_URL": daemon.url}).stdout for command in others]
+    assert re.search(
+        r"^SIM-\d (down|flat|up) 0\.\d+$", (tmp_path / "acted").read_text(), re.MULTILINE
+    )
+    printed = [
+        streamer(*command, cwd=tmp_path, env={"STREAMER_URL": daemon.url}).stdout
+        for command in others
+    ]
     assert "rolled back" in printed[-2] and "SIM-1" in (tmp_path / "report.html").read_text()
 
 
 def test_the_python_example(tmp_path):
     for command in commands(blocks("python.md", "sh")[0]):
         streamer(*command, cwd=tmp_path)
-    printed = subprocess.check_output([sys.executable, "-c", blocks("python.md", "python")[0]], cwd=tmp_path, text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", blocks("python.md", "python")[0]], cwd=tmp_path, text=True
+    )
     assert "'p_up': 0." in printed and "move_bps_mean" in printed
 
 

@@ -8,9 +8,15 @@ from contextlib import closing, suppress
 import confluent_kafka as kafka
 import numpy as np
 import pyarrow as pa
-from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
+from confluent_kafka.admin import (
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+)
 
-from replay.wire import encode_arrow, encode_json
+from replay.wire.decoder import encode_arrow, encode_json
 from tests.daemons import wait_for
 from tests.markets import ORDER, assert_same_predictions
 
@@ -21,9 +27,17 @@ class Topics:
     """An input topic, an output topic and a group, all new."""
 
     def __init__(self, brokers, partitions=1, create=True, codec="none"):
-        self.brokers, self.partitions, self.name = brokers, partitions, f"books-{secrets.token_hex(4)}"
+        self.brokers, self.partitions, self.name = (
+            brokers,
+            partitions,
+            f"books-{secrets.token_hex(4)}",
+        )
         self.output, self.group = f"out.{self.name}", f"group-{self.name}"
-        self._config = {"bootstrap.servers": brokers, "log_level": 0, "reconnect.backoff.max.ms": 500}
+        self._config = {
+            "bootstrap.servers": brokers,
+            "log_level": 0,
+            "reconnect.backoff.max.ms": 500,
+        }
         self._codec, self.sent = codec, 0  # messages
         self.admin = AdminClient(self._config)
         self._producer = self._new_producer()
@@ -42,17 +56,34 @@ class Topics:
 
     def make_anew(self, name, partitions):
         self.admin.delete_topics([name])[name].result()
-        wait_for(lambda: not self.admin.create_topics([NewTopic(name, partitions)])[name].exception())
+        wait_for(
+            lambda: not self.admin.create_topics([NewTopic(name, partitions)])[name].exception()
+        )
         self._producer = self._new_producer()
 
     def _new_producer(self):
-        return kafka.Producer(self._config | {"enable.idempotence": True, "compression.type": self._codec})
+        return kafka.Producer(
+            self._config | {"enable.idempotence": True, "compression.type": self._codec}
+        )
 
     def flags(self, client="kafka-python", commit_seconds=0.3, session_ms=3000):
         return [
-            *("run", "--brokers", self.brokers, "--topic", self.name, "--output-topic", self.output),
+            *(
+                "run",
+                "--brokers",
+                self.brokers,
+                "--topic",
+                self.name,
+                "--output-topic",
+                self.output,
+            ),
             *("--group", self.group, "--client", client, "--commit-seconds", commit_seconds),
-            *("--kafka", f"session.timeout.ms={session_ms}", "--kafka", "heartbeat.interval.ms=300"),
+            *(
+                "--kafka",
+                f"session.timeout.ms={session_ms}",
+                "--kafka",
+                "heartbeat.interval.ms=300",
+            ),
         ]
 
     def partition_of(self, symbol):
@@ -64,7 +95,9 @@ class Topics:
 
     def send_arrow(self, books):
         parts = [books[books.symbol_id == number] for number in np.unique(books.symbol_id)]
-        self.send_raw(list(map(encode_arrow, parts)), [books.symbols[part.symbol_id[0]] for part in parts])
+        self.send_raw(
+            list(map(encode_arrow, parts)), [books.symbols[part.symbol_id[0]] for part in parts]
+        )
 
     def send_raw(self, values, symbols=None, partition=None, topic=None):
         for value, symbol in zip(values, symbols or [None] * len(values), strict=True):
@@ -78,14 +111,18 @@ class Topics:
     def read(self, topic=None):
         """Every message that the topic holds now."""
         topic, messages = topic or self.output, []
-        consumer = kafka.Consumer(self._config | {"group.id": "reader", "enable.auto.commit": False})
+        consumer = kafka.Consumer(
+            self._config | {"group.id": "reader", "enable.auto.commit": False}
+        )
         places = [
             kafka.TopicPartition(topic, number, 0)
             for number in consumer.list_topics(topic, 60).topics[topic].partitions
         ]
         count = sum(consumer.get_watermark_offsets(place, 60)[1] for place in places)
         consumer.assign(places)
-        wait_for(lambda: messages.extend(consumer.consume(100_000, 0.2)) or len(messages) >= count, 300)
+        wait_for(
+            lambda: messages.extend(consumer.consume(100_000, 0.2)) or len(messages) >= count, 300
+        )
         consumer.close()
         return messages
 
@@ -114,9 +151,13 @@ class Topics:
             row = json.loads(message.value())
             assert message.key().decode() == row["symbol"]
             if row["model"] == wanted[row["symbol"], row["seq"]]:
-                rows[row["symbol"], row["seq"]] = tuple(row[name] for name in predictions.column_names)
+                rows[row["symbol"], row["seq"]] = tuple(
+                    row[name] for name in predictions.column_names
+                )
             else:
                 unlike += 1
         columns = dict(zip(predictions.column_names, zip(*rows.values(), strict=True), strict=True))
-        assert_same_predictions(pa.table(columns, schema=predictions.schema).sort_by(ORDER), predictions)
+        assert_same_predictions(
+            pa.table(columns, schema=predictions.schema).sort_by(ORDER), predictions
+        )
         return len(messages) - len(rows), unlike

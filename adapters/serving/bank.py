@@ -33,10 +33,18 @@ class CompiledBank:
 
     def serving(self, memory: Memory, models: Models) -> Serve:
         """The pipeline on these arrays, until the next `put`."""
-        return partial(pipeline.serve_compiled, ((*memory,), (*models,), (self._plan, self._rows, self._scratch)))
+        return partial(
+            pipeline.serve_compiled,
+            ((*memory,), (*models,), (self._plan, self._rows, self._scratch)),
+        )
 
     def forward(
-        self, row_of: NDArray[np.int32], tape: Floats, windows: NDArray[np.int64], shadow: bool, out: Floats
+        self,
+        row_of: NDArray[np.int32],
+        tape: Floats,
+        windows: NDArray[np.int64],
+        shadow: bool,
+        out: Floats,
     ) -> None:
         kernel.forward(self._plan, self._rows, row_of, tape, windows, shadow, self._scratch, out)
 
@@ -57,7 +65,12 @@ class TorchBank:
         return partial(pipeline.serve, (memory, models, self.forward))
 
     def forward(
-        self, row_of: NDArray[np.int32], tape: Floats, windows: NDArray[np.int64], shadow: bool, out: Floats
+        self,
+        row_of: NDArray[np.int32],
+        tape: Floats,
+        windows: NDArray[np.int64],
+        shadow: bool,
+        out: Floats,
     ) -> None:
         windows = windows[row_of[windows[:, 2]] > 0] if shadow else windows
         rows = row_of[windows[:, 2]] * (not shadow)
@@ -76,10 +89,22 @@ def _pack(model: Model) -> tuple[NDArray[np.int64], Floats]:
     parts: list[NDArray[np.floating]] = []
     for number, layer in enumerate(model.spec.layers):
         w1, w, w2, bias, share = (
-            model.weights.get(f"{number}.{name}", np.empty(0)).T for name in ("w1", "w", "w2", "bias", "lam")
+            model.weights.get(f"{number}.{name}", np.empty(0)).T
+            for name in ("w1", "w", "w2", "bias", "lam")
         )
-        features, steps = (plan[-1][kernel.D_OUT], plan[-1][kernel.T_OUT]) if plan else (WIDTH, WINDOW)
-        plan.append([layer.kind == "tabl", features, steps, layer.features, layer.steps, _padded(w1).shape[1]])
+        features, steps = (
+            (plan[-1][kernel.D_OUT], plan[-1][kernel.T_OUT]) if plan else (WIDTH, WINDOW)
+        )
+        plan.append(
+            [
+                layer.kind == "tabl",
+                features,
+                steps,
+                layer.features,
+                layer.steps,
+                _padded(w1).shape[1],
+            ]
+        )
         cycled = bias[np.arange(layer.steps + ROWS) % layer.steps]
         for weight in (_padded(w1), w, w2, _padded(cycled), share):
             plan[-1].append(FLOAT * sum(map(len, parts)))

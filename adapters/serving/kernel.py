@@ -23,7 +23,9 @@ _NO_FLOOR = np.float32(-np.inf)
 _address: Any = np.intp
 # Not plain ints, for each of which numba would compile the callee once more.
 _NO_BIAS, _ONE, _WIDTH = _address(0), _address(1), _address(WIDTH)
-Shape = tuple[int, int, int, int]  # rows, inner size and columns of a product, and the period of its bias
+Shape = tuple[
+    int, int, int, int
+]  # rows, inner size and columns of a product, and the period of its bias
 Floats = NDArray[np.float32]
 # Nothing here allocates, so nothing needs to count references.
 _compiled: Callable[[Any], Callable[..., Any]] = njit(  # type: ignore[call-overload]
@@ -33,7 +35,15 @@ _compiled: Callable[[Any], Callable[..., Any]] = njit(  # type: ignore[call-over
 
 @_compiled
 def _products(
-    out: int, a: int, a_stride: int, b: int, shape: Shape, bias: int, floor: np.float32, count: int, apart: int
+    out: int,
+    a: int,
+    a_stride: int,
+    b: int,
+    shape: Shape,
+    bias: int,
+    floor: np.float32,
+    count: int,
+    apart: int,
 ) -> None:
     """max(a @ b + bias, floor) for `count` matrices b, which start `apart` rows from each other.
 
@@ -57,40 +67,74 @@ def _products(
 
 
 @_compiled
-def _attend(x: int, apart: int, energies: int, windows: int, steps: int, padded: int, share: np.float32) -> None:
+def _attend(
+    x: int, apart: int, energies: int, windows: int, steps: int, padded: int, share: np.float32
+) -> None:
     """Eqs. 3-4, leaving the attended features in place of `energies`."""
     cells = steps * padded
     for window in range(windows):
         for column in range(0, padded, LANES):
             softmax(energies + FLOAT * (window * cells + column), steps, padded)
     for window in range(windows):
-        x_bar, a = pointer(x + FLOAT * window * apart * padded), pointer(energies + FLOAT * window * cells)
+        x_bar, a = (
+            pointer(x + FLOAT * window * apart * padded),
+            pointer(energies + FLOAT * window * cells),
+        )
         for cell in range(cells):
             a[cell] = x_bar[cell] * (share * a[cell] + (np.float32(1) - share))
 
 
 @_compiled
-def _layer(plan: Any, model: int, windows: int, x: int, stride: int, apart: int, room: Any, floor: np.float32) -> None:
+def _layer(
+    plan: Any,
+    model: int,
+    windows: int,
+    x: int,
+    stride: int,
+    apart: int,
+    room: Any,
+    floor: np.float32,
+) -> None:
     """One layer, from `x` into the first of `room`. A BL layer that shortens time does so first, if that is cheaper."""
     out, one, two = room
     features, steps, fewer, padded = plan[D_IN], plan[T_IN], plan[T_OUT], plan[PADDED]
     w1, w2, bias = model + plan[W1], model + plan[W2], model + plan[BIAS]
     if fewer < steps == apart and not plan[ATTENDS]:
-        _products(one, w2, steps, x, (fewer, steps, stride, fewer), _NO_BIAS, _NO_FLOOR, windows, apart)
-        _products(out, one, stride, w1, (windows * fewer, features, padded, fewer), bias, floor, _ONE, _ONE)
+        _products(
+            one, w2, steps, x, (fewer, steps, stride, fewer), _NO_BIAS, _NO_FLOOR, windows, apart
+        )
+        _products(
+            out,
+            one,
+            stride,
+            w1,
+            (windows * fewer, features, padded, fewer),
+            bias,
+            floor,
+            _ONE,
+            _ONE,
+        )
         return
     rows = (windows - 1) * apart + steps
-    _products(one, x, stride, w1, (rows, features, padded, rows), _NO_BIAS, _NO_FLOOR, _ONE, _ONE)  # Eq. 1
+    _products(
+        one, x, stride, w1, (rows, features, padded, rows), _NO_BIAS, _NO_FLOOR, _ONE, _ONE
+    )  # Eq. 1
     if plan[ATTENDS]:
         w = model + plan[W]
-        _products(two, w, steps, one, (steps, steps, padded, steps), _NO_BIAS, _NO_FLOOR, windows, apart)  # Eq. 2
+        _products(
+            two, w, steps, one, (steps, steps, padded, steps), _NO_BIAS, _NO_FLOOR, windows, apart
+        )  # Eq. 2
         _attend(one, apart, two, windows, steps, padded, pointer(model + plan[LAMBDA])[0])
         one, apart = two, steps
-    _products(out, w2, steps, one, (fewer, steps, padded, fewer), bias, floor, windows, apart)  # Eq. 5
+    _products(
+        out, w2, steps, one, (fewer, steps, padded, fewer), bias, floor, windows, apart
+    )  # Eq. 5
 
 
 @njit(cache=True, inline="always")
-def _finish(logits: int, spare: int, windows: NDArray[np.int64], first: int, count: int, out: Floats) -> None:
+def _finish(
+    logits: int, spare: int, windows: NDArray[np.int64], first: int, count: int, out: Floats
+) -> None:
     """The softmax over the classes, with a window to a lane."""
     given, by_class = pointer(logits), pointer(spare)
     for start in range(0, count, LANES):
@@ -108,7 +152,11 @@ def _finish(logits: int, spare: int, windows: NDArray[np.int64], first: int, cou
 def _overlapping(windows: NDArray[np.int64], first: int) -> int:
     """How many windows from this one on follow each other one event apart, and so belong to one slot."""
     count = 1
-    while count < _GROUP and first + count < len(windows) and windows[first + count, 0] == windows[first, 0] + count:
+    while (
+        count < _GROUP
+        and first + count < len(windows)
+        and windows[first + count, 0] == windows[first, 0] + count
+    ):
         count += 1
     return count
 
@@ -135,7 +183,11 @@ def forward(
         count, own = _overlapping(windows, first), model_of[windows[first, 2]]
         if own or not shadow:
             model = _address(bank.ctypes.data) + (0 if shadow else own) * bank.strides[0]
-            x, stride, apart = _address(tape.ctypes.data) + FLOAT * WIDTH * windows[first, 0], _WIDTH, _ONE
+            x, stride, apart = (
+                _address(tape.ctypes.data) + FLOAT * WIDTH * windows[first, 0],
+                _WIDTH,
+                _ONE,
+            )
             for layer in range(len(plan)):
                 floor = np.float32(0) if layer < len(plan) - 1 else _NO_FLOOR
                 _layer(plan[layer], model, count, x, stride, apart, room, floor)

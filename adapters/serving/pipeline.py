@@ -58,8 +58,17 @@ def new_state(delay: int) -> dict[str, NDArray[Any]]:
 
 
 def new_models(base: Model) -> Models:
-    call_weights, threshold_bps = np.array([base.weights["call"]], np.float32), float(base.spec.label.threshold_bps)
-    return Models(np.empty(0, np.int32), call_weights, np.empty((0, 3), np.int64), inputs.z_score(base), threshold_bps)
+    call_weights, threshold_bps = (
+        np.array([base.weights["call"]], np.float32),
+        float(base.spec.label.threshold_bps),
+    )
+    return Models(
+        np.empty(0, np.int32),
+        call_weights,
+        np.empty((0, 3), np.int64),
+        inputs.z_score(base),
+        threshold_bps,
+    )
 
 
 def _forward(network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: Any) -> Any:
@@ -68,7 +77,9 @@ def _forward(network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: 
 
 
 @overload(_forward)
-def _compiled_forward(network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: Any) -> Any:
+def _compiled_forward(
+    network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: Any
+) -> Any:
     def forward(network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: Any) -> Any:
         kernel.forward(network[0], network[1], row_of, tape, full, shadow, network[2], out)
 
@@ -103,7 +114,11 @@ def _serving(sources: int) -> Serve:
         _forward(network, models.row_of, tape, full, np.True_, base)
 
         arrived, move_bps = labels.arrive(memory.mids, slot, fresh, levels, models.threshold_bps)
-        naive = labels.arrive(memory.last_mid, slot, fresh, levels, 0.0)[0] if len(published) else arrived
+        naive = (
+            labels.arrive(memory.last_mid, slot, fresh, levels, 0.0)[0]
+            if len(published)
+            else arrived
+        )
         scorable = scoreboard.scorable(models.learnt, slot, source_ns, excluded)
         marks, labelled_ns = scoreboard.score(
             memory.pending, memory.pending_ns, memory.tally, memory.blocks, memory.block_counts,

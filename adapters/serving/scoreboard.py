@@ -11,13 +11,27 @@ SERVED, BASE, NAIVE = range(3)
 # An event's row of `marks`: its own call, then the outcome of the earlier event whose label it brought.
 CALL, LABEL, CALLS, SCORED = 0, 1, 2, 5
 # A slot's row of `tally`: confusion since its first event, recent confusion and log-loss, then the open block.
-CONFUSION, RECENT, LOSS, BLOCK_CLASSES, BLOCK_LOSS, BLOCK_BASE_LOSS, HORIZON_NS, TALLY = 0, 27, 54, 56, 59, 60, 61, 62
+CONFUSION, RECENT, LOSS, BLOCK_CLASSES, BLOCK_LOSS, BLOCK_BASE_LOSS, HORIZON_NS, TALLY = (
+    0,
+    27,
+    54,
+    56,
+    59,
+    60,
+    61,
+    62,
+)
 # A block's figures, in nats an event: the served model's log-loss below the base's, and below that of the class mix.
 GAIN, SKILL = range(2)
 BLOCKS = 48
 _FIRST_AGE = WINDOW - 1  # of the first event of a run to have a full window
 _FADE = 0.95  # what each finished block leaves of the recent sums
-PENDING_CALLS, _SCORED, _PUBLISHED, _PENDING = 6, 9, 10, 11  # a pending row opens with both models' probabilities
+PENDING_CALLS, _SCORED, _PUBLISHED, _PENDING = (
+    6,
+    9,
+    10,
+    11,
+)  # a pending row opens with both models' probabilities
 
 
 def new_state(slots: int, delay: int) -> dict[str, NDArray[np.generic]]:
@@ -26,7 +40,9 @@ def new_state(slots: int, delay: int) -> dict[str, NDArray[np.generic]]:
         "pending_ns": np.zeros((slots, delay), np.int64),
         "tally": np.zeros((slots, TALLY)),
         "blocks": np.zeros((slots, BLOCKS, 2), np.float32),  # newest last
-        "block_counts": np.zeros((slots, 2), np.int64),  # how many of them count, for GAIN and for SKILL
+        "block_counts": np.zeros(
+            (slots, 2), np.int64
+        ),  # how many of them count, for GAIN and for SKILL
     }
 
 
@@ -38,7 +54,10 @@ def block_events(delay: int) -> int:
 
 @njit(cache=True)
 def scorable(
-    learnt: NDArray[np.int64], slot: NDArray[np.int32], ts_ns: NDArray[np.int64], excluded: NDArray[np.bool_]
+    learnt: NDArray[np.int64],
+    slot: NDArray[np.int32],
+    ts_ns: NDArray[np.int64],
+    excluded: NDArray[np.bool_],
 ) -> NDArray[np.bool_]:
     """(events,) whether neither model has seen the event. An adapter has seen the outcome of all before its last.
 
@@ -47,22 +66,32 @@ def scorable(
     """
     result = np.empty(len(slot), np.bool_)
     for event, owner in enumerate(slot):
-        unseen = ts_ns[event] > learnt[owner, 2] and not learnt[owner, 0] <= ts_ns[event] <= learnt[owner, 1]
+        unseen = (
+            ts_ns[event] > learnt[owner, 2]
+            and not learnt[owner, 0] <= ts_ns[event] <= learnt[owner, 1]
+        )
         result[event] = unseen and not (len(excluded) and excluded[event])
     return result
 
 
 @njit(cache=True, inline="always")
-def _call(probabilities: NDArray[np.float32], event: int, weights: NDArray[np.float32], row: int) -> int:
+def _call(
+    probabilities: NDArray[np.float32], event: int, weights: NDArray[np.float32], row: int
+) -> int:
     best = 0
     for label in (1, 2):
-        if probabilities[event, label] * weights[row, label] > probabilities[event, best] * weights[row, best]:
+        if (
+            probabilities[event, label] * weights[row, label]
+            > probabilities[event, best] * weights[row, best]
+        ):
             best = label
     return best
 
 
 @njit(cache=True)
-def _close_block(tally: NDArray[np.float64], blocks: NDArray[np.float32], counts: NDArray[np.int64], size: int) -> None:
+def _close_block(
+    tally: NDArray[np.float64], blocks: NDArray[np.float32], counts: NDArray[np.int64], size: int
+) -> None:
     entropy = 0.0
     for count in tally[BLOCK_CLASSES:BLOCK_LOSS]:
         entropy -= count * np.log(max(count, 1) / size)
@@ -78,7 +107,9 @@ def _close_block(tally: NDArray[np.float64], blocks: NDArray[np.float32], counts
 
 
 @njit(cache=True, inline="always")
-def _count(tally: NDArray[np.float64], slot: int, pending: NDArray[np.float32], place: int, label: int) -> float:
+def _count(
+    tally: NDArray[np.float64], slot: int, pending: NDArray[np.float32], place: int, label: int
+) -> float:
     """Score one pending prediction, and return the number of events in the open block."""
     for forecaster in range(3):
         cell = 9 * forecaster + 3 * label + int(pending[slot, place, PENDING_CALLS + forecaster])
@@ -89,7 +120,9 @@ def _count(tally: NDArray[np.float64], slot: int, pending: NDArray[np.float32], 
         tally[slot, LOSS + model] += loss
         tally[slot, BLOCK_LOSS + model] += loss
     tally[slot, BLOCK_CLASSES + label] += 1
-    return float(tally[slot, BLOCK_CLASSES] + tally[slot, BLOCK_CLASSES + 1] + tally[slot, BLOCK_CLASSES + 2])
+    return float(
+        tally[slot, BLOCK_CLASSES] + tally[slot, BLOCK_CLASSES + 1] + tally[slot, BLOCK_CLASSES + 2]
+    )
 
 
 @njit(cache=True)
@@ -130,8 +163,13 @@ def score(
                 marks[event, CALLS + column] = pending[owner, place, PENDING_CALLS + column]
             labelled_ns[event] = pending_ns[owner, place]
             pace = max(0.001, 1 / (age[event] - delay - _FIRST_AGE + 1))
-            tally[owner, HORIZON_NS] += pace * (ts_ns[event] - labelled_ns[event] - tally[owner, HORIZON_NS])
-            if pending[owner, place, _SCORED] and _count(tally, owner, pending, place, label) >= block_size:
+            tally[owner, HORIZON_NS] += pace * (
+                ts_ns[event] - labelled_ns[event] - tally[owner, HORIZON_NS]
+            )
+            if (
+                pending[owner, place, _SCORED]
+                and _count(tally, owner, pending, place, label) >= block_size
+            ):
                 _close_block(tally[owner], blocks[owner], block_counts[owner], block_size)
         if age[event] < _FIRST_AGE:
             continue
@@ -141,15 +179,23 @@ def score(
             pending[owner, place, 3 + label] = base[event, label] if row else served[event, label]
         marks[event, CALL] = call = _call(served, event, call_weights, row)
         pending[owner, place, PENDING_CALLS + SERVED] = call
-        pending[owner, place, PENDING_CALLS + BASE] = _call(base, event, call_weights, 0) if row else call
-        pending[owner, place, PENDING_CALLS + NAIVE] = FLAT if naive[event] == NO_LABEL else naive[event]
-        pending[owner, place, _SCORED] = scorable[event] and not (len(published) and published[event] == NO_LABEL)
+        pending[owner, place, PENDING_CALLS + BASE] = (
+            _call(base, event, call_weights, 0) if row else call
+        )
+        pending[owner, place, PENDING_CALLS + NAIVE] = (
+            FLAT if naive[event] == NO_LABEL else naive[event]
+        )
+        pending[owner, place, _SCORED] = scorable[event] and not (
+            len(published) and published[event] == NO_LABEL
+        )
         pending[owner, place, _PUBLISHED] = published[event] if len(published) else NO_LABEL
         pending_ns[owner, place] = ts_ns[event]
     return marks, labelled_ns
 
 
-def confusion_by_slot(slot: NDArray[np.int32], marks: NDArray[np.int8], slots: int) -> NDArray[np.int64]:
+def confusion_by_slot(
+    slot: NDArray[np.int32], marks: NDArray[np.int8], slots: int
+) -> NDArray[np.int64]:
     """(slots, forecaster, label, call) the counts of the scored outcomes among `marks`."""
     scored = marks[:, SCORED] > 0
     marks, first = marks[scored], 27 * slot[scored, None] + 9 * np.arange(3)

@@ -17,7 +17,11 @@ LANES = 16
 FLOAT = 4  # bytes
 ROWS = 6
 # A tile's sums must stay in registers: AVX-512 has 32 of 16 floats, others at most a quarter of that room.
-VECTORS = 4 if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten()) else 1
+VECTORS = (
+    4
+    if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
+    else 1
+)
 _VECTOR, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 
@@ -28,7 +32,9 @@ class _Code:
         self.builder = builder
 
     def at(self, start: Any, row: Any, stride: Any, offset: Any = 0, kind: Any = _VECTOR) -> Any:
-        row, offset = (start.type(value) if isinstance(value, int) else value for value in (row, offset))
+        row, offset = (
+            start.type(value) if isinstance(value, int) else value for value in (row, offset)
+        )
         floats = self.builder.add(self.builder.mul(row, stride), offset)
         address = self.builder.add(start, self.builder.mul(floats, start.type(FLOAT)))
         return self.builder.inttoptr(address, kind.as_pointer())
@@ -49,7 +55,9 @@ class _Code:
 
     def fused(self, left: Any, right: Any, added: Any) -> Any:
         signature = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.fmuladd.v{LANES}f32")
+        function = cgutils.get_or_insert_function(
+            self.builder.module, signature, f"llvm.fmuladd.v{LANES}f32"
+        )
         return self.builder.call(function, [left, right, added])
 
     def larger(self, value: Any, other: Any) -> Any:
@@ -59,7 +67,9 @@ class _Code:
     def exp(self, x: Any) -> Any:
         """For x up to 0, as 2^n times a Taylor series of the rest, good to float32's last digits."""
         x, shift = self.larger(x, self.spread(-80.0)), self.spread(1.5 * 2**23 + 127)
-        shifted = self.fused(x, self.spread(1 / math.log(2)), shift)  # which leaves n + 127 in the lowest bits
+        shifted = self.fused(
+            x, self.spread(1 / math.log(2)), shift
+        )  # which leaves n + 127 in the lowest bits
         rest = self.fused(self.builder.fsub(shifted, shift), self.spread(-math.log(2)), x)
         series = self.spread(0.0)
         for power in reversed(range(7)):
@@ -83,7 +93,16 @@ def _tile(vectors: int) -> Any:
         builder.position_at_end(done)
 
     def tile(
-        _: Any, rows: Any, out: Any, a: Any, b: Any, bias: Any, inner: Any, a_stride: Any, stride: Any, floor: Any
+        _: Any,
+        rows: Any,
+        out: Any,
+        a: Any,
+        b: Any,
+        bias: Any,
+        inner: Any,
+        a_stride: Any,
+        stride: Any,
+        floor: Any,
     ) -> Any:
         return types.void(*[types.intp] * 8, types.float32), generate
 
@@ -92,17 +111,29 @@ def _tile(vectors: int) -> Any:
 
 def _multiply(code: _Code, rows: int, vectors: int, *arguments: Any) -> None:
     out, a, b, bias, inner, a_stride, stride, floor = arguments
-    sums = {(row, column): code.variable(_VECTOR(None)) for row in range(rows) for column in range(vectors)}
+    sums = {
+        (row, column): code.variable(_VECTOR(None))
+        for row in range(rows)
+        for column in range(vectors)
+    }
     with code.builder.if_then(cgutils.is_not_null(code.builder, bias)):
         for (row, column), total in sums.items():
             code.store(code.load(code.at(bias, row, stride, column * LANES)), total)
     with cgutils.for_range(code.builder, inner) as loop:
-        right = [code.load(code.at(b, loop.index, stride, column * LANES)) for column in range(vectors)]
-        left = [code.spread(code.load(code.at(a, row, a_stride, loop.index, ir.FloatType()))) for row in range(rows)]
+        right = [
+            code.load(code.at(b, loop.index, stride, column * LANES)) for column in range(vectors)
+        ]
+        left = [
+            code.spread(code.load(code.at(a, row, a_stride, loop.index, ir.FloatType())))
+            for row in range(rows)
+        ]
         for (row, column), total in sums.items():
             code.store(code.fused(left[row], right[column], code.load(total)), total)
     for (row, column), total in sums.items():
-        code.store(code.larger(code.load(total), code.spread(floor)), code.at(out, row, stride, column * LANES))
+        code.store(
+            code.larger(code.load(total), code.spread(floor)),
+            code.at(out, row, stride, column * LANES),
+        )
 
 
 def _softmax(_: Any, start: Any, rows: Any, stride: Any) -> Any:
@@ -112,7 +143,9 @@ def _softmax(_: Any, start: Any, rows: Any, stride: Any) -> Any:
         code, (start, rows, stride) = _Code(builder), arguments
         top, total = code.variable(code.spread(-math.inf)), code.variable(_VECTOR(None))
         with cgutils.for_range(builder, rows) as loop:
-            code.store(code.larger(code.load(top), code.load(code.at(start, loop.index, stride))), top)
+            code.store(
+                code.larger(code.load(top), code.load(code.at(start, loop.index, stride))), top
+            )
         with cgutils.for_range(builder, rows) as loop:
             place = code.at(start, loop.index, stride)
             code.store(power := code.exp(builder.fsub(code.load(place), code.load(top))), place)

@@ -22,23 +22,39 @@ def worse_than_base(blocks: NDArray[np.float32], counts: NDArray[np.int64]) -> F
     count = counts[:, GAIN]
     gain, squares = _moments(blocks[:, :, GAIN], BLOCKS - count, BLOCKS)
     error = np.sqrt(squares / np.maximum(count * (count - 1), 1))
-    return np.where((count >= _FEWEST_GAIN_BLOCKS) & (-gain > np.maximum(_LOSS_ERRORS * error, _LOSS_NATS)), -gain, 0)
+    return np.where(
+        (count >= _FEWEST_GAIN_BLOCKS) & (-gain > np.maximum(_LOSS_ERRORS * error, _LOSS_NATS)),
+        -gain,
+        0,
+    )
 
 
 def fall_in_skill(blocks: NDArray[np.float32], counts: NDArray[np.int64]) -> Figures:
     """(slots,) the nats an event by which the newest blocks trail those before, where that is clear; else 0."""
-    skill, cut, earlier = blocks[:, :, SKILL], BLOCKS - RECENT_BLOCKS, counts[:, SKILL] - RECENT_BLOCKS
+    skill, cut, earlier = (
+        blocks[:, :, SKILL],
+        BLOCKS - RECENT_BLOCKS,
+        counts[:, SKILL] - RECENT_BLOCKS,
+    )
     before, squares = _moments(skill, cut - earlier, cut)
     recent, recent_squares = _moments(skill, np.full(len(skill), cut), BLOCKS)
     size = np.maximum(earlier, 2)
     # A calm stretch does not make the newest blocks surer than the earlier ones, and one wild block is not a fall.
     variance = squares / (size - 1)
-    error = np.sqrt(variance / size + np.maximum(variance, recent_squares / (RECENT_BLOCKS - 1)) / RECENT_BLOCKS)
+    error = np.sqrt(
+        variance / size + np.maximum(variance, recent_squares / (RECENT_BLOCKS - 1)) / RECENT_BLOCKS
+    )
     fall = before - recent
-    return np.where((earlier >= FEWEST_EARLIER_BLOCKS) & (fall > np.maximum(_FALL_ERRORS * error, _FALL_NATS)), fall, 0)
+    return np.where(
+        (earlier >= FEWEST_EARLIER_BLOCKS) & (fall > np.maximum(_FALL_ERRORS * error, _FALL_NATS)),
+        fall,
+        0,
+    )
 
 
-def _moments(values: NDArray[np.float32], first: NDArray[np.int64], end: int) -> tuple[Figures, Figures]:
+def _moments(
+    values: NDArray[np.float32], first: NDArray[np.int64], end: int
+) -> tuple[Figures, Figures]:
     """Each row's mean, and its sum of squares about that, over the columns from its `first` up to `end`."""
     taken = (np.arange(BLOCKS) >= first[:, None]) & (np.arange(BLOCKS) < end)
     mean = values.sum(axis=1, where=taken) / np.maximum(taken.sum(axis=1), 1)

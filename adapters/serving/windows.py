@@ -22,14 +22,18 @@ def new_moments(slots: int) -> NDArray[np.float32]:
 
 
 @njit(cache=True, inline="always")
-def _copy(target: NDArray[np.float32], to: int, source: NDArray[np.float32], start: int, rows: int) -> None:
+def _copy(
+    target: NDArray[np.float32], to: int, source: NDArray[np.float32], start: int, rows: int
+) -> None:
     for row in range(rows):
         for column in range(WIDTH):
             target[to + row, column] = source[start + row, column]
 
 
 @njit(cache=True, inline="always")
-def _follow(moments: NDArray[np.float32], inputs: NDArray[np.float32], event: int, seq: int) -> None:
+def _follow(
+    moments: NDArray[np.float32], inputs: NDArray[np.float32], event: int, seq: int
+) -> None:
     young = 1 / (1 + seq // _EVERY)
     fast, slow = np.float32(max(young, _FAST * _EVERY)), np.float32(max(young, _SLOW * _EVERY))
     for column in range(WIDTH):
@@ -95,5 +99,7 @@ def advance(
 
 def input_drift(moments: NDArray[np.float32]) -> NDArray[np.float32]:
     """(slots,) how far the inputs' recent means lie from their long means: root mean square, in deviations."""
-    drift: NDArray[np.float32] = np.sqrt(((moments[:, 0] - moments[:, 1]) ** 2 / (moments[:, 2] + 1e-6)).mean(axis=1))
+    drift: NDArray[np.float32] = np.sqrt(
+        ((moments[:, 0] - moments[:, 1]) ** 2 / (moments[:, 2] + 1e-6)).mean(axis=1)
+    )
     return drift

@@ -13,10 +13,16 @@ class Adam:
 
     def __init__(self, weights: list[Tensor], decay: float, penalties: list[float]) -> None:
         self.weights, self.decay = weights, decay
-        self.penalty = torch.cat([torch.full((w.numel(),), each) for w, each in zip(weights, penalties, strict=True)])
+        self.penalty = torch.cat(
+            [torch.full((w.numel(),), each) for w, each in zip(weights, penalties, strict=True)]
+        )
         self.vector = parameters_to_vector(weights).detach()
         vector_to_parameters(self.vector, weights)
-        self.mean, self.square, self.steps = torch.zeros_like(self.vector), torch.zeros_like(self.vector), 0
+        self.mean, self.square, self.steps = (
+            torch.zeros_like(self.vector),
+            torch.zeros_like(self.vector),
+            0,
+        )
         for weight in weights:
             weight.requires_grad_()
 
@@ -27,4 +33,6 @@ class Adam:
         self.mean.lerp_(gradient, 0.1)
         self.square.lerp_(gradient * gradient, 0.001)
         deviation = (self.square / (1 - 0.999**self.steps)).sqrt_().add_(1e-8)
-        self.vector.mul_(1 - rate * self.decay).addcdiv_(self.mean, deviation, value=-rate / (1 - 0.9**self.steps))
+        self.vector.mul_(1 - rate * self.decay).addcdiv_(
+            self.mean, deviation, value=-rate / (1 - 0.9**self.steps)
+        )

@@ -30,18 +30,26 @@ def adapt(
     samples, horizon = Samples.of(base, [history]), base.spec.label.horizon
     judged = samples[samples.ends >= cut + max(WINDOW, horizon)]
     if len(judged) < MIN_JUDGED:
-        return _skipped(f"It has {len(judged):,} new labelled events, and the gate needs {MIN_JUDGED}.")
+        return _skipped(
+            f"It has {len(judged):,} new labelled events, and the gate needs {MIN_JUDGED}."
+        )
     if (usable := int((samples.ends < cut - horizon).sum())) < MIN_WINDOWS:
         return _skipped(f"Its runs are so short that only {usable} events can be learnt from.")
     adapter = train_adapter(base, [history[:cut]], recipe, seed)
 
     def forecast(model: Model) -> Forecast:
-        return Forecast(probabilities_at(Network(model), judged.inputs, judged.ends), model.weights["call"])
+        return Forecast(
+            probabilities_at(Network(model), judged.inputs, judged.ends), model.weights["call"]
+        )
 
     served = forecast(merge(base, serving)) if serving else None
-    judgement = gate.judge(judged.truth, forecast(merge(base, adapter)), served, forecast(base), adapter.card.events)
+    judgement = gate.judge(
+        judged.truth, forecast(merge(base, adapter)), served, forecast(base), adapter.card.events
+    )
     if base.spec.label.kind == "published":
-        last_move = 100 * scores.macro_f1(scores.confusion(judged.truth, last_moves(history)[judged.ends]))
+        last_move = 100 * scores.macro_f1(
+            scores.confusion(judged.truth, last_moves(history)[judged.ends])
+        )
         reason = f"{judgement.reason} Repeating the last move has a macro-F1 of {last_move:.1f} on these labels."
         judgement = replace(judgement, reason=reason)
     return judgement, adapter if judgement.outcome == "swapped" else None

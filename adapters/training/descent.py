@@ -34,12 +34,17 @@ class Descent:
         self.steps = min(max(recipe.epochs * self.epoch, recipe.min_steps), recipe.max_steps)
         self.random = np.random.default_rng(seed)
         self.batches = self.samples.shuffled(recipe.batch, self.random)
-        self.mirrored = recipe.batch // 2 if recipe.mirror and network.spec.input == "features" else 0
+        self.mirrored = (
+            recipe.batch // 2 if recipe.mirror and network.spec.input == "features" else 0
+        )
         self.class_weights = _class_weights(self.samples) if recipe.balanced else None
         auxiliary = samples.labels.shape[1] - 1
         self.head = _new_head(network, auxiliary) if auxiliary else {}
         trained = network.trained | self.head
-        penalties = [0.0 if ".bias" in name or ".w2" in name else recipe.prior / len(samples) for name in trained]
+        penalties = [
+            0.0 if ".bias" in name or ".w2" in name else recipe.prior / len(samples)
+            for name in trained
+        ]
         self.optimizer = Adam(list(trained.values()), recipe.weight_decay, penalties)
 
     def run(self, progress: Progress | None = None) -> None:
@@ -119,14 +124,20 @@ class Descent:
 @torch.no_grad()
 def logits_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> Tensor:
     """(windows, 3) for the windows that end at those events."""
-    chunks = [network(windows_at(inputs, ends[start : start + CHUNK])) for start in range(0, len(ends), CHUNK)]
+    chunks = [
+        network(windows_at(inputs, ends[start : start + CHUNK]))
+        for start in range(0, len(ends), CHUNK)
+    ]
     return torch.cat(chunks) if chunks else torch.empty(0, 3)
 
 
 def _new_head(network: Network, horizons: int) -> dict[str, Tensor]:
     with torch.no_grad():
         steps, _, features = network.hidden(network.weights(), torch.zeros(WINDOW, 1, WIDTH)).shape
-    return {"head.weight": torch.zeros(steps, features, 3 * horizons), "head.bias": torch.zeros(3 * horizons)}
+    return {
+        "head.weight": torch.zeros(steps, features, 3 * horizons),
+        "head.bias": torch.zeros(3 * horizons),
+    }
 
 
 def _class_weights(samples: Samples) -> Tensor:

@@ -56,7 +56,9 @@ def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
 def bilinear(x: Tensor, w1: Weight, w2: Weight) -> Tensor:
     """Eqs. 1 and 5 with λ = 0: W1 X W2, multiplied in the cheaper order."""
     (features_out, features), (steps, steps_out) = w1.full.shape, w2.full.shape
-    if features * steps_out * (steps + features_out) <= features_out * steps * (features + steps_out):
+    if features * steps_out * (steps + features_out) <= features_out * steps * (
+        features + steps_out
+    ):
         return _along_features(_along_time(x, w2), w1)
     return _along_time(_along_features(x, w1), w2)
 

@@ -22,7 +22,11 @@ CALL_WINDOWS = 20_000  # the most on which the `call` weights are chosen
 
 
 def train_base(
-    histories: Sequence[History], spec: Spec, recipe: Recipe, seed: int, progress: Progress | None = None
+    histories: Sequence[History],
+    spec: Spec,
+    recipe: Recipe,
+    seed: int,
+    progress: Progress | None = None,
 ) -> Model:
     """A new base, from any number of symbols. `progress` is told the steps done and the steps in all."""
     return _train_all(untrained_base(histories, spec, seed), histories, recipe, seed, progress)
@@ -57,7 +61,9 @@ def predict(model: Model, history: History) -> NDArray[np.float32]:
     return result
 
 
-def probabilities_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> NDArray[np.float32]:
+def probabilities_at(
+    network: Network, inputs: NDArray[np.float32], ends: Rows
+) -> NDArray[np.float32]:
     with one_thread():
         return logits_at(network, inputs, ends).softmax(1).numpy()
 
@@ -65,7 +71,11 @@ def probabilities_at(network: Network, inputs: NDArray[np.float32], ends: Rows) 
 def untrained_base(histories: Sequence[History], spec: Spec, seed: int) -> Model:
     """Random weights and, for a "book" input, the z-scoring of these histories."""
     start = initial_model(spec, seed)
-    return Model(start.card, {**start.weights, **_z_score(histories)}) if spec.input == "book" else start
+    return (
+        Model(start.card, {**start.weights, **_z_score(histories)})
+        if spec.input == "book"
+        else start
+    )
 
 
 def fit(
@@ -88,14 +98,18 @@ def _train_all(
     call = fit(network, samples, recipe, seed, progress)
     weights = {**start.weights, **network.arrays(), "call": call}
     card = start.card
-    card = replace(card, trained_on=card.trained_on + _spans(histories), events=card.events + len(samples))
+    card = replace(
+        card, trained_on=card.trained_on + _spans(histories), events=card.events + len(samples)
+    )
     return Model(card, weights)
 
 
 def _samples(model: Model, histories: Sequence[History], recipe: Recipe) -> Samples:
     samples = Samples.of(model, histories, recipe.horizons) if histories else None
     if samples is None or len(samples) < MIN_WINDOWS:
-        raise ModelError(f"too little data: {len(samples or ())} labelled windows, and training needs {MIN_WINDOWS}")
+        raise ModelError(
+            f"too little data: {len(samples or ())} labelled windows, and training needs {MIN_WINDOWS}"
+        )
     return samples
 
 
@@ -104,9 +118,13 @@ def _z_score(histories: Sequence[History]) -> dict[str, NDArray[np.float64]]:
     zero = np.zeros(WIDTH)
     count = sum((np.isfinite(history.levels).sum(0) for history in histories), zero).clip(1)
     mean = sum((np.nansum(history.levels, 0) for history in histories), zero) / count
-    scale = np.sqrt(sum((np.nansum((history.levels - mean) ** 2, 0) for history in histories), zero) / count)
+    scale = np.sqrt(
+        sum((np.nansum((history.levels - mean) ** 2, 0) for history in histories), zero) / count
+    )
     return {"input.mean": mean, "input.scale": np.where(scale > 1e-9 * abs(mean), scale, 1.0)}
 
 
 def _spans(histories: Sequence[History]) -> tuple[Span, ...]:
-    return tuple(Span(h.symbol, int(h.ts_ns.min()), int(h.ts_ns.max())) for h in histories if len(h))
+    return tuple(
+        Span(h.symbol, int(h.ts_ns.min()), int(h.ts_ns.max())) for h in histories if len(h)
+    )

@@ -25,7 +25,9 @@ def initial_model(spec: Spec, seed: int) -> Model:
     features, steps = WIDTH, WINDOW
     for index, layer in enumerate(spec.layers):
         if layer.kind == "conv":
-            filters = random.normal(0, (2 / (features * layer.steps)) ** 0.5, (layer.features, features, layer.steps))
+            filters = random.normal(
+                0, (2 / (features * layer.steps)) ** 0.5, (layer.features, features, layer.steps)
+            )
             drawn = {"filters": filters, "bias": np.zeros((layer.features, 1))}
             steps -= layer.steps - 1
         else:
@@ -35,7 +37,9 @@ def initial_model(spec: Spec, seed: int) -> Model:
                 "bias": np.zeros((layer.features, layer.steps)),
             }
             if spec.input == "features":
-                drawn["w2"] = _recent(steps, layer.steps, first=index == 0) + 0.3 * drawn["w2"] * (index > 0)
+                drawn["w2"] = _recent(steps, layer.steps, first=index == 0) + 0.3 * drawn["w2"] * (
+                    index > 0
+                )
             if layer.kind == "tabl":
                 drawn |= {"w": np.full((steps, steps), 1 / steps), "lam": np.array([0.5])}
             steps = layer.steps
@@ -61,7 +65,11 @@ class Network:
 
     def __init__(self, model: Model) -> None:
         self.spec = model.spec
-        self.own = {name: torch.tensor(model.weights[name]) for name in sorted(model.weights) if name[0].isdigit()}
+        self.own = {
+            name: torch.tensor(model.weights[name])
+            for name in sorted(model.weights)
+            if name[0].isdigit()
+        }
         self.trained = self.own
 
     def weights(self) -> Weights:
@@ -107,9 +115,15 @@ class AdaptedNetwork(Network):
             if not name.endswith((".bias", ".lam"))
         }
         self.shifts = {
-            name: torch.zeros_like(bias) for name, bias in self.own.items() if recipe.biases and name.endswith(".bias")
+            name: torch.zeros_like(bias)
+            for name, bias in self.own.items()
+            if recipe.biases and name.endswith(".bias")
         }
-        self.trained = {f"{name}:{axis}": f for name, factors in self.factors.items() for axis, f in enumerate(factors)}
+        self.trained = {
+            f"{name}:{axis}": f
+            for name, factors in self.factors.items()
+            for axis, f in enumerate(factors)
+        }
         self.trained |= {f"{name}:delta": shift for name, shift in self.shifts.items()}
 
     def weights(self) -> Weights:
@@ -126,7 +140,10 @@ def _new_factors(shape: torch.Size, rank: int, random: np.random.Generator) -> t
     """The first factor is zero, so that their product is."""
     rank = min(rank, *shape) if len(shape) == 2 else rank
     first, *others = shape
-    drawn = [np.zeros((first, rank)), *(random.normal(0, length**-0.5, (length, rank)) for length in others)]
+    drawn = [
+        np.zeros((first, rank)),
+        *(random.normal(0, length**-0.5, (length, rank)) for length in others),
+    ]
     return tuple(torch.tensor(factor, dtype=torch.float32) for factor in drawn)
 
 
@@ -138,7 +155,9 @@ def torch_forward(model: Model) -> Callable[[Array], Array]:
         result = np.empty((len(windows), 3), np.float32)
         with one_thread(), torch.inference_mode():
             for start in range(0, len(windows), CHUNK):
-                x = torch.from_numpy(np.array(windows[start : start + CHUNK].swapaxes(0, 1), np.float32, order="C"))
+                x = torch.from_numpy(
+                    np.array(windows[start : start + CHUNK].swapaxes(0, 1), np.float32, order="C")
+                )
                 result[start : start + CHUNK] = network(x).softmax(1).numpy()
         return result
 

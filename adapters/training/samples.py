@@ -33,10 +33,17 @@ class Samples:
         """The histories as `model` sees them. Forward labels are also made at those multiples of its horizon."""
         rule = model.spec.label
         if rule.kind == "published" and any(history.published is None for history in histories):
-            raise ModelError("this model needs FI-2010's published labels, and these books have none")
-        others = [LabelRule(rule.kind, math.ceil(times * rule.horizon), rule.threshold_bps) for times in horizons]
+            raise ModelError(
+                "this model needs FI-2010's published labels, and these books have none"
+            )
+        others = [
+            LabelRule(rule.kind, math.ceil(times * rule.horizon), rule.threshold_bps)
+            for times in horizons
+        ]
         rules = [rule, *others] if rule.kind == "forward" else [rule]
-        labels = np.concatenate([np.stack([labels_of(history, each) for each in rules], 1) for history in histories])
+        labels = np.concatenate(
+            [np.stack([labels_of(history, each) for each in rules], 1) for history in histories]
+        )
         full = np.concatenate([full_windows(history) for history in histories])
         ends = np.flatnonzero(full & (labels[:, 0] != NO_LABEL))
         progress = np.concatenate([np.linspace(0, 1, len(history)) for history in histories])

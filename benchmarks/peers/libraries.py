@@ -35,29 +35,44 @@ def boosted_trees(task, seed):
     trials = [_trial(TREES | {"num_leaves": leaves, "seed": seed}, early, late) for leaves in sizes]
     _, rounds, settings = min(trials, key=lambda trial: trial[0])
     trees = lightgbm.train(settings, _table(learnt), max(int(1.1 * rounds), 20))
-    call = scores.best_call(trees.predict(learnt.inputs[learnt.ends[:: len(learnt) // 20_000 + 1]], num_threads=1))
-    return [Forecast(trees.predict(judged.inputs[judged.ends], num_threads=1), call) for judged in task.judged]
+    call = scores.best_call(
+        trees.predict(learnt.inputs[learnt.ends[:: len(learnt) // 20_000 + 1]], num_threads=1)
+    )
+    return [
+        Forecast(trees.predict(judged.inputs[judged.ends], num_threads=1), call)
+        for judged in task.judged
+    ]
 
 
 def _table(samples):
     rows, truth = samples.inputs[samples.ends], samples.truth
-    return lightgbm.Dataset(np.vstack([rows, rows * MIRROR]), np.r_[truth, MIRRORED_LABEL[truth]], free_raw_data=False)
+    return lightgbm.Dataset(
+        np.vstack([rows, rows * MIRROR]), np.r_[truth, MIRRORED_LABEL[truth]], free_raw_data=False
+    )
 
 
 def _trial(settings, early, late):
-    trees = lightgbm.train(settings, early, 1_000, [late], callbacks=[lightgbm.early_stopping(20, verbose=False)])
+    trees = lightgbm.train(
+        settings, early, 1_000, [late], callbacks=[lightgbm.early_stopping(20, verbose=False)]
+    )
     return trees.best_score["valid_0"]["multi_logloss"], trees.best_iteration, settings
 
 
 def online(task, seed):
     """A softmax regression for each symbol. It goes on learning while it is scored, as each label arrives."""
-    return [_online(samples, start, task.rule.horizon) for samples, start in zip(task.whole, task.starts, strict=True)]
+    return [
+        _online(samples, start, task.rule.horizon)
+        for samples, start in zip(task.whole, task.starts, strict=True)
+    ]
 
 
 def _online(samples, start, delay):
     trial = samples[samples.ends < start - delay][-TRIAL:]
     newer = slice(len(trial) // 2, None)
-    rate = min(RATES, key=lambda rate: scores.log_loss(trial.truth[newer], _follow(trial, delay, rate)[newer]))
+    rate = min(
+        RATES,
+        key=lambda rate: scores.log_loss(trial.truth[newer], _follow(trial, delay, rate)[newer]),
+    )
     given, past = _follow(samples, delay, rate), samples.ends < start
     return Forecast(given[~past], scores.best_call(given[past][-2 * TRIAL :]))
 

@@ -21,20 +21,34 @@ BINANCE = ("cm_btcusd_perp", "cm_ethusd_perp", "spot_btcusdt", "spot_ethusdt")
 def fi2010(first, last):
     """One history per stock, of days `first` to `last`. Each day is a run."""
     table = pyarrow.parquet.read_table(DATA / "fi2010" / "books.parquet")
-    symbol, ts_ns, levels = table["symbol"].to_numpy(), table["ts"].cast("int64").to_numpy(), _levels(table)
+    symbol, ts_ns, levels = (
+        table["symbol"].to_numpy(),
+        table["ts"].cast("int64").to_numpy(),
+        _levels(table),
+    )
     date = ts_ns // DAY_NS - np.datetime64("2010-05-31").astype(int)
     published = (3 - table["published_10"].to_numpy()).astype(np.int8)
     histories = []
     for name in sorted(set(symbol)):
         rows = (symbol == name) & np.isin(date, JUNE_2010[first - 1 : last])
-        histories.append(History(name, ts_ns[rows], np.diff(date[rows], prepend=0) != 0, levels[rows], published[rows]))
+        histories.append(
+            History(
+                name,
+                ts_ns[rows],
+                np.diff(date[rows], prepend=0) != 0,
+                levels[rows],
+                published[rows],
+            )
+        )
     return histories
 
 
 @cache
 def binance(name):
     table = pyarrow.csv.read_csv(DATA / "binance" / "books" / f"{name}.csv.gz")
-    return History(name, table["event_ms"].to_numpy() * 10**6, np.arange(len(table)) == 0, _levels(table))
+    return History(
+        name, table["event_ms"].to_numpy() * 10**6, np.arange(len(table)) == 0, _levels(table)
+    )
 
 
 def simulated(events):

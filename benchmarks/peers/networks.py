@@ -36,8 +36,12 @@ class Normalised(Network):
     def _along(self, axis, x):
         centred = x - x.mean(axis, keepdim=True)
         deviation = (centred * centred).mean(axis, keepdim=True).sqrt()
-        mix, gain, shift = (self.own[name] for name in (f"mix{axis}.lam", f"gain{axis}", f"shift{axis}"))
-        return torch.addcmul(mix * shift, mix * gain, centred / torch.where(deviation < 1e-5, 1, deviation))
+        mix, gain, shift = (
+            self.own[name] for name in (f"mix{axis}.lam", f"gain{axis}", f"shift{axis}")
+        )
+        return torch.addcmul(
+            mix * shift, mix * gain, centred / torch.where(deviation < 1e-5, 1, deviation)
+        )
 
 
 def bin_tabl(task, seed):
@@ -46,4 +50,7 @@ def bin_tabl(task, seed):
     network = Normalised(start)
     call = fit(network, Samples.of(start, task.past, BIN_RECIPE.horizons), BIN_RECIPE, seed)
     symbols = zip(task.histories, task.judged, strict=True)
-    return [Forecast(probabilities_at(network, inputs_of(start, all_), judged.ends), call) for all_, judged in symbols]
+    return [
+        Forecast(probabilities_at(network, inputs_of(start, all_), judged.ends), call)
+        for all_, judged in symbols
+    ]

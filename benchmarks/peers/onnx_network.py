@@ -16,7 +16,9 @@ def graph(model, layout, batch=None):
         names = []
         for value in inputs:
             if not isinstance(value, str):
-                constants.append(numpy_helper.from_array(np.ascontiguousarray(value), f"c{len(constants)}"))
+                constants.append(
+                    numpy_helper.from_array(np.ascontiguousarray(value), f"c{len(constants)}")
+                )
             names.append(value if isinstance(value, str) else constants[-1].name)
         nodes.append(helper.make_node(kind, names, [f"n{len(nodes)}"], **attributes))
         return nodes[-1].output[0]
@@ -29,7 +31,9 @@ def graph(model, layout, batch=None):
 
     x = "x"
     for number, layer in enumerate(model.spec.layers):
-        w1, w, w2, bias, share = (model.weights.get(f"{number}.{name}") for name in ("w1", "w", "w2", "bias", "lam"))
+        w1, w, w2, bias, share = (
+            model.weights.get(f"{number}.{name}") for name in ("w1", "w", "w2", "bias", "lam")
+        )
         if layer.kind == "bl" and w2.shape[1] < len(w2):  # the cheaper order, as in our kernel
             x = op("MatMul", over_time(x, w2, w1.shape[1]), w1.T)
         else:
@@ -39,13 +43,20 @@ def graph(model, layout, batch=None):
                 x = op("Mul", x, op("Add", op("Mul", attention, share), 1 - share))
             x = over_time(x, w2, len(w1))
         x = op("Add", x, bias.T[:, None] if time_first else bias.T)
-        x = op("Relu", x) if number < len(model.spec.layers) - 1 else op("Reshape", x, np.array([-1, 3]))
+        x = (
+            op("Relu", x)
+            if number < len(model.spec.layers) - 1
+            else op("Reshape", x, np.array([-1, 3]))
+        )
     shape = [10, batch, 40] if time_first else [batch, 10, 40]
     ends = [
-        [helper.make_tensor_value_info(name, 1, dims)] for name, dims in (("x", shape), (op("Softmax", x), [batch, 3]))
+        [helper.make_tensor_value_info(name, 1, dims)]
+        for name, dims in (("x", shape), (op("Softmax", x), [batch, 3]))
     ]
     made = helper.make_graph(nodes, "tabl", *ends, constants)
-    return helper.make_model(made, opset_imports=[helper.make_opsetid("", 20)], ir_version=onnx.IR_VERSION_2024_3_25)
+    return helper.make_model(
+        made, opset_imports=[helper.make_opsetid("", 20)], ir_version=onnx.IR_VERSION_2024_3_25
+    )
 
 
 def session(content):
@@ -60,5 +71,7 @@ def call(model, windows, layout):
     x = np.ascontiguousarray(windows.transpose(1, 0, 2) if layout == "time first" else windows)
     out, binding = np.empty((len(windows), 3), np.float32), runner.io_binding()
     binding.bind_cpu_input("x", x)
-    binding.bind_output(runner.get_outputs()[0].name, "cpu", 0, np.float32, out.shape, out.ctypes.data)
+    binding.bind_output(
+        runner.get_outputs()[0].name, "cpu", 0, np.float32, out.shape, out.ctypes.data
+    )
     return (lambda kept=(x, out): runner.run_with_iobinding(binding)), out

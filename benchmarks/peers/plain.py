@@ -33,7 +33,10 @@ class Bilinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(layer.features, layer.steps))
         self.attends = layer.kind == "tabl"
         if self.attends:
-            self.w, self.lam = Matrix(torch.full((steps, steps), 1 / steps)), nn.Parameter(torch.tensor(0.5))
+            self.w, self.lam = (
+                Matrix(torch.full((steps, steps), 1 / steps)),
+                nn.Parameter(torch.tensor(0.5)),
+            )
             self.register_buffer("eye", torch.eye(steps))
 
     def forward(self, x):

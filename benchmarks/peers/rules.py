@@ -17,8 +17,14 @@ def newest_label(task, seed):
 
 def last_move(task, seed):
     """Repeat the mid's last move."""
-    moves = [np.diff(history.levels[:, 0] + history.levels[:, 2], prepend=0).round(9) for history in task.histories]
-    return [_certain(FLAT + np.sign(move[judged.ends])) for move, judged in zip(moves, task.judged, strict=True)]
+    moves = [
+        np.diff(history.levels[:, 0] + history.levels[:, 2], prepend=0).round(9)
+        for history in task.histories
+    ]
+    return [
+        _certain(FLAT + np.sign(move[judged.ends]))
+        for move, judged in zip(moves, task.judged, strict=True)
+    ]
 
 
 def imbalance(task, seed):
@@ -30,7 +36,10 @@ def imbalance(task, seed):
     shares = counts / counts.sum(1, keepdims=True)
     call = scores.best_call(shares[band])
     symbols = zip(task.histories, task.judged, strict=True)
-    return [Forecast(shares[np.searchsorted(edges, _imbalance(all_)[judged.ends])], call) for all_, judged in symbols]
+    return [
+        Forecast(shares[np.searchsorted(edges, _imbalance(all_)[judged.ends])], call)
+        for all_, judged in symbols
+    ]
 
 
 def _imbalance(history):

@@ -37,20 +37,32 @@ class Task:
 
     @cached_property
     def judged(self):
-        return [samples[samples.ends >= start] for samples, start in zip(self.whole, self.starts, strict=True)]
+        return [
+            samples[samples.ends >= start]
+            for samples, start in zip(self.whole, self.starts, strict=True)
+        ]
 
     def forecasts(self, models):
         """Of one base or merged model for each symbol."""
         symbols = zip(models, self.histories, self.judged, strict=True)
-        return [Forecast(predict(model, all_)[judged.ends], model.weights["call"]) for model, all_, judged in symbols]
+        return [
+            Forecast(predict(model, all_)[judged.ends], model.weights["call"])
+            for model, all_, judged in symbols
+        ]
 
     def figures(self, forecasts):
         """Macro-F1 in points, MCC, log-loss and calibration error, over all symbols' events together."""
         truth = np.concatenate([judged.truth for judged in self.judged])
         given = np.concatenate([forecast.probabilities for forecast in forecasts])
-        counts = scores.confusion(truth, np.concatenate([scores.calls(*forecast) for forecast in forecasts]))
+        counts = scores.confusion(
+            truth, np.concatenate([scores.calls(*forecast) for forecast in forecasts])
+        )
         certain = np.isin(given, (0, 1)).all()  # a rule that gives no probabilities
-        fit = (np.nan, np.nan) if certain else (scores.log_loss(truth, given), scores.calibration_error(truth, given))
+        fit = (
+            (np.nan, np.nan)
+            if certain
+            else (scores.log_loss(truth, given), scores.calibration_error(truth, given))
+        )
         return np.array([100 * scores.macro_f1(counts), scores.mcc(counts), *fit])
 
     def _samples(self, histories):

@@ -10,12 +10,19 @@ from pathlib import Path
 
 from benchmarks.soak import chaos, endurance, odd
 
-RUNS = {"chaos": chaos.one_broker, "cluster": chaos.three_brokers, "odd": odd.run, "endurance": endurance.run}
+RUNS = {
+    "chaos": chaos.one_broker,
+    "cluster": chaos.three_brokers,
+    "odd": odd.run,
+    "endurance": endurance.run,
+}
 
 for name in sys.argv[1:] or RUNS:
     started, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix=f"soak-{name}-"))
     print(f"{name}: its logs and store are in {folder}, and stay there if it fails", flush=True)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # whose memory is this run's alone
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn")
+    ) as process:  # whose memory is this run's alone
         process.submit(RUNS[name], folder).result()
     shutil.rmtree(folder)
     print(f"{name}: passed in {time.monotonic() - started:.0f} s", flush=True)

@@ -20,7 +20,11 @@ CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 
 class Chaos:
     def __init__(self, broker, daemons):
-        self.broker, self.daemons, self.topics = broker, daemons, Topics(broker.address, PARTITIONS, codec="zstd")
+        self.broker, self.daemons, self.topics = (
+            broker,
+            daemons,
+            Topics(broker.address, PARTITIONS, codec="zstd"),
+        )
         self.random, self.models, self.over = random.Random(0), {}, False
         self.replicas = [self.start(client) for client in CLIENTS]
 
@@ -68,11 +72,21 @@ class Chaos:
 
 
 def one_broker(folder):
-    run(folder, Broker(folder), 1_200_000, {"kill": 100, "broker restart": 10, "freeze": 10, "departure": 10})
+    run(
+        folder,
+        Broker(folder),
+        1_200_000,
+        {"kill": 100, "broker restart": 10, "freeze": 10, "departure": 10},
+    )
 
 
 def three_brokers(folder):
-    run(folder, Cluster(folder), 240_000, {"kill": 6, "broker restart": 12, "broker freeze": 6, "departure": 6})
+    run(
+        folder,
+        Cluster(folder),
+        240_000,
+        {"kill": 6, "broker restart": 12, "broker freeze": 6, "departure": 6},
+    )
 
 
 def run(folder, kafka, events, counts):
@@ -83,7 +97,9 @@ def run(folder, kafka, events, counts):
         chaos.random.shuffle(faults)
         threading.Thread(target=chaos.keep_models, daemon=True).start()
         for number, fault in enumerate(faults):
-            part = books[number * len(books) // len(faults) : (number + 1) * len(books) // len(faults)]
+            part = books[
+                number * len(books) // len(faults) : (number + 1) * len(books) // len(faults)
+            ]
             feeder = threading.Thread(target=chaos.feed, args=(part, 1.5))
             feeder.start()
             if number % 10 == 9:
@@ -102,8 +118,12 @@ def run(folder, kafka, events, counts):
     swaps = len(predictions.group_by(["symbol", "model"]).aggregate([])) - SYMBOLS
     claims = sum(each.output().count('"claimed"') for each in daemons.started)
     assert swaps, "no adapter was served"
-    print(f"{', '.join(f'{count} {fault}s' for fault, count in counts.items())}; {claims} claims, {swaps} swaps")
+    print(
+        f"{', '.join(f'{count} {fault}s' for fault, count in counts.items())}; {claims} claims, {swaps} swaps"
+    )
     print(
         f"{len(books):,} events once each in the journal; {len(predictions):,} predictions equal to an unbroken run's"
     )
-    print(f"all of them on the output topic, with {repeats:,} repeats, of which {unlike:,} name another model")
+    print(
+        f"all of them on the output topic, with {repeats:,} repeats, of which {unlike:,} name another model"
+    )

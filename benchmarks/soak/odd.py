@@ -7,8 +7,8 @@ from collections import Counter
 import pyarrow.compute as pc
 
 from benchmarks.workload import benchmark_broker
-from replay.table import to_arrow
-from replay.wire import encode_arrow, encode_json
+from replay.market.book_table import to_arrow
+from replay.wire.decoder import encode_arrow, encode_json
 from streamer import load_model, predict
 from streamer.daemon.state import Snapshots
 from streamer.store.store import Store
@@ -27,8 +27,12 @@ VALUES = (
 def odd_message(chance, sound, batch):
     if chance.random() < 0.5:
         event = json.loads(sound)
-        for name in chance.sample([*event, "type", "sequence", "recorded_ts", "book", "delta"], chance.randint(1, 2)):
-            event.pop(name, None) if chance.random() < 0.2 else event.update({name: chance.choice(VALUES)})
+        for name in chance.sample(
+            [*event, "type", "sequence", "recorded_ts", "book", "delta"], chance.randint(1, 2)
+        ):
+            event.pop(name, None) if chance.random() < 0.2 else event.update(
+                {name: chance.choice(VALUES)}
+            )
         return json.dumps(event).encode()
     content = bytearray(batch if chance.random() < 0.2 else sound)
     for _ in range(chance.randint(1, 4)):
@@ -40,9 +44,16 @@ def odd_message(chance, sound, batch):
 
 
 def run(folder):
-    chance, sound, source = random.Random(0), market(("sound-feed",), MESSAGES // 10), market(("Z",), MESSAGES, seed=1)
+    chance, sound, source = (
+        random.Random(0),
+        market(("sound-feed",), MESSAGES // 10),
+        market(("Z",), MESSAGES, seed=1),
+    )
     batches = [encode_arrow(source[row : row + 1]) for row in range(0, MESSAGES, 100)]
-    messages = [odd_message(chance, each, batches[row // 100]) for row, each in enumerate(encode_json(source))]
+    messages = [
+        odd_message(chance, each, batches[row // 100])
+        for row, each in enumerate(encode_json(source))
+    ]
     for place, message in enumerate(encode_json(sound)):
         messages.insert(11 * place, message)
     with benchmark_broker() as brokers, Daemons(folder) as daemons:
@@ -53,16 +64,25 @@ def run(folder):
         counts = Counter(daemon.get("/v1/status")["partitions"][0]["counts"])
         daemon.stop()
     held = len(Snapshots(Store(daemons.store)).all().popitem()[1].held)
-    journal, rejects, predictions = (stored(daemons.store, kind) for kind in ("journal", "rejects", "predictions"))
+    journal, rejects, predictions = (
+        stored(daemons.store, kind) for kind in ("journal", "rejects", "predictions")
+    )
     assert len(journal) + len(rejects) + counts["repeat"] + held == len(messages)
-    assert Counter(rejects["reason"].to_pylist()) == counts - Counter(served=counts["served"], repeat=counts["repeat"])
-    for offset, value in zip(rejects["offset"].to_pylist(), rejects["value"].to_pylist(), strict=True):
+    assert Counter(rejects["reason"].to_pylist()) == counts - Counter(
+        served=counts["served"], repeat=counts["repeat"]
+    )
+    for offset, value in zip(
+        rejects["offset"].to_pylist(), rejects["value"].to_pylist(), strict=True
+    ):
         assert value == messages[offset] or messages[offset].startswith(b"\xff\xff\xff\xff")
     assert all(pc.all(pc.is_finite(predictions[name])).as_py() for name in PROBABILITIES)
     assert_same_predictions(
-        predictions.filter(pc.field("symbol") == "sound-feed"), predict(load_model(), to_arrow(sound))
+        predictions.filter(pc.field("symbol") == "sound-feed"),
+        predict(load_model(), to_arrow(sound)),
     )
-    print(f"{MESSAGES:,} odd messages among {len(sound):,} sound ones, whose predictions are unharmed")
+    print(
+        f"{MESSAGES:,} odd messages among {len(sound):,} sound ones, whose predictions are unharmed"
+    )
     print(
         f"{len(journal) - len(sound):,} served, {counts['repeat']:,} repeats, {held} held, {len(rejects):,} rejected and kept"
     )

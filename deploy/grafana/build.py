@@ -2,7 +2,15 @@
 
 from pathlib import Path
 
-from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, statetimeline, table, timeseries
+from grafana_foundation_sdk.builders import (
+    common,
+    dashboard,
+    prometheus,
+    stat,
+    statetimeline,
+    table,
+    timeseries,
+)
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as models
@@ -13,7 +21,14 @@ SOURCE = kinds.DataSourceRef(type_val="prometheus", uid="${source}")
 OWN = "symbol=`${symbol:raw}`"
 SYMBOL_PAGE = "/d/lob-streamer-symbol?var-symbol=${__value.raw:percentencode}&${__url_time_range}"
 DAEMON = "http://127.0.0.1:8470"
-TONES = {"served": "blue", "base": "orange", "naive": "text", "down": "red", "flat": "text", "up": "green"}
+TONES = {
+    "served": "blue",
+    "base": "orange",
+    "naive": "text",
+    "down": "red",
+    "flat": "text",
+    "up": "green",
+}
 SCORES = "Of the labels that arrived in each window. Naive repeats the newest label."
 
 
@@ -27,7 +42,9 @@ def macro_f1(counts, by="forecaster"):
 
 
 def confusion(window, *matchers):
-    return lambda *more: f"increase(streamer_confusion_total{{{', '.join((*matchers, *more))}}}[{window}])"
+    return lambda *more: (
+        f"increase(streamer_confusion_total{{{', '.join((*matchers, *more))}}}[{window}])"
+    )
 
 
 def query(expression, legend=""):
@@ -36,41 +53,74 @@ def query(expression, legend=""):
 
 def panel(kind, title, queries, about, width, height):
     targets = [each.ref_id(name) for name, each in zip("ABCD", queries, strict=False)]
-    return kind.title(title).description(about).datasource(SOURCE).targets(targets).span(width).height(height)
+    return (
+        kind.title(title)
+        .description(about)
+        .datasource(SOURCE)
+        .targets(targets)
+        .span(width)
+        .height(height)
+    )
 
 
 def toned(built):
     for name, tone in TONES.items():
-        built.override_by_name(name, [models.DynamicConfigValue("color", {"mode": "fixed", "fixedColor": tone})])
+        built.override_by_name(
+            name, [models.DynamicConfigValue("color", {"mode": "fixed", "fixedColor": tone})]
+        )
     return built
 
 
 def graph(title, unit, *queries, about="", width=8):
     legend = common.VizLegendOptions().show_legend(True).display_mode(kinds.LegendDisplayMode.LIST)
-    tooltip = common.VizTooltipOptions().mode(kinds.TooltipDisplayMode.MULTI).sort(kinds.SortOrder.DESCENDING)
+    tooltip = (
+        common.VizTooltipOptions()
+        .mode(kinds.TooltipDisplayMode.MULTI)
+        .sort(kinds.SortOrder.DESCENDING)
+    )
     built = panel(timeseries.Panel(), title, queries, about, width, 8).unit(unit).tooltip(tooltip)
     return toned(built.legend(legend.placement(kinds.LegendPlacement.BOTTOM)))
 
 
 def figure(title, unit, expression, legend="", about="", width=4, red_from=None):
-    steps = [models.Threshold(None, "text"), *([models.Threshold(red_from, "red")] if red_from else [])]
-    built = panel(stat.Panel(), title, [query(expression, legend).instant()], about, width, 4).unit(unit)
+    steps = [
+        models.Threshold(None, "text"),
+        *([models.Threshold(red_from, "red")] if red_from else []),
+    ]
+    built = panel(stat.Panel(), title, [query(expression, legend).instant()], about, width, 4).unit(
+        unit
+    )
     built.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
-    return built.graph_mode(kinds.BigValueGraphMode.NONE).reduce_options(common.ReduceDataOptions().calcs(["last"]))
+    return built.graph_mode(kinds.BigValueGraphMode.NONE).reduce_options(
+        common.ReduceDataOptions().calcs(["last"])
+    )
 
 
 def name_of(title, expression, legend, width):
-    return figure(title, "none", expression, legend, width=width).text_mode(kinds.BigValueTextMode.NAME)
+    return figure(title, "none", expression, legend, width=width).text_mode(
+        kinds.BigValueTextMode.NAME
+    )
 
 
 def listing(title, unit, expression, value, about="", width=12, height=8):
     """A row for each series. A symbol leads to its own dashboard."""
     built = panel(
-        table.Panel(), title, [query(expression).instant().format(PromQueryFormat.TABLE)], about, width, height
+        table.Panel(),
+        title,
+        [query(expression).instant().format(PromQueryFormat.TABLE)],
+        about,
+        width,
+        height,
     )
-    columns = {"excludeByName": {"Time": True}, "indexByName": {"symbol": 0}, "renameByName": {"Value": value}}
+    columns = {
+        "excludeByName": {"Time": True},
+        "indexByName": {"symbol": 0},
+        "renameByName": {"Value": value},
+    }
     built.with_transformation(models.DataTransformerConfig(id_val="organize", options=columns))
-    built.override_by_name("symbol", [models.DynamicConfigValue("links", [{"title": "Open", "url": SYMBOL_PAGE}])])
+    built.override_by_name(
+        "symbol", [models.DynamicConfigValue("links", [{"title": "Open", "url": SYMBOL_PAGE}])]
+    )
     return built.override_by_name(value, [models.DynamicConfigValue("unit", unit)])
 
 
@@ -93,7 +143,9 @@ def scores(*matchers):
             about=SCORES,
             width=12,
         ),
-        graph("Class mix", "percentunit", query(f"{shares} / scalar(sum({shares}))", "{{label}}")).min(0),
+        graph(
+            "Class mix", "percentunit", query(f"{shares} / scalar(sum({shares}))", "{{label}}")
+        ).min(0),
     ]
 
 
@@ -104,10 +156,15 @@ def last_verdicts(matcher, **size):
 
 
 def changes(name, colour, *matchers):
-    expression = (
-        f"1000 * max by (symbol, outcome, model) (streamer_model_change_timestamp_seconds{{{', '.join(matchers)}}})"
+    expression = f"1000 * max by (symbol, outcome, model) (streamer_model_change_timestamp_seconds{{{', '.join(matchers)}}})"
+    built = (
+        dashboard.AnnotationQuery()
+        .name(name)
+        .datasource(SOURCE)
+        .enable(True)
+        .icon_color(colour)
+        .expr(expression)
     )
-    built = dashboard.AnnotationQuery().name(name).datasource(SOURCE).enable(True).icon_color(colour).expr(expression)
     return (
         built.use_value_for_time(True)
         .step("10s")
@@ -118,14 +175,21 @@ def changes(name, colour, *matchers):
 
 
 def link(title, url):
-    return dashboard.DashboardLink(title).type(models.DashboardLinkType.LINK).url(url).icon("external link")
+    return (
+        dashboard.DashboardLink(title)
+        .type(models.DashboardLinkType.LINK)
+        .url(url)
+        .icon("external link")
+    )
 
 
 def board(title, uid, rows, *matchers):
     windows = ["1m", "5m", "30m", "2h", "1d"]
     built = dashboard.Dashboard(title).uid(uid).tags(["lob-streamer"]).timezone("utc").readonly()
     built.refresh("10s").time("now-1h", "now").tooltip(models.DashboardCursorSync.CROSSHAIR)
-    built.with_variable(dashboard.DatasourceVariable("source").label("Prometheus").type("prometheus"))
+    built.with_variable(
+        dashboard.DatasourceVariable("source").label("Prometheus").type("prometheus")
+    )
     window = dashboard.CustomVariable("window").label("Score window").values(",".join(windows))
     built.with_variable(window.current(models.VariableOption(True, "5m", "5m")))
     daemon = dashboard.TextBoxVariable("daemon").label("Status page").default_value(DAEMON)
@@ -140,7 +204,10 @@ def board(title, uid, rows, *matchers):
 
 
 def rate(counter, by=""):
-    return query(f"sum by ({by}) (rate(streamer_{counter}[$__rate_interval]))", f"{{{{{by}}}}}" if by else "events")
+    return query(
+        f"sum by ({by}) (rate(streamer_{counter}[$__rate_interval]))",
+        f"{{{{{by}}}}}" if by else "events",
+    )
 
 
 def feed():
@@ -148,15 +215,32 @@ def feed():
     return [
         figure("Replicas connected", "none", "sum(streamer_connected)"),
         figure("Symbols live", "none", 'sum(streamer_symbols{state="live"})'),
-        figure("Silent or without a book", "none", 'sum(streamer_symbols{state=~"silent|no_book"})', red_from=1),
-        figure("Behind", "s", "max(streamer_behind_seconds)", about="0 while under five seconds.", red_from=5),
+        figure(
+            "Silent or without a book",
+            "none",
+            'sum(streamer_symbols{state=~"silent|no_book"})',
+            red_from=1,
+        ),
+        figure(
+            "Behind",
+            "s",
+            "max(streamer_behind_seconds)",
+            about="0 while under five seconds.",
+            red_from=5,
+        ),
         figure("Next adaptation in", "s", "min(streamer_next_adaptation_seconds)").no_value("off"),
         figure("Adaptation paused", "bool_yes_no", "max(streamer_adaptation_paused)", red_from=1),
         graph("Events", "suffix: /s", rate("events_total"), rate("dropped_total", "reason")).min(0),
-        graph("Lag", "suffix: messages", query("max by (partition) (streamer_lag_messages)", "{{partition}}")).min(0),
-        graph("Symbols by state", "suffix: symbols", query("sum by (state) (streamer_symbols) > 0", "{{state}}")).min(
-            0
-        ),
+        graph(
+            "Lag",
+            "suffix: messages",
+            query("max by (partition) (streamer_lag_messages)", "{{partition}}"),
+        ).min(0),
+        graph(
+            "Symbols by state",
+            "suffix: symbols",
+            query("sum by (state) (streamer_symbols) > 0", "{{state}}"),
+        ).min(0),
         graph(
             "Time to a prediction",
             "s",
@@ -168,14 +252,18 @@ def feed():
             "Rejects",
             "suffix: /s",
             query("sum(rate(streamer_rejects_total[$__rate_interval]))", "all"),
-            query("sum by (reason) (rate(streamer_rejects_total[$__rate_interval])) > 0", "{{reason}}"),
+            query(
+                "sum by (reason) (rate(streamer_rejects_total[$__rate_interval])) > 0", "{{reason}}"
+            ),
             width=12,
         ).min(0),
     ]
 
 
 def overview():
-    served, base = (confusion("$__range", 'symbol!=""', f'forecaster="{name}"') for name in ("served", "base"))
+    served, base = (
+        confusion("$__range", 'symbol!=""', f'forecaster="{name}"') for name in ("served", "base")
+    )
     gain = f"100 * ({macro_f1(served, 'symbol')} - {macro_f1(base, 'symbol')})"
     age = "max by (symbol, model, state) (streamer_model_age_seconds"
     age += "".join(
@@ -186,7 +274,9 @@ def overview():
         "Feed": feed(),
         "Scores, all symbols pooled": [
             *scores(),
-            listing("Served less base", "suffix: points", gain, "macro-F1", "Over the time range.").decimals(1),
+            listing(
+                "Served less base", "suffix: points", gain, "macro-F1", "Over the time range."
+            ).decimals(1),
             graph(
                 "Input drift, the five largest",
                 "suffix: σ",
@@ -200,19 +290,38 @@ def overview():
             graph(
                 "Verdicts in the score window",
                 "suffix: verdicts",
-                query("round(sum by (outcome) (increase(streamer_verdicts_total[$window])))", "{{outcome}}"),
+                query(
+                    "round(sum by (outcome) (increase(streamer_verdicts_total[$window])))",
+                    "{{outcome}}",
+                ),
             ),
-            graph("Waiting for a verdict", "suffix: symbols", query("sum(streamer_adaptation_waiting_symbols)", "all")),
+            graph(
+                "Waiting for a verdict",
+                "suffix: symbols",
+                query("sum(streamer_adaptation_waiting_symbols)", "all"),
+            ),
             graph("Oldest open request", "s", query("max(streamer_oldest_request_seconds)", "age")),
         ],
         "Resources": [
-            graph("CPU of the serving process", "suffix: cores", rate("process_cpu_seconds_total", "instance")).min(0),
-            graph("Its memory", "bytes", query("streamer_process_resident_memory_bytes", "{{instance}}")).min(0),
-            graph("Free on the store's disk", "bytes", query("min(streamer_disk_free_bytes)", "free")).min(0),
+            graph(
+                "CPU of the serving process",
+                "suffix: cores",
+                rate("process_cpu_seconds_total", "instance"),
+            ).min(0),
+            graph(
+                "Its memory",
+                "bytes",
+                query("streamer_process_resident_memory_bytes", "{{instance}}"),
+            ).min(0),
+            graph(
+                "Free on the store's disk", "bytes", query("min(streamer_disk_free_bytes)", "free")
+            ).min(0),
         ],
     }
     built = board("lob-streamer", "lob-streamer", rows)
-    return built.link(link("Status page", "${daemon:raw}/")).link(link("By symbol", "/d/lob-streamer-symbol"))
+    return built.link(link("Status page", "${daemon:raw}/")).link(
+        link("By symbol", "/d/lob-streamer-symbol")
+    )
 
 
 def symbol():
@@ -221,7 +330,9 @@ def symbol():
 
     def timeline(title, metric, label):
         queries = [query(own(metric, label), f"{{{{{label}}}}}")]
-        built = panel(statetimeline.Panel(), title, queries, "", 12, 6).show_value(kinds.VisibilityMode.NEVER)
+        built = panel(statetimeline.Panel(), title, queries, "", 12, 6).show_value(
+            kinds.VisibilityMode.NEVER
+        )
         colours = dashboard.FieldColor().mode(models.FieldColorModeId.PALETTE_CLASSIC)
         return built.color_scheme(colours).legend(common.VizLegendOptions().show_legend(False))
 
@@ -232,13 +343,17 @@ def symbol():
             name_of("Model", own("model_info", "model"), "{{model}}", 8),
             figure("Serving for", "s", own("model_age_seconds")),
             figure("Pinned", "bool_yes_no", own("model_pinned")),
-            figure("Horizon", "s", own("horizon_seconds"), about="How long a label takes to arrive."),
+            figure(
+                "Horizon", "s", own("horizon_seconds"), about="How long a label takes to arrive."
+            ),
             last_verdicts(OWN, width=24, height=4),
         ],
         "Scores": [
             *scores(OWN),
             graph(
-                "Recent log-loss", "suffix: nats", query(own("recent_log_loss_nats", "forecaster"), "{{forecaster}}")
+                "Recent log-loss",
+                "suffix: nats",
+                query(own("recent_log_loss_nats", "forecaster"), "{{forecaster}}"),
             ),
             graph("Input drift", "suffix: σ", query(own("input_drift_ratio"), "drift")).min(0),
             listing(
@@ -251,16 +366,25 @@ def symbol():
         ],
         "Feed": [
             graph("Events", "suffix: /s", rate(f"symbol_events_total{{{OWN}}}"), width=12).min(0),
-            graph("Trading time without an event", "s", query(own("symbol_quiet_seconds"), "quiet"), width=12).min(0),
+            graph(
+                "Trading time without an event",
+                "s",
+                query(own("symbol_quiet_seconds"), "quiet"),
+                width=12,
+            ).min(0),
             timeline("States", "symbol_state", "state"),
             timeline("Models", "model_info", "model"),
         ],
     }
     names = dashboard.QueryVariable("symbol").label("Symbol").datasource(SOURCE).regex("/^[^`]+$/")
     names.query("label_values(streamer_symbol_state, symbol)").allow_custom_value(False)
-    names.refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED).sort(models.VariableSort.ALPHABETICAL_ASC)
+    names.refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED).sort(
+        models.VariableSort.ALPHABETICAL_ASC
+    )
     built = board("lob-streamer: symbol", "lob-streamer-symbol", rows, OWN).with_variable(names)
-    adapt = link("Adapt now", "${daemon:raw}/?symbol=${symbol:percentencode}#adapt").target_blank(True)
+    adapt = link("Adapt now", "${daemon:raw}/?symbol=${symbol:percentencode}#adapt").target_blank(
+        True
+    )
     return built.link(adapt).link(link("Overview", "/d/lob-streamer"))
 
 
@@ -276,7 +400,10 @@ def finished(builder):
 def dashboards():
     """Each file's name and text."""
     encoder = JSONEncoder(sort_keys=True, indent=1)
-    return {f"{each.__name__}.json": encoder.encode(finished(each())) + "\n" for each in (overview, symbol)}
+    return {
+        f"{each.__name__}.json": encoder.encode(finished(each())) + "\n"
+        for each in (overview, symbol)
+    }
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import typer
 
 from adapters.errors import ModelError
 from replay.errors import DataError
-from streamer.cli import data, demo, operate, report, reproduce, serve
+from streamer.cli import data, demo, operate, publish, report, reproduce, serve, store, train
 from streamer.cli.flags import command
 from streamer.errors import StreamerError
 
@@ -16,16 +16,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for function in (
-    demo.demo,
-    serve.run,
-    serve.replay,
-    *data.COMMANDS,
-    *operate.COMMANDS,
-    report.report,
-    reproduce.reproduce,
-):
-    app.command()(command(function))
+for module in (demo, serve, train, publish, data, store, operate, report, reproduce):
+    for function in module.COMMANDS:
+        app.command()(command(function))
 
 
 def main() -> None:

@@ -10,13 +10,13 @@ import msgspec
 import typer
 
 from streamer.cli.flags import takes
+from streamer.cli.printing import verdict_lines
 from streamer.cli.serve import show_scores
-from streamer.cli.tables import verdict_lines
 from streamer.errors import StreamerError
 from streamer.settings import Settings
 
 if TYPE_CHECKING:
-    from replay.books import Books
+    from replay.market.books import Books
     from streamer.daemon.status import Observer
 
 SYMBOLS = ("SIM-A", "SIM-B", "SIM-C")
@@ -29,14 +29,23 @@ _SHOW_SECONDS = 3.0
 @takes("store", "listen", "token", "seed")
 def demo(
     settings: Settings,
-    keep_running: Annotated[bool, typer.Option("--keep-running", help="Go on until Ctrl-C.")] = False,
+    keep_running: Annotated[
+        bool, typer.Option("--keep-running", help="Go on until Ctrl-C.")
+    ] = False,
 ) -> None:
     """Run the daemon on a simulated market. Needs nothing else."""
     print("The market is simulated: these scores say nothing about a real one.", flush=True)
     print("Starting; the first start on a machine compiles the serving code.", flush=True)
     with tempfile.TemporaryDirectory(prefix="lob-streamer-") as scratch:
-        own = {"store": Path(scratch), "listen": "127.0.0.1:0", "schedule": _SCHEDULE, "cooldown_minutes": 5}
-        settings = settings.model_copy(update={name: own[name] for name in own.keys() - settings.model_fields_set})
+        own = {
+            "store": Path(scratch),
+            "listen": "127.0.0.1:0",
+            "schedule": _SCHEDULE,
+            "cooldown_minutes": 5,
+        }
+        settings = settings.model_copy(
+            update={name: own[name] for name in own.keys() - settings.model_fields_set}
+        )
         _run(settings, None if keep_running else _EVENTS)
         print("\nScores on the simulated market")
         show_scores(settings.store, as_json=False)
@@ -45,9 +54,9 @@ def demo(
 def _run(settings: Settings, events: int | None) -> None:
     from replay.simulator import simulate
     from streamer import logs
-    from streamer.daemon.launch import launched
+    from streamer.adapt import bases
     from streamer.daemon.status import Observer
-    from streamer.learning import bases
+    from streamer.launch import launched
     from streamer.web.server import address
 
     logs.configure(quiet=True)
@@ -57,11 +66,22 @@ def _run(settings: Settings, events: int | None) -> None:
         bases.prepare(launch.store, settings, lambda: bases.given_base(settings))
         replay = launch.replay("demo", paced=True)
         assert launch.listener
-        print(f"Status page: {address(launch.listener)}  (a simulated minute passes each second)", flush=True)
-        replay.daemon.on_verdict = lambda verdict: print(
-            f"\nAdaptation ({verdict.trigger}) of {verdict_lines(msgspec.to_builtins(verdict))}", flush=True
+        print(
+            f"Status page: {address(launch.listener)}  (a simulated minute passes each second)",
+            flush=True,
         )
-        market = simulate(SYMBOLS, events, seed=settings.seed, rate=_RATE, regime_change_at=_REGIME_CHANGE, batch=512)
+        replay.daemon.on_verdict = lambda verdict: print(
+            f"\nAdaptation ({verdict.trigger}) of {verdict_lines(msgspec.to_builtins(verdict))}",
+            flush=True,
+        )
+        market = simulate(
+            SYMBOLS,
+            events,
+            seed=settings.seed,
+            rate=_RATE,
+            regime_change_at=_REGIME_CHANGE,
+            batch=512,
+        )
         replay.run(_narrated(market, Observer(replay.daemon)), _SPEED, lambda rows: None)
 
 
@@ -83,3 +103,6 @@ def _narrated(batches: Iterable["Books"], observer: "Observer") -> Iterator["Boo
                     f"  -> {latest.direction:<4}  {latest.model}",
                     flush=True,
                 )
+
+
+COMMANDS = (demo,)

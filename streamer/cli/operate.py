@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from streamer.cli.flags import REMOTE, AsJson, takes
+from streamer.cli.printing import f1, moment, show, show_json, verdict_lines
 from streamer.cli.remote import Remote
-from streamer.cli.tables import f1, moment, show, show_json, verdict_lines
 from streamer.errors import StreamerError
 from streamer.settings import Settings
 
@@ -24,10 +24,14 @@ def status(settings: Settings, as_json: AsJson = False) -> None:
     if as_json:
         return show_json(state)
     counts = sum((Counter(partition["counts"]) for partition in state["partitions"]), Counter())
-    rejects = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common() if reason not in _SOUND)
+    rejects = ", ".join(
+        f"{count:,} {reason}" for reason, count in counts.most_common() if reason not in _SOUND
+    )
     lag = sum(partition["lag"] or 0 for partition in state["partitions"] if partition["owner"])
     next_one = "paused" if state["paused"] else moment(state["next_adaptation_ns"]) or "off"
-    print(f"{'connected' if state['connected'] else 'NOT CONNECTED'}, lag {lag:,}; rejects: {rejects or 'none'}")
+    print(
+        f"{'connected' if state['connected'] else 'NOT CONNECTED'}, lag {lag:,}; rejects: {rejects or 'none'}"
+    )
     print(f"base {state['base']}; next adaptation (UTC): {next_one}")
     headings = (
         "symbol",
@@ -53,7 +57,9 @@ def _status_row(each: dict[str, Any]) -> list[object]:
         each["prediction"] and each["prediction"]["direction"],
         each["model"] + " (pinned)" * each["pinned"],
         *(f1(each["scores"].get(name)) for name in ("served", "base", "naive")),
-        None if each["horizon_ms"] is None else f"{each['horizon_ms']:,.{0 if each['horizon_ms'] > 100 else 2}f}",
+        None
+        if each["horizon_ms"] is None
+        else f"{each['horizon_ms']:,.{0 if each['horizon_ms'] > 100 else 2}f}",
         "/".join(f"{100 * share:.0f}" for share in each["class_mix"].values()) or None,
     ]
 
@@ -62,7 +68,12 @@ def _status_row(each: dict[str, Any]) -> list[object]:
 def models(settings: Settings, as_json: AsJson = False) -> None:
     """List each symbol's model, and those that it can be rolled back to."""
     found = [
-        {"symbol": each["symbol"], "serving": age == 0, "pinned": age == 0 and each["pinned"], **model}
+        {
+            "symbol": each["symbol"],
+            "serving": age == 0,
+            "pinned": age == 0 and each["pinned"],
+            **model,
+        }
         for each in _status(settings)["symbols"]
         for age, model in enumerate(reversed(each["models"]))
     ]
@@ -79,15 +90,26 @@ def models(settings: Settings, as_json: AsJson = False) -> None:
 @takes(*REMOTE, "symbol")
 def adapt(
     settings: Settings,
-    symbols: Annotated[list[str] | None, typer.Argument(help="By default, all.", metavar="[SYMBOL]...")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Give the verdict, but swap nothing.")] = False,
-    days: Annotated[int | None, typer.Option(help="Learn from this many of the latest days.", metavar="N")] = None,
+    symbols: Annotated[
+        list[str] | None, typer.Argument(help="By default, all.", metavar="[SYMBOL]...")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Give the verdict, but swap nothing.")
+    ] = False,
+    days: Annotated[
+        int | None, typer.Option(help="Learn from this many of the latest days.", metavar="N")
+    ] = None,
     rank: Annotated[int | None, typer.Option(help="The adapter's rank.", metavar="N")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train fresh adapters now, and print each verdict."""
     symbols = symbols or ([settings.symbol] if settings.symbol else None)
-    _await(settings, "/v1/adaptations", {"symbols": symbols, "dry_run": dry_run, "days": days, "rank": rank}, as_json)
+    _await(
+        settings,
+        "/v1/adaptations",
+        {"symbols": symbols, "dry_run": dry_run, "days": days, "rank": rank},
+        as_json,
+    )
 
 
 @takes(*REMOTE)
@@ -128,9 +150,13 @@ def unpin(settings: Settings, symbol: Symbol) -> None:
 def exclude(
     settings: Settings,
     symbol: Symbol,
-    first: Annotated[str, typer.Argument(help="An ISO time; UTC unless it names an offset.", metavar="FROM")],
+    first: Annotated[
+        str, typer.Argument(help="An ISO time; UTC unless it names an offset.", metavar="FROM")
+    ],
     last: Annotated[str, typer.Argument(metavar="TO")],
-    undo: Annotated[bool, typer.Option("--undo", help="Take back the exclusion with these times.")] = False,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Take back the exclusion with these times.")
+    ] = False,
 ) -> None:
     """Leave a stretch of a symbol's events out of training and scores."""
     body = {"symbol": symbol, "first_ns": _ns(first), "last_ns": _ns(last), "excluded": not undo}
@@ -143,11 +169,14 @@ def exclude(
 
 @takes(*REMOTE)
 def base(
-    settings: Settings, file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, metavar="FILE")]
+    settings: Settings,
+    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, metavar="FILE")],
 ) -> None:
     """Replace the base without a stop. Its adapters are retired."""
     policy = Remote(settings).post("/v1/base", file.read_bytes())
-    print(f"The base is now {policy['bases'][-1]}. Each symbol adapts again once it has enough new events.")
+    print(
+        f"The base is now {policy['bases'][-1]}. Each symbol adapts again once it has enough new events."
+    )
 
 
 def _status(settings: Settings) -> Any:
@@ -182,7 +211,9 @@ def _ns(text: str) -> int:
     except ValueError:
         raise StreamerError(f"{text!r} is not an ISO time such as 2026-03-02T14:30:00") from None
     return (
-        (time.replace(tzinfo=time.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1) * 1000
+        (time.replace(tzinfo=time.tzinfo or UTC) - datetime.fromtimestamp(0, UTC))
+        // timedelta(microseconds=1)
+        * 1000
     )
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from streamer.errors import StreamerError
-from streamer.settings import DEFAULT_LISTEN, Settings
+from streamer.settings import Settings
+from streamer.settings.http import DEFAULT_LISTEN
 
 _TIMEOUT_SECONDS = 30.0
 _POLL_SECONDS = 0.1
@@ -28,7 +29,9 @@ class Remote:
         return self._ask("GET", path, None)
 
     def post(self, path: str, body: dict[str, object] | bytes) -> Any:
-        return self._ask("POST", path, body if isinstance(body, bytes) else json.dumps(body).encode())
+        return self._ask(
+            "POST", path, body if isinstance(body, bytes) else json.dumps(body).encode()
+        )
 
     def progress(self, path: str, body: dict[str, object]) -> Iterator[dict[str, Any]]:
         """Make a request, and give its progress again and again until it is finished."""
@@ -42,7 +45,9 @@ class Remote:
     def _ask(self, method: str, path: str, body: bytes | None) -> Any:
         try:
             url = urlsplit(self._url)
-            kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+            kind = (
+                http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+            )
             with closing(kind(url.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
                 connection.request(method, url.path.rstrip("/") + path, body, self._headers)
                 response = connection.getresponse()

@@ -6,9 +6,17 @@ from typing import Annotated
 import typer
 
 from streamer.cli.flags import AsJson, Paths, takes
-from streamer.cli.tables import show, show_json
+from streamer.cli.printing import show, show_json
 from streamer.errors import StreamerError
-from streamer.reproduce.request import PARTS, QUICK_BUDGET, QUICK_RANKS, QUICK_SEEDS, RANKS, SEEDS, Request
+from streamer.paper.request import (
+    PARTS,
+    QUICK_BUDGET,
+    QUICK_RANKS,
+    QUICK_SEEDS,
+    RANKS,
+    SEEDS,
+    Request,
+)
 from streamer.settings import Settings
 
 _QUICK = f"A first look: --seeds {QUICK_SEEDS} --ranks {QUICK_RANKS} --budget {QUICK_BUDGET}."
@@ -19,15 +27,29 @@ _BUDGET = "The most training steps of a base; what is made from it gets a fifth.
 def reproduce(
     settings: Settings,
     paths: Paths,
-    out: Annotated[Path, typer.Option(help="The folder for tables, plots and models.", metavar="DIR", file_okay=False)],
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="The folder for tables, plots and models.", metavar="DIR", file_okay=False
+        ),
+    ],
     quick: Annotated[bool, typer.Option("--quick", help=_QUICK)] = False,
-    labels: Annotated[str, typer.Option(help="published (FI-2010's) or forward.", metavar="KIND")] = "published",
+    labels: Annotated[
+        str, typer.Option(help="published (FI-2010's) or forward.", metavar="KIND")
+    ] = "published",
     seeds: Annotated[
-        int | None, typer.Option(min=1, max=1000, help=f"Runs of each training. [default: {SEEDS}]", metavar="N")
+        int | None,
+        typer.Option(
+            min=1, max=1000, help=f"Runs of each training. [default: {SEEDS}]", metavar="N"
+        ),
     ] = None,
-    ranks: Annotated[str | None, typer.Option(help=f"Ranks to try. [default: {RANKS}]", metavar="LIST")] = None,
+    ranks: Annotated[
+        str | None, typer.Option(help=f"Ranks to try. [default: {RANKS}]", metavar="LIST")
+    ] = None,
     budget: Annotated[int | None, typer.Option(min=1, help=_BUDGET, metavar="STEPS")] = None,
-    only: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(PARTS)}.", metavar="PARTS")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help=f"Any of {', '.join(PARTS)}.", metavar="PARTS")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Repeat the paper's experiments on FI-2010. Run it again to resume."""
@@ -36,7 +58,7 @@ def reproduce(
         raise StreamerError(f"{out} would be read as input; give --out a folder elsewhere")
 
     from streamer import logs
-    from streamer.reproduce import run
+    from streamer.paper import run
 
     logs.configure()
     report = run.reproduce(paths, out, request, settings)
@@ -44,6 +66,13 @@ def reproduce(
         return show_json(report)
     for table in report.tables.values():
         print(table.title)
-        show([name if table.holds_text(name) else f"{name}>" for name in table.columns], table.texts(), table.note)
+        show(
+            [name if table.holds_text(name) else f"{name}>" for name in table.columns],
+            table.texts(),
+            table.note,
+        )
         print()
     return print(*report.conditions, f"Written to {out}", sep="\n")
+
+
+COMMANDS = (reproduce,)

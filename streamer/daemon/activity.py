@@ -6,18 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.recipe import MIN_EVENTS
-from replay.sequencer import LAST_NS, NEXT_SEQ
-from replay.slots import Slots
-from streamer.markets import Market, calendars
-from streamer.settings import MAX_DAYS
+from replay.market.hours import Market, calendars
+from replay.market.sequencer import LAST_NS, NEXT_SEQ
+from replay.market.slots import Slots
+from streamer.settings.daemon import MAX_DAYS
 
 
 def declare(slots: Slots) -> None:
     slots.declare(
-        quiet_seconds=np.zeros(1),  # of trading hours in which the daemon was up to date and heard nothing of it
+        quiet_seconds=np.zeros(
+            1
+        ),  # of trading hours in which the daemon was up to date and heard nothing of it
         heard=np.zeros((1, 2), np.int64),  # its next `seq` and last time when that was counted
         day=np.zeros(1, np.int64),
-        day_ends=np.zeros((1, MAX_DAYS + 2), np.int64),  # a `seq` that each of its days reached, newest last
+        day_ends=np.zeros(
+            (1, MAX_DAYS + 2), np.int64
+        ),  # a `seq` that each of its days reached, newest last
     )
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from replay.books import concat
-from streamer.engine import Step
-from streamer.store import tables
-from streamer.store.tables import Reject
+from replay.market.books import concat
+from streamer.engine import records as tables
+from streamer.engine.engine import Step
+from streamer.engine.records import Reject
 
 MAX_EVENTS = 200_000
 _MAX_REJECTED_BYTES = 32 << 20
@@ -47,7 +47,9 @@ class Buffer:
         self._steps, self._small = [joined(self._steps + self._small)] if self.events else [], []
         return next(iter(self._steps), None)
 
-    def tables(self, symbols: Sequence[str], models: Sequence[str], delay: int) -> dict[str, pa.Table]:
+    def tables(
+        self, symbols: Sequence[str], models: Sequence[str], delay: int
+    ) -> dict[str, pa.Table]:
         written = {"rejects": tables.rejects(self._rejects)}
         if step := self.step():
             step.events.symbols = symbols

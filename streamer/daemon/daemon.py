@@ -13,17 +13,18 @@ import structlog
 
 from adapters.errors import ModelError
 from adapters.serving import scoreboard
-from replay.books import Books
-from streamer.daemon import activity, swaps, triggers
-from streamer.daemon.adaptations import Adaptations
+from replay.market.books import Books
+from streamer.adapt import swaps, triggers
+from streamer.adapt.adaptations import Adaptations
+from streamer.adapt.trainer import Trainer
+from streamer.daemon import activity
 from streamer.daemon.homes import Homes
 from streamer.daemon.meter import Meter
 from streamer.daemon.partition import Context, MessageAt, Partition
-from streamer.daemon.schedule import NEVER, Schedule
 from streamer.daemon.upkeep import Upkeep
-from streamer.engine import Step
+from streamer.engine.engine import Step
 from streamer.errors import Fenced
-from streamer.learning.trainer import Trainer
+from streamer.schedule import NEVER, Schedule
 from streamer.settings import Settings
 from streamer.store.requests import Request, Requests, Verdict
 from streamer.store.store import Policy, Store
@@ -31,7 +32,9 @@ from streamer.store.store import Policy, Store
 log = structlog.get_logger(__name__)
 _WORK_SECONDS = 0.1
 _REVIEW_SECONDS = 1.0
-HEARTBEAT_SECONDS = 20.0  # an idle partition commits this often, so that other replicas can tell how it is
+HEARTBEAT_SECONDS = (
+    20.0  # an idle partition commits this often, so that other replicas can tell how it is
+)
 
 
 class Daemon:
@@ -52,9 +55,19 @@ class Daemon:
         self.schedule = Schedule(settings.schedule, settings.schedule_timezone)
         self.adaptations = Adaptations(store, settings, trainer, self._report)
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
-        homes, self._writer = Homes(store, is_read, settings.silent_seconds), ThreadPoolExecutor(1, "writer")
+        homes, self._writer = (
+            Homes(store, is_read, settings.silent_seconds),
+            ThreadPoolExecutor(1, "writer"),
+        )
         self.context = Context(
-            store, homes, self.meter, self.lock, self._writer, self._has_room, clock, ZoneInfo(settings.timezone)
+            store,
+            homes,
+            self.meter,
+            self.lock,
+            self._writer,
+            self._has_room,
+            clock,
+            ZoneInfo(settings.timezone),
         )
         self._upkeep = Upkeep(store, settings)
         self._due: dict[str, int] = {}
@@ -64,7 +77,9 @@ class Daemon:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
         self._upkeep.close()
         self._writer.shutdown()
 
@@ -74,7 +89,12 @@ class Daemon:
         self._follow(partition, self.store.policy())
         with self.lock:
             self.partitions[name] = partition
-        log.info("claimed", partition=name, symbols=len(partition.served), offset=partition.state.next_offset)
+        log.info(
+            "claimed",
+            partition=name,
+            symbols=len(partition.served),
+            offset=partition.state.next_offset,
+        )
         return partition
 
     def release(self, name: str) -> None:
@@ -155,7 +175,9 @@ class Daemon:
             self._commit_if_due(partition, now)
         if reviewing:
             for partition in settled:
-                seconds = min(now - self._reviewed, 5 * _REVIEW_SECONDS) * (not partition.state.behind_seconds)
+                seconds = min(now - self._reviewed, 5 * _REVIEW_SECONDS) * (
+                    not partition.state.behind_seconds
+                )
                 activity.count_quiet(partition.engine.slots, policy.markets, self.clock(), seconds)
             self._reviewed = now
             self._upkeep.work(self.partitions.values())
@@ -169,7 +191,9 @@ class Daemon:
         if not self.settings.adapt:
             return []
         policy, cooldown = self.store.policy(), self.settings.cooldown_minutes
-        return list(triggers.early(partition, policy, self.adaptations.busy, self.clock(), cooldown))
+        return list(
+            triggers.early(partition, policy, self.adaptations.busy, self.clock(), cooldown)
+        )
 
     def submit_early(self, partition: Partition) -> None:
         for request in self.early_requests(partition):
@@ -177,15 +201,24 @@ class Daemon:
 
     def _commit_if_due(self, partition: Partition, now: float) -> None:
         moved = partition.state.next_offset != partition.durable.state.next_offset
-        period = self.settings.commit_seconds if moved else max(self.settings.commit_seconds, HEARTBEAT_SECONDS)
+        period = (
+            self.settings.commit_seconds
+            if moved
+            else max(self.settings.commit_seconds, HEARTBEAT_SECONDS)
+        )
         if not partition.is_writing() and now >= partition.committed_at + period:
             partition.commit()
 
     def _follow(self, partition: Partition, policy: Policy) -> None:
         """Bring the partition into line with what the operator has laid down."""
-        if policy.bases[-1] not in (partition.state.base, self._unusable_base) and not partition.repeating:
+        if (
+            policy.bases[-1] not in (partition.state.base, self._unusable_base)
+            and not partition.repeating
+        ):
             try:
-                self._report(swaps.replace_base(partition, self.store.load(policy.bases[-1]), self.clock()))
+                self._report(
+                    swaps.replace_base(partition, self.store.load(policy.bases[-1]), self.clock())
+                )
             except ModelError as error:
                 self._unusable_base = policy.bases[-1]
                 log.error("the new base is not served", cause=str(error))
@@ -204,7 +237,10 @@ class Daemon:
                 scoreboard.restart_recent(slots.arrays, slots.number[symbol])
 
     def _has_room(self) -> bool:
-        return sum(len(partition.served) for partition in self.partitions.values()) < self.settings.max_symbols
+        return (
+            sum(len(partition.served) for partition in self.partitions.values())
+            < self.settings.max_symbols
+        )
 
     def _report(self, verdicts: Sequence[Verdict]) -> None:
         for verdict in verdicts:

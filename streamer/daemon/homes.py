@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from replay.sequencer import LAST_NS
+from replay.market.sequencer import LAST_NS
 from streamer.daemon.state import Snapshots, Symbol
 from streamer.store.commits import Commits
 from streamer.store.store import REPLAY, Home, Store
@@ -42,7 +42,10 @@ class Homes:
             if home.partitions[-1:] == (partition,):
                 return self._belongings(symbol, home)
             if home.partitions and not self._has_left(symbol, home.partitions[-1], ts_ns):
-                self._refused[symbol, partition] = time.monotonic() + _RECHECK_SECONDS, home.partitions[-1]
+                self._refused[symbol, partition] = (
+                    time.monotonic() + _RECHECK_SECONDS,
+                    home.partitions[-1],
+                )
                 return home.partitions[-1]
             self._store.move_home(symbol, number, Home((*home.partitions, partition)))
 
@@ -53,15 +56,24 @@ class Homes:
         snapshot = self._snapshots.of(partition)
         if snapshot is None or (slot := snapshot.slots.get(symbol)) is None:
             return not self._is_read(partition)
-        ended = not self._is_read(partition) or snapshot.arrays["quiet_seconds"][slot] >= self._silent_seconds
+        ended = (
+            not self._is_read(partition)
+            or snapshot.arrays["quiet_seconds"][slot] >= self._silent_seconds
+        )
         return bool(ended and ts_ns > snapshot.arrays["clock"][slot, LAST_NS])
 
     def _belongings(self, symbol: str, home: Home) -> Arrival:
         earlier = home.partitions[:-1]
         if earlier and self._is_read(earlier[-1]):
-            Commits(self._store, earlier[-1]).claim()  # its owner must start again, and then finds the symbol gone
+            Commits(
+                self._store, earlier[-1]
+            ).claim()  # its owner must start again, and then finds the symbol gone
         snapshots = {name: snapshot for name in earlier if (snapshot := self._snapshots.of(name))}
-        holding = [(snapshot, snapshot.slots[symbol]) for snapshot in snapshots.values() if symbol in snapshot.slots]
+        holding = [
+            (snapshot, snapshot.slots[symbol])
+            for snapshot in snapshots.values()
+            if symbol in snapshot.slots
+        ]
         if not holding:
             return Arrival()
         snapshot, slot = max(holding, key=lambda place: len(place[0].state.symbols[place[1]].homes))

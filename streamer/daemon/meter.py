@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.serving.scoreboard import confusion_by_slot
-from streamer.engine import Step
+from streamer.engine.engine import Step
 from streamer.store.requests import Verdict
 
-LATENCY_BOUNDS = tuple(float(f"{step}e{power}") for power in range(-5, 1) for step in (1, 2.5, 5))  # seconds
+LATENCY_BOUNDS = tuple(
+    float(f"{step}e{power}") for power in range(-5, 1) for step in (1, 2.5, 5)
+)  # seconds
 OTHERS = ""  # stands for all symbols past the limit
 
 
@@ -48,7 +50,11 @@ class Meter:
     def confusion(self, served: Collection[str]) -> dict[str, NDArray[np.int64]]:
         """The counts of the symbols that have series of their own, and of OTHERS. Those no longer served go."""
         with self._lock:
-            self._confusion = {name: counts for name, counts in self._confusion.items() if name in served or not name}
+            self._confusion = {
+                name: counts
+                for name, counts in self._confusion.items()
+                if name in served or not name
+            }
             for symbol in served:
                 self._series_of(symbol)
             return {name: counts.copy() for name, counts in self._confusion.items()}

@@ -15,23 +15,25 @@ import structlog
 from msgspec.structs import replace
 
 from adapters.recipe import MIN_EVENTS
-from replay.books import Books
-from replay.sequencer import FATES, LOST, NEXT_SEQ, REJECTED, Sampling, Sequenced
-from replay.slots import present
-from replay.wire import Decoder, encode_json
+from replay.market.books import Books
+from replay.market.hours import MINUTE_NS
+from replay.market.sequencer import FATES, LOST, NEXT_SEQ, REJECTED, Sampling, Sequenced
+from replay.market.slots import present
+from replay.wire.decoder import Decoder, encode_json
 from streamer.daemon import activity
 from streamer.daemon.buffer import Buffer
 from streamer.daemon.homes import Arrival, Homes
 from streamer.daemon.meter import Meter
 from streamer.daemon.state import Served, Snapshot, State, Symbol
-from streamer.engine import Engine, Step, learnt
-from streamer.markets import MINUTE_NS
+from streamer.engine.engine import Engine, Step, learnt
+from streamer.engine.records import Reject
 from streamer.store.commits import Commit, Commits
 from streamer.store.store import REPLAY, Policy, Store, topic_of
-from streamer.store.tables import Reject
 
 log = structlog.get_logger(__name__)
-MessageAt = Callable[[int], bytes | None]  # the JSON message at an offset of the batch in hand, if it is one
+MessageAt = Callable[
+    [int], bytes | None
+]  # the JSON message at an offset of the batch in hand, if it is one
 
 
 @dataclass
@@ -56,20 +58,28 @@ class Partition:
         self.lock = context.lock
         self.commits = Commits(store, name)
         last, policy = self.commits.claim(), store.policy()
-        self.durable = Snapshot.from_bytes(last.state) if last.state else Snapshot(State(policy.bases[-1]), {})
+        self.durable = (
+            Snapshot.from_bytes(last.state) if last.state else Snapshot(State(policy.bases[-1]), {})
+        )
         self.at_claim = self.durable
         self.state = replace(self.durable.state, symbols=list(self.durable.state.symbols))
         self.state.owner = f"{socket.gethostname()}:{os.getpid()}"
         self.counts = Counter(self.state.counts)
-        self.repeating = name != REPLAY and not last.final  # it may be serving what an earlier owner has sent
+        self.repeating = (
+            name != REPLAY and not last.final
+        )  # it may be serving what an earlier owner has sent
         self.decoder = Decoder(self.state.builder, zone=context.zone)
         pause_ns = int(policy.pause_minutes * MINUTE_NS)
         self.engine = Engine(store.load(self.state.base), pause_ns, Sampling.parse(policy.sample))
         activity.declare(self.engine.slots)
         for slot, symbol in enumerate(self.state.symbols):
-            self.engine.slots.add(symbol.name, {name: array[slot] for name, array in self.durable.arrays.items()})
+            self.engine.slots.add(
+                symbol.name, {name: array[slot] for name, array in self.durable.arrays.items()}
+            )
         self.engine.sequencer.held = self.engine.slots.numbered(self.durable.held)
-        self.served = {symbol for symbol in self.engine.slots.names if context.homes.lives_on(symbol, name)}
+        self.served = {
+            symbol for symbol in self.engine.slots.names if context.homes.lives_on(symbol, name)
+        }
         self.unloaded = set(self.served)  # their adapters are not in the engine yet
         self.buffer = Buffer()
         self._housework = Commit()  # the files and verdicts that the next commit is to bring
@@ -82,7 +92,9 @@ class Partition:
         return self.state.symbols[self.engine.slots.number[symbol]]
 
     def update(self, symbol: str, **changes: object) -> None:
-        self.state.symbols[self.engine.slots.number[symbol]] = replace(self.record(symbol), **changes)
+        self.state.symbols[self.engine.slots.number[symbol]] = replace(
+            self.record(symbol), **changes
+        )
 
     def next_seq(self, symbol: str) -> int:
         return int(self.engine.slots.arrays["clock"][self.engine.slots.number[symbol], NEXT_SEQ])
@@ -101,7 +113,10 @@ class Partition:
     def add_housework(self, more: Commit) -> None:
         planned = self._housework
         self._housework = Commit(
-            b"", [*planned.files, *more.files], [*planned.dropped, *more.dropped], [*planned.verdicts, *more.verdicts]
+            b"",
+            [*planned.files, *more.files],
+            [*planned.dropped, *more.dropped],
+            [*planned.verdicts, *more.verdicts],
         )
 
     def has_housework(self) -> bool:
@@ -135,14 +150,23 @@ class Partition:
         topic, number = topic_of(self.name) or (None, None)
         self.count(reason, 1)
         if self.counts[reason].bit_count() == 1:  # the 1st, 2nd, 4th, ... of its kind
-            log.warning("rejected", reason=reason, detail=detail, topic=topic, partition=number, offset=offset)
+            log.warning(
+                "rejected",
+                reason=reason,
+                detail=detail,
+                topic=topic,
+                partition=number,
+                offset=offset,
+            )
         self.buffer.reject(Reject(time.time_ns(), reason, detail, topic, number, offset, value))
 
     def snapshot(self) -> Snapshot:
         state = replace(self.state, symbols=list(self.state.symbols), counts=dict(self.counts))
         state.waiting, state.written_ns = sorted(self.decoder.waiting), time.time_ns()
         slots = self.engine.slots
-        return Snapshot(state, {name: slots[name].copy() for name in slots.arrays}, self.engine.sequencer.held)
+        return Snapshot(
+            state, {name: slots[name].copy() for name in slots.arrays}, self.engine.sequencer.held
+        )
 
     def flush(self) -> None:
         """Until the last commit is durable, and Kafka has all that was sent."""
@@ -155,12 +179,17 @@ class Partition:
         activity.mark_days(self.engine.slots, self._context.store.policy().markets)
         self.state.builder = self.decoder.dump()
         snapshot, commit = self.snapshot(), replace(self._housework, final=final)
-        buffer, symbols, models = self.buffer, tuple(self.engine.slots.names), self.engine.model_ids()
+        buffer, symbols, models = (
+            self.buffer,
+            tuple(self.engine.slots.names),
+            self.engine.model_ids(),
+        )
         self.buffer, self._housework, self.committed_at = Buffer(), Commit(), time.monotonic()
 
         def write() -> Snapshot:
             self.commits.commit(
-                replace(commit, state=snapshot.to_bytes()), buffer.tables(symbols, models, self.engine.delay)
+                replace(commit, state=snapshot.to_bytes()),
+                buffer.tables(symbols, models, self.engine.delay),
             )
             if step := buffer.step():
                 self._context.meter.count_scores(symbols, step)
@@ -203,9 +232,18 @@ class Partition:
         on_base = (Served(base.id, seq, self._context.clock()),)
         if arrival.record is None:
             known = learnt(base, symbol)
-            return Symbol(symbol, ((self.name, 0),), on_base, retry_seq=MIN_EVENTS * (known.first_ns > known.last_ns))
+            return Symbol(
+                symbol,
+                ((self.name, 0),),
+                on_base,
+                retry_seq=MIN_EVENTS * (known.first_ns > known.last_ns),
+            )
         record = replace(arrival.record, homes=(*arrival.record.homes, (self.name, seq)))
-        return record if arrival.base == base.id else replace(record, models=on_base, retry_seq=seq + MIN_EVENTS)
+        return (
+            record
+            if arrival.base == base.id
+            else replace(record, models=on_base, retry_seq=seq + MIN_EVENTS)
+        )
 
     def _account(self, sequenced: Sequenced, message_at: MessageAt) -> None:
         """Count what was dropped, keep what was faulty, and keep the messages of held books in case they prove so."""
@@ -219,13 +257,21 @@ class Partition:
         if (faulty := fates >= REJECTED).any():
             books = sequenced.dropped[faulty]
             causes = zip(fates[faulty], books.symbol_id, strict=True)
-            self._reject_books(books, [(FATES[fate], books.symbols[slot]) for fate, slot in causes], message)
+            self._reject_books(
+                books, [(FATES[fate], books.symbols[slot]) for fate, slot in causes], message
+            )
         held = self.engine.sequencer.held.origin
         offsets = [] if held is None else held.tolist()
-        self.state.held_messages = {offset: value for offset in offsets if (value := message(offset))}
+        self.state.held_messages = {
+            offset: value for offset in offsets if (value := message(offset))
+        }
 
-    def _reject_books(self, books: Books, causes: Sequence[tuple[str, str]], message_at: MessageAt) -> None:
+    def _reject_books(
+        self, books: Books, causes: Sequence[tuple[str, str]], message_at: MessageAt
+    ) -> None:
         """A book that had no message to itself is kept as a JSON event."""
         assert books.origin is not None
-        for cause, offset, as_json in zip(causes, books.origin.tolist(), encode_json(books), strict=True):
+        for cause, offset, as_json in zip(
+            causes, books.origin.tolist(), encode_json(books), strict=True
+        ):
             self.reject(*cause, offset, message_at(offset) or as_json)

@@ -10,8 +10,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from adapters.model import Span
-from replay.books import OPTIONAL, Books
-from replay.sequencer import NEXT_SEQ
+from replay.market.books import OPTIONAL, Books
+from replay.market.sequencer import NEXT_SEQ
 from streamer.store.commits import Commits
 from streamer.store.requests import Verdict
 from streamer.store.store import Store
@@ -29,12 +29,16 @@ class Served(msgspec.Struct, frozen=True):
 
 class Symbol(msgspec.Struct, frozen=True):
     name: str
-    homes: tuple[tuple[str, int], ...]  # each partition that it has lived on, with its first `seq` there
+    homes: tuple[
+        tuple[str, int], ...
+    ]  # each partition that it has lived on, with its first `seq` there
     models: tuple[Served, ...]  # the last serves, and a rollback returns to the one before
     predicted_by: str = ""  # the model of the latest prediction, if that was before the latest swap
     attempted_seq: int = 0  # its number of events at the last adaptation
     regime_seq: int = 0  # where the latest drift began
-    retry_seq: int = 0  # with this many events it adapts without waiting for the schedule; 0 for never
+    retry_seq: int = (
+        0  # with this many events it adapts without waiting for the schedule; 0 for never
+    )
     drifted_ns: int = 0
     held_until_ns: int = 0  # after a rollback, automation leaves it alone until then
     excluded: tuple[Span, ...] = ()  # what its recent scores are free of
@@ -53,7 +57,9 @@ class State(msgspec.Struct):
     input: str = ""  # what is being replayed
     floors: dict[str, int] = {}  # each symbol's last time in the store when that replay began
     record_ms: int = 0  # Kafka's timestamp of the last message
-    record_offset: int | None = None  # that message's offset, unless the log has been found to have lost it
+    record_offset: int | None = (
+        None  # that message's offset, unless the log has been found to have lost it
+    )
     clock_ns: int = 0  # a replay's clock
     lag: int | None = None  # messages not yet read
     behind_seconds: float = 0.0
@@ -75,16 +81,30 @@ class Snapshot:
         return int(self.arrays["clock"][slot, NEXT_SEQ])
 
     def to_bytes(self) -> bytes:
-        columns = {name: getattr(self.held, name) for name in ("symbol_id", "ts_ns", "levels", *OPTIONAL)}
-        held = {_HELD + name: np.ascontiguousarray(column) for name, column in columns.items() if column is not None}
-        return msgspec.msgpack.encode((self.state, self.held.priced, safetensors.numpy.save(self.arrays | held)))
+        columns = {
+            name: getattr(self.held, name) for name in ("symbol_id", "ts_ns", "levels", *OPTIONAL)
+        }
+        held = {
+            _HELD + name: np.ascontiguousarray(column)
+            for name, column in columns.items()
+            if column is not None
+        }
+        return msgspec.msgpack.encode(
+            (self.state, self.held.priced, safetensors.numpy.save(self.arrays | held))
+        )
 
     @staticmethod
     def from_bytes(content: bytes) -> "Snapshot":
         state, priced, tensors = msgspec.msgpack.decode(content, type=tuple[State, bool, bytes])
         arrays = safetensors.numpy.load(tensors)
-        held = {name.removeprefix(_HELD): arrays.pop(name).copy() for name in list(arrays) if name.startswith(_HELD)}
-        return Snapshot(state, arrays, Books([symbol.name for symbol in state.symbols], priced=priced, **held))
+        held = {
+            name.removeprefix(_HELD): arrays.pop(name).copy()
+            for name in list(arrays)
+            if name.startswith(_HELD)
+        }
+        return Snapshot(
+            state, arrays, Books([symbol.name for symbol in state.symbols], priced=priced, **held)
+        )
 
 
 class Snapshots:

@@ -11,13 +11,15 @@ from adapters import scores
 from adapters.serving import scoreboard as board
 from adapters.serving.windows import input_drift
 from adapters.spec import CLASSES, WINDOW
-from replay.sequencer import NEXT_SEQ, RUN
+from replay.market.hours import calendars
+from replay.market.sequencer import NEXT_SEQ, RUN
 from streamer.daemon.daemon import HEARTBEAT_SECONDS, Daemon
 from streamer.daemon.state import Served, Snapshot, Snapshots, current_homes
-from streamer.markets import calendars
 from streamer.store.requests import Verdict
 
-SymbolState = Literal["warming_up", "live", "lagging", "no_book", "silent", "dormant", "closed", "unserved"]
+SymbolState = Literal[
+    "warming_up", "live", "lagging", "no_book", "silent", "dormant", "closed", "unserved"
+]
 
 
 class Latest(msgspec.Struct):
@@ -84,7 +86,9 @@ class Observer:
 
     def __init__(self, daemon: Daemon) -> None:
         self.daemon, self._stored = daemon, Snapshots(daemon.store)
-        self.published = daemon.store.load(daemon.store.policy().bases[-1]).spec.label.kind == "published"
+        self.published = (
+            daemon.store.load(daemon.store.policy().bases[-1]).spec.label.kind == "published"
+        )
 
     def snapshots(self, everywhere: bool) -> dict[str, Snapshot]:
         """Its own partitions as they are now and, if asked, the others as last committed."""
@@ -98,7 +102,9 @@ class Observer:
     def symbols(self) -> list[str]:
         """Those that some replica serves, or will once it has its partitions."""
         homes = current_homes(self.snapshots(everywhere=True))
-        return sorted(symbol for symbol, (partition, _) in homes.items() if self.daemon.is_read(partition))
+        return sorted(
+            symbol for symbol, (partition, _) in homes.items() if self.daemon.is_read(partition)
+        )
 
     def status(self, everywhere: bool = True) -> Status:
         daemon, snapshots = self.daemon, self.snapshots(everywhere)
@@ -109,7 +115,14 @@ class Observer:
             state, own = snapshot.state, daemon.partitions.get(name)
             owner = state.owner if own or _is_recent(state.written_ns, daemon) else None
             partitions.append(
-                PartitionStatus(name, owner or None, state.next_offset, state.lag, state.behind_seconds, state.counts)
+                PartitionStatus(
+                    name,
+                    owner or None,
+                    state.next_offset,
+                    state.lag,
+                    state.behind_seconds,
+                    state.counts,
+                )
             )
             slots = [
                 slot
@@ -117,29 +130,67 @@ class Observer:
                 if homes[symbol][0] == name and (not own or symbol in own.served)
             ]
             symbols += self._symbols(name, snapshot, slots, bool(owner))
-            symbols += [SymbolStatus(symbol, name, "no_book") for symbol in state.waiting if symbol not in homes]
+            symbols += [
+                SymbolStatus(symbol, name, "no_book")
+                for symbol in state.waiting
+                if symbol not in homes
+            ]
         due_ns = daemon.schedule.after(now_ns) if daemon.settings.adapt else None
         naive = "repeat the last move" if self.published else "repeat the newest label"
         symbols.sort(key=lambda status: status.symbol)
         return Status(
-            now_ns, policy.bases[-1], naive, daemon.meter.connected, policy.paused, due_ns, partitions, symbols
+            now_ns,
+            policy.bases[-1],
+            naive,
+            daemon.meter.connected,
+            policy.paused,
+            due_ns,
+            partitions,
+            symbols,
         )
 
-    def _symbols(self, name: str, snapshot: Snapshot, slots: list[int], served: bool) -> Iterator[SymbolStatus]:
-        arrays, records, policy = snapshot.arrays, snapshot.state.symbols, self.daemon.store.policy()
+    def _symbols(
+        self, name: str, snapshot: Snapshot, slots: list[int], served: bool
+    ) -> Iterator[SymbolStatus]:
+        arrays, records, policy = (
+            snapshot.arrays,
+            snapshot.state.symbols,
+            self.daemon.store.policy(),
+        )
         now_ns, tally = self.daemon.clock(), arrays["tally"]
         names = [record.name for record in records]
-        _, is_open = calendars(policy.markets, names, np.arange(len(names)), np.full(len(names), now_ns))
+        _, is_open = calendars(
+            policy.markets, names, np.arange(len(names)), np.full(len(names), now_ns)
+        )
         recent = tally[:, board.RECENT : board.LOSS].reshape(-1, 3, 3, 3)
         labels = recent[:, 0].sum(axis=2)
         weight = np.maximum(labels.sum(axis=1, keepdims=True), 1e-9)
-        losses = [[*row, None] for row in (tally[:, board.LOSS : board.BLOCK_CLASSES] / weight).tolist()]
-        f1, mcc, mix = scores.macro_f1(recent).tolist(), scores.mcc(recent).tolist(), (labels / weight).tolist()
-        scored, drift = tally[:, board.CONFUSION : board.CONFUSION + 9].sum(axis=1), input_drift(arrays["moments"])
+        losses = [
+            [*row, None] for row in (tally[:, board.LOSS : board.BLOCK_CLASSES] / weight).tolist()
+        ]
+        f1, mcc, mix = (
+            scores.macro_f1(recent).tolist(),
+            scores.mcc(recent).tolist(),
+            (labels / weight).tolist(),
+        )
+        scored, drift = (
+            tally[:, board.CONFUSION : board.CONFUSION + 9].sum(axis=1),
+            input_drift(arrays["moments"]),
+        )
         for slot in slots:
-            record, prediction, has_scores = records[slot], _latest(snapshot, slot), labels[slot].any()
-            state = self._state(snapshot, slot, bool(is_open[slot]), prediction is not None) if served else "unserved"
-            figures = zip(board.FORECASTERS, map(Score, f1[slot], mcc[slot], losses[slot]), strict=True)
+            record, prediction, has_scores = (
+                records[slot],
+                _latest(snapshot, slot),
+                labels[slot].any(),
+            )
+            state = (
+                self._state(snapshot, slot, bool(is_open[slot]), prediction is not None)
+                if served
+                else "unserved"
+            )
+            figures = zip(
+                board.FORECASTERS, map(Score, f1[slot], mcc[slot], losses[slot]), strict=True
+            )
             yield SymbolStatus(
                 record.name,
                 name,
@@ -154,7 +205,9 @@ class Observer:
                 int(scored[slot]),
                 dict(figures) if has_scores else {},
                 dict(zip(CLASSES, mix[slot], strict=True)) if has_scores else {},
-                float(tally[slot, board.HORIZON_NS]) / 1e6 if scored[slot] or tally[slot, board.HORIZON_NS] else None,
+                float(tally[slot, board.HORIZON_NS]) / 1e6
+                if scored[slot] or tally[slot, board.HORIZON_NS]
+                else None,
                 float(drift[slot]),
                 _quiet_seconds(snapshot, slot),
                 record.verdict,
@@ -182,7 +235,9 @@ def _quiet_seconds(snapshot: Snapshot, slot: int) -> float:
 
 
 def _is_recent(written_ns: int, daemon: Daemon) -> bool:
-    return time.time_ns() - written_ns < 3e9 * max(HEARTBEAT_SECONDS, daemon.settings.commit_seconds)
+    return time.time_ns() - written_ns < 3e9 * max(
+        HEARTBEAT_SECONDS, daemon.settings.commit_seconds
+    )
 
 
 def _latest(snapshot: Snapshot, slot: int) -> Latest | None:
@@ -194,5 +249,10 @@ def _latest(snapshot: Snapshot, slot: int) -> Latest | None:
     place = age % arrays["pending"].shape[1]
     pending, (bid, ask) = arrays["pending"][slot, place].tolist(), arrays["quote"][slot].tolist()
     model = record.models[-1].model if seq >= record.models[-1].since_seq else record.predicted_by
-    direction, ts_ns = CLASSES[int(pending[board.PENDING_CALLS])], int(arrays["pending_ns"][slot, place])
-    return Latest(record.name, ts_ns, seq, bid, ask, pending[0], pending[1], pending[2], direction, model)
+    direction, ts_ns = (
+        CLASSES[int(pending[board.PENDING_CALLS])],
+        int(arrays["pending_ns"][slot, place]),
+    )
+    return Latest(
+        record.name, ts_ns, seq, bid, ask, pending[0], pending[1], pending[2], direction, model
+    )

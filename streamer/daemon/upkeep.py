@@ -5,11 +5,11 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from replay.sequencer import LAST_NS
+from replay.market.hours import DAY_NS
+from replay.market.sequencer import LAST_NS
 from streamer.daemon.activity import needed_from
 from streamer.daemon.partition import Partition
 from streamer.daemon.state import Snapshots, current_homes
-from streamer.markets import DAY_NS
 from streamer.settings import Settings
 from streamer.store.commits import Commit
 from streamer.store.compaction import compact
@@ -19,7 +19,9 @@ from streamer.store.store import Store
 
 _COMMITS_A_ROUND = 4
 _ROUNDS_AN_EXPIRY = 3
-_DORMANT_NS = 30 * DAY_NS  # a symbol this far behind the others has stopped trading, and needs no history
+_DORMANT_NS = (
+    30 * DAY_NS
+)  # a symbol this far behind the others has stopped trading, and needs no history
 
 
 class Upkeep:
@@ -35,10 +37,15 @@ class Upkeep:
             for partition, housework in self._round.result().items():
                 partition.add_housework(housework)
             self._round = None
-        if not self._round and time.monotonic() >= self._started + _COMMITS_A_ROUND * self._settings.commit_seconds:
+        if (
+            not self._round
+            and time.monotonic() >= self._started + _COMMITS_A_ROUND * self._settings.commit_seconds
+        ):
             self._rounds, self._started = self._rounds + 1, time.monotonic()
             tidy = [partition for partition in partitions if not partition.has_housework()]
-            self._round = self._thread.submit(self._run, tidy, self._rounds % _ROUNDS_AN_EXPIRY == 0)
+            self._round = self._thread.submit(
+                self._run, tidy, self._rounds % _ROUNDS_AN_EXPIRY == 0
+            )
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -49,11 +56,18 @@ class Upkeep:
             expire(self._store, seconds, self._settings.keep_gb * 1e9, self.needed)
             remove_strays(self._store, self.kept_models)
             Requests(self._store).prune(seconds)
-        return {each: compact(self._store, each.name, each.commits, self._damaged) for each in partitions}
+        return {
+            each: compact(self._store, each.name, each.commits, self._damaged)
+            for each in partitions
+        }
 
     def kept_models(self) -> set[str]:
         """Those that serve, or that a rollback can return to."""
-        symbols = (symbol for snapshot in Snapshots(self._store).all().values() for symbol in snapshot.state.symbols)
+        symbols = (
+            symbol
+            for snapshot in Snapshots(self._store).all().values()
+            for symbol in snapshot.state.symbols
+        )
         return {served.model for symbol in symbols for served in symbol.models}
 
     def needed(self) -> dict[str, int]:
@@ -64,4 +78,8 @@ class Upkeep:
             needed[symbol] = needed_from(arrays["day_ends"][slot], self._settings.adapt_days)
             last_ns[symbol] = int(arrays["clock"][slot, LAST_NS])
         newest_ns = min(max(last_ns.values(), default=0), time.time_ns())
-        return {symbol: seq for symbol, seq in needed.items() if last_ns[symbol] > newest_ns - _DORMANT_NS}
+        return {
+            symbol: seq
+            for symbol, seq in needed.items()
+            if last_ns[symbol] > newest_ns - _DORMANT_NS
+        }

@@ -8,13 +8,15 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
+from streamer.engine.records import write_table
 from streamer.errors import Damaged, Fenced
 from streamer.store.files import Log, make_folder, names, sync
 from streamer.store.requests import Requests, Verdict
 from streamer.store.store import TABLES, Store
-from streamer.store.tables import write_table
 
-Staged = tuple[str, str]  # a durable dot-file and the name that it is to have, both from the store's root
+Staged = tuple[
+    str, str
+]  # a durable dot-file and the name that it is to have, both from the store's root
 
 
 class Commit(msgspec.Struct, frozen=True):

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import structlog
 
-from replay.journal import live_files
+from replay.files.journal import live_files
+from streamer.engine.records import reading
 from streamer.errors import Damaged, Fenced
 from streamer.store.commits import Commit, Commits, Staged
 from streamer.store.store import TABLES, Store
-from streamer.store.tables import reading
 
 log = structlog.get_logger(__name__)
 MOST_ROWS = 250_000
@@ -28,7 +28,9 @@ def compact(store: Store, partition: str, commits: Commits, damaged: set[Path]) 
     """
     files, dropped = [], []
     for kind in TABLES:
-        newest_first = takewhile(lambda path: path not in damaged, reversed(live_files(store.path / kind / partition)))
+        newest_first = takewhile(
+            lambda path: path not in damaged, reversed(live_files(store.path / kind / partition))
+        )
         try:
             if parts := _worth_joining(list(newest_first)):
                 files.append(_join(store, commits, kind, parts))
@@ -48,8 +50,14 @@ def _worth_joining(newest_first: list[Path]) -> list[Path]:
     for path in newest_first:
         with reading(path):
             footer = pq.read_metadata(path)
-        size += sum(footer.row_group(group).total_byte_size for group in range(footer.num_row_groups))
-        if rows + footer.num_rows > MOST_ROWS or size > _MOST_BYTES or _day(path) != _day(newest_first[0]):
+        size += sum(
+            footer.row_group(group).total_byte_size for group in range(footer.num_row_groups)
+        )
+        if (
+            rows + footer.num_rows > MOST_ROWS
+            or size > _MOST_BYTES
+            or _day(path) != _day(newest_first[0])
+        ):
             break
         rows += footer.num_rows
         parts.append((path, footer.num_rows))

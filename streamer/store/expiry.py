@@ -8,15 +8,17 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from streamer.engine.records import reading
 from streamer.errors import Damaged
 from streamer.store.files import names
 from streamer.store.store import TABLES, Store
-from streamer.store.tables import reading
 
 _DRAFT_SECONDS = 24 * 3600  # a draft this old was left by a process that was killed
 
 
-def expire(store: Store, seconds: float, most_bytes: float, needed: Callable[[], Mapping[str, int]]) -> None:
+def expire(
+    store: Store, seconds: float, most_bytes: float, needed: Callable[[], Mapping[str, int]]
+) -> None:
     """`needed` gives, for each symbol, the `seq` from which its journal must stay."""
     files, needed = sorted(_files(store)), cache(needed)
     total = sum(size for _, size, _ in files)
@@ -43,7 +45,9 @@ def remove_strays(store: Store, kept: Callable[[], Collection[str]]) -> None:
 
 
 def _files(store: Store) -> Iterator[tuple[float, int, Path]]:
-    for folder in (store.path / kind / partition for kind in TABLES for partition in store.partitions()):
+    for folder in (
+        store.path / kind / partition for kind in TABLES for partition in store.partitions()
+    ):
         for name in names(folder):
             with suppress(FileNotFoundError):
                 status = (folder / name).stat()

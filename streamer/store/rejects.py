@@ -6,9 +6,9 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.journal import live_files
+from replay.files.journal import live_files
+from streamer.engine.records import Reject, reading
 from streamer.store.store import Store
-from streamer.store.tables import Reject, reading
 
 
 def newest_rejects(store: Store, reason: str | None, limit: int) -> list[Reject]:

@@ -15,7 +15,9 @@ from adapters.gate import Figures
 from streamer.store.files import Kind, decoded, make_folder, names, write_once
 from streamer.store.store import Store, file_name
 
-Trigger = Literal["operator", "schedule", "first", "drift", "follow_up", "live_score", "new_base", "damage"]
+Trigger = Literal[
+    "operator", "schedule", "first", "drift", "follow_up", "live_score", "new_base", "damage"
+]
 Outcome = Literal["swapped", "kept", "reverted", "skipped", "failed", "rolled_back", "withdrawn"]
 _KEPT = 5_000  # finished requests
 
@@ -98,14 +100,19 @@ class Requests:
         (self._verdicts / request.id / "running").touch()
 
     def answer(self, verdict: Verdict) -> None:
-        write_once(self._verdicts / verdict.request / _verdict_name(verdict.symbol), msgspec.json.encode(verdict))
+        write_once(
+            self._verdicts / verdict.request / _verdict_name(verdict.symbol),
+            msgspec.json.encode(verdict),
+        )
 
     def unanswered(self, request: Request) -> list[str]:
         answered = set(names(self._verdicts / request.id))
         return [symbol for symbol in request.symbols if _verdict_name(symbol) not in answered]
 
     def is_answered(self, request: Request) -> bool:
-        return sum(name.endswith(".json") for name in names(self._verdicts / request.id)) >= len(request.symbols)
+        return sum(name.endswith(".json") for name in names(self._verdicts / request.id)) >= len(
+            request.symbols
+        )
 
     def close(self, request: Request) -> None:
         make_folder(self._verdicts / request.id)
@@ -126,7 +133,13 @@ class Requests:
         if len(verdicts) >= len(request.symbols):
             state = "failed" if any(verdict.outcome == "failed" for verdict in verdicts) else "done"
         else:
-            state = "failed" if closed else "running" if names(self._verdicts / request.id) else "queued"
+            state = (
+                "failed"
+                if closed
+                else "running"
+                if names(self._verdicts / request.id)
+                else "queued"
+            )
         return Progress(request.id, state, request.trigger, request.symbols, verdicts)
 
     def verdicts(self, symbol: str | None = None, limit: int | None = None) -> list[Verdict]:
@@ -141,7 +154,10 @@ class Requests:
     def prune(self, seconds: float) -> None:
         for place, name in enumerate(self._newest_first()):
             with suppress(FileNotFoundError):
-                old = place >= _KEPT or time.time() - (self._verdicts / name).stat().st_mtime > seconds
+                old = (
+                    place >= _KEPT
+                    or time.time() - (self._verdicts / name).stat().st_mtime > seconds
+                )
                 if old and not (self._open / name).exists():
                     shutil.rmtree(self._verdicts / name)
 

@@ -11,8 +11,8 @@ import msgspec
 
 from adapters.errors import ModelError
 from adapters.model import Model, Span
+from replay.market.hours import Market
 from streamer.errors import StreamerError
-from streamer.markets import Market
 from streamer.store.files import Log, decoded, make_folder, names, write_once
 
 FORMAT = 1
@@ -62,7 +62,10 @@ class Store:
         """The store, made if need be. Replicas share it with one another, and a replay with nobody."""
         make_folder(path)
         if not (path / "store.json").exists():
-            if set(names(path)) - {"lost+found", "store.json"} and not (path / "store.json").exists():
+            if (
+                set(names(path)) - {"lost+found", "store.json"}
+                and not (path / "store.json").exists()
+            ):
                 raise StreamerError(f"{path} is neither empty nor a store")
             write_once(path / "store.json", msgspec.json.encode({"format": FORMAT}))
         store = cls(path)
@@ -71,16 +74,24 @@ class Store:
             try:
                 fcntl.flock(lock, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise StreamerError(f"the store {path} is in use, and a replay needs a store to itself") from None
+                raise StreamerError(
+                    f"the store {path} is in use, and a replay needs a store to itself"
+                ) from None
             yield store
 
     def _check_format(self) -> None:
         try:
-            version = msgspec.json.decode((self.path / "store.json").read_bytes(), type=dict[str, int])["format"]
+            version = msgspec.json.decode(
+                (self.path / "store.json").read_bytes(), type=dict[str, int]
+            )["format"]
         except (FileNotFoundError, NotADirectoryError, KeyError, msgspec.DecodeError):
-            raise StreamerError(f"{self.path} is not a store: it has no readable store.json") from None
+            raise StreamerError(
+                f"{self.path} is not a store: it has no readable store.json"
+            ) from None
         if version > FORMAT:
-            raise StreamerError(f"the store {self.path} has format {version}, which needs a newer lob-streamer")
+            raise StreamerError(
+                f"the store {self.path} has format {version}, which needs a newer lob-streamer"
+            )
 
     def policy_if_any(self) -> Policy | None:
         return self.policy() if self._policy.number() else None
@@ -104,7 +115,10 @@ class Store:
         cached = self._cached
         if cached is None or cached[0] != self._policy.number():
             number, content = self._policy.latest()
-            cached = self._cached = number, decoded(self._policy.path(number), content or b"", Policy)
+            cached = self._cached = (
+                number,
+                decoded(self._policy.path(number), content or b"", Policy),
+            )
         return cached
 
     def model_path(self, model: str) -> Path:
@@ -148,7 +162,9 @@ def read_model(path: Path) -> Model:
     try:
         return Model.from_bytes(path.read_bytes())
     except (OSError, ModelError) as error:
-        raise ModelError(f"the model {path} cannot be used: {getattr(error, 'strerror', error)}") from None
+        raise ModelError(
+            f"the model {path} cannot be used: {getattr(error, 'strerror', error)}"
+        ) from None
 
 
 def kafka_partition(topic: str, number: int) -> str:

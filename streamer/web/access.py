@@ -33,7 +33,11 @@ class Access:
             and scheme.lower() == "bearer"
             and hmac.compare_digest(given.encode("latin-1"), self.token.encode())
         ):
-            cause = "this needs the bearer token" if self.token else "off loopback this needs the setting token"
+            cause = (
+                "this needs the bearer token"
+                if self.token
+                else "off loopback this needs the setting token"
+            )
             raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
 
 
@@ -51,7 +55,10 @@ def _check_same_origin(request: Request) -> None:
         own_name = is_loopback(urlsplit(f"//{host}").hostname)
     except ValueError:
         own_name = False
-    foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and request.scope["path"] != "/"
+    foreign = (
+        request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        and request.scope["path"] != "/"
+    )
     if not own_name or foreign or origin not in (None, f"http://{host}"):
         raise HTTPException(403, "requests from another origin are refused")
 

@@ -18,12 +18,12 @@ from starlette.requests import ClientDisconnect
 
 from adapters.errors import ModelError
 from adapters.model import Model, Span
+from streamer.adapt import bases
 from streamer.daemon.status import Observer
 from streamer.errors import StreamerError
-from streamer.learning import bases
-from streamer.settings import MAX_DAYS, MAX_RANK
+from streamer.evaluation.scores import recent_scores
+from streamer.settings.daemon import MAX_DAYS, MAX_RANK
 from streamer.store.requests import Request, Requests
-from streamer.store.scores import recent_scores
 from streamer.web.access import Access
 from streamer.web.metrics import registry
 
@@ -79,23 +79,35 @@ def application(observer: Observer, access: Access) -> FastAPI:
     page = (files("streamer.web") / "page.html").read_text(encoding="utf-8")
 
     @app.middleware("http")
-    async def guard(request: HttpRequest, answer: Callable[[HttpRequest], Awaitable[Response]]) -> Response:
+    async def guard(
+        request: HttpRequest, answer: Callable[[HttpRequest], Awaitable[Response]]
+    ) -> Response:
         try:
             access.check(request)
             response = await answer(request)
         except HTTPException as refusal:
             # The page holds no data, and is where a person is asked for the token.
             asks = refusal.status_code == 401 and request.scope["path"] == "/"
-            response = HTMLResponse(page, 401) if asks else _json({"detail": refusal.detail}, refusal.status_code)
+            response = (
+                HTMLResponse(page, 401)
+                if asks
+                else _json({"detail": refusal.detail}, refusal.status_code)
+            )
             response.headers.update(refusal.headers or {})
         response.headers.update(_HEADERS)
         return response
 
     for kind in (StreamerError, ModelError):
         app.add_exception_handler(kind, lambda _, error: _json({"detail": str(error)}, 409))
-    app.add_exception_handler(ClientDisconnect, lambda *_: _json({"detail": "the body was cut short"}, 400))
-    app.add_exception_handler(OSError, lambda _, error: _json({"detail": f"the store failed: {error}"}, 503))
-    app.add_exception_handler(RequestValidationError, lambda _, error: _json({"detail": _first_cause(error)}, 422))
+    app.add_exception_handler(
+        ClientDisconnect, lambda *_: _json({"detail": "the body was cut short"}, 400)
+    )
+    app.add_exception_handler(
+        OSError, lambda _, error: _json({"detail": f"the store failed: {error}"}, 503)
+    )
+    app.add_exception_handler(
+        RequestValidationError, lambda _, error: _json({"detail": _first_cause(error)}, 422)
+    )
     app.get("/")(lambda: HTMLResponse(page))
     _add_health(app, observer)
     _add_views(app, observer)
@@ -136,7 +148,9 @@ def _add_views(app: FastAPI, observer: Observer) -> None:
         return _json([each.prediction for each in symbols if each.prediction])
 
     @app.get("/v1/verdicts")
-    def verdicts(symbol: str | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> Response:
+    def verdicts(
+        symbol: str | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 100
+    ) -> Response:
         return _json(Requests(store).verdicts(symbol, limit))
 
     @app.get("/v1/scores")
@@ -157,15 +171,33 @@ def _add_requests(app: FastAPI, observer: Observer) -> None:
             _served(observer, asked.symbols),
         )
         request = Request(
-            name, action, "operator", symbols, observer.daemon.clock(), asked.days, asked.rank, asked.dry_run
+            name,
+            action,
+            "operator",
+            symbols,
+            observer.daemon.clock(),
+            asked.days,
+            asked.rank,
+            asked.dry_run,
         )
         with lock:
             waiting = [
-                each for each in requests.open() if each.trigger == "operator" and not requests.is_answered(each)
+                each
+                for each in requests.open()
+                if each.trigger == "operator" and not requests.is_answered(each)
             ]
-            same = next((each for each in waiting if (each.order, each.symbols) == (request.order, symbols)), None)
+            same = next(
+                (
+                    each
+                    for each in waiting
+                    if (each.order, each.symbols) == (request.order, symbols)
+                ),
+                None,
+            )
             if same is None and len(waiting) >= _MOST_OPEN:
-                raise HTTPException(429, f"{_MOST_OPEN} requests are open already; wait for their verdicts")
+                raise HTTPException(
+                    429, f"{_MOST_OPEN} requests are open already; wait for their verdicts"
+                )
             if same is None:
                 requests.submit(request)
         return _json({"id": (same or request).id, "symbols": symbols}, 202)
@@ -204,7 +236,11 @@ def _add_policy(app: FastAPI, observer: Observer) -> None:
         if asked.symbol not in store.policy().pinned:
             _served(observer, [asked.symbol])
         return _json(
-            store.amend(lambda policy: replace(policy, pinned=_toggled(policy.pinned, asked.symbol, asked.pinned)))
+            store.amend(
+                lambda policy: replace(
+                    policy, pinned=_toggled(policy.pinned, asked.symbol, asked.pinned)
+                )
+            )
         )
 
     @app.post("/v1/exclusions")
@@ -218,9 +254,15 @@ def _add_policy(app: FastAPI, observer: Observer) -> None:
             if span.first_ns > span.last_ns:
                 raise HTTPException(422, "the stretch ends before it begins")
             if len(excluded) >= _MOST_EXCLUSIONS:
-                raise HTTPException(409, f"the store has {_MOST_EXCLUSIONS} exclusions already; undo old ones")
+                raise HTTPException(
+                    409, f"the store has {_MOST_EXCLUSIONS} exclusions already; undo old ones"
+                )
         return _json(
-            store.amend(lambda policy: replace(policy, excluded=_toggled(policy.excluded, span, asked.excluded)))
+            store.amend(
+                lambda policy: replace(
+                    policy, excluded=_toggled(policy.excluded, span, asked.excluded)
+                )
+            )
         )
 
     @app.post("/v1/base")

@@ -18,7 +18,9 @@ class Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.heard_at = time.monotonic()
-        open_ones: list[Any] = [each for each in self.connections if not each.transport.is_closing()]
+        open_ones: list[Any] = [
+            each for each in self.connections if not each.transport.is_closing()
+        ]
         if len(open_ones) > MOST_CONNECTIONS:
             min(open_ones, key=lambda each: each.heard_at).transport.abort()
 

@@ -8,18 +8,25 @@ from itertools import accumulate, product
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
-from replay.sequencer import FATES, REJECTED, REPEAT
-from replay.wire import REASONS
+from replay.market.sequencer import FATES, REJECTED, REPEAT
+from replay.wire.decoder import REASONS
 from streamer.daemon.meter import LATENCY_BOUNDS, OTHERS
 from streamer.daemon.status import Observer, Status, SymbolState, SymbolStatus
 from streamer.store.requests import Outcome, Requests, Trigger
 
-REJECT_REASONS = tuple(dict.fromkeys((*REASONS, *FATES[REJECTED:], "other_partition", "offsets_lost")))
+REJECT_REASONS = tuple(
+    dict.fromkeys((*REASONS, *FATES[REJECTED:], "other_partition", "offsets_lost"))
+)
 _CELLS = list(product(FORECASTERS, CLASSES, CLASSES))
 Rows = Iterable[tuple[Sequence[str], float | None]]
 
@@ -56,7 +63,11 @@ class _Metrics(Collector):
         )
 
     def _feed(self, status: Status) -> Iterator[Metric]:
-        meter, fates, disk = self._meter, self._meter.fates, shutil.disk_usage(self._daemon.store.path)
+        meter, fates, disk = (
+            self._meter,
+            self._meter.fates,
+            shutil.disk_usage(self._daemon.store.path),
+        )
         partitions, states = status.partitions, Counter(each.state for each in status.symbols)
         yield _gauge(
             "build_info",
@@ -79,7 +90,10 @@ class _Metrics(Collector):
             (((reason,), fates[reason]) for reason in REJECT_REASONS),
         )
         yield _counter(
-            "lost_messages", "Messages that Kafka deleted before they were read.", (), [((), meter.lost_offsets)]
+            "lost_messages",
+            "Messages that Kafka deleted before they were read.",
+            (),
+            [((), meter.lost_offsets)],
         )
         yield _gauge(
             "lag_messages",
@@ -94,9 +108,14 @@ class _Metrics(Collector):
             (((each.name,), each.behind_seconds) for each in partitions),
         )
         yield _gauge(
-            "symbols", "Symbols by state.", ("state",), (((state,), states[state]) for state in get_args(SymbolState))
+            "symbols",
+            "Symbols by state.",
+            ("state",),
+            (((state,), states[state]) for state in get_args(SymbolState)),
         )
-        buckets = list(zip((*map(str, LATENCY_BOUNDS), "+Inf"), accumulate(meter.latency_counts), strict=True))
+        buckets = list(
+            zip((*map(str, LATENCY_BOUNDS), "+Inf"), accumulate(meter.latency_counts), strict=True)
+        )
         yield HistogramMetricFamily(
             "streamer_prediction_seconds",
             "From an event's arrival in the process until its prediction is handed on.",
@@ -107,24 +126,45 @@ class _Metrics(Collector):
         yield _one("disk_size_bytes", "The size of the store's disk.", disk.total)
 
     def _adaptation(self, status: Status) -> Iterator[Metric]:
-        due = None if status.next_adaptation_ns is None else (status.next_adaptation_ns - status.clock_ns) / 1e9
+        due = (
+            None
+            if status.next_adaptation_ns is None
+            else (status.next_adaptation_ns - status.clock_ns) / 1e9
+        )
         kinds = product(get_args(Trigger), get_args(Outcome))
         yield _counter(
-            "verdicts", "Verdicts.", ("trigger", "outcome"), ((kind, self._meter.verdicts[kind]) for kind in kinds)
+            "verdicts",
+            "Verdicts.",
+            ("trigger", "outcome"),
+            ((kind, self._meter.verdicts[kind]) for kind in kinds),
         )
-        yield _one("next_adaptation_seconds", "Until the schedule fires, by the daemon's clock.", due)
-        yield _one("adaptation_paused", "Whether the operator has paused adaptation.", status.paused)
-        yield _one("adaptation_waiting_symbols", "Symbols that wait for a verdict.", len(self._daemon.adaptations.busy))
+        yield _one(
+            "next_adaptation_seconds", "Until the schedule fires, by the daemon's clock.", due
+        )
+        yield _one(
+            "adaptation_paused", "Whether the operator has paused adaptation.", status.paused
+        )
+        yield _one(
+            "adaptation_waiting_symbols",
+            "Symbols that wait for a verdict.",
+            len(self._daemon.adaptations.busy),
+        )
         oldest = max(map(self._requests.age, self._requests.open()), default=0)
         yield _one("oldest_request_seconds", "How long the oldest open request has waited.", oldest)
 
 
 def _symbols(symbols: list[SymbolStatus]) -> Iterator[Metric]:
     def each_one(name: str, text: str, values: Iterable[float | None]) -> Metric:
-        return _gauge(name, text, ("symbol",), zip(((each.symbol,) for each in symbols), values, strict=True))
+        return _gauge(
+            name, text, ("symbol",), zip(((each.symbol,) for each in symbols), values, strict=True)
+        )
 
     verdicts = [each.verdict for each in symbols if each.verdict]
-    changes = [(each.symbol, each.models[-1]) for each in symbols if each.models and each.models[-1].outcome]
+    changes = [
+        (each.symbol, each.models[-1])
+        for each in symbols
+        if each.models and each.models[-1].outcome
+    ]
     yield _gauge(
         "symbol_state",
         "1 for the state that the symbol is in.",
@@ -137,7 +177,11 @@ def _symbols(symbols: list[SymbolStatus]) -> Iterator[Metric]:
         ("symbol",),
         (((each.symbol,), each.events) for each in symbols),
     )
-    yield each_one("symbol_quiet_seconds", "Trading time without an event.", (each.quiet_seconds for each in symbols))
+    yield each_one(
+        "symbol_quiet_seconds",
+        "Trading time without an event.",
+        (each.quiet_seconds for each in symbols),
+    )
     yield each_one(
         "horizon_seconds",
         "How long a label takes to arrive.",
@@ -159,24 +203,36 @@ def _symbols(symbols: list[SymbolStatus]) -> Iterator[Metric]:
         "How long it has served, by the daemon's clock.",
         (each.model_age_seconds for each in symbols),
     )
-    yield each_one("model_pinned", "Whether the operator has pinned it.", (each.pinned for each in symbols))
+    yield each_one(
+        "model_pinned", "Whether the operator has pinned it.", (each.pinned for each in symbols)
+    )
     yield _gauge(
         "model_change_timestamp_seconds",
         "When the served model last changed, and how.",
         ("symbol", "outcome", "model"),
-        (((symbol, served.outcome, served.model), served.decided_ns / 1e9) for symbol, served in changes),
+        (
+            ((symbol, served.outcome, served.model), served.decided_ns / 1e9)
+            for symbol, served in changes
+        ),
     )
     yield _gauge(
         "recent_log_loss_nats",
         "Log-loss over about the last twenty blocks.",
         ("symbol", "forecaster"),
-        (((each.symbol, name), score.log_loss) for each in symbols for name, score in each.scores.items()),
+        (
+            ((each.symbol, name), score.log_loss)
+            for each in symbols
+            for name, score in each.scores.items()
+        ),
     )
     yield _gauge(
         "last_verdict_timestamp_seconds",
         "When the last verdict was given, what it was and why.",
         ("symbol", "trigger", "outcome", "reason"),
-        (((each.symbol, each.trigger, each.outcome, each.reason), each.decided_ns / 1e9) for each in verdicts),
+        (
+            ((each.symbol, each.trigger, each.outcome, each.reason), each.decided_ns / 1e9)
+            for each in verdicts
+        ),
     )
 
 

@@ -22,7 +22,9 @@ def bind(listen: str) -> socket.socket:
             (host.strip("[]"), int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except OSError as error:
-        raise StreamerError(f"cannot listen on {listen}: {str(error.strerror).partition(' (while')[0]}") from None
+        raise StreamerError(
+            f"cannot listen on {listen}: {str(error.strerror).partition(' (while')[0]}"
+        ) from None
 
 
 def address(listener: socket.socket) -> str:
@@ -40,7 +42,9 @@ def serving(daemon: Daemon, listener: socket.socket) -> Iterator[None]:
     from streamer.web.connections import BACKLOG, Connection
 
     token = daemon.settings.token
-    access = Access(is_loopback(listener.getsockname()[0]), token.get_secret_value() if token else None)
+    access = Access(
+        is_loopback(listener.getsockname()[0]), token.get_secret_value() if token else None
+    )
     config = uvicorn.Config(
         application(Observer(daemon), access),
         http=Connection,
@@ -56,7 +60,9 @@ def serving(daemon: Daemon, listener: socket.socket) -> Iterator[None]:
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     log.info("listening", url=address(listener))
     if not access.on_loopback and not token:
-        log.warning("off loopback and without the setting token, only /metrics and the health checks answer")
+        log.warning(
+            "off loopback and without the setting token, only /metrics and the health checks answer"
+        )
     thread.start()
     try:
         yield

@@ -25,7 +25,9 @@ def market(events, seed=0, push=1.0, symbol="ABC"):
     levels[..., 1::2] = np.ceil(
         100 * np.exp(0.3 * random.normal(size=(events, 10, 2)) + lean[:, None, None] * [-0.4, 0.4])
     )
-    return History(symbol, 10**9 * np.arange(events), np.arange(events) == 0, levels.reshape(events, 40))
+    return History(
+        symbol, 10**9 * np.arange(events), np.arange(events) == 0, levels.reshape(events, 40)
+    )
 
 
 def quick(recipe, steps=100):

@@ -23,7 +23,9 @@ def forecast(right):
     return Forecast(np.where(np.eye(3)[TRUTH], right, (1 - right) / 2), np.ones(3))
 
 
-UNSTEADY = np.repeat([0.75, 0.35] * 10, 100)  # a little better than 0.5 on average, by less than its standard error
+UNSTEADY = np.repeat(
+    [0.75, 0.35] * 10, 100
+)  # a little better than 0.5 on average, by less than its standard error
 
 
 @pytest.mark.parametrize(
@@ -42,19 +44,28 @@ UNSTEADY = np.repeat([0.75, 0.35] * 10, 100)  # a little better than 0.5 on aver
     ],
 )
 def test_the_rule(candidate, serving, base, outcome):
-    assert gate.judge(TRUTH, forecast(candidate), serving and forecast(serving), forecast(base), 0).outcome == outcome
+    assert (
+        gate.judge(
+            TRUTH, forecast(candidate), serving and forecast(serving), forecast(base), 0
+        ).outcome
+        == outcome
+    )
 
 
 def test_a_judgement_has_its_figures():
     judgement = gate.judge(TRUTH, forecast(UNSTEADY), forecast(0.5), forecast(0.2), 123)
     assert (judgement.trained_events, judgement.gate_events) == (123, 2_000)
     assert (judgement.serving.macro_f1, judgement.base.macro_f1) == (1, 0)
-    assert judgement.gain == pytest.approx(judgement.serving.log_loss - judgement.candidate.log_loss)
+    assert judgement.gain == pytest.approx(
+        judgement.serving.log_loss - judgement.candidate.log_loss
+    )
     assert 0 < judgement.gain < judgement.standard_error
 
 
 def test_a_changed_market_is_swapped_and_the_same_arguments_give_the_same_bits():
-    (judgement, adapter), (again, twin) = (adapt(small_base(), None, CHANGED, 0, RECIPE, 7) for _ in range(2))
+    (judgement, adapter), (again, twin) = (
+        adapt(small_base(), None, CHANGED, 0, RECIPE, 7) for _ in range(2)
+    )
     assert judgement.outcome == "swapped"
     assert (judgement, adapter.id) == (again, twin.id)
 
@@ -63,9 +74,14 @@ def test_the_slice_follows_a_gap_and_has_no_part_in_the_candidate():
     cut = gate.slice_start(4_000, 0)
     judgement, adapter = adapt(small_base(), None, CHANGED, 0, RECIPE, 0)
     assert adapter.card.trained_on == (Span("ABC", 0, int(CHANGED.ts_ns[cut - 1])),)
-    assert (judgement.trained_events, judgement.gate_events) == (cut - 9 - 10, 4_000 - cut - 10 - 10)
+    assert (judgement.trained_events, judgement.gate_events) == (
+        cut - 9 - 10,
+        4_000 - cut - 10 - 10,
+    )
     levels = np.concatenate([CHANGED.levels[:cut], market(4_000 - cut, seed=5, push=-1).levels])
-    other, same = adapt(small_base(), None, dataclasses.replace(CHANGED, levels=levels), 0, RECIPE, 0)
+    other, same = adapt(
+        small_base(), None, dataclasses.replace(CHANGED, levels=levels), 0, RECIPE, 0
+    )
     assert same.id == adapter.id
     assert other.gain != judgement.gain
 
@@ -88,7 +104,13 @@ def test_the_base_replaces_a_stale_adapter():
         (CHANGED[: MIN_EVENTS - 1], 0, "an adaptation needs"),
         (CHANGED, 3_900, "the gate needs"),
         (CHANGED, 4_000, "the gate needs"),
-        (dataclasses.replace(CHANGED, fresh=(np.arange(4_000) % 15 == 0) & (np.arange(4_000) < 3_400)), 0, "short"),
+        (
+            dataclasses.replace(
+                CHANGED, fresh=(np.arange(4_000) % 15 == 0) & (np.arange(4_000) < 3_400)
+            ),
+            0,
+            "short",
+        ),
     ],
 )
 def test_too_little_data_is_skipped_with_the_reason(history, gate_from, reason):

@@ -8,7 +8,9 @@ from adapters.spec import Spec
 from tests.adapters.books import market
 
 FEATURES = Model(Card(Spec()), {})
-BOOK = Model(Card(Spec(input="book")), {"input.mean": np.full(40, 30.0), "input.scale": np.full(40, 2.0)})
+BOOK = Model(
+    Card(Spec(input="book")), {"input.mean": np.full(40, 30.0), "input.scale": np.full(40, 2.0)}
+)
 BOUND = 2.5
 
 
@@ -21,12 +23,25 @@ def of(levels, base=FEATURES):
 @pytest.mark.parametrize("size", [1, 7, 600])
 def test_mixed_symbols_in_batches_equal_each_symbol_alone(base, size):
     slot = np.random.default_rng(0).permutation(np.arange(600, dtype=np.int32) % 3)
-    levels, fresh, expected = np.empty((600, 40)), np.empty(600, bool), np.empty((600, 40), np.float32)
+    levels, fresh, expected = (
+        np.empty((600, 40)),
+        np.empty(600, bool),
+        np.empty((600, 40), np.float32),
+    )
     for symbol in range(3):
         rows, history = slot == symbol, market(200, symbol)
-        levels[rows], fresh[rows], expected[rows] = history.levels, history.fresh, of(history.levels, base)
+        levels[rows], fresh[rows], expected[rows] = (
+            history.levels,
+            history.fresh,
+            of(history.levels, base),
+        )
     state, cuts = inputs.new_state(3), [slice(start, start + size) for start in range(0, 600, size)]
-    got = np.concatenate([inputs.step(inputs.z_score(base), state, slot[cut], fresh[cut], levels[cut]) for cut in cuts])
+    got = np.concatenate(
+        [
+            inputs.step(inputs.z_score(base), state, slot[cut], fresh[cut], levels[cut])
+            for cut in cuts
+        ]
+    )
     assert got.tobytes() == expected.tobytes()
 
 
@@ -39,7 +54,12 @@ def test_later_books_change_no_earlier_input():
 
 def test_a_fresh_event_forgets_the_run_before():
     first, second = market(200, seed=1), market(200, seed=2)
-    both = History("ABC", np.arange(400), np.arange(400) % 200 == 0, np.concatenate([first.levels, second.levels]))
+    both = History(
+        "ABC",
+        np.arange(400),
+        np.arange(400) % 200 == 0,
+        np.concatenate([first.levels, second.levels]),
+    )
     assert np.array_equal(inputs.inputs_of(FEATURES, both)[200:], of(second.levels))
 
 
@@ -53,8 +73,12 @@ def test_swapping_bids_and_asks_negates_the_odd_features_only():
     levels = market(500).levels
     mirrored = levels.reshape(-1, 10, 4)[..., [2, 3, 0, 1]].reshape(-1, 40)
     mirrored[:, ::2] = 60 - mirrored[:, ::2]
-    np.testing.assert_allclose(of(mirrored), of(levels) * inputs.MIRROR, atol=0.05)  # a basis point differs a little
-    assert (of(levels).std(0) > 0.01).sum() >= 39  # all but the gaps between levels, which never vary here
+    np.testing.assert_allclose(
+        of(mirrored), of(levels) * inputs.MIRROR, atol=0.05
+    )  # a basis point differs a little
+    assert (
+        of(levels).std(0) > 0.01
+    ).sum() >= 39  # all but the gaps between levels, which never vary here
 
 
 def test_levels_that_only_change_rank_show_no_flow_behind_the_best():

@@ -19,7 +19,9 @@ def test_a_label_is_the_mean_of_the_next_mids_within_its_run(horizon):
     for event in [*range(150 - horizon), *range(150, 400 - horizon)]:
         move = 1e4 * (mids[event + 1 : event + 1 + horizon].mean() / mids[event] - 1)
         wanted[event] = UP if move > 0.2 else DOWN if move < -0.2 else FLAT
-    assert labels_of(history(mids, (0, 150)), LabelRule(horizon=horizon)).tolist() == wanted.tolist()
+    assert (
+        labels_of(history(mids, (0, 150)), LabelRule(horizon=horizon)).tolist() == wanted.tolist()
+    )
 
 
 def test_an_unchanged_mid_is_flat_even_with_no_threshold():

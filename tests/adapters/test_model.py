@@ -19,7 +19,14 @@ def test_a_model_survives_its_file():
 
 @pytest.mark.parametrize(
     "data",
-    [b"", b"not a model at all", DATA[:100], DATA[:-1], DATA + b"0", safetensors.numpy.save({"other": np.ones(3)})],
+    [
+        b"",
+        b"not a model at all",
+        DATA[:100],
+        DATA[:-1],
+        DATA + b"0",
+        safetensors.numpy.save({"other": np.ones(3)}),
+    ],
     ids=["empty", "text", "head", "cut short", "too long", "another program's"],
 )
 def test_what_is_not_a_whole_model_is_refused(data):

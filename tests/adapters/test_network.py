@@ -21,12 +21,18 @@ every_spec = pytest.mark.parametrize(
 
 def random_base(spec):
     model, random = initial_model(spec, 0), np.random.default_rng(1)
-    noise = {name: random.normal(0, 0.05, weight.shape).astype(weight.dtype) for name, weight in model.weights.items()}
+    noise = {
+        name: random.normal(0, 0.05, weight.shape).astype(weight.dtype)
+        for name, weight in model.weights.items()
+    }
     return Model(model.card, {name: weight + noise[name] for name, weight in model.weights.items()})
 
 
 def random_adapter(base, strategy):
-    network, random = AdaptedNetwork(base, replace(ADAPTER, strategy=strategy), 0), torch.Generator().manual_seed(0)
+    network, random = (
+        AdaptedNetwork(base, replace(ADAPTER, strategy=strategy), 0),
+        torch.Generator().manual_seed(0),
+    )
     for weight in network.trained.values():
         weight.add_(0.05 * torch.randn(weight.shape, generator=random)).requires_grad_()
     return network
@@ -40,10 +46,18 @@ def by_the_equations(model, window):
     """Eqs. 1-5 and 22 on one window, as the paper writes them."""
     x = window.T.astype(np.float64)
     for index, layer in enumerate(model.spec.layers):
-        own = {name.split(".")[1]: weight for name, weight in model.weights.items() if name.startswith(f"{index}.")}
+        own = {
+            name.split(".")[1]: weight
+            for name, weight in model.weights.items()
+            if name.startswith(f"{index}.")
+        }
         x = np.maximum(x, 0) if index else x
         if layer.kind == "conv":
-            x = np.einsum("ndt,dst->ns", own["filters"], np.lib.stride_tricks.sliding_window_view(x, layer.steps, 1))
+            x = np.einsum(
+                "ndt,dst->ns",
+                own["filters"],
+                np.lib.stride_tricks.sliding_window_view(x, layer.steps, 1),
+            )
         else:
             x = own["w1"] @ x
             if layer.kind == "tabl":
@@ -56,7 +70,9 @@ def by_the_equations(model, window):
 @every_spec
 def test_a_batch_equals_the_equations_window_by_window(spec):
     base = random_base(spec)
-    np.testing.assert_allclose(probabilities(base, WINDOWS), [by_the_equations(base, w) for w in WINDOWS], atol=1e-5)
+    np.testing.assert_allclose(
+        probabilities(base, WINDOWS), [by_the_equations(base, w) for w in WINDOWS], atol=1e-5
+    )
 
 
 @every_spec
@@ -82,14 +98,23 @@ def test_is1_and_is2_have_equal_outputs_and_gradients(spec):
     for strategy in ("is1", "is2"):
         network = random_adapter(random_base(spec), strategy)
         logits = network(X)
-        results.append([logits, *torch.autograd.grad(logits.square().mean(), list(network.trained.values()))])
+        results.append(
+            [logits, *torch.autograd.grad(logits.square().mean(), list(network.trained.values()))]
+        )
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
     assert all(gradient.abs().max() > 0 for gradient in results[0])
 
 
 @pytest.mark.parametrize(("spec", "count"), [(PAPER_SPEC, 17_914), (Spec(CNN), 17_207)])
 def test_the_papers_networks_have_their_sizes(spec, count):
-    assert sum(weight.size for name, weight in initial_model(spec, 0).weights.items() if name[0].isdigit()) == count
+    assert (
+        sum(
+            weight.size
+            for name, weight in initial_model(spec, 0).weights.items()
+            if name[0].isdigit()
+        )
+        == count
+    )
 
 
 def test_a_network_must_end_in_three_classes():
@@ -101,7 +126,9 @@ def test_no_windows_give_no_probabilities():
     assert probabilities(random_base(SMALL), WINDOWS[:0]).shape == (0, 3)
 
 
-@pytest.mark.parametrize(("peer", "decay", "penalty"), [(torch.optim.AdamW, 0.3, 0.0), (torch.optim.Adam, 0, 0.3)])
+@pytest.mark.parametrize(
+    ("peer", "decay", "penalty"), [(torch.optim.AdamW, 0.3, 0.0), (torch.optim.Adam, 0, 0.3)]
+)
 def test_our_adam_equals_torchs(peer, decay, penalty):
     ours, theirs = ([X[0].clone(), X[1, 0].clone()] for _ in range(2))
     adam, optimizer = (

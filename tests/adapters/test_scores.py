@@ -14,7 +14,9 @@ def drawn(events, concentration):
 
 
 def test_confusion_is_truth_by_call_and_leaves_out_what_is_missing():
-    counts = scores.confusion(np.array([0, 0, 2, -1, 1], np.int8), np.array([0, 2, 2, 1, -1], np.int8))
+    counts = scores.confusion(
+        np.array([0, 0, 2, -1, 1], np.int8), np.array([0, 2, 2, 1, -1], np.int8)
+    )
     assert counts.tolist() == [[1, 0, 1], [0, 0, 0], [0, 0, 1]]
 
 
@@ -27,7 +29,9 @@ def test_scores_of_a_worked_example():
 
 
 def test_mcc_is_the_correlation_of_one_hot_truth_and_call():
-    truth, call = (np.eye(3)[classes] for classes in np.divmod(np.repeat(np.arange(9), COUNTS.ravel()), 3))
+    truth, call = (
+        np.eye(3)[classes] for classes in np.divmod(np.repeat(np.arange(9), COUNTS.ravel()), 3)
+    )
     expected = np.corrcoef((truth - truth.mean(0)).ravel(), (call - call.mean(0)).ravel())[0, 1]
     assert scores.mcc(COUNTS) == pytest.approx(expected)
     assert scores.mcc(COUNTS * 10**9) == pytest.approx(expected)
@@ -50,14 +54,18 @@ def test_calls_weigh_the_probabilities():
 
 def test_the_best_call_beats_the_likeliest_class_when_moves_are_rare():
     given, truth = drawn(20_000, [1, 12, 1])
-    best, likeliest = (scores.confusion(truth, scores.calls(given, call)) for call in (scores.best_call(given), 1))
+    best, likeliest = (
+        scores.confusion(truth, scores.calls(given, call)) for call in (scores.best_call(given), 1)
+    )
     assert scores.macro_f1(best) > scores.macro_f1(likeliest) + 0.05
 
 
 def test_overconfidence_shows_in_calibration_and_log_loss():
     given, truth = drawn(20_000, [2, 2, 2])
     sharp = given**3 / (given**3).sum(1, keepdims=True)
-    assert scores.calibration_error(truth, given) < 0.01 < 0.1 < scores.calibration_error(truth, sharp)
+    assert (
+        scores.calibration_error(truth, given) < 0.01 < 0.1 < scores.calibration_error(truth, sharp)
+    )
     assert scores.log_loss(truth, given) < np.log(3) < scores.log_loss(truth, sharp)
 
 

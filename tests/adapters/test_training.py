@@ -44,7 +44,9 @@ def test_a_base_records_what_it_trained_on_and_reports_progress():
 
 
 def test_the_seed_alone_decides_the_bits():
-    first, again, other = (train_base([market(500)], SMALL, quick(BASE, 10), seed).id for seed in (1, 1, 2))
+    first, again, other = (
+        train_base([market(500)], SMALL, quick(BASE, 10), seed).id for seed in (1, 1, 2)
+    )
     assert first == again != other
 
 
@@ -60,10 +62,17 @@ def test_lambda_and_the_diagonal_keep_their_bounds():
 def test_adapting_and_fine_tuning_learn_a_new_market_and_leave_the_base_alone(spec):
     base = small_base(spec)
     before, seen, unseen = base.to_bytes(), market(4_000, 1, push=-1), market(3_000, 2, push=-1)
-    adapter, tuned = train_adapter(base, [seen], quick(ADAPTER), 0), fine_tune(base, [seen], quick(BASE), 0)
+    adapter, tuned = (
+        train_adapter(base, [seen], quick(ADAPTER), 0),
+        fine_tune(base, [seen], quick(BASE), 0),
+    )
     assert max(loss(merge(base, adapter), unseen), loss(tuned, unseen)) < loss(base, unseen) - 0.2
     assert base.to_bytes() == before
-    assert (adapter.card.base, adapter.card.rank, len(tuned.card.trained_on)) == (base.id, ADAPTER.rank, 2)
+    assert (adapter.card.base, adapter.card.rank, len(tuned.card.trained_on)) == (
+        base.id,
+        ADAPTER.rank,
+        2,
+    )
 
 
 def test_the_papers_recipe_calls_by_class_weights_and_stays_calibrated():
@@ -75,7 +84,9 @@ def test_the_papers_recipe_calls_by_class_weights_and_stays_calibrated():
     adapter = train_adapter(base, [history], quick(PAPER_ADAPTER, 30), 0)
     np.testing.assert_allclose(base.weights["input.mean"], history.levels.mean(0))
     for model in (base, merge(base, adapter)):
-        np.testing.assert_allclose(np.nanmean(predict(model, history), 0), [0.1, 0.8, 0.1], atol=0.05)
+        np.testing.assert_allclose(
+            np.nanmean(predict(model, history), 0), [0.1, 0.8, 0.1], atol=0.05
+        )
         np.testing.assert_allclose(model.weights["call"], [10 / 3, 10 / 24, 10 / 3], rtol=0.15)
     assert [name for name in adapter.weights if name.endswith(":delta")] == ["call:delta"]
 
@@ -86,7 +97,9 @@ def test_no_window_crosses_a_run():
     assert missing.tolist() == [*range(9), *range(30, 44)]
 
 
-@pytest.mark.parametrize("histories", [[], [market(100)], [market(100)[:0]]], ids=["none", "short", "empty"])
+@pytest.mark.parametrize(
+    "histories", [[], [market(100)], [market(100)[:0]]], ids=["none", "short", "empty"]
+)
 def test_too_little_data_is_an_error(histories):
     with pytest.raises(ModelError, match="too little data"):
         train_base(histories, SMALL, BASE, 0)
@@ -103,7 +116,10 @@ def test_divergence_is_an_error():
 
 
 def test_the_packaged_base_is_of_the_default_kind_and_forecasts_an_unseen_market():
-    base, history = Model.from_bytes((files("adapters") / "base.safetensors").read_bytes()), market(5_000)
+    base, history = (
+        Model.from_bytes((files("adapters") / "base.safetensors").read_bytes()),
+        market(5_000),
+    )
     truth, given = scored(base, history)
     assert base.spec == Spec()
     assert scores.mcc(scores.confusion(truth, scores.calls(given, base.weights["call"]))) > 0.1

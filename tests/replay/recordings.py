@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from replay.books import concat
+from replay.files.inputs import ReadOptions, read
+from replay.market.books import concat
 from replay.simulator import START_NS, simulate
-from replay.sources import ReadOptions, read
 
 
 def market(symbols=("AAPL",), events=30, **settings):
@@ -41,7 +41,11 @@ def level_columns(books, patterns="ask_px_{},ask_sz_{},bid_px_{},bid_sz_{}", fir
 
 
 def columns(books):
-    return {"symbol": names(books), "timestamp": (books.ts_ns // 10**6).tolist(), **level_columns(books)}
+    return {
+        "symbol": names(books),
+        "timestamp": (books.ts_ns // 10**6).tolist(),
+        **level_columns(books),
+    }
 
 
 def sides(books):
@@ -53,7 +57,9 @@ def sides(books):
 def write_csv(path, table, **dialect):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, **{"lineterminator": "\n", **dialect}).writerows([table, *zip(*table.values(), strict=True)])
+        csv.writer(file, **{"lineterminator": "\n", **dialect}).writerows(
+            [table, *zip(*table.values(), strict=True)]
+        )
     return path
 
 

@@ -18,15 +18,21 @@ SAVED = {
     "tabs": lambda lines: "\n".join(lines).replace(",", "\t"),
     "spaces": lambda lines: "\n".join(lines).replace(",", " "),
     "decimal comma": lambda lines: "\n".join(lines).replace(",", ";").replace(".", ","),
-    "thousands": lambda lines: "\n".join(lines).replace(",", ";").replace(".", ",").replace(";1000,0", ";1.000,0"),
+    "thousands": lambda lines: (
+        "\n".join(lines).replace(",", ";").replace(".", ",").replace(";1000,0", ";1.000,0")
+    ),
     "upper case": lambda lines: "\n".join([lines[0].upper(), *lines[1:]]),
     "title": lambda lines: "\n".join(["Order book, AAPL", "Exported today" + "," * 41, "", *lines]),
     "sep line": lambda lines: "\n".join(["sep=,", *lines]),
-    "blank rows": lambda lines: "\n".join([*lines[:4], "", "," * 41, "  ", *lines[4:], "," * 41, ""]),
+    "blank rows": lambda lines: "\n".join(
+        [*lines[:4], "", "," * 41, "  ", *lines[4:], "," * 41, ""]
+    ),
     "header again": lambda lines: "\n".join([*lines[:9], lines[0], *lines[9:]]),
     "padded cells": lambda lines: "\n".join([*map(padded, lines[:9]), " " + lines[9], *lines[10:]]),
     "quoted": lambda lines: "\n".join('"' + line.replace(",", '","') + '"' for line in lines),
-    "R's index": lambda lines: "\n".join([lines[0], *(f"{i},{line}" for i, line in enumerate(lines[1:]))]),
+    "R's index": lambda lines: "\n".join(
+        [lines[0], *(f"{i},{line}" for i, line in enumerate(lines[1:]))]
+    ),
     "separator at the end": lambda lines: ",\n".join(lines) + ",\n",
 }
 
@@ -48,7 +54,13 @@ def test_bytes_that_are_not_utf8_in_a_cut_last_line(tmp_path):
 
 
 def test_a_comma_that_may_mark_decimals_or_thousands(tmp_path):
-    table = {"ts": [1710421200], "ask": ["1,002"], "ask_size": [5], "bid": ["1,001"], "bid_size": [5]}
+    table = {
+        "ts": [1710421200],
+        "ask": ["1,002"],
+        "ask_size": [5],
+        "bid": ["1,001"],
+        "bid_size": [5],
+    }
     path = write_csv(tmp_path / "books.csv", table)
     with pytest.raises(DataError, match="--decimal"):
         read_all(path)
@@ -67,7 +79,7 @@ def test_a_comma_that_may_mark_decimals_or_thousands(tmp_path):
     ],
 )
 def test_a_bad_cell_is_reported_with_its_line(tmp_path, monkeypatch, row, column, value, cause):
-    monkeypatch.setattr("replay.sources._BLOCK_BYTES", range(100_000, 100_001))
+    monkeypatch.setattr("replay.files.inputs._BLOCK_BYTES", range(100_000, 100_001))
     books = market(events=2600)
     table = columns(books) | {"timestamp": books.ts_ns.astype("M8[ns]").astype(str).tolist()}
     table[column][row] = value

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from replay.errors import DataError
-from replay.formats import fi2010
+from replay.files.formats import fi2010
 from tests.replay.recordings import assert_same, read_all
 
 EVENTS = np.arange(50).reshape(10, 5) + 35
@@ -21,9 +21,14 @@ def fold(days):
     for stock in range(5):
         for day in days:
             for event in range(EVENTS[day, stock]):
-                book = [[1000 * (stock + 1) + 1 + level, 1, 1000 * (stock + 1) - level, 2] for level in range(10)]
+                book = [
+                    [1000 * (stock + 1) + 1 + level, 1, 1000 * (stock + 1) - level, 2]
+                    for level in range(10)
+                ]
                 book[0][1] = 10_000 * day + 100 * stock + event + 1
-                events.append([*(np.array(book) / [1e4, 1e5, 1e4, 1e5]).ravel(), *[0] * 104, 1, 2, 3, 1, 1])
+                events.append(
+                    [*(np.array(book) / [1e4, 1e5, 1e4, 1e5]).ravel(), *[0] * 104, 1, 2, 3, 1, 1]
+                )
     return np.array(events).T
 
 
@@ -33,7 +38,12 @@ def text(values, newline="\r\n"):
 
 def assert_days(books, days):
     order = np.lexsort((books.symbol_id, books.ts_ns // (86_400 * 10**9)))
-    wanted = [10_000 * d + 100 * s + event + 1 for d in days for s in range(5) for event in range(EVENTS[d, s])]
+    wanted = [
+        10_000 * d + 100 * s + event + 1
+        for d in days
+        for s in range(5)
+        for event in range(EVENTS[d, s])
+    ]
     assert books.levels[order, 1].tolist() == wanted
     assert (books.levels[:, 0] == (1000 * (books.symbol_id + 1) + 1) / 100).all()
     assert (np.diff(books.ts_ns) >= 0).all()
@@ -71,7 +81,9 @@ def test_the_csv_copy_equals_the_normalised_file(tmp_path):
     values[:40] = (values[:40] - values[:40].mean(axis=1, keepdims=True)).round(6)
     (tmp_path / "Test_Dst_NoAuction_ZScore_CF_9.txt").write_text(text(values))
     lines = [["", *range(149)], *([i, *row] for i, row in enumerate(values.T.tolist()))]
-    (tmp_path / "FI2010_test.csv").write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
+    (tmp_path / "FI2010_test.csv").write_text(
+        "".join(",".join(map(str, line)) + "\n" for line in lines)
+    )
     copy = read_all(tmp_path / "FI2010_test.csv")
     assert not copy.priced
     assert_same(copy, read_all(tmp_path / "Test_Dst_NoAuction_ZScore_CF_9.txt"))

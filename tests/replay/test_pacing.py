@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from replay import pacing
-from replay.books import concat
+from replay.market.books import concat
 from tests.markets import PAUSE, ladder
 
 
@@ -19,7 +19,11 @@ class Clock:
 def test_books_come_at_their_pace_and_a_night_or_a_wild_time_takes_none(monkeypatch):
     monkeypatch.setattr(pacing, "time", clock := Clock())
     books = ladder(np.ones(7), [0, 2, 4, 10**8, 6, 50_000, 50_002])
-    times = [clock.now - 1000 for part in pacing.paced([books[:2], books[2:]], 2, PAUSE) for _ in range(len(part))]
+    times = [
+        clock.now - 1000
+        for part in pacing.paced([books[:2], books[2:]], 2, PAUSE)
+        for _ in range(len(part))
+    ]
     assert times == pytest.approx([0, 1, 2, 2, 2, 2, 3], abs=1e-3)
 
 

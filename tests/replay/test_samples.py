@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from replay.books import COLUMNS
 from replay.errors import DataError
-from replay.table import PUBLISHED, to_arrow
+from replay.market.book_table import PUBLISHED, to_arrow
+from replay.market.books import COLUMNS
 from tests.replay.recordings import assert_same, best_ten, names, read_all
 from tests.shared_data import data
 
@@ -28,7 +28,9 @@ def rows(path):
 
 @pytest.mark.parametrize("name", ["data.zip", "books.parquet"])
 def test_fi2010_equals_the_recovered_books(name):
-    assert to_arrow(read_all(data("fi2010") / name)).equals(pq.read_table(data("fi2010/books.parquet")))
+    assert to_arrow(read_all(data("fi2010") / name)).equals(
+        pq.read_table(data("fi2010/books.parquet"))
+    )
 
 
 def test_fi2010_zscore_has_the_values_of_the_file_and_the_times_and_labels_of_the_books():
@@ -52,7 +54,9 @@ def test_binance_table(name):
     assert books.levels.tolist() == [list(map(float, row[2:42])) for row in table]
 
 
-@pytest.mark.parametrize(("capture", "table"), [("ethusdt", "spot_ethusdt"), ("ethusd_perp", "cm_ethusd_perp")])
+@pytest.mark.parametrize(
+    ("capture", "table"), [("ethusdt", "spot_ethusdt"), ("ethusd_perp", "cm_ethusd_perp")]
+)
 def test_the_builder_turns_binance_captures_into_their_tables(capture, table):
     built = read_all(*data("binance/raw").glob(f"{capture}_2*"))
     assert built.symbols == (capture.upper(),)
@@ -61,12 +65,16 @@ def test_the_builder_turns_binance_captures_into_their_tables(capture, table):
 
 
 def test_a_binance_capture_stops_at_a_gap_and_needs_a_snapshot(tmp_path):
-    lines = gzip.decompress(data("binance/raw/ethusdt_20240808.gz").read_bytes()).splitlines(keepends=True)[:2000]
+    lines = gzip.decompress(data("binance/raw/ethusdt_20240808.gz").read_bytes()).splitlines(
+        keepends=True
+    )[:2000]
     updates = [number for number, line in enumerate(lines) if b"depthUpdate" in line]
     (tmp_path / "gap").write_bytes(b"".join(lines[: updates[12]] + lines[updates[12] + 1 :]))
     (tmp_path / "late").write_bytes(b"".join(lines[100:]))
     notes = []
-    assert len(read_all(tmp_path / "gap", notes=notes)) == 10  # the snapshot already holds the first two
+    assert (
+        len(read_all(tmp_path / "gap", notes=notes)) == 10
+    )  # the snapshot already holds the first two
     assert "ETHUSDT lacks updates" in notes[0]
     with pytest.raises(DataError, match="no depth snapshot"):
         read_all(tmp_path / "late")
@@ -83,7 +91,9 @@ def test_tardis_snapshots():
 def test_tardis_incremental():
     path = data("tardis/deribit_incremental_book_L2_BTC-PERPETUAL.csv")
     books, table = read_all(path), rows(path)[1:]
-    asks, bids = ({float(row[6]): float(row[7]) for row in table if row[5] == side} for side in ("ask", "bid"))
+    asks, bids = (
+        {float(row[6]): float(row[7]) for row in table if row[5] == side} for side in ("ask", "bid")
+    )
     assert (names(books), books.ts_ns.tolist()) == (["BTC-PERPETUAL"], [1585699200245000000])
     np.testing.assert_array_equal(books.levels[0], best_ten(asks, bids))
 
@@ -94,15 +104,21 @@ def test_lobster(symbol):
     midnight = int(datetime(2012, 6, 21, 4, tzinfo=UTC).timestamp())
     books = read_all(orderbook)
     assert books.symbols == (symbol,)
-    assert books.ts_ns.tolist() == [int((midnight + Decimal(row[0])) * 10**9) for row in rows(messages)]
+    assert books.ts_ns.tolist() == [
+        int((midnight + Decimal(row[0])) * 10**9) for row in rows(messages)
+    ]
     assert books.levels.tolist() == [
-        [float(Decimal(cell) / (1 if i % 2 else 10_000)) for i, cell in enumerate(row[:40])] for row in rows(orderbook)
+        [float(Decimal(cell) / (1 if i % 2 else 10_000)) for i, cell in enumerate(row[:40])]
+        for row in rows(orderbook)
     ]
 
 
 def test_lobster_as_a_zip_with_its_readme(tmp_path):
     with zipfile.ZipFile(tmp_path / "day.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("LOBSTER_SampleFiles_ReadMe.txt", "Sample files\n\nTime, Type, Order ID\nand so on, and on\n")
+        archive.writestr(
+            "LOBSTER_SampleFiles_ReadMe.txt",
+            "Sample files\n\nTime, Type, Order ID\nand so on, and on\n",
+        )
         for path in data("lobster").glob("AAPL_*"):
             archive.write(path, path.name)
     assert_same(read_all(tmp_path / "day.zip"), read_all(data("lobster"), symbol="AAPL"))
@@ -113,7 +129,9 @@ def test_lobster_files_of_unequal_length_and_a_file_alone(tmp_path):
     shutil.copyfile(orderbook, tmp_path / orderbook.name)
     with pytest.raises(DataError, match="message file is not beside it"):
         read_all(tmp_path)
-    (tmp_path / messages.name).write_text("".join(messages.read_text().splitlines(keepends=True)[:500]))
+    (tmp_path / messages.name).write_text(
+        "".join(messages.read_text().splitlines(keepends=True)[:500])
+    )
     with pytest.raises(DataError, match=r"message_10\.csv, after row 500: it is cut off"):
         read_all(tmp_path)
 
@@ -136,7 +154,9 @@ def test_dbn_equals_its_records_unpacked_by_hand(name):
     for at in range(8 + int.from_bytes(raw[4:8], "little"), len(raw), 368):
         times.append(struct.unpack_from("<Q", raw, at + 32)[0])
         pairs = [struct.unpack_from("<qqII", raw, at + 48 + 32 * level) for level in range(10)]
-        levels.append(best_ten({p[1] / 1e9: p[3] for p in pairs}, {p[0] / 1e9: p[2] for p in pairs}))
+        levels.append(
+            best_ten({p[1] / 1e9: p[3] for p in pairs}, {p[0] / 1e9: p[2] for p in pairs})
+        )
     books = read_all(path)
     assert (books.symbols, books.ts_ns.tolist()) == ((DBN[name],), times)
     np.testing.assert_array_equal(books.levels, levels)
@@ -148,7 +168,9 @@ def test_databento_csv_equals_its_dbn(tmp_path, name, pretty):
     import databento_dbn as dbn
 
     with (tmp_path / "export.csv").open("wb") as file:
-        export = dbn.Transcoder(file, dbn.Encoding.CSV, dbn.Compression.NONE, pretty_px=pretty, pretty_ts=pretty)
+        export = dbn.Transcoder(
+            file, dbn.Encoding.CSV, dbn.Compression.NONE, pretty_px=pretty, pretty_ts=pretty
+        )
         export.write(pa.input_stream(str(data("databento") / name)).read())
         export.flush()
     assert_same(read_all(tmp_path / "export.csv"), read_all(data("databento") / name))

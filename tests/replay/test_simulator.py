@@ -3,7 +3,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from replay.books import concat
+from replay.market.books import concat
 from replay.simulator import START_NS, simulate
 from tests.replay.recordings import assert_same
 
@@ -21,8 +21,12 @@ def moves(levels):
 def test_the_seed_sets_the_books_and_the_batch_does_not():
     books = simulated("ABC", 200, regime_change_at=90)
     assert_same(simulated("ABC", 200, regime_change_at=90, batch=7), books)
-    assert_same(concat(list(islice(simulate("ABC", None, regime_change_at=90, batch=100), 6))), books)
-    assert not np.array_equal(simulated("ABC", 200, regime_change_at=90, seed=1).levels, books.levels)
+    assert_same(
+        concat(list(islice(simulate("ABC", None, regime_change_at=90, batch=100), 6))), books
+    )
+    assert not np.array_equal(
+        simulated("ABC", 200, regime_change_at=90, seed=1).levels, books.levels
+    )
     assert_same(simulated("ABC", 90), books[:270])
 
 
@@ -35,7 +39,9 @@ def test_a_thousand_symbols_have_valid_books_in_time_order_at_the_rate():
     assert (np.diff(np.hstack([books.levels[:, 2::4][:, ::-1], books.levels[:, 0::4]])) > 0).all()
 
 
-@pytest.mark.parametrize(("change", "sign"), [(None, 1), (0, -1)], ids=["first regime", "second regime"])
+@pytest.mark.parametrize(
+    ("change", "sign"), [(None, 1), (0, -1)], ids=["first regime", "second regime"]
+)
 def test_each_regime_is_stationary_has_all_labels_and_its_own_signal(change, sign):
     shares = []
     for levels in np.split(simulated("A", 120_000, regime_change_at=change).levels, 2):

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from replay.books import NO_TIME, Books, concat
 from replay.errors import DataError
-from replay.journal import live_files
-from replay.merge import BATCH, Stream, merge
-from replay.sources import read
-from replay.table import from_arrow, to_arrow, write_parquet
-from replay.wire import encode_json
+from replay.files.inputs import read
+from replay.files.journal import live_files
+from replay.files.merge import BATCH, Stream, merge
+from replay.market.book_table import from_arrow, to_arrow, write_parquet
+from replay.market.books import NO_TIME, Books, concat
+from replay.wire.decoder import encode_json
 from tests.replay.recordings import assert_same, columns, market, names, read_all, write_csv
 
 BOOKS = market(("A", "B", "C"), 40)
@@ -51,7 +51,8 @@ def test_format_and_compression_are_known_by_content_and_a_cut_is_reported(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("kind", "place"), [("csv", "line 121: .*cut off"), ("jsonl", "line 120: bad_json"), ("parquet", "cut off")]
+    ("kind", "place"),
+    [("csv", "line 121: .*cut off"), ("jsonl", "line 120: bad_json"), ("parquet", "cut off")],
 )
 def test_a_plain_file_that_is_cut_off(tmp_path, kind, place):
     path = save(tmp_path / f"books.{kind}", BOOKS)
@@ -83,7 +84,9 @@ def test_a_folder_and_a_zip_are_merged_by_time_and_other_files_are_passed_over(t
     (folder / "README.md").write_text("Books, bids, asks\nand, some, more\nwords, here\n")
     (folder / "meta.json").write_text('{"from": 1, "to": 2, "by": 3}')
     (folder / ".hidden").write_text("x")
-    write_csv(folder / "trades.csv", {"ts": [1710421200], "side": ["buy"], "price": [1], "amount": [2]})
+    write_csv(
+        folder / "trades.csv", {"ts": [1710421200], "side": ["buy"], "price": [1], "amount": [2]}
+    )
     with zipfile.ZipFile(tmp_path / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for path in folder.rglob("*"):
             archive.write(path, path.relative_to(folder))
@@ -112,10 +115,18 @@ def test_many_files_are_open_only_while_their_time_lasts():
 def test_long_streams_merge_like_a_stable_sort_in_bounded_batches():
     random = np.random.default_rng(1)
     parts = [
-        Books((str(i),), np.zeros(size, np.int32), np.sort(random.integers(5000, size=size)), random.random((size, 1)))
+        Books(
+            (str(i),),
+            np.zeros(size, np.int32),
+            np.sort(random.integers(5000, size=size)),
+            random.random((size, 1)),
+        )
         for i, size in enumerate([90_000, 3, 40_000, 70_000])
     ]
-    streams = [Stream("", lambda part=part: (part[i : i + 7001] for i in range(0, len(part), 7001))) for part in parts]
+    streams = [
+        Stream("", lambda part=part: (part[i : i + 7001] for i in range(0, len(part), 7001)))
+        for part in parts
+    ]
     batches, whole = list(merge(streams)), concat(parts)
     assert_same(concat(batches), whole[np.argsort(whole.ts_ns, kind="stable")])
     assert max(map(len, batches)) <= BATCH
@@ -126,7 +137,9 @@ def test_long_streams_merge_like_a_stable_sort_in_bounded_batches():
 def test_a_wild_time_keeps_its_place_and_holds_nothing_up(tmp_path, row, wild):
     books = market(("A", "B", "C"), 40)
     books.ts_ns[row] = wild
-    paths = [save(tmp_path / f"{number}.csv", books[books.symbol_id == number]) for number in range(3)]
+    paths = [
+        save(tmp_path / f"{number}.csv", books[books.symbol_id == number]) for number in range(3)
+    ]
     got = read_all(*paths)
     assert_same(got[got.ts_ns != wild], books[books.ts_ns != wild])
     assert_same(got[np.array(names(got)) == "A"], books[books.symbol_id == 0])
@@ -150,7 +163,9 @@ def test_the_symbol_option_selects_or_names(tmp_path):
     table = {name: values for name, values in columns(BOOKS).items() if name != "symbol"}
     assert read_all(write_csv(tmp_path / "BRK.B.csv", table)).symbols == ("BRK.B",)
     assert read_all(tmp_path / "BRK.B.csv", symbol="D").symbols == ("D",)
-    assert read_all(write_csv(tmp_path / "symbol=BTC%2FUSD" / "part-0.csv", table)).symbols == ("BTC/USD",)
+    assert read_all(write_csv(tmp_path / "symbol=BTC%2FUSD" / "part-0.csv", table)).symbols == (
+        "BTC/USD",
+    )
 
 
 def test_inputs_that_do_not_go_together(tmp_path):
@@ -162,9 +177,17 @@ def test_inputs_that_do_not_go_together(tmp_path):
 
 
 def test_updates_go_on_from_one_json_lines_file_to_the_next(tmp_path):
-    start = {"symbol": "A", "ts": 1710421200, "type": "snapshot", "bids": [[9, 1]], "asks": [[10, 1]]}
+    start = {
+        "symbol": "A",
+        "ts": 1710421200,
+        "type": "snapshot",
+        "bids": [[9, 1]],
+        "asks": [[10, 1]],
+    }
     (tmp_path / "feed-9.jsonl").write_text(json.dumps(start))
-    (tmp_path / "feed-10.jsonl").write_text(json.dumps(start | {"type": "update", "bids": [[9, 5]], "asks": []}))
+    (tmp_path / "feed-10.jsonl").write_text(
+        json.dumps(start | {"type": "update", "bids": [[9, 5]], "asks": []})
+    )
     assert read_all(tmp_path).levels[:, :4].tolist() == [[10, 1, 9, 1], [10, 1, 9, 5]]
 
 
@@ -230,7 +253,9 @@ def test_a_journal_is_read_by_time_with_its_runs(tmp_path, folder):
 
 @pytest.mark.parametrize("rows", [0, 1, 120])
 def test_the_book_table_holds_all_of_a_batch(rows):
-    books = replace(journalled(), priced=False, published=np.tile(np.int8([0, 1, 2, -1, 0]), (120, 1)))
+    books = replace(
+        journalled(), priced=False, published=np.tile(np.int8([0, 1, 2, -1, 0]), (120, 1))
+    )
     books.recorded_ns = np.where(books.seq % 2, NO_TIME, books.ts_ns - 5)
     books.levels[::7, 36:] = np.nan
     books = books[:rows]

@@ -69,11 +69,24 @@ def written(form):
     ],
 )
 def test_spellings_of_levels_in_any_order(as_csv, patterns, first):
-    assert_same(as_csv({**dict(sorted(level_columns(BOOKS, patterns, first).items())), **TIME}), BOOKS)
+    assert_same(
+        as_csv({**dict(sorted(level_columns(BOOKS, patterns, first).items())), **TIME}), BOOKS
+    )
 
 
 def test_derived_columns_are_not_taken_for_levels_and_the_choice_is_said(as_csv):
-    others = ["", "mid", "spread", "best_bid", "best_ask", "bid_ct_1", "bid_amount_1", "cum_bid_sz_1", "buys", "sells"]
+    others = [
+        "",
+        "mid",
+        "spread",
+        "best_bid",
+        "best_ask",
+        "bid_ct_1",
+        "bid_amount_1",
+        "cum_bid_sz_1",
+        "buys",
+        "sells",
+    ]
     notes = []
     assert_same(as_csv({name: [7] * 30 for name in others} | LEVELS | TIME, notes=notes), BOOKS)
     assert "`timestamp`" in notes[0] and "`bid_sz_1`" in notes[0]
@@ -89,7 +102,9 @@ def test_fewer_levels_padding_and_holes_become_absent_levels(as_csv):
     table["ask_sz_2"][0] = 0
     table["bid_px_3"][1] = table["bid_sz_3"][1] = ""
     levels = as_csv(TIME | table).levels
-    np.testing.assert_array_equal(levels[0], best_ten(dict([ASKS[0][0], ASKS[0][2]]), dict(BIDS[0][:3])))
+    np.testing.assert_array_equal(
+        levels[0], best_ten(dict([ASKS[0][0], ASKS[0][2]]), dict(BIDS[0][:3]))
+    )
     np.testing.assert_array_equal(levels[1], best_ten(dict(ASKS[1][:3]), dict(BIDS[1][:2])))
 
 
@@ -97,7 +112,9 @@ def test_fewer_levels_padding_and_holes_become_absent_levels(as_csv):
 def test_columns_without_names_are_told_by_their_values(tmp_path, header):
     rows = [
         [i, ns // 10**6, moment, *np.ravel(bids), *np.ravel(asks)]
-        for i, (ns, moment, bids, asks) in enumerate(zip(TIME["timestamp"], MOMENTS, BIDS, ASKS, strict=True))
+        for i, (ns, moment, bids, asks) in enumerate(
+            zip(TIME["timestamp"], MOMENTS, BIDS, ASKS, strict=True)
+        )
     ]
     lines = [["", *range(42)]] * header + rows
     (tmp_path / "AAPL.csv").write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
@@ -108,8 +125,13 @@ def test_distances_from_the_mid_and_notionals(as_csv):
     mid, derived = BOOKS.levels[:, [0, 2]].mean(axis=1), market()
     derived.levels[:, 0::2] = BOOKS.levels[:, 0::2] / mid[:, None] - 1
     derived.levels[:, 1::2] = BOOKS.levels[:, 0::2] * BOOKS.levels[:, 1::2]
-    table = level_columns(derived, "asks_distance_{},asks_notional_{},bids_distance_{},bids_notional_{}", 0)
-    books = as_csv({"system_time": MOMENTS, "midpoint": mid.tolist(), "buys": [1] * 30, "sells": [2] * 30} | table)
+    table = level_columns(
+        derived, "asks_distance_{},asks_notional_{},bids_distance_{},bids_notional_{}", 0
+    )
+    books = as_csv(
+        {"system_time": MOMENTS, "midpoint": mid.tolist(), "buys": [1] * 30, "sells": [2] * 30}
+        | table
+    )
     np.testing.assert_allclose(books.levels, BOOKS.levels, rtol=1e-12)
 
 
@@ -121,7 +143,12 @@ def test_distances_from_the_mid_and_notionals(as_csv):
         {"time": [f"{ns // 10**6}.0" for ns in TIME["timestamp"]]},
         {"time": [f"{ns // 10**6:,}" for ns in TIME["timestamp"]]},
         {"": MOMENTS},
-        {"time": [moment.replace(tzinfo=UTC).astimezone(timezone(timedelta(hours=-5.5))) for moment in MOMENTS]},
+        {
+            "time": [
+                moment.replace(tzinfo=UTC).astimezone(timezone(timedelta(hours=-5.5)))
+                for moment in MOMENTS
+            ]
+        },
         {"time": written("%Y-%m-%dT%H:%M:%S.%fZ")},
         {"time": written("%Y-%m-%d %H:%M:%S,%f UTC")},
         {"time": written("%Y.%m.%dD%H:%M:%S.%f000")},
@@ -138,8 +165,16 @@ def test_distances_from_the_mid_and_notionals(as_csv):
             "UpdateTime": written("%H:%M:%S"),
             "UpdateMillisec": [moment.microsecond // 1000 for moment in MOMENTS],
         },
-        {"received_time": (BOOKS.ts_ns + 5).tolist(), "expiry_date": written("%Y-12-31"), "origin_time": MOMENTS},
-        {"date": written("%Y-%m-%d"), "update_id": [1_700_000_000] * 30, "event_ts": TIME["timestamp"]},
+        {
+            "received_time": (BOOKS.ts_ns + 5).tolist(),
+            "expiry_date": written("%Y-12-31"),
+            "origin_time": MOMENTS,
+        },
+        {
+            "date": written("%Y-%m-%d"),
+            "update_id": [1_700_000_000] * 30,
+            "event_ts": TIME["timestamp"],
+        },
     ],
     ids=lambda table: " ".join(str(column[1]) for column in table.values()),
 )
@@ -148,7 +183,9 @@ def test_spellings_of_time(as_csv, table):
 
 
 def test_decimal_seconds_keep_their_nanoseconds(as_csv):
-    assert (as_csv({"time": ["1710421200.123456789"] * 30} | LEVELS).ts_ns == 1710421200123456789).all()
+    assert (
+        as_csv({"time": ["1710421200.123456789"] * 30} | LEVELS).ts_ns == 1710421200123456789
+    ).all()
 
 
 @pytest.mark.parametrize(
@@ -156,7 +193,10 @@ def test_decimal_seconds_keep_their_nanoseconds(as_csv):
     [
         {"ts": pa.array(MOMENTS, pa.timestamp("ms"))},
         {"__index_level_0__": pa.array(BOOKS.ts_ns, pa.timestamp("ns", "Asia/Tokyo"))},
-        {"date": [moment.date() for moment in MOMENTS], "time": [moment.time() for moment in MOMENTS]},
+        {
+            "date": [moment.date() for moment in MOMENTS],
+            "time": [moment.time() for moment in MOMENTS],
+        },
         {"ts": BOOKS.ts_ns.astype(np.uint64)},
         {"ts": [Decimal(ns) / 10**9 for ns in TIME["timestamp"]], "checksum": [b"\xff"] * 30},
         {"ts": BOOKS.ts_ns // 10**6 / 1e3},
@@ -176,7 +216,9 @@ def test_the_time_zone_places_only_times_that_have_none(as_csv):
 
 
 def test_times_of_day_take_their_date_from_the_file_name(tmp_path):
-    path = write_csv(tmp_path / "AAPL" / "2024-03-14.csv", {"time": written("%H:%M:%S.%f")} | LEVELS)
+    path = write_csv(
+        tmp_path / "AAPL" / "2024-03-14.csv", {"time": written("%H:%M:%S.%f")} | LEVELS
+    )
     assert_same(read_all(path), BOOKS)
 
 
@@ -188,15 +230,24 @@ SECONDS = (BOOKS.ts_ns % (86_400 * 10**9) / 1e9).tolist()
     [
         ({"time": written("%H:%M:%S.%f")} | LEVELS, {"date": "2024-03-14"}),
         ({"date": written("%Y%m%d"), "time": SECONDS} | LEVELS, {"time_unit": "s"}),
-        ({"time": [45365 + second / 86_400 for second in SECONDS]} | LEVELS, {"time_unit": "excel"}),
-        ({"date": written("%Y%m%d"), "time": written("%H%M%S%f")} | LEVELS, {"time_format": "%H%M%S%f"}),
+        (
+            {"time": [45365 + second / 86_400 for second in SECONDS]} | LEVELS,
+            {"time_unit": "excel"},
+        ),
+        (
+            {"date": written("%Y%m%d"), "time": written("%H%M%S%f")} | LEVELS,
+            {"time_format": "%H%M%S%f"},
+        ),
         ({"time": written("%j/%Y %H:%M:%S.%f")} | LEVELS, {"time_format": "%j/%Y %H:%M:%S.%f"}),
         ({"row_id": TIME["timestamp"]} | LEVELS, {"time_column": "ROW_ID"}),
         (
             TIME | level_columns(BOOKS, "bk{},bm{},gk{},gm{}", depth=10) | {"bid": SECONDS},
             {"level_columns": "bk*,bm*,gk*,gm*"},
         ),
-        (TIME | LEVELS | {"bid_qty_1": SECONDS}, {"level_columns": "ask_px_*,ask_sz_*,bid_px_*,bid_sz_*"}),
+        (
+            TIME | LEVELS | {"bid_qty_1": SECONDS},
+            {"level_columns": "ask_px_*,ask_sz_*,bid_px_*,bid_sz_*"},
+        ),
     ],
     ids=range(8),
 )
@@ -210,10 +261,14 @@ def test_the_order_of_day_and_month_is_not_guessed(as_csv):
     table = {"time": ["01/02/2024 09:30"] * 30} | LEVELS
     with pytest.raises(DataError, match=r"line 2: '01/02/2024' may have .*--time-format"):
         as_csv(table)
-    assert as_csv(table, time_format="%d/%m/%Y").ts_ns[0].astype("M8[ns]") == np.datetime64("2024-02-01T09:30")
+    assert as_csv(table, time_format="%d/%m/%Y").ts_ns[0].astype("M8[ns]") == np.datetime64(
+        "2024-02-01T09:30"
+    )
 
 
-@pytest.mark.parametrize("kind", [pa.decimal128(18, 8), pa.decimal128(38, 20), pa.string()], ids=str)
+@pytest.mark.parametrize(
+    "kind", [pa.decimal128(18, 8), pa.decimal128(38, 20), pa.string()], ids=str
+)
 def test_types_of_levels(as_parquet, kind):
     table = {name: pa.array(map(str, values)).cast(kind) for name, values in LEVELS.items()}
     table["ask_sz_1"] = pa.array(LEVELS["ask_sz_1"]).cast(pa.uint32())
@@ -247,14 +302,16 @@ def test_levels_in_lists(as_parquet, as_csv, spell):
 def test_levels_in_maps(as_parquet):
     kind = pa.map_(pa.float64(), pa.float64())
     table = {
-        name: pa.array([list(map(tuple, side)) for side in rows], kind) for name, rows in (("a", ASKS), ("b", BIDS))
+        name: pa.array([list(map(tuple, side)) for side in rows], kind)
+        for name, rows in (("a", ASKS), ("b", BIDS))
     }
     assert_same(as_parquet(TIME | table), BOOKS)
 
 
 def test_prices_and_sizes_in_lists_of_their_own(as_parquet, as_csv):
     table = {
-        name: BOOKS.levels[:, i::4] for i, name in enumerate(["ask_prices", "ask_sizes", "bid_prices", "bid_sizes"])
+        name: BOOKS.levels[:, i::4]
+        for i, name in enumerate(["ask_prices", "ask_sizes", "bid_prices", "bid_sizes"])
     }
     assert_same(as_parquet(TIME | {name: rows.tolist() for name, rows in table.items()}), BOOKS)
     assert_same(as_csv(TIME | {name: rows.tolist() for name, rows in table.items()}), BOOKS)
@@ -269,10 +326,14 @@ def test_lists_of_changed_levels_are_not_taken_for_books(as_parquet):
 
 
 @pytest.mark.parametrize(
-    "table", [columns(BOOKS), {"time": written("%F %T.%f"), "bids": BIDS, "asks": ASKS}], ids=range(2)
+    "table",
+    [columns(BOOKS), {"time": written("%F %T.%f"), "bids": BIDS, "asks": ASKS}],
+    ids=range(2),
 )
 def test_a_table_as_json_lines(tmp_path, table):
-    (tmp_path / "AAPL.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pa.table(table).to_pylist()))
+    (tmp_path / "AAPL.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in pa.table(table).to_pylist())
+    )
     assert_same(read_all(tmp_path / "AAPL.jsonl"), BOOKS)
 
 
@@ -295,7 +356,9 @@ def test_a_row_for_each_level_even_of_books_at_the_same_time(as_csv):
     ]
     assert_same(as_csv(table_of(both, "ts level ask_price ask_size bid_price bid_size")), books)
     apart = [
-        row for ns, level, *pair in both for row in ((ns, level, "Sell", *pair[:2]), (ns, level, "Buy", *pair[2:]))
+        row
+        for ns, level, *pair in both
+        for row in ((ns, level, "Sell", *pair[:2]), (ns, level, "Buy", *pair[2:]))
     ]
     assert_same(as_csv(table_of(apart, "ts level side price qty")), books)
 
@@ -305,26 +368,39 @@ def test_rows_of_side_price_and_size_need_their_layout(as_csv):
     table = table_of(rows, "ts side price size")
     with pytest.raises(DataError, match="--layout"):
         as_csv(table)
-    np.testing.assert_array_equal(as_csv(table, layout="updates").levels[1], best_ten({10: 1, 11: 2}, {9: 1}))
-    np.testing.assert_array_equal(as_csv(table, layout="snapshots").levels[1], best_ten({11: 2}, {}))
+    np.testing.assert_array_equal(
+        as_csv(table, layout="updates").levels[1], best_ten({10: 1, 11: 2}, {9: 1})
+    )
+    np.testing.assert_array_equal(
+        as_csv(table, layout="snapshots").levels[1], best_ten({11: 2}, {})
+    )
 
 
 def test_tardis_changes_equal_a_book_kept_in_dicts(as_csv, monkeypatch):
-    monkeypatch.setattr("replay.sources._BLOCK_BYTES", range(3000, 3001))
+    monkeypatch.setattr("replay.files.inputs._BLOCK_BYTES", range(3000, 3001))
     random, rows, wanted, kept = np.random.default_rng(0), [], [], {}
     for message in range(600):
-        symbol, snapshot, us = "AB"[random.integers(2)], message % 97 in (5, 6, 7), 1_585_699_200_000_000 + message
+        symbol, snapshot, us = (
+            "AB"[random.integers(2)],
+            message % 97 in (5, 6, 7),
+            1_585_699_200_000_000 + message,
+        )
         if snapshot:
             kept[symbol] = {"ask": {}, "bid": {}}
         for _ in range(30 if snapshot else random.integers(1, 5)):
             side = ("ask", "bid")[random.integers(2)]
-            price, size = int(random.integers(20)) + (100 if side == "ask" else 80), int(random.integers(3))
+            price, size = (
+                int(random.integers(20)) + (100 if side == "ask" else 80),
+                int(random.integers(3)),
+            )
             rows.append(("deribit", symbol, us, us + 9, str(snapshot).lower(), side, price, size))
             if symbol in kept:
                 kept[symbol][side][price] = size
         if symbol in kept:
             wanted.append((symbol, us * 1000, best_ten(kept[symbol]["ask"], kept[symbol]["bid"])))
-    books = as_csv(table_of(rows, "exchange symbol timestamp local_timestamp is_snapshot side price amount"))
+    books = as_csv(
+        table_of(rows, "exchange symbol timestamp local_timestamp is_snapshot side price amount")
+    )
     assert list(zip(names(books), books.ts_ns.tolist(), strict=True)) == [row[:2] for row in wanted]
     np.testing.assert_array_equal(books.levels, [row[2] for row in wanted])
 
@@ -343,9 +419,15 @@ def test_one_symbol_on_two_exchanges_is_two_books(tmp_path):
         (LEVELS | {"time": ["30:01.9"] * 30}, "line 2: `time` .*'30:01.9'"),
         (LEVELS | {"date": written("%Y-%m-%d")}, "no column has the time of day"),
         (LEVELS, "no column holds the time"),
-        (TIME | {name: values for name, values in LEVELS.items() if name != "ask_sz_4"}, "the ask size of level 4"),
+        (
+            TIME | {name: values for name, values in LEVELS.items() if name != "ask_sz_4"},
+            "the ask size of level 4",
+        ),
         (TIME | {"bids": ["[[1, 2]"] * 30, "asks": ASKS}, "line 2: `bids` is .*not a list"),
-        (TIME | {"open": SECONDS, "close": SECONDS}, "found no bids and asks among `timestamp`, `open`"),
+        (
+            TIME | {"open": SECONDS, "close": SECONDS},
+            "found no bids and asks among `timestamp`, `open`",
+        ),
     ],
     ids=range(7),
 )

@@ -25,7 +25,13 @@ def incremental(replay, number, kind, bids):
     """Serve one message of the symbol C on a Kafka partition, and return its book."""
     daemon = replay.daemon
     partition = daemon.partitions.get(PARTITION) or daemon.claim(PARTITION)
-    event = {"symbol": "C", "ts": 1_704_186_000 + number, "type": kind, "sequence": number, "bids": bids}
+    event = {
+        "symbol": "C",
+        "ts": 1_704_186_000 + number,
+        "type": kind,
+        "sequence": number,
+        "bids": bids,
+    }
     books = partition.decoder.decode([json.dumps(event | {"asks": [[200, 1]]}).encode()]).books
     daemon.process(partition, books, lambda offset: None)
     partition.state.next_offset = number + 1
@@ -46,7 +52,9 @@ def write(folder):
         replay.daemon.release(PARTITION)
     saved(books[3_200:], folder / "next.parquet")
     with tempfile.TemporaryDirectory() as scratch:
-        with local(copy := shutil.copytree(folder / "store", Path(scratch, "store")), adapt=False) as replay:
+        with local(
+            copy := shutil.copytree(folder / "store", Path(scratch, "store")), adapt=False
+        ) as replay:
             replay.serve(books[3_200:])
         pq.write_table(stored(copy, "predictions")[-101:], folder / "predicted.parquet")
 

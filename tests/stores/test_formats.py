@@ -25,20 +25,29 @@ def store(request, tmp_path):
 
 def test_all_of_it_can_be_read(store):
     (verdict,), outcomes = Requests(Store.existing(store)).verdicts(), joined_outcomes(store)
-    assert (verdict.outcome, verdict.from_seq, Store(store).policy().pinned) == ("swapped", 3_000, ("A",))
+    assert (verdict.outcome, verdict.from_seq, Store(store).policy().pinned) == (
+        "swapped",
+        3_000,
+        ("A",),
+    )
     assert load_model(Store(store).model_path(verdict.model)).card.base == verdict.previous
     assert (len(outcomes), pc.sum(outcomes["scored"]).as_py()) == (3_200 - 9, 3_200 - 9 - 10 - 100)
-    assert "3,202 books" in streamer("convert", store, "--out", store.parent / "books.parquet").stdout
-    assert [each["reason"] for each in json.loads(streamer("rejects", "--store", store, "--json").stdout)] == [
-        "bad_json"
-    ]
+    assert (
+        "3,202 books" in streamer("convert", store, "--out", store.parent / "books.parquet").stdout
+    )
+    assert [
+        each["reason"]
+        for each in json.loads(streamer("rejects", "--store", store, "--json").stdout)
+    ] == ["bad_json"]
     streamer("report", store, "--out", store.parent / "report.html")
     assert verdict.model in (store.parent / "report.html").read_text()
 
 
 def test_a_replay_goes_on_with_its_windows_labels_and_adapter(store):
     streamer("replay", store.parent / "next.parquet", "--store", store, "--no-adapt")
-    assert_same_predictions(stored(store, "predictions")[-101:], pq.read_table(store.parent / "predicted.parquet"))
+    assert_same_predictions(
+        stored(store, "predictions")[-101:], pq.read_table(store.parent / "predicted.parquet")
+    )
     assert stored(store, "outcomes")["seq"].to_pylist() == list(range(9, 3_300 - 10))
 
 

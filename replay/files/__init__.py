@@ -1,0 +1,1 @@
+"""Recorded books and trades: file formats, column inference and merging by time."""

@@ -1,0 +1,280 @@
+"""CSV as people save it: any separator, a title above the header, blank rows, a decimal comma."""
+
+import csv
+import io
+import re
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from replay.files.formats.files import MAX_LINE_BYTES, File, NotBooks
+from replay.files.formats.reading import Reading
+from replay.files.inference.cells import NULLS, SAMPLE_ROWS, Chunk
+
+csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep book
+
+_SAMPLE_BYTES = 2**18
+_SNIFFED_LINES = 100
+_NUMBER = re.compile(r"\s*-?[\d.,]*\d([eE][+-]?\d+)?\s*")
+# A number in which this mark cannot be one that groups thousands.
+_DECIMAL = r"\s*-?([\d{other}]*{mark}(\d\d?|\d{{4,}}|\d+[eE].*)|(0|\d{{4,}}|\d+{other}[\d{other}]+){mark}\d+)\s*"
+
+
+@dataclass(frozen=True)
+class Delimited:
+    file: File
+    reading: Reading
+    names: tuple[str, ...]  # a file with no header has "0", "1" and so on
+    separator: str = ","
+    decimal: str = "."
+    start: int = 0  # the byte at which the rows begin
+
+    @classmethod
+    def sniff(cls, file: File, reading: Reading) -> Self:
+        head = bytes(next(file.blocks(_SAMPLE_BYTES), b""))
+        if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise file.error("it is UTF-16 text; save it as UTF-8")
+        if b"\0" in head[:1024] or head.startswith(b"PK"):
+            raise NotBooks(
+                f"{file}: it is in no format that can be read; save it as CSV or Parquet"
+            )
+        lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
+        texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
+        separator, rows, starts, width = _separated(file, texts)
+        top = _top(rows, width)
+        headed = _is_header(rows[top])
+        names = (
+            _names(rows[top], rows[top + 1 :], width) if headed else tuple(map(str, range(width)))
+        )
+        start = sum(map(len, lines[: starts[top + headed]]))
+        decimal = reading.options.decimal or _decimal_mark(file, rows[top + headed :])
+        return cls(file, reading, names, separator, decimal, start)
+
+    def sample(self) -> Chunk:
+        block = next(self.file.blocks(_SAMPLE_BYTES, self.start), bytearray())
+        try:
+            table = self._parse(block, dict.fromkeys(self.names, pa.string())).slice(0, SAMPLE_ROWS)
+            clean = self.names[-1] not in table[-1].to_pylist()  # the header may come again
+        except pa.ArrowInvalid:
+            clean = False
+        if not clean:
+            table = self._as_text(block, self.start, self.names, SAMPLE_ROWS)
+        if self.separator != "," or re.search(rb"[\"' \x80-\xff]", block):
+            table = self._plain_numbers(table, self.names)
+        return Chunk(table, partial(self._place, self.start))
+
+    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
+        types = dict.fromkeys(other, pa.string()) | dict.fromkeys(numeric, pa.float64())
+        offset, ended = self.start, True
+        for block in self.file.blocks(self.reading.block_bytes, self.start):
+            try:
+                table = self._parse(block, types)
+            except pa.ArrowInvalid:
+                table = self._plain_numbers(self._as_text(block, offset, list(types)), numeric)
+            yield Chunk(table, partial(self._place, offset))
+            offset, ended = offset + len(block), block.endswith((b"\n", b"\r"))
+        if not ended:
+            self.reading.note(
+                self.file, "the last line has no line end, so its last value may be cut off"
+            )
+
+    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
+        with self.file.open() as stream:
+            if stream.seekable():
+                stream.seek(max(self.start, stream.seek(0, io.SEEK_END) - _SAMPLE_BYTES))
+            tail = b"".join(deque(iter(partial(stream.read, _SAMPLE_BYTES), b""), 2))
+        whole_lines = tail[tail.find(b"\n") + 1 :].decode(errors="replace").encode() + b"\n"
+        return self._parse(whole_lines, dict.fromkeys(names, pa.string()), lambda row: "skip")
+
+    def _parse(
+        self, block: bytes | bytearray, types: dict[str, pa.DataType], on_ragged: Any = None
+    ) -> pa.Table:
+        quoted = b'"' in block
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(pa.py_buffer(block)),
+            pyarrow.csv.ReadOptions(
+                column_names=self.names,
+                use_threads=not on_ragged,
+                block_size=2**26 if on_ragged else 2**20,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.separator, newlines_in_values=quoted, invalid_row_handler=on_ragged
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=types,
+                include_columns=list(types),
+                null_values=NULLS,
+                decimal_point=self.decimal,
+            ),
+        )
+
+    def _as_text(
+        self, block: bytearray, offset: int, names: Sequence[str], rows: int | None = None
+    ) -> pa.Table:
+        """The slow way, which passes over blank rows, comments and repeated headers, and says where a row is wrong."""
+        kept = io.StringIO()
+        writer = csv.writer(kept, delimiter=self.separator)
+        for line, row in islice(self._rows(block), rows):
+            if self._is_filler(row):
+                row = [""] * len(self.names)
+            elif len(row) != len(self.names):
+                cause = f"it has {len(row)} fields, not {len(self.names)}" + ": is it cut off?" * (
+                    len(row) < len(self.names)
+                )
+                raise self.file.error(cause, f"line {self._lines_before(offset) + line}")
+            writer.writerow(row)
+        return self._parse(
+            kept.getvalue().encode() + b"\n", dict.fromkeys(names, pa.string()), lambda row: "error"
+        )
+
+    def _rows(self, block: bytes | bytearray) -> Iterator[tuple[int, list[str]]]:
+        """The rows that Arrow counts, each with its line in the block."""
+        reader = csv.reader(
+            io.StringIO(block.decode("utf-8-sig", errors="replace"), newline=""),
+            delimiter=self.separator,
+        )
+        try:
+            yield from ((reader.line_num, row) for row in reader if row)
+        except csv.Error as error:
+            raise self.file.error(
+                f"a quote is not closed, or a cell is too long ({error})"
+            ) from None
+
+    def _is_filler(self, row: list[str]) -> bool:
+        if len(row) != len(self.names):
+            return row[0].startswith("#") or not "".join(row).strip(" \t\x1a")
+        return (
+            row[-1].strip() == self.names[-1]
+            and row[-2].strip() == self.names[-2]
+            and not row[-1].isdigit()
+        )
+
+    def _plain_numbers(self, table: pa.Table, names: Sequence[str]) -> pa.Table:
+        """Without marks between thousands, and with a decimal point."""
+        groups = "[., '’\u00a0\u202f]".replace(self.decimal, "")
+        for name in names:
+            column = table[name]
+            grouped = pc.match_substring_regex(
+                column, rf"^\s*-?\d{{1,3}}({groups}\d{{3}})+([{self.decimal}]\d*)?\s*$"
+            )
+            if pc.any(grouped).as_py():
+                column = pc.if_else(grouped, pc.replace_substring_regex(column, groups, ""), column)
+            if self.decimal == ",":
+                column = pc.replace_substring_regex(
+                    column, r"^(\s*-?\d*),(\d+([eE].*)?\s*)$", r"\1.\2"
+                )
+            table = table.set_column(table.schema.get_field_index(name), name, column)
+        return table
+
+    def _place(self, offset: int, row: int) -> str:
+        block = next(
+            self.file.blocks(max(self.reading.block_bytes, _SAMPLE_BYTES) * 2, offset), b""
+        )
+        line = next((line for line, _ in islice(self._rows(block), row, None)), 1)
+        return f"line {self._lines_before(offset) + line}"
+
+    def _lines_before(self, offset: int) -> int:
+        lines = 0
+        for block in self.file.blocks(self.reading.block_bytes):
+            if offset <= 0:
+                break
+            lines += len(block[:offset].splitlines())
+            offset -= len(block)
+        return lines
+
+
+def _separated(file: File, lines: list[str]) -> tuple[str, list[list[str]], list[int], int]:
+    """The separator that splits most rows alike, the rows, the line at which each starts, and their usual width."""
+    choices = []
+    for rank, separator in enumerate("\t;|, "):
+        reader = csv.reader(lines, delimiter=separator)
+        try:
+            read = [(row, reader.line_num) for row in reader]
+        except csv.Error:
+            continue
+        rows, starts = [row for row, _ in read], [0, *(end for _, end in read)]
+        widths = Counter(len(row) for row in rows if len(row) >= 3)
+        if widths and 2 * widths.total() >= sum(map(any, rows)) - 6:
+            width = max(widths, key=lambda width: (widths[width], width))
+            if widths[width] * 2 >= widths.total():
+                choices.append(
+                    (
+                        separator == " ",
+                        -widths[width] / len(rows),
+                        rank,
+                        separator,
+                        rows,
+                        starts,
+                        width,
+                    )
+                )
+    if not choices:
+        raise NotBooks(
+            f"{file}: {'it is no table of books' if ''.join(lines).strip() else 'it is empty'}"
+        )
+    return min(choices)[3:]
+
+
+def _top(rows: list[list[str]], width: int) -> int:
+    """The table's first row. A title may be padded to its width, but with empty cells."""
+    filled = [
+        sum(map(bool, map(str.strip, row))) if abs(len(row) - width) <= 1 else -1 for row in rows
+    ]
+    return next(
+        i for i, count in enumerate(filled) if 2 * count > max(filled) or count == max(filled)
+    )
+
+
+def _is_header(row: list[str]) -> bool:
+    cells = [cell.strip() for cell in row if cell.strip()]
+    counted = (
+        cells[-3:] == [str(int(cells[-1]) + step) for step in (-2, -1, 0)]
+        if cells and cells[-1].isdecimal()
+        else False
+    )
+    return (
+        counted
+        or 2 * sum(1 for cell in cells if _NUMBER.fullmatch(cell) or cell[0] in "[{")
+        < len(cells) - 1
+    )
+
+
+def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, ...]:
+    """One for each field. A name that comes again gains a space, and so still means the same."""
+    cells = [cell.strip() for cell in header]
+    if len(cells) < width:  # a separator ends each row, or R has left its index unnamed
+        trailing = not any(row[-1].strip() for row in rows if len(row) == width)
+        cells = [*cells, ""] if trailing else ["", *cells]
+    elif len(cells) > width and not cells[-1]:
+        cells.pop()
+    seen: Counter[str] = Counter()
+    names = []
+    for cell in cells:
+        names.append(cell + " " * seen[cell])
+        seen[cell] += 1
+    return tuple(names)
+
+
+def _decimal_mark(file: File, rows: list[list[str]]) -> str:
+    cells = [cell for row in rows for cell in row]
+    with_comma = next((cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)), None)
+    if with_comma is None:
+        return "."
+    for mark, other in (",.", ".,"):
+        if any(
+            map(
+                re.compile(_DECIMAL.format(mark=f"[{mark}]", other=re.escape(other))).fullmatch,
+                cells,
+            )
+        ):
+            return mark
+    raise file.error(
+        f"the comma in {with_comma!r} may mark decimals or thousands; set --decimal to , or ."
+    )

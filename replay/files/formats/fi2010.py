@@ -1,0 +1,265 @@
+"""FI-2010: 149 values for each event, stock after stock, in files that overlap and have no times."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from replay.files.formats.delimited import Delimited
+from replay.files.formats.files import File
+from replay.files.formats.reading import Reading
+from replay.files.inference.cells import BadCell, located, numbers
+from replay.files.merge import Stream
+from replay.market.book_table import matrix
+from replay.market.books import Books
+from replay.market.epochs import datetime_ns
+
+SYMBOLS = ("stock1", "stock2", "stock3", "stock4", "stock5")
+_DATES = (1, 2, 3, 4, 7, 8, 9, 10, 11, 14)  # of June 2010
+# The events of each day and stock in the NoAuction files, in which nothing marks a boundary.
+EVENTS = np.array(
+    [
+        [3454, 6318, 4922, 10719, 14099],
+        [5079, 6122, 5965, 6712, 14519],
+        [3903, 5411, 4027, 5186, 10008],
+        [2806, 6992, 5342, 10819, 11064],
+        [3030, 6728, 5946, 6378, 12703],
+        [2263, 6243, 5607, 7007, 18032],
+        [2801, 7060, 6740, 7854, 12891],
+        [2647, 8662, 8591, 13229, 22349],
+        [1873, 9271, 10036, 12880, 18112],
+        [1888, 5128, 5722, 5821, 13378],
+    ]
+)
+_FOLDS = [range(last) for last in range(1, 10)] + [range(day, day + 1) for day in range(1, 10)]
+_SESSION_NS = 27_000 * 10**9  # 07:30 to 15:00 UTC
+_VALUES = 149
+_KEPT = (*range(40), *range(144, _VALUES))  # the book and the labels
+_SCALINGS = ("decpre", "zscore", "minmax")
+_NAME = re.compile(
+    r"(train|test)_dst_(noauction|auction)_(decpre|zscore|minmax)_cf_([1-9])(?!\d)", re.I
+)
+_CSV_NAME = re.compile(r"fi-?2010_(train|test)", re.I)
+_MATRIX = re.compile(rb"(\xef\xbb\xbf)?\s*(-?\d\.\d+e[+-]\d\d+[ \t]+){150}")
+_CSV_HEADER = re.compile(rb"[^\n]{0,16}?0([,;\t])1\1(\d+\1){146}148\r?\n")
+
+
+@dataclass(frozen=True)
+class _Fold:
+    file: File
+    days: range | None  # from 0; None where the name does not tell
+    variant: tuple[bool, int]  # with auctions or not, and the scaling: the least is the best
+
+
+def recognises(file: File, head: bytes) -> bool:
+    named = _NAME.search(file.stem) and re.match(rb"(\xef\xbb\xbf)?\s*-?\d", head)
+    return bool(named or _MATRIX.match(head) or _CSV_HEADER.match(head))
+
+
+def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
+    """One stream, which has each day once, from the best variant that is given."""
+    folds = [_fold(file) for file in files]
+    best = min(fold.variant for fold in folds)
+    chosen: list[_Fold] = []
+    taken: set[int] = set()
+    for fold in sorted(
+        folds, key=lambda fold: -len(fold.days or ())
+    ):  # the longest first, as each has its own scale
+        if fold.variant != best:
+            reading.note(fold.file, "passed over, with its like, for a better variant of FI-2010")
+        elif fold.days is None or set(fold.days) - taken:
+            chosen.append(fold)
+            taken.update(fold.days or ())
+    chosen.sort(key=lambda fold: (fold.days or range(0)).start)
+    return [Stream(str(chosen[0].file), partial(_read, chosen, reading))]
+
+
+def _fold(file: File) -> _Fold:
+    if match := _NAME.search(file.stem):
+        kind, auction, scaling, number = (
+            match[1].lower(),
+            match[2].lower(),
+            match[3].lower(),
+            int(match[4]),
+        )
+    elif match := _CSV_NAME.search(file.stem):
+        kind, auction, scaling, number = match[1].lower(), "noauction", "zscore", 9
+    else:
+        return _Fold(file, None, (False, len(_SCALINGS)))
+    days = range(number) if kind == "train" else range(number, number + 1)
+    return _Fold(file, days, (auction == "auction", _SCALINGS.index(scaling)))
+
+
+def _read(folds: Sequence[_Fold], reading: Reading) -> Iterator[Books]:
+    done: set[int] = set()
+    for fold in folds:
+        with tempfile.TemporaryFile() as scratch:
+            values = _Values(scratch)
+            (_load_csv if _CSV_HEADER.match(fold.file.head()) else _load_matrix)(
+                fold.file, values, reading
+            )
+            priced = _is_priced(values.read(0, min(values.events, 1000)))
+            if not priced:
+                reading.note(
+                    fold.file,
+                    "its values are normalised, not prices; the DecPre files have the prices",
+                )
+            days, counts = _layout(fold, values, priced, reading)
+            starts = (counts.T.cumsum() - counts.T.ravel()).reshape(counts.T.shape).T
+            for day, day_starts, day_counts in zip(days, starts, counts, strict=True):
+                if day not in done:
+                    done.add(day)
+                    yield _day(fold.file, day, values, day_starts, day_counts, priced)
+
+
+class _Values:
+    """The 45 values that we keep of each event, in a temporary file: a day's events lie all over the original."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.events = 0
+        self.by_event = False
+
+    def read(self, start: int, count: int) -> NDArray[np.float64]:
+        """(count, 45)"""
+        if self.by_event:
+            return self._at(start * len(_KEPT), count * len(_KEPT)).reshape(count, len(_KEPT))
+        return np.stack([self._at(row * self.events + start, count) for row in range(len(_KEPT))]).T
+
+    def _at(self, start: int, count: int) -> NDArray[np.float64]:
+        self.file.seek(8 * start)
+        return np.frombuffer(self.file.read(8 * count))
+
+
+def _load_matrix(file: File, values: _Values, reading: Reading) -> None:
+    line = count = 0
+    for text, ends_line in _pieces(file):
+        if line >= _VALUES:
+            raise file.error(f"FI-2010 has {_VALUES} lines, and this has more")
+        if line in _KEPT and text:
+            words = pc.ascii_split_whitespace(
+                pa.array([text.strip()], pa.binary()).view(pa.string())
+            ).values
+            try:
+                values.file.write(numbers(words, "").to_numpy(zero_copy_only=False).data)
+            except BadCell as bad:
+                raise file.error(
+                    bad.cause, f"line {line + 1}, value {count + bad.row + 1}"
+                ) from None
+            count += len(words)
+        if ends_line:
+            values.events = values.events or count
+            if line in _KEPT and count != values.events:
+                raise file.error(
+                    f"it has {count} values, and line 1 has {values.events}: is it cut off?",
+                    f"line {line + 1}",
+                )
+            line, count = line + 1, 0
+    if line < _VALUES:
+        raise file.error(f"it is cut off: FI-2010 has {_VALUES} lines", f"line {line}")
+
+
+def _pieces(file: File) -> Iterator[tuple[bytes, bool]]:
+    """Each line that is not blank, in pieces that split no number, and whether a piece is the line's last."""
+    rest, begun = b"", False
+    with file.open() as stream:
+        while block := stream.read(2**20):
+            block, start = rest + block.removeprefix(b"\xef\xbb\xbf"), 0
+            while end := block.find(b"\n", start) + 1:
+                text = block[start:end].strip()
+                if text or begun:
+                    yield text, True
+                start, begun = end, False
+            end = max(block.rfind(b" ", start), block.rfind(b"\t", start), start)
+            if len(rest := block[end:]) > 1000:
+                raise file.error("its values are not set apart by spaces")
+            if text := block[start:end].strip():
+                yield text, False
+                begun = True
+    if begun or rest.strip():
+        yield rest.strip(), True
+
+
+def _load_csv(file: File, values: _Values, reading: Reading) -> None:
+    values.by_event = True
+    names = [str(number) for number in _KEPT]
+    for chunk in Delimited.sniff(file, reading).chunks(numeric=names):
+        with located(file, chunk):
+            values.file.write(
+                matrix(pa.table({name: numbers(chunk.table[name], name) for name in names})).data
+            )
+        values.events += chunk.table.num_rows
+
+
+def _is_priced(values: NDArray[np.float64]) -> bool:
+    """Only DecPre keeps the asks above the bids, and in whole cents."""
+    cents = values[:, 0:40:2] * 1e4
+    return bool(
+        np.all(np.abs(cents - cents.round()) < 1e-3) and np.all(cents[:, 0::2] > cents[:, 1::2])
+    )
+
+
+def _layout(
+    fold: _Fold, values: _Values, priced: bool, reading: Reading
+) -> tuple[range, NDArray[np.int64]]:
+    """The file's days, and its (days, stocks) counts of events."""
+    for days in _FOLDS if fold.days is None else [fold.days]:
+        if EVENTS[days].sum() == values.events:
+            return days, EVENTS[days]
+    days = fold.days or range(1)
+    if len(days) > 1 or values.events > 2 * EVENTS.sum(axis=1).max():
+        raise fold.file.error(
+            f"its {values.events} events are not those of a whole NoAuction file, so its days cannot be told apart; "
+            "give the NoAuction files, or files of one day each"
+        )
+    best_asks = values.read(0, values.events)[:, 0]
+    cuts = (
+        np.flatnonzero(np.abs(np.diff(best_asks)) > (0.01 if priced else 0.1)) + 1
+    )  # a euro or so
+    if len(cuts) >= len(SYMBOLS):
+        raise fold.file.error(
+            f"its price jumps {len(cuts)} times, so its five stocks cannot be told apart"
+        )
+    reading.note(
+        fold.file,
+        f"no whole NoAuction file; taken as day {days[0] + 1} of {len(cuts) + 1} stocks, split where the price jumps",
+    )
+    return days, np.diff([0, *cuts, values.events])[None]
+
+
+def _day(
+    file: File,
+    day: int,
+    values: _Values,
+    starts: NDArray[np.int64],
+    counts: NDArray[np.int64],
+    priced: bool,
+) -> Books:
+    opening = datetime_ns(datetime(2010, 6, _DATES[day], 7, 30, tzinfo=UTC))
+    ts_ns = np.concatenate(
+        [opening + np.arange(count) * (_SESSION_NS // count) for count in counts]
+    )
+    order = np.argsort(ts_ns, kind="stable")
+    rows = np.empty((len(ts_ns), len(_KEPT)))
+    np.concatenate(
+        [values.read(start, count) for start, count in zip(starts, counts, strict=True)], out=rows
+    )
+    levels, labels = rows[order, :40], rows[order, 40:]
+    if not np.isin(labels, (1, 2, 3)).all():
+        raise file.error("a label is not 1, 2 or 3", "values 145 to 149")
+    if priced:  # cents / 1e4 and shares / 1e5
+        levels *= np.tile([1e4, 1e5], 20)
+        np.rint(levels, out=levels)
+        levels /= np.tile([100.0, 1.0], 20)
+    symbol_id = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
+    return Books(
+        SYMBOLS, symbol_id, ts_ns[order], levels, (3 - labels).astype(np.int8), priced=priced
+    )

@@ -1,0 +1,178 @@
+"""What a column's name says of it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from replay.files.formats.files import File
+from replay.files.inference.cells import letters
+from replay.market.levels import ASK, BID
+
+PRICE, SIZE, DISTANCE, NOTIONAL = range(4)
+# In each pattern's list, a later spelling yields to an earlier one where a table has both.
+SIDES = {ASK: ("asks?|offers?|ofr|a", "sells?|s|o"), BID: ("bids?|b", "buys?")}
+FIELDS = {
+    PRICE: ("prices?|pxs?|prc|pr|p", "rates?"),
+    SIZE: (
+        "sizes?|siz|szs?|s|qtys?|quantity|quantities|q|shares",
+        "volumes?|vols?|v",
+        "amounts?|amt",
+        "depth",
+    ),
+    DISTANCE: ("distance",),
+    NOTIONAL: ("notional",),
+}
+SYMBOL = (
+    "symbol|sym",
+    "ticker|instrument|instrumentname|pair|currencypair|tradingpair|tradingsymbol|symbolid|productid|instid|ric",
+    "instrumentid|securityid|security|stock|stockid|stockcode|tscode|windcode|contract|coin|asset|isin|secid",
+    "code|product|market|s",
+)
+VENUE = ("exchange|venue",)
+_NOISE = "(?:level|lvl|lv|l|best|top)?"
+_SIDE = "|".join(spelling for spellings in SIDES.values() for spelling in spellings)
+_FIELD = "|".join(spelling for spellings in FIELDS.values() for spelling in spellings)
+_ORDERS = (
+    re.compile(f"{_NOISE}(?P<side>{_SIDE}){_NOISE}(?P<field>{_FIELD})?{_NOISE}"),
+    re.compile(f"{_NOISE}(?P<field>{_FIELD}){_NOISE}(?P<side>{_SIDE}){_NOISE}"),
+)
+
+
+class Slot(NamedTuple):
+    side: int
+    field: int
+    level: int | None
+
+
+class _Meaning(NamedTuple):
+    prefix: str
+    slot: Slot
+    rank: int
+
+
+def level_columns(names: Sequence[str], file: File, patterns: str | None) -> dict[Slot, str]:
+    """The columns that hold a side's prices or sizes."""
+    if patterns:
+        return _by_patterns(names, file, patterns)
+    groups: dict[str, dict[Slot, list[tuple[int, str]]]] = defaultdict(lambda: defaultdict(list))
+    for name in names:
+        if meaning := _meaning(name):
+            groups[meaning.prefix][meaning.slot].append((meaning.rank, name))
+    two_sided = [
+        prefix for prefix, slots in groups.items() if {slot.side for slot in slots} == {ASK, BID}
+    ]
+    whole = [
+        prefix for prefix in two_sided if len({slot[:2] for slot in groups[prefix]}) >= 4
+    ] or two_sided
+    if len(whole) > 1 and "" not in whole:
+        raise file.error(
+            f"it has a book for each of {', '.join(whole[:4])}; choose one with --level-columns"
+        )
+    slots = groups["" if "" in whole or not whole else whole[0]]
+    return {slot: _only(sorted(rivals), file) for slot, rivals in slots.items()}
+
+
+def is_level_column(name: str) -> bool:
+    return _meaning(name) is not None
+
+
+def find(names: Iterable[str], patterns: Sequence[str]) -> str | None:
+    """The name that fits the earliest pattern."""
+    fits = [
+        (rank, i, name)
+        for i, name in enumerate(names)
+        if (rank := rank_among(letters(name), patterns)) >= 0
+    ]
+    return min(fits)[2] if fits else None
+
+
+def rank_among(word: str, patterns: Sequence[str]) -> int:
+    return next((rank for rank, pattern in enumerate(patterns) if re.fullmatch(pattern, word)), -1)
+
+
+def named_columns(setting: str, sample: pa.Table, file: File, flag: str) -> list[str]:
+    """The columns that a setting lists."""
+    names = sample.column_names
+    known = {name.lower(): name for name in names} | {name: name for name in names}
+    wanted = [setting] if setting in known else [name.strip() for name in setting.split(",")]
+    for name in wanted:
+        if name not in known and name.lower() not in known:
+            raise file.error(f"{flag} names `{name}`, and the columns are {listed(names)}")
+    return [known.get(name) or known[name.lower()] for name in wanted]
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name[:30]}`" for name in names[:8]) + (
+        " and more" if len(names) > 8 else ""
+    )
+
+
+@lru_cache(4096)
+def _meaning(name: str) -> _Meaning | None:
+    words = re.findall(
+        r"[^\W_]+", re.sub(r"(?<=\w) *\([a-zA-Z$€]+\)$", "", name).lower()
+    )  # without a unit
+    for skipped in range(len(words)):
+        rest = " ".join(words[skipped:])
+        bare, digits = (
+            re.sub(r"[\d ]", "", rest),
+            [int(number) for number in re.findall(r"[0-9]{1,9}", rest)],
+        )
+        match = next(filter(None, (order.fullmatch(bare) for order in _ORDERS)), None)
+        if not match or (
+            len(bare) < 3
+            and (
+                skipped
+                or (
+                    not digits
+                    and bare not in ("a", "b", "ap", "as", "bp", "bs", "av", "bv", "aq", "bq")
+                )
+            )
+        ):
+            continue
+        side, side_rank = _lookup(match["side"], SIDES)
+        field, field_rank = _lookup(match["field"], FIELDS) if match["field"] else (PRICE, 2)
+        if (
+            len(digits) == 2 and not match["field"] and digits[1] in (PRICE, SIZE)
+        ):  # as in bids[3][0]
+            field = digits.pop()
+        if len(digits) < 2:
+            slot = Slot(side, field, digits[0] if digits else None)
+            return _Meaning("_".join(words[:skipped]), slot, 10 * side_rank + field_rank)
+    return None
+
+
+def _lookup(word: str, spellings: Mapping[int, Sequence[str]]) -> tuple[int, int]:
+    return next(
+        (key, rank)
+        for key, patterns in spellings.items()
+        if (rank := rank_among(word, patterns)) >= 0
+    )
+
+
+def _only(rivals: list[tuple[int, str]], file: File) -> str:
+    if len(rivals) > 1 and rivals[0][0] == rivals[1][0]:
+        raise file.error(
+            f"`{rivals[0][1]}` and `{rivals[1][1].strip()}` mean the same; choose with --level-columns"
+        )
+    return rivals[0][1]
+
+
+def _by_patterns(names: Sequence[str], file: File, patterns: str) -> dict[Slot, str]:
+    slots: dict[Slot, str] = {}
+    for place, pattern in enumerate(map(str.strip, patterns.split(","))):
+        expression = re.compile(re.escape(pattern).replace(r"\*", r"(\d+)", 1), re.I)
+        matches = list(filter(None, map(expression.fullmatch, names)))
+        if not matches:
+            raise file.error(
+                f"no column fits `{pattern}` of --level-columns; they are {listed(names)}"
+            )
+        slots |= {
+            Slot(place // 2, place % 2, int(match[1]) if match.groups() else None): match[0]
+            for match in matches
+        }
+    return slots

@@ -1,0 +1,251 @@
+"""The book table: Books as Arrow and as Parquet."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numba import njit
+from numpy.typing import NDArray
+
+from replay.errors import DataError
+from replay.market.books import COLUMNS, NO_TIME, PUBLISHED_HORIZONS, Books
+
+TIME = pa.timestamp("ns", "UTC")
+PUBLISHED = tuple(f"published_{horizon}" for horizon in PUBLISHED_HORIZONS)
+UNPRICED = {b"priced": b"false"}
+_TYPES = {
+    "symbol": pa.string(),
+    "ts": TIME,
+    **dict.fromkeys(COLUMNS, pa.float64()),
+    **dict.fromkeys(PUBLISHED, pa.int8()),
+    "run": pa.int64(),
+    "seq": pa.int64(),
+    "recorded_ts": TIME,
+    "after_loss": pa.bool_(),
+}
+_FEW_ROWS = 1024  # so many books fit the second-level cache, where a transposition is cheap
+
+
+def to_arrow(books: Books, rows: NDArray[np.intp] | None = None) -> pa.Table:
+    """The book table, of these rows if any are given, with the optional columns that the batch has."""
+    levels = _level_columns(books.levels, np.arange(len(books)) if rows is None else rows)
+    if rows is not None:
+        books = replace(books, levels=books.levels[:, :0])[rows]
+    columns = {
+        "symbol": pa.array(books.symbols, pa.string()).take(pa.array(books.symbol_id)),
+        "ts": pa.array(books.ts_ns).view(TIME),
+        **dict(zip(COLUMNS, levels, strict=True)),
+    }
+    if books.published is not None:
+        coded = (3 - books.published.T).astype(
+            np.int8, order="C"
+        )  # FI-2010 writes 1 up, 2 flat, 3 down
+        columns |= {
+            name: pa.array(row, mask=row > 3) for name, row in zip(PUBLISHED, coded, strict=True)
+        }
+    columns |= {
+        name: pa.array(column)
+        for name in ("run", "seq")
+        if (column := getattr(books, name)) is not None
+    }
+    if books.recorded_ns is not None:
+        columns["recorded_ts"] = pa.array(
+            books.recorded_ns, mask=books.recorded_ns == NO_TIME
+        ).view(TIME)
+    return pa.Table.from_arrays(
+        list(columns.values()), schema=_schema(tuple(columns), books.priced)
+    )
+
+
+def from_arrow(table: pa.Table | pa.RecordBatch) -> Books:
+    """The inverse of `to_arrow`. A null time becomes NO_TIME and a null symbol the empty one."""
+    symbols, symbol_id = symbol_ids(table["symbol"])
+    ts_ns = _filled(table["ts"], NO_TIME)
+    return Books(
+        symbols, symbol_id, ts_ns, matrix(table.select(COLUMNS)), **optional_columns(table)
+    )
+
+
+def optional_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Any]:
+    """The fields of Books that a book table may hold beside symbol, time and levels."""
+    schema = table.schema
+    fields: dict[str, Any] = {"priced": not UNPRICED.items() <= (schema.metadata or {}).items()}
+    if schema.get_field_index(PUBLISHED[0]) >= 0:
+        fields["published"] = 3 - np.stack(
+            [_filled(table[name], 4, "int8") for name in PUBLISHED], axis=1
+        )
+    for name, field, absent in (
+        ("run", "run", -1),
+        ("seq", "seq", -1),
+        ("recorded_ts", "recorded_ns", NO_TIME),
+    ):
+        if schema.get_field_index(name) >= 0:
+            fields[field] = _filled(table[name], absent)
+    if schema.get_field_index("after_loss") >= 0:
+        fields["after_loss"] = _filled(table["after_loss"], 0) != 0
+    return fields
+
+
+def own_columns(schema: pa.Schema) -> list[str]:
+    """The optional columns of a book table. In any other table, the same names may mean something else."""
+    given = {field.name for field in schema if _TYPES.get(field.name) == field.type}
+    if not given >= {"ts", *COLUMNS}:
+        return []
+    groups = (PUBLISHED, ("run", "seq"), ("recorded_ts",), ("after_loss",))
+    return [name for group in groups if given >= set(group) for name in group]
+
+
+def symbol_ids(column: pa.Array | pa.ChunkedArray) -> tuple[Sequence[str], NDArray[np.int32]]:
+    """The distinct names in a column, and each row's place among them."""
+    column = _whole(column)
+    if column.null_count or not pa.types.is_dictionary(column.type):
+        column = column if column.type == pa.string() else column.cast(pa.string())
+        column = (pc.fill_null(column, "") if column.null_count else column).dictionary_encode()
+    return tuple(map(str, column.dictionary.to_pylist())), column.indices.to_numpy().astype(
+        np.int32
+    )
+
+
+def matrix(table: pa.Table | pa.RecordBatch) -> NDArray[np.float64]:
+    """Numeric columns as (rows, columns) float64, with NaN for null."""
+    out = new_levels(table.num_rows, table.num_columns)
+    row = 0
+    for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
+        part, row = out[row : row + batch.num_rows], row + batch.num_rows
+        if len(part) > _FEW_ROWS and batch.schema.types == [pa.float64()] * len(COLUMNS):
+            _interleave(tuple(map(_read_only, batch.columns)), part)
+            continue
+        for start in range(0, len(part), _FEW_ROWS):
+            part[start : start + _FEW_ROWS] = (
+                batch.slice(start, _FEW_ROWS).to_tensor(null_to_nan=True).to_numpy()
+            )
+    return out
+
+
+def new_levels(rows: int, columns: int) -> NDArray[np.float64]:
+    """Like `np.empty`. Arrow's pool hands back warm pages, where NumPy would map new ones."""
+    return np.frombuffer(pa.allocate_buffer(8 * rows * columns)).reshape(rows, columns)
+
+
+def write_parquet(batches: Iterable[Books], path: Path) -> int:
+    """Write one book table, which appears whole or not at all, and count its rows. The first batch sets the columns."""
+    tables = map(_with_losses, filter(len, batches))
+    first = next(tables, to_arrow(Books.empty()))
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    rows = 0
+    try:
+        with (
+            draft.open("wb") as file,
+            pq.ParquetWriter(file, first.schema, compression="zstd") as writer,
+        ):
+            for table in chain([first], tables):
+                writer.write_table(_conformed(table, first.schema))
+                rows += table.num_rows
+        draft.replace(path)
+    except OSError as error:
+        raise DataError(f"{path}: cannot be written: {error.strerror or error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+    return rows
+
+
+def _with_losses(books: Books) -> pa.Table:
+    table = to_arrow(books)
+    return (
+        table
+        if books.after_loss is None
+        else table.append_column("after_loss", pa.array(books.after_loss))
+    )
+
+
+def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    given = set(table.column_names)
+    columns = [
+        table[field.name] if field.name in given else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+@cache
+def _schema(names: tuple[str, ...], priced: bool) -> pa.Schema:
+    return pa.schema([(name, _TYPES[name]) for name in names], None if priced else UNPRICED)
+
+
+def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _filled(column: pa.Array | pa.ChunkedArray, absent: int, kind: str = "int64") -> NDArray[Any]:
+    column = _whole(column)
+    if pa.types.is_timestamp(column.type):
+        column = (column if column.type == TIME else column.cast(TIME)).view(pa.int64())
+    elif column.type != kind:
+        column = column.cast(kind)
+    return np.array((pc.fill_null(column, int(absent)) if column.null_count else column).to_numpy())
+
+
+def _level_columns(levels: NDArray[np.float64], rows: NDArray[np.intp]) -> list[pa.Array]:
+    values = new_levels(levels.shape[1], len(rows))
+    columns = pa.py_buffer(values)
+    gaps = _transpose(levels, rows, values).tolist()
+    size, kind = 8 * len(rows), pa.float64()
+    return [
+        pa.Array.from_buffers(
+            kind, len(rows), [_validity(values[i]) if gap else None, columns.slice(i * size, size)]
+        )
+        for i, gap in enumerate(gaps)
+    ]
+
+
+def _read_only(column: pa.Array) -> NDArray[np.float64]:
+    """Numba wants the arrays of a tuple all alike."""
+    values: NDArray[np.float64] = column.to_numpy(zero_copy_only=False)
+    values.flags.writeable = False
+    return values
+
+
+def _validity(values: NDArray[np.float64]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(values == values, bitorder="little"))
+
+
+@njit(cache=True, nogil=True)
+def _transpose(
+    levels: NDArray[np.float64], rows: NDArray[np.intp], columns: NDArray[np.float64]
+) -> NDArray[np.bool_]:
+    """Fill `columns` with the transpose of those rows of `levels`, and tell which of them hold a NaN."""
+    gaps, block = np.zeros(len(columns), np.bool_), np.empty((len(columns), 64))
+    for start in range(0, len(rows), 64):
+        count = min(len(rows) - start, 64)
+        for place in range(count):
+            row = rows[start + place]
+            for column in range(len(columns)):
+                block[column, place] = levels[row, column]
+        for column in range(len(columns)):
+            out, gap = columns[column, start : start + count], False
+            for place in range(count):
+                out[place] = value = block[column, place]
+                gap |= value != value
+            gaps[column] |= gap
+    return gaps
+
+
+@njit(cache=True, nogil=True)
+def _interleave(columns: tuple[NDArray[np.float64], ...], rows: NDArray[np.float64]) -> None:
+    for start in range(0, len(rows), 96):
+        block = rows[start : start + 96]
+        for column in range(0, len(columns), 2):
+            prices, sizes = columns[column][start:], columns[column + 1][start:]
+            for row in range(len(block)):
+                block[row, column], block[row, column + 1] = prices[row], sizes[row]

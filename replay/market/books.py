@@ -1,0 +1,141 @@
+"""The batch of books that every part of the program passes on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+DEPTH = 10
+ASK_PX, ASK_SZ, BID_PX, BID_SZ = range(4)
+COLUMNS = tuple(
+    f"{field}_{level:02}"
+    for level in range(DEPTH)
+    for field in ("ask_px", "ask_sz", "bid_px", "bid_sz")
+)
+PUBLISHED_HORIZONS = (10, 20, 30, 50, 100)
+TRADE_PRICE, TRADE_SIZE, TRADE_SIDE = range(3)
+BUY, SELL, UNKNOWN_SIDE = 1.0, -1.0, 0.0  # the aggressor of a trade
+NO_TIME = np.iinfo(np.int64).min
+
+# The optional columns, each with the value that stands for "not given".
+OPTIONAL = {
+    "published": -1,
+    "after_loss": False,
+    "recorded_ns": NO_TIME,
+    "origin": -1,
+    "run": -1,
+    "seq": -1,
+    "trade": np.nan,
+}
+
+
+@dataclass(slots=True)
+class Books:
+    """Books of any mix of symbols, in stream order. Arrays are C-contiguous and writable, and nobody writes to them."""
+
+    symbols: Sequence[str]  # the names that `symbol_id` counts in; some may have no event here
+    symbol_id: NDArray[np.int32]  # (events,)
+    ts_ns: NDArray[np.int64]  # (events,) UTC
+    levels: NDArray[np.float64]  # (events, 40) in the order of COLUMNS; NaN for an absent level
+    published: NDArray[np.int8] | None = (
+        None  # (events, 5) FI-2010's own labels as 0 down, 1 flat, 2 up
+    )
+    after_loss: NDArray[np.bool_] | None = (
+        None  # (events,) the symbol is known to have lost events before this one
+    )
+    recorded_ns: NDArray[np.int64] | None = (
+        None  # (events,) the time that a restamped event first had
+    )
+    origin: NDArray[np.int64] | None = (
+        None  # (events,) the offset of the message, or the row of the replay
+    )
+    run: NDArray[np.int64] | None = None  # (events,) the `seq` of the first event of the run
+    seq: NDArray[np.int64] | None = None  # (events,) the place in the symbol's stream, from 0
+    priced: bool = (
+        True  # False where each column was normalised apart, so that `levels` holds no prices
+    )
+    # (events, 3) price, size and side in a row that is a trade, whose `levels` are NaN. NaN in a
+    # row that is a book. Sharing the batch keeps books and trades in their order of arrival.
+    trade: NDArray[np.float64] | None = None
+
+    def __len__(self) -> int:
+        return len(self.ts_ns)
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
+        columns = {
+            name: column[rows] for name in OPTIONAL if (column := getattr(self, name)) is not None
+        }
+        return replace(
+            self,
+            symbol_id=self.symbol_id[rows],
+            ts_ns=self.ts_ns[rows],
+            levels=self.levels[rows],
+            **columns,
+        )
+
+    @property
+    def source_ns(self) -> NDArray[np.int64]:
+        """(events,) when each event took place, which restamping does not change."""
+        if self.recorded_ns is None:
+            return self.ts_ns
+        return np.where(self.recorded_ns == NO_TIME, self.ts_ns, self.recorded_ns)
+
+    @property
+    def is_trade(self) -> NDArray[np.bool_]:
+        """(events,) whether each row is a trade. Its side tells, as a bad price may be NaN."""
+        if self.trade is None:
+            return np.zeros(len(self), np.bool_)
+        return np.asarray(~np.isnan(self.trade[:, TRADE_SIDE]))
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls((), np.empty(0, np.int32), np.empty(0, np.int64), np.empty((0, len(COLUMNS))))
+
+
+def concat(batches: Sequence[Books]) -> Books:
+    """The batches one after another, with their symbols renumbered where they differ."""
+    batches = [batch for batch in batches if len(batch)]
+    if len(batches) < 2:
+        return batches[0] if batches else Books.empty()
+    symbols, ids = _common_symbols(batches)
+    return Books(
+        symbols,
+        np.concatenate(ids),
+        np.concatenate([batch.ts_ns for batch in batches]),
+        np.concatenate([batch.levels for batch in batches]),
+        priced=all(batch.priced for batch in batches),
+        **{
+            name: _joined([getattr(batch, name) for batch in batches], batches, OPTIONAL[name])
+            for name in OPTIONAL
+        },
+    )
+
+
+def _common_symbols(batches: Sequence[Books]) -> tuple[Sequence[str], list[NDArray[np.int32]]]:
+    first = batches[0].symbols
+    if all(batch.symbols is first or batch.symbols == first for batch in batches):
+        return first, [batch.symbol_id for batch in batches]
+    number: dict[str, int] = {}
+    ids = [
+        np.array([number.setdefault(name, len(number)) for name in batch.symbols], np.int32)[
+            batch.symbol_id
+        ]
+        for batch in batches
+    ]
+    return tuple(number), ids
+
+
+def _joined(columns: list[Any], batches: Sequence[Books], absent: float) -> Any:
+    given = next((column for column in columns if column is not None), None)
+    if given is None:
+        return None
+    return np.concatenate(
+        [
+            np.full((len(batch), *given.shape[1:]), absent, given.dtype)
+            if column is None
+            else column
+            for column, batch in zip(columns, batches, strict=True)
+        ]
+    )

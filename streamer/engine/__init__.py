@@ -1,0 +1,1 @@
+"""From books and trades to predictions and scores. Nothing here does I/O."""

@@ -1,0 +1,62 @@
+"""What a run is asked to do. The command line imports this, so it imports nothing heavy."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from streamer.errors import StreamerError
+from streamer.settings.daemon import MAX_RANK
+
+PARTS = ("setup1", "setup2", "online", "ranks", "confusion", "win-rate", "trading")
+SEEDS, RANKS = 5, "1-20"  # the paper's
+QUICK_SEEDS, QUICK_RANKS, QUICK_BUDGET = 1, "1,4", 200
+
+
+@dataclass(frozen=True)
+class Request:
+    parts: tuple[str, ...]
+    labels: Literal["published", "forward"]
+    seeds: int
+    ranks: tuple[int, ...]
+    budget: int | None
+
+    @classmethod
+    def of(
+        cls,
+        quick: bool,
+        only: list[str],
+        labels: str,
+        seeds: int | None,
+        ranks: str | None,
+        budget: int | None,
+    ) -> Self:
+        """`quick` changes only the defaults."""
+        if labels not in ("published", "forward"):
+            raise StreamerError(f"--labels is {labels!r}, not published or forward")
+        return cls(
+            _parts(only),
+            "published" if labels == "published" else "forward",
+            seeds or (QUICK_SEEDS if quick else SEEDS),
+            _ranks(ranks or (QUICK_RANKS if quick else RANKS)),
+            budget or (QUICK_BUDGET if quick else None),
+        )
+
+
+def _parts(only: list[str]) -> tuple[str, ...]:
+    asked = [part.strip() for text in only for part in text.split(",")] or PARTS
+    if unknown := [part for part in asked if part not in PARTS]:
+        raise StreamerError(f"--only is {unknown[0]!r}, not one of {', '.join(PARTS)}")
+    return tuple(part for part in PARTS if part in asked)
+
+
+def _ranks(text: str) -> tuple[int, ...]:
+    ranks: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part.strip())
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not 1 <= first <= last <= MAX_RANK:
+            raise StreamerError(
+                f"--ranks is {text!r}, not ranks from 1 to {MAX_RANK} such as 1,4,16 or 1-20"
+            )
+        ranks.update(range(first, last + 1))
+    return tuple(sorted(ranks))

@@ -1,0 +1,84 @@
+"""Loading settings. Flags beat STREAMER_* variables, which beat the TOML file.
+
+One file or set of variables serves every command, and each command takes only its own settings.
+"""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource
+
+from streamer.errors import StreamerError
+from streamer.settings.daemon import DaemonSettings
+from streamer.settings.fields import SettingsGroup, pairs
+from streamer.settings.http import RemoteSettings
+from streamer.settings.reading import ReadingSettings
+from streamer.settings.sources import FeedSettings
+
+PREFIX = "STREAMER_"
+Wanted = TypeVar("Wanted", bound=SettingsGroup)
+
+
+class Settings(FeedSettings, ReadingSettings, DaemonSettings, RemoteSettings):
+    """Every setting that any command knows. A name that is not among these is a mistake."""
+
+
+class _Variables(Settings, BaseSettings):  # type: ignore[misc]  # both bases are configured
+    """The same settings, in the form that pydantic needs to read them from variables."""
+
+
+def load(kind: type[Wanted], config: Path | None, flags: Mapping[str, Any]) -> Wanted:
+    """The settings of this kind, from the file `config`, the variables and the flags."""
+    values: dict[str, Any] = {}
+    for source in (_from_file(config) if config else {}, _from_variables(), flags):
+        # Client settings add up, so that a password can come from a variable.
+        try:
+            kafka = {**values.get("kafka", {}), **pairs(source.get("kafka", {}))}
+        except (ValueError, TypeError):
+            advice = "give KEY=VALUE pairs, a table or a JSON object"
+            raise StreamerError(f"wrong setting kafka: {advice}") from None
+        values |= {**source, "kafka": kafka}
+    own = {name: value for name, value in values.items() if name in kind.model_fields}
+    try:
+        return kind(**own)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(map(str, first["loc"]))
+        cause = first["msg"].removeprefix("Value error, ")
+        raise StreamerError(f"wrong setting {name}: {cause}") from None
+
+
+def _from_variables() -> dict[str, Any]:
+    for variable in map(str.upper, os.environ):
+        if variable.startswith(PREFIX) and variable != f"{PREFIX}CONFIG":
+            name = variable.removeprefix(PREFIX).partition("__")[0]
+            _check_known(name.lower(), variable)
+    source = EnvSettingsSource(
+        _Variables, env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True
+    )
+    return source()
+
+
+def _from_file(config: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise StreamerError(
+            f"{config} cannot be read: {getattr(error, 'strerror', error)}"
+        ) from None
+    for name in values:
+        _check_known(name, f"{name} in {config}")
+    return values
+
+
+def _check_known(name: str, where: str) -> None:
+    if name not in Settings.model_fields:
+        close = difflib.get_close_matches(name, Settings.model_fields, 1)
+        raise StreamerError(
+            f"unknown setting {where}" + (f"; did you mean {close[0]}?" if close else "")
+        )

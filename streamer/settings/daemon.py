@@ -1,0 +1,59 @@
+"""Settings that `run` and `replay` share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from streamer.settings.fields import SettingsGroup, Zone, about
+from streamer.settings.http import ListenSettings, MonitoringSettings
+from streamer.settings.model import ModelSettings
+from streamer.settings.reading import ZoneSettings
+from streamer.settings.store import RetentionSettings, StoreSettings
+
+MAX_DAYS = 30
+MAX_RANK = 64
+
+
+def _cron(value: str) -> str:
+    from streamer.schedule import Schedule
+
+    Schedule(value, "UTC")
+    return value
+
+
+class AdaptationSettings(SettingsGroup):
+    """When adapters are trained, and on what."""
+
+    adapt: bool = about("Whether models change by themselves.", True)
+    schedule: Annotated[str, AfterValidator(_cron)] = about("When to adapt, as cron.", "0 0 * * *")
+    schedule_timezone: Zone = about("The zone of the schedule.", "UTC")
+    adapt_days: int = about(
+        "How many of a symbol's latest days an adapter learns from.", 2, ge=1, le=MAX_DAYS
+    )
+    rank: int | None = about("The rank of adapters. By default the recipe's.", ge=1, le=MAX_RANK)
+    deadline_seconds: float = about("Training of one symbol is stopped after this long.", 600, gt=0)
+    cooldown_minutes: float = about(
+        "The least time between a symbol's adaptations for drift.", 30, ge=0, le=10**6
+    )
+    rollback_hold_hours: float = about(
+        "How long automation leaves a rolled-back symbol alone.", 24, ge=0, le=10**5
+    )
+
+
+class DaemonSettings(
+    MonitoringSettings,
+    RetentionSettings,
+    AdaptationSettings,
+    ModelSettings,
+    ZoneSettings,
+    ListenSettings,
+    StoreSettings,
+):
+    """Everything that serving needs, whatever the source."""
+
+    base: Path | None = about(
+        "The base model's file. By default the store's, or the one in the package."
+    )
+    max_symbols: int = about("The most symbols that one process serves.", 10_000, ge=1, le=50_000)
+    commit_seconds: float = about("The longest time between commits while events arrive.", 5, gt=0)

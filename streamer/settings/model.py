@@ -1,0 +1,64 @@
+"""What a new base is like, and which books it takes as events."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_settings import NoDecode
+
+from replay.market.hours import Market
+from streamer.settings.fields import SettingsGroup, about, from_json
+
+DEFAULT_PAUSE_MINUTES = 30.0
+
+
+def _sampling(value: str) -> str:
+    from replay.market.sequencer import Sampling
+
+    Sampling.parse(value)
+    return value
+
+
+class SeedSettings(SettingsGroup):
+    """The seed of everything random."""
+
+    seed: int = about("Varies all that training draws at random.", 0, ge=0, lt=2**31)
+
+
+class NetworkSettings(SeedSettings):
+    """The network, input and targets of a new base."""
+
+    network: Literal["tabl", "cnn"] | None = about("The architecture of a new base: tabl or cnn.")
+    layers: Annotated[str, Field(pattern=r"^((tabl:)?[1-9]\d{0,2}x[1-9]\d?,?){1,8}$")] | None = (
+        about(
+            "The hidden layers of a new TABL base, as features x steps, such as 60x10,tabl:120x5."
+        )
+    )
+    input: Literal["features", "book"] | None = about(
+        "The input of a new base: features, or the z-scored book."
+    )
+    horizon: int | None = about(
+        "The number of later mids whose mean makes a label. 10 in a new base.", ge=1, le=1000
+    )
+    threshold_bps: float | None = about("The move that is no longer flat. 0.2 in a new base.", ge=0)
+
+
+class EventSettings(SettingsGroup):
+    """Which books are events, and when markets are open."""
+
+    sample: Annotated[str, AfterValidator(_sampling)] | None = about(
+        "Which books are events: all, changed, one in N (10), or one per period (100ms). A new store takes all."
+    )
+    pause_minutes: float | None = about(
+        "A longer pause ends a run. A new store takes 30.", gt=0, le=10**6
+    )
+    markets: Annotated[list[Market], NoDecode, BeforeValidator(from_json)] = about(
+        "Time zones and trading hours by symbol pattern.", []
+    )
+
+
+class ModelSettings(EventSettings, NetworkSettings):
+    """Everything that training a base depends on."""
+
+    preset: Literal["default", "paper"] | None = about(
+        "paper: its network, input, published labels and training."
+    )

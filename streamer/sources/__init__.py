@@ -1,0 +1,1 @@
+"""Where books and trades come from: Kafka and files."""

@@ -1,0 +1,116 @@
+"""Settings, and the one line that each mistake gets."""
+
+import ast
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from streamer.errors import StreamerError
+from streamer.settings import Settings, load
+from tests.broker import free_port
+from tests.daemons import streamer
+from tests.markets import market, saved
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "streamer.toml"
+    config.write_text(
+        'rank = 1\nseed = 1\ngroup = "file"\n[kafka]\na = 1\nb = 1\n[[markets]]\ntimezone = "Asia/Tokyo"'
+    )
+    for name, value in {"RANK": "2", "SEED": "2", "KAFKA__B": "2", "BROKERS": "a:1,b:2"}.items():
+        monkeypatch.setenv(f"STREAMER_{name}", value)
+    settings = load(Settings, config, {"rank": "3", "kafka": ["c=x=y"]})
+    assert (settings.rank, settings.seed, settings.group, settings.brokers) == (
+        3,
+        2,
+        "file",
+        ["a:1", "b:2"],
+    )
+    assert (settings.kafka, settings.markets[0].timezone) == (
+        {"a": 1, "b": "2", "c": "x=y"},
+        "Asia/Tokyo",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("shedule = 1", "unknown setting shedule in .* did you mean schedule"),
+        ("rank = 0", "wrong setting rank: "),
+        ("keep_days = nan", "wrong setting keep_days: "),
+        ('schedule = "daily"', "is not cron"),
+        ('schedule_timezone = "Mars"', "is not a time zone"),
+        ('sample = "often"', "must be all, changed"),
+        ('listen = "8000"', "must be HOST:PORT"),
+        ('[[markets]]\nhours = "9 to 5"', "hours must look like"),
+        ('[[markets]]\nzone = "UTC"', "wrong setting markets.0.zone"),
+        ("kafka = 3", "wrong setting kafka"),
+        ("rank = ", "cannot be read"),
+    ],
+)
+def test_a_wrong_setting_is_named(text, cause, tmp_path):
+    (tmp_path / "streamer.toml").write_text(text)
+    with pytest.raises(StreamerError, match=cause):
+        load(Settings, tmp_path / "streamer.toml", {})
+
+
+def test_an_unknown_variable_is_an_error(monkeypatch):
+    monkeypatch.setenv("STREAMER_STROE", "x")
+    with pytest.raises(StreamerError, match="STREAMER_STROE; did you mean store"):
+        load(Settings, None, {})
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("replay missing.csv", "missing.csv"),
+        ("replay garbage.csv", "garbage.csv"),
+        ("replay books.parquet --base garbage.csv", "not a lob-streamer model"),
+        ("replay books.parquet --listen {busy}", "cannot listen on {busy}: Address already in use"),
+        ("replay books.parquet --no-such-flag", "No such option"),
+        ("convert books.parquet --out books.parquet", "both read and written"),
+        ("publish books.parquet --brokers {closed} --topic t", "cannot reach Kafka at {closed}"),
+        ("run --brokers {closed} --topic t --kafka no_such=1", "no setting no_such"),
+        ("run --brokers {closed} --topic t --kafka enable.auto.commit=true", "the daemon's own"),
+        ("run --brokers {closed} --topic lob.*", "takes in the output topic"),
+        ("run --topic t", "brokers is missing"),
+        ("status --url {closed}", "no daemon answers at http://{closed}"),
+    ],
+)
+def test_a_mistake_gets_one_line(command, cause, tmp_path):
+    saved(market(events=20), tmp_path / "books.parquet")
+    (tmp_path / "garbage.csv").write_text("a,b\n1,2\n")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        places = {
+            "busy": f"127.0.0.1:{busy.getsockname()[1]}",
+            "closed": f"127.0.0.1:{free_port()}",
+        }
+        env = {"STREAMER_LISTEN": "127.0.0.1:0"}
+        done = streamer(*command.format(**places).split(), check=False, cwd=tmp_path, env=env)
+    (line,) = [line for line in done.stderr.splitlines() if '"level": "info"' not in line]
+    assert done.returncode and line.startswith("error: ") and cause.format(**places) in line
+
+
+def test_the_command_line_imports_nothing_slow():
+    script = "import sys, streamer.cli; print({'numpy', 'numba', 'pyarrow', 'torch', 'fastapi'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("package", "others"),
+    [("replay", {"adapters", "streamer"}), ("adapters", {"replay", "streamer"})],
+)
+def test_the_lower_packages_import_neither_the_daemon_nor_each_other(package, others):
+    nodes = [
+        node
+        for path in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+    ]
+    modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    assert modules and not others & {module.partition(".")[0] for module in modules}

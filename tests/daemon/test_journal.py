@@ -1,0 +1,98 @@
+"""Which events an adapter learns from."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from adapters.model import Span
+from adapters.spec import LabelRule
+from replay.market.books import concat
+from replay.market.hours import Market
+from streamer.adapt import journal
+from streamer.adapt.journal import Reach, latest_days
+from streamer.adapt.sample import STRETCH, Sample
+from tests.local import local
+from tests.markets import START, cut, ladder
+
+MIDNIGHT = -START // 10**9 % 86_400  # a Wednesday's, in the seconds that `ladder` takes
+
+
+def day(number, events, first_second=36_000, symbol="A"):
+    return ladder(
+        np.full(events, 100 + number),
+        MIDNIGHT + 86_400 * number + first_second + np.arange(events),
+        symbol,
+    )
+
+
+def learnt_from(path, parts, due_day=99, excluded=(), **settings):
+    with local(path, adapt=False, **settings) as replay:
+        for part in parts:
+            replay.serve(part)
+        replay.daemon.store.amend(lambda policy: replace(policy, excluded=excluded))
+        due_ns = START + (MIDNIGHT + 86_400 * due_day) * 10**9
+        reach = Reach("A", [("replay", 0)], range(replay.partition.next_seq("A")), 2, due_ns)
+        history = latest_days(replay.daemon.store, reach, LabelRule())
+    days, counts = np.unique(
+        history.levels[:, [0, 2]].mean(axis=1).round() - 100, return_counts=True
+    )
+    return dict(zip(days.tolist(), counts.tolist(), strict=True)), int(history.fresh.sum())
+
+
+def test_the_latest_two_days_and_what_came_after_the_firing(tmp_path):
+    parts = [
+        concat([day(0, 2000), day(1, 2000), day(1, 50, symbol="B")]),
+        concat([day(5, 2000), day(6, 3)]),
+    ]
+    assert learnt_from(tmp_path, parts, due_day=6) == ({1: 2000, 5: 2000, 6: 3}, 3)
+
+
+def test_thin_days_reach_further_back(tmp_path):
+    assert learnt_from(tmp_path, [day(number, 900) for number in range(6)]) == (
+        dict.fromkeys(range(2, 6), 900),
+        4,
+    )
+
+
+def test_closed_hours_and_excluded_stretches_are_left_out(tmp_path):
+    parts = [
+        day(number, 4000, 15 * 3600) for number in range(5)
+    ]  # from 10:00 in New York, Wednesday to Sunday
+    market = Market("A*", "America/New_York", "09:30-11:00", "mon-fri")
+    frozen = Span("A", int(parts[2].ts_ns[100]), int(parts[2].ts_ns[199]))
+    assert learnt_from(tmp_path, parts, excluded=(frozen,), markets=[market]) == (
+        {1: 3600, 2: 3500},
+        3,
+    )
+
+
+def test_events_sent_twice_are_learnt_from_once(tmp_path):
+    assert learnt_from(tmp_path, [day(0, 2000), day(0, 2000)]) == ({0: 2001}, 2)
+
+
+def test_a_long_journal_is_sampled_alike_however_it_was_written_and_keeps_its_newest_events(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(journal, "MAX_EVENTS", 4 * STRETCH)
+    books = concat([day(0, 8 * STRETCH, 0), day(1, 2 * STRETCH, 0)])
+    whole, in_parts = (
+        learnt_from(tmp_path / "a", [books]),
+        learnt_from(tmp_path / "b", cut(books, 0, 30_000)),
+    )
+    assert whole == in_parts and whole[0] == {0: 2 * STRETCH, 1: 2 * STRETCH}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sample_does_not_depend_on_order_or_batching(seed):
+    books = concat([day(0, 5 * STRETCH + 7, symbol=symbol) for symbol in "AB"])
+    books.seq = np.tile(np.arange(5 * STRETCH + 7), 2)
+    books.run, taken = np.zeros_like(books.seq), []
+    for parts in ([books], cut(books, seed, 9000)[::-1]):
+        sample = Sample(4 * STRETCH)
+        for part in parts:
+            sample.add(part)
+        taken.append([(each.symbol, each.ts_ns.tolist()) for each in sample.histories(LabelRule())])
+    assert (
+        taken[0] == taken[1]
+        and 3 * STRETCH <= sum(len(times) for _, times in taken[0]) <= 4 * STRETCH
+    )

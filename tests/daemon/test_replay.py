@@ -1,0 +1,204 @@
+"""`streamer replay` and `train`, from the command line."""
+
+import json
+import signal
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+
+from adapters import scores
+from adapters.spec import CLASSES
+from replay.market.books import concat
+from streamer import joined_outcomes, load_model
+from streamer.store.requests import Requests
+from streamer.store.store import Store
+from tests.daemons import streamer
+from tests.markets import assert_store_is_whole, market, saved, stored
+from tests.shared_data import data
+
+DAY = 86_400 * 10**9
+
+
+def days(*seeds, events=2000):
+    parts = [market(("A",), events, seed=seed) for seed in seeds]
+    for number, part in enumerate(parts):
+        part.ts_ns += number * DAY
+    return concat(parts)
+
+
+def verdicts(store):
+    found = reversed(Requests(Store(store)).verdicts())
+    return [(each.trigger, each.outcome, each.from_seq, each.model, each.gain) for each in found]
+
+
+@pytest.fixture(scope="module")
+def replayed(tmp_path_factory):
+    folder, books = tmp_path_factory.mktemp("replayed"), days(1, 2, 3, 4)
+    printed = streamer(
+        "replay", saved(books, folder / "books.parquet"), "--store", folder / "store", "--json"
+    ).stdout
+    return folder, books, json.loads(printed)
+
+
+def test_it_adapts_each_night_and_prints_the_scores_of_its_predictions(replayed):
+    folder, books, table = replayed
+    assert [(trigger, seq) for trigger, _, seq, *_ in verdicts(folder / "store")] == [
+        ("schedule", seq) for seq in (2002, 4002, 6002)
+    ]
+    assert [outcome for _, outcome, *_ in verdicts(folder / "store")][:2] == ["skipped", "swapped"]
+    predictions = stored(folder / "store", "predictions")
+    assert predictions.column_names == [
+        "symbol",
+        "ts",
+        "seq",
+        "bid",
+        "ask",
+        "p_down",
+        "p_flat",
+        "p_up",
+        "direction",
+        "model",
+    ]
+    mids = books.levels[6000:, [0, 2]].mean(axis=1)
+    move = 1e4 * (
+        np.array([mids[event + 1 : event + 11].mean() for event in range(9, 1990)]) / mids[9:1990]
+        - 1
+    )
+    calls = np.array(
+        [CLASSES.index(call) for call in predictions["direction"].to_pylist()[-1991:-10]]
+    )
+    confusion = scores.confusion(1 + (move > 0.2) - (move < -0.2), calls)
+    assert table[-1]["served"] == pytest.approx(
+        {"macro_f1": scores.macro_f1(confusion), "mcc": scores.mcc(confusion)}
+    )
+    joined = joined_outcomes(
+        folder / "store", "A", start=datetime.fromtimestamp(books.ts_ns[6000] // 10**9, UTC)
+    )
+    np.testing.assert_allclose(joined["move_bps"].to_numpy(), [*move, *[np.nan] * 10], atol=1e-4)
+    assert joined["scored"].to_pylist() == [True] * 1981 + [False] * 10
+
+
+def test_later_events_change_no_earlier_prediction_or_adapter(replayed, tmp_path):
+    folder, books, _ = replayed
+    changed = concat([books[:5000], days(1, 2, 5, 6)[5000:6500]])
+    streamer("replay", saved(changed, tmp_path / "books.parquet"), "--store", tmp_path / "store")
+    one, two = (
+        stored(path / "store", "predictions").filter(pc.field("seq") < 5000)
+        for path in (folder, tmp_path)
+    )
+    assert one == two and one["model"][-1].as_py().startswith("adapter")
+
+
+def test_a_killed_replay_ends_as_an_unbroken_one(replayed, daemons):
+    folder, *_ = replayed
+    for request, number in (
+        ("requests/schedule-20240104*", signal.SIGKILL),
+        ("requests/schedule-20240105*", signal.SIGTERM),
+    ):
+        daemon = daemons.start("replay", folder / "books.parquet")
+        daemon.wait_for(lambda request=request: list(daemons.store.glob(request)))
+        if number == signal.SIGKILL:
+            daemon.process.send_signal(signal.SIGSTOP)
+            second = streamer(
+                "replay", folder / "books.parquet", "--store", daemons.store, check=False
+            )
+            assert "is in use" in second.stderr
+        daemon.process.send_signal(number)
+        assert daemon.process.wait() == (0 if number == signal.SIGTERM else -number)
+    for _ in range(2):
+        streamer("replay", folder / "books.parquet", "--store", daemons.store)
+    for kind in ("journal", "predictions", "outcomes"):
+        assert stored(daemons.store, kind) == stored(folder / "store", kind)
+    assert verdicts(daemons.store) == verdicts(folder / "store")
+
+
+def test_an_input_that_has_grown_adds_only_what_is_new(tmp_path):
+    books = market(events=300)
+    for rows in (200, 600):
+        done = streamer(
+            "replay", saved(books[:rows], tmp_path / "books.parquet"), "--store", tmp_path / "store"
+        )
+    assert "passed over 200 books" in done.stderr
+    assert_store_is_whole(tmp_path / "store", books)
+
+
+def test_a_base_from_the_journal_replaces_the_old_one_without_a_stop(replayed, daemons, tmp_path):
+    folder, *_ = replayed
+    streamer(
+        "train",
+        folder / "store",
+        "--out",
+        tmp_path / "new.safetensors",
+        "--layers",
+        "16x5,tabl:8x3",
+    )
+    new, books = load_model(tmp_path / "new.safetensors"), market(("B",), 30_000)
+    assert [layer.kind for layer in new.spec.layers] == [
+        "bl",
+        "tabl",
+        "tabl",
+    ] and new.card.trained_on[0].symbol == "A"
+    daemon = daemons.start(
+        "replay", saved(books, tmp_path / "b.parquet"), "--speed", 3, "--no-adapt"
+    )
+    daemon.wait_for_events(50)
+    daemon.command("base", tmp_path / "new.safetensors")
+    daemon.wait_for(lambda: daemon.symbols()["B"]["prediction"]["model"] == new.id)
+    daemon.stop()
+    predictions = stored(daemons.store, "predictions")
+    assert predictions["model"].unique().to_pylist() == [load_model().id, new.id]
+    assert predictions["seq"].to_pylist() == list(range(9, 9 + len(predictions)))
+
+
+def test_the_cnn_on_the_raw_book_is_trained_adapted_and_served(tmp_path):
+    books = saved(days(1, 2, 3, events=3200)[:7000], tmp_path / "books.parquet")
+    done = streamer(
+        "replay",
+        books,
+        "--store",
+        tmp_path / "store",
+        "--network",
+        "cnn",
+        "--input",
+        "book",
+        "--json",
+    )
+    assert "training a base on the first 1 days" in done.stderr
+    assert [row["events"] for row in json.loads(done.stdout)] == [3181, 581]
+    ((_, outcome, _, _, gain),) = verdicts(tmp_path / "store")
+    assert outcome in ("kept", "swapped") and np.isfinite(gain)
+
+
+def test_normalised_fi2010_selects_the_papers_preset(tmp_path):
+    file = data("fi2010/zscore/Test_Dst_NoAuction_ZScore_CF_2.txt.xz")
+    done = streamer(
+        "replay",
+        file,
+        "--store",
+        tmp_path / "store",
+        "--symbol",
+        "stock1",
+        "--layers",
+        "8x5",
+        "--json",
+    )
+    assert "selects --preset paper" in done.stderr
+    (row,) = json.loads(done.stdout)
+    assert 1900 < row["events"] < 1952 and row["last_move"]["macro_f1"] > 0.6
+
+
+def test_settings_that_contradict_the_store_are_refused(replayed, tmp_path):
+    folder, *_ = replayed
+    adapter = next((folder / "store" / "models").glob("adapter*"))
+    for flags, cause in (
+        (("--horizon", 20), "horizon asks for 20"),
+        (("--sample", "changed"), "the store was made with all"),
+        (("--base", adapter), "the store's base is"),
+        (("--base-days", 1), "the store has base-"),
+    ):
+        done = streamer(
+            "replay", folder / "books.parquet", "--store", folder / "store", *flags, check=False
+        )
+        assert done.returncode == 1 and cause in done.stderr

@@ -1,0 +1,359 @@
+import json
+import random
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from replay.errors import DataError
+from replay.market import builder
+from replay.market.book_table import to_arrow
+from replay.market.books import NO_TIME, concat
+from replay.wire.decoder import MAX_MESSAGE_BYTES, REASONS, Decoder, encode_arrow, encode_json
+from replay.wire.rejects import MAX_DEPTH
+from tests.replay.recordings import assert_same, best_ten, market, names
+
+BOOKS = market(("BTC/USD", "Ä€", "../x"), 5)
+NS = 1_710_421_200_123_000_000
+
+
+def event(**fields):
+    fields = {"symbol": "A", "ts": NS, "bids": [[9, 1]], "asks": [[10, 2]]} | fields
+    return json.dumps({name: value for name, value in fields.items() if value is not ...}).encode()
+
+
+def snapshot(sequence=..., **fields):
+    return event(type="snapshot", sequence=sequence, **fields)
+
+
+def update(sequence=..., **fields):
+    return event(**{"type": "update", "sequence": sequence, "asks": ...} | fields)
+
+
+def cryptofeed(exchange="KRAKEN", timestamp=NS / 1e9, **fields):
+    message = {"exchange": exchange, "symbol": "BTC-USD", **fields, "timestamp": timestamp}
+    return json.dumps(message | {"receipt_timestamp": NS / 1e9 + 1}).encode()
+
+
+def arrow(table, **options):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def with_column(name, values):
+    table = to_arrow(BOOKS)
+    return table.set_column(table.schema.get_field_index(name), name, pa.array(values))
+
+
+def outcomes(decoder, messages, keys=None):
+    """For each message its reason, or whether its book comes after a loss."""
+    decoded = decoder.decode(messages, keys)
+    books = decoded.books
+    losses = [False] * len(books) if books.after_loss is None else books.after_loss.tolist()
+    fates = dict(zip(books.origin.tolist(), losses, strict=True)) | {
+        index: why for index, why, _ in decoded.rejects
+    }
+    return [fates[index] for index in range(len(messages))]
+
+
+@pytest.mark.parametrize(
+    "encode", [encode_json, lambda books: [encode_arrow(books)]], ids=["json", "arrow"]
+)
+def test_books_come_back_as_they_were_sent(encode):
+    books = replace(
+        BOOKS,
+        levels=BOOKS.levels.copy(),
+        recorded_ns=np.where(BOOKS.symbol_id, BOOKS.ts_ns - 1, NO_TIME),
+    )
+    books.levels[2, 30:] = np.nan
+    got = Decoder().decode(encode(books)).books
+    assert_same(got, books)
+    assert got.recorded_ns.tolist() == books.recorded_ns.tolist()
+
+
+def test_an_event_has_only_the_documented_fields():
+    for books in (BOOKS, replace(BOOKS, recorded_ns=np.full(15, NO_TIME))):
+        assert list(json.loads(encode_json(books)[0])) == ["symbol", "ts", "bids", "asks"]
+
+
+@pytest.mark.parametrize(
+    "ts",
+    [
+        NS,
+        NS // 1000,
+        NS // 10**6,
+        NS / 1e9,
+        NS / 1e6,
+        str(NS),
+        "1710421200.123",
+        "2024-03-14T13:00:00.123Z",
+        "2024-03-14 13:00:00.123000000",
+        "2024-03-14T14:00:00.123+01:00",
+    ],
+)
+def test_spellings_of_time(ts):
+    assert Decoder().decode([event(ts=ts)]).books.ts_ns.tolist() == [NS]
+
+
+def test_iso_times_keep_their_nanoseconds():
+    assert Decoder().decode([event(ts="2024-03-14T13:00:00.12300045Z")]).books.ts_ns[0] == NS + 450
+
+
+@pytest.mark.parametrize("depth", [0, 3, 10, 16, 300])
+def test_levels_in_any_number_and_order(depth):
+    asks, bids = (
+        {100.5 + i: i % 7 for i in range(depth)},
+        {100.5 - i / 4: 1 + i for i in range(depth)},
+    )
+    spelt = [[str(price), str(size), "orders"] for price, size in asks.items()]
+    random.Random(0).shuffle(spelt)
+    books = (
+        Decoder().decode([event(asks=spelt, bids=list(bids.items())[::-1], extra={"a": 1})]).books
+    )
+    np.testing.assert_array_equal(books.levels[0], best_ten(asks, bids))
+
+
+def test_the_key_names_a_book_that_has_no_symbol():
+    assert names(
+        Decoder().decode([event(symbol=...), event(symbol=600519)], [b"K", b"K"]).books
+    ) == ["K", "600519"]
+
+
+BAD = [
+    (None, "tombstone"),
+    (b" " * (MAX_MESSAGE_BYTES + 1), "too_large"),
+    (event()[:-1], "bad_json"),
+    (b'{"symbol": "\xff"}', "bad_json"),
+    (b'{"x":' + b"[" * 100_000, "bad_json"),
+    (b"[]", "bad_field"),
+    (event(bids=...), "bad_field"),
+    (event(bids=[[9]]), "bad_field"),
+    (event(bids=[[True, 1]]), "bad_field"),
+    (event(type="trade"), "bad_field"),
+    (event(bids=[[float("nan"), 1]]), "not_finite"),
+    (event(bids=[[9, "inf"]]), "not_finite"),
+    (event().replace(b"10,", b"1e999,"), "not_finite"),
+    *((event(ts=ts), "bad_time") for ts in (..., 5, -NS, 10**30, "noon", [1], "9999-01-01")),
+    *((event(symbol=symbol), "bad_symbol") for symbol in (..., "", "a\nb", "x" * 129, [1])),
+    (event(bids=[[1, 1]] * (MAX_DEPTH + 1)), "too_deep"),
+    (encode_arrow(BOOKS)[:-100], "bad_arrow"),
+    (arrow(pa.concat_tables([to_arrow(BOOKS)] * 65)), "too_large"),
+    (encode_arrow(BOOKS[:0]), "bad_arrow"),
+    (encode_arrow(replace(BOOKS, priced=False)), "bad_arrow"),
+    (arrow(to_arrow(BOOKS).drop_columns("bid_px_00")), "bad_arrow"),
+    (arrow(with_column("ask_px_03", ["x"] * 15)), "bad_arrow"),
+    (arrow(with_column("symbol", ["A"] * 14 + [None])), "bad_symbol"),
+    (arrow(with_column("ts", [NS] * 14 + [None])), "bad_time"),
+    (
+        arrow(
+            to_arrow(BOOKS[:1]).append_column("bomb", pa.array([bytes(2**26)])), compression="zstd"
+        ),
+        "too_large",
+    ),
+]
+
+
+@pytest.mark.parametrize(("message", "reason"), BAD, ids=[reason for _, reason in BAD])
+def test_a_bad_message_is_rejected_alone(message, reason):
+    assert outcomes(Decoder(), [event(), message, event()]) == [False, reason, False]
+
+
+def test_arrow_as_others_write_it():
+    for table in (
+        with_column("ts", BOOKS.ts_ns // 10**6),
+        with_column("ts", BOOKS.ts_ns.astype("M8[ns]").astype("M8[us]")),
+        with_column("symbol", pa.array(names(BOOKS)).dictionary_encode()),
+        with_column("symbol", pa.array(names(BOOKS), pa.string_view())),
+        with_column("ask_sz_00", BOOKS.levels[:, 1].astype(np.int32)),
+    ):
+        assert_same(Decoder().decode([arrow(table, compression="lz4")]).books, BOOKS)
+    shallow = Decoder().decode([arrow(to_arrow(BOOKS).select(range(10)))]).books.levels
+    assert (shallow[:, :8] == BOOKS.levels[:, :8]).all() and np.isnan(shallow[:, 8:]).all()
+
+
+def test_arrow_and_json_stay_in_message_order():
+    books = (
+        Decoder()
+        .decode([encode_arrow(BOOKS[:4]), *encode_json(BOOKS[4:6]), encode_arrow(BOOKS[6:])])
+        .books
+    )
+    assert_same(books, BOOKS)
+    assert books.origin.tolist() == [0] * 4 + [1, 2] + [3] * 9
+
+
+def test_a_symbol_waits_for_a_snapshot_at_first_and_after_a_gap():
+    decoder = Decoder()
+    assert outcomes(
+        decoder, [update(4), snapshot(5), update(6), update(6), update(9, previous=6)]
+    ) == [*("no_snapshot", True, False, "stale_update", False)]
+    assert outcomes(decoder, [update(11), update(12), snapshot(1, symbol="B")]) == [
+        "sequence_gap",
+        "no_snapshot",
+        False,
+    ]
+    assert decoder.waiting == {"A"}
+    assert outcomes(decoder, [snapshot(1), update(2)]) == [True, False]
+    decoder.lose()
+    assert Decoder(decoder.dump()).waiting == {"A", "B"}
+
+
+@pytest.mark.parametrize(
+    "bad", [update(bids=[["x", 1]]), update(bids=[["nan", 1]]), update(ts=0), update()[:-3]]
+)
+def test_an_update_that_cannot_be_read_loses_only_its_own_book(bad):
+    decoder = Decoder()
+    fates = outcomes(
+        decoder, [snapshot(), snapshot(symbol="B"), bad, update(), snapshot()], [b"A"] * 5
+    )
+    assert (fates[3:], decoder.waiting) == (["no_snapshot", True], set())
+
+
+def test_junk_does_not_cost_a_numbered_symbol_its_book():
+    assert outcomes(Decoder(), [snapshot(1), b"junk", update(2)], [b"A"] * 3) == [
+        False,
+        "bad_json",
+        False,
+    ]
+
+
+def test_updates_equal_a_book_kept_in_dicts_across_restarts():
+    draw, decoder = random.Random(0), Decoder()
+    asks, bids = {100 + i: 1 for i in range(40)}, {99 - i: 1 for i in range(40)}
+    decoder.decode([snapshot(0, asks=list(asks.items()), bids=list(bids.items()))])
+    for sequence in range(1, 400):
+        changes = {
+            name: [
+                (base + draw.randrange(120) / 2, draw.choice([0, 0, 3]))
+                for _ in range(draw.randrange(5))
+            ]
+            for name, base in (("asks", 100), ("bids", 40))
+        }
+        asks.update(changes["asks"])
+        bids.update(changes["bids"])
+        decoder = Decoder(decoder.dump()) if sequence % 50 == 0 else decoder
+        np.testing.assert_array_equal(
+            decoder.decode([update(sequence, **changes)]).books.levels[0], best_ten(asks, bids)
+        )
+
+
+def test_the_builder_keeps_to_its_limits(monkeypatch):
+    monkeypatch.setattr(builder, "MAX_SYMBOLS", 1)
+    decoder, depth = Decoder(), builder.MAX_LEVELS
+    deep = snapshot(asks=[[10 + i, 1] for i in range(depth + 500)])
+    assert outcomes(decoder, [deep, snapshot(symbol="B"), event(symbol="B")]) == [
+        False,
+        "too_many_symbols",
+        False,
+    ]
+    emptied = decoder.decode([update(asks=[[10 + i, 0] for i in range(depth - 1)])]).books
+    np.testing.assert_array_equal(emptied.levels[0], best_ten({9 + depth: 1}, {9: 1}))
+    with pytest.raises(DataError, match="damaged"):
+        Decoder(decoder.dump()[:-9])
+
+
+def test_cryptofeed():
+    book = {"bid": {"9.5": 1.0, "9.0": 2.0}, "ask": {"10.0": 3.0}}
+    delta = {"bid": [[9.5, 0.0]], "ask": [[9.75, 4.0]]}
+    messages = [
+        cryptofeed(book=book),
+        cryptofeed("OKX", delta=delta),
+        cryptofeed(delta=delta, timestamp=None),
+    ]
+    decoder = Decoder()
+    books = decoder.decode(messages, [b"book"] * 3).books
+    assert (names(books), books.ts_ns.tolist()) == (["KRAKEN:BTC-USD"] * 2, [NS, NS + 10**9])
+    np.testing.assert_array_equal(books.levels[1], best_ten({9.75: 4, 10: 3}, {9: 2}))
+    assert decoder.waiting == {"OKX:BTC-USD"}
+    assert outcomes(decoder, [messages[2][:-9], messages[2]], [b"book"] * 2) == [
+        "bad_json",
+        "no_snapshot",
+    ]
+
+
+def fuzzed(count, seed):
+    draw = random.Random(seed)
+    whole = [
+        event(),
+        event(ts="2024-03-14T13:00:00Z", bids=[["9", "1"]] * 3),
+        snapshot(),
+        update(),
+        snapshot(1),
+        update(2),
+    ]
+    whole += [
+        cryptofeed(book={"bid": {"9": 1}, "ask": {}}),
+        cryptofeed(delta={"bid": [[8, 1]], "ask": []}),
+    ]
+    batches = [
+        encode_arrow(BOOKS[:2]),
+        arrow(
+            with_column("symbol", pa.array(names(BOOKS)).dictionary_encode()), compression="zstd"
+        ),
+    ]
+    odd = [
+        None,
+        True,
+        -1,
+        2**63,
+        1e308,
+        "",
+        "nan",
+        "\ud800",
+        [],
+        {},
+        [[]],
+        [[1, 2]],
+        {"bid": 1},
+        "update",
+        "1" * 5000,
+    ]
+    fields = [
+        "symbol",
+        "ts",
+        "timestamp",
+        "bids",
+        "asks",
+        "type",
+        "sequence",
+        "previous",
+        "recorded_ts",
+        "book",
+        "delta",
+    ]
+    for _ in range(count):
+        message = bytearray(draw.choice(batches if draw.random() < 0.1 else whole))
+        if message[0] == ord("{") and draw.random() < 0.4:
+            message = bytearray(
+                json.dumps(json.loads(message) | {draw.choice(fields): draw.choice(odd)}).encode()
+            )
+        for _ in range(draw.choice([0, 0, 1, 3])):
+            at = draw.randrange(len(message))
+            message[at : at + draw.choice([1, 1, 1, 4])] = draw.choice(
+                [draw.randbytes(1), b"9", b"-", b'"', b"\xff"]
+            )
+        yield bytes(message)
+
+
+def test_any_bytes_are_accounted_for_however_they_are_cut_into_calls():
+    messages = list(fuzzed(8000, seed=0))
+    keys = random.Random(1).choices([None, b"A", b"book", b"\xff"], k=len(messages))
+    whole = Decoder().decode(messages, keys)
+    assert sorted(
+        [*set(whole.books.origin.tolist()), *(reject.index for reject in whole.rejects)]
+    ) == list(range(8000))
+    assert {reject.reason for reject in whole.rejects} <= set(REASONS)
+    assert 2000 < len(whole.rejects) < 7000
+    decoder, parts, rejects = Decoder(), [], []
+    for start in range(0, len(messages), 7):
+        decoded = decoder.decode(messages[start : start + 7], keys[start : start + 7])
+        parts.append(decoded.books)
+        rejects += [
+            (start + index, reason, detail.encode()) for index, reason, detail in decoded.rejects
+        ]
+        decoder = Decoder(decoder.dump())
+    assert_same(concat(parts), whole.books)
+    assert concat(parts).after_loss.tolist() == whole.books.after_loss.tolist()
+    assert rejects == [(index, reason, detail.encode()) for index, reason, detail in whole.rejects]
