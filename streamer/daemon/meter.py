@@ -1,4 +1,4 @@
-"""What this process has counted. Every count only grows, so that periods and replicas add up."""
+"""What this process counts and knows of its own health, for the status and the metrics."""
 
 import threading
 import time
@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,27 +14,76 @@ from adapters.serving.scoreboard import confusion_by_slot
 from streamer.engine.engine import Step
 from streamer.store.requests import Verdict
 
-LATENCY_BOUNDS = tuple(
+LATENCY_BOUNDS_SECONDS = tuple(
     float(f"{step}e{power}") for power in range(-5, 1) for step in (1, 2.5, 5)
-)  # seconds
-OTHERS = ""  # stands for all symbols past the limit
+)
+OTHERS = ""  # the name under which all symbols past `metric_symbols` are counted
+
+
+class Outage(msgspec.Struct, frozen=True):
+    """A fault that is still going on."""
+
+    cause: str  # opens with its subject, as in "Kafka unreachable"
+    since_ns: int  # by the wall clock
+    detail: str = ""
 
 
 class Meter:
+    """The counters and outages of one process.
+
+    Every count only grows, so that Prometheus can add up periods and replicas. The serving loop
+    and the writer report here, and the HTTP threads read.
+    """
+
     def __init__(self, most_symbols: int) -> None:
         self.alive_at = time.monotonic()
-        self.connected = False
-        self.latency_counts = [0] * (len(LATENCY_BOUNDS) + 1)
+        self.feed_outage: Outage | None = Outage("Waiting for the feed", time.time_ns())
+        self.store_outage: Outage | None = None
+        self.latency_counts = [0] * (len(LATENCY_BOUNDS_SECONDS) + 1)
         self.latency_sum = 0.0
-        self.fates: Counter[str] = Counter()
+        self.books: Counter[str] = Counter()  # "served", or the reason for dropping or rejecting
+        self.fates = self.books
         self.verdicts: Counter[tuple[str, str]] = Counter()  # by trigger and outcome
         self.lost_offsets = 0
-        self._most_symbols, self._lock = most_symbols, threading.Lock()
-        self._confusion = {OTHERS: np.zeros((3, 3, 3), np.int64)}  # (forecaster, label, call)
+        self._most_symbols = most_symbols
+        self._lock = threading.Lock()
+        self._confusion = {OTHERS: _no_confusion()}
+
+    @property
+    def connected(self) -> bool:
+        return self.feed_outage is None
+
+    @connected.setter
+    def connected(self, value: bool) -> None:
+        self.feed_up() if value else self.feed_down("Kafka unreachable")
+
+    def beat(self) -> None:
+        """Note that the serving loop still turns, which `/healthz` asks."""
+        self.alive_at = time.monotonic()
+
+    def feed_down(self, cause: str, since_ns: int | None = None, detail: str = "") -> None:
+        """Report that the feed is lost. A further report of one outage keeps its first time."""
+        self.feed_outage = _continued(self.feed_outage, cause, since_ns, detail)
+
+    def feed_up(self) -> None:
+        self.feed_outage = None
+
+    def store_stalled(self, detail: str, since_ns: int | None = None) -> None:
+        """Report that commits fail or take so long that reading waits for them."""
+        self.store_outage = _continued(self.store_outage, "Store not keeping up", since_ns, detail)
+
+    def store_recovered(self) -> None:
+        self.store_outage = None
+
+    def count_books(self, reason: str, books: int) -> None:
+        self.books[reason] += books
+
+    def count_lost(self, messages: int) -> None:
+        self.lost_offsets += messages
 
     def time_batch(self, seconds: float, events: int) -> None:
-        """Every event of a batch waits for the whole of it."""
-        self.latency_counts[bisect_left(LATENCY_BOUNDS, seconds)] += events
+        """Count a batch's time once for each of its events, since each waits for all of it."""
+        self.latency_counts[bisect_left(LATENCY_BOUNDS_SECONDS, seconds)] += events
         self.latency_sum += seconds * events
 
     def count_verdict(self, verdict: Verdict) -> None:
@@ -41,19 +91,25 @@ class Meter:
             self.verdicts[verdict.trigger, verdict.outcome] += 1
 
     def count_scores(self, symbols: Sequence[str], step: Step) -> None:
-        """Only once they are committed: what a later owner repeats is then counted by that owner alone."""
+        """Count the outcomes of a step that has been committed.
+
+        Counting them earlier would count twice what the partition's next owner repeats.
+        """
         counts = confusion_by_slot(step.events.symbol_id, step.marks, len(symbols))
         with self._lock:
             for slot in np.flatnonzero(counts.any(axis=(1, 2, 3))).tolist():
                 self._confusion[self._series_of(symbols[slot])] += counts[slot]
 
     def confusion(self, served: Collection[str]) -> dict[str, NDArray[np.int64]]:
-        """The counts of the symbols that have series of their own, and of OTHERS. Those no longer served go."""
+        """The confusion counts of each symbol that has series of its own, and of OTHERS.
+
+        A symbol that is no longer among `served` gives its series up to one that is.
+        """
         with self._lock:
             self._confusion = {
                 name: counts
                 for name, counts in self._confusion.items()
-                if name in served or not name
+                if name in served or name == OTHERS
             }
             for symbol in served:
                 self._series_of(symbol)
@@ -61,5 +117,15 @@ class Meter:
 
     def _series_of(self, symbol: str) -> str:
         if symbol not in self._confusion and len(self._confusion) <= self._most_symbols:
-            self._confusion[symbol] = np.zeros((3, 3, 3), np.int64)
+            self._confusion[symbol] = _no_confusion()
         return symbol if symbol in self._confusion else OTHERS
+
+
+def _no_confusion() -> NDArray[np.int64]:
+    """(forecaster, label, call) zeros."""
+    return np.zeros((3, 3, 3), np.int64)
+
+
+def _continued(outage: Outage | None, cause: str, since_ns: int | None, detail: str) -> Outage:
+    began_ns = outage.since_ns if outage else since_ns or time.time_ns()
+    return Outage(cause, began_ns, detail)

@@ -20,7 +20,7 @@ from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
 from replay.market.sequencer import FATES, REJECTED, REPEAT
 from replay.wire.decoder import REASONS
-from streamer.daemon.meter import LATENCY_BOUNDS, OTHERS
+from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS
 from streamer.daemon.status import Observer, Status, SymbolState, SymbolStatus
 from streamer.store.requests import Outcome, Requests, Trigger
 
@@ -114,7 +114,7 @@ class _Metrics(Collector):
             (((state,), states[state]) for state in get_args(SymbolState)),
         )
         buckets = list(
-            zip((*map(str, LATENCY_BOUNDS), "+Inf"), accumulate(meter.latency_counts), strict=True)
+            zip((*map(str, LATENCY_BOUNDS_SECONDS), "+Inf"), accumulate(meter.latency_counts), strict=True)
         )
         yield HistogramMetricFamily(
             "streamer_prediction_seconds",
