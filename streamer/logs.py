@@ -11,7 +11,7 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 
 class _Stderr:
-    """Whatever standard error is now: a progress bar replaces it, to keep lines above itself."""
+    """Writes to the current standard error, which a progress bar replaces while it shows."""
 
     def write(self, text: str) -> None:
         sys.stderr.write(text)
@@ -21,6 +21,7 @@ class _Stderr:
 
 
 def configure(quiet: bool = False) -> None:
+    """Send our log and the libraries' warnings to standard error. `quiet` keeps warnings only."""
     shared: list[structlog.typing.Processor] = [
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper("%H:%M:%S" if sys.stderr.isatty() else "iso"),
@@ -40,14 +41,13 @@ def configure(quiet: bool = False) -> None:
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("streamer").setLevel(logging.WARNING if quiet else logging.INFO)
-    logging.getLogger("kafka").setLevel(
-        logging.CRITICAL
-    )  # it logs every retry; what matters reaches us as an error
+    # kafka-python logs every retry. What matters reaches us as an error.
+    logging.getLogger("kafka").setLevel(logging.CRITICAL)
 
 
 @contextmanager
 def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
-    """A bar, on a terminal only, and the function that tells it how much of how much is done."""
+    """Show a bar on a terminal. Call what this yields with the work done and the work in all."""
     columns = (
         *Progress.get_default_columns()[:3],
         TextColumn("{task.completed:,.0f}"),
@@ -61,4 +61,5 @@ def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
 
 
 def say(message: str) -> None:
+    """Log a plain sentence."""
     structlog.get_logger("streamer").info(message)

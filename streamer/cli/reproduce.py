@@ -8,19 +8,22 @@ import typer
 from streamer.cli.flags import AsJson, Paths, takes
 from streamer.cli.printing import show, show_json
 from streamer.errors import StreamerError
-from streamer.paper.request import (
+from streamer.paper.choices import (
     PARTS,
     QUICK_BUDGET,
     QUICK_RANKS,
     QUICK_SEEDS,
     RANKS,
     SEEDS,
-    Request,
+    Choices,
 )
 from streamer.settings import Settings
 
 _QUICK = f"A first look: --seeds {QUICK_SEEDS} --ranks {QUICK_RANKS} --budget {QUICK_BUDGET}."
-_BUDGET = "The most training steps of a base; what is made from it gets a fifth. By default, the paper's recipe."
+_BUDGET = (
+    "The most training steps of a base; what is made from it gets a fifth. "
+    "By default, the paper's recipe."
+)
 
 
 @takes("network", "layers", "input", "horizon", "threshold_bps", "seed")
@@ -53,7 +56,7 @@ def reproduce(
     as_json: AsJson = False,
 ) -> None:
     """Repeat the paper's experiments on FI-2010. Run it again to resume."""
-    request = Request.of(quick, only or [], labels, seeds, ranks, budget)
+    choices = Choices.of(quick, only or [], labels, seeds, ranks, budget)
     if any(out.resolve().is_relative_to(path.resolve()) for path in paths):
         raise StreamerError(f"{out} would be read as input; give --out a folder elsewhere")
 
@@ -61,18 +64,16 @@ def reproduce(
     from streamer.paper import run
 
     logs.configure()
-    report = run.reproduce(paths, out, request, settings)
+    report = run.reproduce(paths, out, choices, settings)
     if as_json:
-        return show_json(report)
+        show_json(report)
+        return
     for table in report.tables.values():
         print(table.title)
-        show(
-            [name if table.holds_text(name) else f"{name}>" for name in table.columns],
-            table.texts(),
-            table.note,
-        )
+        headings = [name if table.holds_text(name) else f"{name}>" for name in table.columns]
+        show(headings, table.texts(), table.note)
         print()
-    return print(*report.conditions, f"Written to {out}", sep="\n")
+    print(*report.conditions, f"Written to {out}", sep="\n")
 
 
 COMMANDS = (reproduce,)

@@ -1,1 +1,1 @@
-"""The paper's experiments (its section 4) on FI-2010, with the training code that the daemon uses."""
+"""The experiments of the paper's section 4, run with the training code that the daemon uses."""

@@ -16,7 +16,8 @@ from streamer.adapt.sample import Sample
 from streamer.errors import StreamerError
 from streamer.sources.recording import Recording
 
-Days = tuple[int, ...]  # of FI-2010's ten, from 1, with none of the input's left out between them
+# FI-2010's days, counted from 1. No day of the input is left out between the first and the last.
+Days = tuple[int, ...]
 ALL_DAYS = tuple(range(1, 11))
 _FIRST_DATE = np.datetime64("2010-06-01")
 _LAST_TRAINING_DAY = 7
@@ -24,13 +25,16 @@ _LAST_TRAINING_DAY = 7
 
 @dataclass(frozen=True)
 class Dataset:
+    """The five stocks' events, split into training days and test days as in the paper."""
+
     histories: dict[str, History]
     days: Days
     priced: bool
 
     @classmethod
     def read(cls, recording: Recording, rule: LabelRule) -> Self:
-        sample, priced = Sample(sys.maxsize), True
+        sample = Sample(sys.maxsize)
+        priced = True
         for events in filter(len, recording.usable_events()):
             if events.published is None:
                 raise StreamerError(
@@ -64,7 +68,7 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """Of the events themselves, whatever files they came in."""
+        """A checksum of the events, which is the same whatever files they came in."""
         digest = hashlib.sha256()
         for history in self.histories.values():
             for column in (history.ts_ns, history.fresh, history.levels, history.published):
@@ -77,7 +81,7 @@ class Dataset:
 
 
 def written(days: Days) -> str:
-    """Such as "days 1-7", "days 1, 2, 5" or "day 10"."""
+    """The days in words, such as "days 1-7", "days 1, 2, 5" or "day 10"."""
     if len(days) == 1:
         return f"day {days[0]}"
     unbroken = days[-1] - days[0] == len(days) - 1
@@ -85,14 +89,13 @@ def written(days: Days) -> str:
 
 
 def _day_numbers(history: History) -> NDArray[np.int64]:
-    """(events,) FI-2010's days are consecutive weekdays."""
-    return np.asarray(
-        np.busday_count(_FIRST_DATE, history.ts_ns.astype("datetime64[ns]").astype("datetime64[D]"))
-        + 1
-    )
+    """(events,) the day of each event, from 1. FI-2010's days are consecutive weekdays."""
+    dates = history.ts_ns.astype("datetime64[ns]").astype("datetime64[D]")
+    return np.asarray(np.busday_count(_FIRST_DATE, dates) + 1)
 
 
 def _common_days(histories: dict[str, History]) -> Days:
+    """The days of the input, once it is clear that the experiments can run on them."""
     if tuple(histories) != SYMBOLS:
         found = ", ".join(list(histories)[:10]) or "no valid books"
         raise StreamerError(
@@ -109,6 +112,7 @@ def _common_days(histories: dict[str, History]) -> Days:
         raise StreamerError("these books are not FI-2010: they have times outside 1-14 June 2010")
     if len(days) < 3 or days[1] > _LAST_TRAINING_DAY:
         raise StreamerError(
-            f"the experiments need two of FI-2010's days 1-7 and a later one, and the input has {written(days)}"
+            "the experiments need two of FI-2010's days 1-7 and a later one, "
+            f"and the input has {written(days)}"
         )
     return days

@@ -19,7 +19,7 @@ _OLD_STOCKS = 3  # of Setup 2
 
 
 class Training(Struct, frozen=True):
-    """All that decides a model, given the data."""
+    """Everything but the data that determines one model, so that it can name the model's file."""
 
     kind: Literal["base", "fine-tuned", "adapter"]
     spec: Spec
@@ -32,7 +32,11 @@ class Training(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Experiment:
-    """A base learns from the old stocks and days. Each group of new stocks then gets a model, from the new days."""
+    """One experiment of the paper.
+
+    A base learns from the old stocks on the old days. Each group of new stocks then gets a model of
+    its own, which learns from the new days.
+    """
 
     old: Stocks
     old_days: Days
@@ -51,17 +55,20 @@ class Method:
 
     @property
     def name(self) -> str:
-        """The paper's."""
+        """The name of the row in the paper, such as aTABL-IS1."""
         network = self.network.upper()
-        if self.kind == "adapter":
-            return (
-                f"a{network}-{self.strategy.upper()}" if self.network == "tabl" else f"a{network}"
-            )
-        return network + {"everything": "", "base": "-base", "fine-tuned": "-fine-tune"}[self.kind]
+        if self.kind != "adapter":
+            suffixes = {"everything": "", "base": "-base", "fine-tuned": "-fine-tune"}
+            return network + suffixes[self.kind]
+        if self.network == "tabl":
+            return f"a{network}-{self.strategy.upper()}"
+        return f"a{network}"
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The trainings that one run of the experiments needs."""
+
     specs: dict[str, Spec]  # by network
     days: Days  # to train on
     seeds: range
@@ -89,30 +96,23 @@ class Plan:
 
     def base(self, experiment: Experiment, method: Method, seed: int) -> Training:
         """The model that serves the stocks that have none of their own."""
-        stocks, days = (
-            (SYMBOLS, self.days)
-            if method.kind == "everything"
-            else (experiment.old, experiment.old_days)
-        )
-        return Training(
-            "base",
-            self.specs[method.network],
-            self._within_budget(PAPER_BASE, 1),
-            seed,
-            stocks,
-            days,
-        )
+        recipe = self._within_budget(PAPER_BASE, 1)
+        spec = self.specs[method.network]
+        if method.kind == "everything":
+            return Training("base", spec, recipe, seed, SYMBOLS, self.days)
+        return Training("base", spec, recipe, seed, experiment.old, experiment.old_days)
 
     def candidates(
         self, experiment: Experiment, method: Method, stocks: Stocks, seed: int
     ) -> list[Training]:
-        """What a method trains for a group of new stocks: nothing, a copy of the base, or an adapter of each rank."""
+        """The models that a method trains for a group of new stocks.
+
+        That is none, one fine-tuned copy of the base, or an adapter of each rank.
+        """
         if method.kind in ("everything", "base"):
             return []
-        base, recipe = (
-            self.base(experiment, method, seed),
-            self._within_budget(PAPER_ADAPTER, BASE_TO_ADAPTER_STEPS),
-        )
+        base = self.base(experiment, method, seed)
+        recipe = self._within_budget(PAPER_ADAPTER, BASE_TO_ADAPTER_STEPS)
         copy = Training("fine-tuned", base.spec, recipe, seed, stocks, experiment.new_days, base)
         if method.kind == "fine-tuned":
             return [copy]
@@ -120,7 +120,7 @@ class Plan:
         return [replace(copy, kind="adapter", recipe=recipe) for recipe in recipes]
 
     def trainings(self, experiments: list[Experiment]) -> list[Training]:
-        """Each once, a base before what starts from it, and one seed after another."""
+        """Every training once, seed after seed, with each base before the models made from it."""
         found: list[Training] = []
         for seed in self.seeds:
             for experiment in experiments:
@@ -131,7 +131,11 @@ class Plan:
         return list(dict.fromkeys(found))
 
     def _within_budget(self, recipe: Recipe, divisor: int) -> Recipe:
-        """A short training reaches no plateau, and would end at its first rate. So its rate falls by the step."""
+        """The recipe, cut to its share of the budget.
+
+        A short training reaches no plateau and would end at its first learning rate, so its rate
+        follows one cycle instead.
+        """
         if self.budget is None:
             return recipe
         return replace(recipe, max_steps=max(self.budget // divisor, 1), schedule="one-cycle")

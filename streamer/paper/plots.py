@@ -1,5 +1,6 @@
 """The tables as pictures. Only this module needs matplotlib."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,26 +9,25 @@ from matplotlib.figure import Figure as Canvas
 from numpy.typing import NDArray
 
 from adapters.spec import CLASSES
-from streamer.paper.table import Figure, Row, Table
-from streamer.paper.trading import Trades
+from streamer.paper.long_only import RoundTrips
+from streamer.paper.result_table import Figure, Row, Table
 
 _PANEL_INCHES = 3.2
 _DPI = 90
 
 
-def draw(name: str, table: Table, trades: list[Trades], path: Path) -> None:
+def draw(name: str, table: Table, trades: list[RoundTrips], path: Path) -> None:
+    """Write the picture of the part with this name."""
     if name == "trading":
         canvas = _trading(trades)
     else:
-        canvas = {"ranks": _ranks, "confusion": _confusion, "win-rate": _win_rate}.get(
-            name, _comparison
-        )(table)
+        special = {"ranks": _ranks, "confusion": _confusion, "win-rate": _win_rate}
+        canvas = special.get(name, _comparison)(table)
     canvas.suptitle(table.title)
-    legend = {
-        label: handle
-        for axes in canvas.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
+    legend = {}  # by label, so that a line that every panel has is listed once
+    for axes in canvas.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        legend.update(zip(labels, handles, strict=True))
     if legend:
         canvas.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
     canvas.savefig(path, dpi=_DPI)
@@ -38,27 +38,22 @@ def _comparison(table: Table) -> Canvas:
     canvas, panels = _panels(list(groups), columns=3)
     for axes, (*rows, naive) in zip(panels, groups.values(), strict=True):
         _dots(axes, rows, "method", "F1")
-        axes.axvline(
-            _values([naive], "F1")[0][0], color="grey", linestyle="--", label=str(naive["method"])
-        )
+        naive_f1, _ = _values([naive], "F1")
+        axes.axvline(naive_f1[0], color="grey", linestyle="--", label=str(naive["method"]))
     return canvas
 
 
 def _win_rate(table: Table) -> Canvas:
     canvas, (axes,) = _panels([""], columns=1)
     _dots(axes, table.rows, "stock", "win rate")
-    axes.plot(
-        _values(table.rows, "naive win rate")[0],
-        range(len(table.rows)),
-        "s",
-        color="grey",
-        label="Naive rule",
-    )
+    naive, _ = _values(table.rows, "naive win rate")
+    axes.plot(naive, range(len(naive)), "s", color="grey", label="Naive rule")
     return canvas
 
 
 def _dots(axes: Axes, rows: list[Row], names: str, score: str) -> None:
-    (means, deviations), places = _values(rows, score), range(len(rows))
+    means, deviations = _values(rows, score)
+    places = range(len(rows))
     axes.errorbar(means, places, xerr=deviations, fmt="o", label="Measured")
     printed = np.array([row.get(f"paper's {score}") for row in rows], np.float64)
     if not np.isnan(printed).all():
@@ -72,30 +67,28 @@ def _ranks(table: Table) -> Canvas:
     canvas, panels = _panels(list(groups), columns=3)
     for axes, of_stock in zip(panels, groups.values(), strict=True):
         for method, rows in _grouped(of_stock, "method").items():
-            ranks, (means, deviations) = (
-                np.array([row["rank"] for row in rows]),
-                _values(rows, "F1"),
-            )
+            ranks = np.array([row["rank"] for row in rows])
+            means, deviations = _values(rows, "F1")
             axes.plot(ranks, means, ".-", label=method)
             axes.fill_between(ranks, means - deviations, means + deviations, alpha=0.2)
-        axes.axhline(
-            _values(of_stock, "naive F1")[0][0], color="grey", linestyle="--", label="Naive rule"
-        )
+        naive_f1, _ = _values(of_stock, "naive F1")
+        axes.axhline(naive_f1[0], color="grey", linestyle="--", label="Naive rule")
         axes.locator_params("x", integer=True)
         axes.set(xlabel="rank", ylabel="test F1 (%)")
     return canvas
 
 
 def _confusion(table: Table) -> Canvas:
-    matrices = {
-        f"{stock}\n{method}": np.array([_values(rows, f"called {call}")[0] for call in CLASSES]).T
-        for stock, of_stock in _grouped(table.rows, "stock").items()
-        for method, rows in _grouped(of_stock, "method").items()
-    }
+    matrices = {}
+    for stock, of_stock in _grouped(table.rows, "stock").items():
+        for method, rows in _grouped(of_stock, "method").items():
+            by_call = [_values(rows, f"called {call}")[0] for call in CLASSES]
+            matrices[f"{stock}\n{method}"] = np.array(by_call).T
     titles = list(matrices)
     titles = titles[::2] + titles[1::2]  # the naive rule under each model
     canvas, panels = _panels(titles, columns=len(titles) // 2)
-    for axes, counts in zip(panels, map(matrices.__getitem__, titles), strict=True):
+    for axes, title in zip(panels, titles, strict=True):
+        counts = matrices[title]
         shares = counts / counts.sum(1, keepdims=True).clip(1)
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1.5)  # light enough for black text
         for (label, call), count in np.ndenumerate(counts):
@@ -111,7 +104,7 @@ def _confusion(table: Table) -> Canvas:
     return canvas
 
 
-def _trading(simulated: list[Trades]) -> Canvas:
+def _trading(simulated: list[RoundTrips]) -> Canvas:
     stocks = list(dict.fromkeys(trades.stock for trades in simulated))
     canvas, panels = _panels(stocks, columns=3)
     for trades in simulated:
@@ -123,14 +116,15 @@ def _trading(simulated: list[Trades]) -> Canvas:
 
 def _panels(titles: list[str], columns: int) -> tuple[Canvas, list[Axes]]:
     columns = min(columns, len(titles))
-    rows = -(-len(titles) // columns)
-    canvas = Canvas(
-        (_PANEL_INCHES * max(columns, 2), _PANEL_INCHES * rows + 0.6), layout="constrained"
-    )
-    return canvas, [
+    rows = math.ceil(len(titles) / columns)
+    width = _PANEL_INCHES * max(columns, 2)
+    height = _PANEL_INCHES * rows + 0.6  # with room for the title and the legend
+    canvas = Canvas((width, height), layout="constrained")
+    panels = [
         canvas.add_subplot(rows, columns, place, title=title)
         for place, title in enumerate(titles, 1)
     ]
+    return canvas, panels
 
 
 def _grouped(rows: list[Row], column: str) -> dict[str, list[Row]]:
@@ -141,8 +135,8 @@ def _grouped(rows: list[Row], column: str) -> dict[str, list[Row]]:
 
 
 def _values(rows: list[Row], column: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Means and deviations."""
+    """The means and the deviations in one column of the rows."""
     figures = [cell for row in rows if isinstance(cell := row[column], Figure)]
-    return np.array([each.mean for each in figures]), np.array(
-        [each.deviation or 0.0 for each in figures]
-    )
+    means = np.array([figure.mean for figure in figures])
+    deviations = np.array([figure.deviation or 0.0 for figure in figures])
+    return means, deviations, np.array([each.deviation or 0.0 for each in figures])

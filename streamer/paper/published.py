@@ -1,6 +1,7 @@
-"""The figures that the paper prints, in percent: published labels at 10 events, days 8-10, the mean of five runs.
+"""The figures that the paper prints, in percent.
 
-From "Augmented Bilinear Network for Incremental Multi-Stock Time-Series Classification".
+They are for the published labels at 10 events, on days 8-10, as the mean of five runs. From
+"Augmented Bilinear Network for Incremental Multi-Stock Time-Series Classification".
 """
 
 # Tables 2 and 3: the F1 of stocks 1 to 5, then their average.

@@ -1,4 +1,7 @@
-"""A method's result in an experiment, over the seeds. Whatever is chosen here is chosen on validation events."""
+"""A method's result in an experiment, over the seeds.
+
+Ranks and methods are chosen on validation events, never on the test days.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,15 +13,17 @@ from adapters import scores
 from adapters.labels import labels_of, last_moves
 from adapters.spec import FLAT, NO_LABEL, LabelRule
 from adapters.training.samples import full_windows
+from streamer.paper.cache import Evaluation, TrainingCache
 from streamer.paper.plan import Experiment, Method, Plan, Stocks
-from streamer.paper.workshop import Outcome, Workshop
 
-Series = list[Outcome]  # one for each seed
+Series = list[Evaluation]  # one for each seed
 Counts = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Result:
+    """The models that one method ends up with in one experiment."""
+
     serving: dict[str, Series]  # by tested stock
     parameters: int  # of the base and of all that is stored beside it
     ranks: tuple[int, ...]  # of the adapters
@@ -31,36 +36,41 @@ class Result:
 
 @dataclass(frozen=True)
 class Results:
+    """Answers the questions that the tables ask of the finished trainings."""
+
     plan: Plan
-    workshop: Workshop
+    cache: TrainingCache
     rule: LabelRule
 
     def of(self, experiment: Experiment, method: Method) -> Result:
         base = [
-            self.workshop.outcome(self.plan.base(experiment, method, seed))
+            self.cache.evaluation(self.plan.base(experiment, method, seed))
             for seed in self.plan.seeds
         ]
-        serving, chosen = dict.fromkeys(experiment.tested, base), []
+        serving = dict.fromkeys(experiment.tested, base)
+        chosen = []
         for stocks in experiment.new:
             if candidates := self.candidates(experiment, method, stocks):
                 best = max(candidates, key=lambda series: validation_f1(series, stocks).mean())
                 serving |= dict.fromkeys(stocks, best)
                 chosen.append(best[0])
         ranks = tuple(
-            outcome.training.recipe.rank for outcome in chosen if method.kind == "adapter"
+            evaluation.training.recipe.rank for evaluation in chosen if method.kind == "adapter"
         )
-        return Result(serving, sum(outcome.parameters for outcome in (base[0], *chosen)), ranks)
+        return Result(
+            serving, sum(evaluation.parameters for evaluation in (base[0], *chosen)), ranks
+        )
 
     def candidates(self, experiment: Experiment, method: Method, stocks: Stocks) -> list[Series]:
         by_seed = [
             self.plan.candidates(experiment, method, stocks, seed) for seed in self.plan.seeds
         ]
         return [
-            list(map(self.workshop.outcome, trainings)) for trainings in zip(*by_seed, strict=True)
+            list(map(self.cache.evaluation, trainings)) for trainings in zip(*by_seed, strict=True)
         ]
 
     def alone(self, stock: str, method: Method) -> Series:
-        """What serves the stock in Setup 1."""
+        """The models that serve the stock in Setup 1, where it alone is new."""
         return self.of(self.plan.setup_1(stock), method).serving[stock]
 
     def best_method(self, stock: str) -> Method:
@@ -76,19 +86,18 @@ class Results:
         )
 
     def naive_calls(self, stock: str) -> NDArray[np.int8]:
-        """(events,) the rule that needs no model, on the test events that a model has a call for."""
-        history = self.workshop.dataset.test(stock)
+        """(events,) the calls of the naive rule, on the test events that have a full window."""
+        history = self.cache.dataset.test(stock)
         if self.rule.kind == "published":
             call = last_moves(history)
         else:  # a run's last events have no label, so none rolls into the next run
             call = np.roll(labels_of(history, self.rule), self.rule.horizon)
-        return np.where(
-            full_windows(history), np.where(call == NO_LABEL, FLAT, call), NO_LABEL
-        ).astype(np.int8)
+        call = np.where(call == NO_LABEL, FLAT, call)
+        return np.where(full_windows(history), call, NO_LABEL).astype(np.int8)
 
     def naive(self, stocks: Iterable[str]) -> Counts:
-        """(1, 3, 3) as it has no seed."""
-        test = self.workshop.dataset.test
+        """(1, 3, 3) the naive rule's confusion matrix. There is one, as the rule has no seed."""
+        test = self.cache.dataset.test
         counts = [
             scores.confusion(labels_of(test(stock), self.rule), self.naive_calls(stock))
             for stock in stocks
@@ -97,12 +106,12 @@ class Results:
 
 
 def on_test(series: Series, stocks: Iterable[str]) -> Counts:
-    """(seeds, 3, 3)"""
-    return np.asarray(np.sum([[outcome.test[stock] for outcome in series] for stock in stocks], 0))
+    """(seeds, 3, 3) the confusion matrices on the test days, summed over the stocks."""
+    by_stock = [[evaluation.test[stock] for evaluation in series] for stock in stocks]
+    return np.asarray(np.sum(by_stock, axis=0))
 
 
 def validation_f1(series: Series, stocks: Iterable[str]) -> scores.Score:
-    """(seeds,)"""
-    return scores.macro_f1(
-        np.sum([[outcome.validation[stock] for outcome in series] for stock in stocks], 0)
-    )
+    """(seeds,) the macro-F1 on the validation events of all the stocks together."""
+    by_stock = [[evaluation.validation[stock] for evaluation in series] for stock in stocks]
+    return scores.macro_f1(np.sum(by_stock, axis=0))

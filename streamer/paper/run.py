@@ -14,61 +14,59 @@ from replay.files.formats.fi2010 import SYMBOLS
 from streamer import logs
 from streamer.adapt.bases import spec_for
 from streamer.errors import StreamerError
-from streamer.paper import tables, trading
+from streamer.paper import comparisons, long_only
+from streamer.paper.cache import TrainingCache
+from streamer.paper.choices import PARTS, Choices
 from streamer.paper.dataset import ALL_DAYS, Dataset, written
 from streamer.paper.plan import BASE_TO_ADAPTER_STEPS, Experiment, Plan
-from streamer.paper.request import PARTS, Request
+from streamer.paper.result_table import Table
 from streamer.paper.results import Results
-from streamer.paper.table import Table
-from streamer.paper.workshop import Workshop
 from streamer.settings import Settings
 from streamer.sources.recording import Recording
 from streamer.store.files import make_folder
 
 _TABLES = {
-    "setup1": tables.setup_1,
-    "setup2": tables.setup_2,
-    "online": tables.online,
-    "ranks": tables.ranks,
-    "confusion": tables.confusion,
-    "win-rate": tables.win_rate,
+    "setup1": comparisons.setup_1,
+    "setup2": comparisons.setup_2,
+    "online": comparisons.online,
+    "ranks": comparisons.ranks,
+    "confusion": comparisons.confusion,
+    "win-rate": comparisons.win_rate,
 }
 _NO_TRADING = "normalised books hold no prices to trade at; give the DecPre files"
 
 
 @dataclass(frozen=True)
 class Report:
+    """The tables of one run, and the conditions that their figures hold under."""
+
     conditions: list[str]
     tables: dict[str, Table]
 
     def markdown(self) -> str:
         conditions = "".join(f"- {line}\n" for line in self.conditions)
-        return "\n".join(
-            [
-                f"# The paper's experiments\n\n{conditions}",
-                *map(Table.markdown, self.tables.values()),
-            ]
-        )
+        tables = [table.markdown() for table in self.tables.values()]
+        return "\n".join([f"# The paper's experiments\n\n{conditions}", *tables])
 
 
-def reproduce(paths: Sequence[Path], out: Path, request: Request, settings: Settings) -> Report:
-    rule = _spec(settings, request, "tabl", priced=True).label
+def reproduce(paths: Sequence[Path], out: Path, choices: Choices, settings: Settings) -> Report:
+    """Train what the folder `out` still lacks, and write the tables and plots into it."""
+    rule = _spec(settings, choices, "tabl", priced=True).label
     dataset = Dataset.read(Recording.of(paths, settings), rule)
-    parts = [part for part in request.parts if part != "trading" or dataset.priced]
+    parts = [part for part in choices.parts if part != "trading" or dataset.priced]
     if not parts:
         raise StreamerError(_NO_TRADING)
     networks = [settings.network] if settings.network else ["tabl", "cnn"]
-    specs = {network: _spec(settings, request, network, dataset.priced) for network in networks}
-    seeds = range(settings.seed, settings.seed + request.seeds)
-    plan = Plan(specs, dataset.training_days, seeds, request.ranks, request.budget)
+    specs = {network: _spec(settings, choices, network, dataset.priced) for network in networks}
+    seeds = range(settings.seed, settings.seed + choices.seeds)
+    plan = Plan(specs, dataset.training_days, seeds, choices.ranks, choices.budget)
     make_folder(out)
-    results = Results(plan, Workshop(dataset, out), rule)
-    results.workshop.complete(
-        plan.trainings([each for part in parts for each in _experiments(plan, part)])
-    )
-    trades = trading.simulate(results) if "trading" in parts else []
+    results = Results(plan, TrainingCache(dataset, out), rule)
+    experiments = [each for part in parts for each in _experiments(plan, part)]
+    results.cache.complete(plan.trainings(experiments))
+    trades = long_only.simulate(results) if "trading" in parts else []
     made = {
-        part: trading.table(trades) if part == "trading" else _TABLES[part](results)
+        part: long_only.table(trades) if part == "trading" else _TABLES[part](results)
         for part in parts
     }
     report = Report([*_about_data(dataset, rule), *_about_training(plan)], made)
@@ -76,11 +74,11 @@ def reproduce(paths: Sequence[Path], out: Path, request: Request, settings: Sett
     return report
 
 
-def _spec(settings: Settings, request: Request, network: str, priced: bool) -> Spec:
-    """The paper's, with what the settings say of input, layers and label."""
+def _spec(settings: Settings, choices: Choices, network: str, priced: bool) -> Spec:
+    """The paper's spec, with the input, layers and label that the settings ask for."""
     layers = settings.layers if network == "tabl" or settings.network else None
     own = settings.model_copy(update={"preset": None, "network": network, "layers": layers})
-    return spec_for(own, priced, replace(PAPER_SPEC, label=LabelRule(request.labels)))
+    return spec_for(own, priced, replace(PAPER_SPEC, label=LabelRule(choices.labels)))
 
 
 def _experiments(plan: Plan, part: str) -> list[Experiment]:
@@ -89,18 +87,20 @@ def _experiments(plan: Plan, part: str) -> list[Experiment]:
 
 
 def _about_data(dataset: Dataset, rule: LabelRule) -> list[str]:
-    days = f"FI-2010: trained on {written(dataset.training_days)}, tested on {written(dataset.test_days)}."
+    trained = written(dataset.training_days)
+    days = f"FI-2010: trained on {trained}, tested on {written(dataset.test_days)}."
     if lacking := tuple(day for day in ALL_DAYS if day not in dataset.days):
-        days += f" The input lacks {written(lacking)}; the paper trains on days 1-7 and tests on days 8-10."
+        days += f" The input lacks {written(lacking)}; "
+        days += "the paper trains on days 1-7 and tests on days 8-10."
     if rule.kind == "published":
-        labels = f"The published labels at {rule.horizon} events. They mostly describe the past: see the naive rule."
+        labels = f"The published labels at {rule.horizon} events. "
+        labels += "They mostly describe the past: see the naive rule."
     else:
-        labels = f"Forward labels: the mean of the next {rule.horizon} mids, flat within {rule.threshold_bps:g} bps."
-    return [
-        days,
-        labels,
-        *([] if dataset.priced else [f"No trading and no forward labels: {_NO_TRADING}."]),
-    ]
+        labels = f"Forward labels: the mean of the next {rule.horizon} mids, "
+        labels += f"flat within {rule.threshold_bps:g} bps."
+    if dataset.priced:
+        return [days, labels]
+    return [days, labels, f"No trading and no forward labels: {_NO_TRADING}."]
 
 
 def _about_training(plan: Plan) -> list[str]:
@@ -108,20 +108,23 @@ def _about_training(plan: Plan) -> list[str]:
         recipe = "The paper's recipe: Adam at 0.01, cut on a plateau."
     else:
         recipe = (
-            f"A budget of {plan.budget:,} steps for a base and 1/{BASE_TO_ADAPTER_STEPS} of that for each model made "
-            "from it. The rate rises to 0.01 and falls to 0, where the paper cuts it on a plateau."
+            f"A budget of {plan.budget:,} steps for a base and 1/{BASE_TO_ADAPTER_STEPS} of that "
+            "for each model made from it. The rate rises to 0.01 and falls to 0, where the paper "
+            "cuts it on a plateau."
         )
     seeds = f"{len(plan.seeds)} seeds, mean ± deviation" if len(plan.seeds) > 1 else "one seed"
+    spec = next(iter(plan.specs.values()))  # all have the same input
     return [
         recipe,
-        f"Input: {next(iter(plan.specs.values())).input}. Ranks tried: {', '.join(map(str, plan.ranks))}.",
-        f"Scores and returns are in percent, from {seeds}. Precision, recall and F1 are means over the classes.",
+        f"Input: {spec.input}. Ranks tried: {', '.join(map(str, plan.ranks))}.",
+        f"Scores and returns are in percent, from {seeds}. "
+        "Precision, recall and F1 are means over the classes.",
         "A network's bare name stands for one trained on every stock and training day.",
     ]
 
 
-def _write(report: Report, trades: list[trading.Trades], out: Path) -> None:
-    """The plots of an earlier run go, so that the folder shows one run."""
+def _write(report: Report, trades: list[long_only.RoundTrips], out: Path) -> None:
+    """Write the report. The plots of an earlier run go, so that the folder shows one run."""
     for part in PARTS:
         (out / f"{part}.png").unlink(missing_ok=True)
     (out / "results.md").write_text(report.markdown(), encoding="utf-8")

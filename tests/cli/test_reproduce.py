@@ -14,7 +14,9 @@ import pytest
 from adapters.model import Model, merge
 from adapters.training import probabilities
 from streamer.cli import main
-from streamer.paper import workshop
+from streamer.paper import cache as trainings
+
+pytestmark = pytest.mark.slow
 
 STOCKS = [f"stock{number}" for number in range(1, 6)]
 EVENTS = 60  # of a stock in a day
@@ -241,9 +243,9 @@ def test_trades_buy_at_the_ask_and_sell_at_the_bid(whole):
 
 
 def test_a_stopped_run_goes_on_where_it_was_and_ends_the_same(whole, ten_days, tmp_path):
-    with mock.patch.object(workshop, "train_adapter", side_effect=KeyboardInterrupt):
+    with mock.patch.object(trainings, "train_adapter", side_effect=KeyboardInterrupt):
         assert run(ten_days, "--out", tmp_path, *ONLINE)[0] == 130
-    with mock.patch.object(workshop, "train_base", wraps=workshop.train_base) as train_base:
+    with mock.patch.object(trainings, "train_base", wraps=trainings.train_base) as train_base:
         report = report_of(ten_days, "--out", tmp_path, *ONLINE)
     assert [call.args[3] for call in train_base.call_args_list] == [1, 1]  # only the second seed's
     assert report["tables"]["online"] == whole[1]["tables"]["online"]
@@ -264,7 +266,7 @@ def test_damaged_files_are_made_again(whole, ten_days, tmp_path):
 )
 def test_other_data_or_settings_reuse_nothing(whole, tmp_path, days, more):
     out = shutil.copytree(whole[0], tmp_path / "out")
-    with mock.patch.object(workshop, "train_base", side_effect=KeyboardInterrupt):
+    with mock.patch.object(trainings, "train_base", side_effect=KeyboardInterrupt):
         _, _, log = run(write_days(tmp_path / "in", days), "--out", out, *ONLINE, *more)
     assert '"0 of 14 trainings are done' in log
 

@@ -8,33 +8,37 @@ from numpy.typing import NDArray
 from replay.files.formats.fi2010 import SYMBOLS
 from replay.market.books import ASK_PX, BID_PX
 from streamer.evaluation.trading import trade_returns
+from streamer.paper.result_table import Figure, Row, Table
 from streamer.paper.results import Results
-from streamer.paper.table import Figure, Row, Table
 
 
 @dataclass(frozen=True)
-class Trades:
+class RoundTrips:
+    """What the paper's trading rule earned on one stock with one method's calls."""
+
     stock: str
     method: str
     returns: list[NDArray[np.float64]]  # for each seed, (trades,) by Eq. 26
     curve: NDArray[np.float64]  # (events,) the sum of the returns so far, as a mean over the seeds
 
 
-def simulate(results: Results) -> list[Trades]:
-    found, workshop = [], results.workshop
+def simulate(results: Results) -> list[RoundTrips]:
+    """Trade each stock's test days with each method, and with the naive rule."""
+    found = []
+    cache = results.cache
     for stock in SYMBOLS:
-        levels = workshop.dataset.test(stock).levels
+        levels = cache.dataset.test(stock).levels
         for method in results.plan.methods:
             calls = [
-                workshop.test_calls(outcome.training, stock)
-                for outcome in results.alone(stock, method)
+                cache.test_calls(evaluation.training, stock)
+                for evaluation in results.alone(stock, method)
             ]
             found.append(_trades(stock, method.name, calls, levels))
         found.append(_trades(stock, results.naive_name, [results.naive_calls(stock)], levels))
     return found
 
 
-def table(simulated: list[Trades]) -> Table:
+def table(simulated: list[RoundTrips]) -> Table:
     rows: list[Row] = [
         {
             "stock": trades.stock,
@@ -50,13 +54,16 @@ def table(simulated: list[Trades]) -> Table:
         }
         for trades in simulated
     ]
-    note = "One share at a time, at the quotes of the event of the call, without fees. The return is the trades' sum."
+    note = (
+        "One share at a time, at the quotes of the event of the call, without fees. "
+        "The return is the trades' sum."
+    )
     return Table("Long-only trading at the bid and ask (Eq. 26, Figure 7)", note, rows)
 
 
 def _trades(
     stock: str, method: str, calls: list[NDArray[np.int8]], levels: NDArray[np.float64]
-) -> Trades:
+) -> RoundTrips:
     by_seed = [trade_returns(call, levels[:, BID_PX], levels[:, ASK_PX]) for call in calls]
     curves = [np.bincount(exits, returns, len(levels)).cumsum() for exits, returns in by_seed]
-    return Trades(stock, method, [returns for _, returns in by_seed], np.mean(curves, 0))
+    return RoundTrips(stock, method, [returns for _, returns in by_seed], np.mean(curves, 0))

@@ -1,4 +1,7 @@
-"""What a run is asked to do. The command line imports this, so it imports nothing heavy."""
+"""Which experiments to run, and how thoroughly.
+
+The command line imports this module, so it imports nothing slow.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,12 +11,17 @@ from streamer.errors import StreamerError
 from streamer.settings.daemon import MAX_RANK
 
 PARTS = ("setup1", "setup2", "online", "ranks", "confusion", "win-rate", "trading")
-SEEDS, RANKS = 5, "1-20"  # the paper's
-QUICK_SEEDS, QUICK_RANKS, QUICK_BUDGET = 1, "1,4", 200
+SEEDS = 5  # as in the paper
+RANKS = "1-20"  # as in the paper
+QUICK_SEEDS = 1
+QUICK_RANKS = "1,4"
+QUICK_BUDGET = 200
 
 
 @dataclass(frozen=True)
-class Request:
+class Choices:
+    """The flags of `streamer reproduce`, checked and with their defaults filled in."""
+
     parts: tuple[str, ...]
     labels: Literal["published", "forward"]
     seeds: int
@@ -30,7 +38,7 @@ class Request:
         ranks: str | None,
         budget: int | None,
     ) -> Self:
-        """`quick` changes only the defaults."""
+        """The choices that the flags make. `quick` changes only the defaults."""
         if labels not in ("published", "forward"):
             raise StreamerError(f"--labels is {labels!r}, not published or forward")
         return cls(
@@ -53,7 +61,8 @@ def _ranks(text: str) -> tuple[int, ...]:
     ranks: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part.strip())
-        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        first = int(match[1]) if match else 0
+        last = int(match[2] or first) if match else 0
         if not 1 <= first <= last <= MAX_RANK:
             raise StreamerError(
                 f"--ranks is {text!r}, not ranks from 1 to {MAX_RANK} such as 1,4,16 or 1-20"

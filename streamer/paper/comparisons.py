@@ -11,8 +11,8 @@ from replay.files.formats.fi2010 import SYMBOLS
 from streamer.paper import published
 from streamer.paper.dataset import written
 from streamer.paper.plan import Experiment, Method
+from streamer.paper.result_table import Figure, Row, Table
 from streamer.paper.results import Counts, Results, on_test, validation_f1
-from streamer.paper.table import Figure, Row, Table
 
 AVERAGE = "average"
 _SCORES = {
@@ -33,7 +33,10 @@ def setup_1(results: Results) -> Table:
             name: {"paper's F1": f1[place]} for name, f1 in published.SETUP_1_F1.items()
         }
         rows += [{"stock": stock} | row for row in _comparison(results, experiments, printed)]
-    note = "The base learns from the four other stocks. The average is over the stocks, its deviation over the seeds."
+    note = (
+        "The base learns from the four other stocks. "
+        "The average is over the stocks, its deviation over the seeds."
+    )
     return Table("Setup 1: one new stock (Tables 2-3)", note, rows)
 
 
@@ -44,8 +47,8 @@ def setup_2(results: Results) -> Table:
         for name, (f1, count) in published.SETUP_2.items()
     }
     note = (
-        "The base learns from stocks 1-3, stocks 4 and 5 get a model each, and all five are tested. "
-        "Parameters are those of the base and of what is stored beside it."
+        "The base learns from stocks 1-3, stocks 4 and 5 get a model each, and all five are "
+        "tested. Parameters are those of the base and of what is stored beside it."
     )
     return Table(
         "Setup 2: two new stocks (Tables 5-6)",
@@ -82,7 +85,10 @@ def ranks(results: Results) -> Table:
                 }
                 for series in results.candidates(results.plan.setup_1(stock), method, (stock,))
             ]
-    note = f"Setup 1. The rank with the best mean F1 on validation is chosen. Naive: {results.naive_name.lower()}."
+    note = (
+        "Setup 1. The rank with the best mean F1 on validation is chosen. "
+        f"Naive: {results.naive_name.lower()}."
+    )
     return Table("The adapter's rank (Figures 4-5)", note, rows)
 
 
@@ -117,8 +123,8 @@ def win_rate(results: Results) -> Table:
             }
         )
     note = (
-        "The share of the calls of up or down that were right, by the method of Setup 1 that is best on validation. "
-        f"Naive: {results.naive_name.lower()}."
+        "The share of the calls of up or down that were right, by the method of Setup 1 that is "
+        f"best on validation. Naive: {results.naive_name.lower()}."
     )
     return Table("Win rate (Table 4)", note, rows)
 
@@ -126,14 +132,15 @@ def win_rate(results: Results) -> Table:
 def _comparison(
     results: Results, experiments: list[Experiment], printed: dict[str, Row], stored: bool = False
 ) -> list[Row]:
-    """A row for each method and one for the naive rule, with the mean scores of the experiments."""
+    """A row for each method and one for the naive rule, with the experiments' mean scores."""
 
     def counts(method: Method) -> Counts:
         return np.array([results.of(experiment, method).test for experiment in experiments])
 
     rows: list[Row] = []
     for method in results.plan.methods:
-        own, result = counts(method), results.of(experiments[0], method)
+        own = counts(method)
+        result = results.of(experiments[0], method)
         gain = scores.macro_f1(own) - scores.macro_f1(counts(replace(method, kind="base")))
         rows.append(
             {
@@ -150,7 +157,7 @@ def _comparison(
 
 
 def _scores(counts: Counts) -> Row:
-    """From (experiments, seeds, 3, 3)."""
+    """The cells of one row, from (experiments, seeds, 3, 3) confusion matrices."""
     return {name: Figure.percent(score(counts).mean(0)) for name, score in _SCORES.items()}
 
 
@@ -164,7 +171,5 @@ def _best_and_naive(results: Results, stock: str) -> list[tuple[str, Counts]]:
 
 def _comparable(results: Results) -> bool:
     """Whether the paper's figures are for the same labels."""
-    return (results.rule.kind, results.rule.horizon) == (
-        PAPER_SPEC.label.kind,
-        PAPER_SPEC.label.horizon,
-    )
+    paper = PAPER_SPEC.label
+    return results.rule.kind == paper.kind and results.rule.horizon == paper.horizon

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 
 class Figure(Struct, frozen=True):
+    """One score over the seeds."""
+
     mean: float
     deviation: float | None  # of a sample; None for one value
     by_seed: list[float]
@@ -16,11 +18,8 @@ class Figure(Struct, frozen=True):
     @classmethod
     def of(cls, by_seed: ArrayLike) -> Self:
         values = np.asarray(by_seed, np.float64)
-        return cls(
-            float(values.mean()),
-            float(values.std(ddof=1)) if len(values) > 1 else None,
-            values.tolist(),
-        )
+        deviation = float(values.std(ddof=1)) if len(values) > 1 else None
+        return cls(float(values.mean()), deviation, values.tolist())
 
     @classmethod
     def percent(cls, shares: ArrayLike) -> Self:
@@ -33,13 +32,15 @@ Row = dict[str, Cell]
 
 @dataclass(frozen=True)
 class Table:
+    """One of the paper's tables. A row maps the names of its columns to its cells."""
+
     title: str
     note: str
     rows: list[Row] = field(repr=False)
 
     @property
     def columns(self) -> list[str]:
-        """Those that any row fills."""
+        """The names of the columns that at least one row fills."""
         names = dict.fromkeys(name for row in self.rows for name in row)
         return [name for name in names if any(row.get(name) not in (None, ()) for row in self.rows)]
 

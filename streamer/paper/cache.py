@@ -1,7 +1,8 @@
 """Models and their scores, each made once and kept in a folder.
 
-A file is named after the data, the release and all of its `Training`, and is written whole or not at all. So a run
-that was killed loses one training at most, and a run with other data or settings finds nothing that is not its own.
+A file is named after the data, the release and all of its `Training`, and is written whole or not
+at all. So a killed run loses at most one training, and a run with other data or settings reuses
+nothing that is not its own.
 """
 
 import hashlib
@@ -31,41 +32,48 @@ Kept = TypeVar("Kept")
 Confusion = list[list[int]]  # [truth][call]
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class Evaluation(msgspec.Struct, frozen=True):
+    """How one model scored, by stock."""
+
     training: Training
     parameters: int  # to store; of an adapter, only its own
-    validation: dict[
-        str, Confusion
-    ]  # by stock, on the last tenth of the training's days, which it does not learn
+    validation: dict[str, Confusion]  # on the last tenth of its days, which it does not learn from
     test: dict[str, Confusion]
 
 
-class Workshop:
+class TrainingCache:
+    """Trains and scores a model when it is first asked for, and reads it back afterwards."""
+
     def __init__(self, dataset: Dataset, folder: Path) -> None:
-        self.dataset, self._folder = dataset, folder
+        self.dataset = dataset
+        self._folder = folder
         self._stamp = f"{version('lob-streamer')} {dataset.digest}".encode()
-        self._outcomes: dict[Training, Outcome] = {}
+        self._evaluations: dict[Training, Evaluation] = {}
 
     def complete(self, trainings: list[Training]) -> None:
-        lacking = [training for training in trainings if not self._outcome_path(training).exists()]
+        """Make the models that the folder lacks, showing progress."""
+        lacking = [
+            training for training in trainings if not self._evaluation_path(training).exists()
+        ]
         done = len(trainings) - len(lacking)
         logs.say(
-            f"{done:,} of {len(trainings):,} trainings are done; if this is stopped, the same command goes on"
+            f"{done:,} of {len(trainings):,} trainings are done; "
+            "if this is stopped, the same command goes on"
         )
         with logs.progress("training") as progress:
             for number, training in enumerate(lacking, done + 1):
                 progress(number - 1, len(trainings))
                 logs.say(f"training {number:,} of {len(trainings):,}: {_described(training)}")
-                self.outcome(training)
+                self.evaluation(training)
 
-    def outcome(self, training: Training) -> Outcome:
-        if training not in self._outcomes:
-            self._outcomes[training] = _kept(
-                self._outcome_path(training),
+    def evaluation(self, training: Training) -> Evaluation:
+        if training not in self._evaluations:
+            self._evaluations[training] = _kept(
+                self._evaluation_path(training),
                 lambda: msgspec.json.encode(self._score(training)),
-                msgspec.json.Decoder(Outcome).decode,
+                msgspec.json.Decoder(Evaluation).decode,
             )
-        return self._outcomes[training]
+        return self._evaluations[training]
 
     def test_calls(self, training: Training, stock: str) -> NDArray[np.int8]:
         return _calls(self._merged(training), self.dataset.test(stock))
@@ -76,11 +84,9 @@ class Workshop:
 
     def _merged(self, training: Training) -> Model:
         model = self._model(training)
-        return (
-            merge(self._model(training.base), model)
-            if training.base and training.kind == "adapter"
-            else model
-        )
+        if training.base and training.kind == "adapter":
+            return merge(self._model(training.base), model)
+        return model
 
     def _train(self, training: Training) -> Model:
         histories = [self.dataset.of(stock, training.days) for stock in training.stocks]
@@ -91,24 +97,28 @@ class Workshop:
         learn = train_adapter if training.kind == "adapter" else fine_tune
         return learn(self._model(training.base), histories, training.recipe, training.seed)
 
-    def _score(self, training: Training) -> Outcome:
-        model, validation, test = self._merged(training), {}, {}
+    def _score(self, training: Training) -> Evaluation:
+        model = self._merged(training)
+        validation = {}
+        test = {}
         for stock in training.stocks if training.base else SYMBOLS:
             history = self.dataset.of(stock, training.days)
             validation[stock] = _confusion(model, history[_validation_start(history) :])
             test[stock] = _confusion(model, self.dataset.test(stock))
         weights = self._model(training).weights
         parameters = sum(weight.size for name, weight in weights.items() if name[0].isdigit())
-        return Outcome(training, parameters, validation, test)
+        return Evaluation(training, parameters, validation, test)
 
-    def _outcome_path(self, training: Training) -> Path:
+    def _evaluation_path(self, training: Training) -> Path:
         return self._folder / "scores" / f"{self._name(training)}.json"
 
     def _name(self, training: Training) -> str:
-        return f"{training.kind}-{hashlib.sha256(self._stamp + msgspec.json.encode(training)).hexdigest()[:20]}"
+        digest = hashlib.sha256(self._stamp + msgspec.json.encode(training)).hexdigest()
+        return f"{training.kind}-{digest[:20]}"
 
 
 def _kept(path: Path, make: Callable[[], bytes], decode: Callable[[bytes], Kept]) -> Kept:
+    """The content of the file, which is made first if it is missing or damaged."""
     if path.exists():
         try:
             return decode(path.read_bytes())
@@ -135,9 +145,9 @@ def _confusion(model: Model, history: History) -> Confusion:
 
 
 def _described(training: Training) -> str:
-    network, recipe = "TABL" if training.spec.bilinear else "CNN", training.recipe
-    detail = (
-        f" of rank {recipe.rank} by {recipe.strategy.upper()}" if training.kind == "adapter" else ""
-    )
+    network = "TABL" if training.spec.bilinear else "CNN"
+    model = f"{network} {training.kind}"
+    if training.kind == "adapter":
+        model += f" of rank {training.recipe.rank} by {training.recipe.strategy.upper()}"
     stocks = ", ".join(training.stocks)
-    return f"{network} {training.kind}{detail}, on {written(training.days)} of {stocks}, seed {training.seed}"
+    return f"{model}, on {written(training.days)} of {stocks}, seed {training.seed}"
