@@ -19,6 +19,7 @@ class Figures(Struct, frozen=True):
     log_loss: float  # nats
     macro_f1: float  # 0 to 1
     mcc: float
+    r2: float | None = None  # of the expected move, the mean over the horizons
 
 
 class Judgement(Struct, frozen=True):

@@ -9,12 +9,13 @@ from functools import cached_property
 import msgspec
 import numpy as np
 import safetensors.numpy
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from adapters.errors import ModelError
-from adapters.spec import Spec
+from adapters.spec import CLASSES, Horizon, Spec
 
-FORMAT = 1
+FORMAT = 2
 Weights = Mapping[str, NDArray[np.floating]]
 
 
@@ -36,6 +37,8 @@ class Card(msgspec.Struct, frozen=True):
     rank: int = 0
     paper: bool = False  # a base trained by the paper's recipe, as its adapters then are
     format: int = FORMAT
+    sample: str | None = None  # the sampling that it was trained on; None if unknown or several
+    data: tuple[str, ...] = ()  # the data sets behind a packaged base, with their credit
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +110,28 @@ def merge(base: Model, adapter: Model) -> Model:
         for name, weight in base.weights.items()
     }
     return Model(adapter.card, merged)
+
+
+def with_horizons(base: Model, horizons: tuple[Horizon, ...]) -> Model:
+    """A base for other horizons, in which each takes the head of the nearest that `base` has.
+
+    No training is needed, because the blend sizes a head by the outcomes of its new horizon.
+    """
+    if horizons == base.spec.horizons:
+        return base
+    if not horizons or not base.spec.horizons:
+        raise ModelError(
+            f"{base.id} cannot gain its first horizon or lose its last; train another base"
+        )
+    spec = replace(base.spec, horizons=horizons)
+    distance = abs(np.log(spec.horizons_ns[:, None] / base.spec.horizons_ns))
+    rows = [*range(len(CLASSES)), *(len(CLASSES) + distance.argmin(1))]
+    last = len(spec.layers) - 1
+    by_output = {f"{last}.w1", f"{last}.bias", f"{last}.filters"}
+    weights = {
+        name: weight[rows] if name in by_output else weight for name, weight in base.weights.items()
+    }
+    return Model(replace(base.card, spec=spec), weights)
 
 
 def _term(name: str, axes: int, adapter: Weights) -> NDArray[np.floating] | float:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from adapters.spec import LabelRule, Layer, Spec
+from adapters.spec import DEFAULT_HORIZONS, LabelRule, Layer, Spec
 
 MIN_EVENTS = 3_000  # the fewest with which an adaptation is worth trying
 MAX_EVENTS = 500_000  # the most to hand to `adapt`
@@ -39,6 +39,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     biases: bool = True  # an adapter also shifts the biases
 
 
+DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS)
 BASE = Recipe(
     epochs=6, max_steps=10_000, learning_rate=0.004, weight_decay=0.15, horizons=(0.2, 0.5, 2.0)
 )
