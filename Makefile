@@ -1,23 +1,35 @@
 PYTHON ?= python3
-VENV := .venv
+VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(PYTHON) deploy/install.py $(VENV) --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint kafka bench soak
+.PHONY: install demo test quick lint test-oldest kafka bench soak
 
-install: $(VENV)/.installed
+# `make install EXTRAS=s3,exchange` adds extras.
+install: $(VENV)/.installed$(if $(EXTRAS),-$(EXTRAS))
 
 # `make demo KEEP=1` goes on until Ctrl-C.
 demo: $(VENV)/.installed
-	$(BIN)/streamer demo $(if $(KEEP),--keep-running)
+	@$(BIN)/streamer demo $(if $(KEEP),--keep-running)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+# The tests that need no server, browser or market data.
+quick: $(VENV)/.installed-dev
+	$(PYTEST) -m "not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# The tests, on the lowest version of each library that pyproject.toml allows.
+test-oldest: $(VENV)/.installed-dev
+	$(BIN)/uv venv --allow-existing --python $(PYTHON) .cache/oldest
+	$(BIN)/uv pip install --python .cache/oldest --resolution lowest-direct --editable '.[dev]'
+	.cache/oldest/bin/pytest --numprocesses 2 --dist worksteal
 
 kafka:
 	$(PYTHON) -m tests.broker $(PORT)
@@ -28,15 +40,10 @@ bench: $(VENV)/.installed-dev $(VENV)/.installed-bench
 soak: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.soak $(ONLY)
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing into $(VENV); torch is large, so the first time takes a few minutes."
-	$(PIP) --editable .
-	@$(BIN)/python -m compileall -q adapters replay streamer
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(INSTALL)
 	@touch $@
 
-$(VENV)/.installed-%: $(VENV)/.installed
-	$(PIP) --editable '.[$*]'
-	@touch $@
+$(VENV)/.installed-%: pyproject.toml constraints.txt
+	@$(INSTALL) --extras $*
+	@touch $(VENV)/.installed $@

@@ -1,15 +1,13 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t lob-streamer:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t lob-streamer:0.2.0 .
 FROM python:3.11.14-slim-bookworm AS python
 ENV PATH=/opt/venv/bin:$PATH
 
 FROM python AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-# The default torch brings gigabytes of CUDA libraries. Its headers serve only to build extensions.
-RUN python -m venv /opt/venv \
-    && pip install --index-url https://download.pytorch.org/whl/cpu "torch>=2.10,<3" \
-    && rm -rf /opt/venv/lib/python3.11/site-packages/torch/include
 COPY . /source
-RUN pip install "/source[librdkafka]"
+# Torch's headers serve only to build extensions.
+RUN python /source/deploy/install.py /opt/venv --extras exchange,s3 \
+    && rm -rf /opt/venv/lib/python3.11/site-packages/torch/include
 
 FROM python
 COPY --from=build /opt/venv /opt/venv
