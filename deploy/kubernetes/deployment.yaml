@@ -11,9 +11,6 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: lob-streamer
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8470"
     spec:
       # A service called "streamer" would set STREAMER_PORT, and an unknown setting is an error.
       enableServiceLinks: false
@@ -74,12 +71,9 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: data, mountPath: /data}
             - {name: compiled, mountPath: /var/cache/numba}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: data
-          persistentVolumeClaim: {claimName: lob-streamer}
         - name: compiled
           emptyDir: {}
         - name: tmp

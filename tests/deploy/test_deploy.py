@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import kubernetes_validate
 import pytest
 import yaml
 
@@ -21,6 +22,8 @@ from tests import broker as kafka
 from tests.daemons import Daemon, streamer, wait_for
 from tests.evaluation.stores import DEPLOY, ROOT, held_open, program
 from tests.shared_data import lacking
+
+pytestmark = pytest.mark.slow
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 IMAGE_SETTINGS = dict(re.findall(r"\b(STREAMER_\w+)=(\S+)", DOCKERFILE))
@@ -185,38 +188,55 @@ def test_the_image_is_built_from_all_that_the_wheel_needs():
         *project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"],
         project["project"]["readme"],
     }
+    needed |= {"constraints.txt", "deploy/install.py"}
     assert needed < set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
-    assert re.search(r'"(torch.*?)"', DOCKERFILE)[1] in project["project"]["dependencies"]
+    extras = re.search(r"deploy/install.py \S+ --extras (\S+)", DOCKERFILE)[1].split(",")
+    assert "s3" in extras  # the manifests name a store there
+    assert set(extras) < set(project["project"]["optional-dependencies"])
 
 
-def test_the_kubernetes_manifests_fit_the_image_and_the_settings(monkeypatch):
-    def read(name):
-        return next(yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()))
+@pytest.fixture(scope="module")
+def manifests():
+    """What `kubectl apply -k` would send, by kind."""
+    built = subprocess.check_output([program("kubectl"), "kustomize", DEPLOY / "kubernetes"])
+    return {manifest["kind"]: manifest for manifest in yaml.safe_load_all(built)}
 
-    template = read("deployment")["spec"]["template"]
-    pod, (container,) = template["spec"], template["spec"]["containers"]
-    assert read("service")["spec"]["selector"] == template["metadata"]["labels"]
-    assert (
-        read("store")["spec"]["accessModes"] == ["ReadWriteMany"]
-        and pod["enableServiceLinks"] is False
-    )
+
+def test_the_manifests_fit_the_schema_of_kubernetes(manifests):
+    assert set(manifests) == {"ConfigMap", "Deployment", "PodDisruptionBudget", "Service"}
+    for manifest in manifests.values():
+        kubernetes_validate.validate(manifest, "1.35", strict=True)
+
+
+def test_the_manifests_fit_the_image_and_the_settings(manifests, monkeypatch):
+    template = manifests["Deployment"]["spec"]["template"]
+    pod = template["spec"]
+    (container,) = pod["containers"]
+    assert manifests["Service"]["spec"]["selector"] == template["metadata"]["labels"]
+    assert pod["enableServiceLinks"] is False
     assert f"USER {pod['securityContext']['runAsUser']}:" in DOCKERFILE
     assert container["ports"][0]["containerPort"] == PORT
-    probes = [
-        container[f"{kind}Probe"]["httpGet"]["path"]
-        for kind in ("startup", "liveness", "readiness")
-    ]
+    kinds = ("startup", "liveness", "readiness")
+    probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in kinds]
     assert probes == ["/healthz", "/healthz", "/readyz"]
-    literals = dict(
-        each.split("=") for each in read("kustomization")["configMapGenerator"][0]["literals"]
-    )
-    for name, value in (IMAGE_SETTINGS | literals).items():
+    for name, value in (IMAGE_SETTINGS | manifests["ConfigMap"]["data"]).items():
         monkeypatch.setenv(name, value)
-    writable = {Path(mount["mountPath"]) for mount in container["volumeMounts"]}
-    assert {
-        settings.load(None, {}).store.parent,
-        Path(re.search(r"NUMBA_CACHE_DIR=(\S+)", DOCKERFILE)[1]),
-    } < writable
+    assert settings.load(settings.Settings, None, {}).store == "s3://your-bucket/lob-streamer"
+    assert all("emptyDir" in volume for volume in pod["volumes"])
+    writable = {mount["mountPath"] for mount in container["volumeMounts"]}
+    assert re.search(r"NUMBA_CACHE_DIR=(\S+)", DOCKERFILE)[1] in writable
+
+
+def test_both_ways_of_scraping_the_pods_give_the_job_that_the_alerts_expect(manifests):
+    labels = manifests["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    monitor = yaml.safe_load((DEPLOY / "kubernetes/pod-monitor.yaml").read_text())["spec"]
+    assert monitor["selector"]["matchLabels"] == labels
+    plain = DEPLOY / "kubernetes/prometheus.yml"
+    (job,) = yaml.safe_load(plain.read_text())["scrape_configs"]
+    alerts = (DEPLOY / "prometheus/alerts.yml").read_text()
+    (expected,) = set(re.findall(r'up\{job=~?"(.+?)"', alerts))
+    assert re.fullmatch(expected, labels[monitor["jobLabel"]])
+    assert re.fullmatch(expected, job["job_name"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="systemd runs on Linux only")
