@@ -1,8 +1,13 @@
-"""The `streamer` command. Each subcommand imports what it needs when it runs, so that the quick ones are quick."""
+"""The `streamer` command.
+
+Each subcommand imports what it needs only when it runs, so that the quick ones start quickly.
+"""
 
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from adapters.errors import ModelError
 from replay.errors import DataError
@@ -10,18 +15,41 @@ from streamer.cli import data, demo, operate, publish, report, reproduce, serve,
 from streamer.cli.flags import command
 from streamer.errors import StreamerError
 
+# The headings of `--help`, and the commands under each.
+TASKS = {
+    "Forecast": (*demo.COMMANDS, *serve.COMMANDS),
+    "Prepare data and models": (*data.COMMANDS, *publish.COMMANDS, *train.COMMANDS),
+    "Judge the forecasts": (*report.COMMANDS, *reproduce.COMMANDS),
+    "Operate a running daemon": operate.COMMANDS,
+    "Look after a store": store.COMMANDS,
+}
+
+
+class _ByTask(TyperGroup):
+    """Lists the commands under the headings of TASKS."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for task, functions in TASKS.items():
+            names = [function.__name__ for function in functions]
+            rows = [(f"{name:<9}", self.commands[name].get_short_help_str(90)) for name in names]
+            with formatter.section(task):
+                formatter.write_dl(rows)
+
+
 app = typer.Typer(
-    help="Forecast limit order books from Kafka or files, and re-adapt the model without a pause.",
+    cls=_ByTask,
+    help="Forecast how far the mid-price will move, from order books and trades.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (demo, serve, train, publish, data, store, operate, report, reproduce):
-    for function in module.COMMANDS:
+for functions in TASKS.values():
+    for function in functions:
         app.command()(command(function))
 
 
 def main() -> None:
+    """Run a command. A mistake of the user's ends in one line, never in a traceback."""
     try:
         code = app(sys.argv[1:] or ["--help"], prog_name="streamer", standalone_mode=False)
     except (StreamerError, DataError, ModelError, OSError) as error:

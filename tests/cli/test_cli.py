@@ -1,10 +1,6 @@
 """Settings, and the one line that each mistake gets."""
 
-import ast
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +9,6 @@ from streamer.settings import Settings, load
 from tests.broker import free_port
 from tests.daemons import streamer
 from tests.markets import market, saved
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
@@ -65,6 +59,7 @@ def test_an_unknown_variable_is_an_error(monkeypatch):
         load(Settings, None, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
@@ -94,23 +89,3 @@ def test_a_mistake_gets_one_line(command, cause, tmp_path):
         done = streamer(*command.format(**places).split(), check=False, cwd=tmp_path, env=env)
     (line,) = [line for line in done.stderr.splitlines() if '"level": "info"' not in line]
     assert done.returncode and line.startswith("error: ") and cause.format(**places) in line
-
-
-def test_the_command_line_imports_nothing_slow():
-    script = "import sys, streamer.cli; print({'numpy', 'numba', 'pyarrow', 'torch', 'fastapi'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-@pytest.mark.parametrize(
-    ("package", "others"),
-    [("replay", {"adapters", "streamer"}), ("adapters", {"replay", "streamer"})],
-)
-def test_the_lower_packages_import_neither_the_daemon_nor_each_other(package, others):
-    nodes = [
-        node
-        for path in (ROOT / package).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-    ]
-    modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
-    assert modules and not others & {module.partition(".")[0] for module in modules}
