@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from replay.compiling import compiled, inlined
 from replay.market.books import COLUMNS, DEPTH, Books
 from replay.market.levels import ASK, BID
 
@@ -69,7 +69,7 @@ def simulate(
         )
 
 
-@njit(cache=True)
+@compiled
 def _open(markets: NDArray[Any]) -> None:
     for market in markets:
         market.home = 8_000 + int(4_000 * _uniform(market))
@@ -79,7 +79,7 @@ def _open(markets: NDArray[Any]) -> None:
             _advance(market, False)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _run(
     markets: NDArray[Any],
     first: int,
@@ -101,7 +101,7 @@ def _run(
             levels[row, 4 * level + 3] = market.lots[BID, level] * _LOT
 
 
-@njit(cache=True)
+@inlined
 def _advance(market: Any, lure: bool) -> None:
     market.pressure = 0.985 * market.pressure + 0.9 * (_uniform(market) - 0.5)
     lean = market.pressure - (market.best[BID] - market.home) / 300
@@ -121,7 +121,7 @@ def _advance(market: Any, lure: bool) -> None:
             _take(market, pressed, market.lots[pressed, 0])
 
 
-@njit(cache=True)
+@inlined
 def _improve(market: Any, side: int, lots: int) -> None:
     """A limit order inside the spread opens a new best queue."""
     for level in range(DEPTH - 1, 0, -1):
@@ -130,13 +130,13 @@ def _improve(market: Any, side: int, lots: int) -> None:
     market.best[side] += 1 if side == BID else -1
 
 
-@njit(cache=True)
+@inlined
 def _cancel(market: Any, side: int, level: int) -> None:
     """Longer queues lose more, which keeps them stationary. The last lot leaves only by a trade."""
     market.lots[side, level] -= int(market.lots[side, level] * 0.5 * _uniform(market))
 
 
-@njit(cache=True)
+@inlined
 def _take(market: Any, side: int, lots: int) -> None:
     """A market order walks the book, and each queue that it empties moves the price."""
     while lots >= market.lots[side, 0]:
@@ -148,18 +148,18 @@ def _take(market: Any, side: int, lots: int) -> None:
     market.lots[side, 0] -= lots
 
 
-@njit(cache=True)
+@inlined
 def _level(market: Any) -> int:
     """Most orders come near the best."""
     return int(DEPTH * _uniform(market) ** 3)
 
 
-@njit(cache=True)
+@inlined
 def _lots(market: Any, most: int) -> int:
     return 1 + int(most * _uniform(market))
 
 
-@njit(cache=True)
+@inlined
 def _uniform(market: Any) -> float:
     """SplitMix64. A generator for each symbol makes its books independent of the others and of the batch."""
     market.random += np.uint64(0x9E3779B97F4A7C15)

@@ -5,13 +5,12 @@ that a product along the features is one tall matrix product for the group, and 
 Every sum is taken in the same order whatever the group, so the result does not depend on it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from adapters.compiling import compiled, inlined
 from adapters.serving.vectors import FLOAT, LANES, ROWS, VECTORS, narrow, pointer, softmax, wide
 from adapters.spec import WIDTH, WINDOW
 
@@ -28,12 +27,9 @@ Shape = tuple[
 ]  # rows, inner size and columns of a product, and the period of its bias
 Floats = NDArray[np.float32]
 # Nothing here allocates, so nothing needs to count references.
-_compiled: Callable[[Any], Callable[..., Any]] = njit(  # type: ignore[call-overload]
-    cache=True, error_model="numpy", _nrt=False
-)
 
 
-@_compiled
+@inlined
 def _products(
     out: int,
     a: int,
@@ -66,7 +62,7 @@ def _products(
         column += LANES * (VECTORS if is_wide else 1)
 
 
-@_compiled
+@inlined
 def _attend(
     x: int, apart: int, energies: int, windows: int, steps: int, padded: int, share: np.float32
 ) -> None:
@@ -84,7 +80,7 @@ def _attend(
             a[cell] = x_bar[cell] * (share * a[cell] + (np.float32(1) - share))
 
 
-@_compiled
+@inlined
 def _layer(
     plan: Any,
     model: int,
@@ -131,7 +127,7 @@ def _layer(
     )  # Eq. 5
 
 
-@njit(cache=True, inline="always")
+@inlined
 def _finish(
     logits: int, spare: int, windows: NDArray[np.int64], first: int, count: int, out: Floats
 ) -> None:
@@ -148,7 +144,7 @@ def _finish(
                 out[windows[first + start + lane, 1], kind] = by_class[kind * LANES + lane]
 
 
-@njit(cache=True, inline="always")
+@inlined
 def _overlapping(windows: NDArray[np.int64], first: int) -> int:
     """How many windows from this one on follow each other one event apart, and so belong to one slot."""
     count = 1
@@ -161,7 +157,7 @@ def _overlapping(windows: NDArray[np.int64], first: int) -> int:
     return count
 
 
-@_compiled
+@compiled(_nrt=False)
 def forward(
     plan: NDArray[np.int64],
     bank: Floats,

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 from numba.extending import overload
 from numpy.typing import NDArray
 
 from adapters import inputs, labels
+from adapters.compiling import compiled
 from adapters.model import Model
 from adapters.serving import kernel, scoreboard, windows
 
@@ -132,4 +132,4 @@ def _serving(sources: int) -> Serve:
 # numba's cache notices no edit to a callee in another file, but it does go by what a function closes over.
 _PACKAGE = Path(__file__).parents[1]
 serve = _serving(zlib.crc32(b"".join(map(Path.read_bytes, sorted(_PACKAGE.glob("**/[!.]*.py"))))))
-serve_compiled = njit(cache=True, nogil=True)(serve)
+serve_compiled = compiled(nogil=True)(serve)

@@ -1,9 +1,9 @@
 """Calls wait here for their labels, and are scored when those arrive."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from adapters.compiling import compiled, inlined
 from adapters.spec import FLAT, NO_LABEL, WINDOW
 
 FORECASTERS = ("served", "base", "naive")
@@ -46,13 +46,13 @@ def new_state(slots: int, delay: int) -> dict[str, NDArray[np.generic]]:
     }
 
 
-@njit(cache=True)
+@compiled
 def block_events(delay: int) -> int:
     """Labels of neighbouring events overlap; those of blocks this long hardly do."""
     return max(200, 20 * delay)
 
 
-@njit(cache=True)
+@compiled
 def scorable(
     learnt: NDArray[np.int64],
     slot: NDArray[np.int32],
@@ -74,7 +74,7 @@ def scorable(
     return result
 
 
-@njit(cache=True, inline="always")
+@inlined
 def _call(
     probabilities: NDArray[np.float32], event: int, weights: NDArray[np.float32], row: int
 ) -> int:
@@ -88,7 +88,7 @@ def _call(
     return best
 
 
-@njit(cache=True)
+@compiled
 def _close_block(
     tally: NDArray[np.float64], blocks: NDArray[np.float32], counts: NDArray[np.int64], size: int
 ) -> None:
@@ -106,7 +106,7 @@ def _close_block(
         tally[cell] *= _FADE
 
 
-@njit(cache=True, inline="always")
+@inlined
 def _count(
     tally: NDArray[np.float64], slot: int, pending: NDArray[np.float32], place: int, label: int
 ) -> float:
@@ -125,7 +125,7 @@ def _count(
     )
 
 
-@njit(cache=True)
+@compiled
 def score(
     pending: NDArray[np.float32],
     pending_ns: NDArray[np.int64],

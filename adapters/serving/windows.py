@@ -1,9 +1,9 @@
 """Each symbol's rolling 10×40 window."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from adapters.compiling import compiled, inlined
 from adapters.spec import WIDTH, WINDOW
 
 KEPT = WINDOW - 1
@@ -21,7 +21,7 @@ def new_moments(slots: int) -> NDArray[np.float32]:
     return np.zeros((slots, 3, WIDTH), np.float32)
 
 
-@njit(cache=True, inline="always")
+@inlined
 def _copy(
     target: NDArray[np.float32], to: int, source: NDArray[np.float32], start: int, rows: int
 ) -> None:
@@ -30,7 +30,7 @@ def _copy(
             target[to + row, column] = source[start + row, column]
 
 
-@njit(cache=True, inline="always")
+@inlined
 def _follow(
     moments: NDArray[np.float32], inputs: NDArray[np.float32], event: int, seq: int
 ) -> None:
@@ -43,7 +43,7 @@ def _follow(
         moments[2, column] += slow * ((value - moments[1, column]) ** 2 - moments[2, column])
 
 
-@njit(cache=True)
+@compiled
 def _grouped(slot: NDArray[np.int32], slots: int) -> tuple[NDArray[np.int64], int]:
     """The events in a stable order by slot, and the number of slots among them."""
     if len(slot) == 1:
@@ -62,7 +62,7 @@ def _grouped(slot: NDArray[np.int32], slots: int) -> tuple[NDArray[np.int64], in
     return order, present
 
 
-@njit(cache=True)
+@compiled
 def advance(
     state: NDArray[np.float32],
     moments: NDArray[np.float32],

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numba import njit
 from numpy.typing import NDArray
 
+from replay.compiling import compiled
 from replay.errors import DataError
 from replay.market.books import COLUMNS, NO_TIME, PUBLISHED_HORIZONS, Books
 
@@ -220,7 +220,7 @@ def _validity(values: NDArray[np.float64]) -> pa.Buffer:
     return pa.py_buffer(np.packbits(values == values, bitorder="little"))
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _transpose(
     levels: NDArray[np.float64], rows: NDArray[np.intp], columns: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
@@ -241,7 +241,7 @@ def _transpose(
     return gaps
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _interleave(columns: tuple[NDArray[np.float64], ...], rows: NDArray[np.float64]) -> None:
     for start in range(0, len(rows), 96):
         block = rows[start : start + 96]

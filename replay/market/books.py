@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from replay.errors import DataError
+
 DEPTH = 10
 ASK_PX, ASK_SZ, BID_PX, BID_SZ = range(4)
 COLUMNS = tuple(
@@ -88,6 +90,17 @@ class Books:
         if self.trade is None:
             return np.zeros(len(self), np.bool_)
         return np.asarray(~np.isnan(self.trade[:, TRADE_SIDE]))
+
+    def published_labels(self, horizon: int) -> NDArray[np.int8]:
+        """(events,) FI-2010's own labels for one of PUBLISHED_HORIZONS."""
+        if self.published is not None:
+            return self.published[:, PUBLISHED_HORIZONS.index(horizon)].copy()
+        if len(self):
+            raise DataError(
+                "published labels exist only in FI-2010; "
+                "use --input book for the paper's input alone"
+            )
+        return np.empty(0, np.int8)
 
     @classmethod
     def empty(cls) -> Self:

@@ -1,9 +1,16 @@
-"""Time zones and trading hours by symbol pattern."""
+"""Time zones and trading hours by symbol pattern.
+
+NumPy and Arrow are imported where they are used: the command line imports this module, and must
+start quickly.
+"""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -11,10 +18,13 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-DAY_NS, MINUTE_NS = 86_400 * 10**9, 60 * 10**9
+MINUTE_NS = 60 * 10**9
+DAY_NS = 24 * 60 * MINUTE_NS
+NEVER_NS = 2**63 - 1
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _THURSDAY = 3  # the weekday of day 0
 _TIME = r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)"
+_MINUTES_AHEAD = 8 * 24 * 60  # a market that stays open for longer than a week never closes
 
 
 @dataclass(frozen=True)
@@ -31,40 +41,51 @@ class Market:
 
     def __post_init__(self) -> None:
         check_zone(self.timezone)
-        self._sessions(), self._weekdays()
+        self._sessions()
+        self._weekdays()
 
-    def calendar(self, ts_ns: "NDArray[np.int64]") -> "tuple[NDArray[np.int64], NDArray[np.bool_]]":
+    def calendar(self, ts_ns: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Each time's trading day, counted from 1970, and whether the market is open then."""
-        import numpy as np  # the command line imports this module, and must start quickly
+        import numpy as np
         import pyarrow as pa
         import pyarrow.compute as pc
 
         if self.timezone != "UTC":
-            ts_ns = (
-                pc.local_timestamp(pa.array(ts_ns, pa.timestamp("ns", self.timezone)))
-                .view(pa.int64())
-                .to_numpy()
-            )
+            local = pc.local_timestamp(pa.array(ts_ns, pa.timestamp("ns", self.timezone)))
+            ts_ns = local.view(pa.int64()).to_numpy()
         day = ts_ns // DAY_NS
-        minute, is_open = (ts_ns - day * DAY_NS) // MINUTE_NS, np.zeros(len(ts_ns), np.bool_)
+        minute = (ts_ns - day * DAY_NS) // MINUTE_NS
+        is_open = np.zeros(len(ts_ns), np.bool_)
         for start, end in self._sessions():
-            is_open |= (
-                (start <= minute) & (minute < end)
-                if start < end
-                else (start <= minute) | (minute < end)
-            )
-            if start >= end:
+            if start < end:
+                is_open |= (start <= minute) & (minute < end)
+            else:
+                is_open |= (start <= minute) | (minute < end)
                 day = day + (start <= minute)
-        return day, is_open & np.isin(np.arange(7), self._weekdays())[(day + _THURSDAY) % 7]
+        trades_on = np.isin(np.arange(7), self._weekdays())
+        return day, is_open & trades_on[(day + _THURSDAY) % 7]
+
+    def closes(self, ts_ns: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The end of the session that each time lies in. A time outside the hours is its own."""
+        import numpy as np
+
+        close_ns = np.empty_like(ts_ns)
+        day = ts_ns // DAY_NS
+        for each in np.unique(day).tolist():
+            rows = day == each
+            close_ns[rows] = _next_closed(self, each)[ts_ns[rows] % DAY_NS // MINUTE_NS]
+        return np.maximum(close_ns, ts_ns)
 
     def _sessions(self) -> list[tuple[int, int]]:
+        """The start and the end of each session, in minutes after midnight."""
         sessions = []
         for part in self.hours.split(","):
-            if not (match := re.fullmatch(f"{_TIME}-{_TIME}", part.replace(" ", ""))):
+            match = re.fullmatch(f"{_TIME}-{_TIME}", part.replace(" ", ""))
+            if not match:
                 raise ValueError(f"hours must look like 09:30-16:00, not {self.hours!r}")
-            sessions.append(
-                (60 * int(match[1]) + int(match[2]), 60 * int(match[3]) + int(match[4]))
-            )
+            start = 60 * int(match[1]) + int(match[2])
+            end = 60 * int(match[3]) + int(match[4])
+            sessions.append((start, end))
         return sessions
 
     def _weekdays(self) -> list[int]:
@@ -73,9 +94,21 @@ class Market:
             ends = part.split("-")
             if len(ends) > 2 or not set(ends) <= set(_WEEKDAYS):
                 raise ValueError(f"days must look like mon-fri or mon,wed, not {self.days!r}")
-            first, last = _WEEKDAYS.index(ends[0]), _WEEKDAYS.index(ends[-1])
+            first = _WEEKDAYS.index(ends[0])
+            last = _WEEKDAYS.index(ends[-1])
             weekdays += [(first + step) % 7 for step in range((last - first) % 7 + 1)]
         return weekdays
+
+
+@lru_cache(maxsize=256)
+def _next_closed(market: Market, day: int) -> NDArray[np.int64]:
+    """(1440,) for each minute of a UTC day, the first minute from it on that the market is shut."""
+    import numpy as np
+
+    minutes_ns = (24 * 60 * day + np.arange(_MINUTES_AHEAD)) * MINUTE_NS
+    _, is_open = market.calendar(minutes_ns)
+    closed_ns = np.where(is_open, NEVER_NS, minutes_ns)
+    return np.minimum.accumulate(closed_ns[::-1])[::-1][: 24 * 60].copy()
 
 
 def check_zone(name: str) -> str:
@@ -90,23 +123,47 @@ ALWAYS_OPEN = Market()
 
 
 def market_of(symbol: str, markets: Sequence[Market]) -> Market:
-    """The first whose pattern matches."""
+    """The first market whose pattern matches the symbol."""
     return next((market for market in markets if fnmatchcase(symbol, market.symbols)), ALWAYS_OPEN)
 
 
 def calendars(
     markets: Sequence[Market],
     symbols: Sequence[str],
-    symbol_id: "NDArray[np.integer]",
-    ts_ns: "NDArray[np.int64]",
-) -> "tuple[NDArray[np.int64], NDArray[np.bool_]]":
+    symbol_id: NDArray[np.integer],
+    ts_ns: NDArray[np.int64],
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """`Market.calendar` for a mix of symbols."""
     day, is_open = ALWAYS_OPEN.calendar(ts_ns)
-    if markets:
-        import numpy as np
-
-        own = [market_of(symbol, markets) for symbol in symbols]
-        for market in markets:
-            rows = np.array([each is market for each in own], np.bool_)[symbol_id]
-            day[rows], is_open[rows] = market.calendar(ts_ns[rows])
+    for market, rows in _by_market(markets, symbols, symbol_id):
+        day[rows], is_open[rows] = market.calendar(ts_ns[rows])
     return day, is_open
+
+
+def closes(
+    markets: Sequence[Market],
+    symbols: Sequence[str],
+    symbol_id: NDArray[np.integer],
+    ts_ns: NDArray[np.int64],
+) -> NDArray[np.int64]:
+    """`Market.closes` for a mix of symbols; NEVER_NS for a symbol without trading hours."""
+    import numpy as np
+
+    close_ns = np.full(len(ts_ns), NEVER_NS)
+    for market, rows in _by_market(markets, symbols, symbol_id):
+        close_ns[rows] = market.closes(ts_ns[rows])
+    return close_ns
+
+
+def _by_market(
+    markets: Sequence[Market], symbols: Sequence[str], symbol_id: NDArray[np.integer]
+) -> Iterator[tuple[Market, NDArray[np.bool_]]]:
+    """Each market with the rows of its symbols."""
+    import numpy as np
+
+    if not markets:
+        return
+    present, place = np.unique(symbol_id, return_inverse=True)
+    own = [market_of(symbols[number], markets) for number in present.tolist()]
+    for market in markets:
+        yield market, np.array([each is market for each in own], np.bool_)[place]

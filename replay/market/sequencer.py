@@ -1,14 +1,13 @@
 """Turns books into events: checks them, drops repeats, samples, and assigns run and `seq`."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from replay.compiling import compiled, inlined
 from replay.market.books import ASK_PX, BID_PX, COLUMNS, DEPTH, Books, concat
 from replay.market.slots import Slots
 
@@ -17,6 +16,7 @@ FATES = (
     "served", "held", "repeat", "sampled_out",
     "not_finite", "bad_price", "negative_size", "empty_side", "unordered", "crossed", "time_backwards", "time_jump",
 )  # fmt: skip
+REASONS = FATES
 SERVED, HELD, REPEAT, SAMPLED_OUT = range(4)
 (
     _NOT_FINITE,
@@ -45,7 +45,7 @@ class Sampling:
     def parse(cls, text: str) -> Self:
         if text in ("all", "changed"):
             return cls(changed=text == "changed")
-        if not (match := re.fullmatch(r"([1-9]\d{0,8})(ms)?", text)):
+        if not (match := re.fullmatch(r"(?:first:)?([1-9]\d{0,8})(ms)?", text)):
             raise ValueError(
                 "must be all, changed, a number of events such as 10, or a period such as 100ms"
             )
@@ -57,6 +57,10 @@ class Sequenced:
     events: Books  # with `run` and `seq`; `symbol_id` is the slot
     dropped: Books  # what is neither an event nor held
     fates: NDArray[np.int8]  # (dropped,)
+
+    @property
+    def reasons(self) -> NDArray[np.int8]:
+        return self.fates
 
 
 _NOTHING, _NO_FATES, _NO_LOSS = Books.empty(), np.empty(0, np.int8), np.empty(0, np.bool_)
@@ -98,12 +102,9 @@ class Sequencer:
 
 
 # Otherwise each call counts references to the arrays that it is passed, which doubles the cost of a book.
-_step: Callable[[Any], Callable[..., Any]] = njit(  # type: ignore[call-overload]
-    cache=True, forceinline=True, _nrt=False
-)
 
 
-@_step
+@inlined
 def _side_fault(levels: NDArray[np.float64], row: int, side: int) -> int:
     sign, before, ended = 1.0 if side == ASK_PX else -1.0, -np.inf, False
     for level in range(DEPTH):
@@ -121,7 +122,7 @@ def _side_fault(levels: NDArray[np.float64], row: int, side: int) -> int:
     return _EMPTY_SIDE if before == -np.inf else SERVED
 
 
-@_step
+@inlined
 def _fault(levels: NDArray[np.float64], row: int, priced: bool) -> int:
     if not priced:
         for value in levels[row]:
@@ -132,7 +133,7 @@ def _fault(levels: NDArray[np.float64], row: int, priced: bool) -> int:
     return fault or (_CROSSED if levels[row, BID_PX] > levels[row, ASK_PX] else SERVED)
 
 
-@_step
+@inlined
 def _same(these: NDArray[np.float64], this: int, those: NDArray[np.float64], that: int) -> bool:
     for column in range(4 * DEPTH):
         one, other = these[this, column], those[that, column]
@@ -141,14 +142,14 @@ def _same(these: NDArray[np.float64], this: int, those: NDArray[np.float64], tha
     return True
 
 
-@_step
+@inlined
 def _follows(earlier_ns: int, later_ns: int, pause_ns: int) -> bool:
     return (
         later_ns >= earlier_ns and 0 <= later_ns - earlier_ns <= pause_ns
     )  # a difference may overflow
 
 
-@_step
+@inlined
 def _held_fate(started: bool, last_ns: int, held_ns: int, next_ns: int, pause_ns: int) -> int:
     """What the next event says of the one that was held for its time."""
     if started and held_ns < last_ns:
@@ -162,7 +163,7 @@ def _held_fate(started: bool, last_ns: int, held_ns: int, next_ns: int, pause_ns
     return SERVED if next_ns >= held_ns or _follows(next_ns, held_ns, pause_ns) else _TIME_JUMP
 
 
-@_step
+@inlined
 def _take(
     clock: NDArray[np.int64],
     last_book: NDArray[np.float64],
@@ -196,7 +197,7 @@ def _take(
     return SERVED
 
 
-@_step
+@inlined
 def _note(
     events: NDArray[np.int64], count: int, row: int, clock: NDArray[np.int64], owner: int
 ) -> int:
@@ -208,7 +209,7 @@ def _note(
     return count + 1
 
 
-@njit(cache=True)
+@compiled
 def _sequence(
     clock: NDArray[np.int64],
     last_book: NDArray[np.float64],

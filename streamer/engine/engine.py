@@ -1,7 +1,7 @@
 """From books to predictions and scores, for live and replay alike. No I/O."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,13 @@ from numpy.typing import NDArray
 from adapters.model import Model, Span, merge
 from adapters.serving import pipeline
 from adapters.serving.bank import bank_for
-from replay.market.books import PUBLISHED_HORIZONS, Books
+from adapters.serving.scoreboard import confusion_by_slot
+from adapters.spec import Spec
+from replay.market.books import PUBLISHED_HORIZONS, Books, concat
 from replay.market.sequencer import Sampling, Sequenced, Sequencer
 from replay.market.slots import Slots
+from streamer.engine.spans import learnt as learnt
+from streamer.engine.spans import outside as outside
 from streamer.errors import StreamerError
 
 _EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
@@ -30,6 +34,30 @@ class Step:
     ]  # (events, 6) the call or -1, then the outcome of the event that this one labels
     labelled_ns: NDArray[np.int64]  # the time of that event
     move_bps: NDArray[np.float32]  # its move
+    spec: Spec = Spec()
+    models: Sequence[str] = ()
+    model_id: Any = None
+    trades: Books = field(default_factory=Books.empty)
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    def confusion(self) -> NDArray[np.int64]:
+        return confusion_by_slot(self.events.symbol_id, self.marks, len(self.events.symbols))
+
+    @staticmethod
+    def join(steps: Sequence["Step"]) -> "Step":
+        number: dict[str, int] = {}
+        ids = [
+            np.array([number.setdefault(m, len(number)) for m in step.models], np.int32)[
+                step.model_id
+            ]
+            for step in steps
+        ]
+        names = ("probabilities", "marks", "labelled_ns", "move_bps")
+        arrays = [np.concatenate([getattr(step, name) for step in steps]) for name in names]
+        events = concat([step.events for step in steps])
+        return Step(events, *arrays, steps[0].spec, list(number), np.concatenate(ids))
 
 
 class Engine:
@@ -92,7 +120,9 @@ class Engine:
             published,
             excluded,
         )
-        return Step(events, *served), sequenced
+        return Step(
+            events, *served, self.base.spec, tuple(self.models), events.symbol_id
+        ), sequenced
 
     def _enrol(self) -> None:
         """New symbols are served by the base."""
@@ -119,33 +149,6 @@ _UNPRICED = {
     False: "these books are normalised and hold no prices, but the base was trained on prices; use --preset paper",
     True: "the base was trained on normalised books, which hold no prices; train one on books like these",
 }
-
-
-def learnt(model: Model, symbol: str) -> Span:
-    """From the first to the last event of the symbol that the model trained on; empty if there is none."""
-    spans = [span for span in model.card.trained_on if span.symbol == symbol]
-    first_ns = min((span.first_ns for span in spans), default=_LATEST)
-    return Span(symbol, first_ns, max((span.last_ns for span in spans), default=_EARLIEST))
-
-
-def outside(
-    spans: Sequence[Span],
-    number: Mapping[str, int],
-    symbol_id: NDArray[np.integer],
-    ts_ns: NDArray[np.int64],
-) -> NDArray[np.bool_]:
-    """(events,) whether the event lies in none of the spans. `number` gives the ids of the symbols."""
-    kept = np.ones(len(ts_ns), np.bool_)
-    if len(ts_ns):
-        first_ns = int(ts_ns.min())
-        for span in spans:
-            if span.last_ns >= first_ns and span.symbol in number:
-                kept &= (
-                    (symbol_id != number[span.symbol])
-                    | (ts_ns < span.first_ns)
-                    | (ts_ns > span.last_ns)
-                )
-    return kept
 
 
 def label_delay(base: Model) -> int:

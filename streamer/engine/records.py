@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from adapters.serving.scoreboard import CALL, CALLS, FORECASTERS, LABEL, SCORED
-from adapters.spec import CLASSES
+from adapters.spec import CLASSES, DEFAULT_HORIZONS, Spec
 from replay.market.book_table import TIME, to_arrow
 from replay.market.books import ASK_PX, BID_PX
 from streamer.engine.engine import Step
@@ -31,7 +33,7 @@ class Reject(NamedTuple):
 
 
 _EVENT = {"symbol": pa.string(), "ts": TIME, "seq": pa.int64()}
-PREDICTIONS = pa.schema(
+_PREDICTED = pa.schema(
     _EVENT
     | dict.fromkeys(("bid", "ask"), pa.float64())
     | {f"p_{name}": pa.float32() for name in CLASSES}
@@ -54,7 +56,9 @@ def journal(step: Step) -> pa.Table:
     return to_arrow(events, np.argsort(by_name[events.symbol_id], kind="stable"))
 
 
-def prediction_columns(step: Step, offsets: bool = False) -> dict[str, NDArray[Any]]:
+def prediction_columns(
+    step: Step, offsets: bool = False, with_offsets: bool = False
+) -> dict[str, NDArray[Any]]:
     """A prediction per event with a full window. `symbol` and `model` hold slots, and `direction` a class."""
     events, rows = step.events, np.flatnonzero(step.marks[:, CALL] >= 0)
     assert events.seq is not None
@@ -67,33 +71,71 @@ def prediction_columns(step: Step, offsets: bool = False) -> dict[str, NDArray[A
         "ask": events.levels[:, ASK_PX][rows],
         **{f"p_{name}": probabilities[:, label] for label, name in enumerate(CLASSES)},
         "direction": step.marks[:, CALL][rows],
-        "model": slot,
+        "model": slot if step.model_id is None else step.model_id[rows],
     }
+    if not offsets:
+        columns |= dict.fromkeys(expected_fields(step.spec), np.full(len(rows), np.nan, np.float32))
+    offsets |= with_offsets
     return columns | (
         {"offset": events.origin[rows]} if offsets and events.origin is not None else {}
     )
 
 
 def prediction_table(
-    columns: dict[str, NDArray[Any]], symbols: Sequence[str], models: Sequence[str]
+    columns: dict[str, NDArray[Any]], symbols: Any, models: Sequence[str] = ()
 ) -> pa.Table:
+    if isinstance(symbols, Step):
+        symbols, models = symbols.events.symbols, symbols.models
     texts = {
         "symbol": pa.array(symbols, pa.string()),
         "direction": _CLASSES,
         "model": pa.array(models, pa.string()),
     }
     arrays = {
-        name: texts[name].take(column) if name in texts else pa.array(column)
+        name: texts[name].take(column) if name in texts else pa.array(column, from_pandas=True)
         for name, column in columns.items()
     }
     return pa.table(arrays | {"ts": arrays["ts"].view(TIME)})
 
 
-def predictions(step: Step, models: Sequence[str]) -> pa.Table:
-    return prediction_table(prediction_columns(step), step.events.symbols, models)
+def predictions(step: Step, models: Sequence[str] = ()) -> pa.Table:
+    return prediction_table(prediction_columns(step), step.events.symbols, models or step.models)
 
 
-def outcomes(step: Step, delay: int) -> pa.Table:
+def trades(step: Step) -> pa.Table:
+    return TRADES.empty_table()
+
+
+def expected_fields(spec: Spec) -> list[str]:
+    return [horizon.field for horizon in spec.horizons or DEFAULT_HORIZONS]
+
+
+def prediction_schema(spec: Spec) -> pa.Schema:
+    return pa.schema([*_PREDICTED, *((name, pa.float32()) for name in expected_fields(spec))])
+
+
+@cache
+def prediction_type(spec: Spec, *extra: tuple[str, type]) -> Any:
+    kinds = {pa.string(): str, pa.float32(): float, pa.float64(): float}
+    fields = [(field.name, kinds.get(field.type, int)) for field in _PREDICTED]
+    expected = [(name, float | None) for name in expected_fields(spec)]
+    return msgspec.defstruct("Prediction", [*fields, *expected, *extra], gc=False)
+
+
+PREDICTIONS = prediction_schema(Spec())
+TRADES = pa.schema(
+    {
+        "symbol": pa.string(),
+        "ts": TIME,
+        "price": pa.float64(),
+        "size": pa.float64(),
+        "side": pa.string(),
+        "seq": pa.int64(),
+    }
+)
+
+
+def outcomes(step: Step, delay: int = 0) -> pa.Table:
     """A row per prediction whose label has arrived, with what each forecaster had called."""
     events, rows = step.events, np.flatnonzero(step.marks[:, LABEL] >= 0)
     assert events.seq is not None
@@ -102,7 +144,7 @@ def outcomes(step: Step, delay: int) -> pa.Table:
         {
             "symbol": pa.array(events.symbols, pa.string()).take(events.symbol_id[rows]),
             "ts": pa.array(step.labelled_ns[rows]).view(TIME),
-            "seq": events.seq[rows] - delay,
+            "seq": events.seq[rows] - (delay or step.spec.label.delay),
             "label": _CLASSES.take(marks[:, LABEL]),
             "move_bps": step.move_bps[rows],
             **{

@@ -110,7 +110,7 @@ def test_serving_neither_imports_torch_nor_compiles_after_the_warm_up():
 import gc, sys
 import numba.core.dispatcher
 import streamer.launch, streamer.web.api
-from replay.wire import Decoder, encode_arrow, encode_json
+from replay.wire.decoder import Decoder, encode_arrow, encode_json
 from streamer.daemon.buffer import Buffer
 from streamer.daemon.warmup import warm_up
 from tests.markets import engine, made_up_adapter, market
