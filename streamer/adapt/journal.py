@@ -20,7 +20,7 @@ from replay.market.book_table import from_arrow
 from replay.market.hours import Market, market_of
 from streamer.adapt.sample import Sample
 from streamer.engine.engine import outside
-from streamer.engine.records import reading
+from streamer.store.parquet import reading
 from streamer.store.store import Store
 
 _Read = Callable[[list[str] | None], pa.Table]  # columns of one row group

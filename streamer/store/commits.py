@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from streamer.engine.records import write_table
 from streamer.errors import Damaged, Fenced
 from streamer.store.files import Log, make_folder, names, sync
+from streamer.store.parquet import write_table
 from streamer.store.requests import Requests, Verdict
 from streamer.store.store import TABLES, Store
 

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import structlog
 
 from replay.files.journal import live_files
-from streamer.engine.records import reading
 from streamer.errors import Damaged, Fenced
 from streamer.store.commits import Commit, Commits, Staged
+from streamer.store.parquet import reading
 from streamer.store.store import TABLES, Store
 
 log = structlog.get_logger(__name__)

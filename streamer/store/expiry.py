@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from streamer.engine.records import reading
 from streamer.errors import Damaged
 from streamer.store.files import names
+from streamer.store.parquet import reading
 from streamer.store.store import TABLES, Store
 
 _DRAFT_SECONDS = 24 * 3600  # a draft this old was left by a process that was killed

@@ -3,21 +3,29 @@
 import fcntl
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+import shutil
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from adapters.errors import ModelError
 from adapters.model import Model, Span
+from replay.files.journal import live_files
 from replay.market.hours import Market
 from streamer.errors import StreamerError
 from streamer.store.files import Log, decoded, make_folder, names, write_once
+from streamer.store.parquet import reading
 
 FORMAT = 1
 REPLAY = "replay"  # the one partition of all replays
-TABLES = ("journal", "predictions", "outcomes", "rejects")
+TABLES = ("journal", "trades", "predictions", "outcomes", "rejects")
 _PARTITION = re.compile(rf"{REPLAY}|kafka-.+-\d+")
 
 
@@ -28,6 +36,7 @@ class Policy(msgspec.Struct, frozen=True):
     pause_minutes: float
     sample: str
     group: str | None = None
+    cluster: str | None = None
     markets: tuple[Market, ...] = ()
     paused: bool = False
     pinned: tuple[str, ...] = ()
@@ -43,13 +52,14 @@ class Home(msgspec.Struct, frozen=True):
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, location: str | Path) -> None:
+        self.path = self.folder = path = Path(location)
+        self.location = str(location)
         self._policy = Log(path / "policy")
         self._cached: tuple[int, Policy] | None = None
 
     @classmethod
-    def existing(cls, path: Path) -> "Store":
+    def existing(cls, path: str | Path) -> "Store":
         store = cls(path)
         store._check_format()
         if store.policy_if_any() is None:
@@ -58,8 +68,9 @@ class Store:
 
     @classmethod
     @contextmanager
-    def serving(cls, path: Path, alone: bool) -> Iterator["Store"]:
+    def serving(cls, path: str | Path, alone: bool) -> Iterator["Store"]:
         """The store, made if need be. Replicas share it with one another, and a replay with nobody."""
+        path = Path(path)
         make_folder(path)
         if not (path / "store.json").exists():
             if (
@@ -148,6 +159,70 @@ class Store:
 
     def _home_log(self, symbol: str) -> Log:
         return Log(self.path / "symbols" / file_name(symbol))
+
+    @property
+    def id(self) -> str:
+        return file_name(str((self.path / "store.json").stat().st_mtime_ns))[:16]
+
+    def identity(self) -> str:
+        return file_name(f"{self.id} {self.path.stat().st_ino}")[:16]
+
+    def version(self) -> str:
+        return repr([Log(self.path / "log" / each).number() for each in self.partitions()])
+
+    def disk_usage(self) -> tuple[int, int] | None:
+        usage = shutil.disk_usage(self.path)
+        return usage.free, usage.total
+
+    def symbols(self) -> list[str]:
+        return sorted(self.count_rows("journal"))
+
+    def count_rows(self, table: str) -> dict[str, int]:
+        rows = self.read(table, pa.schema({"symbol": pa.string()}))
+        return dict(Counter(rows["symbol"].to_pylist()))
+
+    def read(self, table: str, schema: pa.Schema, **options: Any) -> pa.Table:
+        pieces = list(self.scan(table, columns=schema, **options))
+        return pa.concat_tables(pieces) if pieces else schema.empty_table()
+
+    def scan(
+        self,
+        table: str,
+        *,
+        symbol: str | None = None,
+        symbols: Collection[str] | None = None,
+        columns: Sequence[str] | pa.Schema | None = None,
+        partitions: Collection[str] | None = None,
+        start_ns: int | None = None,
+        end_ns: int | None = None,
+        last: int | None = None,
+    ) -> Iterator[pa.Table]:
+        symbols = symbols if symbol is None else [symbol]
+        for partition in sorted(partitions or self.partitions(), key=REPLAY.__ne__):
+            parts = []
+            for path in live_files(self.path / table / partition):
+                with reading(path):
+                    part = pq.ParquetFile(path).read()
+                if symbols is not None:
+                    part = part.filter(pc.field("symbol").isin(list(symbols)))
+                if start_ns is not None:
+                    part = part.filter(pc.field("ts").cast(pa.int64()) >= start_ns)
+                if end_ns is not None:
+                    part = part.filter(pc.field("ts").cast(pa.int64()) < end_ns)
+                if isinstance(columns, pa.Schema):
+                    arrays = [
+                        part[each.name].cast(each.type)
+                        if each.name in part.column_names
+                        else pa.nulls(len(part), each.type)
+                        for each in columns
+                    ]
+                    part = pa.table(arrays, schema=columns)
+                elif columns is not None:
+                    part = part.select([name for name in columns if name in part.column_names])
+                parts.append(part)
+            if parts and last is not None:
+                parts = [pa.concat_tables(parts, promote_options="default")[-last:]]
+            yield from filter(len, parts)
 
     def partitions(self) -> list[str]:
         return [name for name in names(self.path / "log") if _PARTITION.fullmatch(name)]
