@@ -45,33 +45,30 @@ def to_arrow(books: Books, rows: NDArray[np.intp] | None = None) -> pa.Table:
         **dict(zip(COLUMNS, levels, strict=True)),
     }
     if books.published is not None:
-        coded = (3 - books.published.T).astype(
-            np.int8, order="C"
-        )  # FI-2010 writes 1 up, 2 flat, 3 down
-        columns |= {
-            name: pa.array(row, mask=row > 3) for name, row in zip(PUBLISHED, coded, strict=True)
-        }
-    columns |= {
-        name: pa.array(column)
-        for name in ("run", "seq")
-        if (column := getattr(books, name)) is not None
-    }
+        # FI-2010 writes 1 for up, 2 for flat and 3 for down.
+        coded = (3 - books.published.T).astype(np.int8, order="C")
+        for name, labels in zip(PUBLISHED, coded, strict=True):
+            columns[name] = pa.array(labels, mask=labels > 3)
+    for name in ("run", "seq"):
+        if getattr(books, name) is not None:
+            columns[name] = pa.array(getattr(books, name))
     if books.recorded_ns is not None:
-        columns["recorded_ts"] = pa.array(
-            books.recorded_ns, mask=books.recorded_ns == NO_TIME
-        ).view(TIME)
-    return pa.Table.from_arrays(
-        list(columns.values()), schema=_schema(tuple(columns), books.priced)
-    )
+        columns["recorded_ts"] = time_column(books.recorded_ns)
+    schema = _schema(tuple(columns), books.priced)
+    return pa.Table.from_arrays(list(columns.values()), schema=schema)
 
 
 def from_arrow(table: pa.Table | pa.RecordBatch) -> Books:
     """The inverse of `to_arrow`. A null time becomes NO_TIME and a null symbol the empty one."""
     symbols, symbol_id = symbol_ids(table["symbol"])
-    ts_ns = _filled(table["ts"], NO_TIME)
-    return Books(
-        symbols, symbol_id, ts_ns, matrix(table.select(COLUMNS)), **optional_columns(table)
-    )
+    ts_ns = filled(table["ts"], NO_TIME)
+    levels = matrix(table.select(COLUMNS))
+    return Books(symbols, symbol_id, ts_ns, levels, **optional_columns(table))
+
+
+def time_column(ts_ns: NDArray[np.int64]) -> pa.Array:
+    """Times as a column of UTC timestamps, with null for NO_TIME."""
+    return pa.array(ts_ns, mask=ts_ns == NO_TIME).view(TIME)
 
 
 def optional_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Any]:
@@ -80,7 +77,7 @@ def optional_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Any]:
     fields: dict[str, Any] = {"priced": not UNPRICED.items() <= (schema.metadata or {}).items()}
     if schema.get_field_index(PUBLISHED[0]) >= 0:
         fields["published"] = 3 - np.stack(
-            [_filled(table[name], 4, "int8") for name in PUBLISHED], axis=1
+            [filled(table[name], 4, "int8") for name in PUBLISHED], axis=1
         )
     for name, field, absent in (
         ("run", "run", -1),
@@ -88,14 +85,14 @@ def optional_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Any]:
         ("recorded_ts", "recorded_ns", NO_TIME),
     ):
         if schema.get_field_index(name) >= 0:
-            fields[field] = _filled(table[name], absent)
+            fields[field] = filled(table[name], absent)
     if schema.get_field_index("after_loss") >= 0:
-        fields["after_loss"] = _filled(table["after_loss"], 0) != 0
+        fields["after_loss"] = filled(table["after_loss"], 0) != 0
     return fields
 
 
 def own_columns(schema: pa.Schema) -> list[str]:
-    """The optional columns of a book table. In any other table, the same names may mean something else."""
+    """The optional columns of a book table. In another table, their names may mean other things."""
     given = {field.name for field in schema if _TYPES.get(field.name) == field.type}
     if not given >= {"ts", *COLUMNS}:
         return []
@@ -109,9 +106,8 @@ def symbol_ids(column: pa.Array | pa.ChunkedArray) -> tuple[Sequence[str], NDArr
     if column.null_count or not pa.types.is_dictionary(column.type):
         column = column if column.type == pa.string() else column.cast(pa.string())
         column = (pc.fill_null(column, "") if column.null_count else column).dictionary_encode()
-    return tuple(map(str, column.dictionary.to_pylist())), column.indices.to_numpy().astype(
-        np.int32
-    )
+    names = tuple(map(str, column.dictionary.to_pylist()))
+    return names, column.indices.to_numpy().astype(np.int32)
 
 
 def matrix(table: pa.Table | pa.RecordBatch) -> NDArray[np.float64]:
@@ -119,7 +115,8 @@ def matrix(table: pa.Table | pa.RecordBatch) -> NDArray[np.float64]:
     out = new_levels(table.num_rows, table.num_columns)
     row = 0
     for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
-        part, row = out[row : row + batch.num_rows], row + batch.num_rows
+        part = out[row : row + batch.num_rows]
+        row += batch.num_rows
         if len(part) > _FEW_ROWS and batch.schema.types == [pa.float64()] * len(COLUMNS):
             _interleave(tuple(map(_read_only, batch.columns)), part)
             continue
@@ -136,7 +133,10 @@ def new_levels(rows: int, columns: int) -> NDArray[np.float64]:
 
 
 def write_parquet(batches: Iterable[Books], path: Path) -> int:
-    """Write one book table, which appears whole or not at all, and count its rows. The first batch sets the columns."""
+    """Write one book table, which appears whole or not at all, and count its rows.
+
+    The first batch sets the columns.
+    """
     tables = map(_with_losses, filter(len, batches))
     first = next(tables, to_arrow(Books.empty()))
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -160,11 +160,9 @@ def write_parquet(batches: Iterable[Books], path: Path) -> int:
 
 def _with_losses(books: Books) -> pa.Table:
     table = to_arrow(books)
-    return (
-        table
-        if books.after_loss is None
-        else table.append_column("after_loss", pa.array(books.after_loss))
-    )
+    if books.after_loss is None:
+        return table
+    return table.append_column("after_loss", pa.array(books.after_loss))
 
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -187,7 +185,8 @@ def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _filled(column: pa.Array | pa.ChunkedArray, absent: int, kind: str = "int64") -> NDArray[Any]:
+def filled(column: pa.Array | pa.ChunkedArray, absent: int, kind: str = "int64") -> NDArray[Any]:
+    """A column as a new array of that type, with `absent` for null. Times become nanoseconds."""
     column = _whole(column)
     if pa.types.is_timestamp(column.type):
         column = (column if column.type == TIME else column.cast(TIME)).view(pa.int64())
@@ -200,7 +199,8 @@ def _level_columns(levels: NDArray[np.float64], rows: NDArray[np.intp]) -> list[
     values = new_levels(levels.shape[1], len(rows))
     columns = pa.py_buffer(values)
     gaps = _transpose(levels, rows, values).tolist()
-    size, kind = 8 * len(rows), pa.float64()
+    size = 8 * len(rows)
+    kind = pa.float64()
     return [
         pa.Array.from_buffers(
             kind, len(rows), [_validity(values[i]) if gap else None, columns.slice(i * size, size)]
@@ -224,8 +224,9 @@ def _validity(values: NDArray[np.float64]) -> pa.Buffer:
 def _transpose(
     levels: NDArray[np.float64], rows: NDArray[np.intp], columns: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
-    """Fill `columns` with the transpose of those rows of `levels`, and tell which of them hold a NaN."""
-    gaps, block = np.zeros(len(columns), np.bool_), np.empty((len(columns), 64))
+    """Fill `columns` with the transpose of those rows of `levels`, and tell which hold a NaN."""
+    gaps = np.zeros(len(columns), np.bool_)
+    block = np.empty((len(columns), 64))
     for start in range(0, len(rows), 64):
         count = min(len(rows) - start, 64)
         for place in range(count):
@@ -233,7 +234,8 @@ def _transpose(
             for column in range(len(columns)):
                 block[column, place] = levels[row, column]
         for column in range(len(columns)):
-            out, gap = columns[column, start : start + count], False
+            out = columns[column, start : start + count]
+            gap = False
             for place in range(count):
                 out[place] = value = block[column, place]
                 gap |= value != value
@@ -243,9 +245,12 @@ def _transpose(
 
 @compiled(nogil=True)
 def _interleave(columns: tuple[NDArray[np.float64], ...], rows: NDArray[np.float64]) -> None:
+    """Fill `rows` from 40 columns, in blocks that fit the first-level cache."""
     for start in range(0, len(rows), 96):
         block = rows[start : start + 96]
         for column in range(0, len(columns), 2):
-            prices, sizes = columns[column][start:], columns[column + 1][start:]
+            prices = columns[column][start:]
+            sizes = columns[column + 1][start:]
             for row in range(len(block)):
-                block[row, column], block[row, column + 1] = prices[row], sizes[row]
+                block[row, column] = prices[row]
+                block[row, column + 1] = sizes[row]

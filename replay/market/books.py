@@ -35,30 +35,23 @@ OPTIONAL = {
 
 @dataclass(slots=True)
 class Books:
-    """Books of any mix of symbols, in stream order. Arrays are C-contiguous and writable, and nobody writes to them."""
+    """Books and trades of any mix of symbols, in order of arrival.
 
-    symbols: Sequence[str]  # the names that `symbol_id` counts in; some may have no event here
-    symbol_id: NDArray[np.int32]  # (events,)
-    ts_ns: NDArray[np.int64]  # (events,) UTC
-    levels: NDArray[np.float64]  # (events, 40) in the order of COLUMNS; NaN for an absent level
-    published: NDArray[np.int8] | None = (
-        None  # (events, 5) FI-2010's own labels as 0 down, 1 flat, 2 up
-    )
-    after_loss: NDArray[np.bool_] | None = (
-        None  # (events,) the symbol is known to have lost events before this one
-    )
-    recorded_ns: NDArray[np.int64] | None = (
-        None  # (events,) the time that a restamped event first had
-    )
-    origin: NDArray[np.int64] | None = (
-        None  # (events,) the offset of the message, or the row of the replay
-    )
-    run: NDArray[np.int64] | None = None  # (events,) the `seq` of the first event of the run
-    seq: NDArray[np.int64] | None = None  # (events,) the place in the symbol's stream, from 0
-    priced: bool = (
-        True  # False where each column was normalised apart, so that `levels` holds no prices
-    )
-    # (events, 3) price, size and side in a row that is a trade, whose `levels` are NaN. NaN in a
+    Arrays are C-contiguous and writable, as compiled code wants them, but nobody writes to them.
+    """
+
+    symbols: Sequence[str]  # the names that `symbol_id` counts in; some may have no row here
+    symbol_id: NDArray[np.int32]  # (rows,)
+    ts_ns: NDArray[np.int64]  # (rows,) UTC
+    levels: NDArray[np.float64]  # (rows, 40) in the order of COLUMNS; NaN for an absent level
+    published: NDArray[np.int8] | None = None  # (rows, 5) FI-2010's labels: 0 down, 1 flat, 2 up
+    after_loss: NDArray[np.bool_] | None = None  # (rows,) the symbol lost events before this one
+    recorded_ns: NDArray[np.int64] | None = None  # (rows,) the time that a restamped row first had
+    origin: NDArray[np.int64] | None = None  # (rows,) its message's offset, or row of the replay
+    run: NDArray[np.int64] | None = None  # (rows,) the `seq` of the first event of the run
+    seq: NDArray[np.int64] | None = None  # (rows,) the place in the symbol's stream, from 0
+    priced: bool = True  # False where each column was normalised apart, so that none is a price
+    # (rows, 3) price, size and side in a row that is a trade, whose `levels` are NaN. NaN in a
     # row that is a book. Sharing the batch keeps books and trades in their order of arrival.
     trade: NDArray[np.float64] | None = None
 
@@ -79,20 +72,20 @@ class Books:
 
     @property
     def source_ns(self) -> NDArray[np.int64]:
-        """(events,) when each event took place, which restamping does not change."""
+        """(rows,) when each row took place, which restamping does not change."""
         if self.recorded_ns is None:
             return self.ts_ns
         return np.where(self.recorded_ns == NO_TIME, self.ts_ns, self.recorded_ns)
 
     @property
     def is_trade(self) -> NDArray[np.bool_]:
-        """(events,) whether each row is a trade. Its side tells, as a bad price may be NaN."""
+        """(rows,) whether each row is a trade. Its side tells, as a bad price may be NaN."""
         if self.trade is None:
             return np.zeros(len(self), np.bool_)
         return np.asarray(~np.isnan(self.trade[:, TRADE_SIDE]))
 
     def published_labels(self, horizon: int) -> NDArray[np.int8]:
-        """(events,) FI-2010's own labels for one of PUBLISHED_HORIZONS."""
+        """(rows,) FI-2010's own labels for one of PUBLISHED_HORIZONS."""
         if self.published is not None:
             return self.published[:, PUBLISHED_HORIZONS.index(horizon)].copy()
         if len(self):
