@@ -1,4 +1,4 @@
-"""Who may ask what."""
+"""Which requests the HTTP server answers: their origin, their token and their size."""
 
 import hmac
 import ipaddress
@@ -7,38 +7,47 @@ from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
 
-_OPEN = ("/metrics", "/healthz", "/readyz")
 MOST_BODY_BYTES = 1 << 20
 MOST_MODEL_BYTES = 32 << 20
+_MONITORING = ("/metrics", "/healthz", "/readyz")
 
 
 @dataclass(frozen=True)
 class Access:
+    """The rules of one listening address.
+
+    On loopback the danger is a foreign web page in the user's own browser. Elsewhere it is anyone
+    on the network, so all that reads or changes the daemon's state needs the token.
+    """
+
     on_loopback: bool
     token: str | None
 
     def check(self, request: Request) -> None:
-        """It goes by the path that is routed: Starlette builds `request.url` from the Host header."""
+        """Raise the refusal, if the request deserves one."""
+        # `request.url` will not do: Starlette builds it from the Host header.
+        path = request.scope["path"]
+        has_token = self._has_token(request)
+        is_static = path.startswith("/static/")  # the page's own files hold no data
         if self.on_loopback:
-            _check_same_origin(request)
-        if request.scope["path"] not in _OPEN and (self.token or not self.on_loopback):
-            self._check_token(request)
+            _check_origin(request)
+            # A proxy passes its own name on. Where the token guards the data, any name will do.
+            if not has_token and (not self.token or path in _MONITORING):
+                _check_host(request)
+        is_guarded = bool(self.token) or not self.on_loopback
+        if is_guarded and not has_token and not is_static and path not in _MONITORING:
+            cause = "this needs the bearer token"
+            if not self.token:
+                cause = "off loopback this needs the setting token"
+            raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
         _check_size(request)
 
-    def _check_token(self, request: Request) -> None:
+    def _has_token(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        # Starlette reads header bytes as Latin-1.
-        if not (
-            self.token
-            and scheme.lower() == "bearer"
-            and hmac.compare_digest(given.encode("latin-1"), self.token.encode())
-        ):
-            cause = (
-                "this needs the bearer token"
-                if self.token
-                else "off loopback this needs the setting token"
-            )
-            raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
+        if not self.token or scheme.lower() != "bearer":
+            return False
+        # Starlette reads a header's bytes as Latin-1, and clients send the token as UTF-8.
+        return hmac.compare_digest(given.encode("latin-1"), self.token.encode())
 
 
 def is_loopback(host: str | None) -> bool:
@@ -48,19 +57,27 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def _check_same_origin(request: Request) -> None:
-    """A foreign page can reach loopback under its own name (DNS rebinding) or by a request that names its origin."""
-    host, origin = request.headers.get("host", ""), request.headers.get("origin")
-    try:
-        own_name = is_loopback(urlsplit(f"//{host}").hostname)
-    except ValueError:
-        own_name = False
-    foreign = (
-        request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        and request.scope["path"] != "/"
+def _check_origin(request: Request) -> None:
+    """Refuse what a page of another origin sends. Its links to the status page may be followed."""
+    site = request.headers.get("sec-fetch-site")
+    own_origin = f"http://{request.headers.get('host', '')}"
+    foreign_site = site in ("cross-site", "same-site") and request.scope["path"] != "/"
+    foreign_origin = (
+        site != "same-origin" and request.headers.get("origin", own_origin) != own_origin
     )
-    if not own_name or foreign or origin not in (None, f"http://{host}"):
+    if foreign_site or foreign_origin:
         raise HTTPException(403, "requests from another origin are refused")
+
+
+def _check_host(request: Request) -> None:
+    """Refuse a foreign name, under which a page can reach loopback by DNS rebinding."""
+    try:
+        name = urlsplit(f"//{request.headers.get('host', '')}").hostname
+    except ValueError:
+        name = None
+    if not is_loopback(name):
+        cause = "requests under another host name are refused; behind a proxy, set a token"
+        raise HTTPException(403, cause)
 
 
 def _check_size(request: Request) -> None:

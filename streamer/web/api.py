@@ -41,7 +41,7 @@ Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Adapt(msgspec.Struct, forbid_unknown_fields=True):
-    symbols: list[str] | None = None
+    symbols: Annotated[list[str], msgspec.Meta(min_length=1)] | None = None
     days: Annotated[int, msgspec.Meta(ge=1, le=MAX_DAYS)] | None = None
     rank: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANK)] | None = None
     dry_run: bool = False

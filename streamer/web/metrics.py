@@ -114,7 +114,11 @@ class _Metrics(Collector):
             (((state,), states[state]) for state in get_args(SymbolState)),
         )
         buckets = list(
-            zip((*map(str, LATENCY_BOUNDS_SECONDS), "+Inf"), accumulate(meter.latency_counts), strict=True)
+            zip(
+                (*map(str, LATENCY_BOUNDS_SECONDS), "+Inf"),
+                accumulate(meter.latency_counts),
+                strict=True,
+            )
         )
         yield HistogramMetricFamily(
             "streamer_prediction_seconds",

@@ -39,7 +39,7 @@ def serving(daemon: Daemon, listener: socket.socket) -> Iterator[None]:
     from streamer.daemon.status import Observer
     from streamer.web.access import Access, is_loopback
     from streamer.web.api import application
-    from streamer.web.connections import BACKLOG, Connection
+    from streamer.web.connections import BACKLOG, LimitedConnection
 
     token = daemon.settings.token
     access = Access(
@@ -47,7 +47,7 @@ def serving(daemon: Daemon, listener: socket.socket) -> Iterator[None]:
     )
     config = uvicorn.Config(
         application(Observer(daemon), access),
-        http=Connection,
+        http=LimitedConnection,
         ws="none",
         backlog=BACKLOG,
         log_config=None,

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from streamer.web.access import MOST_MODEL_BYTES
 from streamer.web.connections import MOST_CONNECTIONS
 from tests.daemons import Daemons
 from tests.markets import market, saved
@@ -48,6 +49,7 @@ def test_another_origin_can_neither_trigger_nor_read(daemon, headers):
         ("/v1/adaptations", {"symbol": "A"}, 422, "unknown field"),
         ("/v1/adaptations", {"rank": 0}, 422, "rank"),
         ("/v1/adaptations", {"symbols": ["Z"]}, 404, "'Z'"),
+        ("/v1/adaptations", {"symbols": []}, 422, "length >= 1"),
         ("/v1/adaptations/..", None, 404, "no request"),
         ("/v1/rollbacks", {}, 422, "symbol"),
         ("/v1/exclusions", {"symbol": "A", "first_ns": 2, "last_ns": 1}, 422, "ends before"),
@@ -75,6 +77,21 @@ def test_idle_connections_use_up_no_more_files_and_shut_nobody_out(daemon):
         assert daemon.ask("/healthz")[0] == 200
         assert process.num_fds() < before + MOST_CONNECTIONS + 20
     assert not daemon.get("/v1/policy")["paused"] and "Traceback" not in daemon.output()
+
+
+def test_stalled_uploads_take_bounded_memory_and_shut_no_other_out(daemon):
+    process = psutil.Process(daemon.process.pid)
+    before = process.memory_info().rss
+    head = (
+        f"POST /v1/base HTTP/1.1\r\nHost: localhost\r\nContent-Length: {MOST_MODEL_BYTES}\r\n\r\n"
+    )
+    with ExitStack() as stalled:
+        for _ in range(30):
+            connection = stalled.enter_context(socket.create_connection(("127.0.0.1", daemon.port)))
+            connection.sendall(head.encode() + bytes(MOST_MODEL_BYTES - 1))
+        assert process.memory_info().rss - before < 150 << 20
+        assert "not a lob-streamer model" in daemon.ask("/v1/base", bytes(1 << 20))[1]["detail"]
+    assert "Traceback" not in daemon.output()
 
 
 def test_a_large_body_is_refused_unread(daemon):
