@@ -1,1 +1,1 @@
-"""The kinds of message that the decoder reads."""
+"""Books and trades as messages: JSON events and Arrow batches, read by `decoder.Decoder`."""

@@ -1,5 +1,6 @@
-"""JSON events: ours and cryptofeed's."""
+"""The JSON events that are read: our own, and cryptofeed's."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -8,26 +9,27 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.market.books import DEPTH, NO_TIME, Books
+from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE
 from replay.market.levels import unpack_changes
-from replay.wire.rejects import MAX_DEPTH, Refused
+from replay.wire.rejects import Refused
 
-SNAPSHOT, UPDATE = "snapshot", "update"
+SNAPSHOT, UPDATE, TRADE = "snapshot", "update", "trade"
 CRYPTOFEED_KEY = b"book"
 NOT_FINITE = "a price or size is NaN or infinite"
+SIDES = {"buy": BUY, "sell": SELL, None: UNKNOWN_SIDE}
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _LITERAL = re.compile(rb"[\[,:]\s*-?(NaN|nan|Infinity|inf)\s*[\],}]")
 
 
 class Level(msgspec.Struct, array_like=True, gc=False):
-    """Further items, such as a count of orders, are skipped."""
+    """One level of a book. Further items, such as a count of orders, are skipped."""
 
     price: float
     size: float
 
 
 class Event(msgspec.Struct, gc=False):
-    """A whole book, or with a `type` a message for the book builder."""
+    """A whole book. With a `type` it is a trade, or a message for the book builder."""
 
     symbol: str | int | None = None
     ts: int | float | str | None = None
@@ -40,6 +42,15 @@ class Event(msgspec.Struct, gc=False):
     timestamp: int | float | str | None = None
 
 
+class _Trade(msgspec.Struct, gc=False):
+    """Apart from Event, since a book may use the same names for fields that are not read."""
+
+    price: float
+    size: float | None = None
+    amount: float | None = None  # cryptofeed's word for the size
+    side: str | None = None
+
+
 class _Sides(msgspec.Struct, gc=False):
     bid: dict[float, float] | list[Level] = []
     ask: dict[float, float] | list[Level] = []
@@ -50,6 +61,7 @@ class _Cryptofeed(msgspec.Struct, gc=False):
     receipt_timestamp: float | None = None
     book: _Sides | None = None
     delta: _Sides | None = None
+    amount: Any = None
 
 
 class _Names(msgspec.Struct):
@@ -60,18 +72,38 @@ class _Names(msgspec.Struct):
 
 # Lax decoding takes numbers that are written as strings.
 decode_event = msgspec.json.Decoder(Event, strict=False).decode
+_decode_trade = msgspec.json.Decoder(_Trade, strict=False).decode
 _decode_cryptofeed = msgspec.json.Decoder(_Cryptofeed, strict=False).decode
-# MessagePack lays the floats out at fixed places, where compiled code reads them with no Python for each level.
+# MessagePack lays floats out at fixed places, where compiled code reads them without Python.
 packer = msgspec.msgpack.Encoder()
 
 
 def complete(event: Event, value: bytes) -> None:
-    """Give both sides to an event that lacks one: it is an update of the other, or cryptofeed's."""
-    if event.bids is None and event.asks is None:
+    """Fill in an event that lacks a side: it is a trade, a one-sided update, or cryptofeed's."""
+    if event.bids is None and event.asks is None and event.type != TRADE:
         _from_cryptofeed(event, _decode_cryptofeed(value))
     elif event.type is None:
         raise Refused("bad_field", f"`{'bids' if event.bids is None else 'asks'}` is missing")
-    event.bids, event.asks = event.bids or [], event.asks or []
+    event.bids = event.bids or []
+    event.asks = event.asks or []
+
+
+def trade_of(value: bytes) -> tuple[float, float, float]:
+    """The price, size and side of a trade message."""
+    trade = _decode_trade(value)
+    size = trade.amount if trade.size is None else trade.size
+    if size is None:
+        raise Refused("bad_field", "`size` is missing")
+    if not (math.isfinite(trade.price) and math.isfinite(size)):
+        raise Refused("not_finite", NOT_FINITE)
+    return trade.price, size, side_of(trade.side)
+
+
+def side_of(name: str | None) -> float:
+    side = SIDES.get(name.lower() if name else None)
+    if side is None:
+        raise Refused("bad_field", f"`side` is {str(name)[:40]!r}, not 'buy', 'sell' or null")
+    return side
 
 
 def changes_of(asks: Sequence[Level], bids: Sequence[Level]) -> NDArray[np.float64]:
@@ -82,81 +114,50 @@ def changes_of(asks: Sequence[Level], bids: Sequence[Level]) -> NDArray[np.float
     return changes
 
 
-def too_deep() -> Refused:
-    return Refused("too_deep", f"a side has over {MAX_DEPTH} levels")
-
-
 def refusal(error: Exception, value: bytes) -> Refused:
     """The reason for an error of the JSON parser."""
     detail = str(error)[:200]
-    if isinstance(error, msgspec.ValidationError):
-        if re.search(r"`\$\.(ts|timestamp|recorded_ts)`", detail):
-            return Refused("bad_time", detail)
-        if "`$.symbol`" in detail:
-            return Refused("bad_symbol", detail)
-        return Refused(
-            "not_finite" if detail.startswith("Number out of range") else "bad_field", detail
-        )
-    return (
-        Refused("not_finite", NOT_FINITE) if _LITERAL.search(value) else Refused("bad_json", detail)
-    )
+    if not isinstance(error, msgspec.ValidationError):
+        if _LITERAL.search(value):
+            return Refused("not_finite", NOT_FINITE)
+        return Refused("bad_json", detail)
+    if re.search(r"`\$\.(ts|timestamp|recorded_ts)`", detail):
+        return Refused("bad_time", detail)
+    if "`$.symbol`" in detail:
+        return Refused("bad_symbol", detail)
+    if detail.startswith("Number out of range"):
+        return Refused("not_finite", detail)
+    return Refused("bad_field", detail)
 
 
-def named_symbol(value: bytes) -> str | None:
-    """The symbol of a message that is JSON but no event."""
+def symbol_of(value: bytes | None, key: bytes | None) -> str | None:
+    """The symbol that a rejected message was meant for, if its fields or its key tell."""
     try:
-        names = msgspec.json.decode(value, type=_Names)
+        names = msgspec.json.decode(value or b"", type=_Names)
     except (ValueError, RecursionError):
-        return None
+        names = _Names()
     if not isinstance(names.symbol, str | int):
-        return None
-    return (
-        f"{names.exchange}:{names.symbol}"
-        if names.exchange and names.receipt_timestamp
-        else str(names.symbol)
-    )
-
-
-def encode_json(books: Books) -> list[bytes]:
-    """One message for each event."""
-    sides = books.levels.reshape(-1, DEPTH, 2, 2)
-    asks, bids = _lists(sides[:, :, 0]), _lists(sides[:, :, 1])
-    recorded = [NO_TIME] * len(books) if books.recorded_ns is None else books.recorded_ns.tolist()
-    symbols = [books.symbols[number] for number in books.symbol_id.tolist()]
-    return list(map(_encode, map(_Written, symbols, books.ts_ns.tolist(), bids, asks, recorded)))
-
-
-class _Written(msgspec.Struct, gc=False, omit_defaults=True):
-    symbol: str
-    ts: int
-    bids: list[Level]
-    asks: list[Level]
-    recorded_ts: int = NO_TIME
-
-
-def _encode(event: _Written) -> bytes:
-    if event.recorded_ts == NO_TIME:
-        event.recorded_ts = NO_TIME  # msgspec tells a default by identity
-    return msgspec.json.encode(event)
-
-
-def _lists(side: NDArray[np.float64]) -> list[list[Level]]:
-    present = ~(np.isnan(side[:, :, 0]) & np.isnan(side[:, :, 1]))
-    levels = list(map(Level, side[:, :, 0][present].tolist(), side[:, :, 1][present].tolist()))
-    ends = present.sum(axis=1).cumsum().tolist()
-    return [levels[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        return key.decode(errors="replace") if key and key != CRYPTOFEED_KEY else None
+    if names.exchange and names.receipt_timestamp:
+        return f"{names.exchange}:{names.symbol}"
+    return str(names.symbol)
 
 
 def _from_cryptofeed(event: Event, message: _Cryptofeed) -> None:
     sides = message.book or message.delta
-    if sides is None or message.exchange is None:
+    if message.exchange is None or (sides is None and message.amount is None):
         raise Refused("bad_field", "`bids` and `asks` are missing")
     if event.symbol is None:
         raise Refused("bad_symbol", "`symbol` is missing")
     event.symbol = f"{message.exchange}:{event.symbol}"
     event.ts = event.timestamp or message.receipt_timestamp
+    if sides is None:
+        event.type = TRADE
+        return
     event.type = SNAPSHOT if message.book else UPDATE
-    event.bids, event.asks = (
-        side if isinstance(side, list) else list(map(Level, side, side.values()))
-        for side in (sides.bid, sides.ask)
-    )
+    event.bids = _listed(sides.bid)
+    event.asks = _listed(sides.ask)
+
+
+def _listed(side: dict[float, float] | list[Level]) -> list[Level]:
+    return side if isinstance(side, list) else list(map(Level, side, side.values()))

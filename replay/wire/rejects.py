@@ -1,4 +1,4 @@
-"""Why a message gives no book, and the limits that it must keep to."""
+"""The reasons for which a message is rejected, and the limits that it must keep to."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_DEPTH = 50_000  # levels a side in one message
 MAX_SYMBOL_LENGTH = 128
 MAX_ARROW_ROWS = 2**17
+MAX_ARROW_SYMBOLS = 10_000
 MAX_ARROW_PARTS = 64  # record batches and dictionaries in one stream
 MAX_ARROW_BYTES = 64 * 2**20  # after decompression
 
@@ -27,8 +28,10 @@ REASONS = (
 
 
 class Reject(NamedTuple):
+    """A message that gave neither a book nor a trade."""
+
     index: int  # type: ignore[assignment]  # of the message in its call; hides the tuple's method
-    reason: str
+    reason: str  # one of REASONS
     detail: str
 
 
@@ -36,7 +39,8 @@ class Refused(Exception):
     """Ends the decoding of one message, and becomes its Reject."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 def checked_symbol(symbol: str) -> str:

@@ -9,9 +9,12 @@ import pytest
 from replay.errors import DataError
 from replay.market import builder
 from replay.market.book_table import to_arrow
-from replay.market.books import NO_TIME, concat
-from replay.wire.decoder import MAX_MESSAGE_BYTES, REASONS, Decoder, encode_arrow, encode_json
-from replay.wire.rejects import MAX_DEPTH
+from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE, concat
+from replay.wire import decoder as decoding
+from replay.wire.decoder import Decoder
+from replay.wire.encoder import encode_arrow, encode_json
+from replay.wire.rejects import MAX_ARROW_SYMBOLS, MAX_DEPTH, MAX_MESSAGE_BYTES, REASONS
+from replay.wire.scanner import scan_books
 from tests.replay.recordings import assert_same, best_ten, market, names
 
 BOOKS = market(("BTC/USD", "Ä€", "../x"), 5)
@@ -29,6 +32,11 @@ def snapshot(sequence=..., **fields):
 
 def update(sequence=..., **fields):
     return event(**{"type": "update", "sequence": sequence, "asks": ...} | fields)
+
+
+def trade(**fields):
+    fields = {"type": "trade", "price": 9.5, "size": 2, "side": "buy"} | fields
+    return event(bids=..., asks=..., **fields)
 
 
 def cryptofeed(exchange="KRAKEN", timestamp=NS / 1e9, **fields):
@@ -53,10 +61,10 @@ def outcomes(decoder, messages, keys=None):
     decoded = decoder.decode(messages, keys)
     books = decoded.books
     losses = [False] * len(books) if books.after_loss is None else books.after_loss.tolist()
-    fates = dict(zip(books.origin.tolist(), losses, strict=True)) | {
+    found = dict(zip(books.origin.tolist(), losses, strict=True)) | {
         index: why for index, why, _ in decoded.rejects
     }
-    return [fates[index] for index in range(len(messages))]
+    return [found[index] for index in range(len(messages))]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +140,11 @@ BAD = [
     (event(bids=...), "bad_field"),
     (event(bids=[[9]]), "bad_field"),
     (event(bids=[[True, 1]]), "bad_field"),
-    (event(type="trade"), "bad_field"),
+    (event(type="quote"), "bad_field"),
+    *((trade(**{name: ...}), "bad_field") for name in ("price", "size")),
+    (trade(side="bid"), "bad_field"),
+    (trade(price="nan"), "not_finite"),
+    (trade(ts=...), "bad_time"),
     (event(bids=[[float("nan"), 1]]), "not_finite"),
     (event(bids=[[9, "inf"]]), "not_finite"),
     (event().replace(b"10,", b"1e999,"), "not_finite"),
@@ -205,10 +217,10 @@ def test_a_symbol_waits_for_a_snapshot_at_first_and_after_a_gap():
 )
 def test_an_update_that_cannot_be_read_loses_only_its_own_book(bad):
     decoder = Decoder()
-    fates = outcomes(
+    found = outcomes(
         decoder, [snapshot(), snapshot(symbol="B"), bad, update(), snapshot()], [b"A"] * 5
     )
-    assert (fates[3:], decoder.waiting) == (["no_snapshot", True], set())
+    assert (found[3:], decoder.waiting) == (["no_snapshot", True], set())
 
 
 def test_junk_does_not_cost_a_numbered_symbol_its_book():
@@ -282,6 +294,7 @@ def fuzzed(count, seed):
         update(),
         snapshot(1),
         update(2),
+        trade(),
     ]
     whole += [
         cryptofeed(book={"bid": {"9": 1}, "ask": {}}),
@@ -289,6 +302,7 @@ def fuzzed(count, seed):
     ]
     batches = [
         encode_arrow(BOOKS[:2]),
+        encode_arrow(Decoder().decode([event(), trade()]).books),
         arrow(
             with_column("symbol", pa.array(names(BOOKS)).dictionary_encode()), compression="zstd"
         ),
@@ -322,6 +336,8 @@ def fuzzed(count, seed):
         "recorded_ts",
         "book",
         "delta",
+        "price",
+        "side",
     ]
     for _ in range(count):
         message = bytearray(draw.choice(batches if draw.random() < 0.1 else whole))
@@ -357,3 +373,96 @@ def test_any_bytes_are_accounted_for_however_they_are_cut_into_calls():
     assert_same(concat(parts), whole.books)
     assert concat(parts).after_loss.tolist() == whole.books.after_loss.tolist()
     assert rejects == [(index, reason, detail.encode()) for index, reason, detail in whole.rejects]
+
+
+def test_trades_keep_their_places_among_books():
+    sides = [trade(), trade(side="SELL", price="9"), trade(side=None), trade(side=...)]
+    books = Decoder().decode([event(), *sides, event(price="last", size=[])]).books
+    wanted = [[9.5, 2, BUY], [9, 2, SELL], [9.5, 2, UNKNOWN_SIDE], [9.5, 2, UNKNOWN_SIDE]]
+    assert books.is_trade.tolist() == [False, True, True, True, True, False]
+    assert books.trade[1:5].tolist() == wanted
+    assert np.isnan(books.levels[1:5]).all()
+    assert json.loads(encode_json(books)[1]) == json.loads(trade())
+    for messages in (encode_json(books), [encode_arrow(books)]):
+        again = Decoder().decode(messages).books
+        assert_same(again, books)
+        np.testing.assert_array_equal(again.trade, books.trade)
+
+
+def test_an_arrow_message_may_be_a_trade_table():
+    columns = {"symbol": ["A"] * 2, "ts": [NS] * 2, "price": [9, 10], "size": [1.5, 2]}
+    messages = [
+        arrow(pa.table(columns | more))
+        for more in ({}, {"side": [None, None]}, {"side": ["sell", None]}, {"side": ["x", "buy"]})
+    ]
+    decoded = Decoder().decode(messages)
+    assert decoded.books.trade[:, 2].tolist() == [UNKNOWN_SIDE] * 4 + [SELL, UNKNOWN_SIDE]
+    assert decoded.books.trade[-1].tolist() == [10, 2, UNKNOWN_SIDE]
+    assert [reject[:2] for reject in decoded.rejects] == [(3, "bad_field")]
+
+
+def test_a_last_price_beside_the_levels_does_not_make_a_book_a_trade():
+    table = to_arrow(BOOKS).append_column("price", [[1.0] * 15]).append_column("size", [[1] * 15])
+    assert Decoder().decode([arrow(table)]).books.trade is None
+
+
+def test_cryptofeeds_trades():
+    fields = {"side": "sell", "amount": 0.25, "price": 9.5, "id": "17"}
+    messages = [cryptofeed(**fields, type=kind) for kind in (None, "market")]
+    books = Decoder().decode(messages, [b"trades"] * 2).books
+    assert names(books) == ["KRAKEN:BTC-USD"] * 2
+    assert books.ts_ns.tolist() == [NS] * 2
+    assert books.trade.tolist() == [[9.5, 0.25, SELL]] * 2
+
+
+def test_a_bad_trade_costs_no_book():
+    messages = [snapshot(), trade(size="many"), update()]
+    assert outcomes(Decoder(), messages) == [False, "bad_field", False]
+
+
+def test_an_arrow_message_has_too_many_symbols():
+    def message(symbols):
+        table = to_arrow(BOOKS[np.zeros(symbols, int)]).select(range(6))
+        return arrow(table.set_column(0, "symbol", pa.array(map(str, range(symbols)))))
+
+    messages = [message(MAX_ARROW_SYMBOLS), message(MAX_ARROW_SYMBOLS + 1)]
+    assert outcomes(Decoder(), messages) == [False, "too_many_symbols"]
+
+
+def plain_books(count, seed):
+    """Numbers of every length that the scanner takes, spelt as several writers spell them."""
+    draw = random.Random(seed)
+
+    def decimal(whole):
+        places = draw.randint(0, 19 - len(str(whole)))
+        text = f"{whole}.{draw.randrange(10**places):0{places}}" if places else str(whole)
+        return f'"{text}"' if draw.random() < 0.1 else text
+
+    for _ in range(count):
+        sizes = [draw.randint(1, 10 ** draw.randint(0, 18)) for _ in range(24)]
+        sides = {"bids": range(50, 50 - draw.randint(1, 12), -2), "asks": range(60, 84, 2)}
+        fields = [f'"symbol":"S {draw.randrange(300)}"', f'"ts":{NS // 1000 ** draw.randrange(4)}']
+        fields += [f'"recorded_ts":{NS}'] * draw.randrange(2)
+        for name, prices in sides.items():
+            pairs = (f"[{decimal(price)},{decimal(sizes.pop())}]" for price in prices)
+            fields.append(f'"{name}":[{",".join(pairs)}]')
+        draw.shuffle(fields)
+        text = "{" + ",".join(fields) + "}"
+        yield (text.replace(",", ", ").replace(":", ": ") if draw.randrange(2) else text).encode()
+
+
+def test_the_scanner_reads_exactly_what_the_json_library_reads(monkeypatch):
+    draw = random.Random(0)
+    messages = list(plain_books(1500, seed=0))
+    assert len(scan_books(messages)) == 1500
+    for sound in messages[:1500] * 2:
+        at = draw.randrange(len(sound) + 1)
+        other = bytes(draw.choices(b'019.,:"[]{} -e\\\0\xc3', k=draw.randrange(3)))
+        messages.append(sound[:at] + other + sound[at + draw.randrange(3) :])
+    scanned = Decoder().decode(messages)
+    monkeypatch.setattr(decoding, "scan_books", lambda values: scan_books([]))
+    parsed = Decoder().decode(messages)
+    assert_same(scanned.books, parsed.books)
+    assert scanned.books.levels.tobytes() == parsed.books.levels.tobytes()
+    assert scanned.books.source_ns.tolist() == parsed.books.source_ns.tolist()
+    assert scanned.rejects == parsed.rejects

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from adapters.spec import CLASSES
 from replay.market.book_table import TIME, to_arrow
 from replay.market.books import Books
-from replay.wire.decoder import encode_json
-from replay.wire.ipc import encode_table
+from replay.wire.encoder import encode_json, encode_slices
+
 from streamer.engine.engine import Step
 from streamer.engine.records import prediction_columns, prediction_table
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Producer
@@ -116,7 +116,7 @@ def _by_symbol(
         for at in range(start, end, _ARROW_ROWS)
     ]
     return [symbols[owners[start]] for start, _ in parts], [
-        encode_table(table.slice(*part)) for part in parts
+        next(encode_slices(table, [part[0], sum(part)])) for part in parts
     ]
 
 

@@ -1,0 +1,91 @@
+"""Books and trades as the messages that the decoder reads."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from replay.market.book_table import to_arrow
+from replay.market.books import DEPTH, NO_TIME, TRADE_PRICE, TRADE_SIDE, TRADE_SIZE, Books
+from replay.wire.events import SIDES, TRADE, Level
+
+_SIDE_NAMES = {side: name for name, side in SIDES.items()}
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class _BookMessage(msgspec.Struct, gc=False, omit_defaults=True):
+    symbol: str
+    ts: int
+    bids: list[Level]
+    asks: list[Level]
+    recorded_ts: int | None = None
+
+
+class _TradeMessage(msgspec.Struct, gc=False, omit_defaults=True, tag=TRADE):
+    symbol: str
+    ts: int
+    price: float
+    size: float
+    side: str | None
+    recorded_ts: int | None = None
+
+
+def encode_json(books: Books) -> list[bytes]:
+    """One message for each book and each trade."""
+    symbols = [books.symbols[number] for number in books.symbol_id.tolist()]
+    times = books.ts_ns.tolist()
+    recorded: list[int | None] = [None] * len(books)
+    if books.recorded_ns is not None:
+        recorded = [None if ts == NO_TIME else ts for ts in books.recorded_ns.tolist()]
+    sides = books.levels.reshape(-1, DEPTH, 2, 2)
+    asks = _level_lists(sides[:, :, 0])
+    bids = _level_lists(sides[:, :, 1])
+    messages: list[msgspec.Struct] = list(map(_BookMessage, symbols, times, bids, asks, recorded))
+    if books.trade is not None:
+        for row in np.flatnonzero(books.is_trade).tolist():
+            price, size, side = books.trade[row].tolist()
+            messages[row] = _TradeMessage(
+                symbols[row], times[row], price, size, _SIDE_NAMES[side], recorded[row]
+            )
+    return list(map(msgspec.json.encode, messages))
+
+
+def encode_arrow(books: Books) -> bytes:
+    """One message for the whole batch."""
+    return next(encode_slices(message_table(books), [0, len(books)]))
+
+
+def message_table(books: Books) -> pa.Table:
+    """The book table. A row that is a trade has no levels, but a `price`, `size` and `side`."""
+    table = to_arrow(books)
+    if books.trade is None:
+        return table
+    for name, column in (("price", TRADE_PRICE), ("size", TRADE_SIZE)):
+        table = table.append_column(name, pa.array(books.trade[:, column], mask=~books.is_trade))
+    sides = list(map(_SIDE_NAMES.get, books.trade[:, TRADE_SIDE].tolist()))
+    return table.append_column("side", pa.array(sides, pa.string()))
+
+
+def encode_slices(table: pa.Table, edges: list[int]) -> Iterator[bytes]:
+    """An Arrow IPC stream of the rows between each two edges. The table has no dictionaries.
+
+    A stream is its schema, a batch and an end mark. A writer would encode the schema for each.
+    """
+    schema = table.schema.serialize()
+    batches = table.combine_chunks().to_batches()
+    for start, end in pairwise(edges):
+        rows = [batch.slice(start, end - start).serialize() for batch in batches]
+        yield b"".join([schema, *rows, _END_OF_STREAM])
+
+
+def _level_lists(side: NDArray[np.float64]) -> list[list[Level]]:
+    """The levels that are present in (books, DEPTH, 2) prices and sizes."""
+    prices = side[:, :, 0]
+    sizes = side[:, :, 1]
+    present = ~(np.isnan(prices) & np.isnan(sizes))
+    levels = list(map(Level, prices[present].tolist(), sizes[present].tolist()))
+    ends = present.sum(axis=1).cumsum().tolist()
+    return [levels[start:end] for start, end in pairwise([0, *ends])]
