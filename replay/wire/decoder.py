@@ -188,7 +188,7 @@ class _Rows:
         self._trades[len(self)] = trade
 
     def books(self) -> tuple[Books, list[Reject]]:
-        """The rows, less those whose levels now prove not to be finite, and the latter's rejects."""
+        """The rows, and in place of those whose levels prove not to be finite, their rejects."""
         if not self:
             return replace(Books.empty(), origin=np.empty(0, np.int64)), []
         levels = np.empty((len(self), len(COLUMNS)))

@@ -235,8 +235,8 @@ def _integer(text: Text, at: int) -> tuple[int, int]:
 @inlined
 def _digits(text: Text, at: int, number: np.uint64) -> tuple[np.uint64, int]:
     """Append the digits that start here to `number`."""
-    while (digit := np.uint64(_byte(text, at) - _ZERO)) < np.uint64(10):
-        number = number * np.uint64(10) + digit
+    while _ZERO <= _byte(text, at) <= _ZERO + 9:
+        number = number * np.uint64(10) + np.uint64(_byte(text, at) - _ZERO)
         at += 1
     return number, at
 
@@ -286,4 +286,4 @@ def _past(text: Text, at: int, mark: int) -> int:
 @inlined
 def _byte(text: Text, at: int) -> int:
     """An unsigned index spares numba its test for a negative one."""
-    return np.int64(text[np.uint64(at)])  # type: ignore[return-value]
+    return text[np.uint64(at)]  # type: ignore[no-any-return]
