@@ -1,63 +1,77 @@
-"""The one definition of labels: a label arrives `horizon` events after the event that it belongs to."""
+"""The one definition of the three classes. A label matures `horizon` events after its own."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from adapters.compiling import compiled, inlined
+from adapters.errors import ModelError
 from adapters.history import History
+from adapters.numerics import Floats
 from adapters.spec import DOWN, FLAT, NO_LABEL, UP, LabelRule
 
 
-def new_state(slots: int, horizon: int) -> NDArray[np.float64]:
-    """(slots, horizon + 2): a ring of the latest mids, then the number of events in the run."""
+def new_state(slots: int, horizon: int) -> Floats:
+    """(slots, horizon + 2) a ring of the latest mids, then the number of events in the run."""
     return np.zeros((slots, horizon + 2))
 
 
-@njit(cache=True)
+@inlined
+def on_mid(mids: Floats, fresh: bool, mid: float, threshold_bps: float) -> tuple[int, float]:
+    """Take an event's mid, and return the label and move (bps) of the event `horizon` before it.
+
+    `mids` is one row of `new_state`. Early in a run the result is NO_LABEL and NaN.
+    """
+    ring = len(mids) - 1
+    count = 0 if fresh else int(mids[ring])
+    mids[count % ring] = mid
+    mids[ring] = count + 1
+    if count + 1 < ring:
+        return NO_LABEL, np.nan
+    then = mids[(count + 1) % ring]
+    total = 0.0
+    for place in range(ring):
+        total += mids[place] - then
+    move = 1e4 * total / ((ring - 1) * abs(then)) if then != 0 else 0.0
+    return (UP if move > threshold_bps else DOWN if move < -threshold_bps else FLAT), move
+
+
+@compiled
 def arrive(
-    state: NDArray[np.float64],
+    state: Floats,
     slot: NDArray[np.int32],
     fresh: NDArray[np.bool_],
-    levels: NDArray[np.float64],
+    levels: Floats,
     threshold_bps: float,
 ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """For each event, the label and the move in basis points of the event `horizon` before it in its run."""
-    ring = state.shape[1] - 1
-    label = np.full(len(slot), NO_LABEL, np.int8)
-    move_bps = np.full(len(slot), np.nan, np.float32)
+    """`on_mid` for the next events of any mix of symbols."""
+    label = np.empty(len(slot), np.int8)
+    move_bps = np.empty(len(slot), np.float32)
     for event in range(len(slot)):
-        mids = state[slot[event]]
-        count = 0 if fresh[event] else int(mids[ring])
-        mids[count % ring] = (levels[event, 0] + levels[event, 2]) / 2
-        mids[ring] = count + 1
-        if count + 1 >= ring:
-            then = mids[(count + 1) % ring]
-            total = 0.0
-            for place in range(ring):
-                total += mids[place] - then
-            move = 1e4 * total / ((ring - 1) * abs(then)) if then != 0 else 0.0
-            label[event] = UP if move > threshold_bps else DOWN if move < -threshold_bps else FLAT
-            move_bps[event] = move
+        mid = (levels[event, 0] + levels[event, 2]) / 2
+        label[event], move_bps[event] = on_mid(state[slot[event]], fresh[event], mid, threshold_bps)
     return label, move_bps
 
 
 def labels_of(history: History, rule: LabelRule) -> NDArray[np.int8]:
     """(events,) each event's own label, or NO_LABEL where its run ends too soon."""
-    if rule.kind == "published":
-        assert history.published is not None
+    if rule.given:
+        if history.published is None:
+            raise ModelError(
+                "this model needs FI-2010's published labels, and these books have none"
+            )
         return history.published
-    slot = np.zeros(len(history), np.int32)
-    arrived, _ = arrive(
-        new_state(1, rule.horizon), slot, history.fresh, history.levels, rule.threshold_bps
-    )
+    matured = _matured(history, rule.horizon, rule.threshold_bps)
     labels = np.full(len(history), NO_LABEL, np.int8)
-    labels[: max(len(history) - rule.horizon, 0)] = arrived[rule.horizon :]
+    labels[: max(len(history) - rule.horizon, 0)] = matured[rule.horizon :]
     return labels
 
 
 def last_moves(history: History) -> NDArray[np.int8]:
-    """(events,) the direction of each event's change of mid: the rule to set beside published labels."""
-    moves, _ = arrive(
-        new_state(1, 1), np.zeros(len(history), np.int32), history.fresh, history.levels, 0.0
-    )
+    """(events,) the direction of each event's own move: the rule to set beside published labels."""
+    moves = _matured(history, 1, 0.0)
     return np.where(moves == NO_LABEL, FLAT, moves).astype(np.int8)
+
+
+def _matured(history: History, horizon: int, threshold_bps: float) -> NDArray[np.int8]:
+    slot = np.zeros(len(history), np.int32)
+    return arrive(new_state(1, horizon), slot, history.fresh, history.levels, threshold_bps)[0]

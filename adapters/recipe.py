@@ -13,7 +13,10 @@ MAX_BASE_EVENTS = 1_000_000  # the most, over all symbols, to hand to `train_bas
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    """Training takes `epochs` passes over the windows, but no fewer than `min_steps` and no more than `max_steps`."""
+    """The settings of one training.
+
+    It takes `epochs` passes over the windows, within `min_steps` and `max_steps`.
+    """
 
     rank: int = 16  # of an adapter; capped for each matrix by its shorter side
     strategy: Literal["is1", "is2"] = "is1"  # Eqs. 16-18 or Eqs. 19-21
@@ -23,26 +26,21 @@ class Recipe(Struct, frozen=True, kw_only=True):
     batch: int = 256
     learning_rate: float = 0.005
     weight_decay: float = 0.0  # AdamW's
-    # The precision of a Gaussian prior, which counts less as data grows. It spares the biases and W2: they are few,
-    # and set the class mix and the confidence, which differ most between markets.
+    # The precision of a Gaussian prior, which counts less as data grows. It spares the biases and
+    # W2: they are few, and set the class mix and the confidence, which differ most between markets.
     prior: float = 0.0
     dropout: float = 0.0  # of the last hidden layer's features
-    # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and keeps the best epoch.
+    # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and
+    # keeps the best epoch.
     schedule: Literal["one-cycle", "plateau"] = "one-cycle"
     balanced: bool = False  # weigh each class by 1 / its count (Eq. 25)
-    mirror: bool = (
-        True  # also learn from books with bids and asks swapped; needs the "features" input
-    )
-    horizons: tuple[
-        float, ...
-    ] = ()  # multiples of the label's horizon that are learnt beside it, then dropped
+    mirror: bool = True  # also learn from books with bids and asks swapped; needs "features"
     biases: bool = True  # an adapter also shifts the biases
+    move_weight: float = 0.5  # of each head's half squared error, beside the classes' log-loss
 
 
 DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS)
-BASE = Recipe(
-    epochs=6, max_steps=10_000, learning_rate=0.004, weight_decay=0.15, horizons=(0.2, 0.5, 2.0)
-)
+BASE = Recipe(epochs=6, max_steps=10_000, batch=512, learning_rate=0.004, weight_decay=0.15)
 ADAPTER = Recipe(
     epochs=10,
     min_steps=200,
@@ -68,5 +66,5 @@ PAPER_SPEC = Spec(
     (Layer("bl", 60, 10), Layer("bl", 200, 10), Layer("tabl", 3, 1)), "book", LabelRule("published")
 )
 
-# Seven convolutions without padding, which shorten the window from 10 events to 1: 17,207 parameters.
+# Seven convolutions without padding, which shorten the window from 10 events to 1.
 CNN = (*[Layer("conv", 34, 3)] * 2, *[Layer("conv", 34, 2)] * 4, Layer("conv", 3, 2))

@@ -1,11 +1,15 @@
-"""Scores of calls and of probabilities. A confusion matrix is (..., 3, 3) counts, indexed [truth, call]."""
+"""Scores of calls, probabilities and expected moves.
 
+A confusion matrix is (..., 3, 3) counts, indexed [truth, call].
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from adapters.spec import DOWN, UP
+from adapters.spec import DOWN, FLAT, UP
 
 Counts = NDArray[Any]
 Classes = NDArray[np.integer]
@@ -23,19 +27,28 @@ def confusion(truth: Classes, call: Classes) -> NDArray[np.int64]:
 
 
 def calls(probabilities: Probabilities, weights: ArrayLike) -> NDArray[np.int8]:
-    """(events,) the class-balanced call, given a model's `call` weights; -1 where the probabilities are NaN."""
+    """(events,) the class-balanced call by a model's `call` weights; -1 for NaN probabilities."""
     call = (probabilities * np.asarray(weights)).argmax(-1)
     return np.where(np.isnan(probabilities[..., 0]), -1, call).astype(np.int8)
 
 
 def best_call(probabilities: Probabilities) -> NDArray[np.float32]:
-    """(3,) the `call` weights with the highest macro-F1 that calibrated probabilities themselves expect.
+    """(3,) the `call` weights with the highest macro-F1 that calibrated probabilities expect.
 
-    The expectation is far less noisy than the score on a few thousand labels. Up and down get the same weight.
+    That expectation is far less noisy than the score on a few thousand labels. Up and down get the
+    same weight.
     """
-    options = [np.array([weight, 1, weight], np.float32) for weight in np.geomspace(1 / 8, 32, 65)]
-    expected = [probabilities.T @ np.eye(3)[calls(probabilities, option)] for option in options]
-    return options[int(macro_f1(np.array(expected)).argmax())]
+    options = np.geomspace(1 / 8, 32, 65).astype(np.float32)
+    down, flat, up = probabilities.T
+    # Each event is called flat by the options below its own, and to its likelier side from there.
+    first = np.searchsorted(options, flat / np.maximum(np.maximum(down, up), 1e-30))
+    expected = np.zeros((len(options), 3, 3))
+    for side, events in ((DOWN, down >= up), (UP, down < up)):
+        for kind, given in enumerate(probabilities[events].T):
+            expected[:, kind, side] = np.bincount(first[events], given, 66).cumsum()[:-1]
+    expected[..., FLAT] = probabilities.sum(0, dtype=np.float64) - expected.sum(-1)
+    weight = options[macro_f1(expected).argmax()]
+    return np.array([weight, 1, weight], np.float32)
 
 
 def accuracy(counts: Counts) -> Score:
@@ -60,7 +73,9 @@ def macro_f1(counts: Counts) -> Score:
 def mcc(counts: Counts) -> Score:
     """Matthews' correlation for several classes; 0 where truth or call never varies."""
     counts = counts.astype(np.float64)
-    total, truths, called = counts.sum((-2, -1)), counts.sum(-1), counts.sum(-2)
+    total = counts.sum((-2, -1))
+    truths = counts.sum(-1)
+    called = counts.sum(-2)
     covariance = _hits(counts).sum(-1) * total - (truths * called).sum(-1)
     variances = (total**2 - (truths**2).sum(-1)) * (total**2 - (called**2).sum(-1))
     return _ratio(covariance, np.sqrt(np.maximum(variances, 0)))
@@ -86,7 +101,7 @@ def log_loss(truth: Classes, probabilities: Probabilities) -> float:
 def calibration(
     truth: Classes, probabilities: Probabilities, bins: int = 10
 ) -> NDArray[np.float64]:
-    """(3, bins, 3) per class and band of probability: events, their mean probability, and how often it came true."""
+    """(3, bins, 3) by class and band of probability: events, mean probability, share come true."""
     table = np.zeros((3, bins, 3))
     for kind, given in enumerate(probabilities.T):
         band = np.minimum((given * bins).astype(np.int64), bins - 1)
@@ -103,13 +118,44 @@ def calibration_error(truth: Classes, probabilities: Probabilities, bins: int = 
     return float(_ratio((events * abs(expected - seen)).sum(), events.sum()))
 
 
+def move_scores(sums: NDArray[np.float64]) -> tuple[Score, Score, Score]:
+    """R² against no move, correlation, and the slope of outcome on forecast; NaN where unknown.
+
+    `sums` is (..., 6 or more): the weight, then the weighted sums of f, y, f², fy and y², for
+    forecasts f and outcomes y. The slope is through zero, as a forecast has no intercept.
+    """
+    weight, f, y, ff, fy, yy = np.moveaxis(sums[..., :6], -1, 0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        spreads = np.sqrt((weight * ff - f * f) * (weight * yy - y * y))
+        figures = np.array([(2 * fy - ff) / yy, (weight * fy - f * y) / spreads, fy / ff])
+    r2, correlation, slope = np.where(np.isfinite(figures), figures, np.nan)
+    return r2, correlation, slope
+
+
 def block_error(differences: NDArray[np.floating], block: int = BLOCK) -> float:
-    """The standard error of a series' mean, from the means of consecutive blocks; infinite with fewer than two."""
+    """The standard error of a series' mean, from blocks of it; infinite with fewer than two."""
     blocks = min(len(differences) // block, MAX_BLOCKS)
     if blocks < 2:
         return float("inf")
     means = [part.mean() for part in np.array_split(differences, blocks)]
     return float(np.std(means, ddof=1) / np.sqrt(blocks))
+
+
+def block_confusions(truth: Classes, call: Classes, block: int) -> NDArray[np.int64]:
+    """(blocks, 3, 3) the counts of consecutive blocks of at least `block` events."""
+    blocks = min(max(len(truth) // block, 1), MAX_BLOCKS)
+    parts = zip(np.array_split(truth, blocks), np.array_split(call, blocks), strict=True)
+    return np.array([confusion(*part) for part in parts])
+
+
+def difference(score: Callable[[Counts], Score], one: Counts, other: Counts) -> tuple[float, float]:
+    """One forecaster's score less another's, and its standard error, from (blocks, 3, 3) counts.
+
+    The error is the jackknife's, since such a score is no mean of its blocks' scores.
+    """
+    whole = score(one.sum(0)) - score(other.sum(0))
+    without_each = score(one.sum(0) - one) - score(other.sum(0) - other)
+    return float(whole), float(np.sqrt((len(one) - 1) * without_each.var()))
 
 
 def _hits(counts: Counts) -> Counts:

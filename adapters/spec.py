@@ -55,6 +55,16 @@ class LabelRule(Struct, frozen=True):
         return f"{self.kind} labels"
 
     @property
+    def description(self) -> str:
+        """One sentence that tells a reader what the classes mean."""
+        if self.given:
+            return f"The labels are those that FI-2010 publishes for a horizon of {self.horizon}."
+        return (
+            f"An event is up or down if the mean of the next {self.horizon} mids is more than "
+            f"{self.threshold_bps:g} basis points from its own mid, and otherwise flat."
+        )
+
+    @property
     def naive_name(self) -> str:
         """The rule without a model that scores are set beside."""
         return "Repeat the last move" if self.given else "Repeat the newest label"

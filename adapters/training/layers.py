@@ -1,7 +1,8 @@
 """The paper's layers, as functions of their weights.
 
-A batch is (T, windows, D) where the paper writes one window as (D, T). With time as the leading axis, a product along
-either the features or time is one plain matrix product over the whole batch, and nothing is copied.
+A batch is (T, windows, D) where the paper writes one window as (D, T). With time as the leading
+axis, a product along either the features or time is one plain matrix product over the whole
+batch, and nothing is copied.
 """
 
 from collections.abc import Mapping
@@ -11,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adapters.spec import Spec
+from adapters.spec import WIDTH, Spec
 
 
 class Weight(NamedTuple):
-    """A weight and, under IS2, the factors of a low-rank term that is applied beside it; each (that axis, rank)."""
+    """A weight and, under IS2, the factors of a low-rank term that is applied beside it."""
 
     full: Tensor
-    factors: tuple[Tensor, ...] = ()
+    factors: tuple[Tensor, ...] = ()  # each (that axis, rank)
 
     def merged(self, *, keep_diagonal: bool = False) -> "Weight":
         """Eq. 15 with Eqs. 11-13, or Eq. 22 with Eq. 24: IS1."""
@@ -36,12 +37,20 @@ Weights = Mapping[str, Weight]
 
 
 def output(spec: Spec, weights: Weights, x: Tensor) -> Tensor:
-    """(windows, 3) logits: the last layer."""
+    """(windows, outputs) the last layer: three logits, then the heads."""
     return apply_layer(spec, len(spec.layers) - 1, weights, x).squeeze(0)
 
 
 def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
-    """A layer before its activation."""
+    """A layer before its activation. The first adds what it reads from any context."""
+    if index or not spec.has_context:
+        return _layer(spec, index, weights, x)
+    y = _layer(spec, 0, weights, x[..., :WIDTH])
+    context = _along_features(x[-1, :, WIDTH:], weights["0.context"])
+    return y + context.unflatten(1, (len(y), -1)).transpose(0, 1)
+
+
+def _layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
     kind = spec.layers[index].kind
     if kind == "conv":
         y = convolution(x, weights[f"{index}.filters"])
@@ -55,10 +64,11 @@ def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
 
 def bilinear(x: Tensor, w1: Weight, w2: Weight) -> Tensor:
     """Eqs. 1 and 5 with λ = 0: W1 X W2, multiplied in the cheaper order."""
-    (features_out, features), (steps, steps_out) = w1.full.shape, w2.full.shape
-    if features * steps_out * (steps + features_out) <= features_out * steps * (
-        features + steps_out
-    ):
+    features_out, features = w1.full.shape
+    steps, steps_out = w2.full.shape
+    time_first = features * steps_out * (steps + features_out)
+    features_first = features_out * steps * (features + steps_out)
+    if time_first <= features_first:
         return _along_features(_along_time(x, w2), w1)
     return _along_time(_along_features(x, w1), w2)
 

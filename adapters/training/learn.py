@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -13,8 +14,15 @@ from adapters.inputs import inputs_of
 from adapters.model import Card, Model, Span
 from adapters.recipe import Recipe
 from adapters.spec import WIDTH, Spec
+from adapters.training.backprop import Backprop
 from adapters.training.descent import Descent, Progress, logits_at
-from adapters.training.network import AdaptedNetwork, Network, initial_model, one_thread
+from adapters.training.network import (
+    AdaptedNetwork,
+    Network,
+    initial_model,
+    one_thread,
+    with_probabilities,
+)
 from adapters.training.samples import Rows, Samples, full_windows
 
 MIN_WINDOWS = 200
@@ -28,89 +36,105 @@ def train_base(
     seed: int,
     progress: Progress | None = None,
 ) -> Model:
-    """A new base, from any number of symbols. `progress` is told the steps done and the steps in all."""
+    """A new base from any number of symbols. `progress` is told the steps done and in all."""
     return _train_all(untrained_base(histories, spec, seed), histories, recipe, seed, progress)
 
 
 def fine_tune(base: Model, histories: Sequence[History], recipe: Recipe, seed: int) -> Model:
-    """A new base that starts from `base`, with every weight trained. It keeps the z-scoring of a "book" input."""
+    """A new base that starts from `base`, with every weight trained but any z-scoring kept."""
     return _train_all(base, histories, recipe, seed, None)
 
 
 def train_adapter(base: Model, histories: Sequence[History], recipe: Recipe, seed: int) -> Model:
-    """A fresh adapter on all of `histories`, unmerged and not gated; `adapters.model.merge` makes it predict.
+    """A fresh adapter on all of `histories`, not gated. `adapters.model.merge` makes it predict.
 
-    Its factors (`name:0`, `name:1`, ...) are the paper's auxiliary parameters. Beside them it holds three numbers for
-    the call and, if `recipe.biases`, a shift of each bias.
+    Its factors (`name:0`, `name:1`, ...) are the paper's auxiliary parameters. Beside them it
+    holds three numbers for the call and, if `recipe.biases`, a shift of each bias.
     """
-    samples = _samples(base, histories, recipe)
+    return fit_adapter(base, histories, _samples(base, histories), recipe, seed)
+
+
+def fit_adapter(
+    base: Model, histories: Sequence[History], samples: Samples, recipe: Recipe, seed: int
+) -> Model:
+    """`train_adapter` for a caller that already has the samples of those histories."""
     network = AdaptedNetwork(base, recipe, seed)
     call = fit(network, samples, recipe, seed)
     weights = network.arrays() | {"call:delta": call - base.weights["call"]}
-    return Model(Card(base.spec, _spans(histories), base.id, len(samples), recipe.rank), weights)
+    card = Card(base.spec, _spans(histories), base.id, len(samples), recipe.rank)
+    return Model(replace(card, sample=_sampling(histories)), weights)
 
 
 def predict(model: Model, history: History) -> NDArray[np.float32]:
-    """(events, 3) probabilities from a base or a merged model; NaN for an event without a full window.
+    """(events, 3) probabilities from a base or a merged model; NaN without a full window.
 
-    `scores.calls(probabilities, model.weights["call"])` gives the calls, and `labels.labels_of` the truth.
+    `scores.calls` turns them into calls, and `labels.labels_of` gives the truth.
     """
     result = np.full((len(history), 3), np.nan, np.float32)
     ends = np.flatnonzero(full_windows(history))
-    result[ends] = probabilities_at(Network(model), inputs_of(model, history), ends)
+    result[ends] = outputs_at(Network(model), inputs_of(model, history), ends)[:, :3]
     return result
 
 
-def probabilities_at(
-    network: Network, inputs: NDArray[np.float32], ends: Rows
-) -> NDArray[np.float32]:
+def outputs_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> NDArray[np.float32]:
+    """(windows, outputs) the probabilities and raw heads of the windows that end at `ends`."""
     with one_thread():
-        return logits_at(network, inputs, ends).softmax(1).numpy()
+        if Backprop.suits(network.spec):
+            return with_probabilities(torch.from_numpy(Backprop(network).forward(inputs, ends)))
+        return with_probabilities(logits_at(network, inputs, ends))
 
 
 def untrained_base(histories: Sequence[History], spec: Spec, seed: int) -> Model:
     """Random weights and, for a "book" input, the z-scoring of these histories."""
     start = initial_model(spec, seed)
-    return (
-        Model(start.card, {**start.weights, **_z_score(histories)})
-        if spec.input == "book"
-        else start
-    )
+    if spec.input == "features":
+        return start
+    return Model(start.card, {**start.weights, **_z_score(histories)})
 
 
 def fit(
     network: Network, samples: Samples, recipe: Recipe, seed: int, progress: Progress | None = None
 ) -> NDArray[np.float32]:
-    """Train, and return the `call` weights. Those of a balanced recipe make the call the paper's argmax."""
+    """Train, and return the `call` weights. With a balanced recipe they give the paper's argmax."""
     descent = Descent(network, samples, recipe, seed)
     with one_thread():
         descent.run(progress)
     if descent.class_weights is not None:
         return descent.class_weights.numpy()
     ends = samples.ends[:: -(-len(samples) // CALL_WINDOWS)]
-    return scores.best_call(probabilities_at(network, samples.inputs, ends))
+    return scores.best_call(outputs_at(network, samples.inputs, ends)[:, :3])
 
 
 def _train_all(
     start: Model, histories: Sequence[History], recipe: Recipe, seed: int, progress: Progress | None
 ) -> Model:
-    samples, network = _samples(start, histories, recipe), Network(start)
+    samples = _samples(start, histories)
+    network = Network(start)
     call = fit(network, samples, recipe, seed, progress)
     weights = {**start.weights, **network.arrays(), "call": call}
-    card = start.card
     card = replace(
-        card, trained_on=card.trained_on + _spans(histories), events=card.events + len(samples)
+        start.card,
+        trained_on=start.card.trained_on + _spans(histories),
+        events=start.card.events + len(samples),
+        sample=_sampling(histories),
     )
     return Model(card, weights)
 
 
-def _samples(model: Model, histories: Sequence[History], recipe: Recipe) -> Samples:
-    samples = Samples.of(model, histories, recipe.horizons) if histories else None
+def _samples(model: Model, histories: Sequence[History]) -> Samples:
+    samples = Samples.of(model, histories) if histories else None
     if samples is None or len(samples) < MIN_WINDOWS:
+        found = len(samples or ())
         raise ModelError(
-            f"too little data: {len(samples or ())} labelled windows, and training needs {MIN_WINDOWS}"
+            f"too little data: {found} labelled windows, and training needs {MIN_WINDOWS}"
         )
     return samples
+
+
+def _sampling(histories: Sequence[History]) -> str | None:
+    """The sampling that all the histories share, if there is one."""
+    samplings = {history.sample for history in histories}
+    return samplings.pop() if len(samplings) == 1 else None
 
 
 def _z_score(histories: Sequence[History]) -> dict[str, NDArray[np.float64]]:

@@ -1,4 +1,4 @@
-"""Models as torch sees them: new weights, what is trained and what is frozen, and prediction."""
+"""Models as torch sees them: new weights, what is trained, what is frozen, and prediction."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from adapters.errors import ModelError
 from adapters.model import Card, Model
+from adapters.numerics import Floats
 from adapters.recipe import Recipe
-from adapters.spec import WIDTH, WINDOW, Spec
+from adapters.spec import CONTEXT, WIDTH, WINDOW, Layer, Spec
 from adapters.training.layers import Weight, Weights, apply_layer, output
 
 Array = NDArray[np.float32]
@@ -23,39 +24,54 @@ def initial_model(spec: Spec, seed: int) -> Model:
     random = np.random.default_rng(seed)
     weights: dict[str, NDArray[np.floating]] = {"call": np.ones(3, np.float32)}
     features, steps = WIDTH, WINDOW
-    for index, layer in enumerate(spec.layers):
+    for index, layer in enumerate(spec.network):
         if layer.kind == "conv":
-            filters = random.normal(
-                0, (2 / (features * layer.steps)) ** 0.5, (layer.features, features, layer.steps)
-            )
-            drawn = {"filters": filters, "bias": np.zeros((layer.features, 1))}
+            drawn = _new_convolution(layer, features, random)
             steps -= layer.steps - 1
         else:
-            drawn = {
-                "w1": random.normal(0, features**-0.5, (layer.features, features)),
-                "w2": random.normal(0, steps**-0.5, (steps, layer.steps)),
-                "bias": np.zeros((layer.features, layer.steps)),
-            }
-            if spec.input == "features":
-                drawn["w2"] = _recent(steps, layer.steps, first=index == 0) + 0.3 * drawn["w2"] * (
-                    index > 0
-                )
-            if layer.kind == "tabl":
-                drawn |= {"w": np.full((steps, steps), 1 / steps), "lam": np.array([0.5])}
+            drawn = _new_bilinear(layer, features, steps, random)
+            if spec.input == "features" and index:
+                drawn["w2"] = np.eye(steps, layer.steps) + 0.3 * drawn["w2"]
+            elif spec.input == "features":
+                drawn["w2"] = _recent_means(steps, layer.steps)
+            if spec.has_context and not index:
+                shape = (layer.steps * layer.features, CONTEXT)
+                drawn["context"] = random.normal(0, 0.5 * CONTEXT**-0.5, shape)
             steps = layer.steps
         features = layer.features
         weights |= {f"{index}.{name}": weight.astype(np.float32) for name, weight in drawn.items()}
-    if (features, steps) != (3, 1):
-        raise ModelError(f"a network must end in 3 features and 1 step, not {features} and {steps}")
+    if (features, steps) != (spec.outputs, 1):
+        classes = features - len(spec.horizons)
+        raise ModelError(f"a network must end in 3 features and 1 step, not {classes} and {steps}")
+    if spec.horizons:  # heads start near zero, which is near the truth
+        last = len(spec.layers) - 1
+        weights[f"{last}.w1" if f"{last}.w1" in weights else f"{last}.filters"][3:] *= 0.1
     if spec.input == "book":
         weights |= {"input.mean": np.zeros(WIDTH), "input.scale": np.ones(WIDTH)}
     return Model(Card(spec), weights)
 
 
-def _recent(steps: int, steps_out: int, *, first: bool) -> NDArray[np.float64]:
-    """A start for W2: the first layer takes the newest event and ever longer means, and later layers pass them on."""
-    if not first:
-        return np.eye(steps, steps_out)
+def _new_convolution(layer: Layer, features: int, random: np.random.Generator) -> dict[str, Floats]:
+    deviation = (2 / (features * layer.steps)) ** 0.5
+    filters = random.normal(0, deviation, (layer.features, features, layer.steps))
+    return {"filters": filters, "bias": np.zeros((layer.features, 1))}
+
+
+def _new_bilinear(
+    layer: Layer, features: int, steps: int, random: np.random.Generator
+) -> dict[str, Floats]:
+    drawn = {
+        "w1": random.normal(0, features**-0.5, (layer.features, features)),
+        "w2": random.normal(0, steps**-0.5, (steps, layer.steps)),
+        "bias": np.zeros((layer.features, layer.steps)),
+    }
+    if layer.kind == "tabl":
+        drawn |= {"w": np.full((steps, steps), 1 / steps), "lam": np.array([0.5])}
+    return drawn
+
+
+def _recent_means(steps: int, steps_out: int) -> Floats:
+    """A start for the first layer's W2: the newest event, then ever longer means."""
     means = np.linspace(0, 0.8, steps_out) ** np.arange(steps)[::-1, None]
     return np.asarray(means / np.linalg.norm(means, axis=0))
 
@@ -76,7 +92,7 @@ class Network:
         return {name: Weight(weight) for name, weight in self.own.items()}
 
     def __call__(self, x: Tensor) -> Tensor:
-        """(windows, 3) logits from (10, windows, 40)."""
+        """(windows, outputs) three logits and the heads, from (10, windows, width)."""
         weights = self.weights()
         return output(self.spec, weights, self.hidden(weights, x))
 
@@ -101,7 +117,7 @@ class Network:
 
 
 class AdaptedNetwork(Network):
-    """A frozen base and a fresh adapter on every weight matrix (Eq. 14). It starts out equal to the base."""
+    """A frozen base and a fresh adapter on every weight matrix (Eq. 14), which starts at zero."""
 
     def __init__(self, base: Model, recipe: Recipe, seed: int) -> None:
         super().__init__(base)
@@ -148,30 +164,37 @@ def _new_factors(shape: torch.Size, rank: int, random: np.random.Generator) -> t
 
 
 def torch_forward(model: Model) -> Callable[[Array], Array]:
-    """`probabilities` for one base or merged model, with the network built once."""
+    """The forward pass of a base or a merged model, in torch.
+
+    It takes (n, 10, width) windows, oldest event first, and gives (n, outputs): three
+    probabilities, then the raw heads.
+    """
     network = Network(model)
 
     def forward(windows: Array) -> Array:
-        result = np.empty((len(windows), 3), np.float32)
+        result = np.empty((len(windows), model.spec.outputs), np.float32)
         with one_thread(), torch.inference_mode():
             for start in range(0, len(windows), CHUNK):
-                x = torch.from_numpy(
-                    np.array(windows[start : start + CHUNK].swapaxes(0, 1), np.float32, order="C")
-                )
-                result[start : start + CHUNK] = network(x).softmax(1).numpy()
+                x = np.array(windows[start : start + CHUNK].swapaxes(0, 1), np.float32, order="C")
+                result[start : start + CHUNK] = with_probabilities(network(torch.from_numpy(x)))
         return result
 
     return forward
 
 
 def probabilities(model: Model, windows: Array) -> Array:
-    """(n, 3) from (n, 10, 40) windows, oldest event first, for a base or a merged model."""
-    return torch_forward(model)(windows)
+    """(n, 3) from (n, 10, width) windows, oldest event first, for a base or a merged model."""
+    return torch_forward(model)(windows)[:, :3]
+
+
+def with_probabilities(outputs: Tensor) -> Array:
+    """(windows, outputs) with the three logits turned into probabilities."""
+    return torch.cat([outputs[:, :3].softmax(1), outputs[:, 3:]], 1).numpy()
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Products this small gain nothing from threads, and the number of threads would change the last bits."""
+    """Run torch on one thread. More gain nothing on small products, and change the last bits."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

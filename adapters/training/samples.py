@@ -1,54 +1,66 @@
-"""Labelled windows, held as one row per event and gathered a batch at a time."""
+"""Labelled windows, held as one row for each event and gathered a batch at a time."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from adapters.errors import ModelError
 from adapters.history import History
-from adapters.inputs import MIRROR, inputs_of
+from adapters.inputs import MIRROR, WITHOUT_TRADES, inputs_of
 from adapters.labels import labels_of
 from adapters.model import Model
-from adapters.spec import DOWN, FLAT, NO_LABEL, UP, WINDOW, LabelRule
+from adapters.spec import DOWN, NO_LABEL, UP, WINDOW, Spec
+from adapters.targets import scaled_moves_of
 
 Rows = NDArray[np.int64]
 LAGS = np.arange(1 - WINDOW, 1)
-MIRRORED_LABEL = np.array([UP, FLAT, DOWN, NO_LABEL])
+_HIDE_TRADES_EVERY = 9  # windows; odd, so that half of them are also mirrored
+
+
+class Variants(NamedTuple):
+    """How each window of a batch is altered before it is learnt from.
+
+    Every other window has bids and asks swapped, since a market has no favourite direction. A few
+    have their trades hidden, so that the network still works when trades stop arriving.
+    """
+
+    factors: NDArray[np.float32]  # (windows, width) for the inputs
+    mirrored: NDArray[np.bool_]  # (windows,)
+
+    @staticmethod
+    def of(spec: Spec, windows: int, mirror: bool) -> "Variants":
+        mirrored = (np.arange(windows) % 2 == 1) & (mirror and spec.input == "features")
+        factors = np.ones((windows, spec.width), np.float32)
+        factors[mirrored] = MIRROR[: spec.width]
+        factors[::_HIDE_TRADES_EVERY] *= WITHOUT_TRADES[: spec.width]
+        return Variants(factors, mirrored)
 
 
 @dataclass(frozen=True)
 class Samples:
-    inputs: NDArray[np.float32]  # (events, 40)
-    labels: NDArray[np.int8]  # (events, horizons) the model's own label, then any auxiliary ones
+    """The inputs and targets of some histories, and the windows among them to learn from."""
+
+    inputs: NDArray[np.float32]  # (events, width)
+    labels: NDArray[np.int8]  # (events,)
+    moves: NDArray[np.float32]  # (events, horizons) in running sizes; NaN where there is none
     ends: Rows  # (windows,) the events that have both a full window and a label
     progress: NDArray[np.float64]  # (windows,) how far into its history each one is, from 0 to 1
 
     @staticmethod
-    def of(model: Model, histories: Sequence[History], horizons: Sequence[float] = ()) -> "Samples":
-        """The histories as `model` sees them. Forward labels are also made at those multiples of its horizon."""
-        rule = model.spec.label
-        if rule.kind == "published" and any(history.published is None for history in histories):
-            raise ModelError(
-                "this model needs FI-2010's published labels, and these books have none"
-            )
-        others = [
-            LabelRule(rule.kind, math.ceil(times * rule.horizon), rule.threshold_bps)
-            for times in horizons
-        ]
-        rules = [rule, *others] if rule.kind == "forward" else [rule]
-        labels = np.concatenate(
-            [np.stack([labels_of(history, each) for each in rules], 1) for history in histories]
-        )
-        full = np.concatenate([full_windows(history) for history in histories])
-        ends = np.flatnonzero(full & (labels[:, 0] != NO_LABEL))
-        progress = np.concatenate([np.linspace(0, 1, len(history)) for history in histories])
-        inputs = np.concatenate([inputs_of(model, history) for history in histories])
-        return Samples(inputs, labels, ends, progress[ends])
+    def of(model: Model, histories: Sequence[History]) -> "Samples":
+        """The histories as `model` sees them."""
+        spec = model.spec
+        labels = _joined([labels_of(history, spec.label) for history in histories])
+        moves = _joined([scaled_moves_of(history, spec.horizons) for history in histories])
+        inputs = _joined([inputs_of(model, history) for history in histories])
+        full = _joined([full_windows(history) for history in histories])
+        ends = np.flatnonzero(full & (labels != NO_LABEL))
+        progress = _joined([np.linspace(0, 1, len(history)) for history in histories])
+        return Samples(inputs, labels, moves, ends, progress[ends])
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -58,14 +70,24 @@ class Samples:
 
     @property
     def truth(self) -> NDArray[np.int8]:
-        return np.asarray(self.labels[self.ends, 0])
+        """(windows,) their labels."""
+        return np.asarray(self.labels[self.ends])
 
-    def batch(self, ends: Rows, mirrored: int = 0) -> tuple[Tensor, Tensor]:
-        """(10, windows, 40) and (windows, horizons) labels. The first `mirrored` have bids and asks swapped."""
-        x, y = windows_at(self.inputs, ends), self.labels[ends].astype(np.int64)
-        x[:, :mirrored].mul_(torch.from_numpy(MIRROR))
-        y[:mirrored] = MIRRORED_LABEL[y[:mirrored]]
-        return x, torch.from_numpy(y)
+    def targets(
+        self, ends: Rows, variants: Variants
+    ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+        """The labels (windows,) and moves (windows, horizons) of a batch."""
+        labels = self.labels[ends]
+        moves = self.moves.take(ends, 0)
+        np.subtract(UP + DOWN, labels, out=labels, where=variants.mirrored)
+        np.negative(moves, out=moves, where=variants.mirrored[:, None])
+        return labels, moves
+
+    def batch(self, ends: Rows, variants: Variants) -> tuple[Tensor, Tensor, Tensor]:
+        """The inputs (10, windows, width), labels and moves of a batch, for torch."""
+        x = windows_at(self.inputs, ends).mul_(torch.from_numpy(variants.factors))
+        labels, moves = self.targets(ends, variants)
+        return x, torch.from_numpy(labels).long(), torch.from_numpy(moves)
 
     def shuffled(self, size: int, random: np.random.Generator) -> Iterator[Rows]:
         """The ends of one batch after another, epoch after epoch."""
@@ -82,5 +104,10 @@ def full_windows(history: History) -> NDArray[np.bool_]:
 
 
 def windows_at(inputs: NDArray[np.float32], ends: Rows) -> Tensor:
-    """(10, windows, 40)"""
+    """(10, windows, width) the windows that end at those events."""
     return torch.from_numpy(inputs.take(LAGS[:, None] + ends, 0))
+
+
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """`np.concatenate`, without its copy of a single part."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

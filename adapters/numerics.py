@@ -1,0 +1,53 @@
+"""Small arithmetic that the compiled inputs, targets and blend share."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters.compiling import inlined
+
+Floats = NDArray[np.float64]
+Row = NDArray[np.float32]  # the inputs or the outputs of one event
+Record = Any  # one element of a structured array; compiled code reads its fields as attributes
+
+LIMIT = 50.0  # of a z-score, and of an input before it is squashed
+HUGE = 1e30  # no real price or size; sums and products below it cannot overflow
+
+
+@inlined
+def squash(row: Row, start: int, stop: int) -> None:
+    """Keep inputs within ±2.5 and linear near zero, so that a strange market stays near known ones."""
+    for column in range(start, stop):
+        value = np.float32(bounded(row[column], LIMIT))
+        row[column] = value / np.sqrt(np.float32(1) + np.float32(0.16) * value * value)
+
+
+@inlined
+def warming(count: float, rate: float) -> float:
+    """The rate of a running mean of `count` values, which is the plain mean while they are few."""
+    return rate if count * rate >= 1 else float(1 / max(count, 1.0))
+
+
+@inlined
+def fading(ratio: float) -> float:
+    """What is left after `ratio` time constants: close to exp(-ratio), and far cheaper."""
+    return 1 / (1 + ratio * (1 + ratio * (0.5 + 0.25 * ratio)))
+
+
+@inlined
+def log(value: float) -> float:
+    """The logarithm in single precision, which is quicker."""
+    return float(np.log(np.float32(value)))
+
+
+@inlined
+def soft(value: float, half: float) -> float:
+    """A value brought within -1 to 1, so that `half` gives 0.5."""
+    return value / (half + abs(value))
+
+
+@inlined
+def bounded(value: float, limit: float) -> float:
+    """A value cut to ±limit. NaN gives 0."""
+    return min(max(value, -limit), limit) if value == value else 0.0

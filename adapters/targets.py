@@ -1,0 +1,121 @@
+"""The one definition of a move in clock time, and of the running size that it is measured in.
+
+The move at horizon h goes from an event's mid to the mid of the last event at most h later. It is
+known once a still later event of the same run has come, so it never reaches across a pause.
+
+Networks learn a move divided by the running size of such moves. One head then suits calm and wild
+markets alike, and a few violent minutes do not decide what it learns.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters.compiling import compiled, inlined
+from adapters.history import History
+from adapters.numerics import Floats, Record, bounded, fading
+from adapters.spec import Horizon
+
+CLIP = 4.0  # running sizes; a larger move is learnt as one of this size
+_REMEMBERED_EVENTS = 2_000  # the running size goes by at least this many events,
+_REMEMBERED_HORIZONS = 40  # and by at least this many horizons
+
+SCALE = np.dtype(
+    [
+        ("last_ns", np.int64),
+        ("mid", np.float64),
+        ("events", np.float64),
+        ("gap", np.float64),  # the mean time between events, in horizons
+        ("drift", np.float64),  # bps; the mid less its mean over about one horizon
+        ("square", np.float64),  # the running mean of the drift's square
+    ]
+)
+
+
+@inlined
+def follow_scale(scale: Record, horizon_ns: int, fresh: bool, ts_ns: int, mid: float) -> float:
+    """Move a SCALE on by one event, and return the running size of moves at this horizon in bps.
+
+    It goes by past moves, which unlike outcomes need not be waited for. It is 0 until the mid
+    first moves.
+    """
+    if fresh or not scale.events:
+        scale.last_ns = ts_ns
+        scale.mid = mid
+        scale.drift = 0.0
+    gap = max(ts_ns - scale.last_ns, 0) / horizon_ns
+    move = bounded(1e4 * (mid - scale.mid) / scale.mid, 1e4)
+    scale.last_ns = ts_ns
+    scale.mid = mid
+    scale.events += 1
+    young = 1 / scale.events
+    scale.gap += max(young, 1 / _REMEMBERED_EVENTS) * (min(gap, 1.0) - scale.gap)
+    rate = max(young, min(1 / _REMEMBERED_EVENTS, scale.gap / _REMEMBERED_HORIZONS))
+    scale.drift = (scale.drift * fading(gap) if abs(scale.drift) > 1e-9 else 0.0) + move
+    square = scale.drift**2
+    if scale.square > 0:  # one jump must not inflate the forecasts that follow it
+        square = min(square, 400 * scale.square)
+    scale.square += rate * (square - scale.square)
+    return float(np.sqrt(2 * scale.square))
+
+
+@compiled(nogil=True)
+def moves_bps(
+    ts_ns: NDArray[np.int64], fresh: NDArray[np.bool_], mids: Floats, horizons_ns: NDArray[np.int64]
+) -> Floats:
+    """(events, horizons) each event's move in basis points; NaN where its run ends too soon."""
+    moves = np.full((len(ts_ns), len(horizons_ns)), np.nan)
+    for column, horizon_ns in enumerate(horizons_ns):
+        waiting = 0  # the oldest event whose move is not yet known
+        for event in range(len(ts_ns)):
+            if fresh[event]:
+                waiting = event
+            while ts_ns[event] - ts_ns[waiting] > horizon_ns:
+                moves[waiting, column] = 1e4 * (mids[event - 1] / mids[waiting] - 1)
+                waiting += 1
+    return moves
+
+
+def move_scales(
+    ts_ns: NDArray[np.int64], fresh: NDArray[np.bool_], mids: Floats, horizons_ns: NDArray[np.int64]
+) -> Floats:
+    """(events, horizons) the running size of such moves in basis points, as known at each event."""
+    return _follow_scales(np.zeros(len(horizons_ns), SCALE), ts_ns, fresh, mids, horizons_ns)
+
+
+@compiled(nogil=True)
+def _follow_scales(
+    scales: NDArray[Any],
+    ts_ns: NDArray[np.int64],
+    fresh: NDArray[np.bool_],
+    mids: Floats,
+    horizons_ns: NDArray[np.int64],
+) -> Floats:
+    sizes = np.empty((len(ts_ns), len(horizons_ns)))
+    for event in range(len(ts_ns)):
+        for column, horizon_ns in enumerate(horizons_ns):
+            sizes[event, column] = follow_scale(
+                scales[column], horizon_ns, fresh[event], ts_ns[event], mids[event]
+            )
+    return sizes
+
+
+def moves_of(history: History, horizons: tuple[Horizon, ...]) -> Floats:
+    """(events, horizons) the moves of a history in basis points; NaN where there is none."""
+    return moves_bps(*_stream(history, horizons))
+
+
+def scaled_moves_of(history: History, horizons: tuple[Horizon, ...]) -> NDArray[np.float32]:
+    """(events, horizons) what the heads learn: moves in running sizes, within ±CLIP, or NaN."""
+    stream = _stream(history, horizons)
+    scales = move_scales(*stream)
+    scaled = moves_bps(*stream) / np.where(scales > 0, scales, np.nan)
+    return np.asarray(scaled.clip(-CLIP, CLIP), np.float32)
+
+
+def _stream(
+    history: History, horizons: tuple[Horizon, ...]
+) -> tuple[NDArray[np.int64], NDArray[np.bool_], Floats, NDArray[np.int64]]:
+    horizons_ns = np.array([horizon.ns for horizon in horizons], np.int64)
+    return history.ts_ns, history.fresh, history.mids, horizons_ns

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from adapters.recipe import ADAPTER, DEFAULT_SPEC
+from adapters.spec import Layer, parse_horizons
+from adapters.training import backprop, initial_model
+from adapters.training.descent import Descent, logits_at
+from adapters.training.network import AdaptedNetwork, Network
+from adapters.training.samples import Samples
+from tests.adapters.books import market
+
+ODD_SIZES = replace(
+    DEFAULT_SPEC,
+    layers=(Layer("bl", 16, 7), Layer("bl", 80, 3), Layer("tabl", 3, 1)),
+    horizons=parse_horizons("1s,2s,3s,4s,5s,6s,7s,90s"),
+)
+
+
+def disturbed(spec, adapted, batch):
+    """A descent whose trained weights are all away from their start."""
+    base = initial_model(spec, 0)
+    recipe = replace(ADAPTER, batch=batch)
+    network = AdaptedNetwork(base, recipe, 0) if adapted else Network(base)
+    descent = Descent(network, Samples.of(base, [market(400, trades=True)]), recipe, 0)
+    noise = np.random.default_rng(1).normal(0, 0.1, len(descent.optimizer.vector))
+    descent.optimizer.vector += torch.tensor(noise, dtype=torch.float32)
+    return descent
+
+
+@pytest.mark.parametrize("spec", [DEFAULT_SPEC, ODD_SIZES])
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("batch", [21, 75])
+def test_the_compiled_gradient_is_torchs(spec, adapted, batch):
+    ours, theirs = disturbed(spec, adapted, batch), disturbed(spec, adapted, batch)
+    assert ours.backprop
+    theirs.backprop = None
+    sizes = [weight.numel() for weight in ours.network.trained.values()]
+    for ends in (ours.samples.ends[:batch], ours.samples.ends[-batch:]):
+        got, expected = (descent.gradient(ends).split(sizes) for descent in (ours, theirs))
+        for name, one, other in zip(ours.network.trained, got, expected, strict=True):
+            if batch <= backprop.CHUNK or not name.startswith("0.w2"):  # which is sampled
+                np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("spec", [DEFAULT_SPEC, ODD_SIZES])
+def test_the_compiled_forward_pass_is_torchs(spec):
+    descent = disturbed(spec, True, 64)
+    inputs, ends = descent.samples.inputs, descent.samples.ends
+    expected = logits_at(descent.network, inputs, ends)
+    np.testing.assert_allclose(descent.backprop.forward(inputs, ends), expected, atol=1e-4)
