@@ -13,9 +13,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from adapters import scores
-from adapters.numerics import Floats
 from adapters.spec import WINDOW, LabelRule, Spec
 
+Floats = NDArray[np.float64]
 Outcome = Literal["swapped", "kept", "reverted", "skipped"]
 
 SHARE = 0.15  # of a history is judged on, within the next two bounds

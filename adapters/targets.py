@@ -81,17 +81,18 @@ def move_scales(
     ts_ns: NDArray[np.int64], fresh: NDArray[np.bool_], mids: Floats, horizons_ns: NDArray[np.int64]
 ) -> Floats:
     """(events, horizons) the running size of such moves in basis points, as known at each event."""
-    return _follow_scales(np.zeros(len(horizons_ns), SCALE), ts_ns, fresh, mids, horizons_ns)
+    return follow_scales(np.zeros(len(horizons_ns), SCALE), ts_ns, fresh, mids, horizons_ns)
 
 
 @compiled(nogil=True)
-def _follow_scales(
+def follow_scales(
     scales: NDArray[Any],
     ts_ns: NDArray[np.int64],
     fresh: NDArray[np.bool_],
     mids: Floats,
     horizons_ns: NDArray[np.int64],
 ) -> Floats:
+    """`move_scales` for a stream that comes in pieces. `scales` has a SCALE for each horizon."""
     sizes = np.empty((len(ts_ns), len(horizons_ns)))
     for event in range(len(ts_ns)):
         for column, horizon_ns in enumerate(horizons_ns):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from adapters import gate
-from adapters.gate import Forecast
+from adapters.gate import Forecast, Truth
 from adapters.labels import last_moves
 from adapters.model import Span
 from adapters.recipe import ADAPTER, MIN_EVENTS
@@ -13,6 +13,7 @@ from adapters.training import adapt, initial_model, train_adapter
 from tests.adapters.books import SMALL, market, quick, small_base
 
 TRUTH = np.arange(2_000) % 3
+SLICE = Truth(TRUTH, np.empty((2_000, 0), np.float32), 50)
 RECIPE = quick(ADAPTER)
 CHANGED = market(4_000, seed=1, push=-1)
 
@@ -46,14 +47,14 @@ UNSTEADY = np.repeat(
 def test_the_rule(candidate, serving, base, outcome):
     assert (
         gate.judge(
-            TRUTH, forecast(candidate), serving and forecast(serving), forecast(base), 0
+            SLICE, forecast(candidate), serving and forecast(serving), forecast(base), 0
         ).outcome
         == outcome
     )
 
 
 def test_a_judgement_has_its_figures():
-    judgement = gate.judge(TRUTH, forecast(UNSTEADY), forecast(0.5), forecast(0.2), 123)
+    judgement = gate.judge(SLICE, forecast(UNSTEADY), forecast(0.5), forecast(0.2), 123)
     assert (judgement.trained_events, judgement.gate_events) == (123, 2_000)
     assert (judgement.serving.macro_f1, judgement.base.macro_f1) == (1, 0)
     assert judgement.gain == pytest.approx(
@@ -71,7 +72,7 @@ def test_a_changed_market_is_swapped_and_the_same_arguments_give_the_same_bits()
 
 
 def test_the_slice_follows_a_gap_and_has_no_part_in_the_candidate():
-    cut = gate.slice_start(4_000, 0)
+    cut = gate.slice_start(4_000, 0, SMALL.label)
     judgement, adapter = adapt(small_base(), None, CHANGED, 0, RECIPE, 0)
     assert adapter.card.trained_on == (Span("ABC", 0, int(CHANGED.ts_ns[cut - 1])),)
     assert (judgement.trained_events, judgement.gate_events) == (
@@ -109,7 +110,7 @@ def test_the_base_replaces_a_stale_adapter():
                 CHANGED, fresh=(np.arange(4_000) % 15 == 0) & (np.arange(4_000) < 3_400)
             ),
             0,
-            "short",
+            "training needs",
         ),
     ],
 )

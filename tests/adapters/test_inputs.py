@@ -74,7 +74,7 @@ def test_swapping_bids_and_asks_negates_the_odd_features_only():
     mirrored = levels.reshape(-1, 10, 4)[..., [2, 3, 0, 1]].reshape(-1, 40)
     mirrored[:, ::2] = 60 - mirrored[:, ::2]
     np.testing.assert_allclose(
-        of(mirrored), of(levels) * inputs.MIRROR, atol=0.05
+        of(mirrored), of(levels) * inputs.MIRROR[:40], atol=0.05
     )  # a basis point differs a little
     assert (
         of(levels).std(0) > 0.01
