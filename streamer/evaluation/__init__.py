@@ -1,1 +1,1 @@
-"""A store as one HTML file."""
+"""Evidence from a store: its scores, the report, and comparisons with other stores."""

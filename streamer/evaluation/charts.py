@@ -1,10 +1,8 @@
-"""Where things lie in a chart. The template draws them."""
+"""Where things lie in a chart, in percent of its plot, so that it fits a screen of any width."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 34, 24, 44  # margins
 
 
 @dataclass(frozen=True)
@@ -16,28 +14,27 @@ class Axis:
 
     @staticmethod
     def around(title: str, values: Sequence[float | None]) -> "Axis":
-        """With round ends and about five round ticks."""
+        """An axis with round ends and about five round ticks."""
         known = [value for value in values if value is not None] or [0.0]
         rough = (max(known) - min(known) or 1) / 5
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = next(each * power for each in (1, 2, 5, 10) if each * power >= rough)
-        first = math.floor(min(known) / step)
-        last, decimals = (
-            max(math.ceil(max(known) / step), first + 1),
-            max(-math.floor(math.log10(step)), 0),
+        exponent = math.floor(math.log10(rough))
+        step = next(
+            each * 10.0**exponent for each in (1, 2, 5, 10, 20) if each * 10.0**exponent >= rough
         )
+        first = math.floor(min(known) / step)
+        last = max(math.ceil(max(known) / step), first + 1)
+        decimals = max(-math.floor(math.log10(step)), 0)
         ticks = [(each * step, f"{each * step:,.{decimals}f}") for each in range(first, last + 1)]
         return Axis(title, first * step, last * step, ticks)
 
     @staticmethod
-    def of(title: str, names: Sequence[str], most_ticks: int) -> "Axis":
-        """The names side by side, at 0, 1, 2 and so on."""
-        return Axis(
-            title, -0.5, len(names) - 0.5, list(enumerate(names))[:: len(names) // most_ticks + 1]
-        )
+    def of(title: str, names: Sequence[str]) -> "Axis":
+        """An axis with the names side by side, at 0, 1, 2 and so on. At most six are written."""
+        ticks = list(enumerate(names))[:: math.ceil(len(names) / 6) or 1]
+        return Axis(title, -0.5, max(len(names), 1) - 0.5, ticks)
 
-    def share(self, value: float) -> float:
-        return (value - self.low) / (self.high - self.low)
+    def percent(self, value: float) -> float:
+        return 100 * (value - self.low) / (self.high - self.low)
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class Line:
     name: str
     style: str
     points: Sequence[tuple[float, float | None]]  # None breaks the line
+    intervals: Sequence[tuple[float, float, float]] = ()  # across, low, high
 
 
 @dataclass(frozen=True)
@@ -52,22 +50,26 @@ class Chart:
     across: Axis
     up: Axis
     lines: Sequence[Line]
-    marks: Sequence[tuple[float, str]] = ()  # places along the top, each with its text
-    width: int = 960
-    height: int = 300
+    swaps: Sequence[tuple[float, int]] = ()  # places along the top, each with its count
+
+    @staticmethod
+    def fitted(across: Axis, title: str, lines: Sequence[Line], with_zero: bool = True) -> "Chart":
+        """A chart whose upright axis holds all its points and intervals."""
+        values = [value for line in lines for _, value in line.points]
+        values += [end for line in lines for _, *ends in line.intervals for end in ends]
+        return Chart(across, Axis.around(title, values + [0.0] * with_zero), lines)
 
     def x(self, value: float) -> float:
-        return round(_LEFT + self.across.share(value) * (self.width - _LEFT - _RIGHT), 1)
+        return round(self.across.percent(value), 2)
 
     def y(self, value: float) -> float:
-        return round(
-            self.height - _BOTTOM - self.up.share(value) * (self.height - _TOP - _BOTTOM), 1
-        )
+        return round(100 - self.up.percent(value), 2)
 
     def path(self, line: Line) -> str:
-        steps, drawing = [], False
+        steps = []
+        is_drawing = False
         for across, up in line.points:
             if up is not None:
-                steps.append(f"{'L' if drawing else 'M'}{self.x(across)} {self.y(up)}")
-            drawing = up is not None
+                steps.append(f"{'L' if is_drawing else 'M'}{self.x(across)} {self.y(up)}")
+            is_drawing = up is not None
         return "".join(steps)

@@ -1,0 +1,128 @@
+"""The two things that can be compared: a store, and a user's own table of forecasts.
+
+Both give a symbol's forecasts as rows in rising time, one for each timestamp, because `seq` need
+not agree between stores.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adapters.spec import Horizon, parse_horizons
+from replay.files.inputs import read_columns
+from streamer.errors import StreamerError
+from streamer.evaluation.outcomes import Events, Join, prediction_counts
+from streamer.evaluation.rows import SymbolRows, by_symbol
+from streamer.store.store import Store
+
+_PREFIX = "expected_bps_"
+
+
+class Contender(Protocol):
+    name: str
+    horizons: tuple[Horizon, ...]
+    counts: dict[str, int]  # the rows of each symbol
+    schema: pa.Schema  # `ts`, the fields of its horizons, and `call` if it calls classes
+
+    def forecasts(self, symbols: Sequence[str]) -> Iterator[Iterator[pa.Table]]:
+        """For each of these symbols in turn, the forecasts that may be scored."""
+
+
+class StoreContender:
+    """A store's scored predictions."""
+
+    def __init__(self, location: str) -> None:
+        self.name = location
+        self.store = Store.existing(location)
+        self.join = Join(self.store)
+        self.horizons = self.join.horizons
+        self.counts = prediction_counts(self.store)
+        self.schema = _schema(self.horizons).append(pa.field("call", pa.int8()))
+
+    def settings(self) -> dict[str, Any]:
+        """What the store was last served with, and what its base fixes."""
+        policy = self.join.policy
+        return policy.settings | {
+            "base": policy.bases[-1],
+            "horizons": ",".join(horizon.name for horizon in self.horizons) or "none",
+            "horizon": self.join.spec.label.horizon,
+            "threshold_bps": self.join.spec.label.threshold_bps,
+            "sample": policy.sample,
+            "pause_minutes": policy.pause_minutes,
+        }
+
+    def forecasts(self, symbols: Sequence[str]) -> Iterator[Iterator[pa.Table]]:
+        rows = SymbolRows(self.store, symbols)
+        return (self._forecasts(rows, symbol) for symbol in symbols)
+
+    def _forecasts(self, rows: SymbolRows, symbol: str) -> Iterator[pa.Table]:
+        for events in comparable(chunk.events for chunk in self.join.chunks(rows, symbol)):
+            columns = [events.ts_ns, *events.expected_bps.T, events.calls[:, 0]]
+            yield pa.table(columns, schema=self.schema)
+
+
+class TableContender:
+    """A file with the columns `symbol`, `ts` and `expected_bps_*`, held in memory by symbol."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.horizons: tuple[Horizon, ...] = ()
+        self._parts: dict[str, list[pa.Table]] = defaultdict(list)
+        for piece in read_columns(path, lambda name: name.startswith(_PREFIX)):
+            names = self._named_horizons(piece.column_names)
+            self.horizons = tuple(names)
+            self.schema = _schema(self.horizons)
+            columns = piece.select(["ts", *names.values()]).rename_columns(self.schema.names)
+            rows = columns.cast(self.schema).append_column("symbol", piece["symbol"])
+            for symbol, own in by_symbol(rows, "ts").items():
+                self._parts[symbol].append(own)
+        if not self._parts:
+            raise StreamerError(f"{path} holds no forecasts")
+        self.counts = {symbol: sum(map(len, parts)) for symbol, parts in self._parts.items()}
+
+    def forecasts(self, symbols: Sequence[str]) -> Iterator[Iterator[pa.Table]]:
+        for symbol in symbols:
+            rows = pa.concat_tables(self._parts[symbol])
+            ts_ns = rows["ts"].to_numpy()
+            order = np.argsort(ts_ns, kind="stable")
+            is_last = np.append(np.diff(ts_ns[order]) > 0, True)
+            yield iter([rows.take(order[is_last])])
+
+    def _named_horizons(self, columns: Sequence[str]) -> dict[Horizon, str]:
+        named = {}
+        for column in filter(lambda name: name.startswith(_PREFIX), columns):
+            try:
+                (horizon,) = parse_horizons(column.removeprefix(_PREFIX))
+            except ValueError:
+                raise StreamerError(
+                    f"{self.name}: the column {column} must end in a horizon, such as 250ms or 5s"
+                ) from None
+            named[horizon] = column
+        if not named:
+            raise StreamerError(f"{self.name} has no column of forecasts, such as {_PREFIX}1s")
+        return named
+
+
+def comparable(chunks: Iterable[Events]) -> Iterator[Events]:
+    """One symbol's scored events that a time identifies.
+
+    Each is the last book of its timestamp. Where a clock stepped back, only the first pass counts.
+    """
+    latest_ns = np.iinfo(np.int64).min
+    for events in chunks:
+        passed_ns: NDArray[np.int64] = np.maximum.accumulate(
+            np.append(latest_ns, np.where(events.final, events.ts_ns, latest_ns))
+        )
+        latest_ns = passed_ns[-1]
+        kept = events.scored & events.final & (events.ts_ns > passed_ns[:-1])
+        if kept.any():
+            yield events if kept.all() else events[kept]
+
+
+def _schema(horizons: Sequence[Horizon]) -> pa.Schema:
+    return pa.schema({"ts": pa.int64()} | {horizon.field: pa.float32() for horizon in horizons})

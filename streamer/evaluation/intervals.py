@@ -1,0 +1,265 @@
+"""Figures with 95% intervals, from sums over blocks of time.
+
+Neighbouring outcomes overlap, so events are no independent samples, but long blocks nearly are.
+A figure is computed again with each block left out (the jackknife), and the scatter of the results
+gives its error. Blocks of all symbols lie on one grid, because symbols that move together err
+together. Only the sums are kept, so memory does not grow with the number of events.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from replay.market.hours import DAY_NS
+
+Keys = NDArray[np.int64]
+Sums = NDArray[np.float64]  # (..., columns); column 0 counts the events
+Named = dict[str, NDArray[np.float64]]  # figures by name, each with the leading axes of its sums
+Statistic = Callable[[Sums], Named]
+
+FEWEST_EVENTS = 100  # for a figure that is shown without an interval
+OVERLAPS = 10  # a block is at least this many times as long as an outcome
+_GRID_NS = DAY_NS >> 16  # 1.3 s; doubling it reaches a day exactly
+_MOST_BLOCKS = 40
+_FEWEST_BLOCKS = 4
+# Student's t at 97.5%, by degrees of freedom.
+_STUDENT = {3: 3.182, 4: 2.776, 5: 2.571, 7: 2.365, 10: 2.228, 15: 2.131, 25: 2.060, 40: 2.021}
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    """A figure and the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def sign(self) -> int:
+        """1 if the interval lies above zero, -1 if below, and 0 if it holds zero."""
+        return (self.low > 0) - (self.high < 0)
+
+
+class KeyedSums:
+    """Columns of sums, with a row for each whole number that occurred, such as a trading day."""
+
+    def __init__(self, columns: int) -> None:
+        self.keys = np.empty(0, np.int64)  # (rows,) ascending
+        self.sums: Sums = np.empty((0, columns))
+
+    def add_rows(self, keys: NDArray[np.int64], sums: NDArray[Any]) -> None:
+        sums = np.concatenate([self.sums, sums])
+        self.keys, row = np.unique(np.concatenate([self.keys, keys]), return_inverse=True)
+        self.sums = np.zeros((len(self.keys), sums.shape[1]))
+        np.add.at(self.sums, row, sums)
+
+    @staticmethod
+    def added(parts: Sequence["KeyedSums"]) -> "KeyedSums":
+        """The sums of several symbols together, where their keys mean the same."""
+        total = KeyedSums(parts[0].sums.shape[1])
+        keys = np.concatenate([part.keys for part in parts])
+        total.add_rows(keys, np.concatenate([part.sums for part in parts]))
+        return total
+
+    def at(self, key: int) -> Sums:
+        """The key's row, which is zero if the key never occurred."""
+        return np.asarray(self.sums[self.keys == key].sum(axis=0))
+
+    def items(self) -> Iterator[tuple[int, Sums]]:
+        return zip(self.keys.tolist(), self.sums, strict=True)
+
+    def total(self) -> Sums:
+        return np.asarray(self.sums.sum(axis=0))
+
+
+class BlockSums(KeyedSums):
+    """Sums by blocks of time, which double in length so that they stay few, and by trading day.
+
+    `outcome_ns` is how far an outcome reaches in time. `block_events` is the fewest events that
+    the mean block must hold, for outcomes that reach over a number of events.
+    """
+
+    def __init__(self, columns: int, outcome_ns: int = 0, block_events: int = 50) -> None:
+        super().__init__(columns)
+        self.days = KeyedSums(columns)
+        self.block_events = block_events
+        self.length_ns = _GRID_NS
+        while self.length_ns < OVERLAPS * outcome_ns:
+            self.length_ns *= 2
+
+    def add(self, ts_ns: Keys, day: Keys, columns: Sequence[NDArray[Any]]) -> None:
+        """Count events in column 0, and add their amounts to the others. All are (events,)."""
+        if len(ts_ns):
+            block = self._blocks(ts_ns)
+            starts = _starts(block, day)
+            amounts = [np.add.reduceat(column, starts, dtype=np.float64) for column in columns]
+            sums = np.stack([np.diff(starts, append=len(ts_ns)), *amounts], axis=1)
+            self.add_rows(block[starts], sums)
+            self.days.add_rows(day[starts], sums)
+
+    def count(self, ts_ns: Keys, day: Keys, cells: Sequence[NDArray[np.integer]]) -> None:
+        """Count events in column 0, and in the column that each of `cells` names for them."""
+        if len(ts_ns):
+            block = self._blocks(ts_ns)
+            starts = _starts(block, day)
+            events = np.diff(starts, append=len(ts_ns))
+            counts = np.zeros((len(starts), self.sums.shape[1]))
+            first_cell = np.repeat(np.arange(0, counts.size, counts.shape[1]), events)
+            for cell in cells:
+                counts += np.bincount(first_cell + cell, None, counts.size).reshape(counts.shape)
+            counts[:, 0] = events
+            self.add_rows(block[starts], counts)
+            self.days.add_rows(day[starts], counts)
+
+    def lengthened(self, length_ns: int) -> KeyedSums:
+        """The sums in blocks of this length, which is the present one times a power of two."""
+        joined = KeyedSums(self.sums.shape[1])
+        joined.add_rows(self.keys * self.length_ns // length_ns, self.sums)
+        return joined
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        """The sums of several symbols together."""
+        pool = cls(parts[0].sums.shape[1], block_events=parts[0].block_events)
+        pool.length_ns = max(part.length_ns for part in parts)
+        starts_ns = np.concatenate([part.keys * part.length_ns for part in parts])
+        if len(starts_ns):
+            pool.add_rows(pool._blocks(starts_ns), np.concatenate([part.sums for part in parts]))
+        return pool
+
+    def _blocks(self, ts_ns: Keys) -> Keys:
+        """(events,) the block of each time, after making the blocks long enough for these too."""
+        block = ts_ns // self.length_ns
+        occupied = np.union1d(self.keys, block[_starts(block)])
+        doublings = 0
+        while len(occupied) > _MOST_BLOCKS:
+            occupied = np.unique(occupied >> 1)
+            doublings += 1
+        if doublings:
+            joined = self.lengthened(self.length_ns << doublings)
+            self.keys = joined.keys
+            self.sums = joined.sums
+            self.length_ns <<= doublings
+        return block >> doublings
+
+
+class _Jackknife(NamedTuple):
+    """One symbol's figures, and each block's share in their error."""
+
+    names: list[str]
+    values: NDArray[np.float64]  # (figures,)
+    residuals: NDArray[np.float64]  # (blocks, figures); their squares add up to the variance
+    starts_ns: Keys  # (blocks,)
+    length_ns: int
+    events: NDArray[np.float64]  # (blocks,)
+
+
+class Figures(msgspec.Struct, frozen=True):
+    """The figures of a statistic, each a mean over the symbols that have enough data."""
+
+    estimates: dict[str, Estimate]
+    symbols: int
+    events: int
+
+
+def mean_over_symbols(symbols: Iterable[BlockSums], statistic: Statistic) -> Figures | None:
+    """Each figure's mean over the symbols, or None if no symbol has enough data.
+
+    A symbol also drops out where a figure is undefined, as R² is for a mid that never moved.
+    """
+    kept = [found for each in symbols if (found := _jackknife(each, statistic))]
+    if not kept:
+        return None
+    variance = sum((each.residuals**2).sum(axis=0) for each in kept) + _covariance(kept)
+    freedom = np.mean([_effective_blocks(each.events) for each in kept]) - 1
+    student = np.interp(freedom, list(_STUDENT), list(_STUDENT.values()))
+    margins = student * np.sqrt(variance) / len(kept)
+    means = np.mean([each.values for each in kept], axis=0)
+    estimates = {
+        name: Estimate(mean, mean - margin, mean + margin)
+        for name, mean, margin in zip(kept[0].names, means.tolist(), margins.tolist(), strict=True)
+    }
+    return Figures(estimates, len(kept), int(sum(each.events.sum() for each in kept)))
+
+
+def over_all_symbols(symbols: Sequence[BlockSums], statistic: Statistic) -> Figures | None:
+    """Figures of the symbols' pooled sums, for money, which adds up across symbols."""
+    return mean_over_symbols([BlockSums.pooled(symbols)], statistic) if symbols else None
+
+
+def means_by_key(symbols: Sequence[KeyedSums], statistic: Statistic) -> dict[int, dict[str, float]]:
+    """Each key's figures, as means over the symbols that have FEWEST_EVENTS under it."""
+    keys = np.concatenate([each.keys for each in symbols])
+    sums = np.concatenate([each.sums for each in symbols])
+    names, figures = _figures(statistic, sums)
+    usable = (sums[:, 0] >= FEWEST_EVENTS) & np.isfinite(figures).all(axis=1)
+    means = KeyedSums(1 + len(names))
+    means.add_rows(keys[usable], np.insert(figures[usable], 0, 1, axis=1))
+    return {
+        key: dict(zip(names, (row[1:] / row[0]).tolist(), strict=True))
+        for key, row in means.items()
+    }
+
+
+def with_leads(names: Sequence[str], scores: NDArray[np.float64]) -> Named:
+    """Forecasters' (..., names) scores by name, and the first one's lead as `over_NAME`."""
+    named = {name: scores[..., place] for place, name in enumerate(names)}
+    return named | {f"over_{name}": scores[..., 0] - named[name] for name in names[1:]}
+
+
+def _jackknife(symbol: BlockSums, statistic: Statistic) -> _Jackknife | None:
+    """None unless there are enough blocks that each hold enough events."""
+    blocks: KeyedSums = symbol
+    length_ns = symbol.length_ns
+    total = symbol.total()
+    while total[0] < symbol.block_events * len(blocks.keys) and len(blocks.keys) >= _FEWEST_BLOCKS:
+        length_ns *= 2
+        blocks = symbol.lengthened(length_ns)
+    events = blocks.sums[:, 0]
+    if _effective_blocks(events) < _FEWEST_BLOCKS:
+        return None
+    names, figures = _figures(statistic, np.vstack([total, total - blocks.sums]))
+    if not np.isfinite(figures).all():
+        return None
+    left_out = figures[1:]
+    residuals = (left_out - left_out.mean(axis=0)) * np.sqrt(1 - 1 / len(left_out))
+    return _Jackknife(names, figures[0], residuals, blocks.keys * length_ns, length_ns, events)
+
+
+def _figures(statistic: Statistic, sums: Sums) -> tuple[list[str], NDArray[np.float64]]:
+    """The figures' names, and their (rows, figures) values, which are not finite if undefined."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        named = statistic(sums)
+    return list(named), np.stack(list(named.values()), axis=1)
+
+
+def _covariance(symbols: list[_Jackknife]) -> NDArray[np.float64]:
+    """(figures,) the sum of the covariances between different symbols' errors, if it is positive.
+
+    They are measured on the median symbol's blocks. A negative sum is most likely noise.
+    """
+    length_ns = sorted(each.length_ns for each in symbols)[len(symbols) // 2]
+    keys = []
+    residuals = []
+    for each in symbols:
+        block = each.starts_ns // length_ns
+        starts = _starts(block)
+        keys.append(block[starts])
+        residuals.append(np.add.reduceat(each.residuals, starts))
+    apart = np.concatenate(residuals)
+    together = KeyedSums(apart.shape[1])
+    together.add_rows(np.concatenate(keys), apart)
+    return np.asarray(np.maximum((together.sums**2).sum(axis=0) - (apart**2).sum(axis=0), 0))
+
+
+def _effective_blocks(events: NDArray[np.float64]) -> float:
+    """The number of equal blocks that would tell as much as blocks with these counts."""
+    return float(events.sum() ** 2 / max((events**2).sum(), 1))
+
+
+def _starts(*keys: Keys) -> NDArray[np.intp]:
+    """The first row of each stretch in which none of the keys changes."""
+    changes = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
+    return np.concatenate([[0], np.flatnonzero(changes) + 1])

@@ -1,0 +1,75 @@
+"""Scores of expected moves: R² against a forecast of no move, and realised moves by decile."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters.spec import Horizon
+from streamer.evaluation.intervals import BlockSums, Statistic, Sums, with_leads
+from streamer.evaluation.outcomes import Events
+
+# The columns of move sums. Each forecaster's squared errors follow.
+_EVENTS, _MOVED, _SQUARES, _ERRORS = range(4)
+
+# Forecasts are binned by the leading bits of a float32: 32 bins an octave, from 2**-16 to 2**16.
+_BIN_SHIFT = 18
+_SMALLEST_BIN = (127 - 16) << 5
+_SIDE_BINS = 32 << 5
+BINS = 2 * _SIDE_BINS + 1
+
+
+def move_sums(horizon: Horizon, forecasters: int) -> BlockSums:
+    """Empty sums for the errors of several forecasters at one horizon."""
+    return BlockSums(_ERRORS + forecasters, outcome_ns=horizon.ns)
+
+
+def add_errors(
+    sums: BlockSums, events: Events, horizon: int, forecasts: Sequence[NDArray[np.floating]]
+) -> NDArray[np.bool_]:
+    """Add the matured events for which every forecaster has a forecast, and say which they are.
+
+    `horizon` is its place among the events' horizons. Each forecast is (events,), in bps.
+    """
+    counted = events.matured(horizon)
+    for forecast in forecasts:
+        counted &= np.isfinite(forecast)
+    moved = events.moved_bps[:, horizon][counted].astype(np.float64)
+    errors = [(moved - forecast[counted]) ** 2 for forecast in forecasts]
+    sums.add(events.ts_ns[counted], events.day[counted], [moved != 0, moved**2, *errors])
+    return counted
+
+
+def r2_figures(names: Sequence[str]) -> Statistic:
+    """The share of the squared moves that each forecaster explains, and the first one's leads."""
+    return lambda sums: with_leads(names, 1 - sums[..., _ERRORS:] / sums[..., _SQUARES, None])
+
+
+def first_r2(sums: Sums) -> float | None:
+    """The first forecaster's R² from one row of sums; None if the mid never moved."""
+    return float(1 - sums[_ERRORS] / sums[_SQUARES]) if sums[_SQUARES] else None
+
+
+def share_moved(sums: Sums) -> float:
+    """The share of the events after which the mid had moved."""
+    return float(sums[_MOVED] / max(sums[_EVENTS], 1))
+
+
+def forecast_histogram(
+    forecast: NDArray[np.float32], moved: NDArray[np.floating]
+) -> NDArray[np.float64]:
+    """(3, BINS) events, their forecasts and their moves, by the size of the forecast."""
+    size = np.clip((abs(forecast).view(np.int32) >> _BIN_SHIFT) - _SMALLEST_BIN, 0, _SIDE_BINS)
+    place = (_SIDE_BINS + np.where(forecast < 0, -size, size)).astype(np.intp)
+    return np.array([np.bincount(place, amount, BINS) for amount in (None, forecast, moved)], float)
+
+
+def deciles(histogram: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(10, 2) the mean forecast and the mean move in each tenth of the forecasts, lowest first.
+
+    A bin that two tenths share is split in proportion. It spans at most 3% of its forecasts' size.
+    """
+    events, *totals = np.pad(histogram[:, histogram[0] > 0].cumsum(axis=1), ((0, 0), (1, 0)))
+    edges = np.linspace(0, events[-1], 11)
+    sums = [np.diff(np.interp(edges, events, total)) for total in totals]
+    return np.asarray(np.stack(sums, axis=1) / edges[1])

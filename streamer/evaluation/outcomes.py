@@ -1,0 +1,290 @@
+"""Stored predictions joined with their outcomes: the label by `seq`, and moves in clock time.
+
+A prediction holds its own quotes, so its move at a horizon is an as-of join with the later
+predictions of its run. Every score of a store is built on this one join.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from adapters.serving.scoreboard import FORECASTERS
+from adapters.spec import CLASSES, DEFAULT_HORIZONS, NO_LABEL, Horizon
+from adapters.targets import moves_bps
+from replay.market.book_table import TIME, matrix
+from replay.market.books import COLUMNS
+from replay.market.hours import DAY_NS, MINUTE_NS, market_of
+from streamer.engine.records import OUTCOMES, prediction_schema
+from streamer.engine.spans import LATEST_NS, outside
+from streamer.evaluation.rows import TEXT, Cursor, SymbolRows, in_groups
+from streamer.store.store import Store
+
+_LABELS = ("label", "move_bps", "base", "naive")  # the columns that an outcome adds
+
+
+@dataclass(frozen=True)
+class Events:
+    """Consecutive predictions of one symbol. The first axis of each array is the events."""
+
+    seq: NDArray[np.int64]
+    ts_ns: NDArray[np.int64]
+    source_ns: NDArray[np.int64]  # when the event took place, which restamping does not change
+    # A clock that never falls, and jumps further than any outcome reaches at each `fresh` event.
+    elapsed_ns: NDArray[np.int64]
+    fresh: NDArray[np.bool_]  # true after a pause or a close, and at both ends of an exclusion
+    day: NDArray[np.int64]  # the trading day, counted from 1970
+    bid: NDArray[np.float64]
+    ask: NDArray[np.float64]
+    levels: NDArray[np.float64]  # (events, 40) if asked for; NaN where the journal has expired
+    probabilities: NDArray[np.float32]  # (events, 3)
+    calls: NDArray[np.int8]  # (events, forecasters); the last two are -1 until the label arrives
+    label: NDArray[np.int8]  # -1 until it arrives
+    label_bps: NDArray[np.float32]  # the move that gave the label
+    expected_bps: NDArray[np.float32]  # (events, horizons); NaN where the model gave none
+    moved_bps: NDArray[np.floating]  # (events, horizons); NaN if excluded or the run ends too soon
+    excluded: NDArray[np.bool_]
+    scored: NDArray[np.bool_]  # labelled, not excluded, and new to the model
+    # The last book of its timestamp. Nobody can act on the others, and their next change is known.
+    final: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.seq)
+
+    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        names = [field.name for field in fields(cls)]
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+
+    @cached_property
+    def mid(self) -> NDArray[np.float64]:
+        return (self.bid + self.ask) / 2
+
+    @cached_property
+    def spread_bps(self) -> NDArray[np.float64]:
+        return 1e4 * (self.ask - self.bid) / self.mid
+
+    def matured(self, horizon: int) -> NDArray[np.bool_]:
+        """(events,) those on which a forecast for the horizon at this place is scored."""
+        return np.asarray(self.scored & self.final & np.isfinite(self.moved_bps[:, horizon]))
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Events whose outcomes are settled, amid the earlier and later ones within reach of them."""
+
+    context: Events
+    own: slice  # the rows of `context` that this chunk stands for
+    rows: pa.Table  # those rows as they are stored
+
+    @cached_property
+    def events(self) -> Events:
+        return self.context[self.own]
+
+    def models(self) -> Iterator[tuple[int, str]]:
+        """Rows from which a model made the predictions, each with its id. One may be repeated."""
+        first = 0
+        for part in filter(len, self.rows["model"].chunks):
+            codes = part.indices.to_numpy()
+            for row in np.flatnonzero(np.diff(codes, prepend=-1)).tolist():
+                yield first + row, part[row].as_py()
+            first += len(part)
+
+
+class Join:
+    """Reads a store's predictions with their outcomes, as its policy stood at the start.
+
+    `horizons` are the base's unless given. `delay_ns` widens each chunk's context beyond the
+    longest horizon. `with_peers` adds what the desks' signals need, where the books hold prices:
+    each event's whole book, and the default horizons if the base has none.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        horizons: Sequence[Horizon] | None = None,
+        delay_ns: int = 0,
+        with_peers: bool = False,
+    ) -> None:
+        self.policy = store.policy()
+        self.spec = store.load(self.policy.bases[-1]).spec
+        self.horizons = self.spec.horizons if horizons is None else tuple(horizons)
+        self._levels: Sequence[str] = ()
+        if with_peers and self.spec.priced:
+            self.horizons = self.horizons or DEFAULT_HORIZONS
+            self._levels = COLUMNS
+        self.reach_ns = max((horizon.ns for horizon in self.horizons), default=0) + delay_ns
+        self._journal = pa.schema(
+            {"seq": pa.int64(), "recorded_ts": TIME} | dict.fromkeys(self._levels, pa.float64())
+        )
+        self._outcomes = _coded(OUTCOMES, ("seq", *_LABELS, "scored"))
+        stored = prediction_schema(self.spec)
+        for horizon in self.horizons:
+            if horizon.field not in stored.names:
+                stored = stored.append(pa.field(horizon.field, pa.float32()))
+        self._predictions = _coded(stored, [name for name in stored.names if name != "symbol"])
+
+    def chunks(self, rows: SymbolRows, symbol: str) -> Iterator[Chunk]:
+        """Each of the symbol's predictions once, in the order of `seq`."""
+        held = None  # rows that later ones need as context, then those that are not settled
+        done = 0  # the number of the former
+        elapsed_ns = 0  # at the first of them
+        for piece, is_last in _with_last(self._joined(rows, symbol)):
+            held = piece if held is None else pa.concat_tables([held, piece])
+            context = self._events(held, symbol, elapsed_ns)
+            clock = context.elapsed_ns
+            settled = len(held) if is_last else int(clock.searchsorted(clock[-1] - self.reach_ns))
+            if settled > done:
+                yield Chunk(context, slice(done, settled), held[done:settled])
+                kept = max(int(clock.searchsorted(clock[settled - 1] - self.reach_ns)) - 1, 0)
+                held = held[kept:]
+                done = settled - kept
+                elapsed_ns = int(clock[kept])
+
+    def _joined(self, rows: SymbolRows, symbol: str) -> Iterator[pa.Table]:
+        """Predictions with the columns of their outcomes and books, which are null if missing."""
+        others = {"outcomes": self._outcomes}
+        if self.horizons or self._levels:
+            others["journal"] = self._journal
+        cursors = [
+            Cursor(rows.pieces(table, schema, symbol), schema, "seq")
+            for table, schema in others.items()
+        ]
+        for piece in rows.pieces("predictions", self._predictions, symbol):
+            columns = dict(zip(piece.column_names, piece.columns, strict=True))
+            for cursor in cursors:
+                found = cursor.at(piece["seq"].to_numpy())
+                columns = dict(zip(found.column_names, found.columns, strict=True)) | columns
+            yield pa.table(columns)
+
+    def _events(self, rows: pa.Table, symbol: str, first_elapsed_ns: int) -> Events:
+        seq = rows["seq"].to_numpy()
+        ts_ns = rows["ts"].cast(pa.int64()).to_numpy()
+        source_ns = source_times(rows)
+        bid = rows["bid"].to_numpy()
+        ask = rows["ask"].to_numpy()
+        market = market_of(symbol, self.policy.markets)
+        excluded = ~outside(self.policy.excluded, {symbol: 0}, np.zeros(len(seq), np.int8), ts_ns)
+
+        # The first events of a run have no full window, so a gap in `seq` marks each new run.
+        fresh = np.ones(len(seq), np.bool_)
+        steps_ns = np.diff(source_ns)
+        fresh[1:] = (np.diff(seq) != 1) | (steps_ns < 0) | (excluded[1:] != excluded[:-1])
+        if self.policy.markets:
+            fresh[1:] |= source_ns[1:] > market.closes(source_ns[:-1])
+        steps_ns[fresh[1:]] = self.reach_ns + 1
+
+        horizons_ns = np.array([horizon.ns for horizon in self.horizons], np.int64)
+        moved_bps = moves_bps(np.array(source_ns), fresh, (bid + ask) / 2, horizons_ns)
+        moved_bps[excluded] = np.nan
+        return Events(
+            seq=seq,
+            ts_ns=ts_ns,
+            source_ns=source_ns,
+            elapsed_ns=np.append(first_elapsed_ns, steps_ns).cumsum(),
+            fresh=fresh,
+            day=market.calendar(ts_ns)[0] if self.policy.markets else ts_ns // DAY_NS,
+            bid=bid,
+            ask=ask,
+            levels=matrix(rows.select(self._levels)) if self._levels else np.empty((len(seq), 0)),
+            probabilities=_floats(rows, [f"p_{name}" for name in CLASSES]),
+            calls=np.stack([_classes(rows[name]) for name in ("direction", *FORECASTERS[1:])]).T,
+            label=_classes(rows["label"]),
+            label_bps=rows["move_bps"].to_numpy(),
+            expected_bps=_floats(rows, [horizon.field for horizon in self.horizons]),
+            moved_bps=moved_bps,
+            excluded=excluded,
+            scored=pc.fill_null(rows["scored"], False).to_numpy() & ~excluded,
+            final=np.append(steps_ns > 0, True),
+        )
+
+
+def joined_outcomes(
+    store: Store, symbol: str | None = None, start_ns: int | None = None, end_ns: int | None = None
+) -> pa.Table:
+    """The predictions from `start_ns` until before `end_ns`, by symbol and `seq`, with outcomes.
+
+    That adds `label`, `move_bps`, `base`, `naive` and `scored`, and for each field
+    `expected_bps_H` the realised `move_bps_H`. That is null unless the event is scored.
+    """
+    join = Join(store)
+    stored = prediction_schema(join.spec)
+    moves = {
+        name: name.replace("expected", "move") for name in stored.names if "expected_bps" in name
+    }
+    schema = pa.schema(
+        [
+            *stored,
+            *map(OUTCOMES.field, (*_LABELS, "scored")),
+            *((name, pa.float32()) for name in moves.values()),
+        ]
+    )
+    # An outcome needs the first event after its horizon, which comes within one pause.
+    beyond_ns = join.reach_ns + int(join.policy.pause_minutes * MINUTE_NS) + 1
+    until_ns = None if end_ns is None else min(end_ns + beyond_ns, LATEST_NS)
+
+    def read(symbols: list[str]) -> list[pa.Table]:
+        rows = SymbolRows(store, symbols, start_ns=start_ns, end_ns=until_ns)
+        return [as_table(chunk, name) for name in symbols for chunk in join.chunks(rows, name)]
+
+    def as_table(chunk: Chunk, name: str) -> pa.Table:
+        events = chunk.events
+        columns: dict[str, Any] = dict.fromkeys(moves.values(), pa.nulls(len(events)))
+        columns |= zip(chunk.rows.column_names, chunk.rows.columns, strict=True)
+        columns |= {"symbol": pa.repeat(name, len(events)), "scored": events.scored}
+        for horizon, moved in zip(join.horizons, events.moved_bps.T, strict=True):
+            columns[moves[horizon.field]] = pa.array(moved, mask=~events.scored | np.isnan(moved))
+        table = pa.table(columns).select(schema.names).cast(schema)
+        return table if end_ns is None else table.filter(events.ts_ns < end_ns)
+
+    groups = in_groups(prediction_counts(store, symbol), read)
+    return pa.concat_tables([schema.empty_table(), *chain.from_iterable(groups)])
+
+
+def prediction_counts(store: Store, symbol: str | None = None) -> dict[str, int]:
+    """The number of stored predictions of each symbol that has any, or only of the one given."""
+    counts = store.count_rows("predictions")
+    return {name: count for name, count in counts.items() if symbol in (None, name)}
+
+
+def source_times(rows: pa.Table) -> NDArray[np.int64]:
+    """(rows,) when each event or trade took place: `recorded_ts` where it has one, or else `ts`."""
+    times = rows["ts"]
+    if "recorded_ts" in rows.column_names and rows["recorded_ts"].null_count < len(rows):
+        times = pc.coalesce(rows["recorded_ts"], times)
+    return np.asarray(times.cast(pa.int64()).to_numpy())
+
+
+def _coded(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
+    types = {name: schema.field(name).type for name in names}
+    return pa.schema({name: TEXT if kind == pa.string() else kind for name, kind in types.items()})
+
+
+def _classes(column: pa.ChunkedArray) -> NDArray[np.int8]:
+    classes = pa.array(CLASSES)
+    codes = [
+        pc.index_in(part.dictionary, classes).cast(pa.int8()).take(part.indices)
+        for part in column.chunks
+    ]
+    return np.asarray(pa.chunked_array(codes).fill_null(NO_LABEL).to_numpy())
+
+
+def _floats(rows: pa.Table, names: Sequence[str]) -> NDArray[np.float32]:
+    """(rows, names), with NaN for null, laid out column after column."""
+    columns = np.array([rows[name].to_numpy() for name in names], np.float32)
+    return columns.reshape(len(names), len(rows)).T
+
+
+def _with_last(pieces: Iterator[pa.Table]) -> Iterator[tuple[pa.Table, bool]]:
+    """Each piece, and whether it is the last."""
+    for piece, following in pairwise(chain(pieces, [None])):
+        yield piece, following is None

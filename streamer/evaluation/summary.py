@@ -1,0 +1,173 @@
+"""The report's figures: means over the symbols with their intervals, and its tables' rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters.spec import Horizon
+from streamer.evaluation import classes, moves
+from streamer.evaluation.findings import STRATEGIES, Findings, SymbolFindings
+from streamer.evaluation.intervals import (
+    BlockSums,
+    Figures,
+    KeyedSums,
+    Sums,
+    mean_over_symbols,
+    means_by_key,
+    over_all_symbols,
+)
+from streamer.evaluation.maker import markout_figures
+from streamer.evaluation.peers import PEERS
+from streamer.evaluation.scores import day_of
+from streamer.evaluation.taker import mean_gain
+
+_MOVE_FIGURES = moves.r2_figures(["served", *PEERS])
+_FROZEN = ["served", "frozen"]
+_HEADLINE_MS = 1_000
+_HEADLINE_MOVED = 0.1  # the share of events after which the mid must have moved
+
+
+class Money(NamedTuple):
+    """Simulated trades or fills of all symbols together."""
+
+    total: Sums  # column 0 counts them
+    figures: Figures | None
+
+    @staticmethod
+    def of_trades(symbols: Sequence[BlockSums]) -> "Money":
+        return Money(_total(symbols), over_all_symbols(symbols, mean_gain))
+
+
+class HorizonSummary(NamedTuple):
+    horizon: Horizon
+    share_moved: float
+    r2: Figures | None
+    deciles: NDArray[np.float64] | None  # (10, 2) forecast and realised move in bps
+    frozen: Figures | None
+    maker: Money
+    taker: Money
+
+    @property
+    def best_peer(self) -> str:
+        assert self.r2 is not None
+        estimates = self.r2.estimates
+        return max(PEERS, key=lambda name: estimates[name].value)
+
+
+class Row(NamedTuple):
+    """A day's or a symbol's scores. The dictionaries are empty where too few events are scored."""
+
+    name: str
+    events: int
+    classes: dict[str, float]
+    r2: dict[str, float]  # at the headline's horizon
+    swaps: int
+    small_moves: Sums  # moves up or down, and those under half the spread
+    paper_rule: Sums  # trades, and their gains in bps
+
+
+class Summary:
+    """The figures of findings in which at least one symbol has predictions."""
+
+    def __init__(self, findings: Findings) -> None:
+        symbols = findings.symbols
+        self._symbols = symbols
+        total = _total([each.classes for each in symbols])
+        self.scored = int(total[0])
+        self.confusion = classes.confusion(total)
+        self.classes = mean_over_symbols((each.classes for each in symbols), classes.class_figures)
+        self.frozen = mean_over_symbols(
+            (each.frozen_classes for each in symbols), classes.f1_figures(_FROZEN)
+        )
+        self.is_readapted = any(len(each.frozen_classes.keys) for each in symbols)
+        self.small_moves = _total([each.small_moves for each in symbols])
+        self.paper_rule = {
+            name: Money.of_trades([each.paper_rule[place] for each in symbols])
+            for place, name in enumerate(STRATEGIES)
+        }
+        self.horizons = [_at_horizon(findings, place) for place in range(len(findings.horizons))]
+        self._headline = _headline_place(self.horizons)
+        self.headline = self.horizons[self._headline] if self.horizons else None
+
+    def days(self) -> list[Row]:
+        parts = zip(*map(self._row_sums, self._symbols), strict=True)
+        by_day = [[each.days for each in part] for part in parts]
+        swaps = Counter(swap.day for each in self._symbols for swap in each.swaps)
+        return [row._replace(name=str(day_of(day))) for day, row in _rows(by_day, swaps).items()]
+
+    def symbols(self) -> list[Row]:
+        parts = zip(*map(self._row_sums, self._symbols), strict=True)
+        by_symbol = [[_as_row(*numbered) for numbered in enumerate(part)] for part in parts]
+        swaps = Counter({number: len(each.swaps) for number, each in enumerate(self._symbols)})
+        rows = _rows(by_symbol, swaps)
+        return [row._replace(name=self._symbols[number].name) for number, row in rows.items()]
+
+    def _row_sums(self, symbol: SymbolFindings) -> list[BlockSums]:
+        errors = symbol.moves[self._headline] if symbol.moves else moves.move_sums(Horizon(1), 4)
+        return [symbol.classes, errors, symbol.small_moves, symbol.paper_rule[0]]
+
+
+def _at_horizon(findings: Findings, place: int) -> HorizonSummary:
+    symbols = findings.symbols
+    errors = [each.moves[place] for each in symbols]
+    r2 = mean_over_symbols(errors, _MOVE_FIGURES)
+    frozen = (each.frozen_moves[place] for each in symbols if each.frozen_moves)
+    fills = [each.maker[place] for each in symbols]
+    return HorizonSummary(
+        horizon=findings.horizons[place],
+        share_moved=moves.share_moved(_total(errors)),
+        r2=r2,
+        deciles=moves.deciles(findings.pooled.histograms[place]) if r2 else None,
+        frozen=mean_over_symbols(frozen, moves.r2_figures(_FROZEN)),
+        maker=Money(_total(fills), mean_over_symbols(fills, markout_figures)),
+        taker=Money.of_trades([each.taker[place] for each in symbols]),
+    )
+
+
+def _headline_place(horizons: list[HorizonSummary]) -> int:
+    """The horizon that the opening answers use. It never depends on how well anything scored.
+
+    It is the first of a second or more within which the mid often moves. Failing that, it is the
+    longest with enough data.
+    """
+    measured = [place for place, each in enumerate(horizons) if each.r2]
+    for place in measured:
+        each = horizons[place]
+        if each.horizon.ms >= _HEADLINE_MS and each.share_moved >= _HEADLINE_MOVED:
+            return place
+    return measured[-1] if measured else 0
+
+
+def _rows(parts: Sequence[Sequence[KeyedSums]], swaps: Counter[int]) -> dict[int, Row]:
+    """A row without a name for each key. `parts` holds the symbols' sums of each of four kinds."""
+    confusions, errors, small_moves, trades = parts
+    class_means = means_by_key(confusions, classes.class_figures)
+    r2_means = means_by_key(errors, _MOVE_FIGURES)
+    small_by_key = KeyedSums.added(small_moves)
+    trades_by_key = KeyedSums.added(trades)
+    return {
+        key: Row(
+            name="",
+            events=int(sums[0]),
+            classes=class_means.get(key, {}),
+            r2=r2_means.get(key, {}),
+            swaps=swaps[key],
+            small_moves=small_by_key.at(key),
+            paper_rule=trades_by_key.at(key),
+        )
+        for key, sums in KeyedSums.added(confusions).items()
+    }
+
+
+def _as_row(key: int, sums: KeyedSums) -> KeyedSums:
+    """The total of some sums, under one key."""
+    row = KeyedSums(sums.sums.shape[1])
+    row.add_rows(np.array([key]), sums.total()[None])
+    return row
+
+
+def _total(symbols: Sequence[KeyedSums]) -> Sums:
+    return np.asarray(np.sum([each.total() for each in symbols], axis=0))
