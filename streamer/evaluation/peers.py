@@ -26,6 +26,8 @@ FIRST_FIT = 1_000  # matured events before a peer is scored
 _FIRST_TRIAL = 200  # matured events before it makes the forecasts that give its first slope
 _LONGEST_REFIT = 5_000  # matured events; until then, each tenth more brings a new fit
 _RIDGE_EVENTS = 500.0  # the penalty, as so many events that speak for a weight of zero
+_SLOPE_FADE = 0.8  # what a new fit leaves of the evidence on the older fits' slope
+_SLOPE_CLIP = 5 * CLIP  # wide, so that the slope restores the size that clipping took
 _INPUTS = ("micro_price", "flow_", "")  # how the names of each peer's inputs begin
 
 _MATURED, _NEXT_FIT = range(2)  # a fit's counters
@@ -164,12 +166,13 @@ def _forecast(
         if counters[_MATURED] >= max(counters[_NEXT_FIT], _FIRST_TRIAL):
             counters[_NEXT_FIT] = counters[_MATURED] + min(counters[_MATURED] / 10, _LONGEST_REFIT)
             _solve(products, counters[_MATURED], groups, weights)
+            slopes *= _SLOPE_FADE
         scale = notes[event, _SCALE]
         for group in range(len(groups)):
             forecast = 0.0
             for column in range(inputs.shape[1]):
                 forecast += weights[group, column] * inputs[event, column]
-            notes[event, _FORECASTS + group] = forecast * scale
+            notes[event, _FORECASTS + group] = forecast
             slope = max(slopes[group, 0], 0) / (slopes[group, 1] + 1e-30)
             ready = counters[_MATURED] >= FIRST_FIT
             forecasts[group, event - first] = min(slope, 2) * forecast * scale if ready else np.nan
@@ -189,14 +192,16 @@ def _learn(
     move = notes[event, _MOVE]
     scale = notes[event, _SCALE]
     counters[_MATURED] += 1
-    target = min(max(move / scale, -CLIP), CLIP) if scale > 0 else 0.0
+    scaled = min(max(move / scale, -_SLOPE_CLIP), _SLOPE_CLIP) if scale > 0 else 0.0
+    target = min(max(scaled, -CLIP), CLIP)
     for row in range(len(products)):
         value = inputs[event, row] if row < inputs.shape[1] else target
         for column in range(inputs.shape[1]):
             products[row, column] += value * inputs[event, column]
+    # Weighing by `scale` follows the errors in bps, yet no wild minute decides the slope for good.
     for group in range(len(slopes)):
-        slopes[group, 0] += notes[event, _FORECASTS + group] * move
-        slopes[group, 1] += notes[event, _FORECASTS + group] ** 2
+        slopes[group, 0] += notes[event, _FORECASTS + group] * scaled * scale
+        slopes[group, 1] += notes[event, _FORECASTS + group] ** 2 * scale
 
 
 @compiled(nogil=True)
