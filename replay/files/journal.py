@@ -15,7 +15,7 @@ from replay.files.merge import BATCH, Stream, by_time
 from replay.market.book_table import from_arrow
 from replay.market.books import COLUMNS, Books
 
-_NAME = re.compile(r"(\d+)-(\d+)\.parquet")
+_NAME = re.compile(r"(\d+)-(\d+)(-\w+)?\.parquet")
 
 
 def live_files(folder: Path) -> list[Path]:

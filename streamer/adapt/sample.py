@@ -2,76 +2,123 @@
 
 import heapq
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.history import History
+from adapters.history import History, Trades
 from adapters.spec import LabelRule
 from replay.market.books import Books, concat
-from streamer.engine.engine import published_labels
+from replay.market.hours import Market, market_of
 
 STRETCH = 8_192  # events
-Key = tuple[int, str, int]  # a stretch's lot, symbol and number
+_Key = tuple[int, str, int]  # a stretch's priority (the lowest stay), symbol and number
+_TradePiece = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]  # seq, time, values
+_NEWEST = -1  # the priority of the stretches that stay before all others
+_PRIORITIES = 1 << 32
+_MIXER = 2_654_435_761  # Knuth's multiplier; the checksums of neighbouring names are too alike
 
 
 class Sample:
-    """Each stretch draws a lot from its name, and the lowest lots that fit stay. So neither the order in which
-    events are added nor their batching matters. Stretches from `kept_from` on stay before all others."""
+    """At most `most_events` events, with the trades between them.
+
+    Each stretch of a symbol's events gets a priority from a hash of its name, and the lowest that
+    fit stay. So neither the order in which events are added nor their batching matters. Stretches
+    from the `seq` `kept_from` on stay before all others.
+    """
 
     def __init__(self, most_events: int, kept_from: int | None = None) -> None:
-        self._most, self._kept_from = most_events, kept_from
-        self._stretches: dict[Key, list[Books]] = {}
-        self._highest: list[tuple[int, Key]] = []  # a heap
-        self._events, self._lost_from = 0, 1 << 32
+        self._most_events = most_events
+        self._kept_from = kept_from
+        self._books: dict[_Key, list[Books]] = {}
+        self._trades: dict[_Key, list[_TradePiece]] = {}
+        self._next_to_go: list[tuple[int, _Key]] = []  # a heap
+        self._events = 0
+        self._dropped_from = _PRIORITIES  # a stretch of this priority or above has no place
 
     def wants(self, symbol: str, seq: NDArray[np.int64]) -> bool:
-        return any(
-            self._key(symbol, int(number))[0] < self._lost_from
-            for number in np.unique(seq // STRETCH)
-        )
+        """Tell whether any of these events could stay, and so is worth reading."""
+        numbers = np.unique(seq // STRETCH).tolist()
+        return any(self._key(symbol, number)[0] < self._dropped_from for number in numbers)
 
-    def add(self, events: Books) -> None:
-        assert events.seq is not None
-        number = events.seq // STRETCH
-        order = np.lexsort((events.seq, events.symbol_id))
-        edges = np.flatnonzero(np.diff(number[order]) | np.diff(events.symbol_id[order])) + 1
-        for rows in filter(len, np.split(order, edges)):
-            key = self._key(events.symbols[events.symbol_id[rows[0]]], int(number[rows[0]]))
-            if key[0] < self._lost_from:
-                self._keep(key, events[rows])
+    def add(self, rows: Books) -> None:
+        """Offer events, trades or both. A trade has the `seq` of the event that it precedes."""
+        if not len(rows):
+            return
+        assert rows.seq is not None
+        number = rows.seq // STRETCH
+        is_trade = rows.is_trade
+        order = np.lexsort((rows.seq, rows.symbol_id, is_trade))
+        changes = np.diff(number[order]) | np.diff(rows.symbol_id[order]) | np.diff(is_trade[order])
+        for stretch in np.split(order, np.flatnonzero(changes) + 1):
+            first = stretch[0]
+            key = self._key(rows.symbols[rows.symbol_id[first]], int(number[first]))
+            if key[0] >= self._dropped_from:
+                continue
+            if rows.trade is not None and is_trade[first]:
+                piece = (rows.seq[stretch], rows.source_ns[stretch], rows.trade[stretch])
+                self._trades.setdefault(key, []).append(piece)
+            else:
+                self._keep(key, rows[stretch])
 
-    def histories(self, rule: LabelRule) -> list[History]:
-        """One per symbol, in order of name. The sample is empty afterwards."""
-        by_symbol: dict[str, list[Books]] = {}
-        while self._stretches:
-            (_, symbol, _), pieces = self._stretches.popitem()
-            by_symbol.setdefault(symbol, []).extend(pieces)
-        return [_history(symbol, by_symbol.pop(symbol), rule) for symbol in sorted(by_symbol)]
+    def histories(
+        self, rule: LabelRule, markets: Sequence[Market] = (), sampling: str | None = None
+    ) -> list[History]:
+        """Give one history per symbol, in order of name. The sample is empty afterwards."""
+        books: dict[str, list[Books]] = {}
+        trades: dict[str, list[_TradePiece]] = {}
+        for key in list(self._books):
+            books.setdefault(key[1], []).extend(self._books.pop(key))
+            trades.setdefault(key[1], []).extend(self._trades.pop(key, []))
+        return [
+            _history(books.pop(symbol), trades[symbol], rule, market_of(symbol, markets), sampling)
+            for symbol in sorted(books)
+        ]
 
-    def _key(self, symbol: str, number: int) -> Key:
-        newest = self._kept_from is not None and number >= self._kept_from // STRETCH
-        return (
-            -1 if newest else zlib.crc32(f"{symbol} {number}".encode()) * 2654435761 % (1 << 32),
-            symbol,
-            number,
-        )
+    def _key(self, symbol: str, number: int) -> _Key:
+        if self._kept_from is not None and number >= self._kept_from // STRETCH:
+            return _NEWEST, symbol, number
+        priority = zlib.crc32(f"{symbol} {number}".encode()) * _MIXER % _PRIORITIES
+        return priority, symbol, number
 
-    def _keep(self, key: Key, piece: Books) -> None:
-        if key not in self._stretches:
-            heapq.heappush(self._highest, (-key[0], key))
-        piece.symbols, piece.symbol_id = (key[1],), np.zeros(len(piece), np.int32)
-        self._stretches.setdefault(key, []).append(piece)
+    def _keep(self, key: _Key, piece: Books) -> None:
+        if key not in self._books:
+            heapq.heappush(self._next_to_go, (-key[0], key))
+        piece.symbols = (key[1],)
+        piece.symbol_id = np.zeros(len(piece), np.int32)
+        piece.trade = None
+        self._books.setdefault(key, []).append(piece)
         self._events += len(piece)
-        while self._events > self._most:
-            _, lost = heapq.heappop(self._highest)
-            self._events -= sum(map(len, self._stretches.pop(lost)))
-            self._lost_from = lost[0]
+        while self._events > self._most_events:
+            _, dropped = heapq.heappop(self._next_to_go)
+            self._events -= sum(map(len, self._books.pop(dropped)))
+            self._trades.pop(dropped, None)
+            self._dropped_from = dropped[0]
 
 
-def _history(symbol: str, pieces: list[Books], rule: LabelRule) -> History:
-    events = concat(sorted(pieces, key=lambda piece: 0 if piece.seq is None else int(piece.seq[0])))
+def _history(
+    pieces: list[Books],
+    trades: list[_TradePiece],
+    rule: LabelRule,
+    market: Market,
+    sampling: str | None,
+) -> History:
+    events = concat(sorted(pieces, key=lambda piece: 0 if piece.seq is None else piece.seq[0]))
     assert events.seq is not None
+    ts_ns = events.source_ns
     fresh = (events.seq == events.run) | (np.diff(events.seq, prepend=-2) != 1)
-    published = published_labels(events, rule.horizon) if rule.kind == "published" else None
-    return History(symbol, events.source_ns, fresh, events.levels, published)
+    fresh[1:] |= ts_ns[1:] > market.closes(ts_ns[:-1])
+    published = events.published_labels(rule.horizon) if rule.given else None
+    among_events = _trades_among(events.seq, trades) if trades else None
+    return History(
+        events.symbols[0], ts_ns, fresh, events.levels, published, among_events, sampling
+    )
+
+
+def _trades_among(event_seq: NDArray[np.int64], pieces: list[_TradePiece]) -> Trades:
+    """Keep the trades that precede one of the events, in their order of arrival."""
+    seq, ts_ns, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
+    order = np.argsort(seq, kind="stable")
+    order = order[np.isin(seq[order], event_seq)]
+    return Trades(event_seq.searchsorted(seq[order]), ts_ns[order], values[order])

@@ -1,17 +1,37 @@
 """The file that a command writes, and what it may not overwrite."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from streamer.errors import StreamerError
+from streamer.store.marker import MARKER, OWN_NAMES
 
 Out = Annotated[Path, typer.Option(help="The file to write.", metavar="FILE", dir_okay=False)]
 
 
-def check_out(out: Path, paths: list[Path]) -> None:
+def check_out(out: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuse to write over a file of any store, or over what the command reads.
+
+    Links are followed, since they are other names for the same file.
+    """
     if not out.absolute().parent.is_dir():
         raise StreamerError(f"{out} cannot be written: the folder {out.parent} does not exist")
-    if out.resolve() in [path.resolve() for path in paths]:
-        raise StreamerError(f"{out} is both read and written; give --out another name")
+    # A writer may follow a link, or replace the link itself.
+    for target in (out.resolve(), out.absolute().parent.resolve() / out.name):
+        for folder in target.parents:
+            if (folder / MARKER).is_file() and target.relative_to(folder).parts[0] in OWN_NAMES:
+                raise StreamerError(f"{out} belongs to the store {folder}; give --out another name")
+    for path in filter(None, inputs):
+        if out.exists() and _is_read_from(out, path):
+            raise StreamerError(f"{out} is both read and written; give --out another name")
+
+
+def _is_read_from(out: Path, path: Path) -> bool:
+    if not path.is_dir():
+        return path.exists() and out.samefile(path)
+    if (path / MARKER).is_file():
+        return False  # of a store, only its own files are read
+    return out.resolve().is_relative_to(path.resolve())

@@ -1,34 +1,43 @@
 """The commands that work on a store, with no daemon."""
 
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson, takes
+from streamer.cli.flags import AsJson
 from streamer.cli.printing import moment, show, show_json
-from streamer.settings import Settings
+from streamer.errors import StreamerError
+from streamer.settings.fields import SettingsGroup
+from streamer.settings.store import StoreSettings
+
+if TYPE_CHECKING:
+    from streamer.store.store import Store
+    from streamer.store.verifying import Findings
+
+_SHOWN_BYTES = 60  # of a rejected message
+_Store = Annotated[str, typer.Argument(help="A folder, or s3://BUCKET/PREFIX.", metavar="STORE")]
 
 
-@takes("store")
 def rejects(
-    settings: Settings,
+    settings: StoreSettings,
     reason: Annotated[str | None, typer.Option(help="Only those refused for this reason.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the newest.")] = 20,
     as_json: AsJson = False,
 ) -> None:
     """Show the messages and books that were refused."""
     from streamer.store.rejects import newest_rejects
-    from streamer.store.store import Store
+    from streamer.store.store import Store, naming_the_store
 
-    found = newest_rejects(Store.existing(settings.store), reason, limit)
+    with naming_the_store(settings.store):
+        found = newest_rejects(Store.existing(settings.store), reason, limit)
     if as_json:
-        return show_json(
-            [
-                each._asdict()
-                | {"value": each.value and each.value.decode(errors="backslashreplace")}
-                for each in found
-            ]
+        texts = [each.value and each.value.decode(errors="backslashreplace") for each in found]
+        show_json(
+            [each._asdict() | {"value": text} for each, text in zip(found, texts, strict=True)]
         )
+        return
+    # repr() escapes whatever a terminal would act on.
     rows = (
         (
             moment(each.ts),
@@ -37,13 +46,74 @@ def rejects(
             each.partition,
             each.offset,
             repr(each.detail)[1:-1],
-            each.value and repr(each.value[:60])[2:-1],
+            each.value and repr(each.value[:_SHOWN_BYTES])[2:-1],
         )
         for each in found
     )
-    return show(
-        ("refused (UTC)", "reason", "topic", "partition>", "offset>", "detail", "begins"), rows
-    )
+    show(("refused (UTC)", "reason", "topic", "partition>", "offset>", "detail", "begins"), rows)
 
 
-COMMANDS = (rejects,)
+def verify(
+    settings: StoreSettings,
+    location: Annotated[
+        str | None, typer.Argument(help="The store. By default --store.", metavar="STORE")
+    ] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Accept the loss of missing and damaged files.")
+    ] = False,
+) -> None:
+    """Check that a store is whole, or say what is missing, doubled or damaged."""
+    from streamer.store import verifying
+    from streamer.store.store import Store, naming_the_store
+
+    location = location or settings.store
+    store = Store.existing(location)
+    with naming_the_store(store.location):
+        if repair:
+            with Store.serving(location, alone=True, torn=True) as store:
+                verifying.repair(store, _findings(store))
+                print("After the repair:")
+        findings = _findings(store)
+    if count := len(findings.problems):
+        raise StreamerError(f"{store.location} is not whole: {count} problem{'s' * (count > 1)}")
+    print(f"{store.location} is whole: {findings.files:,} files checked")
+
+
+def copy(
+    settings: SettingsGroup,
+    source: _Store,
+    destination: Annotated[
+        str, typer.Argument(help="A new folder, or s3://BUCKET/PREFIX.", metavar="DEST")
+    ],
+    fork: Annotated[
+        bool, typer.Option("--fork", help="Make another store with the same history and models.")
+    ] = False,
+) -> None:
+    """Back up a store, also one that is in use, or fork it to try other settings."""
+    from streamer import logs
+    from streamer.store.copying import copy_store
+    from streamer.store.store import Store
+
+    store = Store.existing(source)
+    try:
+        with logs.progress("copying") as progress:
+            target = copy_store(store, destination, fork, progress)
+    except OSError as error:
+        raise StreamerError(f"the copy failed, and is no store: {error.strerror}") from None
+    print(f"{'forked' if fork else 'copied'} {store.location} to {target.location}")
+
+
+def _findings(store: "Store") -> "Findings":
+    """Verify the store, and print each problem."""
+    from streamer import logs
+    from streamer.daemon.snapshots import stored_symbols
+    from streamer.store import verifying
+
+    with logs.progress("verifying") as progress:
+        findings = verifying.verify(store, partial(stored_symbols, store), progress)
+    for problem in findings.problems:
+        print(problem)
+    return findings
+
+
+COMMANDS = (verify, copy, rejects)

@@ -1,14 +1,25 @@
 """Where the store is, and how much it keeps."""
 
-from pathlib import Path
+import os
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from streamer.settings.fields import SettingsGroup, about
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class StoreSettings(SettingsGroup):
     """The store that a command works on."""
 
-    store: Path = about("The folder for the journal, predictions and models.", Path("store"))
+    store: Annotated[str, BeforeValidator(_as_text)] = about(
+        "Where the journal, predictions and models lie: a folder, or s3://BUCKET/PREFIX.",
+        "store",
+        min_length=1,
+    )
 
 
 class RetentionSettings(SettingsGroup):

@@ -1,1 +1,5 @@
-"""The store: one folder of write-once files that replicas share."""
+"""The store: write-once blobs, in a folder or on S3, that replicas share.
+
+From the bottom up: `blobs` and `s3` hold bytes, `manifest` is the form of a commit, `tables` reads
+what commits have made live, `store` opens it all, and `commits` writes to it.
+"""

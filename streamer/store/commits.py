@@ -1,109 +1,235 @@
-"""A partition's commit log: whoever appends the next commit owns the partition."""
+"""Writing a partition's commits. Whoever appends the next commit owns the partition."""
 
-import zlib
-from collections.abc import Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TypeVar
 
-import msgspec
 import pyarrow as pa
+import structlog
 
-from streamer.errors import Damaged, Fenced
-from streamer.store.files import Log, make_folder, names, sync
-from streamer.store.parquet import write_table
-from streamer.store.requests import Requests, Verdict
-from streamer.store.store import TABLES, Store
+from streamer.errors import Fenced
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable
+from streamer.store.manifest import (
+    EVENT_TABLES,
+    STATE_FOLDER,
+    TABLES,
+    Commit,
+    DataFile,
+    Manifest,
+    commit_log,
+    commit_span,
+)
+from streamer.store.parquet import FILE_ROWS, by_symbol, file_name, write_file
+from streamer.store.requests import Verdict, verdicts_table
+from streamer.store.store import Store
 
-Staged = tuple[
-    str, str
-]  # a durable dot-file and the name that it is to have, both from the store's root
+__all__ = ["Commit", "CommitLog"]
+
+log = structlog.get_logger(__name__)
+Result = TypeVar("Result")
+_RETRY_SECONDS = 1.0
 
 
-class Commit(msgspec.Struct, frozen=True):
-    """A partition's state, and what is still to be done once it is in the log. All of that can be done twice."""
+class CommitLog:
+    """A partition's commits, as its owner writes them. The writer and the upkeep share one."""
 
-    state: bytes = b""
-    files: Sequence[Staged] = ()
-    dropped: Sequence[str] = ()
-    verdicts: Sequence[Verdict] = ()
-    final: bool = False  # its owner served nothing after it
+    def __init__(self, store: Store, partition: str, last: Commit | None = None) -> None:
+        """Call `claim` next, unless `last` is the commit to go on from."""
+        self.partition = partition
+        self._store = store
+        self._blobs = _PatientBlobs(store.blobs, store.has_given_up)
+        self._last = last or _Stored(Manifest(partition))
+        self._lock = threading.Lock()
 
-
-class Commits:
-    def __init__(self, store: Store, partition: str) -> None:
-        self._root, self._partition, self._requests = store.path, partition, Requests(store)
-        self._log = Log(store.path / "log" / partition)
-        self.claim_number = self._number = 0
-
-    def latest_number(self) -> int:
-        return self._log.number()
-
-    def latest(self) -> tuple[int, Commit]:
-        number, content = self._log.latest()
-        if content is None:
-            return 0, Commit(final=True)
-        if _checksum(content[4:]) != content[:4]:
-            raise Damaged(self._log.path(number), "its checksum fails")
-        return number, msgspec.msgpack.decode(content[4:], type=Commit)
+    @property
+    def manifest(self) -> Manifest:
+        """The manifest of the last commit that this owner wrote."""
+        return self._last.manifest
 
     def claim(self) -> Commit:
-        """Take the partition by committing the latest commit again, then finish what its owner left undone."""
+        """Take the partition by repeating its latest commit, and return that commit.
+
+        The earlier owner's next commit then fails. So whatever it had written without committing
+        can never become live, and is deleted here.
+        """
+        blobs = self._store.blobs
+        written = list(self._list_written())
         while True:
-            self._number, commit = self.latest()
+            last = self._last = self._store.latest(self.partition)
             with suppress(Fenced):
-                self._append(msgspec.structs.replace(commit, final=False))
+                self._append(blobs, *last.followed_by(last.state, final=False))
                 break
-        self.claim_number = self._number
-        self._remove_orphans()
-        return commit
+        for name in set(written) - self.manifest.sizes().keys():
+            blobs.delete(name)
+        self._store.requests.refresh(with_verdicts=True)
+        return last
 
-    def commit(self, commit: Commit, tables: Mapping[str, pa.Table]) -> None:
-        """Data files first, under names that readers skip; then the commit; then the files' real names."""
-        name = f"{self._number + 1:012}-{self._number + 1:012}.parquet"
-        files = [self.stage(kind, name, table) for kind, table in tables.items() if len(table)]
-        self._append(msgspec.structs.replace(commit, files=[*files, *commit.files]))
+    def commit(
+        self,
+        state: bytes,
+        tables: Mapping[str, pa.Table] | None = None,
+        verdicts: Sequence[Verdict] = (),
+        attach: Mapping[str, bytes | None] | None = None,
+        final: bool = False,
+    ) -> None:
+        """Make the state, the rows and the verdicts durable, all or none. Raise Fenced.
 
-    def stage(self, kind: str, name: str, table: pa.Table) -> Staged:
-        folder = Path(kind, self._partition)
-        draft = folder / f".{self.claim_number}.{name}"
-        make_folder(self._root / folder)
+        An attachment is written once and stays with later commits, until it is replaced or set to
+        None. While S3 is unavailable this waits, until the store is told to give up.
+        """
+        tables = dict(tables or {})
+        if verdicts:
+            tables["verdicts"] = verdicts_table(verdicts)
+        with self._lock:
+            # 1. Requests that were made before the state was taken, since it counts on them.
+            self._blobs.patiently(self._store.requests.flush)
+            # 2. The rows. No reader finds them yet.
+            files = self._write_tables(tables)
+            # 3. The commit, which makes them live.
+            commit, new_blobs = self._last.followed_by(state, files, attach=attach, final=final)
+            self._append(self._blobs, commit, new_blobs, files)
+        self._store.requests.note(verdicts)
+
+    def replace_files(self, old: Sequence[DataFile], new: Sequence[DataFile] = ()) -> None:
+        """Commit a compaction, or with no new files an expiry, and delete the old files."""
+        with self._lock:
+            last = self._last
+            names = {file.name for file in old}
+            changes = {} if new else _expiry_record(last.manifest, old)
+            commit, new_blobs = last.followed_by(last.state, new, names, None, **changes)
+            self._append(self._blobs, commit, new_blobs, new)
+        for name in names:
+            self._blobs.delete(name)
+
+    def _write_tables(self, tables: Mapping[str, pa.Table]) -> list[DataFile]:
+        number = self._last.number + 1
+        files = []
         try:
-            write_table(table, self._root / draft)
-            sync(self._root / draft)
-        except FileNotFoundError:
-            raise Fenced(self._partition) from None  # the next owner took it for an orphan
+            for table, rows in tables.items():
+                if len(rows) and table in EVENT_TABLES:
+                    rows = by_symbol(rows)
+                for place, start in enumerate(range(0, len(rows), FILE_ROWS)):
+                    name = file_name(table, self.partition, number, number, place)
+                    piece = rows.slice(start, FILE_ROWS)
+                    file = write_file(self._blobs, name, piece, (number, number), time.time_ns())
+                    files.append(file)
         except OSError:
-            (self._root / draft).unlink(missing_ok=True)
+            discard(self._store.blobs, (file.name for file in files))  # the disk may be full
             raise
-        sync(self._root / folder)
-        return str(draft), str(folder / name)
+        return files
 
-    def _append(self, commit: Commit) -> None:
-        content = msgspec.msgpack.encode(commit)
-        if not self._log.append(self._number + 1, _checksum(content) + content):
-            raise Fenced(self._partition)
-        self._number += 1
-        self._finish(commit)
+    def _append(
+        self,
+        blobs: Blobs,
+        commit: Commit,
+        new_blobs: Mapping[str, bytes],
+        new_files: Collection[DataFile] = (),
+    ) -> None:
+        for name, content in new_blobs.items():
+            blobs.put(name, content)
+        if not commit_log(blobs, self.partition).append(commit.number, commit.to_bytes()):
+            # The next owner may have built on this very commit, and then needs its files.
+            with suppress(Unavailable):
+                live = self._store.manifest(self.partition).sizes()
+                written = {*new_blobs, *(file.name for file in new_files)}
+                discard(self._store.blobs, written - live.keys())
+            raise Fenced(self.partition)
+        outdated = set(self.manifest.parts()) - set(commit.manifest.parts())
+        self._last = commit
+        self._store.remember(commit)
+        for part in outdated:
+            blobs.delete(part.name)
 
-    def _finish(self, commit: Commit) -> None:
-        for draft, name in commit.files:
-            with suppress(FileNotFoundError):
-                (self._root / draft).rename(self._root / name)
-        for name in commit.dropped:
-            (self._root / name).unlink(missing_ok=True)
-        for folder in {Path(name).parent for _, name in commit.files}:
-            sync(self._root / folder)
-        for verdict in commit.verdicts:
-            self._requests.answer(verdict)
-
-    def _remove_orphans(self) -> None:
-        """Only the drafts of earlier owners: a later one may be at work already."""
-        for kind in TABLES:
-            folder = self._root / kind / self._partition
-            for name in names(folder, hidden=True):
-                if (claim := name.split(".")[1]).isdecimal() and int(claim) < self.claim_number:
-                    (folder / name).unlink(missing_ok=True)
+    def _list_written(self) -> Iterable[str]:
+        """List what owners of the partition have written, leaving out the files of others."""
+        for folder in (*TABLES, STATE_FOLDER, "commits"):
+            for name in self._store.blobs.list(f"{folder}/{self.partition}/"):
+                if folder == STATE_FOLDER or commit_span(name) or name.endswith(DRAFT_SUFFIX):
+                    yield name
 
 
-def _checksum(content: bytes) -> bytes:
-    return zlib.crc32(content).to_bytes(4)
+def discard(blobs: Blobs, names: Iterable[str]) -> None:
+    """Delete blobs that no commit names. If that fails, the partition's next claim does it."""
+    with suppress(OSError):
+        for name in names:
+            blobs.delete(name)
+
+
+def _expiry_record(manifest: Manifest, expired: Sequence[DataFile]) -> dict[str, int | None]:
+    """Say how far rows have expired, so that `verify` can tell their absence from a loss."""
+    header = manifest.header
+    times = [file.max_ns for file in expired if file.table == "journal"]
+    if header.expired_ns is not None:
+        times.append(header.expired_ns)
+    return {
+        "expired_commit": max(header.expired_commit, *(file.last_commit for file in expired)),
+        "expired_ns": max(times, default=None),
+    }
+
+
+@dataclass(frozen=True)
+class _PatientBlobs:
+    """Blobs whose every operation is repeated until S3 answers.
+
+    A commit cannot be abandoned halfway: its owner would not know whether it had been written.
+    """
+
+    blobs: Blobs
+    has_given_up: Callable[[], bool]
+
+    def put(self, name: str, content: bytes) -> bool:
+        return self.patiently(lambda: self.blobs.put(name, content))
+
+    def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        return self.patiently(lambda: self.blobs.get(name, start, stop))
+
+    def list(self, prefix: str) -> dict[str, int]:
+        return self.patiently(lambda: self.blobs.list(prefix))
+
+    def delete(self, name: str) -> None:
+        self.patiently(lambda: self.blobs.delete(name))
+
+    def where(self, name: str) -> str:
+        return self.blobs.where(name)
+
+    def patiently(self, operation: Callable[[], Result]) -> Result:
+        failures = 0
+        while True:
+            try:
+                return operation()
+            except Unavailable as error:
+                if self.has_given_up():
+                    raise
+                failures += 1
+                if failures.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+                    log.warning("a commit waits for the store", cause=error.strerror)
+                time.sleep(_RETRY_SECONDS)
+
+
+# Until the daemon has moved to CommitLog.
+import msgspec  # noqa: E402
+
+_Stored = Commit
+
+
+class Commit(msgspec.Struct):
+    state: bytes = b""
+    files: Sequence = ()
+    dropped: Sequence = ()
+    verdicts: Sequence = ()
+    final: bool = False
+
+
+class Commits(CommitLog):
+    def commit(self, commit, tables):
+        super().commit(commit.state, tables, commit.verdicts, final=commit.final)
+
+    def latest_number(self):
+        return self.latest()[0]
+
+    def latest(self):
+        commit = self._store.latest(self.partition)
+        return commit.number, commit

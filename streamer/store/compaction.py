@@ -1,86 +1,159 @@
-"""A partition's newest small files, joined into one."""
+"""Joining a partition's small files, so that a symbol's rows come to lie together.
 
-import os
-from itertools import takewhile
-from pathlib import Path
+Each commit writes a segment for each table: files that are sorted by symbol. With many symbols a
+segment has only a few rows of each. Neighbouring segments are therefore merged until a symbol fills
+a row group, and reading one symbol then costs in proportion to that symbol.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import groupby
 
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 import structlog
 
-from replay.files.journal import live_files
-from streamer.errors import Damaged, Fenced
-from streamer.store.commits import Commit, Commits, Staged
-from streamer.store.parquet import reading
-from streamer.store.store import TABLES, Store
+from streamer.errors import Damaged
+from streamer.store.commits import CommitLog, discard
+from streamer.store.manifest import EVENT_TABLES, TABLES, DataFile, Manifest
+from streamer.store.parquet import (
+    FILE_ROWS,
+    LARGE_GROUP_ROWS,
+    Selection,
+    by_symbol,
+    file_name,
+    write_file,
+)
+from streamer.store.store import Store
 
 log = structlog.get_logger(__name__)
-MOST_ROWS = 250_000
-_MOST_BYTES = 128 << 20  # unpacked; only rejects, whose rows can be large, reach this
-_MANY_FILES = 16
-_DAY_SECONDS = 86_400
+Segment = list[DataFile]
+MANY_SEGMENTS = 16
+_MOST_SEGMENTS = 256  # in one merge
+_MOST_ROWS = 16_000_000
+_MOST_UNSORTED_BYTES = 128 << 20  # unpacked; rejects and verdicts are merged in memory
+_DAY_NS = 86_400 * 10**9
 
 
-def compact(store: Store, partition: str, commits: Commits, damaged: set[Path]) -> Commit:
-    """Stage the joined files. The commit that takes them in also drops their parts.
+def compact(
+    store: Store,
+    commits: CommitLog,
+    damaged: set[str],
+    stopping: Callable[[], bool] = lambda: False,
+) -> None:
+    """Make each merge that is worth making, and commit it.
 
-    A file that has rotted is added to `damaged`. From then on only the files after it are joined.
+    A file that has rotted is added to `damaged`, and is left out of merges from then on.
     """
-    files, dropped = [], []
-    for kind in TABLES:
-        newest_first = takewhile(
-            lambda path: path not in damaged, reversed(live_files(store.path / kind / partition))
-        )
-        try:
-            if parts := _worth_joining(list(newest_first)):
-                files.append(_join(store, commits, kind, parts))
-                dropped += [str(part.relative_to(store.path)) for part in parts]
-        except (FileNotFoundError, Fenced):
-            continue  # others got there first
-        except Damaged as error:
-            log.error(str(error))
-            damaged.add(error.path)
-    return Commit(files=files, dropped=dropped)
+    for table in TABLES:
+        for parts in _merges(commits.manifest, table, damaged):
+            merged: list[DataFile] = []
+            try:
+                for file in _merged(store, parts):
+                    merged.append(file)
+                    if stopping():
+                        return
+                written, merged = merged, []  # from here on, the commit decides what they are
+                commits.replace_files(parts, written)
+            except Damaged as error:
+                log.error(str(error))
+                where = store.blobs.where
+                damaged.update(file.name for file in parts if where(file.name) == error.path)
+            finally:
+                discard(store.blobs, (file.name for file in merged))
 
 
-def _worth_joining(newest_first: list[Path]) -> list[Path]:
-    """The newest files of one day. A file larger than all after it is left, so each row is rewritten few times."""
-    parts: list[tuple[Path, int]] = []
-    rows = size = 0
-    for path in newest_first:
-        with reading(path):
-            footer = pq.read_metadata(path)
-        size += sum(
-            footer.row_group(group).total_byte_size for group in range(footer.num_row_groups)
-        )
-        if (
-            rows + footer.num_rows > MOST_ROWS
-            or size > _MOST_BYTES
-            or _day(path) != _day(newest_first[0])
-        ):
+def _merges(manifest: Manifest, table: str, damaged: Collection[str]) -> Iterator[list[DataFile]]:
+    """Give the files of each merge that is worth making, the newest first."""
+    # A merge across expired commits would hide from a scan under way that rows are gone.
+    files = [
+        file
+        for file in manifest.files_of(table)
+        if file.first_commit > manifest.header.expired_commit
+    ]
+    segments = [list(same) for _, same in groupby(files, lambda file: file.first_commit)]
+    while segments:
+        neighbours, most_rows = _take_newest(segments, damaged)
+        rows = sum(map(_rows, neighbours))
+        # A segment larger than all after it is left alone, so that a row is rewritten few times.
+        while neighbours and 2 * _rows(neighbours[0]) > rows:
+            rows -= _rows(neighbours.pop(0))
+        if len(neighbours) >= MANY_SEGMENTS or (len(neighbours) > 2 and 2 * rows >= most_rows):
+            yield [file for segment in neighbours for file in segment]
+
+
+def _take_newest(segments: list[Segment], damaged: Collection[str]) -> tuple[list[Segment], int]:
+    """Remove the newest segments that fit into one. Also give the most rows that it may have.
+
+    All are of one day, because a file expires as a whole.
+    """
+    taken: list[Segment] = []
+    day = segments[-1][0].written_ns // _DAY_NS
+    most_rows = FILE_ROWS
+    rows = 0
+    unsorted_bytes = 0
+    while segments and len(taken) < _MOST_SEGMENTS:
+        segment = segments[-1]
+        if any(file.name in damaged for file in segment):
+            segments.pop()
             break
-        rows += footer.num_rows
-        parts.append((path, footer.num_rows))
-    while parts and 2 * parts[-1][1] > rows:
-        rows -= parts.pop()[1]
-    worth = len(parts) >= _MANY_FILES or (len(parts) > 2 and 2 * rows >= MOST_ROWS)
-    return [path for path, _ in reversed(parts)] if worth else []
+        symbols = sum(file.symbols for file in segment)
+        most_rows = min(max(most_rows, symbols * LARGE_GROUP_ROWS), _MOST_ROWS)
+        rows += _rows(segment)
+        if segment[0].table not in EVENT_TABLES:
+            unsorted_bytes += sum(file.unpacked_bytes for file in segment)
+        is_full = rows > most_rows or unsorted_bytes > _MOST_UNSORTED_BYTES
+        if taken and (is_full or segment[0].written_ns // _DAY_NS != day):
+            break
+        taken.insert(0, segments.pop())
+    return taken, most_rows
 
 
-def _join(store: Store, commits: Commits, kind: str, parts: list[Path]) -> Staged:
-    table = pa.concat_tables(map(_read, parts), promote_options="default")
-    if kind == "journal":
-        table = table.sort_by([("symbol", "ascending"), ("seq", "ascending")])
-    name = f"{parts[0].name.partition('-')[0]}-{parts[-1].name.partition('-')[2]}"
-    staged, written = commits.stage(kind, name, table), parts[-1].stat().st_mtime
-    os.utime(store.path / staged[0], (written, written))  # age counts from the events' own writing
-    return staged
+def _rows(files: Sequence[DataFile]) -> int:
+    return sum(file.rows for file in files)
 
 
-def _read(path: Path) -> pa.Table:
-    with reading(path):
-        return pq.ParquetFile(path).read(use_threads=False)
+def _merged(store: Store, parts: Sequence[DataFile]) -> Iterator[DataFile]:
+    """Write the parts' rows as one segment, a file at a time."""
+    table = parts[0].table
+    span = (parts[0].first_commit, parts[-1].last_commit)
+    for place, pieces in enumerate(_pieces_by_file(store, parts)):
+        rows = pa.concat_tables(pieces, promote_options="default")
+        if table in EVENT_TABLES:
+            rows = by_symbol(rows)
+        name = file_name(table, parts[0].partition, *span, place)
+        yield write_file(store.blobs, name, rows, span, parts[-1].written_ns)
 
 
-def _day(path: Path) -> float:
-    return path.stat().st_mtime // _DAY_SECONDS
+def _pieces_by_file(store: Store, parts: Sequence[DataFile]) -> Iterator[list[pa.Table]]:
+    """Give the rows of each new file: a range of symbols, or a stretch of one large symbol."""
+    for selection in _symbol_ranges(store, parts):
+        pieces: list[pa.Table] = []
+        for file in filter(selection.overlaps, parts):
+            piece = store.fragment(file, selection).read()
+            if sum(map(len, pieces)) + len(piece) > FILE_ROWS and any(map(len, pieces)):
+                yield pieces
+                pieces = []
+            pieces.append(piece)
+        if any(map(len, pieces)):
+            yield pieces
+
+
+def _symbol_ranges(store: Store, parts: Sequence[DataFile]) -> Iterator[Selection]:
+    if _rows(parts) <= FILE_ROWS:
+        yield Selection()
+        return
+    rows: Counter[str] = Counter()
+    for file in parts:
+        counts = pc.value_counts(store.fragment(file, Selection()).read(["symbol"])["symbol"])
+        rows.update({each["values"]: each["counts"] for each in counts.to_pylist()})
+    symbols: list[str] = []
+    total = 0
+    for symbol in sorted(rows):
+        if symbols and total + rows[symbol] > FILE_ROWS:
+            yield Selection(symbols)
+            symbols = []
+            total = 0
+        symbols.append(symbol)
+        total += rows[symbol]
+    yield Selection(symbols)

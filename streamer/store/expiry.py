@@ -1,67 +1,145 @@
-"""Old files go, by age and by the store's size. Deleting a committed file is safe for any replica at any time."""
+"""What the store no longer keeps: old files, and the models and requests that nothing names."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
 from streamer.errors import Damaged
-from streamer.store.files import names
-from streamer.store.parquet import reading
-from streamer.store.store import TABLES, Store
+from streamer.store.blobs import DRAFT_SUFFIX
+from streamer.store.manifest import TABLES, DataFile, Manifest
+from streamer.store.parquet import Selection
+from streamer.store.store import MODELS, Store, model_name
+from streamer.store.tables import Replaced, retrying
 
-_DRAFT_SECONDS = 24 * 3600  # a draft this old was left by a process that was killed
-
-
-def expire(
-    store: Store, seconds: float, most_bytes: float, needed: Callable[[], Mapping[str, int]]
-) -> None:
-    """`needed` gives, for each symbol, the `seq` from which its journal must stay."""
-    files, needed = sorted(_files(store)), cache(needed)
-    total = sum(size for _, size, _ in files)
-    for written, size, path in files:
-        if total <= most_bytes and written > time.time() - seconds:
-            break
-        with suppress(FileNotFoundError):
-            if path.parent.parent.name != "journal" or not _is_needed(path, needed()):
-                path.unlink()
-                total -= size
-    for draft in [*store.path.glob("log/*/.*.draft"), *store.path.glob("*/.*.draft")]:
-        with suppress(FileNotFoundError):
-            if draft.stat().st_mtime < time.time() - _DRAFT_SECONDS:
-                draft.unlink()
+_DAY_NS = 86_400 * 10**9
+_DORMANT_NS = 30 * _DAY_NS  # a symbol this far behind the others needs no history
 
 
-def remove_strays(store: Store, kept: Callable[[], Collection[str]]) -> None:
-    """Adapters that no commit took in, because their daemon died or lost the partition first."""
-    old, kept = time.time() - _DRAFT_SECONDS, cache(kept)
-    for path in store.path.glob("models/adapter-*"):
-        with suppress(FileNotFoundError):
-            if path.stat().st_mtime < old and path.stem not in kept():
-                path.unlink()
+class SymbolNeeds(NamedTuple):
+    """What a symbol's latest committed state counts on finding in the store."""
+
+    next_seq: int
+    needed_seq: int  # adaptation reads the journal from here on
+    last_ns: int
+    models: tuple[str, ...]
 
 
-def _files(store: Store) -> Iterator[tuple[float, int, Path]]:
-    for folder in (
-        store.path / kind / partition for kind in TABLES for partition in store.partitions()
-    ):
-        for name in names(folder):
-            with suppress(FileNotFoundError):
-                status = (folder / name).stat()
-                yield status.st_mtime, status.st_size, folder / name
+Needs = Callable[[], Mapping[str, SymbolNeeds]]
 
 
-def _is_needed(path: Path, needed: Mapping[str, int]) -> bool:
-    with suppress(Damaged), reading(path):  # one that has rotted is of no use
-        return any(symbol in needed and seq >= needed[symbol] for symbol, seq in _last_seqs(path))
-    return False
+class Expiry:
+    """Chooses what to delete. It remembers what it has read of files, which never change."""
+
+    def __init__(self, store: Store, keep_seconds: float, keep_bytes: float, needs: Needs) -> None:
+        self._store = store
+        self._keep_ns = int(keep_seconds * 1e9)
+        self._keep_bytes = keep_bytes
+        self._needs = needs
+        self._last_write = (0, 0)  # the newest time of writing, and when this process first saw it
+        self._last_seqs: dict[str, dict[str, int]] = {}  # by file, then by symbol
+        self._models: dict[str, frozenset[str]] = {}  # by file of predictions
+
+    def expired_files(self, manifests: Sequence[Manifest]) -> list[DataFile]:
+        """List the files that are too old, or the oldest of a store that is too large.
+
+        The books and trades that adaptation needs stay, whatever their age.
+        """
+        files = sorted(_dated(manifests), key=lambda dated: dated[0])
+        total = sum(file.size for _, file in files)
+        needed = cache(self._needed_seqs)
+        last_seqs: dict[str, dict[str, int]] = {}
+        expired = []
+        for age_ns, (_, file) in zip(self._ages([ns for ns, _ in files]), files, strict=True):
+            if total <= self._keep_bytes and age_ns <= self._keep_ns:
+                break
+            if file.table in ("journal", "trades"):
+                seqs = last_seqs[file.name] = self._read_last_seqs(file)
+                if any(seq >= needed().get(symbol, seq + 1) for symbol, seq in seqs.items()):
+                    continue
+            expired.append(file)
+            total -= file.size
+        self._last_seqs = last_seqs
+        return expired
+
+    def unnamed_blobs(self) -> set[str]:
+        """List adapters that no state or prediction names, old requests and abandoned drafts.
+
+        Any of these may be about to be named by a commit. So delete only one that is listed twice,
+        a good while apart.
+        """
+        blobs = self._store.blobs
+        stored = blobs.list(MODELS)
+        adapters = {name for name in stored if name.startswith(f"{MODELS}adapter-")}
+        adapters -= {model_name(each) for needs in self._needs().values() for each in needs.models}
+        if adapters:
+            adapters -= set(map(model_name, retrying(self.predicting_models)))
+        drafts = {name for name in stored if name.endswith(DRAFT_SUFFIX)}
+        return adapters | drafts | set(self._store.requests.forget_expired())
+
+    def predicting_models(self) -> set[str]:
+        """Give the models that stored predictions name."""
+        files = [file for each in self._store.manifests() for file in each.files_of("predictions")]
+        self._models = {file.name: self._read_models(file) for file in files}
+        return set().union(*self._models.values())
+
+    def _ages(self, written_ns: Sequence[int]) -> list[int]:
+        """Give each file's age, from their times of writing in ascending order.
+
+        The wall clock may have jumped, and that looks the same as a long stop. So a stretch without
+        any write counts as a day at most, unless this process has lived through it.
+        """
+        if not written_ns:
+            return []
+        if self._last_write[0] != written_ns[-1]:
+            self._last_write = (written_ns[-1], time.monotonic_ns())
+        longest_ns = min(_DAY_NS, self._keep_ns // 2)
+        times = [*written_ns, time.time_ns()]
+        gaps = [min(later - earlier, longest_ns) for earlier, later in pairwise(times)]
+        gaps[-1] = max(gaps[-1], time.monotonic_ns() - self._last_write[1])
+        return list(accumulate(reversed(gaps)))[::-1]
+
+    def _needed_seqs(self) -> dict[str, int]:
+        needs = self._needs()
+        newest_ns = min(max((each.last_ns for each in needs.values()), default=0), time.time_ns())
+        return {
+            symbol: each.needed_seq
+            for symbol, each in needs.items()
+            if each.last_ns > newest_ns - _DORMANT_NS
+        }
+
+    def _read_last_seqs(self, file: DataFile) -> dict[str, int]:
+        if file.name in self._last_seqs:
+            return self._last_seqs[file.name]
+        with suppress(Damaged, Replaced):  # then it is of no use to adaptation
+            rows = self._store.fragment(file, Selection()).read(["seq"])
+            last = rows.group_by("symbol", use_threads=False).aggregate([("seq", "max")])
+            return dict(zip(last["symbol"].to_pylist(), last["seq_max"].to_pylist(), strict=True))
+        return {}
+
+    def _read_models(self, file: DataFile) -> frozenset[str]:
+        if file.name in self._models:
+            return self._models[file.name]
+        with suppress(Damaged):  # then its predictions cannot be read either
+            rows = self._store.fragment(file, Selection()).read(["model"])
+            return frozenset(pc.unique(rows["model"]).to_pylist())
+        return frozenset()
 
 
-@lru_cache(256)
-def _last_seqs(path: Path) -> list[tuple[str, int]]:
-    table = pq.ParquetFile(path).read(["symbol", "seq"], use_threads=False)
-    last = table.group_by("symbol", use_threads=False).aggregate([("seq", "max")])
-    return list(zip(last["symbol"].to_pylist(), last["seq_max"].to_pylist(), strict=True))
+def _dated(manifests: Sequence[Manifest]) -> Iterator[tuple[int, DataFile]]:
+    """Give each file its time of writing, but no later than that of the files after it.
+
+    A clock that was ahead for a while would otherwise keep its files young for ever.
+    """
+    for manifest in manifests:
+        for table in TABLES:
+            written_ns = time.time_ns()
+            dated = []
+            for file in reversed(manifest.files_of(table)):
+                written_ns = min(written_ns, file.written_ns)
+                dated.append((written_ns, file))
+            yield from reversed(dated)

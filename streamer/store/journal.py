@@ -1,21 +1,132 @@
-"""A store given as input."""
+"""A store given as input: its books and trades, as they were served."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
-from replay.files import journal
-from replay.files.merge import Stream
-from streamer.store.store import Store
+import numpy as np
+import pyarrow as pa
+
+from replay.files.merge import BATCH, Stream, by_time
+from replay.files.journal import with_losses
+from replay.market.book_table import from_arrow
+from replay.market.books import Books, concat
+from replay.market.trade_table import trades_from_arrow
+from streamer.store.locations import is_remote
+from streamer.store.manifest import DataFile
+from streamer.store.marker import MARKER
+from streamer.store.parquet import Selection
+from streamer.store.store import Store, naming_the_store
+
+_BATCH_ROWS = BATCH // 4
 
 
 def store_at(path: Path) -> Store | None:
-    """The store that the path names: itself, its journal or one partition of that."""
-    for folder in (path, *list(path.resolve().parents)[:2]):
-        if (folder / "store.json").is_file() and journal.partitions(path) is not None:
-            return Store.existing(folder)
-    return None
+    """Open the store that a path names: itself, its `journal` or one partition of that."""
+    found = _locate(path)
+    return found and Store.existing(found[0])
 
 
 def streams_at(path: Path) -> list[Stream] | None:
-    """A stream for each partition of the journal at the path, or None if it holds no journal."""
-    partitions = journal.partitions(path) if path.is_dir() else None
-    return None if partitions is None else [journal.stream(each) for each in partitions]
+    """Give a stream for each partition of the journal at the path, or None if it is no journal."""
+    found = _locate(path)
+    if found is None:
+        return None
+    store = Store.existing(found[0])
+    return [
+        Stream(store.blobs.where(f"journal/{partition}"), partial(_read, store, partition))
+        for partition in store.partitions()
+        if found[1] in (None, partition)
+    ]
+
+
+def _locate(path: Path) -> tuple[Path, str | None] | None:
+    """Give the store's location, and the partition if the path names one."""
+    if is_remote(path) or (path / MARKER).is_file():
+        return path, None
+    folder = path.resolve()
+    if folder.name == "journal" and (folder.parent / MARKER).is_file():
+        return folder.parent, None
+    if folder.parent.name == "journal" and (folder.parent.parent / MARKER).is_file():
+        return folder.parent.parent, folder.name
+    return None
+
+
+def _read(store: Store, partition: str) -> Iterator[Books]:
+    with naming_the_store(store.location):
+        yield from with_losses(_in_order_of_time(store, partition))
+
+
+def _in_order_of_time(store: Store, partition: str) -> Iterator[Books]:
+    """A segment holds symbol after symbol, so each is sorted by time before the next is read."""
+    trades = _WaitingTrades(store.scan_partition("trades", partition, Selection()))
+    journal = store.scan_partition("journal", partition, Selection())
+    for last_commit, pieces in groupby(journal, lambda piece: piece[0].last_commit):
+        trades.read_through(last_commit)
+        yield from by_time(_with_trades((rows for _, rows in pieces), trades))
+    trades.read_through(None)
+    yield from by_time(trades.take_committed())
+
+
+def _with_trades(pieces: Iterable[pa.Table], trades: "_WaitingTrades") -> Iterator[Books]:
+    for piece in pieces:
+        for batch in piece.to_batches(_BATCH_ROWS):
+            books = from_arrow(batch)
+            preceding = trades.take_before(books)
+            if len(preceding):
+                mixed = concat([preceding, books])
+                assert mixed.seq is not None
+                books = mixed[np.lexsort((mixed.seq, mixed.symbol_id))]  # stable: trades first
+            yield books
+    yield from trades.take_committed()
+
+
+class _WaitingTrades:
+    """Trades that have been read, until the books that they precede are."""
+
+    def __init__(self, pieces: Iterator[tuple[DataFile, pa.Table]]) -> None:
+        self._pieces = pieces
+        self._next = next(pieces, None)
+        self._through: int | None = 0
+        # By symbol: rows in order, each piece with the last commit that it may be from.
+        self._waiting: dict[str, list[tuple[int, pa.Table]]] = {}
+
+    def read_through(self, commit: int | None) -> None:
+        """Read all trades of the commits up to this one, or with None of all."""
+        self._through = commit
+        while self._next and (commit is None or self._next[0].first_commit <= commit):
+            file, rows = self._next
+            start = 0
+            for counted in rows["symbol"].value_counts().to_pylist():
+                own = rows.slice(start, counted["counts"])
+                self._waiting.setdefault(counted["values"], []).append((file.last_commit, own))
+                start += len(own)
+            self._next = next(self._pieces, None)
+
+    def take_before(self, books: Books) -> Books:
+        """Take the trades that came before any of these books."""
+        assert books.seq is not None
+        last_seqs = np.full(len(books.symbols), -1)
+        last_seqs[books.symbol_id] = books.seq
+        taken = []
+        for symbol, last_seq in zip(books.symbols, last_seqs, strict=True):
+            pieces = self._waiting.get(symbol, [])
+            while pieces:
+                commit, rows = pieces.pop(0)
+                count = rows["seq"].to_numpy().searchsorted(last_seq, "right")
+                taken.append(rows.slice(0, count))
+                if count < len(rows):
+                    pieces.insert(0, (commit, rows.slice(count)))
+                    break
+        if not taken:
+            return Books.empty()
+        trades = trades_from_arrow(pa.concat_tables(taken, promote_options="default"))
+        return replace(trades, priced=books.priced)
+
+    def take_committed(self) -> Iterator[Books]:
+        """Take the trades that followed their symbol's last book of the commits read so far."""
+        for pieces in self._waiting.values():
+            while pieces and (self._through is None or pieces[0][0] <= self._through):
+                yield trades_from_arrow(pieces.pop(0)[1])

@@ -1,40 +1,243 @@
-"""Tables as Parquet."""
+"""Tables as Parquet blobs: written sorted by symbol, and read a few row groups at a time."""
 
-from collections.abc import Iterator
+import io
+import secrets
+import zlib
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamer.errors import Damaged
+from streamer.store.blobs import Blobs
+from streamer.store.manifest import EVENT_TABLES, DataFile
 
-ROW_GROUP = 16_384
+FILE_ROWS = 250_000
+LARGE_GROUP_ROWS = 16_384
+_SMALL_GROUP_ROWS = 4_096  # for files of many symbols, whose readers each want only a few rows
+_COUNTERS = ("ts", "seq", "run", "recorded_ts")
+_TAIL_BYTES = 65_536  # most footers fit in so many
+_TRAILER_BYTES = 8  # the footer's length and "PAR1"
 
 
-def write_table(table: pa.Table, path: Path) -> None:
-    """Dictionaries and statistics only where they pay: over a book's forty columns they double the cost."""
-    texts = [field.name for field in table.schema if field.type == pa.string()]
-    counters = [
-        field.name for field in table.schema if field.name in ("ts", "seq", "run", "recorded_ts")
-    ]
+@dataclass(frozen=True)
+class Selection:
+    """The rows that a reader wants. None stands for no limit."""
+
+    symbols: Sequence[str] | None = None  # sorted
+    start_ns: int | None = None
+    end_ns: int | None = None
+
+    def overlaps(self, bounds: "DataFile | _Group") -> bool:
+        """Tell whether a file or a row group may hold such rows."""
+        if self.start_ns is not None and bounds.max_ns < self.start_ns:
+            return False
+        if self.end_ns is not None and bounds.min_ns >= self.end_ns:
+            return False
+        if self.symbols is None:
+            return True
+        place = bisect_left(self.symbols, bounds.first_symbol)
+        return place < len(self.symbols) and self.symbols[place] <= bounds.last_symbol
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        """Keep the wanted rows of a table."""
+        masks = []
+        if self.symbols is not None:
+            masks.append(pc.is_in(table["symbol"], pa.array(self.symbols, pa.string())))
+        if self.start_ns is not None:
+            masks.append(pc.greater_equal(table["ts"].cast(pa.int64()), self.start_ns))
+        if self.end_ns is not None:
+            masks.append(pc.less(table["ts"].cast(pa.int64()), self.end_ns))
+        if not masks:
+            return table
+        rows = np.flatnonzero(np.logical_and.reduce([mask.to_numpy() for mask in masks]))
+        if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
+            return table.slice(rows[0], len(rows))  # the usual case, and it copies nothing
+        return table.take(rows)
+
+
+class Fragment:
+    """The row groups of one file that may hold a selection, fetched with one request."""
+
+    def __init__(self, blobs: Blobs, file: DataFile, selection: Selection) -> None:
+        self.file = file
+        self._where = blobs.where(file.name)
+        self._selection = selection
+        self._metadata, groups = _footer(blobs, file.name, file.size, file.written_ns)
+        self._groups = [place for place, group in enumerate(groups) if selection.overlaps(group)]
+        start = min((groups[place].start for place in self._groups), default=0)
+        stop = max((groups[place].stop for place in self._groups), default=0)
+        self._content = blobs.get(file.name, start, stop) if self._groups else b""
+        self._start = start
+
+    def read(
+        self, columns: Collection[str] | None = None, dictionaries: Collection[str] = ()
+    ) -> pa.Table:
+        """Decode the selected rows. Of `columns`, those that the file lacks are left out."""
+        present = self._metadata.schema.names
+        wanted = {*(present if columns is None else columns), "symbol"}
+        if self._selection.start_ns is not None or self._selection.end_ns is not None:
+            wanted.add("ts")
+        with naming_damage(self._where):
+            reader = pq.ParquetFile(
+                _ByteRange(self._content, self._start, self.file.size),
+                metadata=self._metadata,
+                read_dictionary=[name for name in dictionaries if name in present],
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            names = [name for name in present if name in wanted]
+            table = reader.read_row_groups(self._groups, names, use_threads=False)
+        table = self._selection.apply(table)
+        may_be_unsorted = self.file.crc32 is None and self.file.table in EVENT_TABLES
+        return by_symbol(table) if may_be_unsorted else table
+
+
+def by_symbol(table: pa.Table) -> pa.Table:
+    """Sort a table by symbol, keeping each symbol's rows in their order."""
+    encoded = table["symbol"].cast(pa.string()).combine_chunks().dictionary_encode()
+    ranks = pc.rank(encoded.dictionary).to_numpy()
+    # NumPy sorts narrow integers by radix, several times as fast.
+    keys = ranks.astype(np.min_scalar_type(len(ranks)))[encoded.indices.to_numpy()]
+    if (keys[1:] >= keys[:-1]).all():
+        return table
+    return table.take(np.argsort(keys, kind="stable"))
+
+
+def file_name(table: str, partition: str, first: int, last: int, place: int) -> str:
+    """Name a file after its commits and its place in the segment. No two writers' names meet."""
+    return f"{table}/{partition}/{first:012}-{last:012}-{place:05}{secrets.token_hex(4)}.parquet"
+
+
+def write_file(
+    blobs: Blobs, name: str, rows: pa.Table, span: tuple[int, int], written_ns: int
+) -> DataFile:
+    """Store rows as one file, and describe it for the manifest."""
+    is_by_symbol = name.partition("/")[0] in EVENT_TABLES
+    symbols = pc.count_distinct(rows["symbol"]).as_py() if is_by_symbol else 1
+    group_rows = min(max(len(rows) // symbols, _SMALL_GROUP_ROWS), LARGE_GROUP_ROWS)
+    sink = io.BytesIO()
+    footers: list[Any] = []
+    # Dictionaries and statistics only where they pay: on a book's 40 columns they double the cost.
     pq.write_table(
-        table,
-        path,
-        row_group_size=ROW_GROUP,
+        rows,
+        sink,
+        row_group_size=group_rows,
         compression="zstd",
-        use_dictionary=texts,
-        column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
+        use_dictionary=[field.name for field in rows.schema if field.type == pa.string()],
+        column_encoding=dict.fromkeys(_COUNTERS, "DELTA_BINARY_PACKED"),
         write_statistics=["symbol", "ts", "seq"],
+        write_page_checksum=True,
+        metadata_collector=footers,
     )
+    content = sink.getvalue()
+    blobs.put(name, content)
+    known = (name, *span, len(content), zlib.crc32(content), len(rows), rows.nbytes, symbols)
+    return DataFile(*known, *_bounds(_groups(footers[0])), written_ns)
+
+
+def describe_file(
+    blobs: Blobs, name: str, size: int, span: tuple[int, int], written_ns: int
+) -> DataFile:
+    """Describe a file for the manifest from its footer alone."""
+    metadata, groups = _footer(blobs, name, size, written_ns)
+    unpacked = sum(metadata.row_group(place).total_byte_size for place in range(len(groups)))
+    known = (name, *span, size, None, metadata.num_rows, unpacked, 0)
+    return DataFile(*known, *_bounds(groups), written_ns)
+
+
+def read_whole(blobs: Blobs, file: DataFile) -> bytes:
+    """Fetch a file, and prove that it is as it was written."""
+    content = blobs.get(file.name)
+    where = blobs.where(file.name)
+    if len(content) != file.size:
+        raise Damaged(where, f"it has {len(content):,} bytes, not {file.size:,}")
+    if file.crc32 is None:
+        with naming_damage(where):
+            pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+    elif zlib.crc32(content) != file.crc32:
+        raise Damaged(where, "its checksum fails")
+    return content
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Names the file if it has rotted. Arrow's errors about content carry no error number."""
+def naming_damage(where: str) -> Iterator[None]:
+    """Name the file whose bytes Arrow cannot decode."""
     try:
         yield
     except (pa.ArrowInvalid, OSError) as error:
-        if isinstance(error, FileNotFoundError) or getattr(error, "errno", None):
-            raise
-        raise Damaged(path, str(error).partition("\n")[0]) from None
+        raise Damaged(where, str(error).partition("\n")[0]) from None
+
+
+class _Group(NamedTuple):
+    """Where a row group lies in its file, and the bounds of its rows."""
+
+    start: int
+    stop: int
+    first_symbol: str
+    last_symbol: str
+    min_ns: int
+    max_ns: int
+
+
+class _ByteRange(io.BytesIO):
+    """A part of a file, which Arrow can read as if the rest were there."""
+
+    def __init__(self, content: bytes, start: int, file_size: int) -> None:
+        super().__init__(content)
+        self._start = start
+        self._file_size = file_size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + self._file_size if whence == io.SEEK_END else offset
+        return super().seek(max(position - self._start, 0)) + self._start
+
+    def tell(self) -> int:
+        return super().tell() + self._start
+
+
+@lru_cache(48)
+def _footer(blobs: Blobs, name: str, size: int, written_ns: int) -> tuple[Any, list[_Group]]:
+    """Files never change, and a night's adaptations read the same ones for every symbol."""
+    tail = blobs.get(name, max(size - _TAIL_BYTES, 0), size)
+    footer_bytes = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
+    if len(tail) < footer_bytes <= size:
+        tail = blobs.get(name, size - footer_bytes, size)
+    with naming_damage(blobs.where(name)):
+        metadata = pq.read_metadata(pa.BufferReader(tail))
+        return metadata, _groups(metadata)
+
+
+def _groups(metadata: Any) -> list[_Group]:
+    names = metadata.schema.names
+    groups = []
+    for place in range(metadata.num_row_groups):
+        group = metadata.row_group(place)
+        last_column = group.column(len(names) - 1)
+        stop = _column_start(last_column) + last_column.total_compressed_size
+        times = group.column(names.index("ts")).statistics
+        symbols = group.column(names.index("symbol")).statistics if "symbol" in names else None
+        first, last = (symbols.min, symbols.max) if symbols and symbols.has_min_max else ("", "")
+        start = _column_start(group.column(0))
+        groups.append(_Group(start, stop, first, last, times.min_raw, times.max_raw))
+    return groups
+
+
+def _column_start(column: Any) -> int:
+    return int(column.dictionary_page_offset or column.data_page_offset)
+
+
+def _bounds(groups: Sequence[_Group]) -> tuple[str, str, int, int]:
+    return (
+        min(group.first_symbol for group in groups),
+        max(group.last_symbol for group in groups),
+        min(group.min_ns for group in groups),
+        max(group.max_ns for group in groups),
+    )

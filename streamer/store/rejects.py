@@ -1,17 +1,15 @@
-"""The stored rejects, for an operator to read."""
+"""The table of refused messages and books, which an operator reads to mend a feed."""
 
 import heapq
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from replay.files.journal import live_files
-from replay.market.book_table import TIME
-from streamer.store.parquet import reading
-from streamer.store.store import Store
+from streamer.store.parquet import Selection
+from streamer.store.tables import Tables, retrying
 
 
 class Reject(NamedTuple):
@@ -29,7 +27,7 @@ class Reject(NamedTuple):
 
 REJECTS = pa.schema(
     {
-        "ts": TIME,
+        "ts": pa.timestamp("ns", "UTC"),
         "reason": pa.string(),
         "detail": pa.string(),
         "topic": pa.string(),
@@ -46,16 +44,25 @@ def rejects_table(rejects: Sequence[Reject]) -> pa.Table:
     return pa.Table.from_pylist([reject._asdict() for reject in rejects], REJECTS)
 
 
-def newest_rejects(store: Store, reason: str | None, limit: int) -> list[Reject]:
-    """Oldest first."""
+def newest_rejects(store: Tables, reason: str | None, limit: int) -> list[Reject]:
+    """List the newest rejects of all partitions, oldest first."""
     found: list[Reject] = []
     for partition in store.partitions():
-        wanted = limit
-        for path in reversed(live_files(store.path / "rejects" / partition)):
-            with suppress(FileNotFoundError), reading(path):
-                table = pq.read_table(path, filters=reason and [("reason", "=", reason)])[-wanted:]
-                table = table.set_column(0, "ts", table["ts"].cast(pa.int64()))
-                found += [Reject(**row) for row in table.to_pylist()]
-                if not (wanted := wanted - len(table)):
-                    break
+        found += retrying(partial(_newest_of_partition, store, partition, reason, limit))
     return heapq.nlargest(limit, found, key=lambda reject: reject.ts)[::-1]
+
+
+def _newest_of_partition(
+    store: Tables, partition: str, reason: str | None, limit: int
+) -> list[Reject]:
+    found: list[Reject] = []
+    for fragment in store.newest_first("rejects", partition, Selection()):
+        rows = fragment.read()
+        if reason:
+            rows = rows.filter(pc.field("reason") == reason)
+        rows = rows.slice(max(len(rows) - (limit - len(found)), 0))
+        rows = rows.set_column(0, "ts", rows["ts"].cast(pa.int64()))
+        found += [Reject(**row) for row in reversed(rows.to_pylist())]
+        if len(found) == limit:
+            break
+    return found

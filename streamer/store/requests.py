@@ -1,44 +1,73 @@
-"""Requests and verdicts are files, so that any replica can ask and the symbol's owner answers."""
+"""Requests and their verdicts, through which any replica can ask and a symbol's owner answers.
 
-import os
+An open request is the blob `requests/ID`, and a finished one `closed/ID`. Verdicts are rows of the
+table `verdicts`, so each is committed together with the change that it reports.
+"""
+
 import re
-import shutil
-import stat
+import threading
 import time
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from adapters.gate import Figures
-from streamer.store.files import Kind, decoded, make_folder, names, write_once
-from streamer.store.store import Store, file_name
+from streamer.store.manifest import DataFile
+from streamer.store.numbered import read_json
+from streamer.store.parquet import Selection
+from streamer.store.tables import Tables, retrying
 
+Action = Literal["adapt", "rollback", "withdraw", "forget"]
 Trigger = Literal[
     "operator", "schedule", "first", "drift", "follow_up", "live_score", "new_base", "damage"
 ]
-Outcome = Literal["swapped", "kept", "reverted", "skipped", "failed", "rolled_back", "withdrawn"]
-_KEPT = 5_000  # finished requests
+Outcome = Literal[
+    "swapped", "kept", "reverted", "skipped", "failed", "rolled_back", "withdrawn", "forgotten"
+]
+RequestState = Literal["queued", "running", "done", "failed"]
+OPEN = "requests/"
+CLOSED = "closed/"
+_RUNNING = "+running"  # ends the name of a marker beside an open request; no id has a plus
+_ID = re.compile(r"\w[\w.-]{0,240}", re.ASCII)
+_VERDICTS = pa.schema(
+    {
+        "symbol": pa.string(),
+        "ts": pa.timestamp("ns", "UTC"),  # when it was decided
+        "request": pa.string(),
+        "outcome": pa.string(),
+        "verdict": pa.string(),  # all of it, as JSON
+    }
+)
 
 
 class Request(msgspec.Struct, frozen=True):
+    """Something to be done for each of some symbols, asked by the operator or by automation."""
+
     id: str
-    action: Literal["adapt", "rollback", "withdraw"]
+    action: Action
     trigger: Trigger
     symbols: tuple[str, ...]
     due_ns: int  # by the daemon's clock
     days: int | None = None
     rank: int | None = None
     dry_run: bool = False
+    expected_model: str | None = None  # the request holds only while this model serves
+    made_ns: int = 0  # by the wall clock; `submit` sets it
 
     @property
     def order(self) -> tuple[object, ...]:
-        """What is asked of each symbol: requests that agree in this share one answer."""
-        return self.action, self.days, self.rank, self.dry_run
+        """What is asked of each symbol. Requests that agree in this share one answer."""
+        return self.action, self.days, self.rank, self.dry_run, self.expected_model
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+    """The answer to a request for one symbol."""
+
     request: str
     symbol: str
     trigger: Trigger
@@ -61,126 +90,220 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Progress(msgspec.Struct, frozen=True):
+    """How far a request has come."""
+
     id: str
-    state: Literal["queued", "running", "done", "failed"]
+    state: RequestState
     trigger: Trigger
     symbols: tuple[str, ...]
     verdicts: list[Verdict]
 
 
+class _VerdictFile(NamedTuple):
+    rows: pa.Table
+    requests: frozenset[str]
+
+
 class Requests:
-    """An open request lies in `requests/`. A finished one lies with its verdicts in `verdicts/ID/`."""
+    """The store's requests and verdicts.
 
-    def __init__(self, store: Store) -> None:
-        self._open, self._verdicts = store.path / "requests", store.path / "verdicts"
-        self._parsed: dict[str, Request] = {}
+    In a folder every call goes to the disk. On S3 a background thread calls `refresh`, and sets
+    `wake`. The calls that serving makes then answer from memory and leave their writes to it.
+    """
 
-    def submit(self, request: Request) -> None:
-        """Asking again under the same id changes nothing."""
-        if not (self._verdicts / request.id / "request").exists():
-            write_once(self._open / request.id, msgspec.json.encode(request))
+    def __init__(self, store: Tables) -> None:
+        self.wake: Callable[[], None] | None = None
+        self.on_write: Callable[[], None] = lambda: None
+        self._store = store
+        self._blobs = store.blobs
+        self._stored: dict[str, Request] = {}  # open requests and their markers, by blob name
+        self._unwritten: dict[str, Request | None] = {}  # None for a blob to delete
+        self._answered: dict[str, set[str]] = {}  # symbols, by request
+        self._files: dict[str, _VerdictFile] = {}
+        self._memory = threading.Lock()  # never held during I/O
+        self._io = threading.RLock()
+
+    def submit(self, request: Request, wait: bool = False) -> None:
+        """Open a request. Asking again under the same id changes nothing."""
+        name = OPEN + request.id
+        request = replace(request, made_ns=time.time_ns())
+        if wait:
+            self._write_now(name, request)  # if that fails, nothing is left to happen later
+            self.on_write()
+        elif name not in self._present():
+            self._write({name: request})
 
     def open(self) -> list[Request]:
-        parsed = {}
-        for name in names(self._open):
-            with suppress(FileNotFoundError):
-                parsed[name] = self._parsed.get(name) or _read(self._open / name, Request)
-        self._parsed = parsed
-        return list(parsed.values())
+        """List the requests that are not closed."""
+        if not self.wake:
+            self._read_open()
+        return [each for name, each in sorted(self._present().items()) if name == OPEN + each.id]
 
     def age(self, request: Request) -> float:
-        """Seconds since it was made."""
-        try:
-            return time.time() - (self._open / request.id).stat().st_mtime
-        except FileNotFoundError:
-            return 0.0
+        """Give the seconds since an open request was made."""
+        return max(time.time_ns() - request.made_ns, 0) / 1e9 if request.made_ns else 0.0
 
     def mark_running(self, request: Request) -> None:
-        make_folder(self._verdicts / request.id)
-        (self._verdicts / request.id / "running").touch()
-
-    def answer(self, verdict: Verdict) -> None:
-        write_once(
-            self._verdicts / verdict.request / _verdict_name(verdict.symbol),
-            msgspec.json.encode(verdict),
-        )
+        """Note that training for the request has begun."""
+        if (name := OPEN + request.id + _RUNNING) not in self._present():
+            self._write({name: replace(request, symbols=())})
 
     def unanswered(self, request: Request) -> list[str]:
-        answered = set(names(self._verdicts / request.id))
-        return [symbol for symbol in request.symbols if _verdict_name(symbol) not in answered]
+        """List the request's symbols that have no committed verdict."""
+        if not self.wake:
+            self._read_verdicts()
+        answered = self._answered.get(request.id, ())
+        return [symbol for symbol in request.symbols if symbol not in answered]
 
     def is_answered(self, request: Request) -> bool:
-        return sum(name.endswith(".json") for name in names(self._verdicts / request.id)) >= len(
-            request.symbols
-        )
+        """Tell whether each of the request's symbols has a committed verdict."""
+        return not self.unanswered(request)
 
     def close(self, request: Request) -> None:
-        make_folder(self._verdicts / request.id)
-        with suppress(FileNotFoundError):
-            (self._open / request.id).rename(self._verdicts / request.id / "request")
+        """Take the request off the open ones. Its progress can still be read."""
+        name = OPEN + request.id
+        self._write({CLOSED + request.id: request, name + _RUNNING: None, name: None})
 
-    def progress(self, name: str) -> Progress | None:
-        if not re.fullmatch(r"\w[\w.-]{0,254}", name, re.ASCII):
+    def note(self, verdicts: Sequence[Verdict]) -> None:
+        """Learn of verdicts that this process has just committed."""
+        for verdict in verdicts:
+            self._answered.setdefault(verdict.request, set()).add(verdict.symbol)
+
+    def progress(self, request_id: str) -> Progress | None:
+        """Report on a request, or give None if there is none with this id."""
+        if not _ID.fullmatch(request_id):
             return None
-        for path, closed in ((self._open / name, False), (self._verdicts / name / "request", True)):
-            with suppress(FileNotFoundError):
-                return self._progress(_read(path, Request), closed)
-        return None
-
-    def _progress(self, request: Request, closed: bool) -> Progress:
-        verdicts = self._read_verdicts(request.id, "")
-        state: Literal["queued", "running", "done", "failed"]
-        if len(verdicts) >= len(request.symbols):
-            state = "failed" if any(verdict.outcome == "failed" for verdict in verdicts) else "done"
-        else:
-            state = (
-                "failed"
-                if closed
-                else "running"
-                if names(self._verdicts / request.id)
-                else "queued"
-            )
+        self.refresh()
+        present = self._present()
+        request = present.get(OPEN + request_id)
+        state: RequestState = "running" if OPEN + request_id + _RUNNING in present else "queued"
+        if request is None:
+            try:
+                request = read_json(self._blobs, CLOSED + request_id, Request)
+            except FileNotFoundError:
+                return None
+            state = "failed"  # unless it proves to be answered
+        files = [file for file in self._read_verdicts() if request_id in file.requests]
+        verdicts = _decoded(files, pc.field("request") == request_id)[::-1]
+        if {verdict.symbol for verdict in verdicts} >= set(request.symbols):
+            state = "failed" if any(each.outcome == "failed" for each in verdicts) else "done"
+        elif verdicts and state == "queued":
+            state = "running"
         return Progress(request.id, state, request.trigger, request.symbols, verdicts)
 
-    def verdicts(self, symbol: str | None = None, limit: int | None = None) -> list[Verdict]:
-        """Newest first."""
-        found: list[Verdict] = []
-        for name in self._newest_first():
-            if limit is not None and len(found) >= limit:
-                break
-            found += self._read_verdicts(name, "" if symbol is None else _verdict_name(symbol))
-        return sorted(found, key=lambda verdict: -verdict.decided_ns)[:limit]
+    def verdicts(
+        self, symbol: str | None = None, limit: int | None = None, skip: Collection[str] = ()
+    ) -> list[Verdict]:
+        """List verdicts, newest first, without those whose outcome is in `skip`."""
+        wanted = ~pc.field("outcome").isin(pa.array(list(skip), pa.string()))
+        if symbol is not None:
+            wanted &= pc.field("symbol") == symbol
+        return _decoded(self._read_verdicts(), wanted, limit)
 
-    def prune(self, seconds: float) -> None:
-        for place, name in enumerate(self._newest_first()):
-            with suppress(FileNotFoundError):
-                old = (
-                    place >= _KEPT
-                    or time.time() - (self._verdicts / name).stat().st_mtime > seconds
-                )
-                if old and not (self._open / name).exists():
-                    shutil.rmtree(self._verdicts / name)
+    def forget_expired(self) -> list[str]:
+        """Forget requests whose verdicts have expired, and list the blobs of closed ones."""
+        closed = self._blobs.list(CLOSED)
+        known = set(self._answered)
+        live = {request for file in self._read_verdicts() for request in file.requests}
+        for request in known - live:
+            self._answered.pop(request, None)
+        return [name for name in closed if name.removeprefix(CLOSED) not in live]
 
-    def _newest_first(self) -> list[str]:
-        times = {}
-        for name in names(self._verdicts):
-            with suppress(FileNotFoundError):
-                if stat.S_ISDIR((status := os.stat(f"{self._verdicts}/{name}")).st_mode):  # noqa: PTH116
-                    times[name] = status.st_mtime_ns
-        return sorted(times, key=times.__getitem__, reverse=True)
+    def refresh(self, with_verdicts: bool = False) -> None:
+        """Write what is waiting, and read what other processes have written."""
+        self.flush()
+        self._read_open()
+        if with_verdicts:
+            self._read_verdicts()
 
-    def _read_verdicts(self, request: str, only: str) -> list[Verdict]:
-        found = []
-        for name in [only] if only else names(self._verdicts / request):
-            if name.endswith(".json"):
-                with suppress(FileNotFoundError):
-                    found.append(_read(self._verdicts / request / name, Verdict))
-        return sorted(found, key=lambda verdict: verdict.decided_ns)
+    def follow_answers(self) -> None:
+        """Read new verdicts, but only while a request waits for them."""
+        if self._present():
+            self._read_verdicts()
+
+    def flush(self) -> None:
+        """Write what is waiting to be written."""
+        if not self._unwritten:
+            return
+        with self._io:
+            for name, request in self._unwritten.copy().items():
+                self._write_now(name, request)
+                with self._memory:
+                    if self._unwritten[name] is request:
+                        del self._unwritten[name]
+            self.on_write()
+
+    def _present(self) -> dict[str, Request]:
+        with self._memory:
+            blobs = self._stored | self._unwritten
+        return {name: request for name, request in blobs.items() if request}
+
+    def _write(self, changes: dict[str, Request | None]) -> None:
+        with self._memory:
+            self._unwritten |= changes
+        (self.wake or self.flush)()
+
+    def _write_now(self, name: str, request: Request | None) -> None:
+        with self._io:
+            if request:
+                self._blobs.put(name, msgspec.json.encode(request))
+            else:
+                self._blobs.delete(name)
+            with self._memory:
+                self._stored.pop(name, None)
+                if request and name.startswith(OPEN):
+                    self._stored[name] = request
+
+    def _read_open(self) -> None:
+        with self._io:
+            stored = {}
+            for name in self._blobs.list(OPEN):
+                if _ID.fullmatch(name.removeprefix(OPEN).removesuffix(_RUNNING)):
+                    with suppress(FileNotFoundError):  # closed since the listing
+                        known = self._stored.get(name)
+                        stored[name] = known or read_json(self._blobs, name, Request)
+            with self._memory:
+                self._stored = stored
+
+    def _read_verdicts(self) -> list[_VerdictFile]:
+        """Read the verdicts of all partitions. Each file is fetched once."""
+
+        def read() -> dict[str, _VerdictFile]:
+            return {
+                file.name: self._files.get(file.name) or self._read_file(file)
+                for manifest in self._store.manifests()
+                for file in manifest.files_of("verdicts")
+            }
+
+        files = self._files = retrying(read)
+        return list(files.values())
+
+    def _read_file(self, file: DataFile) -> _VerdictFile:
+        rows = self._store.fragment(file, Selection()).read()
+        requests = rows["request"].to_pylist()
+        for request, symbol in zip(requests, rows["symbol"].to_pylist(), strict=True):
+            self._answered.setdefault(request, set()).add(symbol)
+        return _VerdictFile(rows, frozenset(requests))
 
 
-def _read(path: Path, kind: type[Kind]) -> Kind:
-    return decoded(path, path.read_bytes(), kind)
+def verdicts_table(verdicts: Sequence[Verdict]) -> pa.Table:
+    """Give the verdicts as rows of the store's table."""
+    columns = [
+        [verdict.symbol for verdict in verdicts],
+        [verdict.decided_ns for verdict in verdicts],
+        [verdict.request for verdict in verdicts],
+        [verdict.outcome for verdict in verdicts],
+        [msgspec.json.encode(verdict) for verdict in verdicts],
+    ]
+    return pa.table(columns, schema=_VERDICTS)
 
 
-def _verdict_name(symbol: str) -> str:
-    return f"{file_name(symbol)}.json"
+def _decoded(
+    files: Sequence[_VerdictFile], wanted: pc.Expression, limit: int | None = None
+) -> list[Verdict]:
+    """Give the wanted verdicts, newest first."""
+    rows = pa.concat_tables([_VERDICTS.empty_table(), *(file.rows for file in files)])
+    rows = rows.filter(wanted)
+    newest_first = pc.sort_indices(rows["ts"])[::-1][:limit]
+    texts = rows["verdict"].take(newest_first).to_pylist()
+    return [msgspec.json.decode(text, type=Verdict) for text in texts]

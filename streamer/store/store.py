@@ -1,254 +1,269 @@
-"""A store's layout, its policy, its models and the homes of its symbols."""
+"""A store: how it is opened, and its policy and models."""
 
 import fcntl
 import hashlib
-import re
+import secrets
 import shutil
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections import namedtuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import msgspec
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
+from typing import BinaryIO, Self
 
 from adapters.errors import ModelError
-from adapters.model import Model, Span
-from replay.files.journal import live_files
-from replay.market.hours import Market
+from adapters.model import Model
 from streamer.errors import StreamerError
-from streamer.store.files import Log, decoded, make_folder, names, write_once
-from streamer.store.parquet import reading
+from streamer.store import migration
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, make_folder
+from streamer.store.locations import Location, is_remote, normalised, open_blobs
+from streamer.store.marker import FORMAT, MARKER, Marker, new_marker, read_marker
+from streamer.store.partitions import REPLAY, kafka_partition, topic_of
+from streamer.store.policy import Policy, policy_document
+from streamer.store.presence import Presence, announce_change, check_conditional_writes, in_use
+from streamer.store.requests import Requests
+from streamer.store.tables import Tables
+from streamer.store.tears import refuse_torn_copy
 
-FORMAT = 1
-REPLAY = "replay"  # the one partition of all replays
-TABLES = ("journal", "trades", "predictions", "outcomes", "rejects")
-_PARTITION = re.compile(rf"{REPLAY}|kafka-.+-\d+")
+__all__ = ["FORMAT", "REPLAY", "Policy", "Store", "kafka_partition", "topic_of"]
 
-
-class Policy(msgspec.Struct, frozen=True):
-    """What holds for every process on the store."""
-
-    bases: tuple[str, ...]  # the last one serves
-    pause_minutes: float
-    sample: str
-    group: str | None = None
-    cluster: str | None = None
-    markets: tuple[Market, ...] = ()
-    paused: bool = False
-    pinned: tuple[str, ...] = ()
-    excluded: tuple[Span, ...] = ()  # neither trained on nor scored
-    base_input: str = ""  # the replayed input whose first `base_rows` rows made the first base
-    base_rows: int = 0
+MODELS = "models/"
+MODEL_SUFFIX = ".safetensors"
 
 
-class Home(msgspec.Struct, frozen=True):
-    """The partitions that a symbol has lived on. It lives on the last."""
+class Store(Tables):
+    """Everything that outlasts a process: commits, tables, models, requests and the policy.
 
-    partitions: tuple[str, ...]
+    Open one with `existing` to read it, or with `serving` to write to it.
+    """
 
-
-class Store:
-    def __init__(self, location: str | Path) -> None:
-        self.path = self.folder = path = Path(location)
-        self.location = str(location)
-        self._policy = Log(path / "policy")
-        self._cached: tuple[int, Policy] | None = None
+    def __init__(self, location: Location, blobs: Blobs | None = None) -> None:
+        super().__init__(blobs or open_blobs(location))
+        self.location = normalised(location)
+        self.folder = None if is_remote(location) else Path(location)
+        self.requests = Requests(self)
+        self.requests.on_write = self._announce
+        self._policy = policy_document(self.blobs)
+        self._is_followed = False  # whether a thread keeps the policy up to date
+        self._given_up = threading.Event()
 
     @classmethod
-    def existing(cls, path: str | Path) -> "Store":
-        store = cls(path)
-        store._check_format()
-        if store.policy_if_any() is None:
-            raise StreamerError(f"the store {path} is empty")
+    def existing(cls, location: Location) -> Self:
+        """Open a store to read it. One of format 1 is shown as its migration would leave it."""
+        store = cls(location)
+        with naming_the_store(store.location):
+            if store._marker.format < FORMAT and store.folder:
+                store = cls(location, migration.preview(store.folder))
+            store.policy()
         return store
 
     @classmethod
     @contextmanager
-    def serving(cls, path: str | Path, alone: bool) -> Iterator["Store"]:
-        """The store, made if need be. Replicas share it with one another, and a replay with nobody."""
-        path = Path(path)
-        make_folder(path)
-        if not (path / "store.json").exists():
-            if (
-                set(names(path)) - {"lost+found", "store.json"}
-                and not (path / "store.json").exists()
-            ):
-                raise StreamerError(f"{path} is neither empty nor a store")
-            write_once(path / "store.json", msgspec.json.encode({"format": FORMAT}))
-        store = cls(path)
-        store._check_format()
-        with (path / "store.json").open("r+b") as lock:
-            try:
-                fcntl.flock(lock, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StreamerError(
-                    f"the store {path} is in use, and a replay needs a store to itself"
-                ) from None
+    def serving(cls, location: Location, alone: bool, torn: bool = False) -> Iterator[Self]:
+        """Open a store to write to it, making or migrating it if need be.
+
+        Replicas share a store with one another, and a replay is `alone` on it. A torn copy is
+        refused, unless `torn` says that it is about to be repaired.
+        """
+        store = cls(location)
+        with ExitStack() as stack:
+            if store.folder:
+                make_folder(store.folder)
+                store._create_if_empty()
+                lock = stack.enter_context((store.folder / MARKER).open("r+b", buffering=0))
+                store._lock_and_migrate(store.folder, lock, alone, torn)
+            else:
+                check_conditional_writes(store.blobs)
+                store._create_if_empty()
+                store._follow(stack.enter_context(Presence(store.blobs, alone)))
+            if not torn:
+                refuse_torn_copy(store)
             yield store
-
-    def _check_format(self) -> None:
-        try:
-            version = msgspec.json.decode(
-                (self.path / "store.json").read_bytes(), type=dict[str, int]
-            )["format"]
-        except (FileNotFoundError, NotADirectoryError, KeyError, msgspec.DecodeError):
-            raise StreamerError(
-                f"{self.path} is not a store: it has no readable store.json"
-            ) from None
-        if version > FORMAT:
-            raise StreamerError(
-                f"the store {self.path} has format {version}, which needs a newer lob-streamer"
-            )
-
-    def policy_if_any(self) -> Policy | None:
-        return self.policy() if self._policy.number() else None
-
-    def policy(self) -> Policy:
-        return self._read_policy()[1]
-
-    def begin(self, policy: Policy) -> None:
-        """Give a new store its policy, unless another replica has just done so."""
-        self._policy.append(1, msgspec.json.encode(policy))
-
-    def amend(self, change: Callable[[Policy], Policy]) -> Policy:
-        """Apply a change, which must be one that can be made twice."""
-        while True:
-            number, old = self._read_policy()
-            new = change(old)
-            if new == old or self._policy.append(number + 1, msgspec.json.encode(new)):
-                return new
-
-    def _read_policy(self) -> tuple[int, Policy]:
-        cached = self._cached
-        if cached is None or cached[0] != self._policy.number():
-            number, content = self._policy.latest()
-            cached = self._cached = (
-                number,
-                decoded(self._policy.path(number), content or b"", Policy),
-            )
-        return cached
-
-    def model_path(self, model: str) -> Path:
-        return self.path / "models" / f"{model}.safetensors"
-
-    def save(self, model: Model) -> None:
-        """Store the model, in place of a damaged copy if there is one."""
-        path, content = self.model_path(model.id), model.to_bytes()
-        if not write_once(path, content) and path.read_bytes() != content:
-            path.unlink(missing_ok=True)
-            write_once(path, content)
-
-    def load(self, model: str) -> Model:
-        loaded = read_model(self.model_path(model))
-        if loaded.id != model:
-            raise ModelError(f"{self.model_path(model)} holds another model, {loaded.id}")
-        return loaded
-
-    def home(self, symbol: str) -> tuple[int, Home]:
-        log = self._home_log(symbol)
-        number, content = log.latest()
-        return number, Home(()) if content is None else decoded(log.path(number), content, Home)
-
-    def move_home(self, symbol: str, number: int, home: Home) -> bool:
-        """False if someone else has moved it since entry `number` was read."""
-        return self._home_log(symbol).append(number + 1, msgspec.json.encode(home))
-
-    def _home_log(self, symbol: str) -> Log:
-        return Log(self.path / "symbols" / file_name(symbol))
 
     @property
     def id(self) -> str:
-        return file_name(str((self.path / "store.json").stat().st_mtime_ns))[:16]
+        """A random name that a copy keeps, and that a fork or a store made anew does not."""
+        return f"{self._marker.id:016x}"
 
     def identity(self) -> str:
-        return file_name(f"{self.id} {self.path.stat().st_ino}")[:16]
+        """Give a name that all replicas of this store agree on, and that no copy of it has."""
+        place = (self.folder / MARKER).stat().st_ino if self.folder else self.location
+        return digest(f"{self.id} {place}")[:16]
 
     def version(self) -> str:
-        return repr([Log(self.path / "log" / each).number() for each in self.partitions()])
+        """Give a text that changes whenever the journal's content may have."""
+        newest = [
+            (manifest.partition, file.last_commit)
+            for manifest in self.manifests()
+            for table in ("journal", "trades")
+            for file in manifest.files_of(table)[-1:]
+        ]
+        return digest(repr(newest))
 
     def disk_usage(self) -> tuple[int, int] | None:
-        usage = shutil.disk_usage(self.path)
+        """Give the free and the total bytes of the store's disk, or None on S3."""
+        if self.folder is None:
+            return None
+        usage = shutil.disk_usage(self.folder)
         return usage.free, usage.total
 
-    def symbols(self) -> list[str]:
-        return sorted(self.count_rows("journal"))
+    def give_up(self) -> None:
+        """Stop waiting for S3. A commit that cannot be written now raises Unavailable."""
+        self._given_up.set()
 
-    def count_rows(self, table: str) -> dict[str, int]:
-        rows = self.read(table, pa.schema({"symbol": pa.string()}))
-        return dict(Counter(rows["symbol"].to_pylist()))
+    def has_given_up(self) -> bool:
+        return self._given_up.is_set()
 
-    def read(self, table: str, schema: pa.Schema, **options: Any) -> pa.Table:
-        pieces = list(self.scan(table, columns=schema, **options))
-        return pa.concat_tables(pieces) if pieces else schema.empty_table()
+    def policy_if_any(self) -> Policy | None:
+        """Give the policy, or None if the store has not begun."""
+        return (self._is_followed and self._policy.cached) or self._policy.read()
 
-    def scan(
-        self,
-        table: str,
-        *,
-        symbol: str | None = None,
-        symbols: Collection[str] | None = None,
-        columns: Sequence[str] | pa.Schema | None = None,
-        partitions: Collection[str] | None = None,
-        start_ns: int | None = None,
-        end_ns: int | None = None,
-        last: int | None = None,
-    ) -> Iterator[pa.Table]:
-        symbols = symbols if symbol is None else [symbol]
-        for partition in sorted(partitions or self.partitions(), key=REPLAY.__ne__):
-            parts = []
-            for path in live_files(self.path / table / partition):
-                with reading(path):
-                    part = pq.ParquetFile(path).read()
-                if symbols is not None:
-                    part = part.filter(pc.field("symbol").isin(list(symbols)))
-                if start_ns is not None:
-                    part = part.filter(pc.field("ts").cast(pa.int64()) >= start_ns)
-                if end_ns is not None:
-                    part = part.filter(pc.field("ts").cast(pa.int64()) < end_ns)
-                if isinstance(columns, pa.Schema):
-                    arrays = [
-                        part[each.name].cast(each.type)
-                        if each.name in part.column_names
-                        else pa.nulls(len(part), each.type)
-                        for each in columns
-                    ]
-                    part = pa.table(arrays, schema=columns)
-                elif columns is not None:
-                    part = part.select([name for name in columns if name in part.column_names])
-                parts.append(part)
-            if parts and last is not None:
-                parts = [pa.concat_tables(parts, promote_options="default")[-last:]]
-            yield from filter(len, parts)
+    def policy(self) -> Policy:
+        """Give the policy. It stays the same object for as long as it is unchanged."""
+        if (policy := self.policy_if_any()) is None:
+            raise StreamerError(f"the store {self.location} is empty")
+        return policy
 
-    def partitions(self) -> list[str]:
-        return [name for name in names(self.path / "log") if _PARTITION.fullmatch(name)]
+    def begin(self, policy: Policy) -> None:
+        """Give a new store its policy, unless another replica has just done so."""
+        self._policy.amend(lambda old: old or policy)
+
+    def amend(self, change: Callable[[Policy], Policy]) -> Policy:
+        """Change the policy. A conflict repeats the change, so twice must equal once."""
+        policy = self._policy.amend(lambda old: change(old or self.policy()))
+        self._announce()
+        assert policy is not None
+        return policy
+
+    def save(self, model: Model) -> None:
+        """Store a model, in place of a damaged copy if there is one."""
+        name = model_name(model.id)
+        content = model.to_bytes()
+        if not self.blobs.put(name, content) and self.blobs.get(name) != content:
+            self.blobs.delete(name)
+            self.blobs.put(name, content)
+
+    def load(self, model_id: str) -> Model:
+        """Read a stored model, and prove that it is the one that the id names."""
+        name = model_name(model_id)
+        where = self.blobs.where(name)
+        try:
+            model = Model.from_bytes(self.blobs.get(name))
+        except (FileNotFoundError, PermissionError, ModelError) as error:
+            raise _unusable(where, error) from None
+        if model.id != model_id:
+            raise ModelError(f"{where} holds another model, {model.id}")
+        return model
+
+    def model_ids(self) -> list[str]:
+        """List the stored models."""
+        names = (name.removeprefix(MODELS) for name in self.blobs.list(MODELS))
+        return sorted(name.removesuffix(MODEL_SUFFIX) for name in names if is_model_file(name))
+
+    @cached_property
+    def _marker(self) -> Marker:
+        return read_marker(self.blobs, self.location)
+
+    def _create_if_empty(self) -> None:
+        if not self._has_marker():
+            # Another replica may be creating the store at this moment.
+            if not is_empty(self.blobs) and not self._has_marker():
+                raise StreamerError(f"{self.location} is neither empty nor a store")
+            self.blobs.put(MARKER, new_marker(secrets.randbits(63)))
+        read_marker(self.blobs, self.location)
+
+    def _has_marker(self) -> bool:
+        try:
+            self.blobs.get(MARKER)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _lock_and_migrate(self, folder: Path, lock: BinaryIO, alone: bool, torn: bool) -> None:
+        if read_marker(self.blobs, self.location).format < FORMAT:
+            migration.migrate(folder, lock, torn)
+        try:
+            fcntl.flock(lock, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise in_use(self.location) from None
+        migration.remove_leftovers(folder)
+
+    def _follow(self, presence: Presence) -> None:
+        """From now on, serving reads the policy and the requests from memory."""
+
+        def on_change() -> None:
+            self._policy.read()
+            self.requests.refresh()
+
+        def on_poll() -> None:
+            self.requests.flush()
+            self.requests.follow_answers()
+
+        presence.start(on_change, on_poll)
+        self.requests.wake = presence.wake
+        self._is_followed = True
+
+    def _announce(self) -> None:
+        if self.folder is None:
+            announce_change(self.blobs)
+
+    # Until the daemon has moved to CommitLog.
+
+    def home(self, symbol):
+        return 0, Home(self.placements.read().get(symbol, ()))
+
+    def move_home(self, symbol, number, home):
+        self.placements.amend(lambda old: old | {symbol: home.partitions})
+
+    def model_path(self, model_id: str) -> Path:
+        return self.path / model_name(model_id)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
 
 
-def file_name(text: str) -> str:
-    """A name that is safe on any file system, whatever the text."""
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
+def model_name(model_id: str) -> str:
+    """Give the name of a model's blob."""
+    return f"{MODELS}{model_id}{MODEL_SUFFIX}"
+
+
+def is_model_file(name: str) -> bool:
+    """Tell the store's own files in `models/` from any that a user has put there."""
+    return name.startswith(("base-", "adapter-")) and name.endswith(MODEL_SUFFIX)
 
 
 def read_model(path: Path) -> Model:
+    """Read a model from a file outside the store."""
     try:
         return Model.from_bytes(path.read_bytes())
     except (OSError, ModelError) as error:
-        raise ModelError(
-            f"the model {path} cannot be used: {getattr(error, 'strerror', error)}"
-        ) from None
+        raise _unusable(str(path), error) from None
 
 
-def kafka_partition(topic: str, number: int) -> str:
-    """Never opens with a dot or an underscore, as a topic may: `pyarrow.dataset` would skip its files."""
-    return f"kafka-{topic}-{number}"
+def digest(text: str) -> str:
+    """Give a short name for any text, safe in a path or a key."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 
 
-def topic_of(partition: str) -> tuple[str, int] | None:
-    if partition == REPLAY:
-        return None
-    topic, _, number = partition.removeprefix("kafka-").rpartition("-")
-    return topic, int(number)
+file_name = digest
+Home = namedtuple("Home", "partitions")
+
+
+def is_empty(blobs: Blobs) -> bool:
+    """Tell whether a store may be made here without mixing with other files."""
+    return all(name.endswith(DRAFT_SUFFIX) for name in blobs.list(""))
+
+
+@contextmanager
+def naming_the_store(location: str) -> Iterator[None]:
+    """Turn a failure of the disk or of S3 into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise StreamerError(f"the store {location} cannot be used: {error.strerror}") from None
+
+
+def _unusable(where: str, error: Exception) -> ModelError:
+    return ModelError(f"the model {where} cannot be used: {getattr(error, 'strerror', error)}")

@@ -1,0 +1,276 @@
+"""The one migration: from format 1, where the names of files said what was live, to format 2.
+
+`convert` only reads, and gives the blobs that format 2 adds. A serving process writes them beside
+the old ones and then changes `store.json`; until that one write, the store is whole in format 1. A
+reader instead lays the same blobs over the folder, in memory. Parquet files and models stay as they
+are, and so does the daemon's state, which has a version of its own.
+"""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from streamer.errors import Damaged, StreamerError
+from streamer.store.blobs import Folder, sync_folder
+from streamer.store.manifest import Commit, DataFile, Header, Manifest, commit_span, opening_blobs
+from streamer.store.marker import FORMAT, MARKER, new_marker, read_marker
+from streamer.store.numbered import Document, NumberedLog, read_json
+from streamer.store.parquet import describe_file, file_name, write_file
+from streamer.store.policy import Policy, policy_document
+from streamer.store.requests import CLOSED, Request, Verdict, verdicts_table
+from streamer.store.tears import torn_copy
+
+log = structlog.get_logger(__name__)
+_OLD_TABLES = ("journal", "predictions", "outcomes", "rejects")
+_NEW_FOLDERS = ("commits", "state", "placements", "policies", "closed")
+_LOCK_SECONDS = 2.0  # how long a start waits to see whether the lock's holder is migrating
+
+
+class _OldCommit(msgspec.Struct, frozen=True):
+    """A commit of format 1, with the steps that its owner may not have finished."""
+
+    state: bytes = b""
+    files: Sequence[tuple[str, str]] = ()  # a hidden draft, and the name that it is to have
+    verdicts: Sequence[Verdict] = ()
+    final: bool = False
+
+
+class _OldHome(msgspec.Struct, frozen=True):
+    partitions: tuple[str, ...]
+
+
+class _OldSymbol(msgspec.Struct, frozen=True):
+    name: str
+
+
+class _OldState(msgspec.Struct, frozen=True):
+    symbols: Sequence[_OldSymbol] = ()
+
+
+@dataclass(eq=False)
+class Overlay:
+    """A folder with more blobs, and other names for some of its files, all only in memory."""
+
+    folder: Folder
+    added: dict[str, bytes] = field(default_factory=dict)
+    drafts: dict[str, str] = field(default_factory=dict)  # by the name that each is to have
+    tears: list[str] = field(default_factory=list)  # signs that the folder is a torn copy
+
+    def put(self, name: str, content: bytes) -> bool:
+        self.added[name] = content
+        return True
+
+    def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        if name in self.added:
+            return self.added[name][start:stop]
+        with suppress(FileNotFoundError, KeyError):
+            return self.folder.get(self.drafts[name], start, stop)
+        return self.folder.get(name, start, stop)
+
+    def list(self, prefix: str) -> dict[str, int]:
+        sizes = self.folder.list(prefix)
+        sizes |= {name: sizes[draft] for name, draft in self.drafts.items() if draft in sizes}
+        sizes = {name: size for name, size in sizes.items() if not _is_from_an_attempt(name)}
+        return sizes | {
+            name: len(new) for name, new in self.added.items() if name.startswith(prefix)
+        }
+
+    def delete(self, name: str) -> None:
+        self.added.pop(name, None)
+
+    def where(self, name: str) -> str:
+        return self.folder.where(name)
+
+
+def preview(path: Path) -> Overlay:
+    """Show a store of format 1 as its migration would leave it, changing nothing on the disk."""
+    while True:
+        with suppress(FileNotFoundError):  # an old daemon is at work on it
+            return _convert(Folder(path))
+
+
+def migrate(path: Path, marker: BinaryIO, torn: bool) -> None:
+    """Migrate the store in place. `marker` is its open `store.json`, which is also the lock."""
+    folder = Folder(path)
+    if not _lock(folder, marker):
+        return
+    log.info("migrating the store", store=str(path), format=FORMAT)
+    converted = _convert(folder)
+    if converted.tears and not torn:
+        raise torn_copy(converted.tears[0])
+    for name in filter(_is_from_an_attempt, folder.list("")):
+        folder.delete(name)
+    for name, draft in converted.drafts.items():
+        (path / draft).rename(path / name)
+        sync_folder((path / name).parent)
+    for name, content in converted.added.items():
+        if name != MARKER:
+            folder.put(name, content)
+    # In place, because the lock belongs to this very file. So few bytes are written whole.
+    marker.write(converted.added[MARKER].ljust(len(folder.get(MARKER))))
+    os.fsync(marker.fileno())
+
+
+def remove_leftovers(path: Path) -> None:
+    """Delete what only format 1 read. `policy/` goes last, since it shows that there is more."""
+    if not (path / "policy").exists():
+        return
+    folder = Folder(path)
+    for name in folder.list("verdicts/"):
+        if not commit_span(name):
+            folder.delete(name)
+    for child in path.glob("verdicts/*/"):
+        with suppress(OSError):  # it holds a table of format 2
+            child.rmdir()
+    for table in _OLD_TABLES:
+        for draft in path.glob(f"{table}/*/.*.parquet"):
+            draft.unlink(missing_ok=True)
+    for name in ("log", "symbols", "policy"):
+        shutil.rmtree(path / name, ignore_errors=True)
+
+
+def _lock(folder: Folder, marker: BinaryIO) -> bool:
+    """Take the exclusive lock, or return False once another process has done the migration."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_locked = True
+        except BlockingIOError:
+            is_locked = False
+        if read_marker(folder, str(folder.path)).format == FORMAT:
+            return False
+        if is_locked:
+            return True
+        if time.monotonic() > deadline:
+            raise StreamerError(
+                f"the store {folder.path} has format 1 and is in use; stop every process of the "
+                "older release, and the next start will migrate it"
+            )
+        time.sleep(0.1)
+
+
+def _convert(folder: Folder) -> Overlay:
+    overlay = Overlay(folder)
+    commits = dict(_old_commits(folder))
+    verdicts = _convert_requests(overlay, [commit for _, commit in commits.values()])
+    placements = dict(_old_placements(folder, [commit for _, commit in commits.values()]))
+    overlay.put(NumberedLog(overlay, "placements").name(1), msgspec.json.encode(placements))
+    for partition, (number, old) in commits.items():
+        files = _live_files(overlay, partition, number, old)
+        header = Header(final=old.final, expired_ns=_expired_ns(files))
+        own = [
+            verdict
+            for verdict in verdicts
+            if placements.get(verdict.symbol, tuple(commits))[-1] == partition
+        ]
+        if own:
+            name = file_name("verdicts", partition, 0, 0, 0)
+            files.append(write_file(overlay, name, verdicts_table(own), (0, 0), own[-1].decided_ns))
+        manifest = Manifest(partition, number, replace(header, added=tuple(files)))
+        overlay.added |= opening_blobs(Commit(manifest, old.state))
+    policy = _convert_policy(overlay)
+    # From the content, so that a preview and the migration agree.
+    seed = repr((policy, [(number, zlib.crc32(old.state)) for number, old in commits.values()]))
+    overlay.put(MARKER, new_marker(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:7])))
+    return overlay
+
+
+def _old_commits(folder: Folder) -> Iterator[tuple[str, tuple[int, _OldCommit]]]:
+    for path in sorted(folder.path.glob("log/*/")):
+        old_log = NumberedLog(folder, f"log/{path.name}")
+        if number := old_log.latest_number():
+            content = folder.get(old_log.name(number))
+            if zlib.crc32(content[4:]).to_bytes(4) != content[:4]:
+                raise Damaged(folder.where(old_log.name(number)), "its checksum fails")
+            yield path.name, (number, msgspec.msgpack.decode(content[4:], type=_OldCommit))
+
+
+def _live_files(overlay: Overlay, partition: str, number: int, old: _OldCommit) -> list[DataFile]:
+    """Format 1 read the files of a folder in order, without those that a joined file covers."""
+    path = overlay.folder.path
+    overlay.drafts |= {name: draft for draft, name in old.files if (path / draft).exists()}
+    files = []
+    for table in _OLD_TABLES:
+        sizes = overlay.list(f"{table}/{partition}/")
+        spans = {name: span for name in sizes if (span := commit_span(name))}
+        reached = -1
+        for name in sorted(spans, key=lambda name: (spans[name][0], -spans[name][1])):
+            if spans[name][1] > number:
+                overlay.tears.append(f"{overlay.where(name)} is from a later commit than its log")
+            elif spans[name][1] > reached:
+                reached = spans[name][1]
+                written_ns = (path / overlay.drafts.get(name, name)).stat().st_mtime_ns
+                try:
+                    files.append(describe_file(overlay, name, sizes[name], spans[name], written_ns))
+                except Damaged:  # it stays live, so that whoever needs it is told
+                    everything = ("", chr(0x10FFFF), -(2**63), 2**63 - 1)
+                    known = (name, *spans[name], sizes[name], None, 0, 0, 0)
+                    files.append(DataFile(*known, *everything, written_ns))
+        # Predictions expired oldest first. So if there are any, the newest must be among them.
+        for _, name in old.files if table == "predictions" and reached >= 0 else ():
+            span = commit_span(name)
+            if name.startswith(table) and span and span[1] > reached:
+                overlay.tears.append(f"{overlay.where(name)} is missing")
+    return files
+
+
+def _expired_ns(files: Sequence[DataFile]) -> int:
+    """Format 1 did not record what had expired. All of that was older than the predictions."""
+    kept = [file.min_ns for file in files if file.table == "predictions"]
+    return min(kept, default=2**63 - 1)
+
+
+def _convert_requests(overlay: Overlay, commits: Sequence[_OldCommit]) -> list[Verdict]:
+    """Move the requests over, and give all verdicts, oldest first."""
+    folder = overlay.folder
+    verdicts = {(each.request, each.symbol): each for old in commits for each in old.verdicts}
+    for name in folder.list("verdicts/"):
+        if name.endswith(".json"):
+            verdict = read_json(folder, name, Verdict)
+            verdicts[verdict.request, verdict.symbol] = verdict
+        elif name.endswith("/request"):
+            overlay.put(CLOSED + read_json(folder, name, Request).id, folder.get(name))
+    return sorted(verdicts.values(), key=lambda verdict: verdict.decided_ns)
+
+
+def _old_placements(
+    folder: Folder, commits: Sequence[_OldCommit]
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Format 1 had a log for each symbol, under a hash of the name that the state holds."""
+    states = [
+        msgspec.msgpack.decode(old.state, type=tuple[_OldState, bool, bytes])[0]
+        for old in commits
+        if old.state
+    ]
+    for symbol in sorted({symbol.name for state in states for symbol in state.symbols}):
+        hashed = hashlib.sha256(symbol.encode(errors="surrogatepass")).hexdigest()[:24]
+        home = Document(folder, f"symbols/{hashed}", _OldHome, _OldHome(())).read()
+        if home.partitions:
+            yield symbol, home.partitions
+
+
+def _convert_policy(overlay: Overlay) -> Policy | None:
+    policy = policy_document(overlay.folder, "policy").read()
+    if policy and re.fullmatch(r"\d+ms", policy.sample):
+        policy = replace(policy, sample=f"first:{policy.sample}")  # which is what it meant
+    return policy_document(overlay).amend(lambda _: policy)
+
+
+def _is_from_an_attempt(name: str) -> bool:
+    """Tell whether a blob was written by a migration that was killed."""
+    folder = name.partition("/")[0]
+    return folder in _NEW_FOLDERS or (folder == "verdicts" and commit_span(name) is not None)

@@ -1,0 +1,138 @@
+"""A serving process on S3: what it has in place of a file lock, and how it hears of changes.
+
+Each process keeps a blob in `processes/` while it runs. One that may not run beside another puts a
+question next to the other's blob. A live process answers by deleting the question, so the blob of
+one that stays silent was left by a kill. An idle process therefore needs to write nothing. This
+only turns a mistake into a clear refusal: it is the commits that keep the data safe.
+
+Whoever changes the policy or the requests also rewrites the blob `changed`. Reading that is the
+only request that an idle process makes.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+import structlog
+
+from streamer.errors import StreamerError
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable
+
+log = structlog.get_logger(__name__)
+POLL_SECONDS = 2.0
+ANSWER_SECONDS = 10.0
+_REREAD_SECONDS = 600.0  # in case a process died between a change and its announcement
+_CHANGED = "changed"
+_PROCESSES = "processes/"
+_QUESTION = ".asked"
+
+
+class Presence:
+    """This process's entry among those on the store, and the thread that polls for changes."""
+
+    def __init__(self, blobs: Blobs, alone: bool) -> None:
+        self._blobs = blobs
+        self._alone = alone
+        self._name = f"{_PROCESSES}{'alone' if alone else 'replica'}-{secrets.token_hex(8)}"
+        self._woken = threading.Event()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        self._blobs.put(self._name, b"running")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self.wake()
+        with suppress(Unavailable):
+            self._blobs.delete(self._name)
+
+    def start(self, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
+        """Begin to poll, and refuse the start if this process may not run beside another."""
+        on_change()
+        threading.Thread(target=self._poll, args=(on_change, on_poll), daemon=True).start()
+        rivals = {
+            name
+            for name in self._blobs.list(_PROCESSES)
+            if name != self._name and not name.endswith(_QUESTION)
+            if self._alone or name.startswith(f"{_PROCESSES}alone")
+        }
+        if rivals:
+            self._question(rivals)
+
+    def wake(self) -> None:
+        """Poll now, since there is something to write."""
+        self._woken.set()
+
+    def _question(self, rivals: set[str]) -> None:
+        log.info("asking whether another process still uses the store")
+        for name in rivals:
+            self._blobs.put(name + _QUESTION, b"running?")
+        announce_change(self._blobs)
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 2)
+            names = self._blobs.list(_PROCESSES)
+            if any(name in names and name + _QUESTION not in names for name in rivals):
+                raise in_use(self._blobs.where("").rstrip("/"))
+        for name in rivals:
+            self._blobs.delete(name)
+            self._blobs.delete(name + _QUESTION)
+
+    def _poll(self, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
+        seen = None
+        reread_at = 0.0
+        last_failure = ""
+        while not self._closed:
+            try:
+                announced = _latest_announcement(self._blobs)
+                if announced != seen or time.monotonic() > reread_at:
+                    self._blobs.delete(self._name + _QUESTION)
+                    on_change()
+                    seen = announced
+                    reread_at = time.monotonic() + _REREAD_SECONDS
+                on_poll()
+                last_failure = ""
+            except (Unavailable, StreamerError) as error:
+                failure = getattr(error, "strerror", str(error))
+                if failure != last_failure:
+                    log.warning("the policy and the requests cannot be read", cause=failure)
+                last_failure = failure
+            self._woken.wait(POLL_SECONDS)
+            self._woken.clear()
+
+
+def announce_change(blobs: Blobs) -> None:
+    """Tell all processes on the store to read the policy and the requests again."""
+    blobs.delete(_CHANGED)
+    blobs.put(_CHANGED, secrets.token_hex(8).encode())
+
+
+def check_conditional_writes(blobs: Blobs) -> None:
+    """Refuse a server that lets a second write replace the first: it could fence nobody."""
+    name = f".{secrets.token_hex(8)}{DRAFT_SUFFIX}"
+    blobs.put(name, b"first")
+    replaced = blobs.put(name, b"second")
+    blobs.delete(name)
+    if replaced:
+        raise StreamerError(
+            f"the server of {blobs.where('').rstrip('/')} ignores If-None-Match on writes, so two "
+            "replicas could overwrite each other's commits; use one that has conditional writes"
+        )
+
+
+def in_use(location: str) -> StreamerError:
+    """Give the error for a store that another process holds."""
+    return StreamerError(
+        f"the store {location} is in use, and a replay or a repair needs a store to itself"
+    )
+
+
+def _latest_announcement(blobs: Blobs) -> bytes:
+    try:
+        return blobs.get(_CHANGED)
+    except FileNotFoundError:
+        return b""

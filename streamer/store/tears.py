@@ -1,0 +1,68 @@
+"""Finding files that disagree with the commits, as in a copy that `cp -r` took of a busy store."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from streamer.errors import StreamerError
+from streamer.store.manifest import STATE_FOLDER, TABLES, commit_span
+from streamer.store.tables import Tables
+
+_EXPLANATIONS = {
+    "missing": "is missing",
+    "resized": "has not the size that its commit gives",
+    "ahead": "is from a later commit than the store has",
+    "stray": "belongs to no commit, so a direct reader of the folder may see rows twice",
+}
+
+
+class Tear(NamedTuple):
+    """A blob that disagrees with its partition's latest commit."""
+
+    kind: Literal["missing", "resized", "ahead", "stray"]
+    name: str
+
+    def describe(self, store: Tables) -> str:
+        return f"{store.blobs.where(self.name)} {_EXPLANATIONS[self.kind]}"
+
+
+def find_tears(store: Tables) -> Iterator[Tear]:
+    """Compare one listing with the commits before and after it, so the store may be in use."""
+    before = _live_sizes(store)
+    listed: dict[str, int] = {}
+    for folder in (*TABLES, STATE_FOLDER):
+        listed |= store.blobs.list(f"{folder}/")
+    after = _live_sizes(store)
+    numbers = store.latest_numbers()
+    for name in sorted(before.keys() & after.keys()):
+        if name not in listed:
+            yield Tear("missing", name)
+        elif listed[name] != after[name]:
+            yield Tear("resized", name)
+    for name in sorted(listed.keys() - before.keys() - after.keys()):
+        span = commit_span(name)
+        if span and span[1] > numbers.get(name.split("/")[1], 0) + 1:
+            yield Tear("ahead", name)
+        elif name.endswith(".parquet") and not name.rpartition("/")[2].startswith((".", "_")):
+            yield Tear("stray", name)
+
+
+def refuse_torn_copy(store: Tables) -> None:
+    """Refuse to go on from commits that do not match the files: rows would be lost or doubled.
+
+    A kill leaves at most strays, which the next claim removes. A rotten file fails its readers.
+    """
+    for tear in find_tears(store):
+        if tear.kind in ("missing", "ahead"):
+            raise torn_copy(tear.describe(store))
+
+
+def torn_copy(evidence: str) -> StreamerError:
+    """Give the error for a store that is not whole."""
+    return StreamerError(
+        f"the store is not whole: {evidence}. Was it copied while in use? Back up with "
+        "`streamer copy`. `streamer verify` lists the damage, and with --repair accepts the loss"
+    )
+
+
+def _live_sizes(store: Tables) -> dict[str, int]:
+    return {name: size for each in store.manifests() for name, size in each.sizes().items()}

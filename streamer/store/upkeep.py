@@ -1,0 +1,126 @@
+"""Compaction and expiry, in a thread beside the serving loop."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import structlog
+
+from streamer.errors import Damaged, Fenced
+from streamer.settings.store import RetentionSettings
+from streamer.store.blobs import Unavailable
+from streamer.store.commits import CommitLog
+from streamer.store.compaction import compact
+from streamer.store.expiry import Expiry, Needs
+from streamer.store.manifest import Manifest
+from streamer.store.store import Store
+from streamer.store.tables import Replaced
+
+log = structlog.get_logger(__name__)
+_HOUR_SECONDS = 3_600.0
+_COMMITS_A_COMPACTION = 4
+_EXPIRY_SHARE = 0.01  # expiry runs when this share of the age or size limit has been added
+_DESERTED_SECONDS = 3 * _HOUR_SECONDS  # an owner would have expired its files well within this
+
+
+class Upkeep:
+    """Keeps the partitions of this process compact, and the store within its limits."""
+
+    def __init__(self, store: Store, settings: RetentionSettings, symbols: Needs) -> None:
+        keep_seconds = settings.keep_days * 86_400
+        keep_bytes = settings.keep_gb * 1e9
+        self._store = store
+        self._expiry = Expiry(store, keep_seconds, keep_bytes, symbols)
+        self._expiry_seconds = min(keep_seconds * _EXPIRY_SHARE, _HOUR_SECONDS)
+        self._expiry_bytes = keep_bytes * _EXPIRY_SHARE
+        self._thread = ThreadPoolExecutor(1, "upkeep")
+        self._round: Future[None] | None = None
+        self._closing = False
+        self._damaged: set[str] = set()
+        self._compacted: dict[str, int] = {}  # each partition's commit at its last compaction
+        self._sizes: dict[str, int] = {}  # each partition's bytes then
+        self._grown = self._expiry_bytes  # bytes since the last expiry; the first round has one
+        self._expired_at = time.monotonic()
+        self._swept_at = time.monotonic()
+        self._unnamed: set[str] = set()
+        self._overdue: dict[str, tuple[int, float]] = {}  # others' commit, and when it was seen
+
+    def work(self, logs: Collection[CommitLog]) -> None:
+        """Start a round unless one is under way. This never waits."""
+        if self._round and not self._round.done():
+            return
+        if self._round:
+            self._round.result()  # a full disk, say, stops the daemon
+        self._round = self._thread.submit(self.run, list(logs))
+
+    def close(self) -> None:
+        """Abandon a merge that is under way, and wait for the thread."""
+        self._closing = True
+        self._thread.shutdown()
+
+    def run(self, logs: Sequence[CommitLog]) -> None:
+        """Do whatever is due. While nothing is, this makes no request to the store."""
+        for commits in logs:
+            number = commits.manifest.number
+            if number >= self._compacted.get(commits.partition, 0) + _COMMITS_A_COMPACTION:
+                self._compacted[commits.partition] = number
+                with _postponing():
+                    compact(self._store, commits, self._damaged, lambda: self._closing)
+                self._note_growth(commits.manifest)
+        now = time.monotonic()
+        is_due = self._grown >= self._expiry_bytes or now >= self._expired_at + self._expiry_seconds
+        if logs and is_due and not self._closing:
+            self._grown = 0
+            self._expired_at = now
+            with _postponing():
+                self.expire(logs)
+        if now >= self._swept_at + _HOUR_SECONDS and not self._closing:
+            self._swept_at = now
+            with _postponing():
+                self.sweep()
+
+    def expire(self, logs: Sequence[CommitLog]) -> None:
+        """Drop expired files from this process's partitions, and from those that have no owner."""
+        own = {commits.partition: commits for commits in logs}
+        manifests = self._store.manifests()
+        expired = self._expiry.expired_files(manifests)
+        for manifest in manifests:
+            files = [file for file in expired if file.partition == manifest.partition]
+            with _postponing():
+                if files and (commits := own.get(manifest.partition) or self._adopt(manifest)):
+                    commits.replace_files(files)
+
+    def sweep(self) -> None:
+        """Delete the blobs that nothing names now, and that nothing named at the last sweep."""
+        unnamed = self._expiry.unnamed_blobs()
+        for name in unnamed & self._unnamed:
+            self._store.blobs.delete(name)
+        self._unnamed = unnamed - self._unnamed
+
+    def _adopt(self, manifest: Manifest) -> CommitLog | None:
+        """Give a log for a partition that was released, or whose owner seems to be gone."""
+        partition = manifest.partition
+        if self._overdue.get(partition, (0, 0.0))[0] != manifest.number:
+            self._overdue[partition] = (manifest.number, time.monotonic())
+        is_deserted = time.monotonic() > self._overdue[partition][1] + _DESERTED_SECONDS
+        if not (manifest.header.final or is_deserted):
+            return None
+        last = self._store.latest(partition)
+        return CommitLog(self._store, partition, last) if last.number == manifest.number else None
+
+    def _note_growth(self, manifest: Manifest) -> None:
+        size = sum(manifest.sizes().values())
+        self._grown += max(size - self._sizes.get(manifest.partition, size), 0)
+        self._sizes[manifest.partition] = size
+
+
+@contextmanager
+def _postponing() -> Iterator[None]:
+    """Upkeep can always wait for a later round, and must not stop serving for these."""
+    try:
+        yield
+    except (Fenced, Replaced):
+        pass  # the partition has a new owner, who sees to it
+    except (Unavailable, Damaged) as error:
+        log.warning("upkeep is put off", cause=getattr(error, "strerror", str(error)))
