@@ -9,28 +9,27 @@ import pyarrow.parquet as pq
 import pytest
 
 from streamer import joined_outcomes, load_model
-from streamer.store.requests import Requests
-from streamer.store.store import FORMAT, Store
+from streamer.store.store import Store
 from tests.daemons import streamer
 from tests.local import local
 from tests.markets import assert_same_predictions, stored
 from tests.stores.make import incremental
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1])
 def store(request, tmp_path):
     shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.zip"), tmp_path)
     return tmp_path / "store"
 
 
 def test_all_of_it_can_be_read(store):
-    (verdict,), outcomes = Requests(Store.existing(store)).verdicts(), joined_outcomes(store)
-    assert (verdict.outcome, verdict.from_seq, Store(store).policy().pinned) == (
+    (verdict,), outcomes = Store.existing(store).requests.verdicts(), joined_outcomes(store)
+    assert (verdict.outcome, verdict.from_seq, Store.existing(store).policy().pinned) == (
         "swapped",
         3_000,
         ("A",),
     )
-    assert load_model(Store(store).model_path(verdict.model)).card.base == verdict.previous
+    assert load_model(Store.existing(store).model_path(verdict.model)).card.base == verdict.previous
     assert (len(outcomes), pc.sum(outcomes["scored"]).as_py()) == (3_200 - 9, 3_200 - 9 - 10 - 100)
     assert (
         "3,202 books" in streamer("convert", store, "--out", store.parent / "books.parquet").stdout
