@@ -1,0 +1,217 @@
+"""The store on a real S3 server, also when the way to it misbehaves."""
+
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from streamer.errors import Fenced, StreamerError
+from streamer.settings.store import RetentionSettings
+from streamer.store.blobs import Folder, Unavailable
+from streamer.store.compaction import compact
+from streamer.store.locations import open_blobs
+from streamer.store.requests import Request
+from streamer.store.store import Store
+from streamer.store.upkeep import Upkeep
+from tests.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, error, new_location
+from tests.stores.building import Writer, seqs
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def location(s3):
+    return new_location()
+
+
+@pytest.fixture
+def quick_polls(monkeypatch):
+    monkeypatch.setattr("streamer.store.presence.POLL_SECONDS", 0.1)
+    monkeypatch.setattr("streamer.store.commits._RETRY_SECONDS", 0.1)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def once(fault, method, path):
+    """A fault for the first request of its kind only."""
+    left = [fault]
+
+    def apply(request, forward):
+        if left and request.command == method and path in request.path:
+            return left.pop()(forward)
+        return forward()
+
+    return apply
+
+
+@pytest.mark.parametrize("kind", ["folder", "bucket"])
+def test_a_bucket_and_a_folder_hold_blobs_alike(kind, location, tmp_path):
+    blobs = Folder(tmp_path) if kind == "folder" else open_blobs(Path(location))
+    assert [blobs.put("a/b+c.d", content) for content in (b"0123", b"01234")] == [True, False]
+    blobs.put("ab/c", b"5")
+    ranges = [(0, None), (1, 3), (2, 99), (9, 99)]
+    assert [blobs.get("a/b+c.d", *each) for each in ranges] == [b"0123", b"12", b"23", b""]
+    assert (blobs.list("a/"), len(blobs.list("")), blobs.list("b/")) == ({"a/b+c.d": 4}, 2, {})
+    blobs.delete("a/b+c.d")
+    blobs.delete("a/b+c.d")
+    with pytest.raises(FileNotFoundError):
+        blobs.get("a/b+c.d")
+
+
+def test_of_writers_that_race_for_a_name_one_wins(location):
+    blobs = open_blobs(location)
+    with ThreadPoolExecutor(6) as pool:
+        for name in map(str, range(5)):
+            won = list(pool.map(blobs.put, [name] * 6, [b"%d" % each for each in range(6)]))
+            assert sum(won) == 1 and blobs.get(name) == b"%d" % won.index(True)
+
+
+def test_a_listing_is_followed_through_its_pages(location, s3):
+    blobs = open_blobs(location)
+    for number in range(7):
+        blobs.put(f"many/{number}", b"x")
+    blobs.client.meta.events.register(
+        "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=3)
+    )
+    s3.requests.clear()
+    assert list(blobs.list("many/")) == [f"many/{number}" for number in range(7)]
+    assert len(s3.requests) == 3
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda forward: forward() and None, lambda forward: error(409, "ConditionalRequestConflict")],
+    ids=["answer lost", "409"],
+)
+def test_a_commit_that_had_to_be_repeated_counts_once_and_fences_nobody(fault, location, s3):
+    with Store.serving(location, alone=True) as store:
+        writer = Writer(store)
+        s3.fault = once(fault, "PUT", "/commits/")
+        s3.requests.clear()
+        writer.commit("A")
+        assert sum(method == "PUT" and "/commits/" in path for method, path in s3.requests) == 2
+        writer.commit("A")
+    assert seqs(Store.existing(location).scan("journal")) == {"A": [0, 1]}
+
+
+def test_an_owner_is_fenced_and_its_rows_are_gone(location, small_files):
+    sleeper = Writer(Store(location))
+    owner = Writer(store := Store(location))
+    for _ in range(4):
+        owner.commit("AB" * 20)
+    with pytest.raises(Fenced):
+        sleeper.commit("A")
+    compact(store, owner.log, set())
+    assert seqs(Store(location).scan("journal")) == owner.expected()
+    assert store.blobs.list("journal/").keys() == store.manifest("p").files.keys()
+
+
+def test_a_server_that_ignores_the_condition_is_refused(location, s3, s3_server):
+    direct = s3_server.client()
+
+    def overwriting(request, forward):
+        if request.command == "PUT":
+            direct.delete_object(Bucket=BUCKET, Key=request.path.removeprefix(f"/{BUCKET}/"))
+        return forward()
+
+    s3.fault = overwriting
+    with pytest.raises(StreamerError, match="ignores If-None-Match"):
+        Store.serving(location, alone=False).__enter__()
+    assert open_blobs(location).list("") == {}
+
+
+def test_a_replay_and_replicas_exclude_each_other_but_the_killed_exclude_nobody(
+    location, quick_polls, monkeypatch
+):
+    with Store.serving(location, alone=False), Store.serving(location, alone=False):
+        with pytest.raises(StreamerError, match="is in use"):
+            Store.serving(location, alone=True).__enter__()
+    with Store.serving(location, alone=True), pytest.raises(StreamerError, match="is in use"):
+        Store.serving(location, alone=False).__enter__()
+    monkeypatch.setattr("streamer.store.presence.ANSWER_SECONDS", 0.3)
+    open_blobs(location).put("processes/replica-killed", b"running")
+    with Store.serving(location, alone=True) as store:
+        assert len(store.blobs.list("processes/")) == 1
+
+
+def test_replicas_hear_of_each_others_changes_and_idle_on_one_read(location, s3, quick_polls):
+    with ExitStack() as stack:
+        one, other = (stack.enter_context(Store.serving(location, alone=False)) for _ in range(2))
+        writer = Writer(one)
+        other.policy()
+        one.amend(lambda policy: replace(policy, paused=True))
+        one.requests.submit(request := Request("night", "adapt", "operator", ("A",), 0))
+        eventually(lambda: other.policy().paused and other.requests.open())
+        other.requests.close(request)
+        eventually(lambda: not one.requests.open())
+        upkeep = Upkeep(one, RetentionSettings(), dict)
+        upkeep.run([writer.log])
+
+        def is_idle():
+            s3.requests.clear()
+            while len(s3.requests) < 6:
+                one.policy()
+                one.requests.open()
+                upkeep.run([writer.log])
+                time.sleep(0.01)
+            return set(s3.requests) == {("GET", location.removeprefix("s3:/") + "/changed")}
+
+        eventually(is_idle)
+
+
+def test_in_an_outage_a_commit_waits_and_serving_does_not(location, s3, quick_polls):
+    with Store.serving(location, alone=False) as store, ThreadPoolExecutor(1) as pool:
+        writer = Writer(store)
+        writer.commit("A")
+        is_back = threading.Event()
+        s3.fault = lambda request, forward: is_back.wait() and forward()
+        request = Request("night", "adapt", "schedule", ("A",), 0)
+        store.requests.submit(request)
+        store.requests.mark_running(request)
+        assert [each.id for each in store.requests.open()] == ["night"]
+        assert (store.requests.unanswered(request), store.policy().paused) == (["A"], False)
+        s3.fault = lambda request, forward: error(503, "SlowDown")
+        is_back.set()
+        s3.requests.clear()
+        committing = pool.submit(writer.log.commit, b"later")
+        eventually(lambda: len(s3.requests) > 6)
+        assert not committing.done()
+        s3.fault = None
+        committing.result()
+        reader = Store.existing(location)
+        assert reader.latest("p").state == b"later"
+        assert reader.requests.progress("night").state == "running"
+        s3.fault = lambda request, forward: error(403, "ExpiredToken")
+        store.give_up()
+        with pytest.raises(Unavailable, match=r"403 \(ExpiredToken\)"):
+            writer.log.commit(b"never")
+
+
+def test_failures_name_their_cause_and_no_key(location, s3, caplog, monkeypatch):
+    caplog.set_level(logging.DEBUG)
+    messages = []
+
+    def refused(where, cause):
+        with pytest.raises(StreamerError, match=cause) as raised:
+            Store.existing(where)
+        messages.append(str(raised.value))
+
+    refused(location, "is not a store")
+    refused("s3://no-such-bucket/store", "NoSuchBucket")
+    refused(f"s3://{ACCESS_KEY}:{SECRET_KEY}@{BUCKET}/store", "give the keys .* as AWS_")
+    s3.fault = lambda request, forward: error(400, "Malformed", request.headers["Authorization"])
+    refused(location, r"400 \(Malformed\)")
+    s3.fault = None
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"wrong-{SECRET_KEY}")
+    refused(location, "SignatureDoesNotMatch")
+    assert not any(key in f"{messages} {caplog.text}" for key in (ACCESS_KEY, SECRET_KEY))
