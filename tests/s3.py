@@ -107,7 +107,8 @@ class Server:
             with suppress(BotoCoreError, ClientError):
                 if not client.list_buckets().get("Buckets"):
                     client.create_bucket(Bucket=BUCKET)
-                client.put_object(Bucket=BUCKET, Key="ready", Body=b"yes")
+                # Large enough to need a volume server, which joins last.
+                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(1 << 20))
                 return
             time.sleep(0.2)
         raise RuntimeError(f"SeaweedFS did not start; see {self.folder / 'weed.log'}")

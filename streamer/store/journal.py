@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from replay.files.merge import BATCH, Stream, by_time
-from replay.files.journal import with_losses
 from replay.market.book_table import from_arrow
 from replay.market.books import Books, concat
 from replay.market.trade_table import trades_from_arrow
@@ -55,31 +54,33 @@ def _locate(path: Path) -> tuple[Path, str | None] | None:
 
 
 def _read(store: Store, partition: str) -> Iterator[Books]:
-    with naming_the_store(store.location):
-        yield from with_losses(_in_order_of_time(store, partition))
-
-
-def _in_order_of_time(store: Store, partition: str) -> Iterator[Books]:
     """A segment holds symbol after symbol, so each is sorted by time before the next is read."""
-    trades = _WaitingTrades(store.scan_partition("trades", partition, Selection()))
-    journal = store.scan_partition("journal", partition, Selection())
-    for last_commit, pieces in groupby(journal, lambda piece: piece[0].last_commit):
-        trades.read_through(last_commit)
-        yield from by_time(_with_trades((rows for _, rows in pieces), trades))
-    trades.read_through(None)
-    yield from by_time(trades.take_committed())
+    with naming_the_store(store.location):
+        trades = _WaitingTrades(store.scan_partition("trades", partition, Selection()))
+        for last_commit, segment in groupby(_books(store, partition), lambda pair: pair[0]):
+            trades.read_through(last_commit)
+            yield from by_time(_with_trades((books for _, books in segment), trades))
+        trades.read_through(None)
+        yield from by_time(trades.take_committed())
 
 
-def _with_trades(pieces: Iterable[pa.Table], trades: "_WaitingTrades") -> Iterator[Books]:
-    for piece in pieces:
-        for batch in piece.to_batches(_BATCH_ROWS):
+def _books(store: Store, partition: str) -> Iterator[tuple[int, Books]]:
+    """Yield batches with their segment's last commit. Books that opened a run do so again."""
+    for file, rows in store.scan_partition("journal", partition, Selection()):
+        for batch in rows.to_batches(_BATCH_ROWS):
             books = from_arrow(batch)
-            preceding = trades.take_before(books)
-            if len(preceding):
-                mixed = concat([preceding, books])
-                assert mixed.seq is not None
-                books = mixed[np.lexsort((mixed.seq, mixed.symbol_id))]  # stable: trades first
-            yield books
+            assert books.seq is not None
+            books.after_loss = (books.seq == books.run) & (books.seq > 0)
+            yield file.last_commit, books
+
+
+def _with_trades(batches: Iterable[Books], trades: "_WaitingTrades") -> Iterator[Books]:
+    for books in batches:
+        if len(preceding := trades.take_before(books)):
+            books = concat([preceding, books])
+            assert books.seq is not None
+            books = books[np.lexsort((books.seq, books.symbol_id))]  # stable: trades come first
+        yield books
     yield from trades.take_committed()
 
 

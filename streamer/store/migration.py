@@ -11,6 +11,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,8 @@ from streamer.store.numbered import Document, NumberedLog, read_json
 from streamer.store.parquet import describe_file, file_name, write_file
 from streamer.store.policy import Policy, policy_document
 from streamer.store.requests import CLOSED, Request, Verdict, verdicts_table
-from streamer.store.tears import torn_copy
+from streamer.store.tables import Tables
+from streamer.store.tears import refuse_torn_copy
 
 log = structlog.get_logger(__name__)
 _OLD_TABLES = ("journal", "predictions", "outcomes", "rejects")
@@ -67,7 +69,7 @@ class Overlay:
     folder: Folder
     added: dict[str, bytes] = field(default_factory=dict)
     drafts: dict[str, str] = field(default_factory=dict)  # by the name that each is to have
-    tears: list[str] = field(default_factory=list)  # signs that the folder is a torn copy
+    covered: set[str] = field(default_factory=set)  # files whose rows a joined file also has
 
     def put(self, name: str, content: bytes) -> bool:
         self.added[name] = content
@@ -83,7 +85,11 @@ class Overlay:
     def list(self, prefix: str) -> dict[str, int]:
         sizes = self.folder.list(prefix)
         sizes |= {name: sizes[draft] for name, draft in self.drafts.items() if draft in sizes}
-        sizes = {name: size for name, size in sizes.items() if not _is_from_an_attempt(name)}
+        sizes = {
+            name: size
+            for name, size in sizes.items()
+            if not _is_from_an_attempt(name) and name not in self.covered
+        }
         return sizes | {
             name: len(new) for name, new in self.added.items() if name.startswith(prefix)
         }
@@ -109,9 +115,9 @@ def migrate(path: Path, marker: BinaryIO, torn: bool) -> None:
         return
     log.info("migrating the store", store=str(path), format=FORMAT)
     converted = _convert(folder)
-    if converted.tears and not torn:
-        raise torn_copy(converted.tears[0])
-    for name in filter(_is_from_an_attempt, folder.list("")):
+    if not torn:
+        refuse_torn_copy(Tables(converted))
+    for name in [*filter(_is_from_an_attempt, folder.list("")), *converted.covered]:
         folder.delete(name)
     for name, draft in converted.drafts.items():
         (path / draft).rename(path / name)
@@ -206,26 +212,29 @@ def _live_files(overlay: Overlay, partition: str, number: int, old: _OldCommit) 
     files = []
     for table in _OLD_TABLES:
         sizes = overlay.list(f"{table}/{partition}/")
+        if table == "predictions" and any(map(commit_span, sizes)):
+            # These expired oldest first. So if there are any, the last commit's must be there too.
+            sizes = {name: 0 for _, name in old.files if name.startswith(table)} | sizes
         spans = {name: span for name in sizes if (span := commit_span(name))}
         reached = -1
         for name in sorted(spans, key=lambda name: (spans[name][0], -spans[name][1])):
-            if spans[name][1] > number:
-                overlay.tears.append(f"{overlay.where(name)} is from a later commit than its log")
-            elif spans[name][1] > reached:
+            if spans[name][1] <= reached:
+                overlay.covered.add(name)
+            elif spans[name][1] <= number:
                 reached = spans[name][1]
-                written_ns = (path / overlay.drafts.get(name, name)).stat().st_mtime_ns
-                try:
-                    files.append(describe_file(overlay, name, sizes[name], spans[name], written_ns))
-                except Damaged:  # it stays live, so that whoever needs it is told
-                    everything = ("", chr(0x10FFFF), -(2**63), 2**63 - 1)
-                    known = (name, *spans[name], sizes[name], None, 0, 0, 0)
-                    files.append(DataFile(*known, *everything, written_ns))
-        # Predictions expired oldest first. So if there are any, the newest must be among them.
-        for _, name in old.files if table == "predictions" and reached >= 0 else ():
-            span = commit_span(name)
-            if name.startswith(table) and span and span[1] > reached:
-                overlay.tears.append(f"{overlay.where(name)} is missing")
+                files.append(_described(overlay, name, sizes[name], spans[name]))
     return files
+
+
+def _described(overlay: Overlay, name: str, size: int, span: tuple[int, int]) -> DataFile:
+    """A file that is rotten or missing stays live, so that whoever needs it is told."""
+    written_ns = 0
+    if size:
+        written_ns = (overlay.folder.path / overlay.drafts.get(name, name)).stat().st_mtime_ns
+        with suppress(Damaged):
+            return describe_file(overlay, name, size, span, written_ns)
+    any_row = ("", chr(sys.maxunicode), -(2**63), 2**63 - 1)
+    return DataFile(name, *span, size, None, 0, 0, 0, *any_row, written_ns)
 
 
 def _expired_ns(files: Sequence[DataFile]) -> int:

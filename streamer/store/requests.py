@@ -145,8 +145,12 @@ class Requests:
 
     def mark_running(self, request: Request) -> None:
         """Note that training for the request has begun."""
-        if (name := OPEN + request.id + _RUNNING) not in self._present():
-            self._write({name: replace(request, symbols=())})
+        if not self.is_running(request):
+            self._write({OPEN + request.id + _RUNNING: replace(request, symbols=())})
+
+    def is_running(self, request: Request) -> bool:
+        """Tell whether training for the request had begun when `open` was last called."""
+        return OPEN + request.id + _RUNNING in self._present()
 
     def unanswered(self, request: Request) -> list[str]:
         """List the request's symbols that have no committed verdict."""

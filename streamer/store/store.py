@@ -92,14 +92,14 @@ class Store(Tables):
         return digest(f"{self.id} {place}")[:16]
 
     def version(self) -> str:
-        """Give a text that changes whenever the journal's content may have."""
-        newest = [
-            (manifest.partition, file.last_commit)
+        """Give a text that changes whenever the journal's content or order may have."""
+        names = [
+            file.name
             for manifest in self.manifests()
             for table in ("journal", "trades")
-            for file in manifest.files_of(table)[-1:]
+            for file in manifest.files_of(table)
         ]
-        return digest(repr(newest))
+        return digest(repr(names))
 
     def disk_usage(self) -> tuple[int, int] | None:
         """Give the free and the total bytes of the store's disk, or None on S3."""

@@ -40,7 +40,7 @@ def find_tears(store: Tables) -> Iterator[Tear]:
             yield Tear("resized", name)
     for name in sorted(listed.keys() - before.keys() - after.keys()):
         span = commit_span(name)
-        if span and span[1] > numbers.get(name.split("/")[1], 0) + 1:
+        if span and span[1] > numbers.get(name.split("/")[1], 0) + _is_written_ahead(name):
             yield Tear("ahead", name)
         elif name.endswith(".parquet") and not name.rpartition("/")[2].startswith((".", "_")):
             yield Tear("stray", name)
@@ -53,15 +53,16 @@ def refuse_torn_copy(store: Tables) -> None:
     """
     for tear in find_tears(store):
         if tear.kind in ("missing", "ahead"):
-            raise torn_copy(tear.describe(store))
+            raise StreamerError(
+                f"the store is not whole: {tear.describe(store)}. Was it copied while in use? "
+                "Back up with `streamer copy`. `streamer verify` lists the damage, and with "
+                "--repair accepts the loss"
+            )
 
 
-def torn_copy(evidence: str) -> StreamerError:
-    """Give the error for a store that is not whole."""
-    return StreamerError(
-        f"the store is not whole: {evidence}. Was it copied while in use? Back up with "
-        "`streamer copy`. `streamer verify` lists the damage, and with --repair accepts the loss"
-    )
+def _is_written_ahead(name: str) -> bool:
+    """A file exists just before its commit. In format 1, whose names have two parts, it did not."""
+    return name.rpartition("/")[2].count("-") > 1
 
 
 def _live_sizes(store: Tables) -> dict[str, int]:

@@ -53,8 +53,9 @@ def verify(store: Store, needs: Needs, progress: Progress = lambda done, total: 
     for partition in store.partitions():
         with findings.collecting():
             store.latest(partition)
-    with findings.collecting():
-        store.placements.read()
+    for read in (store.placements.read, store.policy):
+        with findings.collecting():
+            read()
     if findings.problems:
         return findings  # without these, nothing says what else there should be
     _check_files(store, findings, progress)

@@ -1,13 +1,17 @@
 """Stores that are written without a daemon, from rows that say what they are."""
 
+import os
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 
+from replay.market.books import concat
 from streamer.store.commits import CommitLog
 from streamer.store.expiry import SymbolNeeds
 from streamer.store.store import Policy
+from tests.markets import market
 
 TIME = pa.timestamp("ns", "UTC")
 KEYS = pa.schema({"symbol": pa.string(), "seq": pa.int64()})
@@ -98,3 +102,50 @@ def rot(path, where=slice(-10, None)):
     content = bytearray(path.read_bytes())
     content[where] = bytes(byte ^ 0xFF for byte in content[where])
     path.write_bytes(content)
+
+
+class Crash(BaseException):
+    pass
+
+
+def fragile(monkeypatch, *names):
+    """Make these functions of `os` raise Crash once the result's `left` steps are used up."""
+    steps = SimpleNamespace(left=float("inf"))
+
+    def counted(function):
+        def call(*arguments, **options):
+            steps.left -= 1
+            if steps.left < 0:
+                raise Crash
+            return function(*arguments, **options)
+
+        return call
+
+    for name in names:
+        monkeypatch.setattr(os, name, counted(getattr(os, name)))
+    return steps
+
+
+def with_trades(symbols, events, seed=0):
+    """Numbered books, and between them trades whose times are off by up to a few books."""
+    chance = np.random.default_rng(seed)
+    books = market(symbols, events)
+    books = books[~books.is_trade]
+    books.seq = np.zeros(len(books), np.int64)
+    for number in range(len(symbols)):
+        own = books.symbol_id == number
+        books.seq[own] = np.arange(own.sum())
+    books.run = np.zeros_like(books.seq)
+    after = np.sort(chance.integers(0, len(books), len(books)))
+    after = np.append(after, len(books) - 1)
+    trades = books[after]
+    trades.seq = trades.seq + 1
+    trades.run = None
+    trades.ts_ns = books.ts_ns[
+        np.clip(after + chance.integers(-9, 9, len(after)), 0, len(books) - 1)
+    ]
+    trades.levels = np.full_like(trades.levels, np.nan)
+    sides = chance.integers(-1, 2, len(after))
+    trades.trade = np.column_stack([100.0 + np.arange(len(after)), np.ones(len(after)), sides])
+    order = np.argsort(np.append(np.arange(len(books)), after), kind="stable")
+    return concat([books, trades])[order]

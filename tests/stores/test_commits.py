@@ -15,11 +15,7 @@ from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
 from streamer.store.requests import Request, Verdict
 from streamer.store.store import Store
-from tests.stores.building import Counting, Writer, seqs
-
-
-class Crash(BaseException):
-    pass
+from tests.stores.building import Counting, Crash, Writer, fragile, seqs
 
 
 def verdict(request, symbol, outcome="kept", decided_ns=0):
@@ -58,19 +54,7 @@ def test_an_owner_that_is_fenced_just_after_its_commit_leaves_that_commits_files
 
 
 def test_a_crash_at_any_step_loses_and_repeats_nothing(tmp_path, monkeypatch, small_files):
-    steps_left = [float("inf")]
-
-    def fragile(function):
-        def call(*arguments, **options):
-            steps_left[0] -= 1
-            if steps_left[0] < 0:
-                raise Crash
-            return function(*arguments, **options)
-
-        return call
-
-    for name in ("link", "unlink"):
-        monkeypatch.setattr(os, name, fragile(getattr(os, name)))
+    steps = fragile(monkeypatch, "link", "unlink")
     for crash_at in itertools.count():
         path = tmp_path / str(crash_at)
         crashed = True
@@ -78,11 +62,11 @@ def test_a_crash_at_any_step_loses_and_repeats_nothing(tmp_path, monkeypatch, sm
             writer = Writer(store)
             writer.commit("AB", state=b"1", attach={"part": b"1"})
             writer.commit("AB", state=b"2", attach={"part": b"2"})
-            steps_left[0] = crash_at
+            steps.left = crash_at
             writer.commit("AB", state=b"3", attach={"part": b"3"})
             compact(store, writer.log, set())
             crashed = False
-        steps_left[0] = float("inf")
+        steps.left = float("inf")
         with Store.serving(path, alone=True) as store:
             last = CommitLog(store, "p").claim()
             assert last.attachments == {"part": last.state}
