@@ -21,9 +21,11 @@ from typing import Any, TypeVar, overload
 
 import numba
 import numpy as np
-from numba.core import caching, serialize
-from numba.core.compiler import CompileResult
-from numba.extending import register_jitable
+from numba.core import caching, codegen, compiler, serialize, types
+from numba.core.registry import cpu_target
+from numba.core.targetconfig import ConfigStack
+from numba.core.typing import templates
+from numba.extending import lower_builtin
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,10 +54,12 @@ def inlined(function: Function) -> Function:
     A helper can neither allocate nor return an array. In return it counts no references to the
     arrays that it is passed, which would double the cost of an event.
     """
-    register_jitable(error_model="numpy", forceinline=True, no_cfunc_wrapper=True, _nrt=False)(
-        function
-    )
-    return function
+    return _register_helper(function, forceinline=True)
+
+
+def subroutine(function: Function) -> Function:
+    """Like `inlined`, for a large helper: its callers share one copy, which compiles sooner."""
+    return _register_helper(function, forceinline=False)
 
 
 def cache_folders() -> list[Path]:
@@ -65,6 +69,54 @@ def cache_folders() -> list[Path]:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     environment = [Path(sys.prefix, "var", "cache")] if sys.prefix != sys.base_prefix else []
     return [folder / "lob-streamer" for folder in (*environment, Path(user_cache))]
+
+
+class _HelperLibrary(codegen.JITCodeLibrary):
+    """Code that is only ever linked into a caller, and is optimised there.
+
+    numba would optimise each helper and turn it into machine code, and do so again with every
+    level of callers. That is more than half the time of compiling.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def _register_helper(function: Function, forceinline: bool) -> Function:
+    """Teach numba to type a call of the function, and to link its code into the caller."""
+
+    @cache
+    def compile_for(*arguments: Any) -> Any:
+        flags = compiler.Flags()
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.forceinline = forceinline
+        flags.error_model = "numpy"
+        flags.nrt = False
+        contexts = (cpu_target.typing_context, cpu_target.target_context)
+        library = _HelperLibrary(cpu_target.target_context.codegen(), function.__qualname__)
+        with ConfigStack().enter(flags):
+            return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
+
+    class Call(templates.AbstractTemplate):
+        key = staticmethod(function)
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            if keywords:
+                raise TypeError(f"{function.__name__} takes its arguments by position")
+            return compile_for(*map(types.unliteral, arguments)).signature
+
+    templates.infer_global(function, types.Function(Call))
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = compile_for(*signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, arguments)
+
+    return function
 
 
 class _ContentCache(caching.NullCache):
@@ -81,7 +133,7 @@ class _ContentCache(caching.NullCache):
         for folder in cache_folders():
             with suppress(OSError, EOFError, pickle.UnpicklingError):
                 saved = pickle.loads((folder / name).read_bytes())
-                return CompileResult._rebuild(target_context, *saved)
+                return compiler.CompileResult._rebuild(target_context, *saved)
         return None
 
     def save_overload(self, sig: Any, cres: Any) -> None:
@@ -97,9 +149,9 @@ class _ContentCache(caching.NullCache):
                 draft.replace(folder / name)
                 return
 
-    def _file_name(self, signature: Any, codegen: Any) -> str:
+    def _file_name(self, signature: Any, generator: Any) -> str:
         versions = (sys.version_info, numba.__version__, np.__version__)
-        target = (codegen.magic_tuple(), os.environ.get("NUMBA_BOUNDSCHECK"))
+        target = (generator.magic_tuple(), os.environ.get("NUMBA_BOUNDSCHECK"))
         key = repr((self._sources, str(signature), versions, target))
         return f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 

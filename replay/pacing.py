@@ -16,13 +16,16 @@ def paced(batches: Iterable[Books], speed: float, pause_ns: int) -> Iterator[Boo
 
     A step in time of more than `pause_ns`, such as a night or a wild timestamp, takes no time.
     """
-    start = last_ns = None
+    start = None
+    last_ns = None
     elapsed = 0.0
     for books in filter(len, batches):
         start = start or time.monotonic()
         steps = np.diff(books.ts_ns, prepend=books.ts_ns[0] if last_ns is None else last_ns)
         offsets = elapsed + np.where(np.abs(steps) > pause_ns, 0, steps).cumsum() / (1e9 * speed)
-        due, elapsed, last_ns = start + np.maximum.accumulate(offsets), offsets[-1], books.ts_ns[-1]
+        due = start + np.maximum.accumulate(offsets)
+        elapsed = offsets[-1]
+        last_ns = books.ts_ns[-1]
         done = 0
         while done < len(books):
             time.sleep(min(max(due[done] - time.monotonic(), 0), _LONGEST_WAIT))
@@ -32,7 +35,7 @@ def paced(batches: Iterable[Books], speed: float, pause_ns: int) -> Iterator[Boo
 
 
 def restamped(batches: Iterable[Books]) -> Iterator[Books]:
-    """The books stamped with the time at which they pass, each keeping its own in `recorded_ns`."""
+    """The rows stamped with the time at which they pass. Each keeps its own in `recorded_ns`."""
     last_ns = 0
     for books in batches:
         ts_ns = max(time.time_ns(), last_ns + 1) + np.arange(len(books))

@@ -7,13 +7,14 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 from adapters.model import Card, Model, Span
+from adapters.recipe import DEFAULT_SPEC
 from replay.market.book_table import to_arrow, write_parquet
 from replay.market.books import Books, concat
 from replay.market.sequencer import Sampling
 from replay.simulator import simulate
 from streamer import load_model
+from streamer.engine import Engine
 from streamer.engine import records as tables
-from streamer.engine.engine import Engine
 from streamer.store.store import Store
 
 SECOND = 10**9
@@ -56,6 +57,23 @@ def made_up_adapter(base, symbol, seed=0, last_ns=0, scale=0.1):
     return Model(Card(base.spec, (Span(symbol, 0, last_ns),), base.id, rank=2), factors)
 
 
+def random_model(spec=DEFAULT_SPEC, seed=0):
+    """An untrained base of any spec, in which every weight matters."""
+    from adapters.training import initial_model
+
+    model = initial_model(spec, seed)
+    random = np.random.default_rng(seed)
+    weights = dict(model.weights)
+    for name, weight in model.weights.items():
+        if name.endswith("lam"):
+            weights[name] = random.uniform(0, 1, 1).astype(np.float32)
+        elif name[0].isdigit():
+            weights[name] = (weight + random.normal(0, 0.05, weight.shape)).astype(np.float32)
+        if name.endswith(".w"):
+            np.fill_diagonal(weights[name], 1 / len(weight))
+    return Model(model.card, weights)
+
+
 def engine(base=None, sample="all"):
     return Engine(base or load_model(), PAUSE, Sampling.parse(sample))
 
@@ -94,7 +112,7 @@ def unbroken(books, predictions, load):
             models[changes], [0, *seq[changes[1:]]], [*seq[changes[1:]], None], strict=True
         ):
             whole.swap(symbol, None if model == base.id else load(model))
-            parts.append(tables.predictions(whole.process(own[start:end])[0], whole.model_ids()))
+            parts.append(tables.predictions(whole.process(own[start:end])[0]))
     return pa.concat_tables(parts).sort_by(ORDER)
 
 

@@ -1,8 +1,9 @@
 """The compiled forward pass of any network of BL and TABL layers (Eqs. 1-5).
 
-Windows that overlap go through the layers as a group. Activations are (windows, steps, features padded to LANES), so
-that a product along the features is one tall matrix product for the group, and one along time a small one per window.
-Every sum is taken in the same order whatever the group, so the result does not depend on it.
+The windows of a strip go through the layers as a group. Activations are (windows, steps, features
+padded to LANES). A product along the features is then one tall matrix product for the group, and
+one along time is a small product for each window. Every sum is taken in the same order whatever
+the group, so the result does not depend on it.
 """
 
 from typing import Any
@@ -10,187 +11,215 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.compiling import compiled, inlined
-from adapters.serving.vectors import FLOAT, LANES, ROWS, VECTORS, narrow, pointer, softmax, wide
-from adapters.spec import WIDTH, WINDOW
+from adapters.compiling import inlined, subroutine
+from adapters.serving.vectors import (
+    FLOAT,
+    LANES,
+    ROWS,
+    VECTORS,
+    mix,
+    narrow,
+    pointer,
+    softmax,
+    wide,
+)
+from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW
 
-# The columns of a plan, which has a row per layer: its shapes, then where its weights lie in a packed model, in bytes.
-ATTENDS, D_IN, T_IN, D_OUT, T_OUT, PADDED, W1, W, W2, BIAS, LAMBDA = range(11)
-
-_GROUP = 63  # windows; with the events before them they make a whole number of tiles
+GROUP = 63  # windows; with the rows before them they make a whole number of tiles
+STRIDE = WIDTH + CONTEXT  # floats in a row of the strip
+_CLASSES = len(CLASSES)
 _NO_FLOOR = np.float32(-np.inf)
-_address: Any = np.intp
-# Not plain ints, for each of which numba would compile the callee once more.
-_NO_BIAS, _ONE, _WIDTH = _address(0), _address(1), _address(WIDTH)
-Shape = tuple[
-    int, int, int, int
-]  # rows, inner size and columns of a product, and the period of its bias
+_NO_BIAS = 0
+
 Floats = NDArray[np.float32]
-# Nothing here allocates, so nothing needs to count references.
+Layer = Any  # one LAYER
+
+LAYER = np.dtype(
+    [
+        ("attends", np.int64),
+        ("shortens_first", np.int64),  # it takes the product along time first, which is cheaper
+        ("has_context", np.int64),
+        ("features_in", np.int64),
+        ("stride_in", np.int64),  # floats in a row of its input
+        ("apart_in", np.int64),  # rows from one window of its input to the next
+        ("steps_in", np.int64),
+        ("steps", np.int64),
+        ("padded", np.int64),  # features of its output
+        # Where its weights lie in a packed model, in bytes.
+        ("w1", np.int64),
+        ("w", np.int64),
+        ("w2", np.int64),
+        ("bias", np.int64),
+        ("lam", np.int64),
+        ("context", np.int64),
+    ]
+)
+
+
+@subroutine
+def forward(
+    plan: NDArray[Any], weights: int, strip: Floats, windows: int, scratch: Floats, out: Floats
+) -> None:
+    """Fill `out` (GROUP, LANES) with the probabilities and the heads of a strip's first windows.
+
+    `plan` has a LAYER for each layer, and `weights` is the address of a packed model.
+    """
+    x = np.intp(strip.ctypes.data)
+    hidden = np.intp(scratch.ctypes.data)
+    one = hidden + scratch.strides[0]
+    two = one + scratch.strides[0]
+    for number in range(len(plan)):
+        is_last = number == len(plan) - 1
+        y = np.intp(out.ctypes.data) if is_last else hidden
+        floor = _NO_FLOOR if is_last else np.float32(0)  # the ReLU
+        if plan[number].shortens_first:
+            _time_first(plan[number], weights, windows, x, y, floor, one)
+        else:
+            _features_first(plan[number], weights, windows, x, y, floor, one, two)
+        x = y
+    _classify(x, windows, hidden)
 
 
 @inlined
-def _products(
-    out: int,
-    a: int,
-    a_stride: int,
-    b: int,
-    shape: Shape,
-    bias: int,
-    floor: np.float32,
-    count: int,
-    apart: int,
+def _features_first(
+    layer: Layer, weights: int, windows: int, x: int, y: int, floor: float, x_bar: int, spare: int
 ) -> None:
-    """max(a @ b + bias, floor) for `count` matrices b, which start `apart` rows from each other.
+    """A layer as the paper writes it. Windows that overlap share the rows of Eq. 1."""
+    steps_in = layer.steps_in
+    padded = layer.padded
+    apart = layer.apart_in
+    rows = (windows - 1) * apart + steps_in
+    eq_1 = (x_bar, x, weights + layer.w1, _NO_BIAS)
+    _along_features(eq_1, rows, layer.features_in, layer.stride_in, padded, rows, _NO_FLOOR)
+    if layer.attends:
+        eq_2 = (spare, weights + layer.w, x_bar, _NO_BIAS)
+        _along_time(eq_2, windows, steps_in, steps_in, apart, padded, 0, _NO_FLOOR)
+        _attend(layer, windows, x_bar, spare, pointer(weights + layer.lam)[0])
+        x_bar = spare
+        apart = steps_in
+    bias = weights + layer.bias
+    bias_apart = 0
+    if layer.has_context:
+        # Each window gets a bias of its own: the layer's plus a projection of its context.
+        newest = x + FLOAT * ((WINDOW - 1) * STRIDE + WIDTH)
+        projection = (y, newest, weights + layer.context, bias)
+        _along_features(projection, windows, CONTEXT, STRIDE, layer.steps * padded, 1, _NO_FLOOR)
+        bias = y
+        bias_apart = layer.steps
+    eq_5 = (y, weights + layer.w2, x_bar, bias)
+    _along_time(eq_5, windows, layer.steps, steps_in, apart, padded, bias_apart, floor)
 
-    The bias repeats after the number of rows that ends the shape, and is packed with ROWS rows to spare.
+
+@inlined
+def _time_first(
+    layer: Layer, weights: int, windows: int, x: int, y: int, floor: float, shortened: int
+) -> None:
+    """A BL layer that shortens time, with its two products in the cheaper order."""
+    steps = layer.steps
+    stride = layer.stride_in
+    by_w2 = (shortened, weights + layer.w2, x, _NO_BIAS)
+    _along_time(by_w2, windows, steps, layer.steps_in, layer.apart_in, stride, 0, _NO_FLOOR)
+    by_w1 = (y, shortened, weights + layer.w1, weights + layer.bias)
+    _along_features(by_w1, windows * steps, layer.features_in, stride, layer.padded, steps, floor)
+
+
+@inlined
+def _attend(layer: Layer, windows: int, x_bar: int, energies: int, share: float) -> None:
+    """Eqs. 3-4, leaving the attended features in place of the energies."""
+    row_bytes = FLOAT * layer.padded
+    window_bytes = layer.steps_in * row_bytes
+    for window in range(windows):
+        for offset in range(0, row_bytes, FLOAT * LANES):
+            softmax(energies + window * window_bytes + offset, layer.steps_in, layer.padded)
+    for window in range(windows):
+        features = x_bar + window * layer.apart_in * row_bytes
+        for offset in range(0, window_bytes, FLOAT * LANES):
+            mix(energies + window * window_bytes + offset, features + offset, share)
+
+
+@inlined
+def _classify(outputs: int, windows: int, spare: int) -> None:
+    """The softmax over each window's first three outputs, in place, with a window to a lane."""
+    by_class = pointer(spare)
+    for first in range(0, windows, LANES):
+        by_window = pointer(outputs + FLOAT * LANES * first)
+        lanes = min(windows - first, LANES)
+        for lane in range(lanes):
+            for label in range(_CLASSES):
+                by_class[label * LANES + lane] = by_window[lane * LANES + label]
+        softmax(spare, _CLASSES, LANES)
+        for lane in range(lanes):
+            for label in range(_CLASSES):
+                by_window[lane * LANES + label] = by_class[label * LANES + lane]
+
+
+@subroutine
+def _along_features(
+    addresses: tuple[int, int, int, int],
+    rows: int,
+    inner: int,
+    x_stride: int,
+    columns: int,
+    period: int,
+    floor: float,
+) -> None:
+    """`out = max(x @ w + bias, floor)` for the addresses (out, x, w, bias).
+
+    The bias repeats every `period` rows, and so is packed with ROWS rows to spare.
     """
-    rows, inner, columns, period = shape
-    column, row_bytes = 0, FLOAT * columns
+    out, x, w, bias = addresses
+    column = 0
     while column < columns:
         is_wide = column + VECTORS * LANES <= columns
+        phase = 0
         for row in range(0, rows, ROWS):
-            height, left = min(rows - row, ROWS), a + FLOAT * row * a_stride
-            shift = bias + row % period * row_bytes + FLOAT * column if bias else 0
-            place, right = out + row * row_bytes + FLOAT * column, b + FLOAT * column
-            for _ in range(count):
-                if is_wide:
-                    wide(height, place, left, right, shift, inner, a_stride, columns, floor)
-                else:
-                    narrow(height, place, left, right, shift, inner, a_stride, columns, floor)
-                place, right = place + rows * row_bytes, right + apart * row_bytes
+            tile = (
+                out + FLOAT * (row * columns + column),
+                x + FLOAT * row * x_stride,
+                w + FLOAT * column,
+                bias + FLOAT * (phase * columns + column) if bias else _NO_BIAS,
+            )
+            if is_wide:
+                wide(min(rows - row, ROWS), *tile, inner, x_stride, columns, floor)
+            else:
+                narrow(min(rows - row, ROWS), *tile, inner, x_stride, columns, floor)
+            phase += ROWS
+            while phase >= period:
+                phase -= period
         column += LANES * (VECTORS if is_wide else 1)
 
 
-@inlined
-def _attend(
-    x: int, apart: int, energies: int, windows: int, steps: int, padded: int, share: np.float32
-) -> None:
-    """Eqs. 3-4, leaving the attended features in place of `energies`."""
-    cells = steps * padded
-    for window in range(windows):
-        for column in range(0, padded, LANES):
-            softmax(energies + FLOAT * (window * cells + column), steps, padded)
-    for window in range(windows):
-        x_bar, a = (
-            pointer(x + FLOAT * window * apart * padded),
-            pointer(energies + FLOAT * window * cells),
-        )
-        for cell in range(cells):
-            a[cell] = x_bar[cell] * (share * a[cell] + (np.float32(1) - share))
-
-
-@inlined
-def _layer(
-    plan: Any,
-    model: int,
+@subroutine
+def _along_time(
+    addresses: tuple[int, int, int, int],
     windows: int,
-    x: int,
-    stride: int,
+    rows: int,
+    inner: int,
     apart: int,
-    room: Any,
-    floor: np.float32,
+    columns: int,
+    bias_apart: int,
+    floor: float,
 ) -> None:
-    """One layer, from `x` into the first of `room`. A BL layer that shortens time does so first, if that is cheaper."""
-    out, one, two = room
-    features, steps, fewer, padded = plan[D_IN], plan[T_IN], plan[T_OUT], plan[PADDED]
-    w1, w2, bias = model + plan[W1], model + plan[W2], model + plan[BIAS]
-    if fewer < steps == apart and not plan[ATTENDS]:
-        _products(
-            one, w2, steps, x, (fewer, steps, stride, fewer), _NO_BIAS, _NO_FLOOR, windows, apart
-        )
-        _products(
-            out,
-            one,
-            stride,
-            w1,
-            (windows * fewer, features, padded, fewer),
-            bias,
-            floor,
-            _ONE,
-            _ONE,
-        )
-        return
-    rows = (windows - 1) * apart + steps
-    _products(
-        one, x, stride, w1, (rows, features, padded, rows), _NO_BIAS, _NO_FLOOR, _ONE, _ONE
-    )  # Eq. 1
-    if plan[ATTENDS]:
-        w = model + plan[W]
-        _products(
-            two, w, steps, one, (steps, steps, padded, steps), _NO_BIAS, _NO_FLOOR, windows, apart
-        )  # Eq. 2
-        _attend(one, apart, two, windows, steps, padded, pointer(model + plan[LAMBDA])[0])
-        one, apart = two, steps
-    _products(
-        out, w2, steps, one, (fewer, steps, padded, fewer), bias, floor, windows, apart
-    )  # Eq. 5
+    """`out = max(w @ x + bias, floor)` for each window, for the addresses (out, w, x, bias).
 
-
-@inlined
-def _finish(
-    logits: int, spare: int, windows: NDArray[np.int64], first: int, count: int, out: Floats
-) -> None:
-    """The softmax over the classes, with a window to a lane."""
-    given, by_class = pointer(logits), pointer(spare)
-    for start in range(0, count, LANES):
-        lanes = min(count - start, LANES)
-        for lane in range(lanes):
-            for kind in range(3):
-                by_class[kind * LANES + lane] = given[(start + lane) * LANES + kind]
-        softmax(spare, 3, LANES)
-        for lane in range(lanes):
-            for kind in range(3):
-                out[windows[first + start + lane, 1], kind] = by_class[kind * LANES + lane]
-
-
-@inlined
-def _overlapping(windows: NDArray[np.int64], first: int) -> int:
-    """How many windows from this one on follow each other one event apart, and so belong to one slot."""
-    count = 1
-    while (
-        count < _GROUP
-        and first + count < len(windows)
-        and windows[first + count, 0] == windows[first, 0] + count
-    ):
-        count += 1
-    return count
-
-
-@compiled(_nrt=False)
-def forward(
-    plan: NDArray[np.int64],
-    bank: Floats,
-    model_of: NDArray[np.int32],
-    tape: Floats,
-    windows: NDArray[np.int64],
-    shadow: bool,
-    scratch: Floats,
-    probabilities: Floats,
-) -> None:
-    """Fill `probabilities` (events, 3) for each row (first row on the tape, event, slot) of `windows`.
-
-    `bank` is (models, floats) and `model_of` (slots,) picks from it. Windows that overlap on the tape (rows, 40)
-    share their first projection. A `shadow` pass runs model 0 for the slots that have another.
+    The windows start `apart` rows from each other in x, and `bias_apart` rows in the bias.
     """
-    start, size = _address(scratch.ctypes.data), scratch.strides[0]
-    room, first = (start, start + size, start + 2 * size), 0
-    while first < len(windows):
-        count, own = _overlapping(windows, first), model_of[windows[first, 2]]
-        if own or not shadow:
-            model = _address(bank.ctypes.data) + (0 if shadow else own) * bank.strides[0]
-            x, stride, apart = (
-                _address(tape.ctypes.data) + FLOAT * WIDTH * windows[first, 0],
-                _WIDTH,
-                _ONE,
-            )
-            for layer in range(len(plan)):
-                floor = np.float32(0) if layer < len(plan) - 1 else _NO_FLOOR
-                _layer(plan[layer], model, count, x, stride, apart, room, floor)
-                x, stride, apart = start, plan[layer, PADDED], plan[layer, T_OUT]
-            _finish(x, room[1], windows, first, count, probabilities)
-        first += count
-
-
-def scratch_shape(plan: NDArray[np.int64]) -> tuple[int, int]:
-    return 3, int(_GROUP * max(plan[:, T_OUT].max(), WINDOW) * plan[:, PADDED].max())
+    out, w, x, bias = addresses
+    column = 0
+    while column < columns:
+        is_wide = column + VECTORS * LANES <= columns
+        for row in range(0, rows, ROWS):
+            height = min(rows - row, ROWS)
+            for window in range(windows):
+                bias_row = window * bias_apart + row
+                tile = (
+                    out + FLOAT * ((window * rows + row) * columns + column),
+                    w + FLOAT * row * inner,
+                    x + FLOAT * (window * apart * columns + column),
+                    bias + FLOAT * (bias_row * columns + column) if bias else _NO_BIAS,
+                )
+                if is_wide:
+                    wide(height, *tile, inner, inner, columns, floor)
+                else:
+                    narrow(height, *tile, inner, inner, columns, floor)
+        column += LANES * (VECTORS if is_wide else 1)

@@ -1,135 +1,285 @@
-"""From a batch of events to its predictions and scores, in one compiled call: each call costs more than an event."""
+"""The way of an event through serving: its inputs, the forward pass, its forecasts and scores.
 
-import zlib
+A batch is served symbol by symbol, in groups of consecutive events. A symbol's state and weights
+are then fetched once for the group, and its windows share their first projection.
+"""
+
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import overload
 from numpy.typing import NDArray
 
-from adapters import inputs, labels
-from adapters.compiling import compiled
-from adapters.model import Model
-from adapters.serving import kernel, scoreboard, windows
+from adapters import blend, inputs, labels
+from adapters.compiling import compiled, inlined, subroutine
+from adapters.numerics import Record, Row
+from adapters.serving import clock_offset, kernel, move_scores, scoreboard, windows
+from adapters.serving.kernel import GROUP
+from adapters.serving.memory import Memory, example_memory
+from adapters.serving.pinning import Pin, Pinner
+from adapters.serving.scoreboard import BASE, FORECASTERS, NAIVE, SERVED
+from adapters.serving.windows import KEPT
+from adapters.spec import CLASSES, FLAT, NO_LABEL, WIDTH, WINDOW
 
-Floats = NDArray[np.float32]
-Doubles = NDArray[np.float64]
 Integers = NDArray[np.int64]
-Serve = Callable[..., tuple[Floats, NDArray[np.int8], Integers, Floats]]
+Floats = NDArray[np.float32]
+Forward = Callable[[Floats], Floats]  # from (windows, 10, width) to (windows, outputs)
+
+# The columns of `Batch.classes`. CALL is the event's own. The others are the outcome of the
+# earlier event whose label it brings: that label, each forecaster's call, and whether it counts.
+CALL, LABEL, CALLS = range(3)
+SCORED = CALLS + len(FORECASTERS)
+_CLASSES = len(CLASSES)
+_ASK, _BID = 0, 2  # the best prices in a book
+_NEVER_NS = np.iinfo(np.int64).max
+
+MEMORY = Pinner(example_memory())
+_memory_at = MEMORY.arrays
 
 
-class Memory(NamedTuple):
-    """What is remembered of each symbol. Every array is (slots, ...)."""
+class Batch(NamedTuple):
+    """Events and trades to serve, and room for the results. An optional array may have no rows."""
 
-    inputs: Doubles
-    window: Floats
-    moments: Floats
-    mids: Doubles
-    last_mid: Doubles
-    pending: Floats
-    pending_ns: Integers
-    tally: Doubles
-    blocks: Floats
-    block_counts: Integers
+    order: Integers  # the events to serve, by slot and then by `seq`
+    slot: NDArray[np.int32]  # (events,)
+    seq: Integers
+    run: Integers
+    ts_ns: Integers
+    source_ns: Integers  # when it took place
+    levels: NDArray[np.float64]  # (events, 40)
+    close_ns: Integers  # optional; the end of its session
+    published: NDArray[np.int8]  # optional; its label
+    excluded: NDArray[np.bool_]  # optional; it is not to be scored
 
+    trade_order: Integers  # likewise
+    trade_slot: NDArray[np.int32]  # (trades,)
+    trade_seq: Integers  # of the event that it precedes
+    trade_ns: Integers
+    trades: NDArray[np.float64]  # (trades, 3) price, size, side
 
-class Models(NamedTuple):
-    """What the engine knows of the models beside their weights."""
-
-    row_of: NDArray[np.int32]  # (slots,) each symbol's row in the bank; 0 is the base
-    call_weights: Floats  # (rows of the bank, 3)
-    learnt: Integers  # (slots, 3) the base's first and last event, the adapter's last
-    z_score: Doubles  # (2, 40) the mean and scale of a "book" input, or no rows
-    threshold_bps: float
-
-
-def new_state(delay: int) -> dict[str, NDArray[Any]]:
-    """The fields of Memory for one slot."""
-    return {
-        "inputs": inputs.new_state(1),
-        "window": windows.new_state(1),
-        "moments": windows.new_moments(1),
-        "mids": labels.new_state(1, delay),
-        "last_mid": labels.new_state(1, 1),
-        **scoreboard.new_state(1, delay),
-    }
+    forecasts: Floats  # (events, 3 + horizons) probabilities, then expected moves in bps
+    classes: NDArray[np.int8]  # (events, SCORED + 1), NO_LABEL where there is none
+    labelled_ns: Integers  # the time of the event that it labels
+    move_bps: Floats  # that event's move
 
 
-def new_models(base: Model) -> Models:
-    call_weights, threshold_bps = (
-        np.array([base.weights["call"]], np.float32),
-        float(base.spec.label.threshold_bps),
-    )
-    return Models(
-        np.empty(0, np.int32),
-        call_weights,
-        np.empty((0, 3), np.int64),
-        inputs.z_score(base),
-        threshold_bps,
-    )
+@compiled(nogil=True, _nrt=False)
+def serve(pin: Pin, arrays: Any) -> None:
+    """Serve a Batch, given as a plain tuple, which numba takes in twice as fast."""
+    memory = _memory_at(pin)
+    batch = Batch(*arrays)
+    done = 0
+    trade = 0
+    while True:
+        count, trade = _describe_group(pin, arrays, done, trade)
+        if not count:
+            return
+        serving = memory.serving[batch.slot[batch.order[done]]]
+        for model in range(1 + serving.is_adapted):
+            weights = serving.weights if model == SERVED else memory.rules[0].base_weights
+            out = memory.outputs[model]
+            kernel.forward(memory.plan, weights, memory.strip, count, memory.scratch, out)
+        _finish_group(pin, arrays, done, count)
+        done += count
 
 
-def _forward(network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: Any) -> Any:
-    """Uncompiled, `network` is torch's forward pass. Compiled, it is the kernel's arrays."""
-    network(row_of, tape, full, shadow, out)
+def serve_by_torch(
+    pin: Pin, memory: Memory, batch: Batch, forwards: Callable[[int], list[Forward]]
+) -> None:
+    """Serve a Batch with networks that the kernel lacks: a slot's own, then any base beside it."""
+    done = 0
+    trade = 0
+    while True:
+        count, trade = _describe(pin, (*batch,), done, trade)
+        if not count:
+            return
+        rows = np.arange(count)[:, None] + np.arange(WINDOW)
+        stacked = memory.strip[rows, :WIDTH]
+        for model, forward in enumerate(forwards(int(batch.slot[batch.order[done]]))):
+            outputs = forward(stacked)
+            memory.outputs[model, :count, : outputs.shape[1]] = outputs
+        _finish(pin, (*batch,), done, count)
+        done += count
 
 
-@overload(_forward)
-def _compiled_forward(
-    network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: Any
-) -> Any:
-    def forward(network: Any, row_of: Any, tape: Any, full: Any, shadow: Any, out: Any) -> Any:
-        kernel.forward(network[0], network[1], row_of, tape, full, shadow, network[2], out)
-
-    return forward
+@subroutine
+def take_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: float) -> None:
+    memory = _memory_at(pin)
+    clock_offset.on_trade(memory.clock_offset[slot], ts_ns, price, side)
+    if memory.rules[0].has_context:
+        inputs.on_trade(memory.context[slot], ts_ns, price, size, side)
 
 
-def _serving(sources: int) -> Serve:
-    def serve(
-        arrays: Any,
-        slot: NDArray[np.int32],
-        run: Integers,
-        seq: Integers,
-        ts_ns: Integers,
-        source_ns: Integers,
-        levels: Doubles,
-        published: NDArray[np.int8],
-        excluded: NDArray[np.bool_],
-    ) -> tuple[Floats, NDArray[np.int8], Integers, Floats]:
-        """The probabilities, the marks, and the time and the move of the event that each one labels.
+@subroutine
+def _describe_group(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int, int]:
+    """Put the inputs of the next group on the strip. Returns its size, and the trades taken.
 
-        `arrays` is the Memory and the Models, as plain tuples, which numba unpacks twice as fast, and the network.
-        `published` and `excluded` have a value for each event, or are empty.
-        """
-        assert sources >= 0  # to close over it
-        memory, models, network = Memory(*arrays[0]), Models(*arrays[1]), arrays[2]
-        age = seq - run
-        fresh = age == 0
-        features = inputs.step(models.z_score, memory.inputs, slot, fresh, levels)
-        tape, full = windows.advance(memory.window, memory.moments, slot, seq, run, features)
-        served, base = np.empty((len(slot), 3), np.float32), np.empty((len(slot), 3), np.float32)
-        _forward(network, models.row_of, tape, full, np.False_, served)
-        _forward(network, models.row_of, tape, full, np.True_, base)
-
-        arrived, move_bps = labels.arrive(memory.mids, slot, fresh, levels, models.threshold_bps)
-        naive = (
-            labels.arrive(memory.last_mid, slot, fresh, levels, 0.0)[0]
-            if len(published)
-            else arrived
-        )
-        scorable = scoreboard.scorable(models.learnt, slot, source_ns, excluded)
-        marks, labelled_ns = scoreboard.score(
-            memory.pending, memory.pending_ns, memory.tally, memory.blocks, memory.block_counts,
-            models.call_weights, models.row_of, slot, age, ts_ns, served, base, scorable, arrived, naive, published,
-        )  # fmt: skip
-        return served, marks, labelled_ns, move_bps
-
-    return serve
+    After the last event, this takes the trades that are left.
+    """
+    memory = _memory_at(pin)
+    batch = Batch(*arrays)
+    if first == len(batch.order):
+        return 0, _take_trades(pin, batch, trade, len(memory.window), 0)
+    slot = batch.slot[batch.order[first]]
+    window = memory.window[slot]
+    windows.copy_rows(memory.strip, window.rows)
+    count = 0
+    for event in batch.order[first : first + GROUP]:
+        if batch.slot[event] != slot:
+            break
+        trade = _take_trades(pin, batch, trade, slot, batch.seq[event])
+        if batch.seq[event] == batch.run[event]:
+            window.events = 0
+        book = batch.levels[event]
+        row = memory.strip[KEPT + count]
+        fresh = window.events == 0
+        if len(memory.z_score):
+            inputs.on_raw_book(memory.z_score, book, row)
+        else:
+            inputs.on_book(memory.features[slot], book, fresh, row)
+        if memory.rules[0].has_context:
+            features = memory.features[slot]
+            inputs.on_context(memory.context[slot], features, batch.source_ns[event], fresh, row)
+        windows.follow_moments(window, row)
+        offset = memory.clock_offset[slot]
+        clock_offset.on_book(offset, batch.source_ns[event], book[_BID], book[_ASK])
+        memory.ages[count] = window.events
+        window.events += 1
+        count += 1
+    windows.copy_rows(window.rows, memory.strip[count:])
+    return count, trade
 
 
-# numba's cache notices no edit to a callee in another file, but it does go by what a function closes over.
-_PACKAGE = Path(__file__).parents[1]
-serve = _serving(zlib.crc32(b"".join(map(Path.read_bytes, sorted(_PACKAGE.glob("**/[!.]*.py"))))))
-serve_compiled = compiled(nogil=True)(serve)
+@inlined
+def _take_trades(pin: Pin, batch: Batch, taken: int, slot: int, seq: int) -> int:
+    """Take the trades of earlier slots, and those of this slot that precede event `seq`."""
+    while taken < len(batch.trade_order):
+        row = batch.trade_order[taken]
+        owner = np.intp(batch.trade_slot[row])
+        if owner > slot or (owner == slot and batch.trade_seq[row] > seq):
+            break
+        trade = batch.trades[row]
+        take_trade(pin, owner, batch.trade_ns[row], trade[0], trade[1], trade[2])
+        taken += 1
+    return taken
+
+
+@subroutine
+def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
+    """Turn the outputs of a group into predictions, and score the outcomes that it brings."""
+    memory = _memory_at(pin)
+    batch = Batch(*arrays)
+    slot = batch.slot[batch.order[first]]
+    serving = memory.serving[slot]
+    rules = memory.rules[0]
+    board = memory.scoreboard[slot]
+    delay = memory.pending.shape[1]
+    event = 0
+    for place in range(count):
+        event = batch.order[first + place]
+        age = memory.ages[place]
+        served = memory.outputs[SERVED, place]
+        base = memory.outputs[BASE if serving.is_adapted else SERVED, place]
+        source_ns = batch.source_ns[event]
+        mid = (batch.levels[event, _ASK] + batch.levels[event, _BID]) / 2
+        classes = batch.classes[event]
+        for column in range(SCORED + 1):
+            classes[column] = NO_LABEL
+
+        # 1. This event labels the call that was made `delay` events ago.
+        label, move_bps = labels.on_mid(memory.mids[slot], age == 0, mid, rules.threshold_bps)
+        naive = label
+        pending = memory.pending[slot, age % delay]
+        if rules.labels_are_given:
+            naive, _ = labels.on_mid(memory.last_mids[slot], age == 0, mid, 0.0)
+            label = pending.published
+        batch.move_bps[event] = move_bps
+        batch.labelled_ns[event] = pending.ts_ns
+        if age >= KEPT + delay:
+            _note_outcome(classes, pending, label)
+            scoreboard.count_label(board, memory.watch[slot, 0], pending, label, delay)
+            rate = max(0.001, 1 / (age - delay - KEPT + 1))
+            board.delay_ns += rate * (batch.ts_ns[event] - pending.ts_ns - board.delay_ns)
+
+        # 2. Its own calls take that place in the ring.
+        is_excluded = len(batch.excluded) > 0 and batch.excluded[event]
+        is_scorable = _is_unseen(serving, source_ns) and not is_excluded
+        if age >= KEPT:
+            pending.ts_ns = batch.ts_ns[event]
+            pending.published = batch.published[event] if rules.labels_are_given else FLAT
+            pending.is_scorable = is_scorable and pending.published != NO_LABEL
+            _note_calls(pending, served, base, serving, rules, naive)
+            classes[CALL] = pending.calls[SERVED]
+        for output in range(_CLASSES):
+            batch.forecasts[event, output] = served[output]
+
+        # 3. The heads become expected moves, and earlier ones mature.
+        close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
+        row = memory.strip[KEPT + place]
+        moment = (age == 0, age >= KEPT, source_ns, close_ns, mid, row)
+        for head in range(memory.blend.shape[1]):
+            horizon_ns = rules.horizons_ns[head]
+            scores = memory.move_scores[slot, head]
+            for model in range(1 + serving.is_adapted):
+                record = (memory.base_blend if model else memory.blend)[slot, head]
+                outputs = base if model else served
+                sums = scores.block[model]
+                expected_bps = blend.on_event(
+                    record, horizon_ns, head, *moment, outputs, base, is_scorable, sums
+                )
+                if model == SERVED:
+                    batch.forecasts[event, _CLASSES + head] = expected_bps
+            move_scores.on_event(scores, memory.watch[slot, 1 + head], horizon_ns, source_ns)
+    _note_latest(memory.latest[slot], batch, event)
+
+
+@inlined
+def _is_unseen(serving: Record, source_ns: int) -> bool:
+    """True if neither the base nor the adapter has learnt from an event at this time."""
+    in_base = serving.base_first_ns <= source_ns <= serving.base_last_ns
+    return bool(source_ns > serving.adapter_last_ns and not in_base)
+
+
+@inlined
+def _note_outcome(classes: NDArray[np.int8], pending: Record, label: int) -> None:
+    classes[LABEL] = label
+    classes[SCORED] = pending.is_scorable
+    for forecaster in range(len(FORECASTERS)):
+        classes[CALLS + forecaster] = pending.calls[forecaster]
+
+
+@inlined
+def _note_calls(
+    pending: Record, served: Row, base: Row, serving: Record, rules: Record, naive: int
+) -> None:
+    pending.is_current = True
+    pending.calls[SERVED] = scoreboard.call_of(served, serving.call_weights)
+    pending.calls[BASE] = scoreboard.call_of(base, rules.base_call_weights)
+    pending.calls[NAIVE] = FLAT if naive == NO_LABEL else naive
+    for label in range(_CLASSES):
+        pending.probabilities[SERVED, label] = served[label]
+        pending.probabilities[BASE, label] = base[label]
+
+
+@inlined
+def _note_latest(latest: Record, batch: Batch, event: int) -> None:
+    latest.ts_ns = batch.ts_ns[event]
+    latest.seq = batch.seq[event]
+    latest.bid = batch.levels[event, _BID]
+    latest.ask = batch.levels[event, _ASK]
+    latest.call = batch.classes[event, CALL]
+    latest.is_set = latest.call != NO_LABEL
+    latest.was_ever_set |= latest.is_set
+    latest.is_current = True
+    for output in range(batch.forecasts.shape[1]):
+        latest.forecasts[output] = batch.forecasts[event, output] if latest.is_set else 0
+
+
+@compiled(_nrt=False)
+def _describe(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int, int]:
+    return _describe_group(pin, arrays, first, trade)
+
+
+@compiled(_nrt=False)
+def _finish(pin: Pin, arrays: Any, first: int, count: int) -> None:
+    _finish_group(pin, arrays, first, count)

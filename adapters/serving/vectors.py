@@ -1,7 +1,7 @@
-"""The kernel's innermost loops, spelt in LLVM's vector types.
+"""The kernel's innermost loops, written in LLVM's vector types.
 
-numba's vectoriser neither keeps a block of sums in registers nor has an exponential. Matrices are passed as addresses,
-which spares the callers' loops all reference counting.
+numba's vectoriser neither keeps a block of sums in registers nor has an exponential. Matrices are
+passed as addresses, and their strides are counted in floats.
 """
 
 import math
@@ -13,16 +13,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-LANES = 16
+LANES = 16  # floats in a vector
 FLOAT = 4  # bytes
-ROWS = 6
-# A tile's sums must stay in registers: AVX-512 has 32 of 16 floats, others at most a quarter of that room.
-VECTORS = (
-    4
-    if "+avx512f" in os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
-    else 1
-)
-_VECTOR, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+ROWS = 6  # of a tile
+_FEATURES = os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
+# Vectors across a wide tile, whose sums must stay in registers. AVX-512 has 32 registers of 16
+# floats, and other processors have at most a quarter of that room.
+VECTORS = 4 if "+avx512f" in _FEATURES else 1
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 
 
 class _Code:
@@ -32,9 +31,9 @@ class _Code:
         self.builder = builder
 
     def at(self, start: Any, row: Any, stride: Any, offset: Any = 0, kind: Any = _VECTOR) -> Any:
-        row, offset = (
-            start.type(value) if isinstance(value, int) else value for value in (row, offset)
-        )
+        """A pointer to `row * stride + offset` floats after an address."""
+        row = start.type(row) if isinstance(row, int) else row
+        offset = start.type(offset) if isinstance(offset, int) else offset
         floats = self.builder.add(self.builder.mul(row, stride), offset)
         address = self.builder.add(start, self.builder.mul(floats, start.type(FLOAT)))
         return self.builder.inttoptr(address, kind.as_pointer())
@@ -49,27 +48,28 @@ class _Code:
         return cgutils.alloca_once_value(self.builder, value)
 
     def spread(self, value: Any) -> Any:
+        """A vector with this float in every lane."""
         value = ir.FloatType()(value) if isinstance(value, float) else value
         first = self.builder.insert_element(_VECTOR(None), value, ir.IntType(32)(0))
         return self.builder.shuffle_vector(first, first, _INTEGERS(None))
 
     def fused(self, left: Any, right: Any, added: Any) -> Any:
+        """`left * right + added`."""
         signature = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        function = cgutils.get_or_insert_function(
-            self.builder.module, signature, f"llvm.fmuladd.v{LANES}f32"
-        )
+        name = f"llvm.fmuladd.v{LANES}f32"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, [left, right, added])
 
     def larger(self, value: Any, other: Any) -> Any:
-        """A NaN in `value` stays."""
+        """The larger of two in each lane. A NaN in `value` stays."""
         return self.builder.select(self.builder.fcmp_ordered("<", value, other), other, value)
 
     def exp(self, x: Any) -> Any:
-        """For x up to 0, as 2^n times a Taylor series of the rest, good to float32's last digits."""
-        x, shift = self.larger(x, self.spread(-80.0)), self.spread(1.5 * 2**23 + 127)
-        shifted = self.fused(
-            x, self.spread(1 / math.log(2)), shift
-        )  # which leaves n + 127 in the lowest bits
+        """e^x for x up to 0, as 2^n times a Taylor series, good to float32's last digits."""
+        x = self.larger(x, self.spread(-80.0))
+        # Adding this rounds x / ln 2 to a whole n, and leaves n + 127 in the lowest bits.
+        shift = self.spread(1.5 * 2**23 + 127)
+        shifted = self.fused(x, self.spread(1 / math.log(2)), shift)
         rest = self.fused(self.builder.fsub(shifted, shift), self.spread(-math.log(2)), x)
         series = self.spread(0.0)
         for power in reversed(range(7)):
@@ -79,14 +79,19 @@ class _Code:
 
 
 def _tile(vectors: int) -> Any:
-    """`out = max(a @ b + bias, floor)` for 1 to ROWS rows of `vectors` × LANES columns. A bias at 0 is none."""
+    """`out = max(a @ b + bias, floor)` for 1 to ROWS rows of `vectors` × LANES columns.
+
+    Its arguments are the rows, the addresses of out, a, b and the bias, the inner size, the stride
+    of a, the stride of the others, and the floor. A bias at address 0 is none.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows, *others = arguments
         done = builder.append_basic_block()
         switch = builder.switch(rows, done)
         for height in range(1, ROWS + 1):
-            switch.add_case(height, case := builder.append_basic_block())
+            case = builder.append_basic_block()
+            switch.add_case(height, case)
             builder.position_at_end(case)
             _multiply(_Code(builder), height, vectors, *others)
             builder.branch(done)
@@ -111,18 +116,16 @@ def _tile(vectors: int) -> Any:
 
 def _multiply(code: _Code, rows: int, vectors: int, *arguments: Any) -> None:
     out, a, b, bias, inner, a_stride, stride, floor = arguments
-    sums = {
-        (row, column): code.variable(_VECTOR(None))
-        for row in range(rows)
-        for column in range(vectors)
-    }
+    cells = [(row, LANES * vector) for row in range(rows) for vector in range(vectors)]
+    sums = {cell: code.variable(_VECTOR(None)) for cell in cells}
     with code.builder.if_then(cgutils.is_not_null(code.builder, bias)):
         for (row, column), total in sums.items():
-            code.store(code.load(code.at(bias, row, stride, column * LANES)), total)
+            code.store(code.load(code.at(bias, row, stride, column)), total)
     with cgutils.for_range(code.builder, inner) as loop:
-        right = [
-            code.load(code.at(b, loop.index, stride, column * LANES)) for column in range(vectors)
-        ]
+        right = {
+            column: code.load(code.at(b, loop.index, stride, column))
+            for column in range(0, vectors * LANES, LANES)
+        }
         left = [
             code.spread(code.load(code.at(a, row, a_stride, loop.index, ir.FloatType())))
             for row in range(rows)
@@ -130,25 +133,25 @@ def _multiply(code: _Code, rows: int, vectors: int, *arguments: Any) -> None:
         for (row, column), total in sums.items():
             code.store(code.fused(left[row], right[column], code.load(total)), total)
     for (row, column), total in sums.items():
-        code.store(
-            code.larger(code.load(total), code.spread(floor)),
-            code.at(out, row, stride, column * LANES),
-        )
+        floored = code.larger(code.load(total), code.spread(floor))
+        code.store(floored, code.at(out, row, stride, column))
 
 
 def _softmax(_: Any, start: Any, rows: Any, stride: Any) -> Any:
-    """In place, down the rows of LANES columns."""
+    """The softmax down the rows of LANES columns, in place."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        code, (start, rows, stride) = _Code(builder), arguments
-        top, total = code.variable(code.spread(-math.inf)), code.variable(_VECTOR(None))
+        code = _Code(builder)
+        start, rows, stride = arguments
+        top = code.variable(code.spread(-math.inf))
+        total = code.variable(_VECTOR(None))
         with cgutils.for_range(builder, rows) as loop:
-            code.store(
-                code.larger(code.load(top), code.load(code.at(start, loop.index, stride))), top
-            )
+            value = code.load(code.at(start, loop.index, stride))
+            code.store(code.larger(code.load(top), value), top)
         with cgutils.for_range(builder, rows) as loop:
             place = code.at(start, loop.index, stride)
-            code.store(power := code.exp(builder.fsub(code.load(place), code.load(top))), place)
+            power = code.exp(builder.fsub(code.load(place), code.load(top)))
+            code.store(power, place)
             code.store(builder.fadd(code.load(total), power), total)
         share = builder.fdiv(code.spread(1.0), code.load(total))
         with cgutils.for_range(builder, rows) as loop:
@@ -158,13 +161,32 @@ def _softmax(_: Any, start: Any, rows: Any, stride: Any) -> Any:
     return types.void(*[types.intp] * 3), generate
 
 
-def _as_pointer(_: Any, address: Any) -> Any:
+def _mix(_: Any, weights: Any, values: Any, share: Any) -> Any:
+    """`weights = values * (share * weights + (1 - share))` for one vector at each address."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        code = _Code(builder)
+        weights = builder.inttoptr(arguments[0], _VECTOR.as_pointer())
+        values = builder.inttoptr(arguments[1], _VECTOR.as_pointer())
+        share = code.spread(arguments[2])
+        rest = builder.fsub(code.spread(1.0), share)
+        factor = builder.fadd(builder.fmul(share, code.load(weights)), rest)
+        code.store(builder.fmul(code.load(values), factor), weights)
+
+    return types.void(types.intp, types.intp, types.float32), generate
+
+
+def _pointer(_: Any, address: Any) -> Any:
+    """The floats at an address."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], ir.FloatType().as_pointer())
 
     return types.CPointer(types.float32)(types.intp), generate
 
 
-wide, narrow = _tile(VECTORS), _tile(1)
+wide = _tile(VECTORS)
+narrow = _tile(1)
 softmax: Any = intrinsic(_softmax)
-pointer: Any = intrinsic(_as_pointer)
+mix: Any = intrinsic(_mix)
+pointer: Any = intrinsic(_pointer)

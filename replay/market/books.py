@@ -32,6 +32,8 @@ OPTIONAL = {
     "trade": np.nan,
 }
 
+Numbered = tuple[Sequence[str], NDArray[np.int32]]  # names, and each row's place among them
+
 
 @dataclass(slots=True)
 class Books:
@@ -105,10 +107,10 @@ def concat(batches: Sequence[Books]) -> Books:
     batches = [batch for batch in batches if len(batch)]
     if len(batches) < 2:
         return batches[0] if batches else Books.empty()
-    symbols, ids = _common_symbols(batches)
+    symbols, symbol_id = concat_names([(batch.symbols, batch.symbol_id) for batch in batches])
     return Books(
         symbols,
-        np.concatenate(ids),
+        symbol_id,
         np.concatenate([batch.ts_ns for batch in batches]),
         np.concatenate([batch.levels for batch in batches]),
         priced=all(batch.priced for batch in batches),
@@ -119,18 +121,18 @@ def concat(batches: Sequence[Books]) -> Books:
     )
 
 
-def _common_symbols(batches: Sequence[Books]) -> tuple[Sequence[str], list[NDArray[np.int32]]]:
-    first = batches[0].symbols
-    if all(batch.symbols is first or batch.symbols == first for batch in batches):
-        return first, [batch.symbol_id for batch in batches]
+def concat_names(parts: Sequence[Numbered]) -> Numbered:
+    """Join columns that each count in a list of names of their own."""
+    first = parts[0][0]
+    if all(names is first or names == first for names, _ in parts):
+        return first, np.concatenate([ids for _, ids in parts])
     number: dict[str, int] = {}
-    ids = [
-        np.array([number.setdefault(name, len(number)) for name in batch.symbols], np.int32)[
-            batch.symbol_id
-        ]
-        for batch in batches
-    ]
-    return tuple(number), ids
+    lookups = {}
+    for names, _ in parts:
+        if id(names) not in lookups:  # many small batches share one long list
+            places = [number.setdefault(name, len(number)) for name in names]
+            lookups[id(names)] = np.array(places, np.int32)
+    return tuple(number), np.concatenate([lookups[id(names)][ids] for names, ids in parts])
 
 
 def _joined(columns: list[Any], batches: Sequence[Books], absent: float) -> Any:

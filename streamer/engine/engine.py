@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.model import Model, Span, merge
-from adapters.serving import pipeline
-from adapters.serving.bank import bank_for
-from adapters.serving.scoreboard import confusion_by_slot
+from adapters.serving.legacy import pipeline
+from adapters.serving.legacy.bank import bank_for
+from adapters.serving.legacy.scoreboard import confusion_by_slot
 from adapters.spec import Spec
 from replay.market.books import PUBLISHED_HORIZONS, Books, concat
-from replay.market.sequencer import Sampling, Sequenced, Sequencer
-from replay.market.slots import Slots
+from replay.market.sequencer_legacy import Sampling, Sequenced, Sequencer
+from replay.market.slots_legacy import Slots
 from streamer.engine.spans import learnt as learnt
 from streamer.engine.spans import outside as outside
 from streamer.errors import StreamerError

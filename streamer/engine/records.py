@@ -1,192 +1,171 @@
-"""The store's Parquet tables: journal, predictions, outcomes and rejects."""
+"""The tables that a step gives: journal, trades, predictions and outcomes.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+The prediction's fields are declared here alone. Kafka, the store, HTTP and Python derive theirs.
+"""
+
 from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from adapters.serving.scoreboard import CALL, CALLS, FORECASTERS, LABEL, SCORED
+from adapters.serving.pipeline import CALL, CALLS, LABEL, SCORED
+from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, Spec
 from replay.market.book_table import TIME, to_arrow
 from replay.market.books import ASK_PX, BID_PX
-from streamer.engine.engine import Step
-from streamer.errors import Damaged
+from replay.market.trade_table import TRADE_TABLE, trades_to_arrow
+from streamer.engine.step import Step
 
-ROW_GROUP = 16_384  # the journal is sorted by symbol, so a reader of one symbol skips most groups
-
-
-class Reject(NamedTuple):
-    ts: int  # when it was refused
-    reason: str
-    detail: str
-    topic: str | None
-    partition: int | None
-    offset: int  # of the message, or the row of the replay
-    value: bytes | None
-
+Columns = dict[str, NDArray[Any]]
 
 _EVENT = {"symbol": pa.string(), "ts": TIME, "seq": pa.int64()}
-_PREDICTED = pa.schema(
-    _EVENT
-    | dict.fromkeys(("bid", "ask"), pa.float64())
-    | {f"p_{name}": pa.float32() for name in CLASSES}
-    | dict.fromkeys(("direction", "model"), pa.string())
-)
+_PROBABILITIES = tuple(f"p_{name}" for name in CLASSES)
+_PREDICTION = {  # and then the expected moves
+    **_EVENT,
+    "bid": pa.float64(),
+    "ask": pa.float64(),
+    **dict.fromkeys(_PROBABILITIES, pa.float32()),
+    "direction": pa.string(),
+    "model": pa.string(),
+}
 OUTCOMES = pa.schema(
-    _EVENT
-    | {"label": pa.string(), "move_bps": pa.float32()}
-    | dict.fromkeys(FORECASTERS, pa.string())
-    | {"scored": pa.bool_()}
+    {
+        **_EVENT,
+        "label": pa.string(),
+        "move_bps": pa.float32(),
+        **dict.fromkeys(FORECASTERS, pa.string()),
+        "scored": pa.bool_(),
+    }
 )
-_REJECT_TYPES = (TIME, pa.string(), pa.string(), pa.string(), pa.int32(), pa.int64(), pa.binary())
-_CLASSES = pa.array(CLASSES)
-
-
-def journal(step: Step) -> pa.Table:
-    """The events as a book table, symbol after symbol."""
-    events = step.events
-    by_name = np.argsort(np.argsort(np.array(events.symbols, object))).astype(np.uint16)
-    return to_arrow(events, np.argsort(by_name[events.symbol_id], kind="stable"))
-
-
-def prediction_columns(
-    step: Step, offsets: bool = False, with_offsets: bool = False
-) -> dict[str, NDArray[Any]]:
-    """A prediction per event with a full window. `symbol` and `model` hold slots, and `direction` a class."""
-    events, rows = step.events, np.flatnonzero(step.marks[:, CALL] >= 0)
-    assert events.seq is not None
-    slot, probabilities = events.symbol_id[rows], step.probabilities[rows]
-    columns: dict[str, NDArray[Any]] = {
-        "symbol": slot,
-        "ts": events.ts_ns[rows],
-        "seq": events.seq[rows],
-        "bid": events.levels[:, BID_PX][rows],
-        "ask": events.levels[:, ASK_PX][rows],
-        **{f"p_{name}": probabilities[:, label] for label, name in enumerate(CLASSES)},
-        "direction": step.marks[:, CALL][rows],
-        "model": slot if step.model_id is None else step.model_id[rows],
-    }
-    if not offsets:
-        columns |= dict.fromkeys(expected_fields(step.spec), np.full(len(rows), np.nan, np.float32))
-    offsets |= with_offsets
-    return columns | (
-        {"offset": events.origin[rows]} if offsets and events.origin is not None else {}
-    )
-
-
-def prediction_table(
-    columns: dict[str, NDArray[Any]], symbols: Any, models: Sequence[str] = ()
-) -> pa.Table:
-    if isinstance(symbols, Step):
-        symbols, models = symbols.events.symbols, symbols.models
-    texts = {
-        "symbol": pa.array(symbols, pa.string()),
-        "direction": _CLASSES,
-        "model": pa.array(models, pa.string()),
-    }
-    arrays = {
-        name: texts[name].take(column) if name in texts else pa.array(column, from_pandas=True)
-        for name, column in columns.items()
-    }
-    return pa.table(arrays | {"ts": arrays["ts"].view(TIME)})
-
-
-def predictions(step: Step, models: Sequence[str] = ()) -> pa.Table:
-    return prediction_table(prediction_columns(step), step.events.symbols, models or step.models)
-
-
-def trades(step: Step) -> pa.Table:
-    return TRADES.empty_table()
+TRADES = TRADE_TABLE.append(pa.field("seq", pa.int64()))
+_PYTHON_TYPES = {
+    pa.string(): str,
+    TIME: int,
+    pa.int64(): int,
+    pa.float32(): float,
+    pa.float64(): float,
+}
+_CLASS_NAMES = pa.array(CLASSES)
 
 
 def expected_fields(spec: Spec) -> list[str]:
+    """The names of the expected moves. A base without horizons has the default ones, all null."""
     return [horizon.field for horizon in spec.horizons or DEFAULT_HORIZONS]
 
 
 def prediction_schema(spec: Spec) -> pa.Schema:
-    return pa.schema([*_PREDICTED, *((name, pa.float32()) for name in expected_fields(spec))])
+    return pa.schema(_PREDICTION | dict.fromkeys(expected_fields(spec), pa.float32()))
 
 
 @cache
-def prediction_type(spec: Spec, *extra: tuple[str, type]) -> Any:
-    kinds = {pa.string(): str, pa.float32(): float, pa.float64(): float}
-    fields = [(field.name, kinds.get(field.type, int)) for field in _PREDICTED]
+def prediction_type(spec: Spec, *extra: tuple[str, Any]) -> Any:
+    """A class with the fields of `prediction_schema`, and any more. `ts` is in nanoseconds."""
+    fields = [(name, _PYTHON_TYPES[kind]) for name, kind in _PREDICTION.items()]
     expected = [(name, float | None) for name in expected_fields(spec)]
     return msgspec.defstruct("Prediction", [*fields, *expected, *extra], gc=False)
 
 
-PREDICTIONS = prediction_schema(Spec())
-TRADES = pa.schema(
-    {
-        "symbol": pa.string(),
-        "ts": TIME,
-        "price": pa.float64(),
-        "size": pa.float64(),
-        "side": pa.string(),
-        "seq": pa.int64(),
-    }
-)
+def prediction_columns(step: Step, with_offsets: bool = False) -> Columns:
+    """A prediction for each event with a full window, as numbers. NaN stands for null.
 
-
-def outcomes(step: Step, delay: int = 0) -> pa.Table:
-    """A row per prediction whose label has arrived, with what each forecaster had called."""
-    events, rows = step.events, np.flatnonzero(step.marks[:, LABEL] >= 0)
+    `symbol`, `direction` and `model` are indices into `step.events.symbols`, CLASSES and
+    `step.models`. `offset` is the event's origin.
+    """
+    events = step.events
     assert events.seq is not None
-    marks = step.marks[rows]
-    return pa.table(
-        {
-            "symbol": pa.array(events.symbols, pa.string()).take(events.symbol_id[rows]),
-            "ts": pa.array(step.labelled_ns[rows]).view(TIME),
-            "seq": events.seq[rows] - (delay or step.spec.label.delay),
-            "label": _CLASSES.take(marks[:, LABEL]),
-            "move_bps": step.move_bps[rows],
-            **{
-                name: _CLASSES.take(marks[:, CALLS + place])
-                for place, name in enumerate(FORECASTERS)
-            },
-            "scored": marks[:, SCORED] > 0,
+    rows = np.flatnonzero(step.classes[:, CALL] >= 0)
+    forecasts = step.forecasts.take(rows, axis=0).T
+    expected = forecasts[len(CLASSES) :]
+    if not step.spec.horizons:
+        expected = np.full((len(DEFAULT_HORIZONS), len(rows)), np.nan, np.float32)
+    columns: Columns = {
+        "symbol": events.symbol_id[rows],
+        "ts": events.ts_ns[rows],
+        "seq": events.seq[rows],
+        "bid": events.levels[:, BID_PX][rows],
+        "ask": events.levels[:, ASK_PX][rows],
+        **dict(zip(_PROBABILITIES, forecasts, strict=False)),
+        "direction": step.classes[:, CALL][rows],
+        "model": step.model_id[rows],
+        **dict(zip(expected_fields(step.spec), expected, strict=True)),
+    }
+    if with_offsets and events.origin is not None:
+        columns["offset"] = events.origin[rows]
+    return columns
+
+
+def prediction_table(columns: Columns, step: Step) -> pa.Table:
+    """The `prediction_columns` of a step, and any more, as Arrow."""
+    texts = {
+        "symbol": pa.array(step.events.symbols, pa.string()),
+        "direction": _CLASS_NAMES,
+        "model": pa.array(step.models, pa.string()),
+    }
+    nulls = () if step.spec.horizons else expected_fields(step.spec)
+    arrays = {}
+    for name, column in columns.items():
+        if name in texts:
+            arrays[name] = texts[name].take(column)
+        elif name in nulls:
+            arrays[name] = pa.nulls(len(column), pa.float32())
+        else:
+            arrays[name] = pa.array(column)
+    return pa.table(arrays | {"ts": arrays["ts"].view(TIME)})
+
+
+def predictions(step: Step) -> pa.Table:
+    return prediction_table(prediction_columns(step), step)
+
+
+def outcomes(step: Step) -> pa.Table:
+    """A row for each prediction whose label has arrived, with what each forecaster had called."""
+    events = step.events
+    assert events.seq is not None
+    rows = np.flatnonzero(step.classes[:, LABEL] >= 0)
+    classes = step.classes.take(rows, axis=0)
+    columns = {
+        "symbol": pa.array(events.symbols, pa.string()).take(events.symbol_id[rows]),
+        "ts": pa.array(step.labelled_ns[rows]).view(TIME),
+        "seq": events.seq[rows] - step.spec.label.delay,
+        "label": _CLASS_NAMES.take(classes[:, LABEL]),
+        "move_bps": step.move_bps[rows],
+        **{
+            name: _CLASS_NAMES.take(classes[:, CALLS + place])
+            for place, name in enumerate(FORECASTERS)
         },
-        schema=OUTCOMES,
-    )
+        "scored": classes[:, SCORED] > 0,
+    }
+    return pa.table(columns, schema=OUTCOMES)
 
 
-def rejects(rows: Sequence[Reject]) -> pa.Table:
-    columns = zip(*rows, strict=True) if rows else [()] * len(Reject._fields)
-    return pa.table(
-        [pa.array(*pair) for pair in zip(columns, _REJECT_TYPES, strict=True)], Reject._fields
-    )
+def journal(step: Step) -> pa.Table:
+    """The events as a book table, sorted by symbol, which costs nothing while it is transposed."""
+    events = step.events
+    rank = np.argsort(np.argsort(np.array(events.symbols, object)))
+    keys = rank.astype(np.min_scalar_type(len(rank)))[events.symbol_id]
+    return to_arrow(events, keys.argsort(kind="stable"))
 
 
-def write_table(table: pa.Table, path: Path) -> None:
-    """Dictionaries and statistics only where they pay: over a book's forty columns they double the cost."""
-    texts = [field.name for field in table.schema if field.type == pa.string()]
-    counters = [
-        field.name for field in table.schema if field.name in ("ts", "seq", "run", "recorded_ts")
-    ]
-    pq.write_table(
-        table,
-        path,
-        row_group_size=ROW_GROUP,
-        compression="zstd",
-        use_dictionary=texts,
-        column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
-        write_statistics=["symbol", "ts", "seq"],
-    )
+def trades(step: Step) -> pa.Table:
+    """The trades in order of arrival, each with the `seq` of the event that it precedes."""
+    return trades_to_arrow(step.trades) if len(step.trades) else TRADES.empty_table()
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Names the file if it has rotted. Arrow's errors about content carry no error number."""
-    try:
-        yield
-    except (pa.ArrowInvalid, OSError) as error:
-        if isinstance(error, FileNotFoundError) or getattr(error, "errno", None):
-            raise
-        raise Damaged(path, str(error).partition("\n")[0]) from None
+# LEGACY-BEGIN
+from streamer.engine import records_legacy as _old  # noqa: E402
+from streamer.engine.records_legacy import PREDICTIONS, Reject, reading, rejects  # noqa: E402,F401
+
+
+def _either(new: Any) -> Any:
+    def call(*args: Any, **options: Any) -> Any:
+        is_new = any(isinstance(arg, Step) for arg in args)
+        return (new if is_new else getattr(_old, new.__name__))(*args, **options)
+
+    return call
+
+
+prediction_columns, prediction_table = _either(prediction_columns), _either(prediction_table)
+predictions, outcomes = _either(predictions), _either(outcomes)

@@ -1,132 +1,143 @@
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from msgspec import structs
 
 from adapters import scores
 from adapters.errors import ModelError
-from adapters.history import History
+from adapters.history import History, Trades
 from adapters.labels import labels_of
 from adapters.model import Model, Span
-from adapters.serving.scoreboard import CALL, SCORED, confusion_by_slot
-from adapters.spec import FLAT
+from adapters.spec import FLAT, Spec
 from adapters.training import predict as by_torch
-from replay.market.book_table import to_arrow
 from replay.market.books import concat
-from streamer import load_model, predict
-from streamer.daemon.buffer import joined
-from streamer.engine import records as tables
-from tests.markets import ORDER, cut, engine, made_up_adapter, market
+from replay.market.trade_table import trades_from_arrow
+from streamer.engine import records
+from tests.engine.runs import adapted_engine, base, run, tables
+from tests.markets import cut, engine, made_up_adapter, market, random_model
 
 
-def run(batches, whole=None):
-    whole = whole or engine()
-    return joined(
-        [step for books in batches if len((step := whole.process(books)[0]).marks)]
-    ), whole
+def rough_market(seed=0, events=700):
+    """Books and trades of three symbols, with a pause, late trades and unknown sides."""
+    books = market(("A", "B", "C"), events, seed=seed, trades=True, rate=20)
+    random = np.random.default_rng(seed)
+    books.ts_ns[len(books) // 3 :] += 10**13
+    books.ts_ns[books.is_trade & (random.random(len(books)) < 0.2)] -= 10**9
+    books.trade[books.is_trade & (random.random(len(books)) < 0.2), 2] = 0
+    return books
 
 
-def table(batches, adapted="B"):
-    whole = engine()
-    whole.swap(adapted, made_up_adapter(whole.base, adapted))
-    step, _ = run(batches, whole)
-    return tables.predictions(step, whole.model_ids()).sort_by(ORDER), tables.outcomes(
-        step, 10
-    ).sort_by(ORDER)
+@pytest.mark.parametrize(
+    ("most", "sample"), [(2, "all"), (7, "changed"), (300, "all"), (9, "70ms")]
+)
+def test_batching_changes_no_bit(most, sample):
+    books = rough_market(events=300)
+    whole = adapted_engine(sample=sample)
+    in_parts = adapted_engine(sample=sample)
+    predictions, outcomes = tables(run(whole, books))
+    assert tables(run(in_parts, *cut(books, most, most))) == [predictions, outcomes]
+    assert in_parts.export().to_bytes() == whole.export().to_bytes()
+    assert pc.stddev(predictions["expected_bps_100ms"]).as_py() > 0
 
 
-@pytest.mark.parametrize("most", [1, 7, 300])
-def test_batching_changes_no_bit(most):
-    books = market(("A", "B", "C"), 400)
-    books.ts_ns[700:] += 10**13
-    assert table(cut(books, most, most)) == table([books])
-
-
-def test_later_events_change_no_earlier_prediction():
-    books, other = market(seed=1), market(seed=2)
-    before = pa.scalar(int(books.ts_ns[590]), tables.TIME)
-    one, two = table([books])[0], table([concat([books[:600], other[600:]])])[0]
-    assert one.filter(pa.compute.field("ts") <= before) == two.filter(
-        pa.compute.field("ts") <= before
+@pytest.mark.parametrize("seed", range(12))
+def test_no_later_book_or_trade_changes_a_forecast(seed):
+    random = np.random.default_rng(seed)
+    sample = ("all", "changed", "70ms")[seed % 3]
+    books = rough_market(seed)
+    end = int(random.integers(len(books) // 2, len(books) - 300))
+    later = rough_market(seed + 100)[end:]
+    later.ts_ns += random.choice([0, -(10**8), 10**13], len(later), p=[0.9, 0.09, 0.01])
+    known = records.predictions(run(adapted_engine(sample=sample), books[:end]))
+    real, other = (
+        records.predictions(run(adapted_engine(sample=sample), stream))
+        for stream in (books, concat([books[:end], later]))
     )
-    assert one != two
+    assert real[: len(known)] == known == other[: len(known)]
+    assert real != other
+
+
+def test_trades_change_the_forecasts_and_their_table_replays_them():
+    books = rough_market()
+    step = run(adapted_engine(), books)
+    assert tables(run(adapted_engine(), books[~books.is_trade]))[0] != tables(step)[0]
+    assert records.trades(step).schema == records.TRADES
+    rows = concat([trades_from_arrow(records.trades(step)), step.events])
+    assert tables(run(adapted_engine(), rows[rows.seq.argsort(kind="stable")])) == tables(step)
 
 
 def test_predictions_and_scores_are_the_trainers():
-    books, base = market(("A",), 3000), load_model()
-    books.ts_ns[1000:] += 10**13
-    history = History("A", books.ts_ns, np.isin(np.arange(3000), (0, 1000)), books.levels)
-    wanted, labels = by_torch(base, history), labels_of(history, base.spec.label)
-    step, whole = run(cut(books, 0))
-    full = ~np.isnan(wanted[:, 0])
-    assert full.sum() == 3000 - 18 and ((step.marks[:, CALL] >= 0) == full).all()
-    np.testing.assert_allclose(step.probabilities[full], wanted[full], atol=1e-5)
-    naive = np.where(full, np.where(np.roll(labels, 10) < 0, FLAT, np.roll(labels, 10)), -1)
-    calls = scores.calls(np.where(full[:, None], step.probabilities, np.nan), base.weights["call"])
+    books = market(("A",), 3000, trades=True)
+    books.ts_ns[np.flatnonzero(~books.is_trade)[999] + 1 :] += 10**13
+    step = run(engine(base()), *cut(books, 0))
+    events = step.events
+    trades = Trades(step.trades.seq, step.trades.ts_ns, step.trades.trade)
+    history = History("A", events.ts_ns, events.seq == events.run, events.levels, trades=trades)
+    wanted = by_torch(base(), history)[:, :3]
+    is_full = ~np.isnan(wanted[:, 0])
+    assert records.predictions(step)["seq"].to_pylist() == np.flatnonzero(is_full).tolist()
+    assert is_full.sum() == 3000 - 18
+    np.testing.assert_allclose(step.forecasts[is_full, :3], wanted[is_full], atol=1e-5)
+    labels = labels_of(history, base().spec.label)
+    newest = np.roll(labels, 10)
+    naive = np.where(is_full, np.where(newest < 0, FLAT, newest), -1)
+    probabilities = np.where(is_full[:, None], step.forecasts[:, :3], np.nan)
+    calls = scores.calls(probabilities, base().weights["call"])
     confusion = [scores.confusion(labels, call).tolist() for call in (calls, calls, naive)]
-    assert confusion_by_slot(step.events.symbol_id, step.marks, 1)[0].tolist() == confusion
-    assert whole.slots["tally"][0, :27].reshape(3, 3, 3).tolist() == confusion
+    assert step.confusion()[0].tolist() == confusion
 
 
-def scored_seqs(whole, books):
-    step, _ = run([books], whole)
-    return (step.events.seq - 10)[step.marks[:, SCORED] > 0].tolist()
+@pytest.mark.parametrize("spec", [Spec(), base().spec])
+def test_every_form_of_a_prediction_has_the_one_schema(spec):
+    served = engine(random_model(spec))
+    table = records.predictions(run(served, market(("A",), 400)))
+    assert table.schema == records.prediction_schema(spec)
+    assert table["expected_bps_30s"].null_count == (0 if spec.horizons else len(table))
+    last = table.set_column(1, "ts", table["ts"].cast(pa.int64())).to_pylist()[-1]
+    assert structs.asdict(served.readings().latest([0])[0]) == last
+
+
+def scored_seqs(served, books):
+    outcomes = records.outcomes(run(served, books))
+    return outcomes.filter(outcomes["scored"])["seq"].to_pylist()
 
 
 def test_nothing_that_a_model_trained_on_or_that_is_excluded_is_scored():
-    books, packaged = market(("A",), 200), load_model()
+    books = market(("A",), 200)
     span = Span("A", int(books.ts_ns[50]), int(books.ts_ns[99]))
-    base = Model(structs.replace(packaged.card, trained_on=(span,)), packaged.weights)
-    assert scored_seqs(engine(base), books) == [*range(9, 50), *range(100, 190)]
+    trained = Model(structs.replace(base().card, trained_on=(span,)), base().weights)
+    around = [*range(9, 50), *range(100, 190)]
+    assert scored_seqs(engine(trained), books) == around
     restamped = replace(books, ts_ns=books.ts_ns + 10**16, recorded_ns=books.ts_ns)
-    assert scored_seqs(engine(base), restamped) == [*range(9, 50), *range(100, 190)]
-    adapted, excluding = engine(), engine()
-    adapted.swap("A", made_up_adapter(packaged, "A", last_ns=span.last_ns))
+    assert scored_seqs(engine(trained), restamped) == around
+    adapted = engine(base())
+    adapted.swap("A", made_up_adapter(base(), "A", last_ns=span.last_ns))
     assert scored_seqs(adapted, books) == [*range(100, 190)]
+    excluding = engine(base())
     excluding.excluded = [span, Span("B", 0, 2**62)]
-    assert scored_seqs(excluding, books) == [*range(9, 50), *range(100, 190)]
+    assert scored_seqs(excluding, books) == around
 
 
 def test_an_adapter_of_another_base_is_never_merged():
-    packaged = load_model()
-    other = Model(structs.replace(packaged.card, events=1), packaged.weights)
     with pytest.raises(ModelError, match="was trained on"):
-        engine(other).swap("A", made_up_adapter(packaged, "A"))
+        engine(random_model(seed=1)).swap("A", made_up_adapter(base(), "A"))
 
 
-def test_predict_gives_the_engines_predictions_of_a_table():
-    books = market()
-    step, whole = run([books])
-    assert predict(load_model(), to_arrow(books)) == tables.predictions(step, whole.model_ids())
-    assert len(predict(load_model(), to_arrow(books)[:0])) == 0
-
-
-def test_serving_neither_imports_torch_nor_compiles_after_the_warm_up():
-    script = """
-import gc, sys
-import numba.core.dispatcher
-import streamer.launch, streamer.web.api
-from replay.wire.decoder import Decoder, encode_arrow, encode_json
-from streamer.daemon.buffer import Buffer
-from streamer.daemon.warmup import warm_up
-from tests.markets import engine, made_up_adapter, market
-
-def compiled():
-    return sum(len(each.signatures) for each in gc.get_objects() if type(each).__name__ == "CPUDispatcher")
-
-books, whole, buffer = market(), engine(), Buffer()
-books.levels[50, 1], books.levels[60:70, 20:] = -1, float("nan")
-messages = [*encode_json(books[:500]), b"{", encode_arrow(books[500:])]
-warm_up(whole.base)
-before = compiled()
-whole.swap("A", made_up_adapter(whole.base, "A"))
-for batch in (messages[:1], messages[1:300], messages[300:]):
-    buffer.add(whole.process(Decoder().decode(batch).books)[0])
-buffer.tables(whole.slots.names, whole.model_ids(), 10)
-assert buffer.events == 999 and compiled() == before and "torch" not in sys.modules
-"""
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+@pytest.mark.parametrize("most", [3, 100, 5000])
+def test_a_planned_swap_begins_at_its_event_however_the_stream_is_cut(most):
+    books = market(("A", "B"), 300, trades=True)
+    adapter = made_up_adapter(base(), "B")
+    row = np.flatnonzero(~books.is_trade & (books.symbol_id == 1))[120]
+    by_hand = engine(base())
+    before = run(by_hand, books[:row])
+    by_hand.swap("B", adapter)
+    wanted = tables(before.join([before, run(by_hand, books[row:])]))
+    planned = engine(base())
+    planned.swap("B", planned.prepare(adapter), from_seq=120)
+    assert planned.model_of("B") == base().id
+    assert tables(run(planned, *cut(books, 0, most))) == wanted
+    adapted = wanted[0].filter(pc.field("model") == adapter.id)
+    assert adapted["seq"].to_pylist() == [*range(120, 300)]

@@ -51,3 +51,16 @@ def test_each_regime_is_stationary_has_all_labels_and_its_own_signal(change, sig
         assert sign * np.corrcoef(imbalance, move)[0, 1] > 0.2
     assert np.min(shares) > 0.15
     np.testing.assert_allclose(*shares, atol=0.04)
+
+
+@pytest.mark.parametrize("change", [None, 0], ids=["first regime", "second regime"])
+def test_trades_lie_at_the_touch_and_change_no_book(change):
+    rows = simulated("A", 2000, regime_change_at=change, trades=True, batch=300)
+    books = simulated("A", 2000, regime_change_at=change)
+    np.testing.assert_array_equal(rows.levels[~rows.is_trade], books.levels)
+    first = np.flatnonzero(rows.is_trade[1:] & ~rows.is_trade[:-1]) + 1
+    price, _, side = rows.trade[first].T
+    touch = np.where(side > 0, rows.levels[first - 1, 0], rows.levels[first - 1, 2])
+    assert len(first) > 200
+    assert np.mean(price == touch) > 0.8  # the rest hit a queue that opened within the event
+    assert (np.diff(rows.ts_ns) >= 0).all()

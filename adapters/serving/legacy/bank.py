@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.model import Model
-from adapters.serving import kernel, pipeline
-from adapters.serving.pipeline import Memory, Models, Serve
-from adapters.serving.vectors import FLOAT, LANES, ROWS
+from adapters.serving.legacy import kernel, pipeline
+from adapters.serving.legacy.pipeline import Memory, Models, Serve
+from adapters.serving.legacy.vectors import FLOAT, LANES, ROWS
 from adapters.spec import WIDTH, WINDOW
 
 Floats = NDArray[np.float32]

@@ -1,0 +1,151 @@
+"""All that serving remembers of each symbol, and the room that it works in.
+
+Each part's record is declared in its own module. A new field there needs nothing here: in a state
+that was saved without it, it starts at zero. Raise a part's version when a field changes its
+meaning, and saved records of that part start afresh.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters import inputs
+from adapters.blend import BLEND
+from adapters.model import Model
+from adapters.serving import packing
+from adapters.serving.clock_offset import CLOCK_OFFSET
+from adapters.serving.kernel import GROUP, LAYER, STRIDE
+from adapters.serving.move_scores import MOVE_SCORES
+from adapters.serving.scoreboard import PENDING_CALL, SCOREBOARD
+from adapters.serving.vectors import LANES
+from adapters.serving.watch import WATCH
+from adapters.serving.windows import KEPT, WINDOW_RECORD
+from adapters.spec import CLASSES, MAX_HORIZONS, WIDTH, Spec
+
+Records = NDArray[Any]
+Floats = NDArray[np.float32]
+
+LATEST = np.dtype(  # a symbol's newest prediction
+    [
+        ("ts_ns", np.int64),
+        ("seq", np.int64),
+        ("bid", np.float64),
+        ("ask", np.float64),
+        ("forecasts", np.float32, len(CLASSES) + MAX_HORIZONS),  # probabilities, expected moves
+        ("call", np.int8),
+        ("is_set", np.bool_),  # false until the window of the symbol's last event is full
+        ("is_current", np.bool_),  # no swap has come since
+        ("was_ever_set", np.bool_),
+    ],
+    align=True,
+)
+SERVING = np.dtype(  # the model that serves a symbol in this process, which is never saved
+    [
+        ("weights", np.int64),  # the address of its packed weights
+        ("is_adapted", np.bool_),
+        ("call_weights", np.float32, len(CLASSES)),
+        # Events that a model has learnt from are never scored. An adapter counts as having seen
+        # everything up to its last event.
+        ("base_first_ns", np.int64),
+        ("base_last_ns", np.int64),
+        ("adapter_last_ns", np.int64),
+    ],
+    align=True,
+)
+RULES = np.dtype(  # what the base fixes for every symbol
+    [
+        ("base_weights", np.int64),
+        ("base_call_weights", np.float32, len(CLASSES)),
+        ("has_context", np.bool_),
+        ("labels_are_given", np.bool_),
+        ("threshold_bps", np.float64),
+        ("horizons_ns", np.int64, MAX_HORIZONS),
+    ],
+    align=True,
+)
+
+
+class Part(NamedTuple):
+    """A table of per-symbol state."""
+
+    record: np.dtype[Any]
+    shape: tuple[int, ...]  # of one symbol's records
+    # What its content depends on. It starts afresh when another base changes that.
+    depends_on: Literal["stream", "classes", "base"]
+    version: int = 1
+
+
+def parts(spec: Spec) -> dict[str, Part]:
+    """The tables that serving keeps for a base of this spec."""
+    horizons = len(spec.horizons)
+    delay = spec.label.delay
+    return {
+        "features": Part(inputs.MEMORY, (), "classes"),
+        "window": Part(WINDOW_RECORD, (), "classes"),
+        "mids": Part(np.dtype(np.float64), (delay + 2,), "classes"),
+        "last_mids": Part(np.dtype(np.float64), (3,), "classes"),
+        "pending": Part(PENDING_CALL, (delay,), "classes"),
+        "scoreboard": Part(SCOREBOARD, (), "classes"),
+        "context": Part(inputs.CONTEXT_MEMORY, (), "base"),
+        "blend": Part(BLEND, (horizons,), "base"),
+        "base_blend": Part(BLEND, (horizons,), "base"),  # the base alone, beside an adapter
+        "move_scores": Part(MOVE_SCORES, (horizons,), "base"),
+        "watch": Part(WATCH, (len(spec.targets),), "base"),
+        "clock_offset": Part(CLOCK_OFFSET, (), "stream"),
+        "latest": Part(LATEST, (), "classes"),
+    }
+
+
+class Memory(NamedTuple):
+    """What compiled code works on: each of the `parts` by slot, then what all symbols share."""
+
+    features: Records
+    window: Records
+    mids: NDArray[np.float64]
+    last_mids: NDArray[np.float64]
+    pending: Records
+    scoreboard: Records
+    context: Records
+    blend: Records
+    base_blend: Records
+    move_scores: Records
+    watch: Records
+    clock_offset: Records
+    latest: Records
+    serving: Records  # (slots,)
+    rules: Records  # (1,)
+    z_score: NDArray[np.float64]  # (2, 40) for a "book" input, else no rows
+    plan: Records  # (layers,); no rows for a network that torch serves
+    scratch: Floats
+    strip: Floats  # (KEPT + GROUP, STRIDE) the inputs of the group in hand
+    ages: NDArray[np.int64]  # (GROUP,) how many events each one's window had before it
+    outputs: Floats  # (2, GROUP, LANES) of the served model and of the base
+
+
+def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[str, Records]:
+    """The fields of Memory that all symbols share. Without a base, they only have the types."""
+    rules = np.zeros(1, RULES)
+    rules["base_weights"] = base_weights
+    if base is not None:
+        rules["base_call_weights"] = base.weights["call"]
+        rules["has_context"] = base.spec.has_context
+        rules["labels_are_given"] = base.spec.label.given
+        rules["threshold_bps"] = base.spec.label.threshold_bps
+        rules["horizons_ns"][0, : len(base.spec.horizons)] = base.spec.horizons_ns
+    return {
+        "rules": rules,
+        "z_score": np.empty((0, WIDTH)) if base is None else inputs.z_score(base),
+        "plan": plan,
+        "scratch": packing.scratch_for(plan),
+        "strip": packing.aligned(KEPT + GROUP, STRIDE),
+        "ages": np.zeros(GROUP, np.int64),
+        "outputs": packing.aligned(2 * GROUP, LANES).reshape(2, GROUP, LANES),
+    }
+
+
+def example_memory() -> Memory:
+    """A Memory of one symbol, from which the types of every other are known."""
+    tables = {name: np.zeros((1, *part.shape), part.record) for name, part in parts(Spec()).items()}
+    shared = shared_memory(None, np.zeros(0, LAYER), 0)
+    return Memory(**tables, serving=np.zeros(1, SERVING), **shared)

@@ -1,0 +1,217 @@
+"""What can be read off the symbols' state, for status, metrics and the triggers of adaptation."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters import inputs, scores
+from adapters.blend import WEIGHT
+from adapters.serving import clock_offset, windows
+from adapters.serving.scoreboard import BASE, SERVED
+from adapters.serving.watch import RECENT_BLOCKS
+from adapters.spec import CLASSES, Spec
+from streamer.engine.records import expected_fields, prediction_type
+
+Figures = NDArray[np.float64]
+Counts = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+_FEWEST_MATURED = 200  # events, before scores of expected moves are shown
+# The fields that readings need, by table. The bulk of the state is not among them.
+_NEEDED = {
+    "admission": ("last_ns",),
+    "numbering": ("next_seq",),
+    "models": ("serving", "earlier"),
+    "window": ("moments",),
+    "scoreboard": ("scored", "recent_labels", "delay_ns", "confusion", "loss"),
+    "move_scores": ("recent", "block", "matured"),
+    "watch": ("shortfall", "fall", "block_events"),
+    "context": ("trade_flow",),
+    "clock_offset": ("trades", "pairs", "lags_ms"),
+    "latest": (
+        *("ts_ns", "seq", "bid", "ask", "forecasts", "call"),
+        *("is_set", "is_current", "was_ever_set"),
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Readings:
+    """Figures by slot, each worked out when it is first read.
+
+    Recent scores cover about the last 20 blocks of labels or 50 of moves, and only what the model
+    that serves now has forecast. A last axis of two is for the served model and for the base.
+    """
+
+    symbols: Sequence[str]  # "" for a free slot
+    spec: Spec
+    _fields: Mapping[str, Mapping[str, NDArray[Any]]]
+
+    @classmethod
+    def of(cls, symbols: Sequence[str], spec: Spec, tables: Mapping[str, NDArray[Any]]) -> Self:
+        """A view of the tables, which changes as they do."""
+        fields = {
+            table: {name: tables[table][name] for name in names} for table, names in _NEEDED.items()
+        }
+        return cls(symbols, spec, fields)
+
+    def copy(self) -> Self:
+        """Readings that stay as they are while the engine goes on."""
+        fields = {
+            table: {name: field.copy() for name, field in fields.items()}
+            for table, fields in self._fields.items()
+        }
+        return replace(self, symbols=tuple(self.symbols), _fields=fields)
+
+    @property
+    def next_seq(self) -> Counts:
+        return self._fields["numbering"]["next_seq"]
+
+    @property
+    def last_ns(self) -> Counts:
+        """When the last accepted book took place."""
+        return self._fields["admission"]["last_ns"]
+
+    @property
+    def is_predicting(self) -> Flags:
+        """True if the last event had a full window."""
+        return self._fields["latest"]["is_set"]
+
+    @property
+    def has_filled(self) -> Flags:
+        """True if the symbol has ever had a full window."""
+        return self._fields["latest"]["was_ever_set"]
+
+    @cached_property
+    def input_drift(self) -> NDArray[np.float32]:
+        return windows.input_drift(self._fields["window"]["moments"])
+
+    @property
+    def scored(self) -> Counts:
+        """The labels that have been scored, ever."""
+        return self._fields["scoreboard"]["scored"]
+
+    @property
+    def recent_labels(self) -> Counts:
+        """The labels that have been scored since the recent scores began."""
+        return self._fields["scoreboard"]["recent_labels"]
+
+    @property
+    def label_delay_ns(self) -> Figures:
+        """The running mean time from a prediction to its label."""
+        return self._fields["scoreboard"]["delay_ns"]
+
+    @property
+    def confusion(self) -> Figures:
+        """(slots, forecaster, label, call) recent counts, faded."""
+        return self._fields["scoreboard"]["confusion"]
+
+    @cached_property
+    def log_loss(self) -> Figures:
+        """(slots, 2) the recent mean; NaN without labels."""
+        labels = self.confusion[:, SERVED].sum(axis=(1, 2))
+        weight = np.where(labels > 0, labels, np.nan)
+        return np.asarray(self._fields["scoreboard"]["loss"] / weight[:, None])
+
+    @property
+    def horizons(self) -> list[str]:
+        return [horizon.name for horizon in self.spec.horizons]
+
+    @cached_property
+    def matured(self) -> Counts:
+        """(slots, horizons) the events whose moves have been scored since the scores began."""
+        moves = self._fields["move_scores"]
+        return np.asarray(moves["matured"] + moves["block"][:, :, SERVED, WEIGHT], np.int64)
+
+    @property
+    def r2(self) -> Figures:
+        """(slots, horizons, 2) against a forecast of no move, as a share; NaN while unknown."""
+        return self._move_scores[0]
+
+    @property
+    def correlation(self) -> Figures:
+        return self._move_scores[1]
+
+    @property
+    def slope(self) -> Figures:
+        """(slots, horizons, 2) of outcomes on forecasts. It is 1 where they are honest in size."""
+        return self._move_scores[2]
+
+    @property
+    def trades(self) -> Counts:
+        """The trades that have been taken, ever."""
+        return self._fields["clock_offset"]["trades"]
+
+    @cached_property
+    def trades_stopped(self) -> Flags:
+        flow = self._fields["context"]["trade_flow"]
+        return np.asarray(flow == inputs.TRADE_FLOWS.index("stopped"))
+
+    @cached_property
+    def clock_offset_ms(self) -> Figures:
+        """By how much books are stamped later than the trades that cause them; NaN if unknown."""
+        offset = self._fields["clock_offset"]
+        return clock_offset.offsets_ms(offset["pairs"], offset["lags_ms"])
+
+    @cached_property
+    def clock_is_off(self) -> Flags:
+        return clock_offset.is_off(self.clock_offset_ms)
+
+    @cached_property
+    def worse_than_base(self) -> Figures:
+        """How far the served model clearly trails the base on its worst target, or else 0."""
+        return np.asarray(self._fields["watch"]["shortfall"].max(axis=1))
+
+    def why_worse(self, slot: int) -> str:
+        """What a `worse_than_base` above 0 means, as a clause about the adapter."""
+        shortfall = self._fields["watch"]["shortfall"][slot]
+        if shortfall[0]:
+            return f"the adapter's log-loss was {shortfall[0]:.4f} above the base's"
+        horizon = self.horizons[shortfall[1:].argmax()]
+        share = f"{shortfall.max():.1%} of their variance"
+        return f"the adapter's squared error on moves over {horizon} was {share} above the base's"
+
+    @cached_property
+    def fall_in_skill(self) -> Figures:
+        """How far the newest blocks clearly trail those before on any target, or else 0."""
+        return np.asarray(self._fields["watch"]["fall"].max(axis=1))
+
+    @cached_property
+    def fall_events(self) -> Counts:
+        """How many events those newest blocks hold; 0 where there is no fall."""
+        watch = self._fields["watch"]
+        events = RECENT_BLOCKS * watch["block_events"].round()
+        shortest = events.min(axis=1, where=watch["fall"] > 0, initial=np.inf)
+        return np.where(self.fall_in_skill > 0, shortest, 0).astype(np.int64)
+
+    def latest(self, slots: Iterable[int]) -> list[Any]:
+        """The prediction for each symbol's last event, as a `prediction_type`, or None."""
+        return [self._latest(slot) if self.is_predicting[slot] else None for slot in slots]
+
+    def _latest(self, slot: int) -> Any:
+        latest = {name: field[slot].tolist() for name, field in self._fields["latest"].items()}
+        model = self._fields["models"]["serving" if latest["is_current"] else "earlier"][slot]
+        expected = latest["forecasts"][len(CLASSES) : self.spec.outputs]
+        return prediction_type(self.spec)(
+            self.symbols[slot],
+            *(latest[name] for name in ("ts_ns", "seq", "bid", "ask")),
+            *latest["forecasts"][: len(CLASSES)],
+            CLASSES[latest["call"]],
+            model.decode(),
+            *(expected or [None] * len(expected_fields(self.spec))),
+        )
+
+    @cached_property
+    def _move_scores(self) -> Figures:
+        moves = self._fields["move_scores"]
+        sums = moves["recent"] + moves["block"]
+        # Where the base serves, nothing runs beside it.
+        is_base = np.char.startswith(self._fields["models"]["serving"], b"base")
+        sums[is_base, :, BASE] = sums[is_base, :, SERVED]
+        figures = np.array(scores.move_scores(sums))
+        figures[:, self.matured < _FEWEST_MATURED] = np.nan
+        return figures

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+
+from adapters.compiling import compiled
+from adapters.serving.watch import BLOCKS, RECENT_BLOCKS, WATCH, add_block
+from replay.market.hours import Market
+from streamer.engine import records
+from tests.engine.runs import adapted_engine, base, run
+from tests.markets import SECOND, engine, ladder, made_up_adapter, market
+
+
+def test_a_swap_starts_the_recent_scores_anew_without_the_earlier_models_forecasts():
+    books = market(("A",), 2000, rate=10)
+    served = engine(base())
+    run(served, books[:1000])
+    adapter = made_up_adapter(base(), "A")
+    served.swap("A", adapter)
+    readings = served.readings().copy()
+    assert readings.latest([0])[0].model == base().id
+    assert np.isnan(readings.log_loss).all() and np.isnan(readings.r2).all()
+    run(served, books[1000:1250])  # 25 s
+    later = served.readings()
+    assert later.latest([0])[0].model == adapter.id
+    assert (later.recent_labels[0], later.scored[0]) == (240, 1231)
+    assert later.horizons == ["100ms", "1s", "5s", "30s"]
+    assert later.matured[0].tolist() == pytest.approx([248, 240, 200, 0], abs=8)
+    assert later.matured[0, 3] == readings.matured.sum() == 0
+
+
+def test_live_scores_of_moves_are_those_of_the_predictions_and_of_the_base_alone():
+    books = market(("B",), 6000, rate=5, trades=True)
+    served = adapted_engine()
+    alone = engine(base())
+    table = records.predictions(run(served, books))
+    run(alone, books)
+    ts_ns = table["ts"].cast("int64").to_numpy()
+    mid = (table["bid"].to_numpy() + table["ask"].to_numpy()) / 2
+    move = 1e4 * (mid[ts_ns.searchsorted(ts_ns + SECOND, "right") - 1] / mid - 1)
+    error = move - table["expected_bps_1s"].to_numpy()
+    readings = served.readings()
+    assert readings.r2[0, 1, 0] == pytest.approx(1 - (error @ error) / (move @ move), abs=0.015)
+    assert readings.r2[0, :, 1] == pytest.approx(alone.readings().r2[0, :, 0], abs=0.002)
+    assert readings.r2[0, 1, 0] != readings.r2[0, 1, 1]
+
+
+@pytest.mark.parametrize("gap", ["pause", "close"])
+def test_no_outcome_reaches_across_a_pause_or_a_close(gap):
+    before = 22 * 3600 + 20 * 60 - (22 * 3600 + 13 * 60 + 20)  # seconds from START to 22:20 UTC
+    seconds = np.append(np.arange(before - 100, before), np.arange(100) + before + 600)
+    seconds[100:] += 3600 * (gap == "pause")
+    mids = 100 + np.arange(200) % 2 * 0.01
+    served = engine(base())
+    if gap == "close":
+        served.markets = [Market(hours="09:00-22:20,22:30-24:00")]
+    run(served, ladder(mids, seconds))
+    # At 30 s, the events 9 to 68 of a run mature within it. A close ends no run, so the events
+    # 69 and 70 mature after it, and the second session needs no new window.
+    wanted = 2 * 60 if gap == "pause" else 62 + 69
+    assert served.readings().matured[0, 3] == pytest.approx(wanted, abs=4)
+
+
+def test_trades_that_stop_are_noticed_and_so_is_their_return():
+    books = market(("A",), 3000, rate=10, trades=True)
+    served = engine(base())
+    stopped = []
+    for part in (books[:1000], books[1000:3000][~books.is_trade[1000:3000]], books[3000:]):
+        run(served, part)
+        stopped.append(bool(served.readings().trades_stopped[0]))
+    assert stopped == [False, True, False]
+
+
+@pytest.mark.parametrize("late_ms", [0, 50, -50, 800, -800])
+def test_the_offset_between_the_clocks_of_books_and_trades_is_measured(late_ms):
+    books = market(("A",), 20_000, trades=True)
+    books.ts_ns[~books.is_trade] += late_ms * 10**6
+    served = engine(base())
+    run(served, books[books.ts_ns.argsort(kind="stable")])
+    readings = served.readings()
+    assert readings.clock_offset_ms[0] == pytest.approx(late_ms, rel=0.1)
+    assert readings.clock_is_off[0] == bool(late_ms)
+
+
+def test_without_trades_no_offset_is_claimed():
+    served = engine(base())
+    run(served, market(("A",), 2000))
+    readings = served.readings()
+    assert np.isnan(readings.clock_offset_ms[0])
+    assert not (readings.clock_is_off[0] or readings.trades_stopped[0])
+
+
+@compiled
+def watched(watches, figures):
+    for symbol in range(len(figures)):
+        for block in figures[symbol]:
+            add_block(watches[symbol], block[0], block[1], 200.0)
+    return watches
+
+
+def watch(figures):
+    return watched(np.zeros(len(figures), WATCH), np.ascontiguousarray(figures))
+
+
+def noise(seed):
+    """(symbols, blocks, 2) gains and skills."""
+    return np.random.default_rng(seed).normal(0, 0.08, (2000, BLOCKS, 2))
+
+
+def test_noise_is_neither_drift_nor_a_bad_adapter():
+    assert np.count_nonzero(watch(noise(0))["fall"]) <= 1
+    assert np.count_nonzero(watch(noise(0))["shortfall"]) <= 1
+
+
+def test_a_lasting_fall_is_drift_but_one_wild_block_is_not():
+    lasting = noise(1)
+    lasting[:, -RECENT_BLOCKS:, 1] -= 0.5
+    wild = noise(1)
+    wild[:, -1, 1] -= 4
+    assert watch(lasting)["fall"].all()
+    assert not watch(wild)["fall"].any()
+
+
+def test_an_adapter_is_judged_only_on_enough_blocks_of_its_own():
+    figures = noise(2)
+    figures[:, :, 0] -= 0.2
+    assert watch(figures)["shortfall"] == pytest.approx(0.2, abs=0.06)
+    assert not watch(figures[:, :6])["shortfall"].any()
