@@ -6,7 +6,7 @@ from tests import broker as kafka
 from tests.daemons import Daemons
 from tests.shared_data import lacking
 
-pytest_plugins = ["tests.replayed"]
+pytest_plugins = ["tests.replayed", "tests.s3"]
 
 
 @pytest.fixture(scope="session")

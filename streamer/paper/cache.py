@@ -26,7 +26,7 @@ from replay.files.formats.fi2010 import SYMBOLS
 from streamer import logs
 from streamer.paper.dataset import Dataset, written
 from streamer.paper.plan import Training
-from streamer.store.files import write_once
+from streamer.store.blobs import Folder
 
 Kept = TypeVar("Kept")
 Confusion = list[list[int]]  # [truth][call]
@@ -125,7 +125,7 @@ def _kept(path: Path, make: Callable[[], bytes], decode: Callable[[bytes], Kept]
         except (ModelError, msgspec.DecodeError):
             logs.say(f"{path} is damaged, and is made again")
             path.unlink()
-    write_once(path, make())
+    Folder(path.parent).put(path.name, make())
     return decode(path.read_bytes())
 
 

@@ -23,7 +23,6 @@ from streamer.paper.result_table import Table
 from streamer.paper.results import Results
 from streamer.settings import Settings
 from streamer.sources.recording import Recording
-from streamer.store.files import make_folder
 
 _TABLES = {
     "setup1": comparisons.setup_1,
@@ -60,7 +59,7 @@ def reproduce(paths: Sequence[Path], out: Path, choices: Choices, settings: Sett
     specs = {network: _spec(settings, choices, network, dataset.priced) for network in networks}
     seeds = range(settings.seed, settings.seed + choices.seeds)
     plan = Plan(specs, dataset.training_days, seeds, choices.ranks, choices.budget)
-    make_folder(out)
+    out.mkdir(parents=True, exist_ok=True)
     results = Results(plan, TrainingCache(dataset, out), rule)
     experiments = [each for part in parts for each in _experiments(plan, part)]
     results.cache.complete(plan.trainings(experiments))
