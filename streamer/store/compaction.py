@@ -29,6 +29,7 @@ from streamer.store.store import Store
 log = structlog.get_logger(__name__)
 Segment = list[DataFile]
 MANY_SEGMENTS = 16
+_MANY_LARGE_SEGMENTS = 6
 _MOST_SEGMENTS = 256  # in one merge
 _MOST_ROWS = 16_000_000
 _MOST_UNSORTED_BYTES = 128 << 20  # unpacked; rejects and verdicts are merged in memory
@@ -78,7 +79,10 @@ def _merges(manifest: Manifest, table: str, damaged: Collection[str]) -> Iterato
         # A segment larger than all after it is left alone, so that a row is rewritten few times.
         while neighbours and 2 * _rows(neighbours[0]) > rows:
             rows -= _rows(neighbours.pop(0))
-        if len(neighbours) >= MANY_SEGMENTS or (len(neighbours) > 2 and 2 * rows >= most_rows):
+        # Each night reads every segment of the journal for every symbol, so those merge sooner.
+        is_large = table == "journal" and rows >= _MANY_LARGE_SEGMENTS * FILE_ROWS // 2
+        many = _MANY_LARGE_SEGMENTS if is_large else MANY_SEGMENTS
+        if len(neighbours) >= many or (len(neighbours) > 2 and 2 * rows >= most_rows):
             yield [file for segment in neighbours for file in segment]
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from adapters.errors import ModelError
 from streamer.errors import StreamerError
 from streamer.store.locations import Location
 from streamer.store.manifest import Commit, opening_blobs
@@ -49,7 +50,11 @@ def copy_store(
     policy = source.policy()
     target.begin(replace(policy, group=None, cluster=None) if fork else policy)
     for model in sorted({*source.model_ids(), *policy.bases}):
-        target.save(source.load(model))
+        try:
+            target.save(source.load(model))
+        except ModelError:
+            if model in (*policy.bases, *source.model_ids()):  # or else it has just expired
+                raise
     for name in source.blobs.list(CLOSED):
         with suppress(FileNotFoundError):
             target.blobs.put(name, source.blobs.get(name))

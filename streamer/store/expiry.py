@@ -77,11 +77,11 @@ class Expiry:
         adapters = {name for name in stored if name.startswith(f"{MODELS}adapter-")}
         adapters -= {model_name(each) for needs in self._needs().values() for each in needs.models}
         if adapters:
-            adapters -= set(map(model_name, retrying(self.predicting_models)))
+            adapters -= set(map(model_name, retrying(self._predicting_models)))
         drafts = {name for name in stored if name.endswith(DRAFT_SUFFIX)}
         return adapters | drafts | set(self._store.requests.forget_expired())
 
-    def predicting_models(self) -> set[str]:
+    def _predicting_models(self) -> set[str]:
         """Give the models that stored predictions name."""
         files = [file for each in self._store.manifests() for file in each.files_of("predictions")]
         self._models = {file.name: self._read_models(file) for file in files}

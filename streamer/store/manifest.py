@@ -56,6 +56,11 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True):
     def partition(self) -> str:
         return self.name.split("/")[1]
 
+    @property
+    def is_format_1(self) -> bool:
+        """Whether format 1 wrote it, so that it has no checksum and may not be sorted."""
+        return self.crc32 is None
+
 
 class Part(msgspec.Struct, frozen=True, array_like=True):
     """A catalog or an attachment: a blob that many commits can name."""

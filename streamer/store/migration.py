@@ -177,7 +177,7 @@ def _convert(folder: Folder) -> Overlay:
     overlay.put(NumberedLog(overlay, "placements").name(1), msgspec.json.encode(placements))
     for partition, (number, old) in commits.items():
         files = _live_files(overlay, partition, number, old)
-        header = Header(final=old.final, expired_ns=_expired_ns(files))
+        header = Header(final=old.final, expired_commit=number, expired_ns=_expired_ns(files))
         own = [
             verdict
             for verdict in verdicts

@@ -96,7 +96,7 @@ class Fragment:
             names = [name for name in present if name in wanted]
             table = reader.read_row_groups(self._groups, names, use_threads=False)
         table = self._selection.apply(table)
-        may_be_unsorted = self.file.crc32 is None and self.file.table in EVENT_TABLES
+        may_be_unsorted = self.file.is_format_1 and self.file.table in EVENT_TABLES
         return by_symbol(table) if may_be_unsorted else table
 
 
@@ -159,7 +159,7 @@ def read_whole(blobs: Blobs, file: DataFile) -> bytes:
     where = blobs.where(file.name)
     if len(content) != file.size:
         raise Damaged(where, f"it has {len(content):,} bytes, not {file.size:,}")
-    if file.crc32 is None:
+    if file.is_format_1:
         with naming_damage(where):
             pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
     elif zlib.crc32(content) != file.crc32:

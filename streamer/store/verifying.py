@@ -11,13 +11,13 @@ from adapters.errors import ModelError
 from adapters.spec import WINDOW
 from streamer.errors import Damaged
 from streamer.store.commits import CommitLog
-from streamer.store.expiry import Expiry, Needs, SymbolNeeds
+from streamer.store.expiry import Needs, SymbolNeeds
 from streamer.store.manifest import DataFile, commit_span
 from streamer.store.numbered import read_json
-from streamer.store.parquet import read_whole
+from streamer.store.parquet import Selection, read_whole
 from streamer.store.requests import CLOSED, Request
-from streamer.store.store import Store
-from streamer.store.tables import SYMBOLS, Replaced, retrying
+from streamer.store.store import Store, model_name
+from streamer.store.tables import SYMBOLS, Replaced
 from streamer.store.tears import Tear, find_tears
 
 Progress = Callable[[int, int], None]  # files done, files in all
@@ -32,7 +32,7 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     files: int = 0  # how many were read
     lost: list[DataFile] = field(default_factory=list)  # live, but missing or damaged
-    strays: list[str] = field(default_factory=list)  # in a table's folder, but not live
+    useless: list[str] = field(default_factory=list)  # stray files and damaged models
 
     def add(self, problem: object) -> None:
         if str(problem) not in self.problems:
@@ -71,8 +71,8 @@ def verify(store: Store, needs: Needs, progress: Progress = lambda done, total: 
 
 
 def repair(store: Store, findings: Findings) -> None:
-    """Commit that the lost files are gone. They and the strays are moved to `lost+found/`."""
-    for name in [*findings.strays, *(file.name for file in findings.lost)]:
+    """Commit that the lost files are gone. What is of no use is moved to `lost+found/`."""
+    for name in [*findings.useless, *(file.name for file in findings.lost)]:
         with suppress(FileNotFoundError):
             store.blobs.put(_SET_ASIDE + name, store.blobs.get(name))
             store.blobs.delete(name)
@@ -108,7 +108,7 @@ def _check_strays(store: Store, findings: Findings) -> None:
 
     for tear in filter(counts, find_tears(store)):
         findings.add(tear.describe(store))
-        findings.strays.append(tear.name)
+        findings.useless.append(tear.name)
 
 
 def _check_requests(store: Store, findings: Findings) -> None:
@@ -122,12 +122,17 @@ def _check_requests(store: Store, findings: Findings) -> None:
 
 def _check_models(store: Store, symbols: Mapping[str, SymbolNeeds], findings: Findings) -> None:
     needed = {*store.policy().bases, *(model for each in symbols.values() for model in each.models)}
-    # Format 1 deleted adapters that its predictions still name.
-    if all(file.crc32 is not None for each in store.manifests() for file in each.files.values()):
-        needed |= retrying(Expiry(store, 0, 0, dict).predicting_models)
-    for model in sorted(needed | set(store.model_ids())):
+    for partition in store.partitions():
         with findings.collecting():
+            for file, rows in store.scan_partition("predictions", partition, Selection(), ["model"]):
+                if not file.is_format_1:  # which deleted adapters that its predictions name
+                    needed.update(rows["model"].unique().to_pylist())
+    for model in sorted(needed | set(store.model_ids())):
+        try:
             store.load(model)
+        except ModelError as error:
+            findings.add(error)
+            findings.useless.append(model_name(model))
 
 
 def _check_rows(

@@ -3,7 +3,6 @@ import os
 import pytest
 
 from streamer.store.store import Store
-from tests.s3 import s3, s3_server  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
