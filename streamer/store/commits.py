@@ -2,13 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 import pyarrow as pa
-import structlog
 
 from streamer.errors import Fenced
 from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable
@@ -28,10 +26,6 @@ from streamer.store.store import Store
 
 __all__ = ["Commit", "CommitLog"]
 
-log = structlog.get_logger(__name__)
-Result = TypeVar("Result")
-_RETRY_SECONDS = 1.0
-
 
 class CommitLog:
     """A partition's commits, as its owner writes them. The writer and the upkeep share one."""
@@ -40,7 +34,7 @@ class CommitLog:
         """Call `claim` next, unless `last` is the commit to go on from."""
         self.partition = partition
         self._store = store
-        self._blobs = _PatientBlobs(store.blobs, store.has_given_up)
+        self._blobs = _PatientBlobs(store)
         self._last = last or _Stored(Manifest(partition))
         self._lock = threading.Lock()
 
@@ -85,7 +79,7 @@ class CommitLog:
             tables["verdicts"] = verdicts_table(verdicts)
         with self._lock:
             # 1. Requests that were made before the state was taken, since it counts on them.
-            self._blobs.patiently(self._store.requests.flush)
+            self._store.patiently(self._store.requests.flush)
             # 2. The rows. No reader finds them yet.
             files = self._write_tables(tables)
             # 3. The commit, which makes them live.
@@ -177,36 +171,22 @@ class _PatientBlobs:
     A commit cannot be abandoned halfway: its owner would not know whether it had been written.
     """
 
-    blobs: Blobs
-    has_given_up: Callable[[], bool]
+    store: Store
 
     def put(self, name: str, content: bytes) -> bool:
-        return self.patiently(lambda: self.blobs.put(name, content))
+        return self.store.patiently(lambda: self.store.blobs.put(name, content))
 
     def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        return self.patiently(lambda: self.blobs.get(name, start, stop))
+        return self.store.patiently(lambda: self.store.blobs.get(name, start, stop))
 
     def list(self, prefix: str) -> dict[str, int]:
-        return self.patiently(lambda: self.blobs.list(prefix))
+        return self.store.patiently(lambda: self.store.blobs.list(prefix))
 
     def delete(self, name: str) -> None:
-        self.patiently(lambda: self.blobs.delete(name))
+        self.store.patiently(lambda: self.store.blobs.delete(name))
 
     def where(self, name: str) -> str:
-        return self.blobs.where(name)
-
-    def patiently(self, operation: Callable[[], Result]) -> Result:
-        failures = 0
-        while True:
-            try:
-                return operation()
-            except Unavailable as error:
-                if self.has_given_up():
-                    raise
-                failures += 1
-                if failures.bit_count() == 1:  # the 1st, 2nd, 4th and so on
-                    log.warning("a commit waits for the store", cause=error.strerror)
-                time.sleep(_RETRY_SECONDS)
+        return self.store.blobs.where(name)
 
 
 # Until the daemon has moved to CommitLog.

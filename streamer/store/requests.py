@@ -14,14 +14,17 @@ from typing import Literal, NamedTuple
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
+import structlog
 from msgspec.structs import replace
 
 from adapters.gate import Figures
+from streamer.errors import Damaged
 from streamer.store.manifest import DataFile
 from streamer.store.numbered import read_json
 from streamer.store.parquet import Selection
 from streamer.store.tables import Tables, retrying
 
+log = structlog.get_logger(__name__)
 Action = Literal["adapt", "rollback", "withdraw", "forget"]
 Trigger = Literal[
     "operator", "schedule", "first", "drift", "follow_up", "live_score", "new_base", "damage"
@@ -283,7 +286,11 @@ class Requests:
         return list(files.values())
 
     def _read_file(self, file: DataFile) -> _VerdictFile:
-        rows = self._store.fragment(file, Selection()).read()
+        try:
+            rows = self._store.fragment(file, Selection()).read()
+        except Damaged as error:  # old verdicts are not worth stopping the daemon for
+            log.error(str(error))
+            rows = _VERDICTS.empty_table()
         requests = rows["request"].to_pylist()
         for request, symbol in zip(requests, rows["symbol"].to_pylist(), strict=True):
             self._answered.setdefault(request, set()).add(symbol)

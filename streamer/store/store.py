@@ -12,22 +12,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, Self
 
+import structlog
+
 from adapters.errors import ModelError
 from adapters.model import Model
 from streamer.errors import StreamerError
 from streamer.store import migration
-from streamer.store.blobs import DRAFT_SUFFIX, Blobs, make_folder
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable, make_folder
 from streamer.store.locations import Location, is_remote, normalised, open_blobs
 from streamer.store.marker import FORMAT, MARKER, Marker, new_marker, read_marker
 from streamer.store.partitions import REPLAY, kafka_partition, topic_of
 from streamer.store.policy import Policy, policy_document
 from streamer.store.presence import Presence, announce_change, check_conditional_writes, in_use
 from streamer.store.requests import Requests
-from streamer.store.tables import Tables
+from streamer.store.tables import Result, Tables
 from streamer.store.tears import refuse_torn_copy
 
 __all__ = ["FORMAT", "REPLAY", "Policy", "Store", "kafka_partition", "topic_of"]
 
+log = structlog.get_logger(__name__)
+_RETRY_SECONDS = 1.0
 MODELS = "models/"
 MODEL_SUFFIX = ".safetensors"
 
@@ -108,12 +112,22 @@ class Store(Tables):
         usage = shutil.disk_usage(self.folder)
         return usage.free, usage.total
 
+    def patiently(self, operation: Callable[[], Result]) -> Result:
+        """Repeat an operation on the store until S3 answers, or until `give_up` is called."""
+        failures = 0
+        while True:
+            try:
+                return operation()
+            except Unavailable as error:
+                failures += 1
+                if failures.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+                    log.warning("waiting for the store", cause=error.strerror)
+                if self._given_up.wait(_RETRY_SECONDS):
+                    raise
+
     def give_up(self) -> None:
         """Stop waiting for S3. A commit that cannot be written now raises Unavailable."""
         self._given_up.set()
-
-    def has_given_up(self) -> bool:
-        return self._given_up.is_set()
 
     def policy_if_any(self) -> Policy | None:
         """Give the policy, or None if the store has not begun."""

@@ -124,7 +124,9 @@ def _check_models(store: Store, symbols: Mapping[str, SymbolNeeds], findings: Fi
     needed = {*store.policy().bases, *(model for each in symbols.values() for model in each.models)}
     for partition in store.partitions():
         with findings.collecting():
-            for file, rows in store.scan_partition("predictions", partition, Selection(), ["model"]):
+            for file, rows in store.scan_partition(
+                "predictions", partition, Selection(), ["model"]
+            ):
                 if not file.is_format_1:  # which deleted adapters that its predictions name
                     needed.update(rows["model"].unique().to_pylist())
     for model in sorted(needed | set(store.model_ids())):

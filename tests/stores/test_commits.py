@@ -15,7 +15,7 @@ from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
 from streamer.store.requests import Request, Verdict
 from streamer.store.store import Store
-from tests.stores.building import Counting, Crash, Writer, fragile, seqs
+from tests.stores.building import Counting, Crash, Writer, fragile, rot, seqs
 
 
 def verdict(request, symbol, outcome="kept", decided_ns=0):
@@ -128,6 +128,14 @@ def test_a_request_is_queued_runs_and_is_done_for_every_process(store):
     assert other.verdicts() == [second, first]
     assert other.verdicts(limit=1) == other.verdicts(skip=["skipped"]) == other.verdicts("A")
     assert other.progress("../store.json") is other.progress("day") is None
+
+
+def test_a_rotten_file_of_verdicts_does_not_stop_a_claim(store):
+    writer = Writer(store)
+    writer.commit("", verdicts=[verdict("old", "A")])
+    writer.commit("", verdicts=[kept := verdict("new", "A")])
+    rot(min(store.folder.glob("verdicts/p/*")))
+    assert Writer(Store(store.location)).store.requests.verdicts() == [kept]
 
 
 def test_a_request_that_is_closed_unanswered_has_failed(store):

@@ -32,7 +32,7 @@ def location(s3):
 @pytest.fixture
 def quick_polls(monkeypatch):
     monkeypatch.setattr("streamer.store.presence.POLL_SECONDS", 0.1)
-    monkeypatch.setattr("streamer.store.commits._RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("streamer.store.store._RETRY_SECONDS", 0.1)
 
 
 def eventually(condition):
