@@ -10,8 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.serving.scoreboard import confusion_by_slot
-from streamer.engine.engine import Step
+from streamer.engine import Step
 from streamer.store.requests import Verdict
 
 LATENCY_BOUNDS_SECONDS = tuple(
@@ -95,7 +94,7 @@ class Meter:
 
         Counting them earlier would count twice what the partition's next owner repeats.
         """
-        counts = confusion_by_slot(step.events.symbol_id, step.marks, len(symbols))
+        counts = step.confusion()
         with self._lock:
             for slot in np.flatnonzero(counts.any(axis=(1, 2, 3))).tolist():
                 self._confusion[self._series_of(symbols[slot])] += counts[slot]
