@@ -32,6 +32,12 @@ _Delay = Annotated[
         min=0, max=100_000, help="In the paper's rule, fill N events after the call.", metavar="N"
     ),
 ]
+_Since = Annotated[
+    str | None,
+    typer.Option(
+        help="Leave out earlier events. ISO, and UTC unless it has an offset.", metavar="TIME"
+    ),
+]
 _Contenders = Annotated[
     list[str],
     typer.Argument(help="Stores, and tables of symbol, ts and expected_bps_*.", metavar="STORE..."),
@@ -68,13 +74,20 @@ def report(
     print(out)
 
 
-def compare(settings: SymbolSettings, locations: _Contenders, as_json: AsJson = False) -> None:
+def compare(
+    settings: SymbolSettings, locations: _Contenders, since: _Since = None, as_json: AsJson = False
+) -> None:
     """Score stores and your own forecasts side by side, on the events that all scored."""
+    from replay.market.epochs import parse_time
     from streamer import logs
     from streamer.evaluation import comparison
 
+    try:
+        since_ns = None if since is None else parse_time(since)
+    except ValueError as error:
+        raise StreamerError(f"--since {since}: {error}") from None
     logs.configure()
-    result = comparison.compare(locations, settings.symbol)
+    result = comparison.compare(locations, settings.symbol, since_ns)
     if as_json:
         show_json(result)
     else:

@@ -46,8 +46,13 @@ class Comparison(msgspec.Struct):
     notes: list[str]
 
 
-def compare(locations: Sequence[str], symbol: str | None = None) -> Comparison:
-    """Compare stores and files of forecasts, on all their common symbols or on one."""
+def compare(
+    locations: Sequence[str], symbol: str | None = None, since_ns: int | None = None
+) -> Comparison:
+    """Compare stores and files of forecasts, on all their common symbols or on one.
+
+    `since_ns` leaves out earlier events, such as the history that a fork shares with its origin.
+    """
     if len(set(locations)) < len(locations):
         raise StreamerError("each store or table can be given only once")
     contenders: list[Contender] = [
@@ -57,7 +62,7 @@ def compare(locations: Sequence[str], symbol: str | None = None) -> Comparison:
     stores = [each for each in contenders if isinstance(each, StoreContender)]
     if not stores:
         raise StreamerError("give at least one store, from which the outcomes are taken")
-    judge = _Judge(contenders, stores)
+    judge = _Judge(contenders, stores, since_ns)
     common = set.intersection(*(set(each.counts) for each in contenders))
     counts = {
         name: max(each.counts[name] for each in contenders)
@@ -88,7 +93,13 @@ class _Judge:
     A symbol's sums are those of the classes, then those of each horizon.
     """
 
-    def __init__(self, contenders: Sequence[Contender], stores: Sequence[StoreContender]) -> None:
+    def __init__(
+        self,
+        contenders: Sequence[Contender],
+        stores: Sequence[StoreContender],
+        since_ns: int | None,
+    ) -> None:
+        self._since_ns = since_ns
         self._contenders = contenders
         self._truth = stores[0]
         self._callers = [each.name for each in stores if _labels(each) == _labels(self._truth)]
@@ -102,9 +113,9 @@ class _Judge:
         self._join = Join(self._truth.store, list(self._forecasters))
 
     def score(self, symbols: list[str]) -> list[list[BlockSums]]:
-        rows = SymbolRows(self._truth.store, symbols)
+        rows = SymbolRows(self._truth.store, symbols, start_ns=self._since_ns)
         others = [each for each in self._contenders if each is not self._truth]
-        streams = [each.forecasts(symbols) for each in others]
+        streams = [each.forecasts(symbols, self._since_ns) for each in others]
         found = []
         for symbol in symbols:
             cursors = {

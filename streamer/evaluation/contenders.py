@@ -29,8 +29,10 @@ class Contender(Protocol):
     counts: dict[str, int]  # the rows of each symbol
     schema: pa.Schema  # `ts`, the fields of its horizons, and `call` if it calls classes
 
-    def forecasts(self, symbols: Sequence[str]) -> Iterator[Iterator[pa.Table]]:
-        """For each of these symbols in turn, the forecasts that may be scored."""
+    def forecasts(
+        self, symbols: Sequence[str], since_ns: int | None
+    ) -> Iterator[Iterator[pa.Table]]:
+        """For each of these symbols in turn, its scorable forecasts, at least from this time."""
 
 
 class StoreContender:
@@ -56,8 +58,10 @@ class StoreContender:
             "pause_minutes": policy.pause_minutes,
         }
 
-    def forecasts(self, symbols: Sequence[str]) -> Iterator[Iterator[pa.Table]]:
-        rows = SymbolRows(self.store, symbols)
+    def forecasts(
+        self, symbols: Sequence[str], since_ns: int | None
+    ) -> Iterator[Iterator[pa.Table]]:
+        rows = SymbolRows(self.store, symbols, start_ns=since_ns)
         return (self._forecasts(rows, symbol) for symbol in symbols)
 
     def _forecasts(self, rows: SymbolRows, symbol: str) -> Iterator[pa.Table]:
@@ -85,7 +89,9 @@ class TableContender:
             raise StreamerError(f"{path} holds no forecasts")
         self.counts = {symbol: sum(map(len, parts)) for symbol, parts in self._parts.items()}
 
-    def forecasts(self, symbols: Sequence[str]) -> Iterator[Iterator[pa.Table]]:
+    def forecasts(
+        self, symbols: Sequence[str], since_ns: int | None
+    ) -> Iterator[Iterator[pa.Table]]:
         for symbol in symbols:
             rows = pa.concat_tables(self._parts[symbol])
             ts_ns = rows["ts"].to_numpy()

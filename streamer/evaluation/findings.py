@@ -56,8 +56,8 @@ class SymbolFindings:
         """Note the chunk's extent, why some of it is not scored, and its changes of model."""
         events = chunk.events
         self.predictions += len(events)
-        self.excluded += np.count_nonzero(events.excluded)
-        self.unlabelled += np.count_nonzero((events.label == NO_LABEL) & ~events.excluded)
+        self.excluded += int(events.excluded.sum())
+        self.unlabelled += int(np.sum((events.label == NO_LABEL) & ~events.excluded))
         times_ns = [*self.times_ns, int(events.ts_ns.min()), int(events.ts_ns.max())]
         self.times_ns = [min(times_ns), max(times_ns)]
         for row, model in chunk.models():

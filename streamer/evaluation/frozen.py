@@ -17,7 +17,7 @@ from replay.market.books import Books, concat
 from replay.market.hours import MINUTE_NS
 from replay.market.sequencer import Sampling
 from replay.market.trade_table import trades_from_arrow
-from streamer.engine.engine import Engine
+from streamer.engine import Engine
 from streamer.engine.records import TRADES, prediction_columns
 from streamer.evaluation.classes import confusion_sums, count_calls
 from streamer.evaluation.moves import add_errors, move_sums
@@ -29,7 +29,7 @@ FirstAdapter = tuple[str, int]  # its id, and the `seq` from which it served
 
 SERVED_AGAIN = 2_000_000  # events of all symbols together
 FEWEST_SERVED = 40_000  # events of one symbol; with more symbols, only the busiest are judged
-_WARM_UP = 10_000  # events that are not scored, unless the engine starts where the daemon did
+WARM_UP = 10_000  # events that are not scored, unless the engine starts where the daemon did
 _BATCH = 16_384
 
 
@@ -88,7 +88,7 @@ def _serve_again(
             engine.swap(symbol, adapter, from_seq=max(from_seq - first_seq, 0))
         columns = prediction_columns(engine.process(books)[0], with_offsets=True)
         columns["seq"] = columns["offset"]
-        warm = columns["seq"] >= (first_seq and first_seq + _WARM_UP)
+        warm = columns["seq"] >= (first_seq and first_seq + WARM_UP)
         yield pa.table([columns[name][warm] for name in schema.names], schema=schema)
 
 
@@ -114,7 +114,7 @@ def _newest(store: Store, symbol: str, count: int) -> Iterator[Books]:
 
 
 def _in_order(books: Books, trades: pa.Table) -> Books:
-    books.after_loss = books.run == books.seq
+    books.after_loss = np.asarray(books.run == books.seq)
     rows = concat([trades_from_arrow(trades), books])
     assert rows.seq is not None
     rows.origin = rows.seq

@@ -13,12 +13,13 @@ from streamer.errors import StreamerError
 from streamer.evaluation import plots
 from streamer.evaluation.classes import BANDS
 from streamer.evaluation.findings import Findings, Swap
+from streamer.evaluation.fitting import FIRST_FIT
 from streamer.evaluation.frozen import FirstAdapter
 from streamer.evaluation.intervals import FEWEST_EVENTS
-from streamer.evaluation.peers import FIRST_FIT, PEERS
+from streamer.evaluation.peers import PEERS
 from streamer.evaluation.summary import Summary
 from streamer.evaluation.taker import Terms
-from streamer.store.requests import Requests, Verdict
+from streamer.store.requests import Verdict
 from streamer.store.store import Store
 
 _MOST_SWAPS = 200
@@ -35,7 +36,7 @@ def render(
             f"the store {store.location} has no predictions of a symbol called {symbol!r}"
         )
     summary = Summary(findings) if findings.symbols else None
-    verdicts = Requests(store).verdicts(symbol, _MOST_VERDICTS)
+    verdicts = store.requests.verdicts(symbol, _MOST_VERDICTS)
     swaps = sorted((swap for each in findings.symbols for swap in each.swaps), reverse=True)
     names = {
         "served": "served",

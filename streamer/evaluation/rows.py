@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,10 @@ from streamer.store.store import Store
 Result = TypeVar("Result")
 
 TEXT = pa.dictionary(pa.int32(), pa.string())  # spares decoding the same few words in every row
-PIECE_ROWS = 65_536
-_GROUP_ROWS = 300_000
+PIECE_ROWS = 32_768
+GROUP_ROWS = 300_000
 _GROUP_SYMBOLS = 200
+_MOST_SLICES = 32  # the journal has a few more rows at the start of each run; slices copy nothing
 _MOST_THREADS = 3  # each holds a group's rows
 
 
@@ -28,7 +30,7 @@ class SymbolRows:
     they are read at once.
     """
 
-    def __init__(self, store: Store, symbols: Sequence[str], **window: int | None) -> None:
+    def __init__(self, store: Store, symbols: Sequence[str], **window: Any) -> None:
         self.store = store
         self.symbols = symbols
         self._window = window
@@ -72,11 +74,15 @@ class Cursor:
         """A row for each of these rising keys, which is null where the stream has none."""
         rows = self.up_to(keys[-1])
         own = rows[self._key].to_numpy()
-        if np.array_equal(own[-len(keys) :], keys):
-            return rows.slice(len(rows) - len(keys))
+        if np.array_equal(own, keys):
+            return rows
         place = np.searchsorted(own, keys)
         found = np.append(own, keys[-1] + 1)[place] == keys
-        return rows.take(pa.array(place, mask=~found))
+        ends = np.flatnonzero(np.diff(place, append=-1) != 1) + 1
+        if not found.all() or len(ends) > _MOST_SLICES:
+            return rows.take(pa.array(place, mask=~found))
+        stretches = pairwise([0, *ends.tolist()])
+        return pa.concat_tables(rows.slice(place[start], end - start) for start, end in stretches)
 
 
 def by_symbol(rows: pa.Table, order: str) -> dict[str, pa.Table]:
@@ -98,7 +104,7 @@ def in_groups(counts: Mapping[str, int], work: Callable[[list[str]], Result]) ->
     rows = 0
     for symbol in sorted(counts):
         rows += counts[symbol]
-        if not groups or rows > _GROUP_ROWS or len(groups[-1]) == _GROUP_SYMBOLS:
+        if not groups or rows > GROUP_ROWS or len(groups[-1]) == _GROUP_SYMBOLS:
             groups.append([])
             rows = counts[symbol]
         groups[-1].append(symbol)

@@ -30,7 +30,7 @@ def market(symbols, events, **options):
 
 
 def held_open(path, symbols, events, lead_seconds=0, crossed=0):
-    """At --speed 1: a few books, `lead_seconds` of quiet, the rest in a rush, and a wait that outlasts any test."""
+    """At --speed 1: a few books, `lead_seconds` of quiet, the rest in a rush, then a long wait."""
     books = market(symbols, events, seed=1, start_ns=LATER_NS, rate=4000)
     books.ts_ns[6 * len(symbols) :] += lead_seconds * 10**9
     books.ts_ns[-1] += 25 * 60 * 10**9

@@ -54,7 +54,8 @@ def test_each_symbol_counts_once_in_a_mean_and_each_trade_once_in_money():
 
 
 @pytest.mark.parametrize(
-    ("events", "gap_ns", "outcome_ns"), [(4, SECOND, 0), (150, SECOND, 0), (10**4, 10**7, 30 * SECOND)]
+    ("events", "gap_ns", "outcome_ns"),
+    [(4, SECOND, 0), (150, SECOND, 0), (10**4, 10**7, 30 * SECOND)],
 )
 def test_few_events_or_a_few_horizons_are_too_little_data(events, gap_ns, outcome_ns):
     sums = summed(np.arange(events) * gap_ns, np.ones(events), outcome_ns=outcome_ns)
@@ -77,7 +78,7 @@ def test_sums_do_not_depend_on_how_events_are_cut(times, cut):
 @pytest.mark.slow
 @pytest.mark.parametrize(("symbols", "events"), [(1, 2_500), (1, 20_000), (4, 4_000)])
 def test_intervals_of_r2_cover_the_truth(symbols, events):
-    """Moves overlap over 20 events, symbols share most of theirs, and volatility comes in bursts."""
+    """Moves overlap over 20 events, symbols share most of theirs, and volatility clusters."""
     random = np.random.default_rng(symbols + events)
     ts_ns = np.arange(events) * SECOND // 4
     covered = []

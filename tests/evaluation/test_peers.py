@@ -9,7 +9,7 @@ import pytest
 from adapters import baselines, targets
 from adapters.spec import Horizon
 from replay.market.book_table import from_arrow
-from streamer.evaluation.peers import FIRST_FIT, PastFits
+from streamer.evaluation.fitting import FIRST_FIT, PastFits
 from tests.shared_data import data
 
 HORIZONS = (Horizon(1_000), Horizon(5_000))
@@ -40,7 +40,9 @@ def plain_fit(elapsed_ns, inputs, moved, scales, horizon_ns):
         scaled = moved[past] / scales[past]
         if past.sum() >= next_fit:
             next_fit = past.sum() + past.sum() / 10
-            gram = inputs[past].T @ inputs[past]
+            number = 1 + np.arange(past.sum())
+            stride = 1 + number // 2_000
+            gram = inputs[past].T * np.where(number % stride, 0, stride) @ inputs[past]
             penalty = np.diag(gram.diagonal() * 500 / past.sum())
             weights = np.linalg.solve(gram + penalty, inputs[past].T @ scaled.clip(-4, 4))
             fades[past] += 1
@@ -53,7 +55,7 @@ def plain_fit(elapsed_ns, inputs, moved, scales, horizon_ns):
 
 
 def test_forecasts_equal_a_plain_calculation():
-    elapsed_ns, inputs, moved, scales = problem(1_500)
+    elapsed_ns, inputs, moved, scales = problem(2_800)
     forecasts = PastFits(HORIZONS, GROUPS).forecast(elapsed_ns, inputs, moved, scales)
     for place, fit in ((0, 1), (1, 0)):
         own = (inputs[:, GROUPS[fit]], moved[:, place], scales[:, place])

@@ -1,333 +1,184 @@
-"""The report's numbers, against plain Python over the stored rows."""
+"""The report as a command, and on stores of every form."""
 
 import re
 import shutil
 import tracemalloc
-from dataclasses import replace as changed
-from datetime import UTC, datetime
-from html import unescape
-from itertools import groupby, pairwise
-from statistics import fmean
+import zipfile
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from adapters.model import Span
-from adapters.spec import LabelRule
-from replay.files.journal import live_files
-from replay.simulator import START_NS
-from streamer.engine import records as tables
-from streamer.evaluation.page import render
-from streamer.evaluation.reading import Reader
-from streamer.evaluation.totals import Totals
-from streamer.evaluation.trading import Trader, trade_returns
+from adapters.spec import LabelRule, Spec
+from adapters.training import initial_model
+from replay.market.books import Books
+from streamer.evaluation import rows as reading
+from streamer.evaluation.findings import Findings
+from streamer.evaluation.taker import Terms
 from streamer.store.store import Store
 from tests.daemons import streamer
-from tests.evaluation.stores import CLASSES, DAY_NS, MARKUP, f1_of, stored
+from tests.evaluation import desk
+from tests.evaluation.desk import CALL, PUT
+from tests.evaluation.pages import report, rows_of, table, words
+from tests.evaluation.stores import MARKUP, ROOT
+from tests.local import local
+from tests.markets import market
+from tests.topics import Topics
 
-DELAY, FEE_BPS = 2, 0.3
-EXCLUDED = Span("PLAIN", START_NS + DAY_NS, START_NS + 3 * DAY_NS // 2)
-
-
-def table(page, name):
-    """Each row's cells, by its first."""
-    body = re.search(rf'<table[^>]* id="{name}">.*?</thead>(.*?)</table>', page, re.S)[1]
-    rows = (
-        [unescape(cell) for cell in re.findall(r"<t[dh][^>]*>([^<]*)", row)]
-        for row in body.split("<tr>")[1:]
-    )
-    return {first: rest for first, *rest in rows}
+pytestmark = pytest.mark.slow
 
 
-def shows(cell, value):
-    """Whether the cell is the value, rounded."""
-    text = cell.replace("−", "-").replace(",", "").rstrip("%")
-    return abs(float(text) - value) <= 0.5001 * 10 ** -len(text.partition(".")[2])
+def replayed(path, books, spec=None):
+    """A store that has served these books with the packaged base, or an untrained one."""
+    settings = {"adapt": False}
+    if spec:
+        settings["base"] = path.with_suffix(".safetensors")
+        settings["base"].write_bytes(initial_model(spec, 0).to_bytes())
+    with local(path, **settings) as replay:
+        replay.serve(books)
+    return path
 
 
-def assert_shows(cells, values):
-    assert all(shows(*pair) for pair in zip(cells, values, strict=True)), (cells, values)
-
-
-def trades_of(rows, call, fee_bps=FEE_BPS, buy="ask", sell="bid"):
-    """Each trade's last row and its return."""
-    trades = []
-    for _, own in groupby(rows, lambda row: row["symbol"]):
-        own, entry = list(own), None
-        for called, filled in zip(own, own[DELAY:], strict=False):
-            if not called["scored"] or filled["excluded"]:
-                continue
-            if entry is None and called[call] == "up":
-                entry = filled[buy] * (1 + fee_bps / 1e4)
-            elif entry is not None and called[call] == "down":
-                trades.append((filled, filled[sell] * (1 - fee_bps / 1e4) / entry - 1))
-                entry = None
-    return trades
-
-
-def half_spread_bps(row):
-    return 1e4 * (row["ask"] - row["mid"]) / row["mid"]
-
-
-def small_moves(rows):
-    moves = [row for row in rows if row["label"] != "flat"]
-    return sum(abs(row["move_bps"]) < half_spread_bps(row) - 1e-5 for row in moves), len(moves)
-
-
-def win_rate(rows):
-    return 100 * fmean(
-        row["direction"] == row["label"] for row in rows if row["direction"] != "flat"
-    )
-
-
-@pytest.fixture(scope="module")
-def rows(store):
-    rows = stored(store)
-    for row in rows:
-        row["excluded"] = (
-            row["symbol"] == EXCLUDED.symbol and EXCLUDED.first_ns <= row["ts"] <= EXCLUDED.last_ns
-        )
-        row["scored"] &= not row["excluded"]
-        row["mid"], row["day"] = (
-            (row["bid"] + row["ask"]) / 2,
-            f"{datetime.fromtimestamp(row['ts'] // 10**9, UTC):%F}",
-        )
-    assert any(row["excluded"] for row in rows)
-    return rows
-
-
-@pytest.fixture(scope="module")
-def scored(rows):
-    return [row for row in rows if row["scored"]]
-
-
-@pytest.fixture(scope="module")
-def page(copied, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("report")
-    copied(folder / "store", excluded=(EXCLUDED,))
-    streamer("report", "store", "--delay", DELAY, "--fee-bps", FEE_BPS, cwd=folder)
-    return (folder / "report.html").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(("name", "key"), [("days", "day"), ("symbols", "symbol")])
-def test_scores_by_day_and_by_symbol(page, rows, scored, name, key):
-    shown, trades = table(page, name), trades_of(rows, "direction")
-    swaps = [
-        new
-        for old, new in pairwise(rows)
-        if old["symbol"] == new["symbol"] and old["model"] != new["model"]
-    ]
-    assert swaps
-    assert list(shown) == sorted({row[key] for row in rows})
-    for group, cells in shown.items():
-        own, returns = (
-            [row for row in scored if row[key] == group],
-            [gain for row, gain in trades if row[key] == group],
-        )
-        f1 = [100 * f1_of(own, forecaster) for forecaster in ("served", "base", "naive")]
-        truth, call = (
-            np.eye(3)[[CLASSES.index(row[each]) for row in own]] for each in ("label", "direction")
-        )
-        cov = np.cov(truth.T, call.T)
-        mcc = cov[:3, 3:].trace() / np.sqrt(cov[:3, :3].trace() * cov[3:, 3:].trace())
-        small, moves = small_moves(own)
-        expected = [
-            len(own),
-            *f1,
-            f1[0] - f1[1],
-            mcc,
-            win_rate(own),
-            sum(row[key] == group for row in swaps),
-        ]
-        assert_shows(cells, [*expected, 100 * small / moves, len(returns), 1e4 * fmean(returns)])
-
-
-def test_the_headline_counts_the_moves_under_half_the_spread_before_any_chart(page, rows, scored):
-    top, (small, moves) = page.partition("<svg")[0], small_moves(scored)
-    assert f"{len(scored):,} of {len(rows):,} predictions are scored" in top
-    assert (
-        f"{100 * small / moves:.1f}% of the labelled moves were smaller than half the spread" in top
-    )
-    assert f"{small:,} of the {moves:,} events" in top
-    f1 = [100 * f1_of(scored, name) for name in ("served", "base", "naive")]
-    gain = 1e4 * fmean(gain for _, gain in trades_of(rows, "direction"))
-    assert_shows(re.findall(r"<div[^>]*><b>([^<]*)</b>", top), [*f1, win_rate(scored), gain])
-
-
-@pytest.mark.parametrize("name", ["served", "base", "naive"])
-def test_confusion(page, scored, name):
-    for label in CLASSES:
-        counts = [
-            sum((row["label"], row[name]) == (label, call) for row in scored) for call in CLASSES
-        ]
-        assert_shows(table(page, f"confusion-{name}")[label], counts)
-
-
-def test_moves_by_confidence(page, scored):
-    bands = {}
-    for row in scored:
-        if row["direction"] != "flat":
-            bands.setdefault(min(int(10 * row[f"p_{row['direction']}"]), 9), []).append(row)
-    assert len(table(page, "confidence")) == len(bands)
-    for band, own in bands.items():
-        move = fmean(row["move_bps"] * (1 if row["direction"] == "up" else -1) for row in own)
-        expected = [len(own), win_rate(own), move, fmean(map(half_spread_bps, own))]
-        assert_shows(table(page, "confidence")[f"{10 * band}–{10 * band + 10}%"], expected)
-
-
-def test_calibration(page, scored):
-    for name in CLASSES:
-        bands = [
-            [row for row in scored if min(int(10 * row[f"p_{name}"]), 9) == band]
-            for band in range(10)
-        ]
-        came_true = [
-            100 * fmean(row["label"] == name for row in own) for own in bands if len(own) >= 100
-        ]
-        assert came_true
-        assert_shows(re.findall(rf"<title>{name}: ([^<]*)", page), came_true)
-
-
-def test_trading(page, rows):
-    strategies = [*(trades_of(rows, name) for name in ("direction", "base", "naive"))]
-    strategies.append(trades_of(rows, "direction", 0, "mid", "mid"))
-    for cells, trades in zip(table(page, "trading").values(), strategies, strict=True):
-        returns = [gain for _, gain in trades]
-        gained = 100 * fmean(gain > 1e-10 for gain in returns)
-        assert_shows(cells, [len(returns), gained, 1e4 * fmean(returns), 100 * sum(returns)])
-
-
-def test_each_swap_has_its_verdict(page, rows):
-    swaps = table(page, "swaps").values()
-    assert {cells[2] for cells in swaps} == {
-        row["model"] for row in rows if row["model"].startswith("adapter")
-    }
-    assert all(cells[4].startswith("Swapped. ") for cells in swaps)
-
-
-def test_it_loads_nothing_and_a_name_stays_text(store):
-    page = render(Store.existing(store), MARKUP)
-    assert list(table(page, "symbols")) == [MARKUP]
-    assert not re.search(r"<(img|script|link)|https?:|url\(", page)
-
-
-def test_a_store_without_predictions_says_so(copied, tmp_path):
-    opened = copied(tmp_path / "store")
-    for kind in ("predictions", "outcomes", "verdicts"):
-        shutil.rmtree(opened.path / kind)
-    assert "Nothing has been scored" in render(opened)
-
-
-@pytest.mark.parametrize("priced", [True, False])
-def test_published_labels_carry_a_warning_and_unpriced_books_no_money(copied, tmp_path, priced):
-    opened = copied(tmp_path / "store")
-    base = opened.load(opened.policy().bases[-1])
-    spec = replace(base.spec, label=LabelRule("published", 100), priced=priced)
-    opened.save(base := changed(base, card=replace(base.card, spec=spec)))
-    opened.amend(lambda policy: replace(policy, bases=(base.id,)))
-    page = render(opened)
-    assert "mostly describe the past" in page and "F1 last move" in page
-    assert [text in page for text in ("bps", "Trading simulation", "half the spread")] == [
-        priced
-    ] * 3
+def test_the_command_writes_the_page_with_defaults_that_do_not_flatter(readapted, tmp_path):
+    streamer("report", readapted, cwd=tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page == report(readapted)
+    assert "filled 1 event after its call" in " ".join(page.split())
+    assert "at a size of 10,000 and a delay of 10 ms, before fees" in words(page, "taker")
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--symbol", "NONE"], "no predictions of"),
-        (["--fee-bps", "nan"], "--fee-bps"),
-        (["/"], "is not a store"),
+        (["--symbol", "NONE"], "no predictions of a symbol called 'NONE'"),
+        (["--fee-bps", "nan"], "--fee-bps must lie between"),
+        (["--size", "0"], "--size must lie between"),
+        (["--delay-ms", "-1"], "--delay-ms must lie between"),
+        (["."], "is not a store"),
     ],
 )
-def test_a_mistake_is_named_and_writes_nothing(store, tmp_path, arguments, cause):
-    done = streamer("report", "--store", store, *arguments, check=False, cwd=tmp_path)
+def test_a_mistake_is_named_and_writes_nothing(readapted, tmp_path, arguments, cause):
+    done = streamer("report", "--store", readapted, *arguments, check=False, cwd=tmp_path)
     assert done.returncode == 1 and cause in done.stderr
     assert not list(tmp_path.iterdir())
 
 
-def write_commits(opened, commits, symbols, events):
-    """In place of the store's tables: `events` of each symbol a commit, with each label ten events late."""
-    for kind, schema, late in (
-        ("predictions", tables.PREDICTIONS, 0),
-        ("outcomes", tables.OUTCOMES, 10),
-    ):
-        shutil.rmtree(folder := opened.path / kind / "replay")
-        folder.mkdir()
-        for commit in range(commits):
-            seq = np.arange(max(commit * events - late, 0), (commit + 1) * events - late).repeat(
-                symbols
-            )
-            call = np.array(CLASSES)[seq % 3]
-            columns = {
-                "symbol": np.arange(len(seq)) % symbols,
-                "ts": START_NS + seq * 10**9,
-                "seq": seq,
-            }
-            columns |= dict.fromkeys(("direction", "label", "served", "base", "naive"), call)
-            columns |= {"model": np.full(len(seq), "base"), "ask": np.full(len(seq), 2)}
-            made = pa.table(
-                {name: columns.get(name, np.ones(len(seq))) for name in schema.names}
-            ).cast(schema)
-            pq.write_table(made, folder / f"{commit + 1}-{commit + 1}.parquet")
+def test_it_does_not_overwrite_a_file_of_the_store(readapted):
+    marker = readapted / "store.json"
+    content = marker.read_bytes()
+    done = streamer("report", readapted, "--out", marker, check=False)
+    assert done.returncode == 1 and str(marker) in done.stderr
+    assert marker.read_bytes() == content
 
 
-def test_a_thousand_symbols(copied, tmp_path):
-    write_commits(opened := copied(tmp_path / "store"), 2, 1_000, 20)
-    page = render(opened)
-    assert [cells[:2] for cells in table(page, "symbols").values()] == [["30", "100.0"]] * 1_000
-    assert len(page) < 500_000
+def test_one_symbols_report_speaks_of_that_symbol(readapted):
+    page = report(readapted, PUT)
+    assert f"Verdicts on {PUT}: 2 swapped." in words(page, "verdicts")
+    assert not re.search(r"pooled|\bsymbols\b|" + CALL, re.sub(r"<[^>]*>", "", page))
 
 
-def test_memory_does_not_grow_with_the_store(copied, tmp_path):
-    opened, peaks = copied(tmp_path / "store"), []
-    for commits in (4, 24):
-        write_commits(opened, commits, 2, 5_000)
+def test_each_swap_has_its_verdict(readapted, rows):
+    swaps = rows_of(report(readapted), "swaps")
+    adapters = {row["model"] for row in rows if row["model"].startswith("adapter")}
+    assert sorted(cells[3] for cells in swaps) == sorted(adapters)
+    assert {cells[5] for cells in swaps} == {"Swapped. Made up."}
+
+
+def test_a_symbol_that_is_wholly_excluded_names_the_exclusion(readapted, tmp_path):
+    copy = shutil.copytree(readapted, tmp_path / "store")
+    span = Span(PUT, desk.FIRST_NS, desk.FIRST_NS + 3 * 3_600 * 10**9)
+    Store.existing(copy).amend(lambda policy: replace(policy, excluded=(span,)))
+    page = report(copy, PUT)
+    assert f"{PUT} is excluded from 2024-01-02 23:40:00 to 2024-01-03 02:40:00" in words(
+        page, "nothing"
+    )
+    assert "No label" not in page
+    assert table(report(copy), "symbols")[PUT][:2] == ["0", "–"]
+
+
+def test_four_scored_events_are_too_little_data(tmp_path):
+    page = report(replayed(tmp_path / "store", market(("A",), 23)))
+    assert "4 of 14 predictions are scored" in words(page, "extent")
+    for answer in ("better", "adapting", "taker"):
+        assert "There is too little data to tell." in words(page, answer)
+    assert words(page, "headline") == ""
+    assert set(table(page, "symbols")["A"][1:8]) == {"–"}
+
+
+def test_a_store_without_predictions_says_so(tmp_path):
+    page = report(replayed(tmp_path / "store", Books.empty()))
+    assert words(page, "nothing") == "Nothing has been scored. The store holds no predictions."
+
+
+def test_it_loads_nothing_and_a_name_stays_text(tmp_path):
+    page = report(replayed(tmp_path / "store", market((MARKUP,), 300)), MARKUP)
+    assert list(table(page, "symbols")) == [MARKUP]
+    assert not re.search(r"<(img|script|link)|https?:|url\(", page)
+
+
+@pytest.mark.parametrize("priced", [True, False])
+def test_published_labels_carry_a_warning_and_unpriced_books_no_money(tmp_path, priced):
+    books = market(("A",), 3_000, rate=4)
+    books.priced = priced
+    books.published = (books.ts_ns[:, None] % 3).repeat(5, axis=1).astype("i1")
+    spec = Spec(input="book", label=LabelRule("published", 100), priced=priced)
+    page = report(replayed(tmp_path / "store", books, spec))
+    assert "mostly describe the past" in words(page, "caveat")
+    assert "publishes for a horizon of 100" in page and "Repeat the last move" in page
+    assert [text in page for text in ("bps", "A taker", "half the spread", "R²")] == [priced] * 4
+    assert "No adapter has served" in words(page, "adapting")
+
+
+def test_a_base_without_horizons_is_judged_by_its_probabilities(tmp_path):
+    with zipfile.ZipFile(ROOT / "tests" / "stores" / "format-1.zip") as archive:
+        (name,) = (name for name in archive.namelist() if "/base-" in name)
+        (tmp_path / "base.safetensors").write_bytes(archive.read(name))
+    with local(tmp_path / "store", adapt=False, base=tmp_path / "base.safetensors") as replay:
+        replay.serve(market(("A",), 5_000, rate=4))
+    page = report(tmp_path / "store")
+    assert "This base gives no expected moves" in page
+    assert float(table(page, "r2")["Served"][1]) > 1
+
+
+def test_a_thousand_symbols(tmp_path):
+    names = [f"S{number:03}" for number in range(1_000)]
+    page = report(replayed(tmp_path / "store", market(names, 30)))
+    assert {name: cells[0] for name, cells in table(page, "symbols").items()} == dict.fromkeys(
+        names, "11"
+    )
+    assert len(page) < 300_000
+
+
+def test_memory_does_not_grow_with_the_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "PIECE_ROWS", 4_096)
+    peaks = []
+    for events in (20_000, 20_000, 100_000):  # the first also loads the compiled code
+        store = Store.existing(replayed(tmp_path / f"{len(peaks)}", market(("A",), events)))
         tracemalloc.start()
-        assert Totals(opened, None, 1, 0).by_day.total().events == 2 * (commits * 5_000 - 10)
+        assert Findings(store, None, Terms(), {}).symbols[0].predictions == events - 9
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.1 * peaks[0]
+    assert peaks[2] < 1.3 * peaks[1]
 
 
-def test_files_that_are_compacted_meanwhile_count_once(copied, tmp_path):
-    write_commits(opened := copied(tmp_path / "store"), 6, 2, 50)
-    reading = Reader(opened, 10, None).joined("replay")
-    chunks = [next(reading), next(reading)]
-    for kind, last in (("predictions", 4), ("outcomes", 5)):
-        parts = live_files(opened.path / kind / "replay")[:last]
-        pq.write_table(pa.concat_tables(map(pq.read_table, parts)), parts[0].with_stem(f"1-{last}"))
-        for part in parts:
-            part.unlink()
-    predictions, outcomes = map(np.concatenate, zip(*chunks, *reading, strict=True))
-    assert sorted(predictions["seq"]) == sorted([*range(300)] * 2)
-    assert (outcomes["scored"] == (predictions["seq"] < 290)).all()
+def test_a_store_that_two_kafka_replicas_wrote_reports_as_one_replay_does(brokers, daemons):
+    books = market(("A", "D"), 4_000, rate=4)  # on different partitions of two
+    topics = Topics(brokers, 2)
+    flags = [*topics.flags(), "--no-adapt"]
+    replicas = [daemons.start(*flags), daemons.start(*flags)]
 
+    def own_symbols(daemon):
+        return re.findall(
+            r'^streamer_symbol_state.*symbol="(.)"', daemon.ask("/metrics")[1] or "", re.M
+        )
 
-def test_a_trade_buys_at_the_ask_and_sells_at_the_bid():
-    call, bid = np.array([0, 2, 1, 2, 0, 0, 2], np.int8), np.arange(100.0, 107.0)
-    assert [each.tolist() for each in trade_returns(call, bid, bid + 1)] == [[4], [104 / 102 - 1]]
-    exits, returns = trade_returns(call, bid, bid + 1, delay=1, fee_bps=100)
-    assert (exits.tolist(), returns.tolist()) == (
-        [5],
-        [pytest.approx(105 * 0.99 / (103 * 1.01) - 1)],
-    )
-
-
-@given(
-    st.lists(st.integers(-1, 2), max_size=60),
-    st.integers(0, 8),
-    st.lists(st.integers(0, 60), max_size=6),
-)
-def test_trades_do_not_depend_on_the_chunks(calls, delay, cuts):
-    call, bid, trader = np.array(calls, np.int8), 100.0 + np.arange(len(calls)), Trader(delay)
-    parts = [
-        trader.trade(call[a:b], bid[a:b], bid[a:b] + 1)[1]
-        for a, b in pairwise([0, *sorted(cuts), 60])
-    ]
-    assert np.concatenate(parts).tolist() == trade_returns(call, bid, bid + 1, delay)[1].tolist()
+    topics.send(books[:1_000])
+    replicas[0].wait_for(lambda: sorted(map(own_symbols, replicas)) == [["A"], ["D"]])
+    topics.send(books[1_000:5_000])
+    replicas[0].wait_for(lambda: topics.committed() == 5_000)
+    replicas[0].stop()
+    topics.send(books[5_000:])
+    replicas[1].wait_for(lambda: topics.committed() == len(books))
+    page = report(daemons.store)  # while a replica still runs
+    assert "7,962 of 7,982 predictions are scored" in words(page, "extent")
+    assert page == report(replayed(daemons.folder / "replayed", books))

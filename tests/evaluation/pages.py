@@ -1,0 +1,45 @@
+"""Reading figures off a report."""
+
+import re
+from html import unescape
+
+from streamer.daemon.snapshots import first_adapters
+
+from streamer.evaluation.page import render
+from streamer.evaluation.taker import Terms
+from streamer.store.store import Store
+
+
+def report(path, symbol=None, **terms):
+    store = Store.existing(path)
+    return render(store, symbol, Terms(**terms), first_adapters(store))
+
+
+def rows_of(page, name):
+    """The cells of each row of a table, without the small print."""
+    body = re.search(rf'<table[^>]* id="{name}">.*?</thead>(.*?)</table>', page, re.S)[1]
+    return [
+        [unescape(cell).strip() for cell in re.findall(r"<t[dh]\b[^>]*>([^<]*)", row)]
+        for row in body.split("<tr")[1:]
+    ]
+
+
+def table(page, name):
+    """Each row's cells, by its first."""
+    return {first: rest for first, *rest in rows_of(page, name)}
+
+
+def words(page, name):
+    """The text of the element with this id, on one line."""
+    inside = re.search(rf'<(\w+)[^>]* id="{name}">(.*?)</\1>', page, re.S)[2]
+    return " ".join(unescape(re.sub(r"<[^>]*>", "", inside)).split())
+
+
+def shows(cell, value):
+    """Whether the cell is the value, rounded."""
+    text = cell.replace("−", "-").replace(",", "").removesuffix(" (thin)").rstrip("%")
+    return abs(float(text) - value) <= 0.502 * 10 ** -len(text.partition(".")[2])
+
+
+def assert_shows(cells, values):
+    assert all(shows(*pair) for pair in zip(cells, values, strict=True)), (cells, values)
