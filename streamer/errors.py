@@ -14,10 +14,10 @@ class BrokerError(StreamerError):
 class Damaged(StreamerError):
     """A file of the store is not as it was written."""
 
-    def __init__(self, path: Path, cause: object) -> None:
+    def __init__(self, path: str | Path, cause: object) -> None:
         super().__init__(f"{path} is damaged ({str(cause).rstrip('.')}); restore it from a backup")
         self.path = path
 
 
 class Fenced(StreamerError):
-    """Another process has taken the partition."""
+    """Another process has taken the partition. The message is the partition's name."""

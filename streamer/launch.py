@@ -1,34 +1,44 @@
-"""The daemon put together, for Kafka and for replays."""
+"""Puts a daemon together with its store, trainers, HTTP server and source."""
 
+import os
 import signal
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
-from replay.market.books import Books
 from streamer import logs
 from streamer.adapt import bases
+from streamer.adapt.automation import Automation
 from streamer.adapt.trainer import Trainer
 from streamer.daemon.daemon import Daemon
+from streamer.daemon.snapshots import Snapshots
+from streamer.daemon.source import Source
 from streamer.daemon.warmup import tune_interpreter, warm_up
 from streamer.errors import StreamerError
-from streamer.settings import Settings
+from streamer.settings.daemon import DaemonSettings, ReplaySettings, RunSettings
 from streamer.settings.http import DEFAULT_LISTEN
-from streamer.sources.kafka import client, connections
 from streamer.sources.recording import Recording
-from streamer.sources.replaying import EventClock, Replay
-from streamer.store.store import REPLAY, Store
+from streamer.sources.replaying import Replay, ReplaySource
+from streamer.store.partitions import REPLAY
+from streamer.store.policy import Policy
+from streamer.store.store import Store
 from streamer.web import server
 
 log = structlog.get_logger(__name__)
+_MOST_TRAINERS = 4  # by default; each takes about half a gigabyte
+_MOST_LIVE_TRAINERS = 2
 
 
 class Stop:
-    """Whether SIGTERM or Ctrl-C has come. A second one ends the process at once, which loses nothing either."""
+    """Tells whether SIGTERM or Ctrl-C has come.
+
+    A second signal ends the process at once, which loses nothing either.
+    """
 
     def __init__(self) -> None:
         self._asked = False
@@ -47,42 +57,43 @@ class Stop:
 class Launch:
     """What is open before the base is known."""
 
-    settings: Settings
+    settings: DaemonSettings
     store: Store
-    trainer: Trainer
+    trainers: list[Trainer]
     stop: Stop
     stack: ExitStack
     listener: server.Listener | None
 
-    def daemon(
-        self, clock: Callable[[], int], is_read: Callable[[str], bool], warm: bool
-    ) -> Daemon:
+    def daemon(self, source: Source, warm: bool) -> tuple[Daemon, Automation]:
         """HTTP answers first, so that the health checks do while `warm` compiles."""
-        daemon = self.stack.enter_context(
-            Daemon(self.store, self.settings, self.trainer, clock, is_read)
-        )
+        daemon = self.stack.enter_context(Daemon(self.store, self.settings, source))
+        automation = daemon.automation = Automation(daemon, self.trainers)
         if self.listener:
             self.stack.enter_context(server.serving(daemon, self.listener))
         if warm:
-            warm_up(self.store.load(self.store.policy().bases[-1]))
+            warm_up(self.store, daemon.base)
         tune_interpreter()
-        return daemon
+        return daemon, automation
 
     def replay(self, name: str, paced: bool) -> Replay:
-        clock = EventClock()
-        return Replay(self.daemon(clock, REPLAY.__eq__, warm=paced), clock, name, self.stop)
+        source = ReplaySource()
+        daemon, automation = self.daemon(source, warm=paced)
+        return Replay(daemon, source, automation, name, self.stop)
 
 
 @contextmanager
-def launched(settings: Settings, alone: bool, in_real_time: bool) -> Iterator[Launch]:
-    listen, stop = settings.listen or (DEFAULT_LISTEN if in_real_time else None), Stop()
+def launched(settings: DaemonSettings, alone: bool, in_real_time: bool) -> Iterator[Launch]:
+    """Open the port and the store, and close everything when the block ends."""
+    listen = settings.listen or (DEFAULT_LISTEN if in_real_time else None)
+    stop = Stop()
+    most = _MOST_LIVE_TRAINERS if in_real_time else _MOST_TRAINERS
+    count = settings.trainers or min(_cores(), most)
     try:
         with ExitStack() as stack:
             listener = stack.enter_context(server.bind(listen)) if listen else None
             store = stack.enter_context(Store.serving(settings.store, alone))
-            yield Launch(
-                settings, store, stack.enter_context(Trainer(in_real_time)), stop, stack, listener
-            )
+            trainers = [stack.enter_context(Trainer(in_real_time)) for _ in range(count)]
+            yield Launch(settings, store, trainers, stop, stack, listener)
     except OSError as error:
         cause = (error.strerror or str(error)).rpartition("] ")[2]
         advice = "all that is committed is safe, and a restart goes on from there"
@@ -91,49 +102,107 @@ def launched(settings: Settings, alone: bool, in_real_time: bool) -> Iterator[La
         ) from None
 
 
-def run(settings: Settings) -> None:
-    library, is_read = client.library(settings), connections.reads(settings)
-    with launched(settings, alone=False, in_real_time=True) as launch:
-        bases.prepare(launch.store, settings, lambda: bases.given_base(settings))
-        connections.join_group(launch.store, settings.group)
-        base = launch.store.load(launch.store.policy().bases[-1])
-        if base.spec.label.kind == "published" or not base.spec.priced:
-            raise StreamerError(
-                "a live feed has no published labels; train a base with --input book for the paper's input"
-            )
-        log.info("starting; the first start on a machine compiles the serving code", base=base.id)
-        connections.serve(launch.daemon(time.time_ns, is_read, warm=True), library, launch.stop)
+def run(settings: RunSettings) -> None:
+    """Serve Kafka, or an exchange, until a signal comes."""
+    if settings.exchange:
+        from streamer.sources.exchange.source import ExchangeSource as LiveSource
+    else:
+        from streamer.sources.kafka.source import KafkaSource as LiveSource  # type: ignore[assignment]
+
+    source = LiveSource(settings)
+    with launched(settings, alone=bool(settings.exchange), in_real_time=True) as launch:
+        store = launch.store
+
+        def live_base() -> bases.FirstBase:
+            first = bases.given_base(settings)
+            _check_live(first.base.spec.live)
+            return first
+
+        bases.prepare(store, settings, live_base)
+        base = store.load(store.policy().bases[-1])
+        _check_live(base.spec.live)
+        log.info("starting", base=base.id)
+        if base.spec.label == bases.packaged(store).spec.label and not base.spec.horizons:
+            log.info("this base leaves expected_bps_* null; `streamer base packaged` replaces it")
+        daemon, _ = launch.daemon(source, warm=True)
+        daemon.start_background()
+        source.run(daemon, launch.stop)
     log.info("stopped")
 
 
 def replay(
-    paths: Iterable[Path], settings: Settings, base_days: int | None, speed: float | None
+    paths: Iterable[Path], settings: ReplaySettings, base_days: int | None, speed: float | None
 ) -> bool:
-    """Whether it reached the end."""
+    """Serve recorded books and trades, and tell whether their end was reached."""
     if base_days and settings.base:
         raise StreamerError("give --base or --base-days, not both")
     recording = Recording.of(paths, settings)
     recording.first_batch()  # a wrong file is refused before a store is made
     with launched(settings, alone=True, in_real_time=bool(speed)) as launch:
-        name, store = recording.fingerprint(), launch.store
-        if (
-            base_days
-            and (policy := store.policy_if_any())
-            and not (policy.base_input == name and policy.base_rows)
-        ):
-            raise StreamerError(
-                f"--base-days asks for a new base, but the store has {policy.bases[-1]}"
-            )
-        bases.prepare(
-            store,
-            settings,
-            lambda: bases.base_for_replay(
-                recording, settings, base_days, launch.trainer, launch.stop
-            ),
-            name,
+        store = launch.store
+        name = recording.fingerprint()
+        earlier = store.policy_if_any()
+        if earlier:
+            _check_goes_on(store, earlier, settings, name, base_days)
+        first_base = partial(
+            bases.base_for_replay, recording, settings, base_days, launch.trainers[0], launch.stop
         )
+        bases.prepare(store, settings, first_base, name)
         replaying = launch.replay(name, paced=bool(speed))
-        batches: Iterable[Books] = recording.books(replaying.partition.state.next_offset)
         with logs.progress("replaying") as progress:
+            batches = recording.books(replaying.next_row)
             replaying.run(batches, speed, lambda rows: progress(rows, None))
+        if earlier and not replaying.daemon.meter.books["served"] and not launch.stop():
+            store.amend(
+                lambda old: replace(old, settings=earlier.settings, markets=earlier.markets)
+            )
+            _check_same_settings(earlier, settings)
+            log.warning("the input has nothing new, so these are the scores that the store had")
         return not launch.stop()
+
+
+def _check_live(is_live: bool) -> None:
+    if not is_live:
+        raise StreamerError(
+            "a live feed has no published labels; "
+            "train a base with --input book for the paper's input"
+        )
+
+
+def _check_goes_on(
+    store: Store, policy: Policy, settings: DaemonSettings, name: str, base_days: int | None
+) -> None:
+    """Refuse a replay whose results would be taken for those of settings that it never used."""
+    if base_days and not (policy.base_input == name and policy.base_rows):
+        raise StreamerError(
+            f"--base-days asks for a new base, but the store has {policy.bases[-1]}"
+        )
+    last = Snapshots(store).of(REPLAY)
+    if last and last.header.position.input == name:
+        _check_same_settings(policy, settings)
+
+
+def _check_same_settings(policy: Policy, settings: DaemonSettings) -> None:
+    asked = bases.shaping_results(settings)
+    changes = [
+        f"{name} at {_shown(value)}, not {_shown(asked[name])}"
+        for name, value in policy.settings.items()
+        if asked.get(name, value) != value
+    ]
+    if settings.markets and tuple(settings.markets) != policy.markets:
+        changes.append("markets at other trading hours")
+    if changes:
+        raise StreamerError(
+            f"the store has replayed this input already, with the setting {changes[0]}; "
+            "give --store a new folder to try other settings"
+        )
+
+
+def _shown(value: object) -> object:
+    return "its default" if value is None else value
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

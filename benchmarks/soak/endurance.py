@@ -5,7 +5,6 @@ import psutil
 
 from replay.simulator import simulate
 from streamer import logs
-from streamer.store.requests import Requests
 from tests.local import ask, local, swapping
 
 EVENTS, SWAPS, SYMBOLS = 50_000_000, 2_000, 20
@@ -22,13 +21,13 @@ def run(folder):
             simulate(names, EVENTS // SYMBOLS + 3000, rate=1, batch=EVENTS // SWAPS)
         ):
             replay.serve(books)
-            if replay.partition.next_seq(names[-1]) > 3000:
+            if replay.partition.stored_events(names[-1]) > 3000:
                 assert ask(replay, "adapt", names[number % SYMBOLS]).outcome == "swapped"
             trainer.jobs.clear()
             readings.append((process.memory_info().rss / 1e6, process.num_fds()))
         swaps, events = (
-            len(Requests(replay.daemon.store).verdicts()),
-            replay.partition.counts["served"],
+            len(replay.daemon.store.requests.verdicts()),
+            replay.partition.events_served,
         )
     fifths = np.array([part.max(axis=0) for part in np.array_split(np.array(readings), 5)])
     files = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]

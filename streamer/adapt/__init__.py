@@ -1,1 +1,1 @@
-"""Training as the daemon and the commands need it: which events, which settings, which process."""
+"""Changing models: triggers, the queue of requests, the trainer, and bases."""

@@ -1,202 +1,218 @@
-"""Which base a store begins with, and what may not contradict it."""
+"""Which base a store begins with, how another replaces it, and what may not contradict it."""
 
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import msgspec
 import structlog
 from msgspec.structs import replace
 
-from adapters.model import Model
-from adapters.recipe import CNN, PAPER_SPEC
-from adapters.spec import LabelRule, Layer, Spec
-from replay.market.books import PUBLISHED_HORIZONS, Books
+from adapters.model import Model, with_horizons
+from replay.market.sequencer import Sampling
 from streamer import logs
 from streamer.adapt.jobs import BaseTraining
+from streamer.adapt.proof import prove
+from streamer.adapt.specs import at_asked_horizons, contradiction, spec_for
 from streamer.adapt.trainer import Trainer
-from streamer.engine.engine import outside
+from streamer.engine.spans import outside
 from streamer.errors import StreamerError
-from streamer.settings import Settings
-from streamer.settings.model import DEFAULT_PAUSE_MINUTES
+from streamer.settings.daemon import SHAPING_RESULTS, DaemonSettings
+from streamer.settings.model import DEFAULT_PAUSE_MINUTES, ModelSettings
 from streamer.sources.recording import Recording
-from streamer.store.store import Policy, Store, read_model
+from streamer.store.journal import store_at
+from streamer.store.policy import Policy
+from streamer.store.store import Store, read_model
 
 log = structlog.get_logger(__name__)
 PACKAGED = Path(str(files("adapters") / "base.safetensors"))
-_BASE_DAYS, _ENOUGH_DAYS = 5, 7
+_BASE_DAYS = 5  # a replay that must train a base does so on this many days,
+_ENOUGH_DAYS = 7  # if it has this many, and else on half of them
 
 
-def spec_for(settings: Settings, priced: bool, start: Spec | None = None) -> Spec:
-    """`start`, or the preset's, with what the settings say of it. Books without prices select the paper's preset."""
-    paper = settings.preset == "paper" or not priced
-    spec = PAPER_SPEC if paper and not start else start or Spec()
-    if not priced and (settings.preset == "default" or settings.input == "features"):
-        raise StreamerError(
-            "these books are normalised and hold no prices, so they need the paper's preset"
-        )
-    label = LabelRule(
-        spec.label.kind if settings.preset is None else "published" if paper else "forward",
-        settings.horizon or spec.label.horizon,
-        spec.label.threshold_bps if settings.threshold_bps is None else settings.threshold_bps,
-    )
-    if label.kind == "published" and label.horizon not in PUBLISHED_HORIZONS:
-        raise StreamerError(
-            f"wrong setting horizon: published labels exist for {PUBLISHED_HORIZONS} only"
-        )
-    return Spec(_layers(settings, spec), settings.input or spec.input, label, priced)
+class FirstBase(NamedTuple):
+    """The base of a new store."""
+
+    base: Model
+    rows: int = 0  # how many first rows of the replayed input it was trained on
 
 
-def _layers(settings: Settings, spec: Spec) -> tuple[Layer, ...]:
-    if settings.network == "cnn":
-        if settings.layers:
-            raise StreamerError("wrong setting layers: the CNN's layout is fixed")
-        return CNN
-    if not settings.layers:
-        return spec.layers if spec.bilinear or settings.network is None else Spec().layers
-    hidden = [part.rpartition(":") for part in settings.layers.rstrip(",").split(",")]
-    sized = [
-        Layer("tabl" if kind else "bl", *map(int, shape.split("x"))) for kind, _, shape in hidden
-    ]
-    return (*sized, Layer("tabl", 3, 1))
-
-
-def contradiction(base: Model, settings: Settings) -> str | None:
-    """What the settings ask that the base is not."""
-    has, asked = base.spec, spec_for(settings, base.spec.priced, base.spec)
-    for name, one, other in (
-        ("preset", has.label.kind + " labels", asked.label.kind + " labels"),
-        ("horizon", has.label.horizon, asked.label.horizon),
-        ("threshold_bps", has.label.threshold_bps, asked.label.threshold_bps),
-        ("input", has.input, asked.input),
-        ("network or layers", _written(has), _written(asked)),
-    ):
-        if one != other:
-            return f"the setting {name} asks for {other}, but the base {base.id} has {one}"
-    return None
-
-
-def _written(spec: Spec) -> str:
-    return ",".join(f"{layer.kind}:{layer.features}x{layer.steps}" for layer in spec.layers)
-
-
-def given_base(settings: Settings) -> tuple[Model, int]:
-    return _agreeing(read_model(settings.base or PACKAGED), settings), 0
+def given_base(settings: DaemonSettings) -> FirstBase:
+    """The base in the settings, or else the packaged one."""
+    base = read_model(settings.base or PACKAGED)
+    if settings.base:
+        prove(base)
+    base = at_asked_horizons(base, settings)
+    _check_agrees(base, settings)
+    return FirstBase(base)
 
 
 def base_for_replay(
     recording: Recording,
-    settings: Settings,
+    settings: DaemonSettings,
     days: int | None,
     trainer: Trainer,
     stopping: Callable[[], bool],
-) -> tuple[Model, int]:
-    """The base, and how many of the first rows it was trained on here."""
-    if settings.base:
+) -> FirstBase:
+    """The given or the packaged base if it suits the input, or else one of its first days."""
+    reason = "--base-days asks for one" if days else _why_not_packaged(recording, settings)
+    if settings.base or not reason:
         return given_base(settings)
-    first, packaged = recording.first_batch(), read_model(PACKAGED)
-    if not (reason := "--base-days asks for one" if days else _unfit(packaged, first, settings)):
-        return packaged, 0
     starts, rows = recording.day_starts(days + 1 if days else _ENOUGH_DAYS)
     if days and len(starts) <= days:
         raise StreamerError(
             f"--base-days {days} leaves nothing to replay: the input has {len(starts)} days"
         )
     days = days or (_BASE_DAYS if len(starts) == _ENOUGH_DAYS else len(starts) // 2)
-    log.info(
-        f"training a base on the first {f'{days} days' if days else 'half of the only day'}, as {reason}"
-    )
+    part = f"{days} days" if days else "half of the only day"
+    log.info(f"training a base on the first {part}, as {reason}")
     rows = starts[days] if days else rows // 2
-    return train(recording, rows, settings, trainer, stopping), rows
-
-
-def _unfit(packaged: Model, books: Books, settings: Settings) -> str | None:
-    if not books.priced:
-        return "the books hold no prices"
-    number = {symbol: place for place, symbol in enumerate(books.symbols)}
-    if not outside(packaged.card.trained_on, number, books.symbol_id, books.source_ns).all():
-        return "the packaged base has trained on these events"
-    return contradiction(packaged, settings)
+    return FirstBase(train(recording, rows, settings, trainer, stopping), rows)
 
 
 def train(
     recording: Recording,
     rows: int | None,
-    settings: Settings,
+    settings: ModelSettings,
     trainer: Trainer,
     stopping: Callable[[], bool],
 ) -> Model:
+    """Train a base on the recording, or on its first `rows` rows."""
     priced = recording.first_batch().priced
     if not priced:
         log.info("these books are normalised and hold no prices, which selects --preset paper")
     spec = spec_for(settings, priced)
-    trainer.start(
-        BaseTraining(recording, rows, spec, spec.label.kind == "published", settings.seed),
-        float("inf"),
-    )
+    job = BaseTraining(recording, rows, spec, _sampling_of(recording), settings.seed)
+    trainer.start(job, float("inf"))
     with logs.progress("training a base") as trainer.progress:
         while (content := trainer.result(0.1)) is None:
             if stopping():
                 raise KeyboardInterrupt
-    return Model.from_bytes(content)
+    base = Model.from_bytes(content)
+    prove(base)
+    return base
 
 
 def prepare(
     store: Store,
-    settings: Settings,
-    first_base: Callable[[], tuple[Model, int]],
+    settings: DaemonSettings,
+    first_base: Callable[[], FirstBase],
     input_name: str = "",
 ) -> None:
-    """Give a new store its base and rules, and refuse settings that contradict those of an old one."""
+    """Give a new store its base and rules, and refuse settings that contradict an old one's."""
     if store.policy_if_any() is None:
         base, rows = first_base()
+        sample = str(Sampling.parse(settings.sample or base.card.sample or "all"))
+        _check_sampling(base, sample)
         store.save(base)
-        pause, sample = settings.pause_minutes or DEFAULT_PAUSE_MINUTES, settings.sample or "all"
-        store.begin(Policy((base.id,), pause, sample, base_input=input_name, base_rows=rows))
-    policy, given = store.policy(), read_model(settings.base or PACKAGED)
-    if given.id in policy.bases:
-        store.save(given)  # which mends a damaged copy
-    elif settings.base:
-        raise StreamerError(
-            f"the store's base is {policy.bases[-1]}, not {settings.base}; `streamer base` replaces it"
+        pause_minutes = settings.pause_minutes or DEFAULT_PAUSE_MINUTES
+        store.begin(
+            Policy((base.id,), pause_minutes, sample, base_input=input_name, base_rows=rows)
         )
-    _agreeing(store.load(policy.bases[-1]), settings)
-    for name in ("pause_minutes", "sample"):
-        if getattr(settings, name) not in (None, fixed := getattr(policy, name)):
-            raise StreamerError(
-                f"the setting {name} is {getattr(settings, name)}, but the store was made with {fixed}"
-            )
-    if settings.markets:
-        store.amend(lambda policy: replace(policy, markets=tuple(settings.markets)))
+    policy = store.policy()
+    given = read_model(settings.base or PACKAGED)
+    known = [
+        each for each in (given, at_asked_horizons(given, settings)) if each.id in policy.bases
+    ]
+    if settings.base and not known:
+        raise StreamerError(
+            f"the store's base is {policy.bases[-1]}, not {settings.base}; "
+            "`streamer base` replaces it"
+        )
+    for base in known:
+        store.save(base)  # which replaces a damaged copy
+    _check_agrees(store.load(policy.bases[-1]), settings)
+    _check_rules(policy, settings)
+    markets = tuple(settings.markets)
+    shaping = shaping_results(settings)
+    store.amend(lambda old: replace(old, markets=markets or old.markets, settings=shaping))
 
 
-def _agreeing(base: Model, settings: Settings) -> Model:
-    _check_is_base(base)
-    if cause := contradiction(base, settings):
-        raise StreamerError(f"{cause}; a base governs, and `streamer train` makes another")
-    return base
+def shaping_results(settings: DaemonSettings) -> dict[str, Any]:
+    """The settings that a store records, as plain values."""
+    values = {name: getattr(settings, name) for name in SHAPING_RESULTS}
+    return dict(msgspec.json.decode(msgspec.json.encode(values)))
+
+
+def packaged(store: Store) -> Model:
+    """The base in this release, at the store's horizons if it has some."""
+    base = read_model(PACKAGED)
+    horizons = store.load(store.policy().bases[-1]).spec.horizons
+    return with_horizons(base, horizons) if horizons else base
 
 
 def install(store: Store, base: Model) -> None:
     """Make this the store's base. Every replica takes it up between two batches."""
-    _check_is_base(base)
+    prove(base)
     policy = store.policy()
-    old, new = store.load(policy.bases[-1]).spec, base.spec
-    if replace(old, layers=()) != replace(new, layers=()):
+    old = store.load(policy.bases[-1]).spec
+    new = base.spec
+    if (old.input, old.label, old.priced) != (new.input, new.label, new.priced):
         raise StreamerError(
-            f"the new base has {new.input} and {new.label}, but the store has {old.input} and {old.label}"
+            f"the new base has {new.input} and {new.label}, "
+            f"but the store has {old.input} and {old.label}"
         )
-    if policy.pinned:
+    _check_sampling(base, policy.sample)
+    if policy.pinned and base.id != policy.bases[-1]:
         raise StreamerError(
             f"a new base would replace the pinned model of {policy.pinned[0]}; unpin it first"
         )
     store.save(base)
-    store.amend(
-        lambda policy: replace(
-            policy, bases=(*(name for name in policy.bases if name != base.id), base.id)
+
+    def with_base(policy: Policy) -> Policy:
+        earlier = (name for name in policy.bases if name != base.id)
+        return replace(policy, bases=(*earlier, base.id))
+
+    store.amend(with_base)
+
+
+def _why_not_packaged(recording: Recording, settings: ModelSettings) -> str | None:
+    books = recording.first_batch()
+    if not books.priced:
+        return "the books hold no prices"
+    base = read_model(PACKAGED)
+    number = {symbol: place for place, symbol in enumerate(books.symbols)}
+    if not outside(base.card.trained_on, number, books.symbol_id, books.source_ns).all():
+        return "the packaged base has trained on these events"
+    return contradiction(at_asked_horizons(base, settings), settings)
+
+
+def _sampling_of(recording: Recording) -> str:
+    """How the recording's events were sampled. A store's journal has been sampled before."""
+    stores = filter(None, map(store_at, recording.paths))
+    earlier = {store.policy().sample for store in stores}
+    if recording.sampling == Sampling() and len(earlier) == 1:
+        return earlier.pop()
+    return str(recording.sampling)
+
+
+def _check_agrees(base: Model, settings: ModelSettings) -> None:
+    if cause := contradiction(base, settings):
+        raise StreamerError(f"{cause}; a base governs, and `streamer train` makes another")
+
+
+def _check_sampling(base: Model, sample: str) -> None:
+    trained = base.card.sample
+    if trained is not None and Sampling.parse(trained) != Sampling.parse(sample):
+        raise StreamerError(
+            f"the base {base.id} was trained with the setting sample at {trained}, so it cannot "
+            f"serve {sample}; `streamer train --sample {sample}` makes one that can"
         )
-    )
 
 
-def _check_is_base(model: Model) -> None:
-    if model.card.base:
-        raise StreamerError(f"{model.id} is an adapter of {model.card.base}, not a base")
+def _check_rules(policy: Policy, settings: ModelSettings) -> None:
+    """A store's journal is made by its pause and its sampling, so they never change."""
+    if settings.pause_minutes not in (None, policy.pause_minutes):
+        raise StreamerError(
+            f"the setting pause_minutes is {settings.pause_minutes}, "
+            f"but the store was made with {policy.pause_minutes}"
+        )
+    if settings.sample is None:
+        return
+    # In a store of format 1, a period meant the first book of each.
+    meanings = (str(Sampling.parse(settings.sample)), f"first:{settings.sample}")
+    if policy.sample not in (*meanings, settings.sample):
+        raise StreamerError(
+            f"the setting sample is {settings.sample}, but the store was made with {policy.sample}"
+        )

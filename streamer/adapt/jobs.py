@@ -1,18 +1,19 @@
-"""What the trainer process is given to do. Only `run` imports torch."""
+"""What a trainer process is given to do. Only the `run` methods import torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
 
 import numpy as np
 from msgspec.structs import replace
 
 from adapters.gate import Judgement
+from adapters.model import Model
 from adapters.recipe import ADAPTER, BASE, MAX_BASE_EVENTS, PAPER_ADAPTER, PAPER_BASE
 from adapters.spec import Spec
-from streamer.adapt.journal import Reach, latest_days
+from streamer.adapt.journal import Lookback, latest_days
 from streamer.adapt.sample import Sample
-from streamer.engine.engine import learnt
+from streamer.engine.spans import learnt
 from streamer.errors import StreamerError
 from streamer.sources.recording import Recording
 from streamer.store.store import Store
@@ -22,8 +23,10 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Adaptation:
-    store: Path
-    reach: Reach
+    """Train a candidate adapter for one symbol, and put it to the gate."""
+
+    store: str
+    lookback: Lookback
     base: str
     serving: str
     rank: int | None
@@ -34,29 +37,25 @@ class Adaptation:
         """The judgement, and the id of the new adapter if it is to serve."""
         from adapters.training import adapt
 
-        store, symbol = Store(self.store), self.reach.symbol
-        base, serving = (
-            store.load(self.base),
-            None if self.serving == self.base else store.load(self.serving),
-        )
-        if (history := latest_days(store, self.reach, base.spec.label)) is None:
-            return Judgement(
-                "skipped", "The journal has none of its events in trading hours and not excluded."
-            ), None
+        store = _opened(self.store)
+        symbol = self.lookback.symbol
+        base = store.load(self.base)
+        serving = None if self.serving == self.base else store.load(self.serving)
+        history = latest_days(store, self.lookback, base.spec)
+        if history is None:
+            reason = "The journal has none of its events in trading hours and not excluded."
+            return Judgement("skipped", reason), None
+
+        # The gate may judge only on events after all that the base or the adapter has seen.
         seen = learnt(base, symbol)
         trained = (history.ts_ns >= seen.first_ns) & (history.ts_ns <= seen.last_ns)
         if serving:
             trained |= history.ts_ns <= learnt(serving, symbol).last_ns
         gate_from = int(np.flatnonzero(trained).max(initial=-1)) + 1
+
         recipe = PAPER_ADAPTER if base.card.paper else ADAPTER
-        judgement, adapter = adapt(
-            base,
-            serving,
-            history,
-            gate_from,
-            replace(recipe, rank=self.rank or recipe.rank),
-            self.seed,
-        )
+        recipe = replace(recipe, rank=self.rank or recipe.rank)
+        judgement, adapter = adapt(base, serving, history, gate_from, recipe, self.seed)
         if adapter is None or self.dry_run:
             return judgement, None
         store.save(adapter)
@@ -65,22 +64,31 @@ class Adaptation:
 
 @dataclass(frozen=True)
 class BaseTraining:
+    """Train a base on recorded books and trades."""
+
     recording: Recording
     rows: int | None  # how many of its first rows to learn from
     spec: Spec
-    paper: bool
+    sample: str  # the sampling that made its events
     seed: int
 
     def run(self, progress: Progress) -> bytes:
-        from adapters.model import Model
         from adapters.training import train_base
 
         sample = Sample(MAX_BASE_EVENTS)
         for events in self.recording.usable_events(self.rows):
             sample.add(events)
-        if not (histories := sample.histories(self.spec.label)):
+        histories = sample.histories(self.spec.label, self.recording.markets, self.sample)
+        if not histories:
             raise StreamerError("the input has no valid books in trading hours to train on")
+        is_paper = self.spec.label.given
         base = train_base(
-            histories, self.spec, PAPER_BASE if self.paper else BASE, self.seed, progress
+            histories, self.spec, PAPER_BASE if is_paper else BASE, self.seed, progress
         )
-        return Model(replace(base.card, paper=self.paper), base.weights).to_bytes()
+        return Model(replace(base.card, paper=is_paper), base.weights).to_bytes()
+
+
+@lru_cache(maxsize=1)
+def _opened(location: str) -> Store:
+    """A night's jobs share one store, and with it the connection and what it has read."""
+    return Store(location)

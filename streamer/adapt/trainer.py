@@ -1,4 +1,4 @@
-"""The trainer process, as the daemon sees it. The serving loop never waits for it unless it asks to."""
+"""A trainer process, as the daemon sees it. Nothing waits for it unless it asks to."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from streamer.errors import StreamerError
 
@@ -16,15 +16,23 @@ _IDLE_SECONDS = 300.0  # then it is stopped, and its memory is free until the ne
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
+class _Worker(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    connection: Connection
+
+
 class Trainer:
+    """Runs one job at a time in a process of its own, which it starts when needed."""
+
     def __init__(self, in_background: bool) -> None:
-        self._in_background = in_background
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
-        self._deadline: tuple[float, float] | None = (
-            None  # of the job in hand: when, and after how many seconds
-        )
-        self._idle_since = 0.0
+        """A trainer `in_background` runs at low priority, beside live serving."""
         self.progress: Callable[[int, int], None] = lambda done, total: None
+        self._in_background = in_background
+        self._worker: _Worker | None = None
+        self._start_error: OSError | None = None
+        self._started_at: float | None = None  # of the job in hand
+        self._deadline_seconds = 0.0
+        self._idle_since = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -34,61 +42,82 @@ class Trainer:
     ) -> None:
         self.stop()
 
-    def start(self, job: object, seconds: float) -> None:
-        if self._running is None or self._running[0].poll() is not None:
+    def warm_up(self) -> None:
+        """Start the process ahead of its first job, since importing torch takes seconds."""
+        self._start_error = None
+        if self._worker is None or self._worker.process.poll() is not None:
             self.stop()
-            self._running = self._spawn()
-        self._deadline = time.monotonic() + seconds, seconds
-        self._running[1].send(job)
+            self._idle_since = time.monotonic()
+            try:
+                self._worker = self._spawn()
+            except OSError as error:
+                self._start_error = error
+
+    def start(self, job: object, deadline_seconds: float) -> None:
+        """Hand over a job. If that fails, `result` says why."""
+        self.warm_up()
+        self._started_at = time.monotonic()
+        self._deadline_seconds = deadline_seconds
+        try:
+            if self._worker:
+                self._worker.connection.send(job)
+        except OSError as error:
+            self._start_error = error
 
     def result(self, patience: float) -> Any:
-        """What the job returned, or None while it is at work. StreamerError if it failed, died or ran too long."""
-        assert self._running and self._deadline
-        (process, connection), (deadline, seconds) = self._running, self._deadline
+        """What the job returned, or None if it is still at work after `patience` seconds.
+
+        StreamerError if it could not start, failed, died or ran past its deadline.
+        """
+        assert self._started_at is not None
+        if self._start_error or self._worker is None:
+            self.stop()
+            cause = self._start_error and self._start_error.strerror
+            raise StreamerError(f"the trainer could not be started ({cause})")
         try:
-            if connection.poll(patience):
-                return self._receive(*connection.recv())
+            if self._worker.connection.poll(patience):
+                return self._receive(*self._worker.connection.recv())
         except (EOFError, OSError):
-            code = process.wait()
+            code = self._worker.process.wait()
             self.stop()
-            ending = (
-                f"was killed by {signal.Signals(-code).name}"
-                if code < 0
-                else f"ended with code {code}"
-            )
-            raise StreamerError(f"the trainer {ending}") from None
-        if time.monotonic() > deadline:
+            if code < 0:
+                name = signal.Signals(-code).name
+                raise StreamerError(f"the trainer was killed by {name}") from None
+            raise StreamerError(f"the trainer ended with code {code}") from None
+        if time.monotonic() > self._started_at + self._deadline_seconds:
             self.stop()
+            seconds = self._deadline_seconds
             raise StreamerError(f"the trainer was stopped at its deadline of {seconds:g} seconds")
         return None
 
     def rest(self) -> None:
-        if (
-            self._running
-            and not self._deadline
-            and time.monotonic() > self._idle_since + _IDLE_SECONDS
-        ):
+        """Stop the process if it has long had nothing to do."""
+        if self._started_at is None and time.monotonic() > self._idle_since + _IDLE_SECONDS:
             self.stop()
 
     def stop(self) -> None:
-        if self._running:
-            process, connection = self._running
-            process.kill()
-            process.wait()
-            connection.close()
-        self._running = self._deadline = None
+        if self._worker:
+            self._worker.process.kill()
+            self._worker.process.wait()
+            self._worker.connection.close()
+        self._worker = None
+        self._started_at = None
 
     def _receive(self, kind: str, content: Any) -> Any:
         if kind == "progress":
             self.progress(*content)
             return None
-        self._deadline, self._idle_since = None, time.monotonic()
+        self._started_at = None
+        self._idle_since = time.monotonic()
         if kind == "failed":
             raise StreamerError(content)
         return content
 
-    def _spawn(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        """A new interpreter, as a fork would share Kafka's sockets. Its own group keeps Ctrl-C from reaching it."""
+    def _spawn(self) -> _Worker:
+        """Start a new interpreter, because a fork would share Kafka's sockets.
+
+        Its own process group keeps Ctrl-C from reaching it.
+        """
         ours, theirs = Pipe()
         with theirs:
             arguments = map(str, (theirs.fileno(), os.getpid(), int(self._in_background)))
@@ -99,4 +128,4 @@ class Trainer:
                 env=os.environ | _ONE_THREAD,
                 process_group=0,
             )
-        return process, ours
+        return _Worker(process, ours)

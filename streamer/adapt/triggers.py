@@ -1,78 +1,71 @@
-"""What makes a partition ask, by itself, for a change of model."""
+"""The requests that a partition makes by itself: on schedule, on drift, and as events grow."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from datetime import UTC, datetime
 
 import numpy as np
 
-from adapters.serving import watch
 from replay.market.hours import MINUTE_NS
-from replay.market.sequencer import NEXT_SEQ
-from streamer.daemon.partition import Partition
-from streamer.daemon.state import Symbol
-from streamer.store.requests import Request, Trigger
-from streamer.store.store import Policy, file_name
+from streamer.adapt.retries import restraint
+from streamer.daemon.snapshots import PartitionView
+from streamer.store.policy import Policy
+from streamer.store.requests import Action, Request, Trigger
+from streamer.store.store import digest
 
 
-def scheduled(partition: Partition, due_ns: int) -> Request:
-    """Named by the first firing that is unanswered, so that any number missed make one request."""
-    name = f"schedule-{datetime.fromtimestamp(due_ns // 10**9, UTC):%Y%m%dT%H%M%SZ}-{file_name(partition.name)[:8]}"
-    return Request(name, "adapt", "schedule", tuple(sorted(partition.served)), due_ns)
+def scheduled(
+    partition: str, view: PartitionView, due_ns: int, busy: Collection[str], dormant_hours: float
+) -> Request | None:
+    """The request for a firing of the schedule, unless no symbol needs one.
+
+    Its id has the time of the first firing that was missed, so that any number of missed firings
+    make one request. It leaves out dormant symbols, and those that are being adapted already.
+    """
+    is_wanted = view.readings.has_filled & (view.quiet_seconds < 3600 * dormant_hours)
+    symbols = tuple(
+        name for name in sorted(view.records) if name not in busy and is_wanted[view.slot_of[name]]
+    )
+    moment = datetime.fromtimestamp(due_ns // 10**9, UTC)
+    name = f"schedule-{moment:%Y%m%dT%H%M%SZ}-{digest(partition)[:8]}"
+    return Request(name, "adapt", "schedule", symbols, due_ns) if symbols else None
 
 
 def early(
-    partition: Partition,
-    policy: Policy,
-    busy: Collection[str],
-    now_ns: int,
-    cooldown_minutes: float,
-) -> Iterator[Request]:
-    """Withdrawals, adaptations for drift, and those for symbols whose events have doubled since they were new."""
-    slots, records = partition.engine.slots, partition.state.symbols
-    worse = watch.worse_than_base(slots["blocks"], slots["block_counts"]) > 0
-    fallen = watch.fall_in_skill(slots["blocks"], slots["block_counts"]) > 0
-    retry_seq = np.array([record.retry_seq for record in records], np.int64)
-    grown = (retry_seq > 0) & (retry_seq <= slots["clock"][:, NEXT_SEQ])
-    asking: dict[Trigger, list[str]] = {}
-    for slot in np.flatnonzero(worse | fallen | grown):
+    view: PartitionView, policy: Policy, busy: Collection[str], now_ns: int, cooldown_minutes: float
+) -> list[Request]:
+    """Withdrawals, adaptations for drift, and those of symbols that have reached `retry_seq`."""
+    readings = view.readings
+    is_worse = readings.worse_than_base > 0
+    has_fallen = readings.fall_in_skill > 0
+    records = [view.records.get(name) for name in readings.symbols]
+    retry_seq = np.array([record.attempts.retry_seq if record else 0 for record in records])
+    has_grown = (retry_seq > 0) & (retry_seq <= readings.next_seq)
+
+    asking: dict[Trigger, list[tuple[str, int, int]]] = {}
+    for slot in np.flatnonzero(is_worse | has_fallen | has_grown).tolist():
         record = records[slot]
-        if (
-            record.name in busy
-            or record.name not in partition.served
-            or restraint(record, policy, now_ns, False)
-        ):
+        if record is None or record.name in busy or restraint(record, policy, now_ns, False):
             continue
-        if worse[slot]:
-            asking.setdefault("live_score", []).append(record.name)
-        elif fallen[slot] and now_ns >= record.drifted_ns + cooldown_minutes * MINUTE_NS:
-            asking.setdefault("drift", []).append(record.name)
-        elif grown[slot]:
-            asking.setdefault("follow_up" if record.attempted_seq else "first", []).append(
-                record.name
-            )
-    for trigger, symbols in asking.items():
-        moment = repr(
-            [
-                (symbol, partition.next_seq(symbol), partition.record(symbol).retry_seq)
-                for symbol in symbols
-            ]
-        )
-        name = f"{trigger}-{file_name(moment)}"
-        yield Request(
-            name,
-            "withdraw" if trigger == "live_score" else "adapt",
-            trigger,
-            tuple(symbols),
-            now_ns,
-        )
+        if record.models[-1].since_seq > readings.next_seq[slot]:
+            continue  # its scores are those of a model that is about to go
+        attempts = record.attempts
+        trigger: Trigger
+        if is_worse[slot]:
+            trigger = "live_score"
+        elif has_fallen[slot] and now_ns >= attempts.drifted_ns + cooldown_minutes * MINUTE_NS:
+            trigger = "drift"
+        elif has_grown[slot]:
+            trigger = "follow_up" if attempts.attempted_seq else "first"
+        else:
+            continue
+        moment = (record.name, int(readings.next_seq[slot]), attempts.retry_seq)
+        asking.setdefault(trigger, []).append(moment)
 
-
-def restraint(record: Symbol, policy: Policy, now_ns: int, by_operator: bool) -> str | None:
-    """Why the symbol's model must stay as it is, if it must."""
-    if record.name in policy.pinned:
-        return "Its model is pinned."
-    if policy.paused and not by_operator:
-        return "Adaptation is paused."
-    if now_ns < record.held_until_ns and not by_operator:
-        return "The operator rolled it back, so automation leaves it alone for now."
-    return None
+    requests = []
+    for trigger, moments in asking.items():
+        # Whoever repeats these events after a crash makes the same request, not a second one.
+        name = f"{trigger}-{digest(repr((view.header.base, sorted(moments))))}"
+        action: Action = "withdraw" if trigger == "live_score" else "adapt"
+        symbols = tuple(sorted(symbol for symbol, *_ in moments))
+        requests.append(Request(name, action, trigger, symbols, now_ns))
+    return requests

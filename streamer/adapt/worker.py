@@ -1,32 +1,39 @@
-"""The trainer process itself: it does the jobs that come down its pipe, and ends with its parent."""
+"""The trainer process itself. It does the jobs that come down its pipe, and ends with its parent."""
 
-import ctypes
+import importlib
 import os
-import signal
 import sys
+import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main(pipe: int, parent: int, in_background: int) -> None:
-    if sys.platform == "linux":  # elsewhere it ends when it next uses the pipe
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        return
     if in_background:
         os.nice(10)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    for module in ("adapters.training", "streamer.adapt.jobs"):
+        importlib.import_module(module)  # before the first job, which may be a while coming
     connection = Connection(pipe)
+
+    def progress(done: int, total: int) -> None:
+        connection.send(("progress", (done, total)))
+
     with suppress(EOFError, ConnectionError):
         while True:
             job = connection.recv()
             try:
-                connection.send(
-                    ("done", job.run(lambda *done: connection.send(("progress", done))))
-                )
+                connection.send(("done", job.run(progress)))
             except Exception as error:
                 connection.send(("failed", str(error).partition("\n")[0] or type(error).__name__))
+
+
+def _end_with(parent: int) -> None:
+    """A killed daemon cannot stop its trainer. Linux's signal for that follows a thread's death."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 if __name__ == "__main__":

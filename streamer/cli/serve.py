@@ -1,27 +1,35 @@
 """The commands that are the daemon."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streamer.cli.flags import DAEMON, FILES, KAFKA, MODEL, AsJson, Paths, Speed, takes
-from streamer.cli.printing import f1, show, show_json
-from streamer.settings import Settings
+from streamer.cli.flags import AsJson, Paths, Speed
+from streamer.cli.printing import show, show_json
+from streamer.settings.daemon import ReplaySettings, RunSettings
+
+if TYPE_CHECKING:
+    from datetime import date
+
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from streamer.evaluation.scores import StoredScores
+
+Row = dict[str, Any]
 
 
-@takes(*KAFKA, "group", "output_topic", "timezone", *DAEMON, *MODEL)
-def run(settings: Settings) -> None:
-    """Serve the books of a Kafka topic."""
+def run(settings: RunSettings) -> None:
+    """Serve the books and trades of Kafka topics, or of an exchange."""
     from streamer import launch, logs
 
     logs.configure()
     launch.run(settings)
 
 
-@takes(*DAEMON, *MODEL, *FILES)
 def replay(
-    settings: Settings,
+    settings: ReplaySettings,
     paths: Paths,
     base_days: Annotated[
         int | None, typer.Option(min=1, help="Train a base on the first N days.", metavar="N")
@@ -29,7 +37,7 @@ def replay(
     speed: Speed = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve recorded books, then print the scores."""
+    """Serve recorded books and trades, then print the scores."""
     from streamer import launch, logs
 
     logs.configure()
@@ -39,59 +47,75 @@ def replay(
         logs.say("stopped; the same command goes on from here")
 
 
-def show_scores(path: Path, as_json: bool) -> None:
-    import numpy as np
-
-    from adapters import scores
-    from streamer.evaluation.scores import daily_scores
+def show_scores(location: str | Path, as_json: bool) -> None:
+    """Print a store's scores by day and symbol."""
+    from streamer.evaluation.scores import stored_scores
     from streamer.store.store import Store
 
-    store = Store.existing(path)
-    published = store.load(store.policy().bases[-1]).spec.label.kind == "published"
-    names, days = ("served", "base", "last_move" if published else "naive"), daily_scores(store)
-    rows: list[dict[str, Any]] = []
-    for day in sorted({each.day for each in days}):
-        confusions = [(each.symbol, each.confusion) for each in days if each.day == day]
-        pooled = (
-            [(None, np.sum([confusion for _, confusion in confusions], axis=0))]
-            if len(confusions) > 1
-            else []
-        )
-        for symbol, confusion in (*confusions, *pooled):
-            figures = zip(
-                names,
-                scores.macro_f1(confusion).tolist(),
-                scores.mcc(confusion).tolist(),
-                strict=True,
-            )
-            row = {"day": day, "symbol": symbol, "events": int(confusion[0].sum())}
-            rows.append(
-                row | {name: {"macro_f1": macro_f1, "mcc": mcc} for name, macro_f1, mcc in figures}
-            )
+    store = Store.existing(location)
+    label = store.load(store.policy().bases[-1]).spec.label
+    forecasters = ("served", "base", "last_move" if label.given else "naive")
+    stored = stored_scores(store)
+    rows = _rows(stored, forecasters)
     if as_json:
-        return show_json(rows)
-    headings = [f"{score} {name.replace('_', ' ')}>" for score in ("F1", "MCC") for name in names]
+        show_json(rows)
+        return
+
+    names = [name.replace("_", " ") for name in forecasters]
+    headings = [
+        *("day", "symbol", "events>"),
+        *(f"R² {horizon}>" for horizon in stored.r2),
+        *(f"{score} {name}>" for score in ("F1", "MCC") for name in names),
+    ]
     cells = (
         [
-            row["day"],
-            row["symbol"] or "(all)",
-            f"{row['events']:,}",
-            *(f1(row[name]) for name in names),
+            *(row["day"], row["symbol"] or "(mean)", f"{row['events']:,}"),
+            *("" if r2 is None else f"{100 * r2:.1f}%" for r2 in row["r2"].values()),
+            *(f"{100 * row[name]['macro_f1']:.1f}" for name in forecasters),
+            *(f"{row[name]['mcc']:.3f}" for name in forecasters),
         ]
-        + [f"{row[name]['mcc']:.3f}" for name in names]
         for row in rows
     )
-    naive = (
-        "Published labels mostly describe the past: see last move."
-        if published
-        else "Naive repeats the newest label."
-    )
-    note = (
-        f"F1 is macro-F1. {naive}"
-        if rows
-        else "Nothing was scored: no label arrived for an event that is new to the model."
-    )
-    return show(["day", "symbol", "events>", *headings], cells, note)
+    note = f"F1 is macro-F1. {label.caveat or 'Naive repeats the newest label.'}"
+    if stored.r2:
+        note = f"R² is that of the expected move, against a forecast of none. {note}"
+    if not rows:
+        note = "Nothing was scored: no label arrived for an event that is new to the model."
+    show(headings, cells, note)
+
+
+def _rows(stored: "StoredScores", forecasters: tuple[str, ...]) -> list[Row]:
+    """A row for each day and symbol, and after each day of several symbols their mean."""
+    by_day: dict[date, list[Row]] = {}
+    for day, symbol, confusion, r2 in stored.days:
+        row = {"day": day, "symbol": symbol, "events": int(confusion[0].sum()), "r2": r2}
+        by_day.setdefault(day, []).append(row | _class_scores(confusion, forecasters))
+    rows = []
+    for of_day in by_day.values():
+        rows += of_day
+        if len(of_day) > 1:
+            mean = {name: _mean([row[name] for row in of_day]) for name in ("r2", *forecasters)}
+            events = sum(row["events"] for row in of_day)
+            rows.append({"day": of_day[0]["day"], "symbol": None, "events": events} | mean)
+    return rows
+
+
+def _class_scores(confusion: "NDArray[np.int64]", forecasters: tuple[str, ...]) -> Row:
+    from adapters import scores
+
+    figures = zip(scores.macro_f1(confusion).tolist(), scores.mcc(confusion).tolist(), strict=True)
+    return {
+        name: {"macro_f1": macro_f1, "mcc": mcc}
+        for name, (macro_f1, mcc) in zip(forecasters, figures, strict=True)
+    }
+
+
+def _mean(figures: list[Row]) -> Row:
+    """The mean of each figure over the symbols that have it."""
+    known = {
+        name: [each[name] for each in figures if each[name] is not None] for name in figures[0]
+    }
+    return {name: sum(values) / len(values) if values else None for name, values in known.items()}
 
 
 COMMANDS = (run, replay)

@@ -1,1 +1,1 @@
-"""The daemon: partitions, the loop that feeds them, and what changes their models."""
+"""Serving: the partitions of a process, their symbols and their commits."""

@@ -1,71 +1,63 @@
 """What a partition has produced since its last commit."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
 import pyarrow as pa
 
-from replay.market.books import concat
-from streamer.engine import records as tables
-from streamer.engine.engine import Step
-from streamer.engine.records import Reject
+from streamer.engine import Step, records
+from streamer.store.rejects import Reject, rejects_table
 
-MAX_EVENTS = 200_000
-_MAX_REJECTED_BYTES = 32 << 20
-_REJECT_BYTES = 500  # beside its message
-_FOLDED = 64  # so many small steps are joined into one, which costs less to keep and to write
+COMMIT_ROWS = 200_000  # a buffer of this size is committed without waiting for the timer
+_ROW_BYTES = 400  # what an event takes in memory, roughly; rejects are weighed against it
+_JOINED = 64  # so many small steps are joined into one, which costs less to keep and to write
 
 
-@dataclass
 class Buffer:
-    events: int = 0
-    rejected_bytes: int = 0
-    _steps: list[Step] = field(default_factory=list)
-    _small: list[Step] = field(default_factory=list)
-    _rejects: list[Reject] = field(default_factory=list)
+    """The steps and rejects that the next commit will write."""
+
+    def __init__(self) -> None:
+        self.rows = 0  # events and trades, and rejects by their size
+        self._joined: list[Step] = []
+        self._small: list[Step] = []
+        self._rejects: list[Reject] = []
 
     @property
-    def fullness(self) -> float:
-        """From 1 on, it is time to commit."""
-        return self.events / MAX_EVENTS + self.rejected_bytes / _MAX_REJECTED_BYTES
+    def steps(self) -> list[Step]:
+        """Oldest first."""
+        return self._joined + self._small
 
-    def add(self, step: Step) -> None:
-        if events := len(step.marks):
-            self.events += events
+    def add(self, step: Step) -> int:
+        """Keep the step, and return its number of rows."""
+        rows = len(step) + len(step.trades)
+        if rows:
+            self.rows += rows
             self._small.append(step)
-            if len(self._small) >= _FOLDED or events >= _FOLDED:
-                self._steps.append(joined(self._small))
+            if len(self._small) >= _JOINED or rows >= _JOINED:
+                self._joined.append(_join(self._small))
                 self._small = []
+        return rows
 
-    def reject(self, reject: Reject) -> None:
-        self.rejected_bytes += _REJECT_BYTES + len(reject.value or b"")
+    def reject(self, reject: Reject) -> int:
+        """Keep the reject, and return the number of rows that it weighs."""
+        rows = 1 + len(reject.value or b"") // _ROW_BYTES
+        self.rows += rows
         self._rejects.append(reject)
+        return rows
 
-    def step(self) -> Step | None:
-        """All its events as one step."""
-        self._steps, self._small = [joined(self._steps + self._small)] if self.events else [], []
-        return next(iter(self._steps), None)
-
-    def tables(
-        self, symbols: Sequence[str], models: Sequence[str], delay: int
-    ) -> dict[str, pa.Table]:
-        written = {"rejects": tables.rejects(self._rejects)}
-        if step := self.step():
-            step.events.symbols = symbols
-            written["journal"] = tables.journal(step)
-            written["predictions"] = tables.predictions(step, models)
-            written["outcomes"] = tables.outcomes(step, delay)
-        return written
+    def tables(self) -> tuple[dict[str, pa.Table], Step | None]:
+        """The store's tables, and all steps as one."""
+        tables = {"rejects": rejects_table(self._rejects)} if self._rejects else {}
+        if not self.steps:
+            return tables, None
+        step = _join(self.steps)
+        return tables | {name: build(step) for name, build in _BUILDERS.items()}, step
 
 
-def joined(steps: Sequence[Step]) -> Step:
-    if len(steps) == 1:
-        return steps[0]
-    return Step(
-        concat([step.events for step in steps]),
-        np.concatenate([step.probabilities for step in steps]),
-        np.concatenate([step.marks for step in steps]),
-        np.concatenate([step.labelled_ns for step in steps]),
-        np.concatenate([step.move_bps for step in steps]),
-    )
+_BUILDERS = {
+    "journal": records.journal,
+    "trades": records.trades,
+    "predictions": records.predictions,
+    "outcomes": records.outcomes,
+}
+
+
+def _join(steps: list[Step]) -> Step:
+    return steps[0] if len(steps) == 1 else Step.join(steps)

@@ -1,78 +1,102 @@
-"""What `run` and `replay` share: the partitions of this process, and the work between their batches."""
+"""The partitions of one process, and the work that goes on between and beside their batches."""
 
+import os
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from types import TracebackType
-from typing import Self
-from zoneinfo import ZoneInfo
+from typing import Protocol, Self
 
 import structlog
 
 from adapters.errors import ModelError
-from adapters.serving import scoreboard
-from replay.market.books import Books
-from streamer.adapt import swaps, triggers
-from streamer.adapt.adaptations import Adaptations
-from streamer.adapt.trainer import Trainer
-from streamer.daemon import activity
-from streamer.daemon.homes import Homes
+from streamer.daemon import decisions
+from streamer.daemon.capacity import Capacity
 from streamer.daemon.meter import Meter
-from streamer.daemon.partition import Context, MessageAt, Partition
-from streamer.daemon.upkeep import Upkeep
-from streamer.engine.engine import Step
-from streamer.errors import Fenced
-from streamer.schedule import NEVER, Schedule
-from streamer.settings import Settings
-from streamer.store.requests import Request, Requests, Verdict
-from streamer.store.store import Policy, Store
+from streamer.daemon.moves import Mover
+from streamer.daemon.partition import MOST_UNCOMMITTED, Partition, Shared
+from streamer.daemon.snapshots import PartitionView, Snapshots, stored_symbols, stored_view
+from streamer.daemon.source import Source
+from streamer.daemon.writer import Draft
+from streamer.errors import BrokerError, Fenced
+from streamer.schedule import Schedule
+from streamer.settings.daemon import DaemonSettings
+from streamer.store.blobs import Unavailable
+from streamer.store.requests import Verdict
+from streamer.store.store import Store
+from streamer.store.upkeep import Upkeep
 
 log = structlog.get_logger(__name__)
+_TICK_SECONDS = 0.05
 _WORK_SECONDS = 0.1
 _REVIEW_SECONDS = 1.0
-HEARTBEAT_SECONDS = (
-    20.0  # an idle partition commits this often, so that other replicas can tell how it is
-)
+_PLACEMENT_SECONDS = 5.0
+_FRESH_SECONDS = 0.5  # for so long, another replica's commit is not asked for again
+_STALLED_SECONDS = 3.0  # a commit that takes longer, while reading waits, is an outage
+_RELEASE_SECONDS = 15.0  # for a last commit; then the next owner repeats what it held
+_WRITERS = 4
+_LOGGED = ("symbol", "outcome", "trigger", "model", "reason", "dry_run")
+_Applied = futures.Future[futures.Future[Draft] | None]  # gives the commit that followed, if any
+
+
+class Automation(Protocol):
+    """What changes models. The package `adapt` supplies it."""
+
+    def work(self) -> None:
+        """Do what can be done now. It may wait for the store, and calls `Daemon.decide`."""
+
+    def queued_symbols(self) -> int:
+        """How many symbols wait for a verdict."""
 
 
 class Daemon:
-    def __init__(
-        self,
-        store: Store,
-        settings: Settings,
-        trainer: Trainer,
-        clock: Callable[[], int],
-        is_read: Callable[[str], bool],
-    ) -> None:
-        """`is_read` tells whether a partition is among those that this process and its replicas serve."""
-        self.store, self.settings, self.clock, self.is_read = store, settings, clock, is_read
-        self.partitions: dict[str, Partition] = {}
-        self.lock = threading.RLock()
+    """Serves the partitions that a source claims.
+
+    The source's thread serves batches and calls `tick` between them, and never waits for the
+    store. Writer threads make commits durable. One background thread does all else that needs the
+    store, and hands its decisions to the serving thread. An unpaced replay has no such thread: it
+    calls `work` itself, so that every decision falls on the same event each time.
+    """
+
+    def __init__(self, store: Store, settings: DaemonSettings, source: Source) -> None:
+        self.store = store
+        self.settings = settings
         self.meter = Meter(settings.metric_symbols)
-        self.requests = Requests(store)
+        self.owner = f"{socket.gethostname()}:{os.getpid()}"
+        self.policy = store.policy()
+        self.base = store.load(self.policy.bases[-1])
         self.schedule = Schedule(settings.schedule, settings.schedule_timezone)
-        self.adaptations = Adaptations(store, settings, trainer, self._report)
+        self.snapshots = Snapshots(store)
+        self.automation: Automation | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
-        homes, self._writer = (
-            Homes(store, is_read, settings.silent_seconds),
-            ThreadPoolExecutor(1, "writer"),
+        self.now_ns = source.now_ns
+        self.reads = source.reads
+        self._shared = Shared(
+            store=store,
+            source=source,
+            settings=settings,
+            meter=self.meter,
+            writers=futures.ThreadPoolExecutor(_WRITERS, "writer"),
+            capacity=Capacity(settings),
+            owner=self.owner,
+            report=self._report,
         )
-        self.context = Context(
-            store,
-            homes,
-            self.meter,
-            self.lock,
-            self._writer,
-            self._has_room,
-            clock,
-            ZoneInfo(settings.timezone),
-        )
-        self._upkeep = Upkeep(store, settings)
-        self._due: dict[str, int] = {}
+        self.partitions = self._shared.partitions
+        self._mover = Mover(self._shared, self.snapshots, self._view_of, self.decide)
+        self._upkeep = Upkeep(store, settings, lambda: stored_symbols(store, settings.adapt_days))
+        self._decided: deque[tuple[Partition, decisions.Decision, _Applied]] = deque()
+        self._reader = futures.ThreadPoolExecutor(1, "reader")  # of others' commits, for `views`
+        self._refresh: futures.Future[None] | None = None
+        self._background: threading.Thread | None = None
+        self._failure: BaseException | None = None
         self._unusable_base = ""
-        self._worked = self._reviewed = time.monotonic()
+        self._oldest_request_ns = 0
+        self._pause_ms = 0.0  # for which the latest decision held serving up
+        self._timed_out_at = -float("inf")
+        self._ticked = self._reviewed = self._upkept = self._placed = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -80,169 +104,246 @@ class Daemon:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        background = self._background
+        self._shared.in_real_time = False
+        self.store.give_up()
+        for name in list(self.partitions):
+            self.drop(name)
         self._upkeep.close()
-        self._writer.shutdown()
+        while background and background.is_alive():
+            self._apply_decided()
+            background.join(_TICK_SECONDS)
+        self._shared.writers.shutdown()
+        self._reader.shutdown()
+
+    # What a source calls.
 
     def claim(self, name: str) -> Partition:
-        partition = Partition(name, self.context)
-        self._report(swaps.load_adapters(partition, self.store, self.clock()))
-        self._follow(partition, self.store.policy())
-        with self.lock:
+        """Take the partition over. Fenced if that must be tried again later."""
+        if any(_is_stalled(partition) for partition in self.partitions.values()):
+            raise Fenced(name)  # the claim would hang too, and hold up the others
+        try:
+            partition = Partition(name, self._shared)
+            self.store.placements.read()
+        except Unavailable as error:
+            self.meter.store_stalled(str(error.strerror))
+            raise Fenced(name) from None
+        with self._shared.lock:
             self.partitions[name] = partition
-        log.info(
-            "claimed",
-            partition=name,
-            symbols=len(partition.served),
-            offset=partition.state.next_offset,
-        )
+        self._shared.needs_tick = True
+        offset = partition.position.next_offset
+        log.info("claimed", partition=name, symbols=len(partition.served), offset=offset)
         return partition
 
     def release(self, name: str) -> None:
-        """Commit what is left, and let go."""
+        """Commit what is left of the partition, and let it go."""
         partition = self.partitions[name]
         try:
-            partition.state.owner = ""
-            partition.commit(final=True)
-            partition.wait()
-        except Fenced:
+            self.commit(partition, final=True)
+        except (Fenced, TimeoutError):
             log.info("the next owner repeats what was not committed", partition=name)
         finally:
             self.drop(name)
 
+    def commit(self, partition: Partition, final: bool = False) -> None:
+        """Commit the partition, and wait until that is durable."""
+        self.wait_for_commit(partition)
+        partition.commit(final=final)
+        self.wait_for_commit(partition)
+        partition.commit(when_due=True)  # which collects it
+
     def drop(self, name: str) -> None:
-        with self.lock:
-            partition = self.partitions.pop(name)
-        self._due.pop(name, None)
-        self.adaptations.forget(partition)
-        with suppress(Fenced):
-            partition.wait()
+        """Let the partition go without a commit."""
+        with self._shared.lock:
+            self._shared.uncommitted_rows -= self.partitions.pop(name).uncommitted_rows
 
-    def process(self, partition: Partition, books: Books, message_at: MessageAt) -> Step:
-        with self.lock:
-            if not partition.served.issuperset(books.symbols):
-                books = partition.admit(books, message_at)
-                self._report(swaps.load_adapters(partition, self.store, self.clock()))
-            return partition.process(books, message_at)
+    def report_lag(self, name: str, messages: int | None) -> None:
+        self.partitions[name].apply(decisions.Lag(messages))
 
-    def tick(self, automate: bool = True) -> None:
-        """Between batches: commit what is due, and now and then see to everything else."""
-        now = self.meter.alive_at = time.monotonic()
-        self.commit_full()
-        if now >= self._worked + _WORK_SECONDS:
-            self._worked = now
-            with self._fencing():
-                self._work(now, automate)
-
-    def commit_full(self) -> None:
-        for partition in [each for each in self.partitions.values() if each.buffer.fullness >= 1]:
-            with self._fencing():
-                partition.commit()
-
-    @contextmanager
-    def _fencing(self) -> Iterator[None]:
-        """Whoever fails to append a commit drops the partition."""
+    def tick(self) -> None:
+        """Apply decisions and begin the commits that are due. Called between batches."""
+        now = time.monotonic()
+        if now < self._ticked + _TICK_SECONDS and not self._shared.needs_tick:
+            return
+        self._ticked = now
+        self._shared.needs_tick = False
+        self.meter.beat()
+        if self._failure:
+            raise self._failure
+        if now >= self._reviewed + _REVIEW_SECONDS:
+            self.review(min(now - self._reviewed, 5 * _REVIEW_SECONDS))
+            self._reviewed = now
         try:
-            yield
+            self._apply_decided()
+            for partition in list(self.partitions.values()):
+                partition.commit(when_due=True)
         except Fenced as fenced:
             log.warning("another process took the partition", partition=str(fenced))
             self.drop(str(fenced))
+        self._watch_store()
 
-    def due_ns(self, partition: Partition) -> int:
-        """When the schedule next fires for the partition."""
-        if not self.settings.adapt or partition.state.fired_ns is None:
-            return NEVER
-        if partition.name not in self._due:
-            self._due[partition.name] = self.schedule.after(partition.state.fired_ns)
-        return self._due[partition.name]
-
-    def fire_schedule(self, partition: Partition) -> bool:
-        """Ask for the scheduled adaptation if it is due. A clock that has gone back takes the schedule with it."""
-        now_ns, fired_ns = self.clock(), partition.state.fired_ns
-        fires = now_ns >= self.due_ns(partition)
-        if fires and partition.served:
-            self.requests.submit(triggers.scheduled(partition, self.due_ns(partition)))
-        if fires or fired_ns is None or now_ns < fired_ns:
-            partition.state.fired_ns = now_ns
-            self._due.pop(partition.name, None)
-        return fires
-
-    def _work(self, now: float, automate: bool) -> None:
-        policy, reviewing = self.store.policy(), now >= self._reviewed + _REVIEW_SECONDS
-        # One that may be repeating what an earlier owner sent keeps its models, so that the answers are the same.
-        settled = [partition for partition in self.partitions.values() if not partition.repeating]
+    def review(self, seconds: float) -> None:
+        """Tell the partitions of the policy, and that so much time has passed."""
         for partition in self.partitions.values():
-            self._follow(partition, policy)
-            self._commit_if_due(partition, now)
-        if reviewing:
-            for partition in settled:
-                seconds = min(now - self._reviewed, 5 * _REVIEW_SECONDS) * (
-                    not partition.state.behind_seconds
-                )
-                activity.count_quiet(partition.engine.slots, policy.markets, self.clock(), seconds)
-            self._reviewed = now
-            self._upkeep.work(self.partitions.values())
-        if automate:
-            for partition in settled if reviewing else ():
-                self.fire_schedule(partition)
-                self.submit_early(partition)
-            self.adaptations.work(settled, self.clock())
+            partition.apply(decisions.Review(self.policy, seconds))
 
-    def early_requests(self, partition: Partition) -> list[Request]:
-        if not self.settings.adapt:
-            return []
-        policy, cooldown = self.store.policy(), self.settings.cooldown_minutes
-        return list(
-            triggers.early(partition, policy, self.adaptations.busy, self.clock(), cooldown)
-        )
+    # The work beside serving.
 
-    def submit_early(self, partition: Partition) -> None:
-        for request in self.early_requests(partition):
-            self.requests.submit(request)
+    def start_background(self) -> None:
+        """From now on `work` runs in a thread of its own."""
+        self._shared.in_real_time = True
+        self._background = threading.Thread(target=self._work_on, name="background")
+        self._background.start()
 
-    def _commit_if_due(self, partition: Partition, now: float) -> None:
-        moved = partition.state.next_offset != partition.durable.state.next_offset
-        period = (
-            self.settings.commit_seconds
-            if moved
-            else max(self.settings.commit_seconds, HEARTBEAT_SECONDS)
-        )
-        if not partition.is_writing() and now >= partition.committed_at + period:
-            partition.commit()
+    def stop_background(self) -> None:
+        """Let the thread finish what it is at. Then the caller may call `work` itself."""
+        self._shared.in_real_time = False
+        while self._background and self._background.is_alive():
+            self.tick()
+            self._background.join(_TICK_SECONDS)
+        self._background = None
 
-    def _follow(self, partition: Partition, policy: Policy) -> None:
-        """Bring the partition into line with what the operator has laid down."""
-        if (
-            policy.bases[-1] not in (partition.state.base, self._unusable_base)
-            and not partition.repeating
-        ):
+    def work(self) -> None:
+        """Follow the operator's policy, settle moving symbols, and keep the store tidy."""
+        now = time.monotonic()
+        self._follow_policy()
+        self._mover.work()
+        if now >= self._upkept + _REVIEW_SECONDS:
+            self._upkept = now
+            self._upkeep.work([partition.log for partition in list(self.partitions.values())])
+            made_ns = [request.made_ns for request in self.store.requests.open()]
+            self._oldest_request_ns = min(made_ns, default=0)
+        if now >= self._placed + _PLACEMENT_SECONDS and self._shared.uncommitted_rows:
+            self._placed = now
+            self.store.placements.read()  # or a symbol of another replica would pass for new
+
+    def decide(self, partition: Partition, decision: decisions.Decision) -> None:
+        """Have the serving thread apply the decision, and wait until it counts.
+
+        Fenced if the partition is no longer ours.
+        """
+        applied = _Applied()
+        self._decided.append((partition, decision, applied))
+        self._shared.needs_tick = True
+        if self._background is None:
+            self.wait_for_commit(partition)
+            self._apply_decided()
+        if commit := applied.result():
+            commit.result()
+            if self._background is None:
+                partition.commit(when_due=True)
+
+    # What the status may read, from any thread.
+
+    def views(self, everywhere: bool) -> dict[str, PartitionView]:
+        """This process's partitions as they are now and, if asked, the others as last committed."""
+        own = {name: partition.view() for name, partition in list(self.partitions.items())}
+        if not everywhere:
+            return own
+        if self._refresh is None or self._refresh.done():
+            self._refresh = self._reader.submit(self._read_others)
+            futures.wait([self._refresh], _REVIEW_SECONDS)  # a store that hangs gets no longer
+        placements = self.store.placements.cached
+        others = self.snapshots.known().items()
+        return own | {
+            name: stored_view(name, stored, placements, self.base)
+            for name, stored in others
+            if name not in own
+        }
+
+    def next_adaptation_ns(self) -> int | None:
+        return self.schedule.after(self.now_ns()) if self.settings.adapt else None
+
+    def queued_symbols(self) -> int:
+        return self.automation.queued_symbols() if self.automation else 0
+
+    def oldest_request_seconds(self) -> float:
+        made_ns = self._oldest_request_ns
+        return max(time.time_ns() - made_ns, 0) / 1e9 if made_ns else 0.0
+
+    def _work_on(self) -> None:
+        has_work = self._shared.has_work
+        while self._shared.in_real_time:
+            has_work.clear()
             try:
-                self._report(
-                    swaps.replace_base(partition, self.store.load(policy.bases[-1]), self.clock())
-                )
+                self.work()
+                if self.automation:
+                    self.automation.work()
+            except (Fenced, BrokerError, Unavailable):
+                pass  # the serving thread meets these too; nothing is lost by trying again
+            except Exception as error:
+                self._failure = error
+                return
+            has_work.wait(_WORK_SECONDS)
+
+    def _follow_policy(self) -> None:
+        self.policy = self.store.policy()
+        wanted = self.policy.bases[-1]
+        if wanted not in (self.base.id, self._unusable_base):
+            try:
+                self.base = self.store.load(wanted)
             except ModelError as error:
-                self._unusable_base = policy.bases[-1]
+                self._unusable_base = wanted
                 log.error("the new base is not served", cause=str(error))
-        if partition.policy is not policy:
-            partition.policy = policy
-            self._exclude(partition, policy)
+        for partition in list(self.partitions.values()):
+            if partition.base.id != self.base.id == wanted and not partition.is_repeating:
+                self.decide(partition, decisions.NewBase(self.base))
 
-    def _exclude(self, partition: Partition, policy: Policy) -> None:
-        """Recent scores cannot be taken apart, so those of a symbol with a new exclusion start again."""
-        partition.engine.excluded = policy.excluded
-        slots = partition.engine.slots
-        for symbol in partition.served.intersection(span.symbol for span in policy.excluded):
-            spans = tuple(span for span in policy.excluded if span.symbol == symbol)
-            if partition.record(symbol).excluded != spans:
-                partition.update(symbol, excluded=spans, attempted_seq=0)
-                scoreboard.restart_recent(slots.arrays, slots.number[symbol])
+    def _apply_decided(self) -> None:
+        while self._decided:
+            partition, decision, applied = self._decided[0]
+            is_ours = self.partitions.get(partition.name) is partition
+            is_committed = isinstance(decision, decisions.Committed)
+            if is_ours and is_committed and partition.committing_seconds is not None:
+                return
+            self._decided.popleft()
+            try:
+                if not is_ours:
+                    applied.set_exception(Fenced(partition.name))
+                    continue
+                started = time.perf_counter()
+                partition.apply(decision)
+                applied.set_result(partition.commit() if is_committed else None)
+                self._pause_ms = round(1000 * (time.perf_counter() - started), 2)
+            except BaseException as error:
+                applied.set_exception(error)
+                raise
 
-    def _has_room(self) -> bool:
-        return (
-            sum(len(partition.served) for partition in self.partitions.values())
-            < self.settings.max_symbols
-        )
+    def wait_for_commit(self, partition: Partition) -> None:
+        """TimeoutError if that takes too long, or has just done so for another partition."""
+        while (seconds := partition.committing_seconds) is not None and partition.writing:
+            is_hopeless = time.monotonic() < self._timed_out_at + _RELEASE_SECONDS
+            if self._background and (seconds > _RELEASE_SECONDS or is_hopeless):
+                self._timed_out_at = time.monotonic()
+                raise TimeoutError
+            futures.wait([partition.writing], _WORK_SECONDS)
+            self.meter.beat()
+
+    def _watch_store(self) -> None:
+        is_full = self._shared.uncommitted_rows >= MOST_UNCOMMITTED
+        if is_full and any(map(_is_stalled, self.partitions.values())):
+            self.meter.store_stalled(f"{MOST_UNCOMMITTED:,} events are uncommitted; reading waits")
+        elif self.meter.store_outage and self.partitions and not is_full:
+            self.meter.store_recovered()
+
+    def _read_others(self) -> None:
+        if self.snapshots.all(list(self.partitions), _FRESH_SECONDS):
+            self.store.placements.read()
+
+    def _view_of(self, name: str) -> PartitionView | None:
+        if partition := self.partitions.get(name):
+            return partition.view()
+        stored = self.snapshots.of(name, _FRESH_SECONDS)
+        return stored and stored_view(name, stored, self.store.placements.cached, self.base)
 
     def _report(self, verdicts: Sequence[Verdict]) -> None:
         for verdict in verdicts:
+            shown = {name: getattr(verdict, name) for name in _LOGGED}
+            write = log.error if verdict.outcome == "failed" else log.info
+            write("verdict", **shown, pause_ms=self._pause_ms)
             self.meter.count_verdict(verdict)
             self.on_verdict(verdict)
+
+
+def _is_stalled(partition: Partition) -> bool:
+    return (partition.committing_seconds or 0) > _STALLED_SECONDS

@@ -5,14 +5,15 @@ on from `Partition.position`, hands every batch to `Partition.serve`, and calls 
 between batches. The daemon calls back to send predictions and to checkpoint the source.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import msgspec
 
 from replay.market.books import Books
-from streamer.engine.engine import Step
+from streamer.engine import Step
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -22,6 +23,7 @@ class Position(msgspec.Struct, frozen=True):
     record_offset: int | None = None  # the last message, unless the log is known to have lost it
     record_ms: int = 0  # the broker's timestamp of that message
     extra: bytes = b""  # the source's own, such as the offsets of a trade topic
+    input: str = ""  # the fingerprint of the files that are being replayed
 
 
 class Message(NamedTuple):
@@ -54,6 +56,7 @@ class Batch:
     rejects: Sequence[Rejected] = ()  # messages that could not be decoded
     message_at: Callable[[int], Message] = _row  # for an `origin` of this batch
     lost: bool = False  # messages of unknown symbols are missing before this batch
+    arrived: float = field(default_factory=time.perf_counter)  # latency is measured from here
 
 
 def _nothing() -> None:
@@ -83,3 +86,6 @@ class Source(Protocol):
 
     def checkpoint(self, partition: str) -> Checkpoint:
         """The source's state as of the last batch that it served. Called between batches."""
+
+    def forget(self, partition: str, symbols: Collection[str]) -> None:
+        """Drop what the source keeps of these symbols, such as books being built."""

@@ -1,140 +1,225 @@
-"""All that a partition needs to go on, as it lies in a commit."""
+"""What a partition commits, and its form in the store.
 
+Every field has a name and a default, so a commit from before a field existed still loads.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from adapters.model import Span
 from replay.market.books import OPTIONAL, Books
-from replay.market.sequencer import NEXT_SEQ
-from streamer.store.commits import Commits
+from streamer.daemon.source import Message, Position
+from streamer.engine import States
+from streamer.errors import StreamerError
 from streamer.store.requests import Verdict
-from streamer.store.store import Store
 
-_HELD = "held."
+VERSION = 2
+HEARTBEAT_SECONDS = 20.0  # an idle partition commits this often, to show that its owner lives
+_CODEC = "lz4"
 
 
-class Served(msgspec.Struct, frozen=True):
+class ServedModel(msgspec.Struct, frozen=True):
+    """A model that serves a symbol, or did."""
+
     model: str
     since_seq: int
     since_ns: int  # by the daemon's clock
     outcome: str = ""  # of the verdict that put it there, if one did
     decided_ns: int = 0
+    previous: str = ""  # the model that serves until `since_seq`
 
 
-class Symbol(msgspec.Struct, frozen=True):
-    name: str
-    homes: tuple[
-        tuple[str, int], ...
-    ]  # each partition that it has lived on, with its first `seq` there
-    models: tuple[Served, ...]  # the last serves, and a rollback returns to the one before
-    predicted_by: str = ""  # the model of the latest prediction, if that was before the latest swap
+class Attempts(msgspec.Struct, frozen=True):
+    """When a symbol was last adapted, and when automation may try again."""
+
     attempted_seq: int = 0  # its number of events at the last adaptation
     regime_seq: int = 0  # where the latest drift began
-    retry_seq: int = (
-        0  # with this many events it adapts without waiting for the schedule; 0 for never
-    )
+    retry_seq: int = 0  # with this many events it adapts ahead of the schedule; 0 for never
     drifted_ns: int = 0
     held_until_ns: int = 0  # after a rollback, automation leaves it alone until then
-    excluded: tuple[Span, ...] = ()  # what its recent scores are free of
+
+
+class SymbolRecord(msgspec.Struct, frozen=True):
+    """What the daemon knows of a symbol, beside its state in the engine."""
+
+    name: str
+    models: tuple[ServedModel, ...]  # the last serves, and a rollback returns to the one before
+    attempts: Attempts = Attempts()
+    epoch: str = ""  # with the store's id, this makes the `stream` of its predictions
+    first_seq: int = 0  # earlier events are those of a symbol of this name that was forgotten
+    moves: int = 0  # how often it had changed partition when it came here
+    arrived_seq: int = 0  # its first event on this partition
+    first_adapter: ServedModel | None = None  # on the present base; kept for the report
+    excluded: tuple[Span, ...] = ()  # the exclusions that its recent scores are free of
     verdict: Verdict | None = None
+    forgotten: bool = False  # only its next `seq` is left
+
+    @property
+    def model(self) -> str:
+        return self.models[-1].model
+
+    @property
+    def held_until_ns(self) -> int:
+        return self.attempts.held_until_ns
 
 
-class State(msgspec.Struct):
+class Header(msgspec.Struct):
+    """The part of a partition's state that belongs to no symbol."""
+
     base: str
+    position: Position = Position()
+    epoch: str = ""  # changes whenever messages are lost
+    clock_ns: int = 0  # the daemon's clock, from which a replay goes on
     fired_ns: int | None = None  # the schedule has been served up to here
-    next_offset: int = -1  # the next message, or row of the replay; -1 for the topic's first
-    symbols: list[Symbol] = []  # by slot
-    counts: dict[str, int] = {}  # of books by fate, and of messages by the reason for refusing them
-    held_messages: dict[int, bytes] = {}  # by offset
-    builder: bytes = b""
-    waiting: list[str] = []  # symbols without a book
-    input: str = ""  # what is being replayed
-    floors: dict[str, int] = {}  # each symbol's last time in the store when that replay began
-    record_ms: int = 0  # Kafka's timestamp of the last message
-    record_offset: int | None = (
-        None  # that message's offset, unless the log has been found to have lost it
-    )
-    clock_ns: int = 0  # a replay's clock
+    counts: dict[str, int] = {}  # of rows that were served or dropped, and of rejects, by reason
+    listened_seconds: dict[int, float] = {}  # by market; see `Activity`
+    waiting: Sequence[str] = ()  # symbols that have updates but no book yet
     lag: int | None = None  # messages not yet read
     behind_seconds: float = 0.0
-    owner: str = ""  # the process that serves it, as host and process id
+    caught_up_ns: int = 0  # when the lag was last seen to be zero
+    is_blocked: bool = False  # reading waits for symbols that are moving here
+    rejected_ns: int = 0  # when the newest reject came
+    connected: bool = False
+    owner: str = ""  # host and process id; empty after a clean release
+    taken_from: tuple[str, int] | None = None  # an owner that did not let go, and its last commit
     written_ns: int = 0
+    heartbeat_seconds: float = HEARTBEAT_SECONDS
+
+    def is_live(self) -> bool:
+        """True if the partition has an owner that has committed lately."""
+        age_seconds = (time.time_ns() - self.written_ns) / 1e9
+        return bool(self.owner) and age_seconds < 3 * self.heartbeat_seconds
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The records and engine states of some symbols, in the same order."""
+
+    records: Sequence[SymbolRecord]
+    states: States
+
+    def select(self, names: Sequence[str]) -> "Symbols":
+        by_name = {record.name: record for record in self.records}
+        return Symbols([by_name[name] for name in names], self.states.select(names))
+
+    @staticmethod
+    def join(groups: Sequence["Symbols"]) -> "Symbols":
+        records = [record for group in groups for record in group.records]
+        return Symbols(records, States.join([group.states for group in groups]))
+
+    def to_bytes(self) -> bytes:
+        states = self.states.to_bytes()
+        packed = pa.compress(states, _CODEC, asbytes=True)
+        return msgspec.msgpack.encode(_StoredSymbols(self.records, packed, len(states)))
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Symbols":
+        stored = msgspec.msgpack.decode(content, type=_StoredSymbols)
+        states = pa.decompress(stored.states, stored.size, _CODEC, asbytes=True)
+        return Symbols(stored.records, States.from_bytes(states))
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    state: State
-    arrays: dict[str, NDArray[Any]]  # (slots, ...)
-    held: Books = field(default_factory=Books.empty)
+    """All that the next owner needs to go on with a partition.
 
-    @cached_property
-    def slots(self) -> dict[str, int]:
-        return {symbol.name: slot for slot, symbol in enumerate(self.state.symbols)}
+    Only the symbols that changed lately are in the commit itself. The others lie in attachments,
+    which are written once and cost later commits nothing.
+    """
 
-    def next_seq(self, slot: int) -> int:
-        return int(self.arrays["clock"][slot, NEXT_SEQ])
+    header: Header
+    recent: Symbols | None = None
+    quiet: Mapping[str, Symbols] = field(default_factory=dict)  # by attachment, oldest first
+    source_state: bytes = b""
+    moving: Books = field(default_factory=Books.empty)  # rows whose symbol has yet to move here
+    suspect: Books = field(default_factory=Books.empty)  # rows that may open a repeated stretch
+    messages: Mapping[int, Message] = field(default_factory=dict)  # of rows that wait, by origin
 
-    def to_bytes(self) -> bytes:
-        columns = {
-            name: getattr(self.held, name) for name in ("symbol_id", "ts_ns", "levels", *OPTIONAL)
-        }
-        held = {
-            _HELD + name: np.ascontiguousarray(column)
-            for name, column in columns.items()
-            if column is not None
-        }
-        return msgspec.msgpack.encode(
-            (self.state, self.held.priced, safetensors.numpy.save(self.arrays | held))
+    def symbols(self) -> Symbols | None:
+        """The newest state of every symbol, wherever it lies."""
+        groups = [*self.quiet.values(), *([self.recent] if self.recent else [])]
+        seen: set[str] = set()
+        newest = []
+        for group in reversed(groups):
+            names = [record.name for record in group.records if record.name not in seen]
+            seen.update(names)
+            if names:
+                newest.append(group if len(names) == len(group.records) else group.select(names))
+        return Symbols.join(newest[::-1]) if newest else None
+
+    def to_bytes(self, attachments: Sequence[str]) -> bytes:
+        """The commit's own state. `attachments` names those that hold the rest, oldest first."""
+        stored = _StoredSnapshot(
+            version=VERSION,
+            header=self.header,
+            recent=self.recent.to_bytes() if self.recent else b"",
+            attachments=attachments,
+            source_state=self.source_state,
+            moving=_StoredRows.of(self.moving),
+            suspect=_StoredRows.of(self.suspect),
+            messages=dict(self.messages),
         )
+        return msgspec.msgpack.encode(stored)
 
     @staticmethod
-    def from_bytes(content: bytes) -> "Snapshot":
-        state, priced, tensors = msgspec.msgpack.decode(content, type=tuple[State, bool, bytes])
-        arrays = safetensors.numpy.load(tensors)
-        held = {
-            name.removeprefix(_HELD): arrays.pop(name).copy()
-            for name in list(arrays)
-            if name.startswith(_HELD)
-        }
+    def from_bytes(content: bytes, attachments: Mapping[str, bytes]) -> "Snapshot":
+        stored = msgspec.msgpack.decode(content, type=_StoredSnapshot)
+        if stored.version > VERSION:
+            raise StreamerError(
+                f"a commit has version {stored.version}, which needs a newer lob-streamer"
+            )
         return Snapshot(
-            state, arrays, Books([symbol.name for symbol in state.symbols], priced=priced, **held)
+            header=stored.header,
+            recent=Symbols.from_bytes(stored.recent) if stored.recent else None,
+            quiet={name: Symbols.from_bytes(attachments[name]) for name in stored.attachments},
+            source_state=stored.source_state,
+            moving=stored.moving.books() if stored.moving else Books.empty(),
+            suspect=stored.suspect.books() if stored.suspect else Books.empty(),
+            messages=stored.messages,
         )
 
 
-class Snapshots:
-    """The latest commits of any partitions, each read once."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._read: dict[str, tuple[int, Snapshot | None]] = {}
-
-    def of(self, partition: str) -> Snapshot | None:
-        commits = Commits(self._store, partition)
-        number, snapshot = self._read.get(partition, (0, None))
-        if number != commits.latest_number():
-            number, commit = commits.latest()
-            snapshot = Snapshot.from_bytes(commit.state) if commit.state else None
-            self._read[partition] = number, snapshot
-        return snapshot
-
-    def all(self, own: dict[str, Snapshot] | None = None) -> dict[str, Snapshot]:
-        """Every partition of the store. Those in `own` are taken from there."""
-        own = own or {}
-        stored = {name: self.of(name) for name in self._store.partitions() if name not in own}
-        return {name: snapshot for name, snapshot in stored.items() if snapshot} | own
+class _StoredSymbols(msgspec.Struct):
+    records: Sequence[SymbolRecord]
+    states: bytes  # compressed
+    size: int  # of the states before compression
 
 
-def current_homes(snapshots: dict[str, Snapshot]) -> dict[str, tuple[str, int]]:
-    """Each symbol's partition and slot. A partition that a symbol has left keeps its state as it was then."""
-    places = [
-        (len(symbol.homes), symbol.name, partition, slot)
-        for partition, snapshot in snapshots.items()
-        for slot, symbol in enumerate(snapshot.state.symbols)
-    ]
-    return {name: (partition, slot) for _, name, partition, slot in sorted(places)}
+class _StoredRows(msgspec.Struct):
+    symbols: list[str]
+    priced: bool
+    columns: bytes  # safetensors
+
+    @staticmethod
+    def of(books: Books) -> "_StoredRows | None":
+        if not len(books):
+            return None
+        used, symbol_id = np.unique(books.symbol_id, return_inverse=True)
+        columns = {"symbol_id": symbol_id.astype(np.int32)}
+        for name in ("ts_ns", "levels", *OPTIONAL):
+            if (column := getattr(books, name)) is not None:
+                columns[name] = np.ascontiguousarray(column)
+        symbols = [books.symbols[number] for number in used]
+        return _StoredRows(symbols, books.priced, safetensors.numpy.save(columns))
+
+    def books(self) -> Books:
+        columns = safetensors.numpy.load(self.columns)
+        writable = {name: column.copy() for name, column in columns.items()}
+        return Books(self.symbols, priced=self.priced, **writable)
+
+
+class _StoredSnapshot(msgspec.Struct, kw_only=True):
+    version: int
+    header: Header
+    recent: bytes = b""
+    attachments: Sequence[str] = ()
+    source_state: bytes = b""
+    moving: _StoredRows | None = None
+    suspect: _StoredRows | None = None
+    messages: dict[int, Message] = {}

@@ -8,17 +8,24 @@ from pydantic import AfterValidator
 from streamer.settings.fields import SettingsGroup, Zone, about
 from streamer.settings.http import ListenSettings, MonitoringSettings
 from streamer.settings.model import ModelSettings
-from streamer.settings.reading import ZoneSettings
+from streamer.settings.reading import ReadingSettings, ZoneSettings
+from streamer.settings.sources import FeedSettings
 from streamer.settings.store import RetentionSettings, StoreSettings
 
 MAX_DAYS = 30
 MAX_RANK = 64
+# A store records these, beside the base, sampling and hours in its policy.
+SHAPING_RESULTS = (
+    *("adapt", "schedule", "schedule_timezone", "adapt_days", "rank", "seed"),
+    *("cooldown_minutes", "max_symbols"),
+)
 
 
 def _cron(value: str) -> str:
-    from streamer.schedule import Schedule
+    from streamer.schedule import NEVER, Schedule
 
-    Schedule(value, "UTC")
+    if Schedule(value, "UTC").after(0) == NEVER:
+        raise ValueError(f"{value!r} never fires; --no-adapt turns adaptation off")
     return value
 
 
@@ -28,11 +35,18 @@ class AdaptationSettings(SettingsGroup):
     adapt: bool = about("Whether models change by themselves.", True)
     schedule: Annotated[str, AfterValidator(_cron)] = about("When to adapt, as cron.", "0 0 * * *")
     schedule_timezone: Zone = about("The zone of the schedule.", "UTC")
-    adapt_days: int = about(
-        "How many of a symbol's latest days an adapter learns from.", 2, ge=1, le=MAX_DAYS
+    adapt_days: int | None = about(
+        "Adapters learn from this many of the latest days. By default, from enough events.",
+        ge=1,
+        le=MAX_DAYS,
     )
     rank: int | None = about("The rank of adapters. By default the recipe's.", ge=1, le=MAX_RANK)
     deadline_seconds: float = about("Training of one symbol is stopped after this long.", 600, gt=0)
+    trainers: int | None = about(
+        "How many symbols are trained at once. By default one a core, up to 2 live and 4 unpaced.",
+        ge=1,
+        le=64,
+    )
     cooldown_minutes: float = about(
         "The least time between a symbol's adaptations for drift.", 30, ge=0, le=10**6
     )
@@ -55,5 +69,15 @@ class DaemonSettings(
     base: Path | None = about(
         "The base model's file. By default the store's, or the one in the package."
     )
-    max_symbols: int = about("The most symbols that one process serves.", 10_000, ge=1, le=50_000)
+    max_symbols: int = about(
+        "The most symbols that a process serves, dormant ones apart.", 10_000, ge=1, le=50_000
+    )
     commit_seconds: float = about("The longest time between commits while events arrive.", 5, gt=0)
+
+
+class RunSettings(DaemonSettings, FeedSettings):
+    """The settings of `run`."""
+
+
+class ReplaySettings(ReadingSettings, DaemonSettings):
+    """The settings of `replay`."""

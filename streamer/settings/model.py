@@ -7,6 +7,7 @@ from pydantic_settings import NoDecode
 
 from replay.market.hours import Market
 from streamer.settings.fields import SettingsGroup, about, from_json
+from streamer.settings.reading import ReadingSettings
 
 DEFAULT_PAUSE_MINUTES = 30.0
 
@@ -15,6 +16,13 @@ def _sampling(value: str) -> str:
     from replay.market.sequencer import Sampling
 
     Sampling.parse(value)
+    return value
+
+
+def _horizons(value: str) -> str:
+    from adapters.spec import parse_horizons
+
+    parse_horizons(value)
     return value
 
 
@@ -40,13 +48,17 @@ class NetworkSettings(SeedSettings):
         "The number of later mids whose mean makes a label. 10 in a new base.", ge=1, le=1000
     )
     threshold_bps: float | None = about("The move that is no longer flat. 0.2 in a new base.", ge=0)
+    horizons: Annotated[str, AfterValidator(_horizons)] | None = about(
+        "The times ahead for expected moves, or none. 100ms,1s,5s,30s in a new store."
+    )
 
 
 class EventSettings(SettingsGroup):
     """Which books are events, and when markets are open."""
 
     sample: Annotated[str, AfterValidator(_sampling)] | None = about(
-        "Which books are events: all, changed, one in N (10), or one per period (100ms). A new store takes all."
+        "Which books are events: all, changed, one in N (10), or the book at each tick of a clock "
+        "(100ms, 5s). A new store takes its base's, or all."
     )
     pause_minutes: float | None = about(
         "A longer pause ends a run. A new store takes 30.", gt=0, le=10**6
@@ -62,3 +74,7 @@ class ModelSettings(EventSettings, NetworkSettings):
     preset: Literal["default", "paper"] | None = about(
         "paper: its network, input, published labels and training."
     )
+
+
+class TrainSettings(ReadingSettings, ModelSettings):
+    """The settings of `train`."""

@@ -1,146 +1,152 @@
-"""The daemon on recorded or simulated books, with event time for its clock."""
+"""Recorded or simulated books as the daemon's source, with event time for its clock."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import structlog
 
 from replay.market.books import NO_TIME, Books
 from replay.market.hours import MINUTE_NS
-from replay.market.sequencer import LAST_NS
 from replay.pacing import paced
+from streamer.adapt.automation import Automation
+from streamer.daemon.buffer import COMMIT_ROWS
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.state import Snapshots, current_homes
-from streamer.store.store import REPLAY
+from streamer.daemon.source import Batch, Checkpoint, Position
+from streamer.engine import Step
+from streamer.store.partitions import REPLAY
 
 log = structlog.get_logger(__name__)
-REVIEW_ROWS = 4_096  # an unpaced replay looks at its live scores after every so many rows, whatever its batches
+REVIEW_ROWS = 4_096  # an unpaced replay looks at its live scores after every so many rows
+_WORK_SECONDS = 0.1
+_MOST_ROUNDS = 3  # of requests at one review: a withdrawal can be followed by an adaptation
 
 
-class EventClock:
+class ReplaySource:
+    """A replay's side of `Source`. It sends nothing, and its clock is the latest event's time."""
+
     def __init__(self) -> None:
-        self.ts_ns = 0
+        self.clock_ns = 0
 
-    def __call__(self) -> int:
-        return self.ts_ns
+    def now_ns(self) -> int:
+        return self.clock_ns
+
+    def reads(self, partition: str) -> bool:
+        return partition == REPLAY
+
+    def send(self, partition: str, step: Step) -> None:
+        if len(step):
+            self.clock_ns = int(step.events.ts_ns[-1])
+
+    def checkpoint(self, partition: str) -> Checkpoint:
+        return Checkpoint()
+
+    def forget(self, partition: str, symbols: Collection[str]) -> None:
+        """A replay keeps nothing of a symbol."""
 
 
 class Replay:
-    """Unpaced, it stops at each firing and review until all is answered, so a run and its repeat are the same."""
+    """The serving loop of a replay.
+
+    An unpaced one stops at each firing of the schedule and at each review until all is answered, so
+    it gives the same result every time. A paced one adapts in the background, as `run` does.
+    """
 
     def __init__(
-        self, daemon: Daemon, clock: EventClock, name: str, stopping: Callable[[], bool]
+        self,
+        daemon: Daemon,
+        source: ReplaySource,
+        automation: Automation,
+        name: str,
+        stopping: Callable[[], bool],
     ) -> None:
-        """`name` stands for the input: a replay of the same goes on where the last one stopped."""
-        self.daemon, self._clock, self._stopping = daemon, clock, stopping
+        """`name` stands for the input. A replay of the same one goes on where the last stopped."""
+        self.daemon = daemon
         self.partition = daemon.claim(REPLAY)
-        state = self.partition.state
-        clock.ts_ns = state.clock_ns
-        if state.input != name:
-            policy, snapshots = daemon.store.policy(), Snapshots(daemon.store).all()
-            state.input, state.next_offset = (
-                name,
-                policy.base_rows if policy.base_input == name else 0,
-            )
-            homes = current_homes(snapshots).items()
-            state.floors = {
-                symbol: int(snapshots[home].arrays["clock"][slot, LAST_NS])
-                for symbol, (home, slot) in homes
-            }
-        daemon.meter.connected = True
+        self._source = source
+        self._automation = automation
+        self._name = name
+        self._stopping = stopping
+        self._worked = -float("inf")
+        policy = daemon.policy
+        self.next_row = policy.base_rows if policy.base_input == name else 0
+        if self.partition.position.input == name:
+            self.next_row = self.partition.position.next_offset
+        source.clock_ns = self.partition.at_claim.clock_ns
+        daemon.meter.feed_up()
 
     def run(
         self, batches: Iterable[Books], speed: float | None, progress: Callable[[int], None]
     ) -> None:
-        """`batches` begin at the partition's next offset, and their `origin` numbers the rows."""
+        """Serve batches that begin at `next_row`, and whose `origin` numbers the rows."""
+        daemon = self.daemon
         if speed:
-            batches = paced(
-                batches, speed, int(self.daemon.store.policy().pause_minutes * MINUTE_NS)
-            )
+            daemon.start_background()
+            batches = paced(batches, speed, int(daemon.policy.pause_minutes * MINUTE_NS))
         else:
             self._settle()
-        for books in self._cut(batches):
+            batches = self._cut(batches)
+        for books in batches:
             if self._stopping():
                 break
             self._serve(books)
-            self.daemon.tick(automate=bool(speed and self._clock()))
             if not speed:
                 self._settle()
-            elif self._clock() >= self.daemon.due_ns(self.partition):
-                self.daemon.fire_schedule(self.partition)
-            progress(self.partition.state.next_offset)
+            progress(self.next_row)
+        daemon.stop_background()
+        daemon.work()
         self._answer_requests()
-        if skipped := self.daemon.meter.fates["already_stored"]:
-            log.warning(
-                f"passed over {skipped:,} books that are no later than what the store has of their symbol"
-            )
-        self.partition.commit(final=True)
-        self.partition.wait()
+        if repeats := daemon.meter.books["already_stored"]:
+            log.warning(f"passed over {repeats:,} books and trades that the store already has")
+        daemon.commit(self.partition, final=True)
+
+    def _serve(self, books: Books) -> None:
+        if len(books):
+            self._source.clock_ns = self._source.clock_ns or int(books.ts_ns[0])
+            self.next_row += len(books)
+            self.partition.serve(Batch(books), Position(self.next_row, input=self._name))
+        self.daemon.tick()
+        if self.partition.uncommitted_rows >= 2 * COMMIT_ROWS or self.partition.is_full:
+            self.daemon.wait_for_commit(self.partition)  # files can wait, and memory stays low
+            self.daemon.tick()
 
     def _cut(self, batches: Iterable[Books]) -> Iterator[Books]:
-        """Parts that end at a review, or with the first book at or past the schedule's next firing."""
+        """Parts that end at a review, or with the first row at or past the next firing."""
+        if not self.daemon.settings.adapt:
+            yield from batches
+            return
         for books in batches:
-            if not len(books):
-                yield books
             while len(books):
-                rows = REVIEW_ROWS - self.partition.state.next_offset % REVIEW_ROWS
-                started = self.partition.state.fired_ns is not None
-                late = np.flatnonzero(
-                    books.ts_ns[:rows]
-                    >= (self.daemon.due_ns(self.partition) if started else NO_TIME)
-                )
+                rows = REVIEW_ROWS - self.next_row % REVIEW_ROWS
+                has_begun = self.partition.fired_ns is not None
+                due_ns = self._automation.due_ns(self.partition) if has_begun else NO_TIME
+                late = np.flatnonzero(books.ts_ns[:rows] >= due_ns)
                 rows = int(late[0]) + 1 if len(late) else rows
                 yield books[:rows]
                 books = books[rows:]
 
-    def _serve(self, books: Books) -> None:
-        started, state = time.perf_counter(), self.partition.state
-        state.next_offset += len(books)
-        if state.floors:
-            floors = np.array(
-                [state.floors.get(symbol, NO_TIME) for symbol in books.symbols], np.int64
-            )
-            new = books.source_ns > floors[books.symbol_id]
-            self.partition.count("already_stored", len(books) - int(new.sum()))
-            books = books if new.all() else books[new]
-        if len(books) and not self._clock():
-            self._clock.ts_ns = int(
-                books.ts_ns[0]
-            )  # or the first symbols' models would date from 1970
-        if len(books) and len(
-            events := self.daemon.process(self.partition, books, lambda offset: None).events
-        ):
-            self._clock.ts_ns = state.clock_ns = int(events.ts_ns[-1])
-            self.daemon.meter.time_batch(time.perf_counter() - started, len(events))
-            if state.fired_ns is None:
-                self.daemon.fire_schedule(self.partition)
-
     def _settle(self) -> None:
-        """Each request is made only once the events before it are committed, so a restart finds it at the same row."""
-        daemon, partition = self.daemon, self.partition
-        reviewing = partition.state.next_offset % REVIEW_ROWS == 0
-        if partition.state.fired_ns is None:
+        """Make and answer the requests that are due at this row."""
+        automation = self._automation
+        partition = self.partition
+        if partition.has_moving_rows or time.monotonic() >= self._worked + _WORK_SECONDS:
+            self.daemon.work()
+            self._answer_requests()  # the operator's, or those that a killed replay left open
+            self._worked = time.monotonic()
+        if not self.daemon.settings.adapt or not partition.events_served:
             return
-        if self._clock() >= daemon.due_ns(partition):
-            self._commit()
-            daemon.fire_schedule(partition)
-        elif reviewing:
-            daemon.fire_schedule(partition)
-        self._answer_requests()
-        while reviewing and not self._stopping() and daemon.early_requests(partition):
-            self._commit()
-            daemon.submit_early(partition)
+        is_review = self.next_row % REVIEW_ROWS == 0
+        is_due = partition.fired_ns is None or self._source.clock_ns >= automation.due_ns(partition)
+        if (is_review or is_due) and automation.fire_schedule(partition):
+            self._answer_requests()
+        for _ in range(_MOST_ROUNDS if is_review else 0):
+            if self._stopping() or not automation.ask_early(partition):
+                break
             self._answer_requests()
 
-    def _commit(self) -> None:
-        self.partition.commit()
-        self.partition.wait()
-
     def _answer_requests(self) -> None:
-        adaptations = self.daemon.adaptations
         while not self._stopping():
-            adaptations.work([self.partition], self._clock(), patience=0.1)
-            self.daemon.meter.alive_at = time.monotonic()
-            if not adaptations.busy:
+            self._automation.answer(patience=0.02)
+            self.daemon.meter.beat()
+            if not self._automation.queued_symbols():
                 return

@@ -1,59 +1,106 @@
 """What changes a model by itself, and what the operator can do about it."""
 
+import errno
+import os
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from adapters.gate import Judgement
 from adapters.model import Model, Span
+from adapters.recipe import MAX_EVENTS, MIN_EVENTS
 from streamer import load_model
-from streamer.adapt.swaps import KEPT_MODELS
+from streamer.adapt import retries
+from streamer.adapt.trainer import Trainer
+from streamer.daemon.roster import KEPT_MODELS
+from streamer.daemon.snapshots import first_adapters, stored_symbols
+from streamer.daemon.state import Attempts
 from streamer.evaluation.scores import daily_scores
-from streamer.store.requests import Requests
+from streamer.store.requests import Verdict
 from streamer.store.store import Store
-from tests.local import InlineTrainer, ask, local, swapping
-from tests.markets import made_up_adapter, market
+from tests.local import InlineTrainer, ask, keeping, live, local, swapping
+from tests.markets import made_up_adapter, market, stored
 
 HOUR = 3600 * 10**9
 
 
-def keeping():
-    return InlineTrainer(lambda job: (Judgement("kept", "Made up."), None))
+def verdicts(replay):
+    return replay.daemon.store.requests.verdicts()[::-1]
 
 
 def history(replay):
-    return [
-        (each.trigger, each.outcome) for each in reversed(Requests(replay.daemon.store).verdicts())
-    ]
+    return [(verdict.trigger, verdict.outcome) for verdict in verdicts(replay)]
 
 
 def test_a_new_symbol_adapts_as_soon_as_it_can_and_again_as_its_events_double(tmp_path):
     with local(tmp_path, trainer := keeping()) as replay:
         replay.serve(market(("A",), 34_000))
         assert history(replay) == [("first", "kept")] + [("follow_up", "kept")] * 3
-    assert [job.reach.seqs.stop for job in trainer.jobs] == [4096, 8192, 16_384, 32_768]
+    assert [job.lookback.seqs for job in trainer.jobs] == [
+        range(events) for events in (4096, 8192, 16_384, 32_768)
+    ]
 
 
-def test_a_change_of_regime_triggers_an_adaptation_on_the_new_regime(tmp_path):
-    with local(tmp_path) as replay:
-        replay.serve(market(("A",), 29_000, regime_change_at=22_000))
-        (verdict,) = [
-            each
-            for each in Requests(replay.daemon.store).verdicts()
-            if each.trigger in ("drift", "live_score")
-        ][-1:]
-    assert 22_000 < verdict.from_seq < 22_000 + 4096 and verdict.outcome in (
-        "swapped",
-        "withdrawn",
-        "reverted",
-    )
+@pytest.mark.parametrize(
+    ("before", "trigger", "outcome", "trained", "changes"),
+    [
+        (
+            {"retry_seq": 3000},
+            "first",
+            "kept",
+            range(4000),
+            {"attempted_seq": 4000, "retry_seq": 8000},
+        ),
+        ({"retry_seq": 3000}, "first", "failed", range(4000), {"retry_seq": 8000}),
+        ({"retry_seq": 3000}, "first", "skipped", None, {"retry_seq": 10_000}),
+        ({"retry_seq": 9000}, "schedule", "skipped", None, {}),
+        ({}, "schedule", "swapped", range(5000), {"attempted_seq": 5000}),
+        ({"retry_seq": 1}, "follow_up", "failed", range(MAX_EVENTS), {"retry_seq": 0}),
+        ({}, "operator", "rolled_back", None, {"held_until_ns": 107}),
+        ({"held_until_ns": 500}, "operator", "skipped", None, {}),
+        (
+            {"held_until_ns": 500},
+            *("operator", "swapped", range(5000)),
+            {"held_until_ns": 0, "attempted_seq": 5000},
+        ),
+        (
+            {},
+            *("drift", "kept", range(2000, 5000)),
+            {"drifted_ns": 100, "regime_seq": 2000, "attempted_seq": 5000, "retry_seq": 8000},
+        ),
+    ],
+)
+def test_what_an_attempt_means_for_the_next(before, trigger, outcome, trained, changes):
+    verdict = Verdict(request="", symbol="A", trigger=trigger, outcome=outcome, reason="")
+    after = retries.after(Attempts(**before), verdict, trained, 5000, now_ns=100, hold_ns=7)
+    assert after == Attempts(**before | changes)
 
 
 def test_an_adapter_that_is_clearly_worse_on_live_labels_is_withdrawn(tmp_path):
     with local(tmp_path, swapping(scale=0.6)) as replay:
         replay.serve(market(("A",), 8192))
         assert history(replay)[:2] == [("first", "swapped"), ("live_score", "withdrawn")]
-        assert "above the base's" in Requests(replay.daemon.store).verdicts()[-2].reason
+        withdrawal = verdicts(replay)[1]
+    assert (withdrawal.model, withdrawal.from_seq) == (load_model().id, 8192)
+    assert "above the base's" in withdrawal.reason
+
+
+def test_a_first_adaptation_and_the_schedule_that_fall_together_get_one_verdict(tmp_path):
+    with live(tmp_path, trainer := keeping()) as run:
+        automation = run.daemon.automation
+        run.serve(market(events=MIN_EVENTS)[:-20])
+        run.serve(market(("C",), MIN_EVENTS))
+        automation.fire_schedule(run.partition())
+        trainer.answer, keep = (lambda job: None), trainer.answer
+        assert automation.ask_early(run.partition())
+        automation.answer()
+        run.daemon.now_ns = lambda: automation.due_ns(run.partition())
+        assert automation.fire_schedule(run.partition())
+        trainer.answer = keep
+        run.settle()
+        answered = sorted((each.symbol, each.trigger) for each in verdicts(run))
+    assert answered == [("A", "schedule"), ("B", "schedule"), ("C", "first")]
 
 
 def test_no_automation_undoes_a_rollback_until_its_hold_is_over(tmp_path):
@@ -61,40 +108,54 @@ def test_no_automation_undoes_a_rollback_until_its_hold_is_over(tmp_path):
     with local(tmp_path, swapping(), schedule="0 */4 * * *", rollback_hold_hours=6) as replay:
         replay.serve(books[:4200])
         assert ask(replay, "rollback").model == load_model().id
-        asked_ns = replay.daemon.clock()
+        asked_ns = replay.daemon.now_ns()
         replay.serve(books[4200:])
-        later = [
-            each for each in Requests(replay.daemon.store).verdicts() if each.clock_ns > asked_ns
-        ]
+        later = [verdict for verdict in verdicts(replay) if verdict.clock_ns > asked_ns]
     assert {(each.outcome, each.clock_ns > asked_ns + 6 * HOUR) for each in later} == {
         ("skipped", False),
         ("swapped", True),
     }
 
 
+def test_a_rollback_that_expects_another_model_changes_nothing(tmp_path):
+    books = market(("A",), 3020)
+    with local(tmp_path, swapping(), adapt=False) as replay:
+        replay.serve(books[:3000])
+        seen = ask(replay, "adapt").model
+        replay.serve(books[3000:])
+        serving = ask(replay, "adapt").model
+        refused = ask(replay, "rollback", expected_model=seen)
+        assert (refused.outcome, refused.model) == ("failed", serving)
+        assert f"{serving} serves now, not {seen}" in refused.reason
+        assert ask(replay, "rollback", expected_model=serving).model == seen
+
+
 @pytest.mark.parametrize(
-    ("policy", "operators"), [({"paused": True}, "swapped"), ({"pinned": ("A",)}, "skipped")]
+    ("policy", "automatic", "operators"),
+    [({"paused": True}, set(), "swapped"), ({"pinned": ("A",)}, {"skipped"}, "skipped")],
 )
-def test_a_pause_stops_automation_and_a_pin_everyone(policy, operators, tmp_path):
+def test_a_pause_stops_automation_and_a_pin_everyone(policy, automatic, operators, tmp_path):
     with local(tmp_path, swapping(), schedule="0 */6 * * *") as replay:
         replay.daemon.store.amend(lambda old: replace(old, **policy))
         replay.serve(market(("A",), 5000, rate=0.1))
-        assert set(history(replay)) == {("schedule", "skipped")}
+        assert {outcome for _, outcome in history(replay)} == automatic
         assert ask(replay, "adapt").outcome == operators
 
 
-def test_without_new_events_there_is_no_new_attempt_and_old_adapters_are_pruned(tmp_path):
-    books = market(("A",), 3100)
+@pytest.mark.slow
+def test_five_models_are_kept_to_roll_back_to_and_the_first_adapter_too(tmp_path):
+    books = market(("A",), 3080)
     with local(tmp_path, swapping(), adapt=False) as replay:
+        store = replay.daemon.store
         replay.serve(books[:3000])
         served = []
-        for start in range(3000, 3100, 10):
+        for start in range(3000, 3080, 10):
             replay.serve(books[start : start + 10])
             served.append(ask(replay, "adapt").model)
         assert "no new events" in ask(replay, "adapt").reason
-        assert {path.stem for path in tmp_path.glob("models/adapter*")} == set(
-            served[-KEPT_MODELS:]
-        )
+        assert set(stored_symbols(store)["A"].models) == {served[0], *served[-KEPT_MODELS:]}
+        assert first_adapters(store) == {"A": (served[0], 3010)}
+        assert set(stored(tmp_path, "predictions")["model"].to_pylist()) <= set(store.model_ids())
         assert [ask(replay, "rollback").model for _ in range(5)] == served[-2:-7:-1]
         assert ask(replay, "rollback").outcome == "failed"
 
@@ -102,29 +163,39 @@ def test_without_new_events_there_is_no_new_attempt_and_old_adapters_are_pruned(
 def test_training_that_gives_nan_leaves_serving_as_it_was(tmp_path):
     def answer(job):
         store = Store(job.store)
-        adapter = made_up_adapter(store.load(job.base), "A")
-        store.save(
-            adapter := Model(
-                adapter.card, {name: np.nan * each for name, each in adapter.weights.items()}
-            )
-        )
+        sound = made_up_adapter(store.load(job.base), "A")
+        adapter = Model(sound.card, {name: np.nan * each for name, each in sound.weights.items()})
+        store.save(adapter)
         return Judgement("swapped", "Made up."), adapter.id
 
     with local(tmp_path, InlineTrainer(answer), adapt=False) as replay:
         replay.serve(market(("A",), 3000))
         verdict = ask(replay, "adapt")
-    assert (verdict.outcome, verdict.model) == (
-        "failed",
-        load_model().id,
-    ) and "not finite" in verdict.reason
+    assert (verdict.outcome, verdict.model) == ("failed", load_model().id)
+    assert "not finite" in verdict.reason
+
+
+def test_a_trainer_that_cannot_be_started_fails_its_request_and_nothing_else(tmp_path, monkeypatch):
+    def no_memory(*_, **__):
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+    books = market(("A",), 3100)
+    with Trainer(in_background=True) as trainer, local(tmp_path, trainer, adapt=False) as replay:
+        replay.serve(books[:3000])
+        monkeypatch.setattr("subprocess.Popen", no_memory)
+        verdict = ask(replay, "adapt")
+        replay.serve(books[3000:])
+    assert verdict.outcome == "failed"
+    assert "could not be started (Cannot allocate memory)" in verdict.reason
+    assert len(stored(tmp_path, "journal")) == 3100
 
 
 def test_the_base_serves_again_when_it_beats_a_stale_adapter(tmp_path):
-    answers = iter([swapping()._answer, lambda job: (Judgement("reverted", "Made up."), None)])
+    answers = iter([swapping().answer, lambda job: (Judgement("reverted", "Made up."), None)])
     with local(tmp_path, InlineTrainer(lambda job: next(answers)(job))) as replay:
-        replay.serve(market(("A",), 8192))
+        replay.serve(market(("A",), 8200))
         assert history(replay) == [("first", "swapped"), ("follow_up", "reverted")]
-        assert replay.partition.engine.model_ids() == (load_model().id,)
+    assert stored(tmp_path, "predictions")["model"][-8:].to_pylist() == [load_model().id] * 8
 
 
 def test_an_exclusion_takes_past_events_out_of_the_scores(tmp_path):

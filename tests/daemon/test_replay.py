@@ -1,6 +1,7 @@
 """`streamer replay` and `train`, from the command line."""
 
 import json
+import shutil
 import signal
 from datetime import UTC, datetime
 
@@ -12,12 +13,12 @@ from adapters import scores
 from adapters.spec import CLASSES
 from replay.market.books import concat
 from streamer import joined_outcomes, load_model
-from streamer.store.requests import Requests
 from streamer.store.store import Store
 from tests.daemons import streamer
 from tests.markets import assert_store_is_whole, market, saved, stored
 from tests.shared_data import data
 
+pytestmark = pytest.mark.slow
 DAY = 86_400 * 10**9
 
 
@@ -29,7 +30,7 @@ def days(*seeds, events=2000):
 
 
 def verdicts(store):
-    found = reversed(Requests(Store(store)).verdicts())
+    found = reversed(Store.existing(store).requests.verdicts())
     return [(each.trigger, each.outcome, each.from_seq, each.model, each.gain) for each in found]
 
 
@@ -49,7 +50,7 @@ def test_it_adapts_each_night_and_prints_the_scores_of_its_predictions(replayed)
     ]
     assert [outcome for _, outcome, *_ in verdicts(folder / "store")][:2] == ["skipped", "swapped"]
     predictions = stored(folder / "store", "predictions")
-    assert predictions.column_names == [
+    assert predictions.column_names[:10] == [
         "symbol",
         "ts",
         "seq",
@@ -120,7 +121,7 @@ def test_an_input_that_has_grown_adds_only_what_is_new(tmp_path):
         done = streamer(
             "replay", saved(books[:rows], tmp_path / "books.parquet"), "--store", tmp_path / "store"
         )
-    assert "passed over 200 books" in done.stderr
+    assert "passed over 200 books and trades" in done.stderr
     assert_store_is_whole(tmp_path / "store", books)
 
 
@@ -202,3 +203,17 @@ def test_settings_that_contradict_the_store_are_refused(replayed, tmp_path):
             "replay", folder / "books.parquet", "--store", folder / "store", *flags, check=False
         )
         assert done.returncode == 1 and cause in done.stderr
+
+
+def test_a_finished_replay_with_other_settings_is_refused_and_not_printed_as_new(
+    replayed, tmp_path
+):
+    folder, books, table = replayed
+    store = shutil.copytree(folder / "store", tmp_path / "store")
+    for file in (folder / "books.parquet", saved(books[1000:], tmp_path / "part.parquet")):
+        done = streamer("replay", file, "--store", store, "--rank", 2, check=False)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert "with the setting rank at its default, not 2" in done.stderr
+    assert Store.existing(store).policy().settings["rank"] is None
+    done = streamer("replay", folder / "books.parquet", "--store", store, "--json")
+    assert "has nothing new" in done.stderr and json.loads(done.stdout) == table

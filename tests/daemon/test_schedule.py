@@ -5,6 +5,7 @@ import pytest
 
 from replay.market.hours import Market
 from streamer.schedule import Schedule
+from streamer.settings.daemon import AdaptationSettings
 
 
 def ns(text):
@@ -15,6 +16,21 @@ def ns(text):
     ("cron", "zone", "times"),
     [
         ("0 0 * * *", "UTC", ["2026-01-01T00:00Z", "2026-01-02T00:00Z"]),
+        ("@daily", "UTC", ["2026-01-01T00:00Z", "2026-01-02T00:00Z"]),
+        ("@WEEKLY", "UTC", ["2026-01-01T00:00Z", "2026-01-04T00:00Z"]),
+        ("0 */24 * * *", "UTC", ["2026-01-01T00:00Z", "2026-01-02T00:00Z"]),
+        ("*/60 * * * *", "UTC", ["2026-01-01T00:00Z", "2026-01-01T01:00Z"]),
+        (
+            "0 0 1 jan-dec/3 *",
+            "UTC",
+            ["2026-01-01T00:00Z", "2026-04-01T00:00Z", "2026-07-01T00:00Z", "2026-10-01T00:00Z"],
+        ),
+        ("0 0 1 dec-jan *", "UTC", ["2026-01-01T00:00Z", "2026-12-01T00:00Z", "2027-01-01T00:00Z"]),
+        (
+            "0 0 * * mon-fri/2",
+            "UTC",
+            ["2026-01-01T00:00Z", "2026-01-02T00:00Z", "2026-01-05T00:00Z"],
+        ),
         ("0 6 * * 1-5", "UTC", ["2026-01-02T00:00Z", "2026-01-02T06:00Z", "2026-01-05T06:00Z"]),
         ("0 6 * * 0", "UTC", ["2026-01-01T00:00Z", "2026-01-04T06:00Z"]),
         ("0 6 * * 7", "UTC", ["2026-01-01T00:00Z", "2026-01-04T06:00Z"]),
@@ -48,10 +64,22 @@ def test_each_firing_follows_the_one_before_as_in_crontab(cron, zone, times):
     ]
 
 
-@pytest.mark.parametrize("cron", ["daily", "61 * * * *", "* * * * 8", "* * * * someday"])
-def test_wrong_cron_is_refused(cron):
-    with pytest.raises(ValueError, match=r"not|higher"):
-        Schedule(cron, "UTC")
+@pytest.mark.parametrize(
+    ("cron", "cause"),
+    [
+        ("daily", "is not cron"),
+        ("@reboot", "is not cron"),
+        ("61 * * * *", "'61' is not a minute from 0 to 59"),
+        ("*/0 * * * *", "is not a minute"),
+        ("* 20-4 * * *", "does not rise"),
+        ("* * * * 8", "'8' is not a weekday"),
+        ("* * * * someday", "a name such as mon"),
+        ("0 0 30 2 *", "never fires"),
+    ],
+)
+def test_wrong_cron_is_refused(cron, cause):
+    with pytest.raises(ValueError, match=cause):
+        AdaptationSettings(schedule=cron)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,99 @@
+"""Reads the state that a partition of store format 1 committed."""
+
+from collections.abc import Callable
+
+import msgspec
+import safetensors.numpy
+
+from adapters.model import Model, Span
+from replay.market.sequencer import Sampling
+from streamer.daemon.activity import Activity
+from streamer.daemon.source import Message, Position
+from streamer.daemon.state import Attempts, Header, ServedModel, Snapshot, SymbolRecord, Symbols
+from streamer.engine import Engine
+from streamer.engine.format_1 import from_format_1
+from streamer.store.requests import Verdict
+from streamer.store.store import topic_of
+
+_OPENING = b"\x93"  # MessagePack's mark of three items; later versions are maps
+
+
+class _Symbol(Attempts, frozen=True, kw_only=True):
+    name: str
+    homes: list[tuple[str, int]]  # each partition that it has lived on, with its first `seq` there
+    models: tuple[ServedModel, ...]
+    predicted_by: str
+    excluded: tuple[Span, ...]
+    verdict: Verdict | None
+
+
+class _State(msgspec.Struct):
+    base: str
+    fired_ns: int | None
+    next_offset: int
+    symbols: list[_Symbol]
+    counts: dict[str, int]
+    held_messages: dict[int, bytes]
+    builder: bytes
+    waiting: list[str]
+    input: str
+    record_ms: int
+    record_offset: int | None
+    clock_ns: int
+    written_ns: int
+
+
+def is_format_1(content: bytes) -> bool:
+    return content.startswith(_OPENING)
+
+
+def convert(content: bytes, partition: str, load: Callable[[str], Model]) -> Snapshot:
+    """The snapshot that stands for a format 1 state. `load` gives a stored model by its id."""
+    state, _, tensors = msgspec.msgpack.decode(content, type=tuple[_State, bool, bytes])
+    topic, number = topic_of(partition) or (None, None)
+    header = Header(
+        state.base,
+        Position(state.next_offset, state.record_offset, state.record_ms, input=state.input),
+        clock_ns=state.clock_ns,
+        fired_ns=state.fired_ns,
+        counts=state.counts,
+        waiting=state.waiting,
+        written_ns=state.written_ns,
+    )
+    messages = {
+        offset: Message(topic, number, offset, value)
+        for offset, value in state.held_messages.items()
+    }
+    symbols = _symbols(state, tensors, load(state.base)) if state.symbols else None
+    return Snapshot(header, symbols, source_state=state.builder, messages=messages)
+
+
+def _symbols(state: _State, tensors: bytes, base: Model) -> Symbols:
+    arrays = safetensors.numpy.load(tensors)
+    records = [_record(symbol) for symbol in state.symbols]
+    names = [record.name for record in records]
+    engine = Engine(base, 0, Sampling())
+    activity = Activity(engine, {})
+    predicted_by = [
+        symbol.predicted_by if symbol.models[-1].since_seq >= seq else ""
+        for symbol, seq in zip(state.symbols, arrays["clock"][:, 0], strict=True)
+    ]
+    models = [record.model for record in records]
+    engine.restore(from_format_1(names, arrays, base, models, predicted_by))
+    activity.resume(arrays["quiet_seconds"], arrays["day"], arrays["day_ends"])
+    return Symbols(records, engine.export(names))
+
+
+def _record(symbol: _Symbol) -> SymbolRecord:
+    attempts = Attempts(*(getattr(symbol, name) for name in Attempts.__struct_fields__))
+    adapters = [served for served in symbol.models if served.model.startswith("adapter")]
+    return SymbolRecord(
+        symbol.name,
+        symbol.models,
+        attempts,
+        moves=len(symbol.homes) - 1,
+        arrived_seq=symbol.homes[-1][1],
+        first_adapter=next(iter(adapters), None),
+        excluded=symbol.excluded,
+        verdict=symbol.verdict,
+    )

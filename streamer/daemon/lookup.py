@@ -1,0 +1,126 @@
+"""Finds what a symbol has already been served, in uncommitted buffers and in the store."""
+
+import time
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replay.market.book_table import from_arrow
+from replay.market.books import NO_TIME, TRADE_SIDE, Books
+from replay.market.trade_table import trades_from_arrow
+from streamer.engine import Step
+from streamer.store.blobs import Unavailable
+from streamer.store.store import Store
+
+BOOKS, TRADES = range(2)
+_MOST_ROWS = 200_000  # read from the store at a time
+_RETRY_SECONDS = 30.0
+_MULTIPLIERS = np.random.default_rng(0).integers(2**63, size=40, dtype=np.uint64) | np.uint64(1)
+_ROW = np.dtype([("ts_ns", np.int64), ("print", np.int64), ("seq", np.int64)])
+Rows = NDArray[np.void]
+
+
+@dataclass
+class Stored:
+    """A symbol's stored books, or trades, from some time on, in order of time."""
+
+    times: "array[int]"
+    prints: "array[int]"
+    is_complete: bool = True  # False if later ones follow in the store
+    expired_ns: int = NO_TIME  # earlier ones were served or trained on, but are not in the journal
+
+
+def fingerprints(rows: Books, kind: int) -> NDArray[np.int64]:
+    """(rows,) a hash of each book's levels, or of each trade's price and size."""
+    values = (
+        rows.trade[:, :TRADE_SIDE] if kind == TRADES and rows.trade is not None else rows.levels
+    )
+    bits = (np.nan_to_num(values) + 0.0).view(np.uint64)  # an absent level may be NaN or zero
+    mixed = (bits ^ (bits >> np.uint64(32))) * _MULTIPLIERS[: bits.shape[1]]
+    return np.asarray((mixed ^ (mixed >> np.uint64(29))).sum(axis=1)).view(np.int64)
+
+
+class Lookup:
+    """Reads a symbol's past for `Overlaps`, from memory where that reaches back far enough."""
+
+    def __init__(self, store: Store, recent_steps: Callable[[], Sequence[Step]]) -> None:
+        self._store = store
+        self._recent_steps = recent_steps
+        self._retry_at = 0.0
+
+    def in_memory(self, symbol: str, kind: int, from_ns: int) -> Stored | None:
+        """The rows from this time on, or None if some may lie only in the store."""
+        rows = self._recent(symbol, kind, from_ns)
+        return _stored(rows) if len(rows) and rows["ts_ns"][0] < from_ns else None
+
+    def anywhere(self, symbol: str, kind: int, from_ns: int) -> Stored | None:
+        """The first rows from this time on, or None while the store cannot be reached."""
+        if time.monotonic() < self._retry_at:
+            return None
+        try:
+            return self._read(symbol, kind, from_ns)
+        except Unavailable:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            return None
+
+    def _read(self, symbol: str, kind: int, from_ns: int) -> Stored:
+        recent = self._recent(symbol, kind, from_ns)
+        rows = np.empty(0, _ROW)
+        is_complete = True
+        for piece in self._scan(symbol, kind, from_ns):
+            if len(rows) >= _MOST_ROWS and rows["ts_ns"][0] < rows["ts_ns"][-1]:
+                rows = rows[rows["ts_ns"] < rows["ts_ns"][-1]]  # the last stamp may go on
+                is_complete = False
+                break
+            rows = np.concatenate([rows, piece])
+        if is_complete and len(recent):
+            seq, ts_ns = recent["seq"][0], recent["ts_ns"][0]
+            older = (rows["seq"] < seq) | ((rows["seq"] == seq) & (rows["ts_ns"] < ts_ns))
+            rows = np.concatenate([rows[older], recent])
+        stored = _stored(rows)
+        stored.is_complete = is_complete
+        if not len(rows) or rows["ts_ns"][0] > from_ns:
+            stored.expired_ns = self._expired_ns(symbol)
+        return stored
+
+    def _expired_ns(self, symbol: str) -> int:
+        """The time of the symbol's oldest event in the journal, if it had earlier ones."""
+        for table in self._store.scan("journal", symbol=symbol, columns=["ts", "seq"]):
+            had_earlier = table["seq"][0].as_py() > 0 or self._store.policy().base_rows
+            return int(table["ts"][0].value) if had_earlier else NO_TIME
+        return NO_TIME
+
+    def _scan(self, symbol: str, kind: int, from_ns: int) -> Iterator[Rows]:
+        name, decode = ("trades", trades_from_arrow) if kind == TRADES else ("journal", from_arrow)
+        for table in self._store.scan(name, symbol=symbol, start_ns=from_ns):
+            yield _rows(decode(table), kind)
+
+    def _recent(self, symbol: str, kind: int, from_ns: int) -> Rows:
+        """The symbol's rows in memory, back to the first step that has one before `from_ns`."""
+        pieces = [np.empty(0, _ROW)]
+        for step in reversed(self._recent_steps()):
+            books = step.trades if kind == TRADES else step.events
+            if not len(books) or symbol not in books.symbols:
+                continue
+            own = np.flatnonzero(books.symbol_id == books.symbols.index(symbol))
+            if len(own):
+                pieces.append(_rows(books[own], kind))
+                if books.ts_ns[own[0]] < from_ns:
+                    break
+        return np.concatenate(pieces[::-1])
+
+
+def _rows(books: Books, kind: int) -> Rows:
+    rows = np.empty(len(books), _ROW)
+    rows["ts_ns"] = books.ts_ns
+    rows["print"] = fingerprints(books, kind)
+    rows["seq"] = books.seq
+    return rows
+
+
+def _stored(rows: Rows) -> Stored:
+    rows = rows[np.argsort(rows["ts_ns"], kind="stable")]
+    return Stored(array("q", rows["ts_ns"].tobytes()), array("q", rows["print"].tobytes()))

@@ -1,0 +1,246 @@
+"""Decides whether a symbol whose rows come on another partition has moved there.
+
+A symbol lives on one partition at a time. When a topic gains partitions or a feed fails over, it
+takes its state along, but only once its old partition has been read past the time of the move. A
+few stray books never take it.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from adapters.spec import WINDOW
+from replay.market.hours import MINUTE_NS
+from streamer.daemon.decisions import Answers, Arrival, Decision, Departure, Refusal
+from streamer.daemon.models import load_adapters
+from streamer.daemon.moving import Wait
+from streamer.daemon.partition import Partition, Shared, is_same_topic
+from streamer.daemon.roster import on_new_base
+from streamer.daemon.snapshots import PartitionView, Snapshots, newest_holder
+from streamer.daemon.state import Header, Symbols
+from streamer.store.commits import CommitLog
+
+_GRACE_SECONDS = 2.0  # producers and clocks disagree by up to this much about the time of a move
+_SLOWEST_NS = 10 * 10**9
+_ALL = 2**63 - 1
+
+
+class Incumbent(NamedTuple):
+    """A symbol on the partition where it lives."""
+
+    events: int
+    last_ns: int
+    is_newcomer: bool  # it came from the asking partition, and has not filled a window since
+    has_grown: bool  # it has had books since that partition was read past the waiting ones
+
+
+class Ruling(NamedTuple):
+    """What becomes of waiting rows. With neither field set, they go on waiting."""
+
+    moves: bool = False
+    refused_up_to_ns: int | None = None
+
+
+def rule(wait: Wait, incumbent: Incumbent, now_ns: int, pause_ns: int, is_overdue: bool) -> Ruling:
+    """The ruling on a symbol's waiting rows, once its own partition has been read past them."""
+    if not incumbent.events or (incumbent.is_newcomer and wait.books):
+        return Ruling(moves=wait.books > 0, refused_up_to_ns=None if wait.books else _ALL)
+    if incumbent.has_grown:
+        return Ruling(refused_up_to_ns=_ALL)
+    if wait.first_ns < incumbent.last_ns:
+        return Ruling(refused_up_to_ns=incumbent.last_ns - 1)
+    # After a gap no prediction is made before a window has filled, so waiting for one costs none.
+    is_plausible = wait.first_ns <= min(incumbent.last_ns + pause_ns, now_ns + _GRACE_SECONDS * 1e9)
+    if wait.books >= WINDOW or (wait.books and is_plausible):
+        return Ruling(moves=True)
+    return Ruling(refused_up_to_ns=_ALL if is_overdue else None)
+
+
+def has_passed(header: Header, wait: Wait, grace_seconds: float) -> bool:
+    """True if the partition has been read up to the time at which the waiting rows were written."""
+    ahead_ms = header.position.record_ms - wait.record_ms
+    if header.is_blocked and ahead_ms >= 0:
+        return True  # it may be waiting for us
+    caught_up_after = (header.caught_up_ns - wait.since_ns) / 1e9
+    return ahead_ms >= 1000 * grace_seconds or caught_up_after >= grace_seconds
+
+
+class Mover:
+    """Settles the waiting rows of this process's partitions. It reads and writes the store."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        snapshots: Snapshots,
+        view_of: Callable[[str], PartitionView | None],
+        decide: Callable[[Partition, Decision], None],
+    ) -> None:
+        self._shared = shared
+        self._store = shared.store
+        self._snapshots = snapshots
+        self._view_of = view_of
+        self._decide = decide
+        self._looked: dict[str, tuple[int, int]] = {}  # by partition: when, and at how many books
+        # The symbol's events when its partition was first seen to have passed a wait.
+        self._events_at_pass: dict[tuple[str, str, int], int] = {}
+
+    def work(self) -> None:
+        partitions = list(self._shared.partitions.values())
+        waits = {partition: partition.waits() for partition in partitions}
+        self._events_at_pass = {
+            key: self._events_at_pass[key]
+            for partition in partitions
+            for symbol, wait in waits[partition].items()
+            if (key := (partition.name, symbol, wait.since_ns)) in self._events_at_pass
+        }
+        for partition in partitions:
+            if waits[partition] and self._is_due(partition, waits[partition]):
+                self._settle(partition, waits)
+
+    def _is_due(self, partition: Partition, waits: dict[str, Wait]) -> bool:
+        """Strays may wait for hours, so the store is asked less often the older they are."""
+        now_ns = time.time_ns()
+        age_ns = now_ns - max(wait.since_ns for wait in waits.values())
+        books = sum(wait.books for wait in waits.values())
+        looked_ns, books_then = self._looked.get(partition.name, (0, 0))
+        if books == books_then and now_ns - looked_ns < min(age_ns / 10 - 1e9, _SLOWEST_NS):
+            return False
+        self._looked[partition.name] = (now_ns, books)
+        return True
+
+    def _settle(self, partition: Partition, waits: Mapping[Partition, dict[str, Wait]]) -> None:
+        placements = self._store.placements.read()
+        by_origin: dict[str | None, list[str]] = {}
+        for symbol in waits[partition]:
+            own = (other.name for other in waits if symbol in other.served)
+            lives_on = next(own, None) or placements.get(symbol, (None,))[-1]
+            by_origin.setdefault(lives_on, []).append(symbol)
+        for lives_on, symbols in by_origin.items():
+            if lives_on is None:
+                if first_here := self._first_here(partition, symbols, waits):
+                    self._decide(partition, Arrival(first_here, None, {}, None))
+            elif lives_on == partition.name or not self._shared.source.reads(lives_on):
+                self._move(partition, symbols, lives_on)
+            elif view := self._view_of(lives_on):
+                asking = {symbol: waits[partition][symbol] for symbol in symbols}
+                self._move(partition, self._judge(partition, asking, lives_on, view), lives_on)
+
+    def _first_here(
+        self, partition: Partition, symbols: list[str], waits: Mapping[Partition, dict[str, Wait]]
+    ) -> list[str]:
+        """The new symbols of which no other partition of this process can have earlier books."""
+        others = [other for other in waits if other is not partition]
+        siblings = [other.header() for other in others if is_same_topic(partition.name, other.name)]
+        # Read after the headers, or a sibling could pass a symbol's rows unseen.
+        rivals = {other.name: other.waits() for other in others}
+
+        def is_first(symbol: str, wait: Wait) -> bool:
+            order = (not wait.books, wait.first_ns, wait.record_ms, partition.name)
+            return not any(symbol in other.served for other in others) and all(
+                order < (not rival.books, rival.first_ns, rival.record_ms, name)
+                for name, theirs in rivals.items()
+                if (rival := theirs.get(symbol))
+            )
+
+        return [
+            symbol
+            for symbol in symbols
+            if all(has_passed(header, waits[partition][symbol], 0) for header in siblings)
+            and is_first(symbol, waits[partition][symbol])
+        ]
+
+    def _judge(
+        self, partition: Partition, waits: dict[str, Wait], lives_on: str, view: PartitionView
+    ) -> list[str]:
+        """Refuse the rows that are strays, and return the symbols that move."""
+        pause_ns = int(self._store.policy().pause_minutes * MINUTE_NS)
+        moving = []
+        for symbol, wait in waits.items():
+            if not has_passed(view.header, wait, _GRACE_SECONDS):
+                continue
+            incumbent = self._incumbent(partition, symbol, wait, view)
+            is_overdue = partition.is_full or (
+                not wait.books
+                and time.time_ns() - wait.since_ns > 1e9 * self._shared.settings.silent_seconds
+            )
+            ruling = rule(wait, incumbent, time.time_ns(), pause_ns, is_overdue)
+            if ruling.moves:
+                moving.append(symbol)
+            elif ruling.refused_up_to_ns is not None:
+                last_ns = min(ruling.refused_up_to_ns, wait.last_ns)
+                self._decide(partition, Refusal(symbol, lives_on, last_ns))
+        return moving
+
+    def _incumbent(
+        self, partition: Partition, symbol: str, wait: Wait, view: PartitionView
+    ) -> Incumbent:
+        if (record := view.records.get(symbol)) is None:
+            return Incumbent(0, 0, False, False)
+        slot = view.slot_of[symbol]
+        events = int(view.readings.next_seq[slot])
+        at_pass = self._events_at_pass.setdefault((partition.name, symbol, wait.since_ns), events)
+        came_from = self._store.placements.cached.get(symbol, ())[-2:-1]
+        is_newcomer = came_from == (partition.name,) and events < record.arrived_seq + WINDOW
+        return Incumbent(events, int(view.readings.last_ns[slot]), is_newcomer, events > at_pass)
+
+    def _move(self, partition: Partition, symbols: Sequence[str], origin: str) -> None:
+        """Move the symbols here. After a crash at any step, their rows wait again and it goes on."""
+        if not symbols:
+            return
+        # 1. Name the new partition, unless another one has just done so.
+        if origin != partition.name:
+            if own := self._shared.partitions.get(origin):
+                self._decide(own, Answers())  # which places any that are still new there
+            self._store.placements.amend(
+                lambda old: {
+                    **old,
+                    **{
+                        symbol: (*lived_on, partition.name)
+                        for symbol in symbols
+                        if (lived_on := old.get(symbol, ("",)))[-1] == origin
+                    },
+                }
+            )
+        placements = self._store.placements.cached
+        placed = [
+            symbol for symbol in symbols if placements.get(symbol, ("",))[-1] == partition.name
+        ]
+        # 2. Stop the old partition from serving them, so that its last commit has their last state.
+        left = {name for symbol in placed for name in placements[symbol][-2:-1]}
+        for name in left:
+            if own := self._shared.partitions.get(name):
+                self._decide(own, Departure(placed))
+            elif self._shared.source.reads(name):
+                CommitLog(self._store, name).claim()  # its owner starts again, without them
+        # 3. Take that state.
+        lived_on = {name for symbol in placed for name in placements[symbol]}
+        stored = {name: each for name in lived_on if (each := self._snapshots.of(name))}
+        by_holder: dict[str | None, list[str]] = {}
+        for symbol in placed:
+            by_holder.setdefault(newest_holder(symbol, placements[symbol], stored), []).append(
+                symbol
+            )
+        for holder, names in by_holder.items():
+            held = stored[holder].symbols if holder else None
+            if holder and held:
+                self._bring(partition, held.select(names), holder)
+            else:
+                self._decide(partition, Arrival(names, None, {}, None))
+
+    def _bring(self, partition: Partition, symbols: Symbols, holder: str) -> None:
+        now_ns = self._shared.source.now_ns()
+        placements = self._store.placements.cached
+        next_seqs = symbols.states.readings().next_seq.tolist()
+        records = []
+        for record, seq in zip(symbols.records, next_seqs, strict=True):
+            arrived = replace(record, moves=len(placements[record.name]) - 1, arrived_seq=seq)
+            if symbols.states.base != partition.base.id:
+                arrived = on_new_base(arrived, partition.base, seq, now_ns)
+            records.append(arrived)
+        names = [record.name for record in records]
+        adapters, damaged = load_adapters(self._store, partition.base, records)
+        self._decide(partition, Arrival(names, Symbols(records, symbols.states), adapters, holder))
+        if damaged:
+            self._decide(partition, Answers(damaged))

@@ -1,0 +1,114 @@
+"""Serving goes on while commits are slow, and a swap is durable before it serves."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from adapters.errors import ModelError
+from streamer import load_model
+from tests.local import live, submit, swapping
+from tests.markets import assert_store_is_whole, cut, market
+
+
+@contextmanager
+def commits_held(run):
+    """Commits that begin in the block do not become durable before it ends."""
+    gate = threading.Event()
+    run.confirm = gate.wait
+    try:
+        yield
+    finally:
+        gate.set()
+
+
+def tick_until(run, condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        run.daemon.tick()
+        time.sleep(0.002)
+
+
+def is_committing(run):
+    return run.partition().committing_seconds is not None
+
+
+def test_a_stalled_store_stops_reading_only_at_the_bound_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamer.daemon.partition.MOST_UNCOMMITTED", 300)
+    monkeypatch.setattr("streamer.daemon.daemon.MOST_UNCOMMITTED", 300)
+    monkeypatch.setattr("streamer.daemon.daemon._STALLED_SECONDS", 0)
+    books = market(("A",), 400)
+    with live(tmp_path) as run:
+        meter = run.daemon.meter
+        with commits_held(run):
+            for start in (0, 100, 200):
+                assert not run.partition().is_full and meter.store_outage is None
+                run.serve(books[start : start + 100])
+                run.daemon.tick()
+                assert run.sent()[-1]["seq"] == start + 99
+            assert run.partition().is_full
+            tick_until(run, lambda: meter.store_outage)
+        tick_until(run, lambda: not run.partition().is_full and meter.store_outage is None)
+        run.serve(books[300:])
+        run.release()
+    assert_store_is_whole(tmp_path, books)
+
+
+@contextmanager
+def swap_being_committed(path, books, monkeypatch):
+    """A daemon at 3,100 events, whose swap 50 events ahead is not yet durable."""
+    monkeypatch.setattr("streamer.daemon.pace.Pace.lead_events", lambda *_: 50)
+    monkeypatch.setattr("streamer.daemon.pace.Pace.lead_seconds", 600)
+    with live(path, swapping(), adapt=False) as run:
+        run.serve(books[:3100])
+        run.settle()
+        run.daemon.start_background()
+        with commits_held(run):
+            submit(run.daemon, "adapt")
+            tick_until(run, lambda: is_committing(run))
+            yield run
+        tick_until(run, lambda: run.daemon.meter.verdicts)
+
+
+def test_a_swap_holds_up_no_prediction_and_serves_only_once_it_is_durable(tmp_path, monkeypatch):
+    books = market(("A",), 3200)
+    with swap_being_committed(tmp_path, books, monkeypatch) as run:
+        run.serve(books[3100:3150])
+        assert run.sent()[-1]["seq"] == 3149
+        run.serve(books[3150:])
+        assert run.sent()[-1]["seq"] == 3149
+    (verdict,) = run.daemon.store.requests.verdicts()
+    assert verdict.from_seq == 3150
+    assert [row["model"] for row in run.sent()[-51:]] == [verdict.previous] + [verdict.model] * 50
+
+
+def test_a_swap_that_lies_ahead_at_a_crash_falls_on_the_same_event(tmp_path, monkeypatch):
+    books = market(("A",), 3200)
+    with swap_being_committed(tmp_path, books, monkeypatch) as crashed:
+        crashed.serve(books[3100:])
+    with live(tmp_path, adapt=False) as run:
+        for batch in cut(books[3100:], seed=0):
+            run.serve(batch)
+        run.release()
+    assert run.sent() == crashed.sent()[-100:]
+    assert_store_is_whole(tmp_path, books)
+
+
+def test_the_base_serves_in_place_of_a_damaged_adapter(tmp_path):
+    books = market(("A",), 3200)
+    with live(tmp_path, swapping(), adapt=False) as run:
+        run.serve(books[:3100])
+        submit(run.daemon, "adapt")
+        run.settle()
+    (adapter,) = tmp_path.glob("models/adapter*")
+    adapter.write_bytes(b"rot")
+    with live(tmp_path, adapt=False) as run:
+        run.serve(books[3100:])
+        run.release()
+    verdict = run.daemon.store.requests.verdicts()[0]
+    assert (verdict.trigger, verdict.outcome, verdict.from_seq) == ("damage", "failed", 3100)
+    assert [row["model"] for row in run.sent()] == [load_model().id] * 100
+    with pytest.raises(ModelError, match="cannot be used"):
+        run.daemon.store.load(verdict.previous)

@@ -1,0 +1,165 @@
+"""A stretch that repeats stored events is dropped and counted, and nothing else is."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from replay.market.books import concat
+from replay.pacing import restamped
+from tests.local import live, local
+from tests.markets import SECOND, assert_store_is_whole, cut, ladder, market, stored
+
+
+def counts(daemon):
+    return {reason: count for reason, count in daemon.meter.books.items() if count}
+
+
+def mids(path):
+    journal = stored(path, "journal")
+    return (
+        ((journal["ask_px_00"].to_numpy() + journal["bid_px_00"].to_numpy()) / 2).round().tolist()
+    )
+
+
+def in_whole_seconds(books):
+    return replace(books, ts_ns=books.ts_ns // SECOND * SECOND)
+
+
+def test_a_topic_that_holds_some_of_the_replayed_history_adds_only_the_rest(tmp_path):
+    books = market(events=400, trades=True)
+    with local(tmp_path, adapt=False) as replay:
+        replay.serve(books[:600])
+    with live(tmp_path) as run:
+        for batch in cut(books[200:], seed=0):
+            run.serve(batch)
+            run.settle()
+        run.release()
+    assert counts(run.daemon)["already_stored"] == 400
+    assert len(stored(tmp_path, "trades")) == books.is_trade.sum()
+    assert stored(tmp_path, "journal")["seq"].to_pylist() == 2 * list(range(400))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_batches_that_are_sent_again_are_stored_once_however_the_stream_is_cut(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    books = market(events=300)
+    batches = [books[start : start + 40] for start in range(0, len(books), 40)]
+    stream = []
+    for number, batch in enumerate(batches[:-1]):
+        stream += [batch, batches[max(number - random.integers(2), 0)]][: random.integers(1, 3)]
+    stream = concat([*stream, batches[-1]])
+    with live(tmp_path) as run:
+        for batch in cut(stream, seed, most=[3, 30, 100, 1000][seed]):
+            run.serve(batch)
+            if random.random() < 0.05:
+                run.settle()
+        run.release()
+    assert counts(run.daemon) == {"served": 600, "already_stored": len(stream) - 600}
+    assert_store_is_whole(tmp_path, books)
+
+
+def test_a_restart_in_the_middle_of_an_overlap_changes_nothing(tmp_path):
+    books = market(events=200)
+    for part in (books[:300], books[100:102], books[102:200], books[200:]):
+        with live(tmp_path) as run:
+            run.serve(part)
+            run.release()
+    assert_store_is_whole(tmp_path, books)
+
+
+@pytest.mark.parametrize("overlap", [0, 1, 3, 25])
+def test_a_second_file_with_whole_second_stamps_loses_and_doubles_nothing(overlap, tmp_path):
+    books = in_whole_seconds(ladder(100 + np.arange(100), np.arange(100) / 10))
+    with local(tmp_path, name="first") as replay:
+        replay.serve(books[:55])
+    with local(tmp_path, name="second") as replay:
+        replay.serve(books[55 - overlap :])
+    assert replay.daemon.meter.books["already_stored"] == overlap
+    assert mids(tmp_path) == list(range(100, 200))
+
+
+def test_a_book_that_returns_to_an_earlier_state_within_one_stamp_is_served(tmp_path):
+    wanted = [100, 101, 102, 101, 102, 101, 103, 104]
+    books = ladder(wanted, [0, 1, 1, 1, 1, 1, 1, 2])
+    for name, part in (("first", books[:3]), ("first", books[3:5]), ("second", books[5:])):
+        with local(tmp_path, name=name) as replay:
+            replay.serve(part)
+    assert mids(tmp_path) == wanted
+
+
+def test_identical_trades_are_all_stored_but_not_a_trade_that_is_sent_again(tmp_path):
+    books = market(("A",), 100, trades=True)
+    trades = np.flatnonzero(books.is_trade)
+    rows = sorted([*range(len(books)), trades[3], trades[3]])
+    rows.insert(rows.index(trades[20]), trades[5])
+    with live(tmp_path) as run:
+        for batch in cut(books[np.array(rows)], seed=0, most=5):
+            run.serve(batch)
+        run.release()
+    assert len(stored(tmp_path, "trades")) == len(trades) + 2
+    assert counts(run.daemon)["already_stored"] == 1
+
+
+def test_history_that_is_published_with_new_stamps_is_served_again(tmp_path):
+    books = market(("A",), 100)
+    with local(tmp_path) as replay:
+        replay.serve(books)
+    with live(tmp_path) as run:
+        for batch in restamped([books, books]):
+            run.serve(batch)
+        run.settle()
+    assert counts(run.daemon) == {"served": 200}
+
+
+@pytest.mark.parametrize("most", [1, 100])
+def test_a_clock_that_steps_back_is_served_even_if_one_book_is_as_it_was(most, tmp_path):
+    wanted = [*range(100, 120), 110, *range(131, 150)]
+    books = ladder(wanted, [*range(20), *range(10, 30)])
+    with live(tmp_path) as run:
+        for batch in cut(books, seed=0, most=most):
+            run.serve(batch)
+        run.release()
+    assert mids(tmp_path) == wanted
+    assert stored(tmp_path, "journal")["run"].unique().to_pylist() == [0, 20]
+
+
+def test_one_book_out_of_time_is_rejected_and_delays_no_other(tmp_path):
+    books = ladder(100 + np.arange(30), [*range(12), -500, *range(13, 20), 10**6, *range(21, 30)])
+    with live(tmp_path) as run:
+        for row in range(30):
+            run.serve(books[row : row + 1])
+            if row in (13, 21):
+                assert run.sent()[-1]["ts"] == books.ts_ns[row]
+        run.release()
+    assert counts(run.daemon) == {"served": 28, "time_backwards": 1, "time_jump": 1}
+
+
+def test_a_backfill_adds_only_the_books_that_the_store_missed(tmp_path):
+    books = ladder(100 + np.arange(100))
+    with local(tmp_path, name="live") as replay:
+        replay.serve(concat([books[:40], books[60:90]]))
+    with local(tmp_path, name="vendor") as replay:
+        replay.serve(books[20:])
+    assert sorted(mids(tmp_path)) == list(range(100, 200))
+
+
+@pytest.mark.parametrize("sample", ["5", "changed", "3s"])
+def test_an_overlap_is_dropped_from_a_sampled_feed_too(sample, tmp_path):
+    books = ladder(100 + np.arange(200) // 2)
+    for name, parts in (("whole", [books]), ("parts", [books[:123], books[51:]])):
+        for number, part in enumerate(parts):
+            with local(tmp_path / name, name=str(number), sample=sample) as replay:
+                replay.serve(part)
+    assert stored(tmp_path / "parts", "journal") == stored(tmp_path / "whole", "journal")
+
+
+def test_an_overlap_longer_than_one_read_of_the_store_is_followed_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamer.daemon.lookup._MOST_ROWS", 50)
+    books = in_whole_seconds(ladder(100 + np.arange(500), np.arange(500) / 3))
+    with local(tmp_path, name="first", adapt=False) as replay:
+        for start in range(0, 400, 40):
+            replay.serve(books[start : start + 40])
+    with local(tmp_path, name="second", adapt=False) as replay:
+        replay.serve(books[10:])
+    assert mids(tmp_path) == list(range(100, 600))
