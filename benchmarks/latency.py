@@ -1,136 +1,138 @@
-"""From producer to prediction at a fixed offered rate, with and without training and scraping."""
+"""From producer to prediction at a fixed rate, against a pipeline that is tuned for latency.
+
+The daemon trains, commits and swaps meanwhile. The pipeline does none of those.
+"""
 
 import gc
 import json
-import multiprocessing
-import shutil
+import subprocess
 import sys
 import tempfile
+import threading
 import time
-from dataclasses import replace
+from contextlib import closing, contextmanager
+from itertools import cycle
 from pathlib import Path
 
 import confluent_kafka as kafka
 import numpy as np
 
-from benchmarks.workload import benchmark_broker, events, store_with_adapters, whole
-from replay.wire.decoder import encode_json
+from benchmarks.throughput import ROUNDS, peer_command, show, take_turns
+from benchmarks.workload import START_NS, benchmark_broker, events, store_with_adapters, whole
+from replay.wire.encoder import encode_json
 from tests.daemons import Daemons
-from tests.topics import CLIENTS, Topics
+from tests.topics import Topics
 
-RATE, SECONDS, WARM_UP_SECONDS, SCRAPE_SECONDS = 1000, 32, 8, 15
-ROUNDS = 3
+SECONDS = 7  # of a round, which so holds a commit
+_WARM_UP_EVENTS = 60_000
+_EVENT_NS = 10**6  # between the stamps of the workload's events
 
 
-def offer(brokers, topic, output, results):
-    """Each event is stamped with the time that it is due, so that a stall anywhere counts against all that waited."""
-    common = {"bootstrap.servers": brokers, "socket.nagle.disable": True, "log_level": 0}
-    producer, consumer = (
-        kafka.Producer(common | {"linger.ms": 0}),
-        kafka.Consumer(common | {"group.id": "reader"}),
-    )
-    consumer.assign([kafka.TopicPartition(output, 0, 0)])
-    books = whole(events(RATE * (WARM_UP_SECONDS + SECONDS)))
-    due_ns = time.time_ns() + 10**9 + np.arange(len(books)) * (10**9 // RATE)
-    received = []
+class Load:
+    """Offers one runner the workload's messages, round after round."""
+
+    def __init__(self, brokers, messages):
+        self.topics = Topics(brokers)
+        self._messages = messages
+        self._sent = 0
+        self._config = {"bootstrap.servers": brokers, "socket.nagle.disable": True, "log_level": 0}
+        self._producer = kafka.Producer(self._config | {"linger.ms": 0})
+        self._next_offset = 0
+
+    def offer(self, rate, count):
+        """Each event's delay in ms from when it was due, so that a stall counts for all in it."""
+        first = self._sent
+        began_ns = time.time_ns()
+        while self._sent < first + count:
+            due = min(first + (time.time_ns() - began_ns) * rate // 10**9 + 1, first + count)
+            for message in self._messages[self._sent : due]:
+                self._producer.produce(self.topics.name, message)
+            self._sent = due
+            self._producer.poll(0)
+            time.sleep(max((due - first) / rate - (time.time_ns() - began_ns) / 1e9, 0.0002))
+        numbers, emitted_ns = self._predictions().T
+        return (emitted_ns - began_ns - (numbers - first) * 10**9 // rate) / 1e6
+
+    def _predictions(self):
+        """(predictions, 2) the number of each new one's event, and when it was sent."""
+        found = []
+        last = -1
+        config = self._config | {"group.id": "reader", "fetch.wait.max.ms": 10}
+        with closing(kafka.Consumer(config)) as reader:
+            reader.assign([kafka.TopicPartition(self.topics.output, 0, self._next_offset)])
+            while messages := reader.consume(10_000, 0.3 if last == self._sent - 1 else 5):
+                for prediction in (json.loads(each.value()) for each in messages):
+                    number = (prediction["ts"] - START_NS) // _EVENT_NS
+                    found.append((number, prediction["emitted_ts"]))
+                    last = max(last, number)
+                self._next_offset = messages[-1].offset() + 1
+        assert last == self._sent - 1
+        return np.array(found)
+
+
+@contextmanager
+def operating(daemon, outcomes):
+    """Have the daemon train without a break, and roll back what it swaps in."""
+    over = threading.Event()
+
+    def finish(path, body):
+        request = daemon.ask(path, body)[1]["id"]
+        while (progress := daemon.get(f"/v1/adaptations/{request}"))["state"] not in (
+            "done",
+            "failed",
+        ):
+            time.sleep(0.5)
+        outcomes.extend(verdict["outcome"] for verdict in progress["verdicts"])
+
+    def operate():
+        for symbol in cycle(daemon.symbols()):
+            if daemon.symbols()[symbol]["model"].startswith("adapter"):
+                finish("/v1/rollback", {"symbol": symbol})
+            finish("/v1/adaptations", {"symbols": [symbol]})
+            if over.is_set():
+                return
+
+    operator = threading.Thread(target=operate)
+    operator.start()
+    try:
+        yield
+    finally:
+        over.set()
+        operator.join()  # so that the peer's turn is not disturbed
+
+
+def main(rate=1000):
+    rounds = int(sys.argv[1]) if sys.argv[1:] else ROUNDS
+    messages = encode_json(whole(events(_WARM_UP_EVENTS + rounds * rate * SECONDS)))
     gc.disable()
-    for due, message in zip(
-        due_ns.tolist(), encode_json(replace(books, ts_ns=due_ns)), strict=True
+    outcomes = []
+    with (
+        benchmark_broker() as brokers,
+        tempfile.TemporaryDirectory() as folder,
+        Daemons(folder) as daemons,
     ):
-        while (wait := (due - time.time_ns()) / 1e9) > 0:
-            if (prediction := consumer.poll(wait if wait > 0.001 else 0)) is not None:
-                received.append((time.time_ns(), prediction.value()))
-            elif wait <= 0.001:
-                time.sleep(min(wait, 0.0001))
-        producer.produce(topic, message)
-    while (prediction := consumer.poll(1)) is not None:
-        received.append((time.time_ns(), prediction.value()))
-    times = np.array(
-        [
-            (each["ts"], each["emitted_ts"], at)
-            for at, value in received
-            for each in [json.loads(value)]
-        ]
-    )
-    times = times[times[:, 0] >= due_ns[RATE * WARM_UP_SECONDS]]
-    assert len(times) == RATE * SECONDS
-    results.put(np.percentile((times[:, 1:] - times[:, :1]) / 1e6, [50, 99, 99.9], axis=0).T)
+        ours, theirs = Load(brokers, messages), Load(brokers, messages)
+        store_with_adapters(daemons.store)
+        daemon = daemons.start(*ours.topics.default_flags(), "--no-adapt").ready()
+        names = (theirs.topics.name, theirs.topics.output)
 
+        def our_round():
+            with operating(daemon, outcomes):
+                return ours.offer(rate, rate * SECONDS)
 
-def measure(brokers, start, client, disturbed):
-    with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
-        shutil.copytree(start, daemons.store)
-        topics, context = Topics(brokers), multiprocessing.get_context("spawn")
-        where = (
-            "--brokers",
-            brokers,
-            "--topic",
-            topics.name,
-            "--output-topic",
-            topics.output,
-            "--group",
-            topics.group,
-        )
-        daemon = daemons.start("run", *where, "--client", client, "--no-adapt").ready()
-        results = context.Queue()
-        load = context.Process(target=offer, args=(brokers, topics.name, topics.output, results))
-        load.start()
-        daemon.wait_for_events(15_100)
-        scraped, request = time.monotonic(), None
-        while results.empty():
-            assert load.is_alive() or not results.empty()
-            time.sleep(1)
-            if disturbed and (
-                request is None or daemon.get(f"/v1/adaptations/{request}")["state"] == "done"
-            ):
-                request = daemon.ask("/v1/adaptations", {})[1]["id"]
-            if disturbed and time.monotonic() > scraped + SCRAPE_SECONDS:
-                scraped = time.monotonic()
-                daemon.get("/metrics")
-        verdicts = [
-            json.loads(line)
-            for line in daemon.output().splitlines()
-            if '"event": "verdict"' in line
-        ]
-        assert len(verdicts) > 1 or not disturbed
-        return results.get(), [
-            each["pause_ms"] for each in verdicts if each["outcome"] in ("swapped", "reverted")
-        ]
-
-
-def report(brokers, start, client):
-    """Rounds take turns, and each figure is their median."""
-    figures, pauses = (
-        np.empty((ROUNDS, 2, 2, 3)),
-        [],
-    )  # by round, disturbance, destination and percentile
-    for number, disturbed in np.ndindex(ROUNDS, 2):
-        figures[number, disturbed], paused = measure(brokers, start, client, disturbed)
-        pauses += paused
-    for name, rounds in zip(
-        ("undisturbed", "training and scraped"), figures.swapaxes(0, 1).round(1), strict=True
-    ):
-        emitted, received = np.median(rounds, axis=0)
-        print(
-            f"{client:<13} {name:<21} to the prediction {emitted}  to a consumer {received}  p99s {rounds[:, 0, 1]}"
-        )
-    ratios = figures[:, 1, 0, 1] / figures[:, 0, 0, 1]
-    spread = f"{np.median(ratios):.2f}x ({ratios.min():.2f}-{ratios.max():.2f})"
-    print(f"  p99 with against without: {spread}  target within 2x, or under 2 ms")
-    print(f"  swaps paused serving for {sorted(pauses)} ms", flush=True)
-
-
-def main():
-    with benchmark_broker() as brokers, tempfile.TemporaryDirectory() as folder:
-        start = store_with_adapters(Path(folder) / "start")
-        measure(
-            brokers, start, "kafka-python", False
-        )  # a new broker is slow until Java has compiled it
-        print(
-            f"{RATE:,} events a second for {SECONDS} s; ms from when each was due: p50, p99, p99.9"
-        )
-        for client in sys.argv[1:] or CLIENTS:
-            report(brokers, start, client)
+        with subprocess.Popen(peer_command(Path(folder), brokers, *names, "latency")) as peer:
+            try:
+                for load in (ours, theirs):  # a new broker is slow until Java has compiled it
+                    load.offer(20_000, _WARM_UP_EVENTS)
+                taken = take_turns(
+                    {"ours": our_round, "peer": lambda: theirs.offer(rate, rate * SECONDS)}
+                )
+            finally:
+                peer.kill()
+    for percent, target in ((50, "none"), (99, "1x")):
+        sides = ([np.percentile(each, percent) for each in side] for side in taken.values())
+        show(f"p{percent} at {rate:,} events a second", *sides, "ms", target)
+    print(f"  the daemon's verdicts meanwhile: {', '.join(outcomes)}")
 
 
 if __name__ == "__main__":

@@ -1,172 +1,153 @@
-"""Kafka to Kafka, against Quix Streams and a hand-batched pipeline, on one broker and the same events."""
+"""Kafka to Kafka, against a hand-batched pipeline, on one broker and the same events."""
 
 import json
-import os
 import secrets
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import confluent_kafka as kafka
+import psutil
 import pyarrow as pa
 
 from benchmarks.peers import onnx_network
-from benchmarks.workload import benchmark_broker, compare, events, store_with_adapters
-from replay.market.book_table import write_parquet
+from benchmarks.workload import benchmark_broker, events, store_with_adapters
 from streamer import load_model
-from tests.daemons import STREAMER, streamer
+from streamer.settings.sources import KafkaSettings
+from streamer.sources.kafka.publish import publish
+from tests.daemons import STREAMER
 from tests.topics import Topics
 
 ROUNDS = 3
-EVENTS = {"small": 150_000, "json": 600_000, "arrow": 2_000_000}
-PEERS = Path(__file__).parent / "peers"
-QUIX = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lob-streamer" / "quix"
+PEER = Path(__file__).parent / "peers" / "hand_batched.py"
+_DISTURBED_CORES = 0.15
 
 
-def quix_python():
-    """Quix Streams pins an older confluent-kafka, so it has an environment of its own."""
-    if not (QUIX / "complete").exists():
-        subprocess.run([sys.executable, "-m", "venv", QUIX], check=True)
-        subprocess.run(
-            [QUIX / "bin" / "pip", "install", "-q", "quixstreams", "onnxruntime"], check=True
-        )
-        (QUIX / "complete").touch()
-    return QUIX / "bin" / "python"
+def peer_command(folder, brokers, topic, output, goal):
+    model = folder / "peer.onnx"
+    if not model.exists():
+        model.write_bytes(onnx_network.graph(load_model(), "time first", None).SerializeToString())
+    return [sys.executable, "-P", PEER, brokers, topic, output, model, goal]
 
 
-class Race:
-    """Each runner reads a topic that is already full. Its time runs from its first prediction to its last."""
+class Backlog:
+    """A topic that is already full. A runner's time runs from a tenth of the way to the end."""
 
-    def __init__(self, brokers, folder):
-        self.brokers, self.folder, self.topics = brokers, folder, {}
-        for name, count in EVENTS.items():
-            self.topics[name] = Topics(brokers)
-            write_parquet(events(count), folder / "books.parquet")
-            how = ("--format", "arrow" if name == "arrow" else "json", "--client", "librdkafka")
-            streamer(
-                "publish",
-                folder / "books.parquet",
-                "--brokers",
-                brokers,
-                "--topic",
-                self.topics[name].name,
-                *how,
-            )
-        store_with_adapters(folder / "start")
-        for layout in onnx_network.LAYOUTS:
-            graph = onnx_network.graph(load_model(), layout, 1 if layout == "batch first" else None)
-            (folder / layout).write_bytes(graph.SerializeToString())
+    def __init__(self, brokers, folder, message_format, count, symbols=5):
+        self._folder = folder
+        self._format = message_format
+        self._predictions = count - 9 * symbols
+        self._topics = Topics(brokers)
+        settings = KafkaSettings(brokers=brokers, topic=self._topics.name, format=message_format)
+        publish(events(count, symbols), settings, in_real_time=False)
+        self._start = folder / f"start-{symbols}"
+        if not self._start.exists():
+            store_with_adapters(self._start, symbols)
 
-    def ours(self, name, client):
-        shutil.rmtree(self.folder / "store", ignore_errors=True)
-        shutil.copytree(self.folder / "start", self.folder / "store")
-        flags = ["--brokers", self.brokers, "--topic", self.topics[name].name, "--client", client]
-        flags += [
-            "--store",
-            self.folder / "store",
-            "--listen",
-            "127.0.0.1:0",
-            "--format",
-            "arrow" if name == "arrow" else "json",
-        ]
-        return self._run(
-            name,
-            lambda output: [*STREAMER, "run", *flags, "--output-topic", output, "--group", output],
-        )
+    def ours(self, client="librdkafka"):
+        store = self._folder / "store"
+        shutil.rmtree(store, ignore_errors=True)
+        shutil.copytree(self._start, store)
+        flags = [*self._topics.default_flags(client), "--format", self._format]
+        flags += ["--store", store, "--listen", "127.0.0.1:0"]
+        return self._run(lambda name: [*STREAMER, *flags, "--output-topic", name, "--group", name])
 
-    def peer(self, name, python, script, layout):
-        topic = self.topics[name].name
-        return self._run(
-            name,
-            lambda output: [
-                python,
-                "-P",
-                PEERS / script,
-                self.brokers,
-                topic,
-                output,
-                self.folder / layout,
-            ],
-        )
+    def peer(self):
+        where = (self._folder, self._topics.brokers, self._topics.name)
+        return self._run(lambda output: peer_command(*where, output, "throughput"))
 
-    def _run(self, name, command):
+    def _run(self, command):
         """Microseconds an event."""
-        self.topics[name].create(output := f"out-{secrets.token_hex(4)}")
-        reader = kafka.Consumer(
-            {"bootstrap.servers": self.brokers, "group.id": "reader", "log_level": 0}
-        )
-        place, end, still = kafka.TopicPartition(output, 0), 0, 0
-        with subprocess.Popen(
-            command(output), stderr=subprocess.DEVNULL, cwd=self.folder
-        ) as process:
-            while still < 3:
-                time.sleep(0.5)
-                assert process.poll() is None
-                before, end = end, reader.get_watermark_offsets(place, 30)[1]
-                still = (still + 1) * (0 < end == before)
-            process.kill()
-        if name == "arrow":
-            tables = [
-                pa.ipc.open_stream(each.value()).read_all()
-                for each in self.topics[name].read(output)
-            ]
-            count, first, last = (
-                sum(map(len, tables)),
-                *(tables[at]["emitted_ts"][0].value for at in (0, -1)),
-            )
-            skipped = sum(len(table) for table in tables if table["emitted_ts"][0].value == first)
-        else:
-            count, skipped = end, 8192
-            first, last = (self._emitted(reader, output, offset) for offset in (skipped, end - 1))
-        reader.close()
-        self.topics[name].admin.delete_topics([output])[output].result()
-        assert count >= EVENTS[name] - 50, count
-        return (last - first) / 1e3 / (count - skipped)
+        self._topics.create(output := f"out-{secrets.token_hex(4)}")
+        config = {"bootstrap.servers": self._topics.brokers, "group.id": "reader", "log_level": 0}
+        with closing(kafka.Consumer(config | {"fetch.wait.max.ms": 10})) as reader:
+            with subprocess.Popen(command(output), stderr=subprocess.DEVNULL) as process:
+                end = _wait_until_still(reader, output, process)
+                process.kill()
+            if self._format == "json":
+                count = end
+                first, last = (_emitted(reader, output, offset) for offset in (end // 10, end - 1))
+                timed = end - end // 10
+            else:
+                messages = self._topics.read(output)
+                tables = [pa.ipc.open_stream(each.value()).read_all() for each in messages]
+                times = [(table["emitted_ts"][0].value, len(table)) for table in tables]
+                count = sum(rows for _, rows in times)
+                first, last = times[len(times) // 10][0], times[-1][0]
+                timed = sum(rows for emitted, rows in times if emitted > first)
+        self._topics.admin.delete_topics([output])[output].result()
+        assert count >= self._predictions, count
+        return (last - first) / 1e3 / timed
 
-    @staticmethod
-    def _emitted(reader, topic, offset):
-        reader.assign([kafka.TopicPartition(topic, 0, offset)])
-        return json.loads(reader.poll(30).value())["emitted_ts"]
+
+def _wait_until_still(reader, topic, process):
+    """The end of the output, once it has not grown for a second."""
+    ends = [0]
+    while not 0 < ends[-1] == ends[-5:][0] or len(ends) < 5:
+        time.sleep(0.25)
+        assert process.poll() is None
+        ends.append(reader.get_watermark_offsets(kafka.TopicPartition(topic, 0), 30)[1])
+    return ends[-1]
+
+
+def _emitted(reader, topic, offset):
+    reader.assign([kafka.TopicPartition(topic, 0, offset)])
+    return json.loads(reader.poll(30).value())["emitted_ts"]
+
+
+@contextmanager
+def watched(name):
+    """Say so if other programs took the processor meanwhile.
+
+    The peer needs one whole core and the broker the other. With a third program running, or a
+    host that takes time from the machine, its rounds take two or three times as long.
+    """
+
+    def others_seconds():
+        machine = psutil.cpu_times()
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        ours = sum(sum(each.cpu_times()[:4]) for each in family)
+        return machine.user + machine.nice + machine.system + machine.steal - ours
+
+    began = time.monotonic()
+    before = others_seconds()
+    yield
+    cores = (others_seconds() - before) / (time.monotonic() - began)
+    if cores > _DISTURBED_CORES:
+        print(f"  {name}: other programs took {cores:.2f} cores during this round", flush=True)
+
+
+def take_turns(runners):
+    """The results of each runner, by round."""
+    taken = {name: [] for name in runners}
+    for _ in range(int(sys.argv[1]) if sys.argv[1:] else ROUNDS):
+        for name, runner in runners.items():
+            with watched(name):
+                taken[name].append(runner())
+    return taken
+
+
+def show(what, ours, theirs, unit, target):
+    """Our median round against their best."""
+    rounds = [" ".join(f"{each:.2f}" for each in side) for side in (ours, theirs)]
+    ratio = min(theirs) / statistics.median(ours)
+    print(f"{what:<52} {ratio:5.2f}x  target {target}  ({rounds[0]} against {rounds[1]} {unit})")
 
 
 def main():
-    python = quix_python()
     with benchmark_broker() as brokers, tempfile.TemporaryDirectory() as folder:
-        race = Race(brokers, Path(folder))
-        runners = {
-            "kafka-python": lambda: race.ours("small", "kafka-python"),
-            "quix": lambda: race.peer("small", python, "quix.py", "batch first"),
-            "librdkafka": lambda: race.ours("json", "librdkafka"),
-            "hand": lambda: race.peer("json", sys.executable, "hand_batched.py", "time first"),
-            "arrow": lambda: race.ours("arrow", "kafka-python"),
-        }
-        taken = {name: [] for name in runners}
-        for _ in range(int(sys.argv[1]) if sys.argv[1:] else ROUNDS):
-            for name, runner in runners.items():
-                taken[name].append(runner())
-    compare(
-        "JSON, kafka-python, against Quix Streams", taken["kafka-python"], taken["quix"], "µs", "3x"
-    )
-    compare(
-        "JSON, librdkafka, against hand-batched confluent-kafka",
-        taken["librdkafka"],
-        taken["hand"],
-        "µs",
-        "2x",
-    )
-    compare(
-        "JSON, librdkafka, against Quix Streams", taken["librdkafka"], taken["quix"], "µs", "none"
-    )
-    compare(
-        "Arrow, kafka-python, against hand-batched confluent-kafka",
-        taken["arrow"],
-        taken["hand"],
-        "µs",
-        "3x",
-    )
+        plain = Backlog(brokers, Path(folder), "json", 400_000)
+        arrow = Backlog(brokers, Path(folder), "arrow", 1_500_000)
+        taken = take_turns({"json": plain.ours, "peer": plain.peer, "arrow": arrow.ours})
+        python = Backlog(brokers, Path(folder), "json", 60_000).ours("kafka-python")
+    show("JSON, against hand-batched confluent-kafka", taken["json"], taken["peer"], "µs", "2.5x")
+    show("Arrow, against the same", taken["arrow"], taken["peer"], "µs", "6x")
+    show("JSON with kafka-python, against the same", [python], taken["peer"], "µs", "none")
 
 
 if __name__ == "__main__":

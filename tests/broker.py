@@ -1,4 +1,4 @@
-"""Apache Kafka on loopback, from Maven's jars. `python -m tests.broker [PORT]` runs one node until Ctrl-C."""
+"""Apache Kafka from Maven's jars. `python -m tests.broker [PORT]` runs one node until Ctrl-C."""
 
 import fcntl
 import os
@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import deque
 from contextlib import contextmanager, suppress
@@ -22,7 +23,11 @@ JARS = (
     / "lob-streamer"
     / f"kafka-{VERSION}"
 )
-USER, PASSWORD = "desk", "correct-horse-battery"
+USER = "desk"
+PASSWORD = "correct-horse-battery"
+CLUSTER_ID = "bG9iLXN0cmVhbWVyLXRlcw"
+_PROTOCOLS = "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT"
+_SECURITY = "org.apache.kafka.common.security"
 
 
 def missing():
@@ -34,7 +39,7 @@ def missing():
 
 
 def free_port():
-    """Below the range that outgoing connections draw from, so that none takes it before it is used."""
+    """A port below the range of outgoing connections, so that none takes it before it is used."""
     while True:
         with (
             suppress(OSError),
@@ -64,20 +69,40 @@ def java(*arguments):
 
 
 class Broker:
-    """With `secure`, a second listener speaks SASL_SSL with SCRAM, under the certificate in `certificate`.
+    """One node. With `secure`, a second listener speaks SASL_SSL, with SCRAM or OAUTHBEARER.
 
-    A node of a cluster is given the addresses of all its `controllers`, and its own place among them.
+    A node of a cluster is given the addresses of all its `controllers`, and its own place among
+    them. One in a network namespace is given its `host` there, and the `prefix` that enters it.
     """
 
-    def __init__(self, folder, port=None, secure=False, quick_start=True, controllers=(), node=0):
-        self.folder, self.port, self.process = Path(folder), port or free_port(), None
-        self.address = f"127.0.0.1:{self.port}"
-        self._jit = (
-            ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"] if quick_start else ["-XX:+UseG1GC"]
-        )
+    def __init__(
+        self,
+        folder,
+        port=None,
+        secure=False,
+        quick_start=True,
+        controllers=(),
+        node=0,
+        cluster_id=CLUSTER_ID,
+        host="127.0.0.1",
+        prefix=(),
+    ):
+        self.folder = Path(folder)
+        self.host = host
+        self.port = port or free_port()
+        self.address = f"{host}:{self.port}"
+        self.process = None
+        self._prefix = prefix
+        self._jit = ["-XX:+UseG1GC"]
+        if quick_start:
+            self._jit = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
         controllers = controllers or [f"127.0.0.1:{free_port()}"]
         self._listeners = [f"PLAINTEXT://{self.address}"]
         settings = self._secure() if secure else {}
+        self.proxy_address = f"127.0.0.1:{free_port()}"
+        self._proxied_port = free_port()
+        listeners = [*self._listeners, f"PROXIED://127.0.0.1:{self._proxied_port}"]
+        advertised = [*self._listeners, f"PROXIED://{self.proxy_address}"]
         settings |= {
             "process.roles": "broker,controller",
             "node.id": node,
@@ -85,9 +110,9 @@ class Broker:
                 f"{number}@{at}" for number, at in enumerate(controllers)
             ),
             "controller.listener.names": "CONTROLLER",
-            "listeners": ",".join([*self._listeners, f"CONTROLLER://{controllers[node]}"]),
-            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
-            "advertised.listeners": ",".join(self._listeners),
+            "listeners": ",".join([*listeners, f"CONTROLLER://{controllers[node]}"]),
+            "listener.security.protocol.map": _PROTOCOLS,
+            "advertised.listeners": ",".join(advertised),
             "log.dirs": self.folder / "log",
             "default.replication.factor": len(controllers),
             "min.insync.replicas": len(controllers) // 2 + 1,
@@ -98,25 +123,25 @@ class Broker:
             "transaction.state.log.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
-            "broker.session.timeout.ms": 3000,
-            "broker.heartbeat.interval.ms": 500,
             "log.cleaner.dedupe.buffer.size": 4 << 20,
+            "log.cleaner.backoff.ms": 500,
         }
+        if not prefix:  # across a faulty network, Kafka keeps its own timers
+            settings |= {"broker.session.timeout.ms": 3000, "broker.heartbeat.interval.ms": 500}
         self._config = self.folder / "server.properties"
         self._config.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
         scram = (
             ["--add-scram", f"SCRAM-SHA-256=[name={USER},password={PASSWORD}]"] if secure else []
         )
-        arguments = ["format", "-t", "bG9iLXN0cmVhbWVyLXRlcw", "-c", self._config, *scram]
+        arguments = ["format", "-t", cluster_id, "-c", self._config, *scram]
         subprocess.run(
             java(*self._jit, "kafka.tools.StorageTool", *arguments), check=True, capture_output=True
         )
 
     def _secure(self):
-        self.secure_address, self.certificate = (
-            f"127.0.0.1:{free_port()}",
-            self.folder / "certificate.pem",
-        )
+        """Kafka's own check of an OAUTHBEARER token takes any unsigned JWT that has not expired."""
+        self.secure_address = f"127.0.0.1:{free_port()}"
+        self.certificate = self.folder / "certificate.pem"
         self._listeners.append(f"SASL_SSL://{self.secure_address}")
         keys = ["-alias", "broker", "-keystore", self.folder / "keys.p12", "-storepass", "keystore"]
         name = [
@@ -140,9 +165,13 @@ class Broker:
         return {
             "ssl.keystore.location": self.folder / "keys.p12",
             "ssl.keystore.password": "keystore",
-            "sasl.enabled.mechanisms": "SCRAM-SHA-256",
+            "sasl.enabled.mechanisms": "SCRAM-SHA-256,OAUTHBEARER",
             "listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config": (
-                "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+                f"{_SECURITY}.scram.ScramLoginModule required;"
+            ),
+            "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": (
+                f"{_SECURITY}.oauthbearer.OAuthBearerLoginModule required"
+                ' unsecuredLoginStringClaim_sub="broker";'
             ),
         }
 
@@ -151,9 +180,8 @@ class Broker:
 
     def launch(self):
         with (self.folder / "broker.log").open("ab") as log:
-            self.process = subprocess.Popen(
-                java(*self._jit, "kafka.Kafka", self._config), stdout=log, stderr=log
-            )
+            command = [*self._prefix, *java(*self._jit, "kafka.Kafka", self._config)]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
         return self
 
     def wait(self):
@@ -169,7 +197,7 @@ class Broker:
 
     def _answers(self):
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+            return probe.connect_ex((self.host, self.port)) == 0
 
     def stop(self, number=signal.SIGKILL):
         self.process.send_signal(number)
@@ -184,6 +212,37 @@ class Broker:
         finally:
             self.process.send_signal(signal.SIGCONT)
 
+    @contextmanager
+    def slow_link(self, bytes_per_second):
+        """A proxy at `proxy_address`, through which all answers together come no faster."""
+        link = threading.Lock()
+
+        def copy(source, sink, is_slow):
+            with suppress(OSError), source:
+                while content := source.recv(8192):
+                    if is_slow:
+                        with link:
+                            time.sleep(len(content) / bytes_per_second)
+                        time.sleep(0.001)  # so that the other connections get their turn
+                    sink.sendall(content)
+                sink.shutdown(socket.SHUT_RDWR)
+
+        def accept(listener):
+            with suppress(OSError):
+                while True:
+                    near = listener.accept()[0]
+                    far = socket.create_connection(("127.0.0.1", self._proxied_port))
+                    for ends in ((near, far, False), (far, near, True)):
+                        threading.Thread(target=copy, args=ends, daemon=True).start()
+
+        port = int(self.proxy_address.partition(":")[2])
+        with socket.create_server(("127.0.0.1", port)) as listener:
+            threading.Thread(target=accept, args=(listener,), daemon=True).start()
+            try:
+                yield self.proxy_address
+            finally:
+                listener.shutdown(socket.SHUT_RDWR)
+
     def __enter__(self):
         return self.start()
 
@@ -194,11 +253,14 @@ class Broker:
 class Cluster:
     """Three nodes, each with a copy of every partition. `stop` and `start` take them in turn."""
 
-    def __init__(self, folder):
-        controllers, self.nodes = [f"127.0.0.1:{free_port()}" for _ in range(3)], deque()
-        for node in range(3):
+    def __init__(self, folder, hosts=(("127.0.0.1", ()),) * 3):
+        """`hosts` holds each node's address, and the prefix of commands that run there."""
+        controllers = [f"{host}:{free_port()}" for host, _ in hosts]
+        self.nodes = deque()
+        for node, (host, prefix) in enumerate(hosts):
             (own := Path(folder) / f"node-{node}").mkdir()
-            self.nodes.append(Broker(own, controllers=controllers, node=node))
+            where = {"host": host, "prefix": prefix}
+            self.nodes.append(Broker(own, controllers=controllers, node=node, **where))
         self.address = ",".join(node.address for node in self.nodes)
 
     def stop(self, number):
@@ -228,10 +290,8 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     port = int(sys.argv[1]) if len(sys.argv) > 1 else 9092
     with tempfile.TemporaryDirectory() as folder, Broker(folder, port, quick_start=False) as broker:
-        print(
-            f"Apache Kafka {VERSION} listens on {broker.address}. Ctrl-C stops it and deletes its data.",
-            flush=True,
-        )
+        advice = "Ctrl-C stops it and deletes its data."
+        print(f"Apache Kafka {VERSION} listens on {broker.address}. {advice}", flush=True)
         try:
             broker.process.wait()
         except KeyboardInterrupt:

@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.broker import free_port
@@ -39,12 +40,14 @@ def wait_for(condition, seconds=90, what=lambda: ""):
 
 
 class Daemon:
-    """`streamer run` or `replay`, listening on a free port."""
+    """`streamer run` or `replay`, listening on a free port. `prefix` is put before the command."""
 
-    def __init__(self, arguments, log, token=None, host="127.0.0.1", env=None):
-        self.port, self.log, self.token = free_port(), Path(log), token
-        self.url = f"http://127.0.0.1:{self.port}"
-        command = [*STREAMER, *map(str, arguments), "--listen", f"{host}:{self.port}"]
+    def __init__(self, arguments, log, token=None, host="127.0.0.1", env=None, prefix=()):
+        self.port = free_port()
+        self.log = Path(log)
+        self.token = token
+        self.url = f"http://{host if prefix else '127.0.0.1'}:{self.port}"
+        command = [*prefix, *STREAMER, *map(str, arguments), "--listen", f"{host}:{self.port}"]
         env = (
             os.environ
             | {"PYTHONFAULTHANDLER": "1"}
@@ -72,9 +75,8 @@ class Daemon:
             return 0, None
         with response:
             text = response.read().decode()
-            return response.status, json.loads(text) if "json" in response.headers[
-                "content-type"
-            ] else text
+            is_json = "json" in response.headers["content-type"]
+            return response.status, json.loads(text) if is_json else text
 
     def get(self, path):
         status, answer = self.ask(path)
@@ -128,6 +130,24 @@ class Daemon:
         assert self.process.wait() == 0, self.output()
         assert "Traceback" not in self.output(), self.output()
 
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def refusal(self):
+        """The one-line error with which it ends by itself."""
+        assert self.process.wait(90) == 1, self.output()
+        assert "Traceback" not in self.output(), self.output()
+        return self.output().splitlines()[-1]
+
+    def peak_mb(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1000
+
     def kill(self):
         self.process.kill()
         self.process.wait()
@@ -137,11 +157,13 @@ class Daemons:
     """Starts daemons on one store, and kills what is left of them."""
 
     def __init__(self, folder):
-        self.folder, self.store, self.started = Path(folder), Path(folder) / "store", []
+        self.folder = Path(folder)
+        self.store = self.folder / "store"
+        self.started = []
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, store=None, **options):
         log = self.folder / f"daemon-{len(self.started)}.log"
-        self.started.append(Daemon([*arguments, "--store", self.store], log, **options))
+        self.started.append(Daemon([*arguments, "--store", store or self.store], log, **options))
         return self.started[-1]
 
     def __enter__(self):

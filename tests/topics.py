@@ -13,10 +13,11 @@ from confluent_kafka.admin import (
     AlterConfigOpType,
     ConfigEntry,
     ConfigResource,
+    NewPartitions,
     NewTopic,
 )
 
-from replay.wire.decoder import encode_arrow, encode_json
+from replay.wire.encoder import encode_arrow, encode_json
 from tests.daemons import wait_for
 from tests.markets import ORDER, assert_same_predictions
 
@@ -27,18 +28,19 @@ class Topics:
     """An input topic, an output topic and a group, all new."""
 
     def __init__(self, brokers, partitions=1, create=True, codec="none"):
-        self.brokers, self.partitions, self.name = (
-            brokers,
-            partitions,
-            f"books-{secrets.token_hex(4)}",
-        )
-        self.output, self.group = f"out.{self.name}", f"group-{self.name}"
+        self.brokers = brokers
+        self.partitions = partitions
+        self.name = f"books-{secrets.token_hex(4)}"
+        self.output = f"out.{self.name}"
+        self.trades = f"trades.{self.name}"  # made only on request
+        self.group = f"group-{self.name}"
         self._config = {
             "bootstrap.servers": brokers,
             "log_level": 0,
             "reconnect.backoff.max.ms": 500,
         }
-        self._codec, self.sent = codec, 0  # messages
+        self._codec = codec
+        self.sent = 0  # messages
         self.admin = AdminClient(self._config)
         self._producer = self._new_producer()
         if create:
@@ -66,32 +68,32 @@ class Topics:
             self._config | {"enable.idempotence": True, "compression.type": self._codec}
         )
 
-    def flags(self, client="kafka-python", commit_seconds=0.3, session_ms=3000):
+    def add_partitions(self, partitions, *names):
+        wanted = [NewPartitions(name, partitions) for name in names or [self.name]]
+        for added in self.admin.create_partitions(wanted, request_timeout=120).values():
+            added.result()
+        self.partitions = partitions
+        self._producer = self._new_producer()
+
+    def default_flags(self, client="librdkafka"):
+        where = ["--brokers", self.brokers, "--topic", self.name, "--output-topic", self.output]
+        return ["run", *where, "--group", self.group, "--client", client]
+
+    def flags(self, client="librdkafka", commit_seconds=0.3, session_ms=3000):
+        """With short timers, so that a test need not wait."""
         return [
-            *(
-                "run",
-                "--brokers",
-                self.brokers,
-                "--topic",
-                self.name,
-                "--output-topic",
-                self.output,
-            ),
-            *("--group", self.group, "--client", client, "--commit-seconds", commit_seconds),
-            *(
-                "--kafka",
-                f"session.timeout.ms={session_ms}",
-                "--kafka",
-                "heartbeat.interval.ms=300",
-            ),
+            *self.default_flags(client),
+            *("--commit-seconds", commit_seconds),
+            *("--kafka", f"session.timeout.ms={session_ms}"),
+            *("--kafka", "heartbeat.interval.ms=300"),
         ]
 
     def partition_of(self, symbol):
         return zlib.crc32(symbol.encode()) % self.partitions
 
-    def send(self, books, partition=None):
+    def send(self, books, partition=None, topic=None, record_ms=None):
         symbols = [books.symbols[number] for number in books.symbol_id]
-        self.send_raw(encode_json(books), symbols, partition)
+        self.send_raw(encode_json(books), symbols, partition, topic, record_ms)
 
     def send_arrow(self, books):
         parts = [books[books.symbol_id == number] for number in np.unique(books.symbol_id)]
@@ -99,10 +101,12 @@ class Topics:
             list(map(encode_arrow, parts)), [books.symbols[part.symbol_id[0]] for part in parts]
         )
 
-    def send_raw(self, values, symbols=None, partition=None, topic=None):
-        for value, symbol in zip(values, symbols or [None] * len(values), strict=True):
-            place = self.partition_of(symbol or "") if partition is None else partition
-            self._producer.produce(topic or self.name, value, symbol, partition=place)
+    def send_raw(self, values, symbols=None, partition=None, topic=None, record_ms=None):
+        """`record_ms` are Kafka's timestamps; 0 stands for now."""
+        times = [0] * len(values) if record_ms is None else map(int, record_ms)
+        for value, symbol, ms in zip(values, symbols or [None] * len(values), times, strict=True):
+            number = self.partition_of(symbol or "") if partition is None else partition
+            self._producer.produce(topic or self.name, value, symbol, number, timestamp=ms)
             if len(self._producer) > 50_000:
                 self._producer.flush()
         assert self._producer.flush(200) == 0
@@ -110,9 +114,11 @@ class Topics:
 
     def read(self, topic=None):
         """Every message that the topic holds now."""
-        topic, messages = topic or self.output, []
+        topic = topic or self.output
+        messages = []
         consumer = kafka.Consumer(
-            self._config | {"group.id": "reader", "enable.auto.commit": False}
+            self._config
+            | {"group.id": "reader", "enable.auto.commit": False, "fetch.wait.max.ms": 10}
         )
         places = [
             kafka.TopicPartition(topic, number, 0)
@@ -121,13 +127,15 @@ class Topics:
         count = sum(consumer.get_watermark_offsets(place, 60)[1] for place in places)
         consumer.assign(places)
         wait_for(
-            lambda: messages.extend(consumer.consume(100_000, 0.2)) or len(messages) >= count, 300
+            lambda: messages.extend(consumer.consume(100_000, 0.05)) or len(messages) >= count, 300
         )
         consumer.close()
         return messages
 
-    def committed(self):
-        asked = [kafka.TopicPartition(self.name, number) for number in range(self.partitions)]
+    def committed(self, topic=None):
+        """How many messages the group shows as read."""
+        topic = topic or self.name
+        asked = [kafka.TopicPartition(topic, number) for number in range(self.partitions)]
 
         def answer():
             """A broker that has just started refuses until it has loaded the groups."""
@@ -137,27 +145,28 @@ class Topics:
 
         return sum(max(place.offset, 0) for place in wait_for(answer))
 
+    def predictions(self):
+        return [json.loads(message.value()) for message in self.read()]
+
     def assert_output_has(self, predictions):
-        """Each stored prediction at least once, and nothing else. Returns the number of repeats, and of unlike ones."""
-        messages, rows, unlike = self.read(), {}, 0
-        wanted = dict(
-            zip(
-                zip(*predictions.select(["symbol", "seq"]).to_pydict().values(), strict=True),
-                predictions["model"].to_pylist(),
-                strict=True,
-            )
-        )
+        """Check that the topic has each stored prediction at least once, and nothing else.
+
+        Returns the number of repeats, and of those that name another model.
+        """
+        stored = predictions.select(["symbol", "seq", "model"]).to_pydict().values()
+        models = {(symbol, seq): model for symbol, seq, model in zip(*stored, strict=True)}
+        messages = self.read()
+        rows = {}
+        unlike = 0
         for message in messages:
             row = json.loads(message.value())
+            event = (row["symbol"], row["seq"])
             assert message.key().decode() == row["symbol"]
-            if row["model"] == wanted[row["symbol"], row["seq"]]:
-                rows[row["symbol"], row["seq"]] = tuple(
-                    row[name] for name in predictions.column_names
-                )
+            if row["model"] == models[event]:
+                rows[event] = tuple(row[name] for name in predictions.column_names)
             else:
                 unlike += 1
         columns = dict(zip(predictions.column_names, zip(*rows.values(), strict=True), strict=True))
-        assert_same_predictions(
-            pa.table(columns, schema=predictions.schema).sort_by(ORDER), predictions
-        )
+        sent = pa.table(columns, schema=predictions.schema).sort_by(ORDER)
+        assert_same_predictions(sent, predictions)
         return len(messages) - len(rows), unlike

@@ -1,4 +1,4 @@
-"""The long runs, or those named: `python -m benchmarks.soak [chaos] [cluster] [odd] [endurance]`."""
+"""The long runs, or those named: `python -m benchmarks.soak [NAME...]`."""
 
 import multiprocessing
 import shutil
@@ -8,21 +8,22 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.soak import chaos, endurance, odd
+from benchmarks.soak import chaos, endurance, network, odd
 
 RUNS = {
     "chaos": chaos.one_broker,
     "cluster": chaos.three_brokers,
     "odd": odd.run,
     "endurance": endurance.run,
+    "network": network.run,
 }
 
 for name in sys.argv[1:] or RUNS:
-    started, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix=f"soak-{name}-"))
+    started = time.monotonic()
+    folder = Path(tempfile.mkdtemp(prefix=f"soak-{name}-"))
     print(f"{name}: its logs and store are in {folder}, and stay there if it fails", flush=True)
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn")
-    ) as process:  # whose memory is this run's alone
+    # A process of its own, so that the memory that it reports is this run's alone.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(RUNS[name], folder).result()
     shutil.rmtree(folder)
     print(f"{name}: passed in {time.monotonic() - started:.0f} s", flush=True)

@@ -1,43 +1,34 @@
-"""Three replicas, on both clients, under kills, freezes, departures and broker restarts, while models are swapped."""
+"""Three replicas on both clients, under kills, freezes, departures and broker restarts.
+
+Models are swapped meanwhile. So that faults can come fast, the daemons' timers are short.
+"""
 
 import random
 import signal
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
 
-from adapters.errors import ModelError
-from streamer.store.store import read_model
 from tests.broker import Broker, Cluster
-from tests.daemons import Daemons, wait_for
+from tests.daemons import Daemons, streamer, wait_for
 from tests.markets import assert_store_is_whole, market
 from tests.topics import Topics
 
-SYMBOLS, PARTITIONS = 12, 6
+SYMBOLS = 12
+PARTITIONS = 6
 CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 
 
 class Chaos:
     def __init__(self, broker, daemons):
-        self.broker, self.daemons, self.topics = (
-            broker,
-            daemons,
-            Topics(broker.address, PARTITIONS, codec="zstd"),
-        )
-        self.random, self.models, self.over = random.Random(0), {}, False
+        self.broker = broker
+        self.daemons = daemons
+        self.topics = Topics(broker.address, PARTITIONS, codec="zstd")
+        self.random = random.Random(0)
         self.replicas = [self.start(client) for client in CLIENTS]
 
     def start(self, client):
         return self.daemons.start(*self.topics.flags(client, commit_seconds=0.5, session_ms=1500))
-
-    def keep_models(self):
-        """Old adapters are pruned, and the check needs them all."""
-        while not self.over:
-            for path in self.daemons.store.glob("models/[!.]*"):
-                with suppress(ModelError):
-                    self.models[path.stem] = self.models.get(path.stem) or read_model(path)
-            time.sleep(0.2)
 
     def strike(self, fault):
         """One replica is spared most faults, so that its trainer gets to finish."""
@@ -51,17 +42,18 @@ class Chaos:
             with self.broker.frozen():
                 time.sleep(12)
         elif fault == "freeze":
-            replica.process.send_signal(signal.SIGSTOP)
-            time.sleep(3)
-            replica.process.send_signal(signal.SIGCONT)
+            with replica.frozen():
+                time.sleep(3)
         else:
             replica.kill() if fault == "kill" else replica.stop()
             self.replicas[number] = self.start(CLIENTS[number])
 
     def let_train(self):
         """Faults come too fast for a trainer to finish. So now and then they wait for an adapter."""
-        known, deadline = len(self.models), time.monotonic() + 15
-        while len(self.models) == known and time.monotonic() < deadline:
+        models = self.daemons.store / "models"
+        known = set(models.iterdir())
+        deadline = time.monotonic() + 15
+        while set(models.iterdir()) <= known and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def feed(self, books, seconds):
@@ -95,12 +87,9 @@ def run(folder, kafka, events, counts):
     with kafka as broker, Daemons(folder) as daemons:
         chaos = Chaos(broker, daemons)
         chaos.random.shuffle(faults)
-        threading.Thread(target=chaos.keep_models, daemon=True).start()
         for number, fault in enumerate(faults):
-            part = books[
-                number * len(books) // len(faults) : (number + 1) * len(books) // len(faults)
-            ]
-            feeder = threading.Thread(target=chaos.feed, args=(part, 1.5))
+            start, end = (each * len(books) // len(faults) for each in (number, number + 1))
+            feeder = threading.Thread(target=chaos.feed, args=(books[start:end], 1.5))
             feeder.start()
             if number % 10 == 9:
                 chaos.let_train()
@@ -109,21 +98,22 @@ def run(folder, kafka, events, counts):
         wait_for(lambda: chaos.topics.committed() == chaos.topics.sent, 600)
         for replica in chaos.replicas:
             replica.ready().stop()
-        time.sleep(0.5)
-        chaos.over = True
-        assert not [each.log for each in daemons.started if "Traceback" in each.output()]
-        assert not (daemons.store / "rejects").exists()
-        predictions = assert_store_is_whole(daemons.store, books, chaos.models.__getitem__)
-        repeats, unlike = chaos.topics.assert_output_has(predictions)
-    swaps = len(predictions.group_by(["symbol", "model"]).aggregate([])) - SYMBOLS
+        streamer("verify", daemons.store)
+        print(", ".join(f"{count} {fault}s" for fault, count in counts.items()))
+        check_outcome(daemons, chaos.topics, books)
+
+
+def check_outcome(daemons, topics, rows):
+    """The store and the output topic must be those of an unbroken run with the same models."""
+    assert not [each.log for each in daemons.started if "Traceback" in each.output()]
+    assert not list(daemons.store.glob("rejects/**/*.parquet"))
+    predictions = assert_store_is_whole(daemons.store, rows)
+    repeats, unlike = topics.assert_output_has(predictions)
+    swaps = len(predictions.group_by(["symbol", "model"]).aggregate([])) - len(rows.symbols)
     claims = sum(each.output().count('"claimed"') for each in daemons.started)
+    trades = rows.is_trade.sum()
+    print(f"{claims} claims and {swaps} swaps")
+    print(f"{len(rows) - trades:,} books and {trades:,} trades, each stored once")
+    print(f"{len(predictions):,} predictions, equal to an unbroken run's and all on the topic")
+    print(f"{repeats:,} repeats there, of which {unlike:,} name another model")
     assert swaps, "no adapter was served"
-    print(
-        f"{', '.join(f'{count} {fault}s' for fault, count in counts.items())}; {claims} claims, {swaps} swaps"
-    )
-    print(
-        f"{len(books):,} events once each in the journal; {len(predictions):,} predictions equal to an unbroken run's"
-    )
-    print(
-        f"all of them on the output topic, with {repeats:,} repeats, of which {unlike:,} name another model"
-    )

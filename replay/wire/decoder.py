@@ -1,6 +1,6 @@
 """Messages as Books. Each message gives its books or trades, or one reject that says why not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
 
@@ -65,6 +65,9 @@ class Decoder:
         """Messages were lost, so every incremental symbol waits for a snapshot."""
         self._builder.lose_all()
 
+    def forget(self, symbols: Collection[str]) -> None:
+        self._builder.forget(symbols)
+
     def decode(
         self, values: Sequence[bytes | None], keys: Sequence[bytes | None] | None = None
     ) -> Decoded:
@@ -128,6 +131,8 @@ class Decoder:
             if _may_be_update(event):
                 self._builder.doubt(events.symbol_of(value, key))
             raise error if isinstance(error, Refused) else events.refusal(error, value) from None
+        if event.after_loss:
+            rows.after_loss.append(len(rows))
         symbol_id = rows.symbols.setdefault(symbol, len(rows.symbols))
         rows.numbers += (symbol_id, ts_ns, index, event.recorded_ts)
 
@@ -172,7 +177,7 @@ class _Rows:
         self.packed = bytearray()  # each row's `[asks, bids]` in MessagePack
         self._built: dict[int, NDArray[np.float64]] = {}  # (1, 40) by row
         self._trades: dict[int, tuple[float, float, float]] = {}  # by row
-        self._after_loss: list[int] = []
+        self.after_loss: list[int] = []  # rows
 
     def __len__(self) -> int:
         return len(self.numbers) // 4
@@ -181,7 +186,7 @@ class _Rows:
         self.packed += _NO_LEVELS
         self._built[len(self)] = levels
         if after_loss:
-            self._after_loss.append(len(self))
+            self.after_loss.append(len(self))
 
     def add_trade(self, trade: tuple[float, float, float]) -> None:
         self.packed += _NO_LEVELS
@@ -199,8 +204,9 @@ class _Rows:
             books.recorded_ns = recorded_ns
         if self._built:
             levels[list(self._built)] = np.concatenate(list(self._built.values()))
+        if self._built or self.after_loss:
             books.after_loss = np.zeros(len(self), np.bool_)
-            books.after_loss[self._after_loss] = True
+            books.after_loss[self.after_loss] = True
         if self._trades:
             books.trade = np.full((len(self), 3), np.nan)
             books.trade[list(self._trades)] = list(self._trades.values())

@@ -22,6 +22,7 @@ class _BookMessage(msgspec.Struct, gc=False, omit_defaults=True):
     bids: list[Level]
     asks: list[Level]
     recorded_ts: int | None = None
+    after_loss: bool = False
 
 
 class _TradeMessage(msgspec.Struct, gc=False, omit_defaults=True, tag=TRADE):
@@ -43,7 +44,10 @@ def encode_json(books: Books) -> list[bytes]:
     sides = books.levels.reshape(-1, DEPTH, 2, 2)
     asks = _level_lists(sides[:, :, 0])
     bids = _level_lists(sides[:, :, 1])
-    messages: list[msgspec.Struct] = list(map(_BookMessage, symbols, times, bids, asks, recorded))
+    losses = [False] * len(books) if books.after_loss is None else books.after_loss.tolist()
+    messages: list[msgspec.Struct] = list(
+        map(_BookMessage, symbols, times, bids, asks, recorded, losses)
+    )
     if books.trade is not None:
         for row in np.flatnonzero(books.is_trade).tolist():
             price, size, side = books.trade[row].tolist()
@@ -61,6 +65,8 @@ def encode_arrow(books: Books) -> bytes:
 def message_table(books: Books) -> pa.Table:
     """The book table. A row that is a trade has no levels, but a `price`, `size` and `side`."""
     table = to_arrow(books)
+    if books.after_loss is not None and books.after_loss.any():
+        table = table.append_column("after_loss", pa.array(books.after_loss))
     if books.trade is None:
         return table
     for name, column in (("price", TRADE_PRICE), ("size", TRADE_SIZE)):

@@ -40,6 +40,7 @@ class Event(msgspec.Struct, gc=False):
     sequence: Int64 | None = None
     previous: Int64 | None = None
     timestamp: int | float | str | None = None
+    after_loss: bool = False  # the sender knows that earlier books of the symbol are missing
 
 
 class _Trade(msgspec.Struct, gc=False):

@@ -26,6 +26,7 @@ from replay.wire.rejects import (
 STREAM_MAGIC = b"\xff\xff\xff\xff"
 FILE_MAGIC = b"ARROW1\0\0"
 ARROW_MAGIC = (STREAM_MAGIC, FILE_MAGIC)
+_BOOK_COLUMNS = ("symbol", "ts", "recorded_ts", "after_loss", *COLUMNS)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _NUMBERS = frozenset(
     map(pa.type_for_alias, ["f8", "f4", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1"])
@@ -71,8 +72,7 @@ def _book_table(table: pa.Table) -> pa.Table:
     required = ("symbol", "ts", *(("size",) if only_trades else COLUMNS[:4]))
     if missing := [name for name in required if name not in given]:
         raise Refused("bad_arrow", f"the column `{missing[0]}` is missing")
-    wanted = [name for name in ("symbol", "ts", "recorded_ts", *COLUMNS) if name in given]
-    table = table.select(wanted)
+    table = table.select([name for name in _BOOK_COLUMNS if name in given])
     table.validate(full=True)
     _check_symbols(table["symbol"])
     table = _with_times(table)

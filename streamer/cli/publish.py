@@ -1,32 +1,90 @@
 """The command that feeds a Kafka topic."""
 
-from typing import Annotated
+import signal
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from streamer.cli.flags import FILES, KAFKA, Paths, Speed, takes
-from streamer.settings import Settings
+from streamer.cli.flags import Speed
+from streamer.errors import StreamerError
+from streamer.settings.model import EventSettings
+from streamer.settings.reading import ReadingSettings
+from streamer.settings.sources import ExchangeSettings, KafkaSettings
+
+if TYPE_CHECKING:
+    from replay.market.books import Books
 
 
-@takes(*KAFKA, *FILES)
+class PublishSettings(EventSettings, ReadingSettings, ExchangeSettings, KafkaSettings):
+    """Where books and trades come from, and the topic that they go to."""
+
+
 def publish(
-    settings: Settings,
-    paths: Paths,
+    settings: PublishSettings,
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Files, folders, zips or a store.", metavar="PATH..."),
+    ] = None,
     speed: Speed = None,
     restamp: Annotated[
         bool, typer.Option("--restamp", help="Stamp each book with the time it is sent.")
     ] = False,
 ) -> None:
-    """Send recorded books to a Kafka topic."""
+    """Send recorded books and trades to a Kafka topic, or those of an exchange until Ctrl-C."""
+    from replay.pacing import restamped
     from streamer import logs
-    from streamer.sources.kafka.publish import publish
-    from streamer.sources.recording import Recording
+    from streamer.sources.kafka import publish
 
     logs.configure()
-    recording = Recording.of(paths, settings)
-    print(
-        f"published {publish(recording.books(), settings, speed, restamp, recording.pause_ns):,} books"
+    if bool(paths) == bool(settings.exchange):
+        raise StreamerError("give files to publish, or --exchange, but not both")
+    if speed and not paths:
+        raise StreamerError("--speed is for files; an exchange sets its own pace")
+    publish.check_destination(settings)
+    batches = _recorded(paths, settings, speed) if paths else _live(settings)
+    in_real_time = bool(speed or settings.exchange)
+    books, trades = publish.publish(
+        restamped(batches) if restamp else batches, settings, in_real_time
     )
+    print(f"published {books:,} books" + (f" and {trades:,} trades" if trades else ""))
+
+
+def _recorded(
+    paths: list[Path], settings: PublishSettings, speed: float | None
+) -> Iterable["Books"]:
+    from replay.pacing import paced
+    from streamer.sources.recording import Recording
+
+    recording = Recording.of(paths, settings)
+    return paced(recording.books(), speed, recording.pause_ns) if speed else recording.books()
+
+
+def _live(settings: ExchangeSettings) -> Iterable["Books"]:
+    """An unknown exchange is refused now, before Kafka is waited for."""
+    from streamer import logs
+    from streamer.sources.exchange.stream import Stream
+
+    stream = Stream(settings)
+    signals: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        signals.append(number)
+        signal.signal(number, signal.SIG_DFL)  # a second one does not wait for Kafka
+
+    def batches() -> Iterator["Books"]:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+        with stream:
+            while not signals:
+                books, dropped = stream.read(0.1)
+                if dropped:
+                    logs.say(f"{dropped:,} updates were dropped while Kafka was slow")
+                yield books
+        yield stream.read(0)[0]
+
+    return batches()
 
 
 COMMANDS = (publish,)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 from pydantic_settings import NoDecode
 
-from streamer.settings.fields import Address, SettingsGroup, about, listed, pairs
+from streamer.settings.fields import Address, SettingsGroup, about, from_json, listed, pairs
 
 
 class KafkaSettings(SettingsGroup):
@@ -17,20 +17,37 @@ class KafkaSettings(SettingsGroup):
     topic: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
         "The topic of the books. `run` takes several, and patterns such as 'book-*'.", []
     )
-    format: Literal["json", "arrow"] = about(
-        "How to write messages: json or arrow. Both are always read.", "json"
+    format: Literal["json", "arrow", "arrow-mixed"] = about(
+        "How to write messages: json, arrow, or arrow-mixed, which puts a partition's symbols"
+        " together. All are always read.",
+        "json",
     )
-    client: Literal["kafka-python", "librdkafka"] = about(
-        "The Kafka client: kafka-python, or librdkafka, which is faster and an extra.",
-        "kafka-python",
+    client: Literal["librdkafka", "kafka-python"] = about(
+        "The Kafka client: librdkafka, or kafka-python, which is slower.", "librdkafka"
     )
     kafka: Annotated[dict[str, Any], NoDecode, BeforeValidator(pairs)] = about(
         "KEY=VALUE passed to the Kafka client, such as security_protocol=SASL_SSL.", {}, repr=False
     )
 
 
-class FeedSettings(KafkaSettings):
+class ExchangeSettings(SettingsGroup):
+    """Which markets to read straight from an exchange."""
+
+    exchange: str | None = about("Read this exchange's public feed, by its name in ccxt.")
+    symbols: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
+        "The exchange's markets, such as BTC/USDT,ETH/USDT.", []
+    )
+    exchange_options: Annotated[dict[str, Any], NoDecode, BeforeValidator(from_json)] = about(
+        "A JSON object passed to ccxt, such as a proxy. Never an API key.", {}, repr=False
+    )
+
+
+class FeedSettings(ExchangeSettings, KafkaSettings):
     """The live feed of a daemon, and where its predictions go."""
 
+    trade_topic: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
+        "The topic of the trades, if they have their own: one for each topic, such as 'trades-*'.",
+        [],
+    )
     group: str = about("The consumer group of the store's replicas.", "lob-streamer", min_length=1)
     output_topic: str = about("The topic of the predictions.", "lob.predictions")

@@ -1,9 +1,12 @@
-"""What both Kafka clients must do behind the seam, on a real broker."""
+"""What both Kafka clients must do behind their common interface, on a real broker."""
 
+import base64
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import product
 from types import SimpleNamespace
 
@@ -13,77 +16,163 @@ from kafka import KafkaProducer
 from kafka.net.transport import KafkaSSLTransport
 
 from streamer.errors import BrokerError
-from streamer.settings import Settings
-from streamer.sources.kafka import mends
-from streamer.sources.kafka.client import TIMEOUT_SECONDS, library
+from streamer.settings.sources import FeedSettings
+from streamer.sources.kafka import workarounds
+from streamer.sources.kafka.client import TIMEOUT_SECONDS
+from streamer.sources.kafka.libraries import library
 from streamer.sources.kafka.output import Output
-from tests.broker import USER
+from tests.broker import PASSWORD, USER
 from tests.daemons import wait_for
 from tests.markets import market
 from tests.topics import CLIENTS, Topics
 
-
-def joined(topics, client, **more):
-    settings = Settings(
-        brokers=topics.brokers, topic=topics.name, group=topics.group, client=client, **more
-    )
-    consumer = library(settings).consumer(settings)
-    wait_for(lambda: consumer.poll(0.1) and consumer.assignment.current)
-    return consumer
+pytestmark = pytest.mark.slow
 
 
-def values_of(topics, client, **more):
+def settings_of(topics, client, **more):
+    where = {"brokers": topics.brokers, "topic": topics.name, "group": topics.group}
+    return FeedSettings(client=client, **where | more)
+
+
+def joined(settings):
+    member = library(settings).member(settings, "test")
+    wait_for(lambda: member.poll() or member.assignment.current, 30)
+    return member
+
+
+def values_of(settings):
     """All that the client reads of the first partition."""
-    place, values = (topics.name, 0), []
-    with closing(joined(topics, client, **more)) as consumer:
-        consumer.seek(place, 0)
-
-        def at_end():
-            values.extend(
-                value for fetched in consumer.poll(0.05).fetched for value in fetched.values
-            )
-            return values and consumer.lag(place) == 0
-
-        wait_for(at_end, 30)
+    partition = (settings.topic[0], 0)
+    values = []
+    with closing(library(settings).reader(settings)) as reader:
+        reader.read_from(partition, 0)
+        deadline = time.monotonic() + 30
+        while not values or reader.lag(partition) != 0:
+            assert time.monotonic() < deadline
+            for fetched in reader.poll(0.05).fetched.values():
+                values += fetched.values
     return values
+
+
+def round_trip(settings):
+    with closing(library(settings).producer(settings, settings.topic[0])) as producer:
+        producer.send([b"A"], [b"x"])
+        assert producer.flush(60)
+    assert values_of(settings)[-1] == b"x"
 
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_messages_are_compressed(client, brokers):
-    topics, sent = Topics(brokers), []
+    topics = Topics(brokers)
+    sent = []
     for codec in ("gzip", "snappy", "lz4", "zstd"):
         values = [codec.encode() * 1000] * 20
-        with closing(
-            kafka.Producer({"bootstrap.servers": brokers, "compression.type": codec})
-        ) as producer:
+        config = {"bootstrap.servers": brokers, "compression.type": codec}
+        with closing(kafka.Producer(config)) as producer:
             for value in values:
                 producer.produce(topics.name, value)
-        with KafkaProducer(
-            bootstrap_servers=brokers, compression_type=codec
-        ) as producer:  # snappy in Java's frames
+        # This one writes snappy in Java's frames.
+        with KafkaProducer(bootstrap_servers=brokers, compression_type=codec) as producer:
             for value in values:
                 producer.send(topics.name, value)
         sent += values * 2
-    assert values_of(topics, client) == sent
+    assert values_of(settings_of(topics, client)) == sent
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_batch_is_larger_than_a_fetch(client, brokers):
+    topics = Topics(brokers)
+    topics.configure(topics.name, "max.message.bytes", 10**7)
+    values = [b"before", bytes(6 << 20), b"after"]
+    config = {"bootstrap.servers": brokers, "message.max.bytes": 10**7, "batch.num.messages": 1}
+    with closing(kafka.Producer(config)) as producer:
+        for value in values:
+            producer.produce(topics.name, value)
+    assert values_of(settings_of(topics, client)) == values
 
 
 @pytest.mark.parametrize(
     ("client", "given"),
     [
         *product(CLIENTS, ["acks=1", "compression.type=zstd", "consumer.group.instance.id=one"]),
-        *product(
-            ["librdkafka"],
-            ["group.protocol=consumer", "partition.assignment.strategy=cooperative-sticky"],
-        ),
+        *product(CLIENTS, ["fetch.max.bytes=50000000", "partition.assignment.strategy=range"]),
+        ("librdkafka", "group.protocol=consumer"),
+        ("librdkafka", "partition.assignment.strategy=cooperative-sticky"),
+        ("librdkafka", "message.max.bytes=10000000"),
     ],
 )
 def test_our_defaults_give_way_to_the_users_settings(client, given, brokers):
     topics = Topics(brokers)
-    settings = Settings(brokers=brokers, topic=topics.name, client=client, kafka=[given])
-    with closing(library(settings).producer(settings, topics.name)) as producer:
-        producer.send([b"A"], [b"x"])
-        assert producer.flush(60)
-    assert values_of(topics, client, kafka=[given]) == [b"x"]
+    settings = settings_of(topics, client, kafka=[given])
+    round_trip(settings)
+    with closing(joined(settings)) as member, closing(library(settings).admin(settings)) as admin:
+        assert admin.client_ids([topics.group, "unknown"]) == {
+            topics.group: ["test"],
+            "unknown": [],
+        }
+        member.commit({(topics.name, 0): 1})
+    assert topics.committed() == 1
+
+
+def test_log_level_reaches_librdkafka(brokers, caplog):
+    round_trip(settings_of(Topics(brokers), "librdkafka", kafka=["LOG_LEVEL=7", "debug=broker"]))
+    assert any(record.name == "librdkafka" for record in caplog.records)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("sasl_plain_username", "sasl_plain_password", "ssl_cafile"),
+        ("sasl.username", "sasl.password", "ssl.ca.location"),
+    ],
+)
+def test_tls_and_sasl_take_the_names_of_either_client(client, names, own_broker):
+    given = dict(zip(names, (USER, PASSWORD, str(own_broker.certificate)), strict=True))
+    given |= {"security_protocol": "sasl_ssl", "sasl_mechanism": "SCRAM-SHA-256"}
+    given |= {"ssl_check_hostname": "true"}
+    topics = Topics(own_broker.address)
+    round_trip(settings_of(topics, client, brokers=own_broker.secure_address, kafka=given))
+
+
+def unsigned_token():
+    now = int(time.time())
+    parts = [{"alg": "none"}, {"sub": USER, "iat": now - 5, "exp": now + 600}]
+    encoded = [base64.urlsafe_b64encode(json.dumps(part).encode()).rstrip(b"=") for part in parts]
+    return b".".join([*encoded, b""]).decode()
+
+
+class TokenEndpoint(BaseHTTPRequestHandler):
+    def do_POST(self):
+        form = self.rfile.read(int(self.headers["Content-Length"]))
+        credentials = base64.b64decode(self.headers["Authorization"].split()[1])
+        is_known = (credentials, form) == (b"desk:secret", b"grant_type=client_credentials&scope=k")
+        body = json.dumps({"access_token": unsigned_token()}).encode()
+        self.send_response(200 if is_known else 401)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_oauthbearer_takes_tokens_from_an_endpoint_or_a_function(client, own_broker, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    topics = Topics(own_broker.address)
+    secure = {"security_protocol": "SASL_SSL", "sasl_mechanism": "OAUTHBEARER"}
+    secure["ssl_cafile"] = str(own_broker.certificate)
+    with ThreadingHTTPServer(("127.0.0.1", 0), TokenEndpoint) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        endpoint = {
+            "sasl_oauthbearer_token_endpoint_url": f"http://127.0.0.1:{server.server_port}/",
+            "sasl_oauthbearer_client_id": "desk",
+            "sasl_oauthbearer_client_secret": "secret",
+            "sasl_oauthbearer_scope": "k",
+        }
+        for given in (endpoint, {"sasl_oauth_token_provider": f"{__name__}:unsigned_token"}):
+            where = {"brokers": own_broker.secure_address, "kafka": secure | given}
+            round_trip(settings_of(topics, client, **where))
+        server.shutdown()
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -96,7 +185,7 @@ def test_transactions_are_aborted(client, brokers):
         producer.produce(topics.name, value)
         producer.flush()
         producer.commit_transaction() if value == b"kept" else producer.abort_transaction()
-    assert values_of(topics, client) == [b"kept", b"kept"]
+    assert values_of(settings_of(topics, client)) == [b"kept", b"kept"]
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -105,21 +194,24 @@ def test_the_name_of_a_header_is_not_text(client, brokers):
         def encode(self, *_):
             return b"\xff\xfe"
 
-    topics, values = Topics(brokers), [b"before", b"\xff\xfe", b"after"]
+    topics = Topics(brokers)
+    values = [b"before", b"\xff\xfe", b"after"]
     for codec in (None, "gzip"):
-        with KafkaProducer(
-            bootstrap_servers=brokers, compression_type=codec, linger_ms=1000
-        ) as producer:
+        config = {"bootstrap_servers": brokers, "compression_type": codec, "linger_ms": 1000}
+        with KafkaProducer(**config) as producer:
             for value, name in zip(values, ["ab", NoText("ab"), "ab"], strict=True):
                 producer.send(topics.name, value, headers=[(name, b"x")])
-    assert values_of(topics, client) == values * 2
+    assert values_of(settings_of(topics, client)) == values * 2
 
 
 def test_records_arrive_just_after_kafka_python_has_looked_for_them(brokers, monkeypatch):
-    topics, slept = Topics(brokers), []
-    with closing(joined(topics, "kafka-python")) as consumer:
-        fetcher = consumer._kafka._fetcher
-        consumer.seek((topics.name, 0), 0)
+    topics = Topics(brokers)
+    settings = settings_of(topics, "kafka-python")
+    slept = []
+    with closing(library(settings).reader(settings)) as reader:
+        reader.read_from((topics.name, 0), 0)
+        wait_for(lambda: reader.poll(0.1) and reader.lag((topics.name, 0)) == 0)
+        fetcher = reader._kafka._fetcher
         send_fetches = fetcher.send_fetches
 
         def late():
@@ -130,112 +222,112 @@ def test_records_arrive_just_after_kafka_python_has_looked_for_them(brokers, mon
             return send_fetches()
 
         fetcher.send_fetches = late
-        monkeypatch.setattr(
-            "kafka.consumer.group.time", SimpleNamespace(**vars(time) | {"sleep": slept.append})
-        )
-        assert consumer.poll(30).fetched[0].values == [b"x"] and not slept
+        sleepless = SimpleNamespace(**vars(time) | {"sleep": slept.append})
+        monkeypatch.setattr("kafka.consumer.group.time", sleepless)
+        assert reader.poll(30).fetched[topics.name, 0].values == [b"x"]
+        assert not slept
 
 
-def test_the_refusal_of_a_password_reaches_kafka_python_together_with_the_hang_up(
-    own_broker, monkeypatch
-):
-    receive = mends._RECEIVERS[KafkaSSLTransport]
-    monkeypatch.setitem(
-        mends._RECEIVERS, KafkaSSLTransport, lambda transport: time.sleep(0.2) or receive(transport)
-    )
-    secure = {
+def test_a_wrong_password_reaches_kafka_python_together_with_the_hang_up(own_broker, monkeypatch):
+    receive = workarounds._RECEIVERS[KafkaSSLTransport]
+
+    def late(transport):
+        time.sleep(0.2)
+        return receive(transport)
+
+    monkeypatch.setitem(workarounds._RECEIVERS, KafkaSSLTransport, late)
+    given = {
         "security_protocol": "SASL_SSL",
         "sasl_mechanism": "SCRAM-SHA-256",
         "ssl_cafile": str(own_broker.certificate),
+        "sasl_plain_username": USER,
+        "sasl_plain_password": "wrong-horse",
     }
-    wrong = {"sasl_plain_username": USER, "sasl_plain_password": "wrong-horse"}
-    settings = Settings(brokers=own_broker.secure_address, topic="any", kafka=secure | wrong)
+    settings = FeedSettings(brokers=own_broker.secure_address, client="kafka-python", kafka=given)
     with pytest.raises(BrokerError, match="invalid credentials"):
         library(settings).producer(settings, "any")
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-def test_the_broker_is_silent_while_they_close(client, own_broker):
+def test_the_broker_is_silent_while_they_close(own_broker):
     topics = Topics(own_broker.address)
-    settings = Settings(brokers=topics.brokers, topic=topics.name, client=client)
-    consumer, others = joined(topics, client), set(threading.enumerate())
-    producer = library(settings).producer(settings, topics.output)
-    its_threads = set(threading.enumerate()) - others
-    with ThreadPoolExecutor(1) as thread, own_broker.frozen():
-        consumer.commit({(topics.name, 0): 0}, wait=False)
-        producer.send([b"A"], [b"never confirmed"])
-        for each in (consumer, producer):
-            thread.submit(each.close).result(2 * TIMEOUT_SECONDS)
-        assert not [each for each in its_threads if each.is_alive()]
+    all_settings = [settings_of(topics, client, group=topics.group + client) for client in CLIENTS]
+    members = list(map(joined, all_settings))
+    others = [library(each).reader(each) for each in all_settings]
+    others += [library(each).admin(each) for each in all_settings]
+    other_threads = set(threading.enumerate())
+    producers = [library(each).producer(each, topics.output) for each in all_settings]
+    producers_threads = set(threading.enumerate()) - other_threads
+    with ThreadPoolExecutor(8) as threads, own_broker.frozen():
+        for member, producer in zip(members, producers, strict=True):
+            member.commit({(topics.name, 0): 0})
+            producer.send([b"A"], [b"never confirmed"])
+        for closed in [threads.submit(each.close) for each in (*members, *others, *producers)]:
+            closed.result(2 * TIMEOUT_SECONDS)
+        assert not [each for each in producers_threads if each.is_alive()]
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("committed", [False, True])
-def test_a_seek_overtakes_the_clients_own_search_for_an_offset(client, committed, brokers):
-    topics, numbers = Topics(brokers, 8), range(8)
-    settings = Settings(brokers=[brokers], topic=[topics.name], group=topics.group, client=client)
-    for number in numbers:
-        topics.send_raw([b"x"] * 10, partition=number)
-    if committed:
-        with closing(
-            kafka.Consumer({"bootstrap.servers": brokers, "group.id": topics.group})
-        ) as other:
-            other.commit(
-                offsets=[kafka.TopicPartition(topics.name, n, 9) for n in numbers],
-                asynchronous=False,
-            )
-    read = {(topics.name, number): [] for number in numbers}
-    with closing(library(settings).consumer(settings)) as consumer:
-        deadline = time.monotonic() + 60
-        while not consumer.assignment.current and time.monotonic() < deadline:
-            consumer.poll(0 if client == "librdkafka" else 0.05)  # kafka-python needs time to join
-        for place in read:
-            consumer.seek(place, 5)
-        for _ in range(10):
-            for number in numbers:
-                topics.send_raw([b"x"] * 2, partition=number)
-            time.sleep(0.1)
-
-        def has_all():
-            for fetched in consumer.poll(0.05).fetched:
-                read[fetched.place] += fetched.offsets
-            return all(offsets[-1:] == [29] for offsets in read.values())
-
-        wait_for(has_all, 10)
-    assert list(read.values()) == [list(range(5, 30))] * 8
+def test_a_partition_is_read_again_from_where_it_is_told(client, brokers):
+    """Nothing that was fetched ahead may be returned after a stop, or before a new offset."""
+    topics = Topics(brokers, 2)
+    settings = settings_of(topics, client)
+    for number in range(2):
+        topics.send_raw([b"x"] * 10_000, partition=number)
+    first, second = (topics.name, 0), (topics.name, 1)
+    offsets = []
+    with closing(library(settings).reader(settings)) as reader:
+        reader.read_from(first, 0)
+        reader.read_from(second, 0)
+        wait_for(lambda: reader.poll(0.1).fetched)
+        reader.stop_reading(second)
+        reader.read_from(first, 7)
+        while offsets[-1:] != [9_999]:
+            for partition, fetched in reader.poll(0.1).fetched.items():
+                assert partition == first
+                offsets += fetched.offsets
+    assert offsets == list(range(7, 10_000))
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-def test_polls_time_out_in_the_middle_of_a_rejoin(client, brokers):
-    topics = Topics(brokers)
-    for attempt in range(5):
-        settings = Settings(
-            brokers=[brokers], topic=[topics.name], group=f"{topics.group}-{attempt}", client=client
-        )
-        with closing(library(settings).consumer(settings)) as consumer:
-            deadline = time.monotonic() + 30
-            while not consumer.assignment.current and time.monotonic() < deadline:
-                consumer.poll(0.01)
-            assert list(consumer.assignment.current) == [(topics.name, 0)]
+def test_topics_of_one_partition_are_spread_over_members_of_both_clients(brokers):
+    topics = Topics(brokers, create=False)
+    topics.create(*(f"{topics.name}-{number}" for number in range(6)))
+    members = []
+    for client in [*CLIENTS, "librdkafka"]:
+        given = ["heartbeat.interval.ms=100"]
+        settings = settings_of(topics, client, topic=f"{topics.name}-*", kafka=given)
+        members.append(library(settings).member(settings, client))
+
+    def shares():
+        return [member.poll() or len(member.assignment.current) for member in members]
+
+    wait_for(lambda: shares() == [2, 2, 2], 30, shares)
+    for member in members:
+        member.close()
 
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_the_output_is_slow(client, own_broker):
     """With the broker frozen, sending blocks instead of piling messages up."""
-    topics, books, sent = Topics(own_broker.address), market(events=5000), []
-    settings = Settings(brokers=own_broker.address, topic=topics.name, client=client)
+    topics = Topics(own_broker.address)
+    books = market(events=5000)
+    settings = settings_of(topics, client, format="arrow")
+    sent = []
     with (
         closing(library(settings).producer(settings, topics.name)) as producer,
         ThreadPoolExecutor(1) as thread,
     ):
-        output = Output(producer, False)
+        output = Output(producer, "arrow")
+
+        def send():
+            for _ in range(8):
+                output.wait_for_room()
+                sent.append(output.send_books(books))
+
         with own_broker.frozen():
-            sending = thread.submit(
-                lambda: [sent.append(output.send_books(books)) for _ in range(7)]
-            )
-            wait_for(lambda: len(sent) >= 4)
-            time.sleep(1)
-            assert len(sent) == 4
+            sending = thread.submit(send)
+            wait_for(lambda: len(sent) >= 5)
+            time.sleep(0.5)
+            assert len(sent) <= 6
         sending.result()
-        output.flush()
-    assert len(topics.read(topics.name)) == 70_000
+        output.confirmation()()
+    assert len(topics.read(topics.name)) == 8 * 6

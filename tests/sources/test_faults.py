@@ -12,16 +12,19 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from replay.wire.decoder import encode_json
+from replay.wire.encoder import encode_json
 from streamer.store.store import Store
 from tests.daemons import streamer, wait_for
 from tests.markets import assert_store_is_whole, market, stored
 from tests.topics import CLIENTS, Topics
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_kill_9(client, brokers, daemons):
-    books, topics = market(("A", "B", "C"), 4000), Topics(brokers, 2)
+    books = market(("A", "B", "C"), 4000)
+    topics = Topics(brokers, 2)
     for part in range(3):
         daemon = daemons.start(*topics.flags(client, session_ms=1500), "--no-adapt")
         for start in range(4000 * part, 4000 * (part + 1), 1000):
@@ -76,7 +79,8 @@ def test_the_broker_is_late_and_then_restarts(own_broker, daemons, tmp_path):
 
 
 def test_the_broker_freezes_with_predictions_unconfirmed(own_broker, daemons, tmp_path):
-    books, runs = market(events=300), {}
+    books = market(events=300)
+    runs = {}
     for client in CLIENTS:
         daemons.store, topics = tmp_path / client, Topics(own_broker.address)
         flags = topics.flags(client, commit_seconds=600)
@@ -119,7 +123,8 @@ def test_the_broker_freezes_with_predictions_unconfirmed(own_broker, daemons, tm
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_offsets_lost_to_retention(client, brokers, daemons):
-    books, topics = market(("A",), 300), Topics(brokers)
+    books = market(("A",), 300)
+    topics = Topics(brokers)
     topics.send(books[:100])
     daemon = daemons.start(*topics.flags(client))
     daemon.wait_for_events(100)
@@ -139,8 +144,9 @@ def test_offsets_lost_to_retention(client, brokers, daemons):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_the_topics_are_made_anew(client, brokers, daemons):
-    """The input is first longer than the stored offset, then shorter. The output has fewer partitions."""
-    books, topics = market(("A",), 500), Topics(brokers, create=False)
+    """The input is first longer than the stored offset, then shorter. The output shrinks."""
+    books = market(("A",), 500)
+    topics = Topics(brokers, create=False)
     topics.create(topics.name)
     Topics(brokers, 64, create=False).create(topics.output)
     for start, stop in ((0, 100), (100, 350), (350, 400)):
@@ -164,7 +170,8 @@ def test_the_topics_are_made_anew(client, brokers, daemons):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_the_output_topic_refuses_predictions(client, brokers, daemons):
-    books, topics = market(events=200), Topics(brokers)
+    books = market(events=200)
+    topics = Topics(brokers)
     topics.configure(topics.output, "max.message.bytes", 70)
     topics.send(books)
     daemon = daemons.start(*topics.flags(client))
@@ -181,7 +188,8 @@ def test_the_output_topic_refuses_predictions(client, brokers, daemons):
 
 
 def test_bad_events(brokers, daemons):
-    books, topics = market(("A",), 400), Topics(brokers, 2)
+    books = market(("A",), 400)
+    topics = Topics(brokers, 2)
     messages, event = encode_json(books), json.loads(encode_json(books[199:200])[0])
     bad = {
         "bad_json": b"\xff{",
@@ -223,7 +231,8 @@ def test_bad_events(brokers, daemons):
 
 
 def test_a_symbol_moves_to_another_partition_for_good(brokers, daemons):
-    books, topics = market(("A",), 200), Topics(brokers, 2)
+    books = market(("A",), 200)
+    topics = Topics(brokers, 2)
     daemon = daemons.start(*topics.flags(), "--silent-seconds", 1)
     topics.send(books[:100], partition=0)
     daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("state") == "silent")
@@ -240,7 +249,8 @@ def test_a_symbol_moves_to_another_partition_for_good(brokers, daemons):
 
 def test_the_disk_is_full(brokers, daemons):
     """A limit on the size of files fails writes as a full disk does."""
-    books, topics = market(events=3000), Topics(brokers)
+    books = market(events=3000)
+    topics = Topics(brokers)
     daemon = daemons.start(*topics.flags(), "--no-adapt")
     topics.send(books[:100])
     daemon.wait_for(lambda: topics.committed() == 100)
@@ -259,7 +269,8 @@ def test_the_disk_is_full(brokers, daemons):
 
 
 def test_the_trainer_crashes_hangs_or_is_orphaned(brokers, daemons):
-    books, topics = market(("A",), 4000), Topics(brokers)
+    books = market(("A",), 4000)
+    topics = Topics(brokers)
     daemon = daemons.start(*topics.flags(), "--no-adapt", "--deadline-seconds", 3)
     topics.send(books[:3500])
     daemon.wait_for_events(3500)
@@ -286,7 +297,8 @@ def test_the_trainer_crashes_hangs_or_is_orphaned(brokers, daemons):
 
 
 def test_the_schedule_fires_while_it_is_down_and_then_the_adapter_is_damaged(brokers, daemons):
-    books, topics = market(("A",), 4000), Topics(brokers)
+    books = market(("A",), 4000)
+    topics = Topics(brokers)
     daemon = daemons.start(*topics.flags(), "--schedule", "0 0 29 2 *")
     daemon.ready().ask("/v1/pause", {})
     topics.send(books[:3500])
@@ -298,7 +310,7 @@ def test_the_schedule_fires_while_it_is_down_and_then_the_adapter_is_damaged(bro
     daemon = daemons.start(*topics.flags(), "--schedule", cron)
     daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("model", "").startswith("adapter"))
     assert [each["trigger"] for each in daemon.get("/v1/verdicts")].count("schedule") == 1
-    adapter = Store(daemons.store).model_path(daemon.symbols()["A"]["model"])
+    adapter = daemons.store / "models" / f"{daemon.symbols()['A']['model']}.safetensors"
     daemon.stop()
     adapter.write_bytes(adapter.read_bytes()[:-4] + b"\0\0\x80?")
     topics.send(books[3500:])

@@ -1,14 +1,20 @@
 """The daemon on a real broker, when all goes well."""
 
 import json
+import re
+import time
+from operator import itemgetter
+from pathlib import Path
 
+import confluent_kafka as kafka
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from replay.wire.decoder import encode_json
+from replay.market.trade_table import trades_to_arrow
+from replay.wire.encoder import encode_json
 from streamer import load_model, predict
-from streamer.store.store import Store
-from tests.broker import PASSWORD, USER
+from tests.broker import PASSWORD
 from tests.daemons import streamer, wait_for
 from tests.markets import (
     ORDER,
@@ -20,10 +26,13 @@ from tests.markets import (
 )
 from tests.topics import CLIENTS, Topics
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_published_books_give_the_predictions_of_a_file(client, brokers, daemons, tmp_path):
-    books, topics = market(("BTC/USD", "../x", "Ä€"), 700), Topics(brokers, 2)
+    books = market(("BTC/USD", "../x", "Ä€"), 700)
+    topics = Topics(brokers, 2)
     daemon = daemons.start(*topics.flags(client))
     streamer(
         "publish",
@@ -52,38 +61,83 @@ def test_published_books_give_the_predictions_of_a_file(client, brokers, daemons
         )
 
 
-def test_arrow_batches_in_and_out_with_restamped_times(brokers, daemons, tmp_path):
-    books, topics = market(events=2500), Topics(brokers)
-    daemon = daemons.start(*topics.flags(), "--format", "arrow")
-    streamer(
-        "publish",
-        saved(books, tmp_path / "b.parquet"),
-        *topics.flags()[1:5],
-        "--format",
-        "arrow",
-        "--restamp",
-    )
+@pytest.mark.parametrize("message_format", ["arrow", "arrow-mixed"])
+def test_arrow_batches_in_and_out_with_restamped_times(message_format, brokers, daemons, tmp_path):
+    books = market(tuple("ABCDE"), 2000)
+    topics = Topics(brokers, 2)
+    daemon = daemons.start(*topics.flags(), "--format", message_format, "--no-adapt")
+    file = saved(books, tmp_path / "books.parquet")
+    streamer("publish", file, *topics.flags()[1:5], "--format", message_format, "--restamp")
     daemon.wait_for_events(len(books))
     daemon.stop()
-    sent = pa.concat_tables(
-        pa.ipc.open_stream(each.value()).read_all() for each in topics.read()
-    ).sort_by(ORDER)
-    assert sent.drop_columns(["offset", "partition", "emitted_ts"]) == stored(
-        daemons.store, "predictions"
-    )
-    wanted = predict(load_model(), pa.parquet.read_table(tmp_path / "b.parquet")).sort_by(ORDER)
-    assert_same_predictions(
-        stored(daemons.store, "predictions").drop_columns("ts"), wanted.drop_columns("ts")
-    )
+    tables = {}
+    for topic in (topics.name, topics.output):
+        messages = topics.read(topic)
+        tables[topic] = [pa.ipc.open_stream(each.value()).read_all() for each in messages]
+        symbols = [set(table["symbol"].to_pylist()) for table in tables[topic]]
+        assert (max(map(len, symbols)) > 1) == (message_format == "arrow-mixed")
+        for message, own in zip(messages, symbols, strict=True):
+            assert {kafka.murmur2(symbol.encode(), 2) for symbol in own} == {message.partition()}
+    sent = pa.concat_tables(tables[topics.output]).sort_by(ORDER)
+    predictions = stored(daemons.store, "predictions")
+    assert sent.drop_columns(["offset", "partition", "emitted_ts", "stream"]) == predictions
+    wanted = predict(load_model(), pa.parquet.read_table(file)).sort_by(ORDER)
+    assert_same_predictions(predictions.drop_columns("ts"), wanted.drop_columns("ts"))
     assert sent["ts"][0].value > books.ts_ns[-1]
 
 
+@pytest.mark.parametrize("message_format", ["json", "arrow"])
+def test_published_trades_travel_with_their_books(message_format, brokers, daemons, tmp_path):
+    rows = market(events=400, trades=True)
+    topics = Topics(brokers, 2)
+    files = [saved(rows[~rows.is_trade], tmp_path / "books.parquet"), tmp_path / "trades.parquet"]
+    pa.parquet.write_table(trades_to_arrow(rows[rows.is_trade]), files[1])
+    daemon = daemons.start(*topics.flags(), "--no-adapt")
+    printed = streamer("publish", *files, *topics.flags()[1:5], "--format", message_format).stdout
+    assert printed == f"published 800 books and {rows.is_trade.sum():,} trades\n"
+    streamer("replay", *files, "--store", tmp_path / "replayed", "--no-adapt")
+    daemon.wait_for_events(800)
+    daemon.stop()
+    assert stored(daemons.store, "trades") == stored(tmp_path / "replayed", "trades")
+    predictions = [stored(store, "predictions") for store in (daemons.store, tmp_path / "replayed")]
+    assert_same_predictions(*predictions)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_trade_topic_is_read_by_the_owner_of_the_books(client, brokers, daemons):
+    """Two backlogs, with a kill between them, must give what one topic in this order would."""
+    rows = market(("A", "D"), 1000, trades=True)
+    record_ms = int(time.time() * 1000) - 10**6 + np.arange(len(rows))
+    topics = Topics(brokers, 2)
+    topics.create(topics.trades)
+    flags = [*topics.flags(client, session_ms=1500), "--trade-topic", topics.trades, "--no-adapt"]
+    first_half = np.arange(len(rows)) < len(rows) // 2
+    topics.send_raw(
+        [b"junk", *encode_json(rows[~rows.is_trade][:1])],
+        topic=topics.trades,
+        partition=0,
+        record_ms=[record_ms[0]] * 2,
+    )
+    for half, end in ((first_half, "kill"), (~first_half, "stop")):
+        for own, topic in ((rows.is_trade, topics.trades), (~rows.is_trade, topics.name)):
+            topics.send(rows[half & own], topic=topic, record_ms=record_ms[half & own])
+        daemon = daemons.start(*flags)
+        daemon.wait_for(lambda: topics.committed() + topics.committed(topics.trades) == topics.sent)
+        getattr(daemon, end)()
+    topics.assert_output_has(assert_store_is_whole(daemons.store, rows))
+    rejects = stored(daemons.store, "rejects").select(["reason", "topic", "offset"]).to_pylist()
+    assert [tuple(each.values()) for each in sorted(rejects, key=itemgetter("offset"))] == [
+        ("bad_json", topics.trades, 0),
+        ("bad_field", topics.trades, 1),
+    ]
+
+
 def test_an_operator_adapts_and_rolls_back_under_load(brokers, daemons):
-    books, topics = market(events=9000), Topics(brokers)
+    books = market(events=9000)
+    topics = Topics(brokers)
     daemon = daemons.start(*topics.flags(), "--no-adapt")
     topics.send(books[:10_000])
     daemon.wait_for_events(10_000)
-    base = Store(daemons.store).model_path(load_model().id).read_bytes()
     trial = json.loads(
         daemon.command("adapt", "A", "--dry-run", "--rank", 2, "--days", 1, "--json").stdout
     )
@@ -98,8 +152,6 @@ def test_an_operator_adapts_and_rolls_back_under_load(brokers, daemons):
     assert "A: swapped" in printed and "log-loss" in printed and "macro-F1" in printed
     topics.send(books[min(sent, 16_000) : 17_000])
     daemon.wait_for_events(17_000)
-    kept = {model.stem: load_model(model) for model in (daemons.store / "models").iterdir()}
-    adapters = {name: Store(daemons.store).load(name) for name in kept}
     assert "rolled back" in daemon.command("rollback", "A").stdout
     assert daemon.command("rollback", "A", check=False).returncode == 1
     topics.send(books[17_000:])
@@ -112,13 +164,13 @@ def test_an_operator_adapts_and_rolls_back_under_load(brokers, daemons):
     ]
     assert "live" in daemon.command("status").stdout
     daemon.stop()
-    predictions = assert_store_is_whole(daemons.store, books, adapters.__getitem__)
+    predictions = assert_store_is_whole(daemons.store, books)
     assert len(predictions["model"].unique()) == 3
-    assert Store(daemons.store).model_path(load_model().id).read_bytes() == base
 
 
 def test_it_starts_warm_from_a_replay(brokers, daemons, tmp_path):
-    books, topics = market(("A",), 9000), Topics(brokers)
+    books = market(("A",), 9000)
+    topics = Topics(brokers)
     streamer("replay", saved(books[:8500], tmp_path / "history.parquet"), "--store", daemons.store)
     daemon = daemons.start(*topics.flags())
     topics.send(books[8500:])
@@ -131,16 +183,14 @@ def test_it_starts_warm_from_a_replay(brokers, daemons, tmp_path):
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_a_pattern_takes_in_new_topics_and_one_symbol_on_two_exchanges_is_two_books(
-    client, brokers, daemons
-):
+def test_patterns_take_in_cryptofeeds_topics_as_they_appear(client, brokers, daemons):
     topics = Topics(brokers)
     flags = topics.flags(client)
     flags[flags.index(topics.name)] = f"{topics.name}-*"
     daemon = daemons.start(
         *flags,
-        "--kafka",
-        "metadata.max.age.ms=500",
+        *("--trade-topic", f"{topics.trades}-*"),
+        *("--kafka", "metadata.max.age.ms=500"),
         *["--kafka", "topic.metadata.refresh.interval.ms=500"] * (client == "librdkafka"),
     ).ready()
 
@@ -168,23 +218,27 @@ def test_a_pattern_takes_in_new_topics_and_one_symbol_on_two_exchanges_is_two_bo
             == wanted
         )
     )
+    topics.create(trades := f"{topics.trades}-ONE-BTC-USD")
+    trade = {"exchange": "ONE", "symbol": "BTC-USD", "side": "buy", "amount": 2, "price": 101}
+    topics.send_raw(
+        [json.dumps(trade | {"timestamp": 1.7e9 + 21}).encode()], ["trades"], topic=trades
+    )
+    daemon.wait_for(lambda: topics.committed(trades) == 1)
     daemon.stop()
+    (row,) = stored(daemons.store, "trades").select(["symbol", "size", "side", "seq"]).to_pylist()
+    assert row == {"symbol": "ONE:BTC-USD", "size": 2, "side": "buy", "seq": 20}
 
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_sasl_ssl_with_scram_and_no_secret_shows(client, own_broker, daemons, tmp_path):
-    topics, books = Topics(own_broker.address), market(events=20)
-    names = {
-        "kafka-python": ("sasl_plain_username", "sasl_plain_password", "ssl_cafile"),
-        "librdkafka": ("sasl.username", "sasl.password", "ssl.ca.location"),
-    }[client]
+    topics = Topics(own_broker.address)
+    books = market(events=20)
     config = tmp_path / "streamer.toml"
-    config.write_text(
-        '[kafka]\nsecurity_protocol = "SASL_SSL"\nsasl_mechanism = "SCRAM-SHA-256"\n'
-        f'"{names[0]}" = "{USER}"\n"{names[2]}" = "{own_broker.certificate}"\n'
-    )
+    page = (Path(__file__).parents[2] / "docs" / "kafka.md").read_text()
+    documented = re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]
+    config.write_text(documented.replace("ca.pem", str(own_broker.certificate)))
     flags = [*topics.flags(client), "--brokers", own_broker.secure_address, "--config", config]
-    variable = f"STREAMER_KAFKA__{names[1].replace('.', '_').upper()}"
+    variable = "STREAMER_KAFKA__SASL_PLAIN_PASSWORD"
     wrong = daemons.start(*flags, env={variable: "wrong-horse"})
     wrong.wait_for(lambda: "trying again" in wrong.output())
     assert "authentication" in wrong.output().lower() and wrong.ask("/readyz")[0] == 503

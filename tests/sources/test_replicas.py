@@ -9,6 +9,8 @@ import pytest
 from tests.markets import assert_store_is_whole, market
 from tests.topics import CLIENTS, Topics
 
+pytestmark = pytest.mark.slow
+
 SYMBOLS = ("A", "D")  # on different partitions of two
 
 
@@ -28,7 +30,8 @@ def share_out(one, two):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_replica_joins_freezes_wakes_and_leaves(client, brokers, daemons):
-    books, topics = market(SYMBOLS, 8000), Topics(brokers, 2)
+    books = market(SYMBOLS, 8000)
+    topics = Topics(brokers, 2)
     flags = [*topics.flags(client, commit_seconds=1, session_ms=2000), "--no-adapt"]
     one = daemons.start(*flags)
     topics.send(books[:12_000])

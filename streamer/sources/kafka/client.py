@@ -1,153 +1,191 @@
-"""What the daemon needs of a Kafka client. Whatever goes wrong in one is a BrokerError."""
+"""What the daemon needs of a Kafka client library. Whatever goes wrong in one is a BrokerError.
 
-import re
+The daemon joins its consumer group with one client and fetches with another. A question about
+offsets therefore never queues behind a large fetch on a slow link, and a replica can fetch trade
+partitions that the group has not assigned to it.
+"""
+
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-from streamer.errors import BrokerError, StreamerError
-from streamer.settings import Settings
+from streamer.errors import BrokerError
+from streamer.settings.sources import FeedSettings, KafkaSettings
 
-Place = tuple[str, int]  # topic and partition
-BATCH = 4_096  # messages to a poll
+TopicPartition = tuple[str, int]
+Result = TypeVar("Result")
+
+POLL_MESSAGES = 4_096
+FETCH_BYTES = 2 << 20  # a link of 100 kB/s carries this within the clients' request timeouts
+MAX_BATCH_BYTES = 100_000_000  # of one record batch once unpacked; librdkafka's own limit
 TIMEOUT_SECONDS = 5.0
-RETRY_SECONDS = 1.0
-# In librdkafka's spelling, which kafka-python's matches but for its underscores.
-CONSUMER = {
+SESSION_TIMEOUT_MS = 10_000  # how long the partitions of a killed replica wait
+
+# Our defaults for both libraries, in librdkafka's spelling. kafka-python's has underscores.
+COMMON = {"reconnect.backoff.max.ms": 1_000}
+_CONSUMER = COMMON | {
     "enable.auto.commit": False,
     "isolation.level": "read_committed",
     "allow.auto.create.topics": False,
-    "session.timeout.ms": 10_000,  # how long the partitions of a killed replica wait
-    "heartbeat.interval.ms": 1_000,
-    "reconnect.backoff.max.ms": 1_000,
 }
-PRODUCER = {"reconnect.backoff.max.ms": 1_000, "linger.ms": 0}
-_RESERVED = (
-    "enable.auto.commit",
-    "auto.offset.reset",
-    "group.id",
-    "bootstrap.servers",
-    "transactional.id",
-)
+MEMBER = _CONSUMER | {
+    "session.timeout.ms": SESSION_TIMEOUT_MS,
+    "heartbeat.interval.ms": 1_000,
+    # Kafka's default, range, gives the first partition of every topic to the same member.
+    "partition.assignment.strategy": "roundrobin",
+}
+READER = _CONSUMER | {"fetch.max.bytes": FETCH_BYTES, "max.partition.fetch.bytes": FETCH_BYTES}
+PRODUCER = COMMON | {"linger.ms": 0}
 
 
 class Fetched(NamedTuple):
-    """One partition's messages from one poll."""
+    """Consecutive messages of one partition."""
 
-    place: Place
     offsets: Sequence[int]
     keys: Sequence[bytes | None]
     values: Sequence[bytes | None]
     record_ms: Sequence[int]  # Kafka's timestamps
 
-    def part(self, rows: slice) -> "Fetched":
-        return Fetched(
-            self.place, self.offsets[rows], self.keys[rows], self.values[rows], self.record_ms[rows]
-        )
+    def part(self, start: int, end: int | None = None) -> "Fetched":
+        rows = slice(start, end)
+        return Fetched(self.offsets[rows], self.keys[rows], self.values[rows], self.record_ms[rows])
 
 
 class Polled(NamedTuple):
-    fetched: list[Fetched]
-    out_of_range: list[Place]
+    """The result of one poll. The reader has stopped at each fault, after the messages fetched."""
+
+    fetched: Mapping[TopicPartition, Fetched] = {}
+    out_of_range: Sequence[TopicPartition] = ()
+    # Record batches that cannot be unpacked, each with the offset that follows it.
+    unreadable: Mapping[TopicPartition, int] = {}
 
 
 class Assignment:
-    """Kept by the client's rebalance callbacks, which may run on its own thread and so do nothing else."""
+    """The partitions that the group has given to a member.
+
+    Rebalance callbacks may run on the client's own thread, so they only replace `current`. Each
+    assignment of a partition has a token of its own, which shows that it was revoked in between.
+    """
 
     def __init__(self) -> None:
-        self.current: dict[
-            Place, object
-        ] = {}  # each assignment of a partition has a token of its own
+        self.current: dict[TopicPartition, object] = {}
 
-    def assign(self, places: Sequence[Place]) -> None:
-        self.current = self.current | {place: object() for place in places}
+    def assign(self, partitions: Sequence[TopicPartition]) -> None:
+        self.current = self.current | {partition: object() for partition in partitions}
 
-    def revoke(self, places: Sequence[Place]) -> None:
+    def revoke(self, partitions: Sequence[TopicPartition]) -> None:
         self.current = {
-            place: token for place, token in self.current.items() if place not in places
+            partition: token
+            for partition, token in self.current.items()
+            if partition not in partitions
         }
 
 
-class Consumer(Protocol):
+class Member(Protocol):
+    """A member of the consumer group, subscribed to the book topics. It fetches nothing."""
+
     assignment: Assignment
 
+    def poll(self) -> None:
+        """Take part in a rebalance, if there is one."""
+
+    def bounds(self, partition: TopicPartition) -> tuple[int, int]:
+        """The partition's first offset, and the one after its last."""
+
+    def first_since(self, partition: TopicPartition, record_ms: int) -> int | None:
+        """The offset of the first message with this timestamp or a later one."""
+
+    def commit(self, offsets: Mapping[TopicPartition, int]) -> None:
+        """Start a commit of the group's offsets, which `close` waits for. A failure is ignored."""
+
+    def close(self) -> None: ...
+
+
+class Reader(Protocol):
+    """Fetches the partitions that it is told to, outside any group."""
+
+    def read_from(self, partition: TopicPartition, offset: int) -> None: ...
+
+    def stop_reading(self, partition: TopicPartition) -> None: ...
+
     def poll(self, seconds: float) -> Polled: ...
-    def topics(self) -> set[str]: ...  # that exist; at least those among them that it subscribes to
-    def seek(self, place: Place, offset: int) -> None: ...
-    def lag(self, place: Place) -> int | None: ...
-    def bounds(self, place: Place) -> tuple[int, int]: ...
-    def first_after(self, place: Place, record_ms: int) -> int | None: ...
-    def commit(self, offsets: Mapping[Place, int], wait: bool) -> None: ...
+
+    def lag(self, partition: TopicPartition) -> int | None:
+        """How many messages were left to poll at the last fetch. None before the first."""
+
     def close(self) -> None: ...
 
 
 class Producer(Protocol):
-    def send(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None: ...
-    def flush(self, seconds: float) -> bool: ...
+    """Writes to one topic. One thread may flush while another sends."""
+
+    def send(
+        self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
+    ) -> None:
+        """Queue the messages, for this partition or else for those of their keys."""
+
+    def partition_count(self) -> int: ...
+
+    def unconfirmed(self) -> int:
+        """How many messages Kafka has yet to confirm."""
+
+    def flush(self, seconds: float) -> bool:
+        """Whether Kafka has confirmed, in this time, all that was sent before the call."""
+
+    def close(self) -> None: ...
+
+
+class Admin(Protocol):
+    """Asks about the cluster. Several threads may ask at once."""
+
+    def cluster_id(self) -> str: ...
+
+    def topics(self) -> dict[str, int]:
+        """The number of partitions of each topic that may be seen."""
+
+    def cleanup_policy(self, topic: str) -> str | None:
+        """None if the topic's configuration may not be read."""
+
+    def groups(self) -> list[str]:
+        """The consumer groups that may be seen, leaving out those known to be empty."""
+
+    def client_ids(self, groups: Sequence[str]) -> dict[str, list[str]]:
+        """The client ids of each group's members."""
+
     def close(self) -> None: ...
 
 
 class Library(NamedTuple):
-    consumer: Callable[[Settings], Consumer]
-    producer: Callable[[Settings, str], Producer]  # for one topic
-
-
-def library(settings: Settings) -> Library:
-    if not settings.brokers or not settings.topic:
-        raise StreamerError(f"the setting {'topic' if settings.brokers else 'brokers'} is missing")
-    for topic in (*settings.topic, settings.output_topic):
-        if not re.fullmatch(r"[\w.*?-]{1,200}", topic, re.ASCII):
-            raise StreamerError(
-                f"wrong setting topic: {topic!r} is not up to 200 letters, digits, '.', '_' or '-'"
-            )
-    passed = passed_on(settings, "")
-    if reserved := next(
-        (
-            name
-            for name in passed
-            if name.removeprefix("consumer.").removeprefix("producer.") in _RESERVED
-        ),
-        None,
-    ):
-        raise StreamerError(f"wrong setting kafka: {reserved} is the daemon's own to set")
-    if str(passed.get("producer.acks", passed.get("acks"))) == "0":
-        raise StreamerError("wrong setting kafka: with acks=0 predictions could be lost unnoticed")
-    if settings.client == "kafka-python":
-        from streamer.sources.kafka import kafka_python
-
-        return Library(kafka_python.Consumer, kafka_python.Producer)
-    try:
-        from streamer.sources.kafka import librdkafka
-    except ModuleNotFoundError:
-        raise StreamerError(
-            "the client librdkafka needs the extra: pip install '.[librdkafka]'"
-        ) from None
-    return Library(librdkafka.Consumer, librdkafka.Producer)
-
-
-def passed_on(settings: Settings, role: str) -> dict[str, Any]:
-    """The user's client settings, with dots. One that opens with `consumer.` or `producer.` is for that role only."""
-    named = {name.lower().replace("_", "."): value for name, value in settings.kafka.items()}
-    other = {"consumer": "producer.", "producer": "consumer."}.get(role)
-    return {
-        name.removeprefix(f"{role}."): value
-        for name, value in named.items()
-        if not (other and name.startswith(other))
-    }
-
-
-def pattern(topics: Sequence[str]) -> str | None:
-    """The topics as one regular expression that both clients read, if any is a pattern."""
-    if not any("*" in topic or "?" in topic for topic in topics):
-        return None
-    return f"^({'|'.join(topic.replace('.', '[.]').replace('*', '.*').replace('?', '.') for topic in topics)})$"
+    member: Callable[[FeedSettings, str], Member]  # with this client id
+    reader: Callable[[FeedSettings], Reader]
+    producer: Callable[[KafkaSettings, str], Producer]  # for this topic
+    admin: Callable[[KafkaSettings], Admin]
 
 
 @contextmanager
 def broker_errors(doing: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn a library's errors into one-line BrokerErrors."""
     try:
         yield
     except kinds as error:
-        raise BrokerError(
-            f"{doing}: {str(error).splitlines()[0] if str(error) else type(error).__name__}"
-        ) from None
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise BrokerError(f"{doing}: {cause}") from None
+
+
+def in_time(call: Callable[[], Result]) -> Result:
+    """Make a call that has no time limit of its own. If it is late, it is left to end by itself."""
+    result: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, name="kafka call", daemon=True).start()
+    try:
+        return result.result(TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise BrokerError("no answer in time") from None

@@ -1,192 +1,212 @@
-"""The daemon on Kafka: poll, decode, predict, send."""
+"""One partition of the store, fed from its book topic and, if there is one, its trade topic."""
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from fnmatch import fnmatchcase
-from itertools import repeat
-from operator import ge
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import tzinfo
+from functools import partial
+from typing import TypeVar
 
+import msgspec
 import numpy as np
 import structlog
 from numpy.typing import NDArray
 
+from replay.market.books import Books, concat
+from replay.wire.decoder import Decoder
+from replay.wire.events import symbol_of
 from replay.wire.ipc import ARROW_MAGIC
-from streamer.daemon.buffer import MAX_EVENTS
-from streamer.daemon.daemon import Daemon
+from replay.wire.rejects import MAX_SYMBOL_LENGTH
+from streamer.daemon.meter import Meter
 from streamer.daemon.partition import Partition
-from streamer.errors import BrokerError, Fenced
-from streamer.sources.kafka.client import RETRY_SECONDS, Consumer, Fetched, Place
-from streamer.sources.kafka.health import Health
-from streamer.sources.kafka.output import Output
-from streamer.sources.kafka.position import Positions
-from streamer.store.store import kafka_partition
+from streamer.daemon.source import Batch, Message, Position, Rejected
+from streamer.sources.kafka.client import TIMEOUT_SECONDS, Fetched, TopicPartition
+from streamer.sources.kafka.cursor import Clients, Cursor
 
 log = structlog.get_logger(__name__)
-_POLL_SECONDS = 0.1
-_REPORT_SECONDS = 0.5
-_PROBE_SECONDS = 10.0
-_BEHIND_SECONDS = 5.0
-_MOST_UNCOMMITTED = 3 * MAX_EVENTS  # what an owner can have sent past its last commit
-_ARROW_MESSAGES = 4
+Offset = TypeVar("Offset", int, NDArray[np.int64])
+_LIVE_MS = 1_000  # a book that is younger than this never waits for trades
+
+
+class TradePosition(msgspec.Struct, array_like=True):
+    """What a partition's position holds in `extra`, so that both are committed together."""
+
+    topic: str
+    position: Position
 
 
 class Feed:
-    """One connection to Kafka."""
+    """Decodes what has been fetched for a partition, and has the partition serve it.
 
-    def __init__(self, daemon: Daemon, consumer: Consumer, output: Output, health: Health) -> None:
-        self._daemon, self._consumer, self._output, self._health = daemon, consumer, output, health
-        daemon.context.flush = output.flush
-        self._positions = Positions(consumer, daemon.meter)
-        self._missing: list[str] = []  # topics
-        self._owned: dict[
-            Place, tuple[Partition, object]
-        ] = {}  # each with the token of its assignment
-        self._not_before: dict[Place, float] = {}
-        self._shown: dict[Place, int] = {}  # the offsets that Kafka has been told
-        self._reported = self._heard = time.monotonic()
+    Books and trades are served as they arrive. In a backlog of two topics, one would run far ahead
+    of the other, so there they are put in the order of Kafka's timestamps.
+    """
 
-    def run(self, stopping: Callable[[], bool]) -> None:
-        self._probe()
-        while not stopping():
-            polled = self._consumer.poll(_POLL_SECONDS)
-            arrived, sought = time.perf_counter(), self._follow_assignment()
-            for fetched in (
-                part
-                for whole in polled.fetched
-                if whole.place not in sought
-                for part in self._new(whole)
-            ):
-                if partition := self._daemon.partitions.get(kafka_partition(*fetched.place)):
-                    self._serve(partition, fetched, arrived)
-                    self._daemon.commit_full()
-            for place in polled.out_of_range:
-                if place in self._owned and place not in sought:
-                    self._positions.seek(place, self._owned[place][0])
-            self._daemon.tick()
-            self._report(bool(polled.fetched))
-        for name in list(self._daemon.partitions):
-            self._daemon.release(name)
-        self._show_offsets(wait=True)
+    def __init__(
+        self,
+        partition: Partition,
+        source: TopicPartition,
+        clients: Clients,
+        meter: Meter,
+        zone: tzinfo,
+    ) -> None:
+        self.partition = partition
+        self.decoder = Decoder(partition.source_state, zone=zone)
+        self.books = Cursor(source, msgspec.structs.replace(partition.position, extra=b""), clients)
+        self.trades: Cursor | None = None
+        self._clients = clients
+        self._meter = meter
+        self._zone = zone
+        self._losses = 0
+        self.books.seek()
 
-    def _new(self, fetched: Fetched) -> list[Fetched]:
-        partition = self._daemon.partitions.get(kafka_partition(*fetched.place))
-        unread = self._positions.unread(partition, fetched) if partition else None
-        return _parts(unread) if unread else []
+    def read_trades(self, topic: str) -> Cursor:
+        """Also read this topic. One that is new to the partition is read from the books' time."""
+        position = Position(record_ms=self.books.position.record_ms)
+        stored = stored_trades(self.partition.position)
+        if stored and stored.topic == topic:
+            position = stored.position
+        self.trades = Cursor((topic, self.books.partition[1]), position, self._clients)
+        self.trades.seek()
+        return self.trades
 
-    def _serve(self, partition: Partition, fetched: Fetched, arrived: float) -> None:
-        offsets, values = fetched.offsets, fetched.values
-        if any(map(ge, (partition.state.next_offset - 1, *offsets), offsets)):
-            raise BrokerError(f"reading: an offset of {partition.name} came a second time")
+    @property
+    def cursors(self) -> list[Cursor]:
+        return [self.books, self.trades] if self.trades else [self.books]
 
-        def message_at(offset: int) -> bytes | None:
-            value = values[bisect_left(offsets, offset)] if offset >= offsets[0] else None
-            return None if value is None or value.startswith(ARROW_MAGIC) else value
+    def lag(self) -> int:
+        """How many messages of the book topic have not been served."""
+        if self.trades:
+            self.trades.lag()  # by which it notes whether it has caught up
+        return self.books.lag()
 
-        decoded = partition.decoder.decode(values, fetched.keys)
-        for index, reason, detail in decoded.rejects:
-            partition.reject(reason, detail, offsets[index], values[index])
-        if len(books := decoded.books):
-            books.origin = _array(offsets)[books.origin]
-            step = self._daemon.process(partition, books, message_at)
-            self._output.send_predictions(step, partition.engine.models, fetched.place[1])
-            self._daemon.meter.time_batch(time.perf_counter() - arrived, len(step.marks))
-        partition.state.next_offset = offsets[-1] + 1
-        partition.state.record_offset, partition.state.record_ms = (
-            offsets[-1],
-            fetched.record_ms[-1],
+    def serve_next(self) -> bool:
+        """Serve one batch. False if there is none, or none until more has been fetched."""
+        batch = self._next_loss() or self._next_messages()
+        if batch is None:
+            return False
+        extra = self.partition.position.extra
+        if self.trades:
+            extra = msgspec.msgpack.encode(
+                TradePosition(self.trades.partition[0], self.trades.position)
+            )
+        self.partition.serve(batch, msgspec.structs.replace(self.books.position, extra=extra))
+        return True
+
+    def _next_loss(self) -> Batch | None:
+        """Lost books end every symbol's run. Lost trades are only counted."""
+        for cursor in self.cursors:
+            if (loss := cursor.take_loss()) is None:
+                continue
+            topic, number = cursor.partition
+            self._losses += 1
+            if self._losses.bit_count() == 1 or self._losses < 10:  # compaction makes thousands
+                where = {"topic": topic, "partition": number}
+                log.error("offsets lost", **where, messages=loss.messages, detail=loss.detail)
+            self._meter.count_lost(loss.messages or 1)
+            if cursor is self.books:
+                self.decoder.lose()
+            rejected = Rejected("offsets_lost", loss.detail, Message(topic, number, loss.offset))
+            return Batch(Books.empty(), [rejected], lost=cursor is self.books)
+        return None
+
+    def _next_messages(self) -> Batch | None:
+        books, trades = self._take()
+        if books is None and trades is None:
+            return None
+        parts = []
+        rejects: list[Rejected] = []
+        if books:
+            parts.append(_decode(self.decoder, self.books.partition, books, rejects))
+        if trades and self.trades:
+            decoded = _decode(Decoder(zone=self._zone), self.trades.partition, trades, rejects)
+            parts.append(_only_trades(decoded, self.trades.partition, trades, rejects))
+        rows = _in_order_of_arrival(parts, books, trades)
+        arrived = max(cursor.fetched_at for cursor in self.cursors)
+        return Batch(rows, rejects, partial(self._message_at, books, trades), arrived=arrived)
+
+    def _take(self) -> tuple[Fetched | None, Fetched | None]:
+        """Books and trades, as far as neither topic can still bring earlier ones."""
+        if self.trades is None:
+            return self.books.take(), None
+        until_ms = self.books.known_until_ms()
+        trades_until_ms = self.trades.known_until_ms()
+        is_live = self.books.next_ms() > time.time() * 1000 - _LIVE_MS
+        is_stuck = time.perf_counter() > self.trades.fetched_at + TIMEOUT_SECONDS
+        if self.trades.queue or not (is_live or is_stuck):
+            until_ms = min(until_ms, trades_until_ms)
+        return self.books.take(until_ms), self.trades.take(until_ms)
+
+    def _message_at(self, books: Fetched | None, trades: Fetched | None, origin: int) -> Message:
+        if origin < 0 and self.trades:
+            return _message(self.trades.partition, trades, _trade_origin(origin))
+        return _message(self.books.partition, books, origin)
+
+
+def stored_trades(position: Position) -> TradePosition | None:
+    return msgspec.msgpack.decode(position.extra, type=TradePosition) if position.extra else None
+
+
+def _decode(
+    decoder: Decoder, source: TopicPartition, fetched: Fetched, rejects: list[Rejected]
+) -> Books:
+    """The rows, whose `origin` is still the index of their message. Adds to `rejects`."""
+    decoded = decoder.decode(fetched.values, fetched.keys)
+    for index, reason, detail in decoded.rejects:
+        value = fetched.values[index]
+        symbol = symbol_of(value, fetched.keys[index])
+        message = Message(*source, fetched.offsets[index], value)
+        rejects.append(Rejected(reason, detail, message, symbol and symbol[:MAX_SYMBOL_LENGTH]))
+    return decoded.books
+
+
+def _only_trades(
+    rows: Books, source: TopicPartition, fetched: Fetched, rejects: list[Rejected]
+) -> Books:
+    assert rows.origin is not None
+    for index in np.unique(rows.origin[~rows.is_trade]).tolist():
+        message = _message(source, fetched, fetched.offsets[index])
+        rejects.append(Rejected("bad_field", "the trade topic holds a book", message))
+    return rows[rows.is_trade]
+
+
+def _in_order_of_arrival(
+    parts: list[Books], books: Fetched | None, trades: Fetched | None
+) -> Books:
+    """The rows of both topics as one batch, each with its offset as `origin`.
+
+    At equal timestamps books go first, so that no forecast sees a trade from after its book.
+    """
+    sources = [fetched for fetched in (books, trades) if fetched]
+    placed = []
+    times = []
+    for rows, fetched in zip(parts, sources, strict=True):
+        offsets = _array(fetched.offsets)[rows.origin]
+        placed.append(
+            replace(rows, origin=_trade_origin(offsets) if fetched is trades else offsets)
         )
-
-    def _follow_assignment(self) -> list[Place]:
-        """Let go of what was revoked, and claim what is assigned. What was fetched of the latter is stale."""
-        assigned = self._consumer.assignment.current
-        for place, (partition, token) in list(self._owned.items()):
-            if partition.name not in self._daemon.partitions:
-                # Taken by another process. If we have only slept through a rebalance, Kafka is about to tell us.
-                self._not_before[place] = time.monotonic() + RETRY_SECONDS
-                del self._owned[place]
-            elif assigned.get(place) is not token:
-                self._daemon.release(partition.name)
-                del self._owned[place]
-        if len(self._owned) == len(assigned):
-            return []
-        new = [
-            place
-            for place in assigned
-            if place not in self._owned and time.monotonic() >= self._not_before.get(place, 0)
-        ]
-        for place in new:
-            with suppress(Fenced):
-                self._owned[place] = self._daemon.claim(kafka_partition(*place)), assigned[place]
-                self._positions.seek(place, self._owned[place][0])
-        return new
-
-    def _report(self, heard: bool) -> None:
-        now = time.monotonic()
-        self._heard = now if heard else self._heard
-        if now < self._reported + _REPORT_SECONDS:
-            return
-        self._reported = now
-        self._health.last()
-        for place, (partition, _) in self._owned.items():
-            self._note_lag(partition, self._consumer.lag(place))
-        self._show_offsets(wait=False)
-        if now > self._heard + _PROBE_SECONDS:
-            self._heard = now
-            self._probe()
-
-    def _probe(self) -> None:
-        """A client goes as quiet without its broker, or its topic, as it does without messages."""
-        if self._owned:
-            self._consumer.bounds(next(iter(self._owned)))
-            self._missing = []
-            return
-        existing = self._consumer.topics()
-        missing = [
-            name
-            for name in self._daemon.settings.topic
-            if not any(map(fnmatchcase, existing, repeat(name)))
-        ]
-        for name in sorted(set(missing) - set(self._missing)):
-            log.warning(f"the topic {name} does not exist, or may not be read; waiting for it")
-        self._missing = missing
-
-    def _note_lag(self, partition: Partition, lag: int | None) -> None:
-        state = partition.state
-        state.lag, age = lag, time.time() - state.record_ms / 1000
-        state.behind_seconds = age if lag and state.record_ms and age > _BEHIND_SECONDS else 0.0
-        served = partition.counts["served"] - partition.at_claim.state.counts.get("served", 0)
-        partition.repeating &= lag != 0 and served < _MOST_UNCOMMITTED
-
-    def _show_offsets(self, wait: bool) -> None:
-        """Only so that Kafka's tools show the lag. Where to go on from is in the store."""
-        durable = {
-            place: partition.durable.state.next_offset
-            for place, (partition, _) in self._owned.items()
-        }
-        if moved := {
-            place: offset
-            for place, offset in durable.items()
-            if offset > -1 and offset != self._shown.get(place)
-        }:
-            self._consumer.commit(moved, wait)
-            self._shown |= moved
+        if len(sources) > 1:
+            times.append(np.maximum.accumulate(list(fetched.record_ms))[rows.origin])
+    if len(sources) == 1:
+        return placed[0]
+    return concat(placed)[np.argsort(np.concatenate(times), kind="stable")]
 
 
-def _parts(fetched: Fetched) -> list[Fetched]:
-    """Arrow messages a few at a time, since each may unpack to a great many books."""
-    if not any(map(bytes.startswith, filter(None, fetched.values), repeat(ARROW_MAGIC))):
-        return [fetched]
-    return [
-        fetched.part(slice(at, at + _ARROW_MESSAGES))
-        for at in range(0, len(fetched.values), _ARROW_MESSAGES)
-    ]
+def _trade_origin(offset: Offset) -> Offset:
+    """An offset of the trade topic as an `origin`, and back. Negative, unlike a book's."""
+    return -2 - offset
+
+
+def _message(source: TopicPartition, fetched: Fetched | None, offset: int) -> Message:
+    """An Arrow message holds many rows, so its bytes are not given as those of one."""
+    value = None
+    if fetched and fetched.offsets[0] <= offset <= fetched.offsets[-1]:
+        value = fetched.values[bisect_left(fetched.offsets, offset)]
+    return Message(*source, offset, None if value and value.startswith(ARROW_MAGIC) else value)
 
 
 def _array(offsets: Sequence[int]) -> NDArray[np.int64]:
-    return (
-        np.arange(offsets.start, offsets.stop)
-        if isinstance(offsets, range)
-        else np.array(offsets, np.int64)
-    )
+    if isinstance(offsets, range):
+        return np.arange(offsets.start, offsets.stop)
+    return np.array(offsets, np.int64)

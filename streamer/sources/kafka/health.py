@@ -1,64 +1,91 @@
 """What the log, `/readyz` and the metrics say of Kafka."""
 
+import threading
 import time
 from collections.abc import Callable
 
 import structlog
 
-from streamer.daemon.meter import Meter
+from streamer.daemon.daemon import Daemon
 from streamer.errors import BrokerError
-from streamer.settings import Settings
+from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka.client import TIMEOUT_SECONDS
 
 log = structlog.get_logger(__name__)
+_UNREACHABLE = "Kafka unreachable"
+_UNCONFIRMED = "Kafka does not confirm predictions"
+_FAILING = "Kafka connection fails"
 
 
 class Health:
-    """A fault that ends every connection soon after it begins shows as one long outage, so that an alert fires."""
+    """Reports each outage of Kafka once, from the serving loop, the writer or the watcher.
 
-    def __init__(self, meter: Meter, settings: Settings, stopping: Callable[[], bool]) -> None:
-        self._meter, self._settings, self._stopping = meter, settings, stopping
-        self._cause = ""
-        self._began: float | None = None  # the connection in hand
-        self._trial_seconds = (
-            0.0  # for which it must last, unless Kafka confirms predictions before
-        )
+    Some faults end every connection soon after it begins. These must show as one long outage, or
+    no alert would fire. So after a fault, a new connection counts only once it has lasted.
+    """
 
-    def begin(self) -> None:
-        self._began = time.monotonic()
-        self.last()
+    def __init__(
+        self, daemon: Daemon, settings: FeedSettings, stopping: Callable[[], bool]
+    ) -> None:
+        self._meter = daemon.meter
+        self._settings = settings
+        self._stopping = stopping
+        self._trial_seconds = daemon.settings.commit_seconds + 2 * TIMEOUT_SECONDS
+        self._lock = threading.Lock()
+        self._logged = ""
+        self._trial_ends: float | None = None  # of the connection in hand
+        self._next_trial_seconds = 0.0
+        self._is_unconfirmed = False
 
-    def last(self) -> None:
-        if self._began is not None and time.monotonic() >= self._began + self._trial_seconds:
-            self._recover()
+    def connected(self) -> None:
+        self._trial_ends = time.monotonic() + self._next_trial_seconds
+        self._is_unconfirmed = False
+        self.still_connected()
 
-    def end(self, error: BrokerError) -> None:
-        self._trial_seconds = (
-            0.0 if self._began is None else self._settings.commit_seconds + 2 * TIMEOUT_SECONDS
-        )
-        self._began = None
-        outlook = (
-            "the next owner repeats what was not committed" if self._stopping() else "trying again"
-        )
-        self._fail(f"{error}; {outlook}")
+    def still_connected(self) -> None:
+        if self._trial_ends is not None and time.monotonic() >= self._trial_ends:
+            self._up()
+
+    def disconnected(self, error: BrokerError) -> None:
+        was_connected = self._trial_ends is not None
+        self._next_trial_seconds = self._trial_seconds * was_connected
+        self._trial_ends = None
+        cause = _UNREACHABLE if str(error).startswith("cannot reach") else _FAILING
+        outlook = "trying again"
+        if self._stopping():
+            outlook = "the next owner repeats what was not committed"
+        self._down(cause, str(error), f"{error}; {outlook}")
+
+    def silent(self, since_ns: int, detail: str) -> None:
+        """Kafka has given no sign of life since then."""
+        self._trial_ends = None
+        self._down(_UNREACHABLE, detail, detail, since_ns)
 
     def waited(self, confirmed: bool) -> None:
-        """The client keeps trying for minutes. Meanwhile the daemon is alive but not ready, and can be stopped."""
-        self._meter.alive_at = time.monotonic()
-        if confirmed:
-            self._recover()
-        elif self._stopping():
+        """The client tries for minutes. Meanwhile the daemon is alive, and can be stopped."""
+        self._meter.beat()
+        self._is_unconfirmed = not confirmed
+        if not confirmed and self._stopping():
             raise BrokerError("Kafka has not confirmed the last predictions")
-        else:
-            self._fail("Kafka does not confirm the predictions; reading waits until it does")
+        if not confirmed:
+            message = "Kafka does not confirm the predictions; reading waits until it does"
+            outage = self._meter.feed_outage
+            if outage is None or outage.cause != _UNREACHABLE:
+                self._down(_UNCONFIRMED, "", message)
+        elif self._trial_ends is not None:
+            self._up()
 
-    def _fail(self, cause: str) -> None:
-        if cause != self._cause:
-            log.warning(cause)
-        self._meter.connected, self._cause = False, cause
+    def _down(self, cause: str, detail: str, message: str, since_ns: int | None = None) -> None:
+        with self._lock:
+            if message != self._logged:
+                log.warning(message)
+            self._logged = message
+            self._meter.feed_down(cause, since_ns, detail)
 
-    def _recover(self) -> None:
-        if not self._meter.connected:
+    def _up(self) -> None:
+        with self._lock:
+            if self._meter.connected or self._is_unconfirmed:
+                return
             settings = self._settings
             log.info(
                 "connected",
@@ -66,4 +93,5 @@ class Health:
                 topics=settings.topic,
                 output=settings.output_topic,
             )
-        self._meter.connected, self._cause, self._trial_seconds = True, "", 0.0
+            self._logged = ""
+            self._meter.feed_up()

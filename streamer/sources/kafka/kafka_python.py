@@ -1,208 +1,318 @@
-"""The seam over kafka-python."""
+"""The client that is written in Python: kafka-python. `client` describes each method."""
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from logging.handlers import BufferingHandler
 from typing import Any
 
-import msgspec
-from kafka import (
-    ConsumerRebalanceListener,
-    KafkaConsumer,
-    KafkaProducer,
-    OffsetAndMetadata,
-    TopicPartition,
-    errors,
-)
-from kafka.partitioner.default import murmur2
+import kafka
+from kafka import errors
+from kafka.admin import ConfigResource
+from kafka.coordinator.assignors.range import RangePartitionAssignor
+from kafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
+from kafka.net.sasl.oauth import AbstractTokenProvider
 
-from streamer.errors import BrokerError, StreamerError
-from streamer.settings import Settings
-from streamer.sources.kafka import client, mends
-from streamer.sources.kafka.client import Assignment, Fetched, Place, Polled, broker_errors
+from streamer.errors import BrokerError
+from streamer.settings.sources import FeedSettings, KafkaSettings
+from streamer.sources.kafka import client, options, tokens, topics, workarounds
+from streamer.sources.kafka.client import Assignment, Fetched, Polled, TopicPartition, broker_errors
+from streamer.sources.kafka.partitioner import partition_of
 
 _TIMEOUT_MS = int(client.TIMEOUT_SECONDS * 1000)
-_BOTH = {
+_COMMON = {
     "bootstrap.timeout.ms": _TIMEOUT_MS,
     "metrics.enabled": False,
     "metadata.max.age.ms": 5_000,
 }
-_CONSUMER = {
-    "auto.offset.reset": "none",
-    "max.poll.records": client.BATCH,
-    "max.partition.fetch.bytes": 4 << 20,
-}
+_READER = {"auto.offset.reset": "none", "max.poll.records": client.POLL_MESSAGES}
 _PRODUCER = {"max.block.ms": _TIMEOUT_MS, "batch.size": 256 << 10}
+_ASSIGNORS = {each.name: each for each in (RangePartitionAssignor, RoundRobinPartitionAssignor)}
 _ERRORS = Exception  # it raises the likes of ValueError too, when a topic changes under it
 
 
-class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
-    def __init__(self, assignment: Assignment) -> None:
+class _Listener(kafka.ConsumerRebalanceListener):  # type: ignore[misc]
+    def __init__(self, consumer: Any, assignment: Assignment) -> None:
+        self._consumer = consumer
         self._assignment = assignment
 
-    def on_partitions_assigned(self, assigned: Sequence[Place]) -> None:
+    def on_partitions_assigned(self, assigned: Sequence[TopicPartition]) -> None:
+        """Keep the client from fetching them, and from looking up where it would begin."""
+        for partition in assigned:
+            self._consumer.seek(partition, 0)
+        self._consumer.pause(*assigned)
         self._assignment.assign([(topic, number) for topic, number in assigned])
 
-    def on_partitions_revoked(self, revoked: Sequence[Place]) -> None:
+    def on_partitions_revoked(self, revoked: Sequence[TopicPartition]) -> None:
         self._assignment.revoke(revoked)
 
 
-class Consumer:
-    def __init__(self, settings: Settings) -> None:
+class Member:
+    def __init__(self, settings: FeedSettings, client_id: str) -> None:
         self.assignment = Assignment()
-        defaults = client.CONSUMER | _CONSUMER | {"group.id": settings.group}
-        self._kafka = _connect(KafkaConsumer, settings, "consumer", defaults)
-        mends.obey_topic_creation(self._kafka)
-        mends.stay_awake(self._kafka)
-        mends.read_any_header()
-        regex = client.pattern(settings.topic)
-        self._kafka.subscribe(() if regex else settings.topic, regex, _Listener(self.assignment))
+        own = {"group_id": settings.group, "client_id": client_id}
+        self._kafka = _connect_consumer(settings, client.MEMBER, own)
+        regex = topics.subscription(settings.topic)
+        listener = _Listener(self._kafka, self.assignment)
+        self._kafka.subscribe(() if regex else settings.topic, regex, listener)
+        self._uncommitted: dict[Any, Any] = {}
 
-    def poll(self, seconds: float) -> Polled:
-        mends.finish_rejoining(self._kafka)
-        try:
-            records = self._kafka.poll(int(seconds * 1000))
-        except errors.NoOffsetForPartitionError:
-            return Polled([], [])  # newly assigned, and about to be given its offset
-        except errors.OffsetOutOfRangeError as error:
-            return Polled([], list(error.args[0]))
-        except _ERRORS as error:
-            raise BrokerError(f"reading: {error}") from None
-        return Polled([_fetched(place, messages) for place, messages in records.items()], [])
+    def poll(self) -> None:
+        """Joining takes several round trips, which a poll that does not wait would never finish."""
+        is_joining = workarounds.finish_rejoining(self._kafka)
+        with broker_errors("joining the group", _ERRORS):
+            self._kafka.poll(50 if is_joining else 0)
 
-    def topics(self) -> set[str]:
-        with broker_errors("asking for topics", _ERRORS):
-            return mends.topics_in_time(self._kafka, _TIMEOUT_MS)
-
-    def seek(self, place: Place, offset: int) -> None:
-        with broker_errors("seeking", _ERRORS), suppress(ValueError, KeyError):  # revoked meanwhile
-            self._kafka.seek(TopicPartition(*place), offset)
-
-    def lag(self, place: Place) -> int | None:
-        with suppress(_ERRORS):
-            end = self._kafka.highwater(TopicPartition(*place))
-            position = (
-                None if end is None else self._kafka.position(TopicPartition(*place), timeout_ms=0)
-            )
-            return None if position is None else max(int(end - position), 0)
-        return None
-
-    def bounds(self, place: Place) -> tuple[int, int]:
-        asked = TopicPartition(*place)
+    def bounds(self, partition: TopicPartition) -> tuple[int, int]:
+        asked = kafka.TopicPartition(*partition)
         with broker_errors("asking for offsets", _ERRORS):
             first = self._kafka.beginning_offsets([asked], _TIMEOUT_MS)
             return first[asked], self._kafka.end_offsets([asked], _TIMEOUT_MS)[asked]
 
-    def first_after(self, place: Place, record_ms: int) -> int | None:
+    def first_since(self, partition: TopicPartition, record_ms: int) -> int | None:
+        asked = kafka.TopicPartition(*partition)
         with broker_errors("asking for offsets", _ERRORS):
-            (found,) = self._kafka.offsets_for_times(
-                {TopicPartition(*place): record_ms + 1}, _TIMEOUT_MS
-            ).values()
+            found = self._kafka.offsets_for_times({asked: record_ms}, _TIMEOUT_MS)[asked]
         return found.offset if found else None
 
-    def commit(self, offsets: Mapping[Place, int], wait: bool) -> None:
-        marks = {
-            TopicPartition(*place): OffsetAndMetadata(offset, "", -1)
-            for place, offset in offsets.items()
+    def commit(self, offsets: Mapping[TopicPartition, int]) -> None:
+        self._uncommitted = {
+            kafka.TopicPartition(*partition): kafka.OffsetAndMetadata(offset, "", -1)
+            for partition, offset in offsets.items()
         }
         with suppress(_ERRORS):
-            if wait:
-                self._kafka.commit(marks, _TIMEOUT_MS)
-            else:
-                self._kafka.commit_async(marks)
+            self._kafka.commit_async(self._uncommitted)
 
     def close(self) -> None:
+        """The client would not wait for the last commit."""
         with suppress(_ERRORS):
-            self._kafka.close(autocommit=False, timeout_ms=2_000)
+            self._kafka.commit(self._uncommitted, 2_000)
+        _close_consumer(self._kafka)
+
+
+class Reader:
+    def __init__(self, settings: FeedSettings) -> None:
+        self._kafka = _connect_consumer(
+            settings, client.READER | _READER, {"group_instance_id": None}
+        )
+        workarounds.stay_awake(self._kafka)
+        workarounds.read_any_header()
+        self._unreadable = workarounds.bound_unpacking(self._kafka)
+
+    def read_from(self, partition: TopicPartition, offset: int) -> None:
+        wanted = kafka.TopicPartition(*partition)
+        with broker_errors("reading", _ERRORS):
+            self._kafka.assign([*self._kafka.assignment() | {wanted}])
+            self._kafka.seek(wanted, offset)
+
+    def stop_reading(self, partition: TopicPartition) -> None:
+        with broker_errors("reading", _ERRORS):
+            self._kafka.assign([*self._kafka.assignment() - {partition}])
+
+    def poll(self, seconds: float) -> Polled:
+        try:
+            records = self._kafka.poll(int(seconds * 1000))
+        except errors.OffsetOutOfRangeError as error:
+            return Polled(out_of_range=list(error.args[0]))
+        except _ERRORS as error:
+            raise BrokerError(f"reading: {error}") from None
+        unreadable = dict(self._unreadable)
+        self._unreadable.clear()
+        fetched = {(each[0], each[1]): _fetched(own) for each, own in records.items()}
+        return Polled(fetched, (), unreadable)
+
+    def lag(self, partition: TopicPartition) -> int | None:
+        asked = kafka.TopicPartition(*partition)
+        with suppress(_ERRORS):  # which includes the TypeError of an offset that is still None
+            return max(int(self._kafka.highwater(asked) - self._kafka.position(asked, 0)), 0)
+        return None
+
+    def close(self) -> None:
+        _close_consumer(self._kafka)
 
 
 class Producer:
-    def __init__(self, settings: Settings, topic: str) -> None:
-        self._kafka, self._topic = (
-            _connect(KafkaProducer, settings, "producer", client.PRODUCER | _PRODUCER),
-            topic,
-        )
-        self._unconfirmed: list[Any] = []
+    def __init__(self, settings: KafkaSettings, topic: str) -> None:
+        defaults = client.PRODUCER | _PRODUCER
+        self._kafka = _connect(kafka.KafkaProducer, settings, "producer", defaults, {})
+        self._topic = topic
+        self._sent: deque[Any] = deque()  # the futures from the first that is unconfirmed
+        self._confirmed = 0  # messages before those
+        self._lock = threading.Lock()
         try:
-            self._partitions = len(self._kafka.partitions_for(topic))
+            self._partition_count = len(self._kafka.partitions_for(topic))
         except _ERRORS as error:
             self.close()
-            raise BrokerError(
-                f"the topic {topic} does not exist, or cannot be written: {error}"
-            ) from None
+            cause = f"does not exist, or cannot be written: {error}"
+            raise BrokerError(f"the topic {topic} {cause}") from None
 
-    def send(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
-        send, topic = self._kafka.send, self._topic
-        with broker_errors(f"writing to {topic}", _ERRORS):
-            count = self._count_partitions()
-            self._unconfirmed += [
-                send(topic, value, key, None, _hash(key) % count)
-                for key, value in zip(keys, values, strict=True)
-            ]
+    def send(
+        self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
+    ) -> None:
+        count = self.partition_count()
+        with broker_errors(f"writing to {self._topic}", _ERRORS):
+            for key, value in zip(keys, values, strict=True):
+                chosen = partition_of(key, count) if partition is None else partition
+                self._sent.append(self._kafka.send(self._topic, value, key, None, chosen))
+
+    def partition_count(self) -> int:
+        """The client would wait minutes for a partition that is gone."""
+        with broker_errors(f"writing to {self._topic}", _ERRORS):
+            count = len(self._kafka.partitions_for(self._topic))
+        if count < self._partition_count:
+            raise BrokerError(f"writing to {self._topic}: it was made anew, with fewer partitions")
+        self._partition_count = count
+        return count
+
+    def unconfirmed(self) -> int:
+        with self._lock:
+            while self._sent and self._sent[0].succeeded():
+                self._sent.popleft()
+                self._confirmed += 1
+            if self._sent and self._sent[0].failed():
+                raise BrokerError(f"writing to {self._topic}: {self._sent[0].exception}")
+            return len(self._sent)
 
     def flush(self, seconds: float) -> bool:
         """The client's own flush returns alike whether messages arrived or were given up."""
-        with broker_errors(f"writing to {self._topic}", _ERRORS):
-            try:
-                self._kafka.flush(seconds)
-            except errors.KafkaTimeoutError:
-                self._count_partitions()
-                return False
-        self._unconfirmed = [sent for sent in self._unconfirmed if not sent.succeeded()]
-        if failed := next((sent for sent in self._unconfirmed if sent.failed()), None):
-            raise BrokerError(f"writing to {self._topic}: {failed.exception}")
-        return not self._unconfirmed
-
-    def _count_partitions(self) -> int:
-        """The client would wait minutes for a partition that is gone."""
-        before, self._partitions = self._partitions, len(self._kafka.partitions_for(self._topic))
-        if self._partitions < before:
-            raise BrokerError("it was made anew, with fewer partitions")
-        return self._partitions
+        with self._lock:
+            wanted = self._confirmed + len(self._sent)
+        with (
+            broker_errors(f"writing to {self._topic}", _ERRORS),
+            suppress(errors.KafkaTimeoutError),
+        ):
+            self._kafka.flush(seconds)
+        self.partition_count()
+        self.unconfirmed()
+        return self._confirmed >= wanted
 
     def close(self) -> None:
-        mends.stop_sending(self._kafka, client.TIMEOUT_SECONDS)
+        workarounds.stop_sending(self._kafka, client.TIMEOUT_SECONDS)
         with suppress(_ERRORS):
             self._kafka.close(0)
 
 
-@lru_cache(1 << 16)
-def _hash(key: bytes) -> int:
-    """Kafka's usual choice of partition, which the client would work out in Python for every message."""
-    return int(murmur2(key)) & 0x7FFFFFFF
+class Admin:
+    def __init__(self, settings: KafkaSettings) -> None:
+        defaults = client.COMMON | {"request.timeout.ms": _TIMEOUT_MS}
+        self._kafka = _connect(kafka.KafkaAdminClient, settings, "admin", defaults, {})
+
+    def cluster_id(self) -> str:
+        return _ask("about the cluster", self._kafka.describe_cluster)["cluster_id"] or ""
+
+    def topics(self) -> dict[str, int]:
+        found = _ask("for topics", self._kafka.describe_topics)
+        return {topic["name"]: len(topic["partitions"]) for topic in found}
+
+    def cleanup_policy(self, topic: str) -> str | None:
+        asked = [ConfigResource("topic", topic, ["cleanup.policy"])]
+        found = _ask(f"about {topic}", lambda: self._kafka.describe_configs(asked, False, "all"))
+        entry = found["topic"][topic].get("cleanup.policy")
+        return None if entry is None else str(entry["value"])
+
+    def groups(self) -> list[str]:
+        found = _ask("for groups", self._kafka.list_groups)
+        return [
+            group["group_id"]
+            for group in found
+            if group["protocol_type"] == "consumer" and group.get("group_state") != "Empty"
+        ]
+
+    def client_ids(self, groups: Sequence[str]) -> dict[str, list[str]]:
+        found = _ask("about groups", lambda: self._kafka.describe_groups(groups))
+        return {
+            group: [member["client_id"] for member in answer["members"]]
+            for group, answer in found.items()
+        }
+
+    def close(self) -> None:
+        with suppress(_ERRORS):
+            client.in_time(self._kafka.close)
 
 
-def _fetched(place: Place, messages: list[Any]) -> Fetched:
-    offsets, keys = [message.offset for message in messages], [message.key for message in messages]
-    values, record_ms = (
-        [message.value for message in messages],
-        [message.timestamp for message in messages],
+class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
+    def __init__(self, provider: Callable[[], tokens.Token]) -> None:
+        self._provider = provider
+
+    def token(self) -> str:
+        return self._provider().text
+
+
+def check(settings: KafkaSettings) -> None:
+    translated(settings, "consumer")
+    translated(settings, "producer")
+
+
+def translated(settings: KafkaSettings, role: options.Role) -> dict[str, Any]:
+    """The user's settings as this client takes them."""
+    given = options.given(settings, role)
+    if tokens.PROVIDER in given:
+        given[tokens.PROVIDER] = _TokenProvider(tokens.from_function(given[tokens.PROVIDER]))
+    elif tokens.ENDPOINT in given:
+        given[tokens.PROVIDER] = _TokenProvider(tokens.from_endpoint(given))
+        given = {name: value for name, value in given.items() if name not in tokens.OIDC_SETTINGS}
+    options.check_known(list(given), "kafka-python")
+    known = kafka.KafkaConsumer.DEFAULT_CONFIG | kafka.KafkaProducer.DEFAULT_CONFIG
+    given = options.in_kafka_pythons_names(given)
+    if given.get("partition_assignment_strategy", "range") not in _ASSIGNORS:
+        raise options.wrong("only librdkafka assigns partitions other than by range or roundrobin")
+    return {name: options.typed(name, value, known[name]) for name, value in given.items()}
+
+
+def _connect(
+    kind: Any,
+    settings: KafkaSettings,
+    role: options.Role,
+    defaults: Mapping[str, object],
+    own: dict[str, Any],
+) -> Any:
+    """A client that has reached the cluster. The user's settings beat `defaults`, but not `own`."""
+    wanted = (
+        options.in_kafka_pythons_names(_COMMON | dict(defaults)) | translated(settings, role) | own
     )
-    return Fetched(place, offsets, keys, values, record_ms)
-
-
-def _connect(kind: Any, settings: Settings, role: str, defaults: Mapping[str, object]) -> Any:
-    known = KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
-    config = {name.replace(".", "_"): value for name, value in (_BOTH | dict(defaults)).items()}
-    for dotted, value in client.passed_on(settings, role).items():
-        if (name := dotted.replace(".", "_")) not in known:
-            raise StreamerError(f"wrong setting kafka: kafka-python has no setting {name}")
-        if name in kind.DEFAULT_CONFIG:
-            config[name] = _typed(name, value, known[name])
-    mends.hear_last_words()
+    config = {name: value for name, value in wanted.items() if name in kind.DEFAULT_CONFIG}
+    if strategy := config.get("partition_assignment_strategy"):
+        config["partition_assignment_strategy"] = [_ASSIGNORS[strategy]]
+    workarounds.hear_last_words()
     with _logged_errors() as causes:
         try:
             return kind(bootstrap_servers=settings.brokers, **config)
         except (errors.KafkaConfigurationError, ValueError, TypeError, RuntimeError) as error:
-            raise StreamerError(f"wrong setting kafka: {error}") from None
+            raise options.wrong(error) from None
         except _ERRORS as error:
             cause = min((each.getMessage() for each in causes), key=_says_little, default=error)
-            raise BrokerError(
-                f"cannot reach Kafka at {','.join(settings.brokers)}: {cause}"
-            ) from None
+            brokers = ",".join(settings.brokers)
+            raise BrokerError(f"cannot reach Kafka at {brokers}: {cause}") from None
+
+
+def _connect_consumer(
+    settings: KafkaSettings, defaults: Mapping[str, object], own: dict[str, Any]
+) -> Any:
+    consumer = _connect(kafka.KafkaConsumer, settings, "consumer", defaults, own)
+    workarounds.obey_topic_creation(consumer)
+    return consumer
+
+
+def _close_consumer(consumer: Any) -> None:
+    with suppress(_ERRORS):
+        consumer.close(autocommit=False, timeout_ms=2_000)
+
+
+def _ask(what: str, call: Callable[[], Any]) -> Any:
+    with broker_errors(f"asking {what}", _ERRORS):
+        return client.in_time(call)
+
+
+def _fetched(messages: list[Any]) -> Fetched:
+    return Fetched(
+        [message.offset for message in messages],
+        [message.key for message in messages],
+        [message.value for message in messages],
+        [message.timestamp for message in messages],
+    )
 
 
 def _says_little(logged: str) -> bool:
@@ -212,7 +322,8 @@ def _says_little(logged: str) -> bool:
 @contextmanager
 def _logged_errors() -> Iterator[list[logging.LogRecord]]:
     """The client raises only a time-out. What it ran into, such as a wrong password, it logs."""
-    logger, handler = logging.getLogger("kafka.net"), BufferingHandler(sys.maxsize)
+    logger = logging.getLogger("kafka.net")
+    handler = BufferingHandler(sys.maxsize)
     logger.setLevel(logging.ERROR)
     logger.propagate = False
     logger.addHandler(handler)
@@ -221,19 +332,3 @@ def _logged_errors() -> Iterator[list[logging.LogRecord]]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
-
-
-def _typed(name: str, value: Any, default: Any) -> Any:
-    """Flags and variables give text, where the client wants what its default is."""
-    if (
-        not isinstance(value, str)
-        or value == "all"
-        or not (isinstance(default, int | float) or name.endswith("_bytes"))
-    ):
-        return value
-    try:
-        return msgspec.convert(value, bool if isinstance(default, bool) else int, strict=False)
-    except msgspec.ValidationError:
-        raise StreamerError(
-            f"wrong setting kafka: {name} takes a value such as {default}"
-        ) from None

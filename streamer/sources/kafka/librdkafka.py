@@ -1,164 +1,242 @@
-"""The seam over confluent-kafka."""
+"""The default client: librdkafka, through confluent-kafka. `client` describes each method."""
 
 import logging
-import threading
+import re
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, repeat
 from typing import Any
 
 import confluent_kafka as kafka
-from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message
+from confluent_kafka.admin import AdminClient, ConfigResource
 
-from streamer.errors import BrokerError, StreamerError
-from streamer.settings import Settings
-from streamer.sources.kafka import client
+from streamer.errors import BrokerError
+from streamer.settings.sources import FeedSettings, KafkaSettings
+from streamer.sources.kafka import client, options, tokens, topics
 from streamer.sources.kafka.client import (
+    FETCH_BYTES,
     TIMEOUT_SECONDS,
     Assignment,
     Fetched,
-    Place,
     Polled,
+    TopicPartition,
     broker_errors,
 )
 
-_BOTH = {"socket.nagle.disable": True, "topic.metadata.refresh.interval.ms": 5_000}
-_CONSUMER = {"auto.offset.reset": "error", "fetch.queue.backoff.ms": 1, "check.crcs": True}
+_COMMON = {"socket.nagle.disable": True, "topic.metadata.refresh.interval.ms": 5_000}
+_READER = {
+    "auto.offset.reset": "error",
+    "enable.auto.offset.store": False,
+    "check.crcs": True,
+    "fetch.queue.backoff.ms": 1,
+    "queued.max.messages.kbytes": 16 << 10,
+    "fetch.wait.max.ms": 100,  # a partition that is added waits for the fetch under way
+}
+_USUAL_FETCHES = {"receive.message.max.bytes": 2 * FETCH_BYTES}
+_SINGLE_BATCHES = {"max.partition.fetch.bytes": 1}  # a broker always returns one whole batch
+_SINGLE_BATCH_SECONDS = 5.0
 _PRODUCER = {
     "enable.idempotence": True,
     "delivery.report.only.error": True,
     "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
     "queue.buffering.max.messages": 0,  # the caller bounds it
 }
-_RULES_OUT = {  # defaults of ours that the client refuses beside a setting of the user's
-    "group.protocol=consumer": ("session.timeout.ms", "heartbeat.interval.ms"),
+_SIZES = ("fetch.max.bytes", "receive.message.max.bytes")
+# Defaults of ours that the client would refuse beside a setting of the user's.
+_RULED_OUT = {
+    "group.protocol=consumer": (
+        "session.timeout.ms",
+        "heartbeat.interval.ms",
+        "partition.assignment.strategy",
+    ),
     "acks=1": ("enable.idempotence",),
+    **dict.fromkeys((*_SIZES, "message.max.bytes"), _SIZES),
 }
+_UNKNOWN_PARTITION = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION)
+_OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION)
 
 
-class Consumer:
-    def __init__(self, settings: Settings) -> None:
+class Member:
+    def __init__(self, settings: FeedSettings, client_id: str) -> None:
         self.assignment = Assignment()
-        defaults = client.CONSUMER | _CONSUMER | {"group.id": settings.group}
-        self._kafka = _connect(kafka.Consumer, settings, "consumer", defaults, None)
-        self._sought: dict[Place, int] = {}
-        self._closing = False
-        regex = client.pattern(settings.topic)
+        own = {"group.id": settings.group, "client.id": client_id}
+        self._kafka = _connect(kafka.Consumer, settings, "consumer", client.MEMBER, own)
+        regex = topics.subscription(settings.topic)
         self._kafka.subscribe(
             [regex] if regex else settings.topic, on_assign=self._assigned, on_revoke=self._revoked
         )
 
-    def _assigned(self, _: Any, partitions: list[TopicPartition]) -> None:
-        """Each starts at a plain number. The client would look up the group's offset, or OFFSET_END, in its own time,
-        and if a seek overtook that, look it up again half a second later and jump there."""
-        if self._closing:
-            return  # nothing more is read, and a closing client may answer no question
-        places = [(each.topic, each.partition) for each in partitions]
-        at_end = [TopicPartition(*place, self.bounds(place)[1]) for place in places]
+    def _assigned(self, _: Any, partitions: list[kafka.TopicPartition]) -> None:
+        """Tell the client to fetch none of them, as it otherwise would."""
         try:
-            self._kafka.assign(at_end)
+            self._kafka.assign([])
         except KafkaException:  # the user has chosen a cooperative protocol
-            self._kafka.incremental_assign(at_end)
-        self.assignment.assign(places)
+            self._kafka.incremental_assign([])
+        self.assignment.assign([(each.topic, each.partition) for each in partitions])
 
-    def _revoked(self, _: Any, partitions: list[TopicPartition]) -> None:
+    def _revoked(self, _: Any, partitions: list[kafka.TopicPartition]) -> None:
+        try:
+            self._kafka.unassign()
+        except KafkaException:
+            self._kafka.incremental_unassign([])
         self.assignment.revoke([(each.topic, each.partition) for each in partitions])
 
-    def poll(self, seconds: float) -> Polled:
-        """`consume` alone would wait for a full batch."""
-        with broker_errors("reading", KafkaException):
-            first = self._kafka.poll(seconds)
-            messages = (
-                [first, *self._kafka.consume(client.BATCH - 1, 0)] if first is not None else []
-            )
-        out_of_range = []
-        if any(map(Message.error, messages)):
-            out_of_range = [
-                _place(message) for message in messages if _is_out_of_range(message.error())
-            ]
-            messages = [message for message in messages if not message.error()]
-        by_place: dict[Place, list[Message]] = {}
-        for _, neighbours in groupby(messages, Message.topic):
-            for _, run in groupby(neighbours, Message.partition):
-                own = list(run)
-                by_place.setdefault(_place(own[0]), []).extend(own)
-        return Polled([_fetched(place, own) for place, own in by_place.items()], out_of_range)
+    def poll(self) -> None:
+        with broker_errors("joining the group", KafkaException):
+            message = self._kafka.poll(0)
+        error = None if message is None else message.error()
+        if error and error.code() not in _UNKNOWN_PARTITION:
+            raise BrokerError(f"joining the group: {error.str()}")
 
-    def topics(self) -> set[str]:
-        with broker_errors("asking for topics", KafkaException):
-            return set(self._kafka.list_topics(timeout=TIMEOUT_SECONDS).topics)
-
-    def seek(self, place: Place, offset: int) -> None:
-        """The client refuses until it has started on a newly assigned partition, which takes it a moment."""
-        self._sought[place], deadline = offset, time.monotonic() + TIMEOUT_SECONDS
-        while True:
-            try:
-                self._kafka.seek(TopicPartition(*place, offset))
-                return
-            except KafkaException as error:
-                if time.monotonic() > deadline:
-                    raise BrokerError(f"seeking: {error.args[0].str()}") from None
-                time.sleep(0.01)
-
-    def lag(self, place: Place) -> int | None:
-        with suppress(KafkaException):
-            _, end = self._kafka.get_watermark_offsets(TopicPartition(*place), cached=True)
-            position = max(
-                self._kafka.position([TopicPartition(*place)])[0].offset, self._sought.get(place, 0)
-            )
-            return None if end < 0 else max(int(end - position), 0)
-        return None
-
-    def bounds(self, place: Place) -> tuple[int, int]:
+    def bounds(self, partition: TopicPartition) -> tuple[int, int]:
+        asked = kafka.TopicPartition(*partition)
         with broker_errors("asking for offsets", KafkaException):
-            if not (
-                found := self._kafka.get_watermark_offsets(TopicPartition(*place), TIMEOUT_SECONDS)
-            ):
-                raise BrokerError("asking for offsets: no answer in time")
+            found = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
+        if not found:
+            raise BrokerError("asking for offsets: no answer in time")
         return found[0], found[1]
 
-    def first_after(self, place: Place, record_ms: int) -> int | None:
+    def first_since(self, partition: TopicPartition, record_ms: int) -> int | None:
+        asked = kafka.TopicPartition(*partition, record_ms)
         with broker_errors("asking for offsets", KafkaException):
-            (found,) = self._kafka.offsets_for_times(
-                [TopicPartition(*place, record_ms + 1)], TIMEOUT_SECONDS
-            )
+            (found,) = self._kafka.offsets_for_times([asked], TIMEOUT_SECONDS)
         return found.offset if found.offset >= 0 else None
 
-    def commit(self, offsets: Mapping[Place, int], wait: bool) -> None:
-        """Closing the consumer waits for commits under way."""
+    def commit(self, offsets: Mapping[TopicPartition, int]) -> None:
         with suppress(KafkaException):
-            self._kafka.commit(
-                offsets=[TopicPartition(*place, offset) for place, offset in offsets.items()]
-            )
+            self._kafka.commit(offsets=_at_offsets(offsets))
 
     def close(self) -> None:
-        self._closing = True
         _close(self._kafka)
 
 
+class Reader:
+    """Fetches with a bound on what one zstd batch may unpack to.
+
+    librdkafka unpacks a whole fetch at once, and a small fetch can hold gigabytes. So it gets a low
+    limit for each batch. When a batch passes that, it is replaced for a while by a client that
+    has the full limit and fetches one batch at a time.
+    """
+
+    def __init__(self, settings: FeedSettings) -> None:
+        self._settings = settings
+        self._next_offsets: dict[TopicPartition, int] = {}
+        self._errors: deque[KafkaError] = deque(maxlen=8)
+        self._single_until: float | None = None  # set while batches are fetched one at a time
+        self._kafka = self._connect(_USUAL_FETCHES)
+
+    def read_from(self, partition: TopicPartition, offset: int) -> None:
+        self.stop_reading(partition)
+        with broker_errors("reading", KafkaException):
+            self._kafka.incremental_assign(_at_offsets({partition: offset}))
+        self._next_offsets[partition] = offset
+
+    def stop_reading(self, partition: TopicPartition) -> None:
+        if self._next_offsets.pop(partition, None) is not None:
+            with broker_errors("reading", KafkaException):
+                self._kafka.incremental_unassign([kafka.TopicPartition(*partition)])
+
+    def poll(self, seconds: float) -> Polled:
+        with broker_errors("reading", KafkaException):
+            first = self._kafka.poll(seconds)  # `consume` alone would wait for a full batch
+            rest = [] if first is None else self._kafka.consume(client.POLL_MESSAGES - 1, 0)
+        messages = [] if first is None else [first, *rest]
+        faults: dict[TopicPartition, Any] = {}
+        if any(map(Message.error, messages)):
+            messages = list(_before_faults(messages, faults))
+        fetched = _by_partition(messages)
+        for partition, own in fetched.items():
+            self._next_offsets[partition] = own.offsets[-1] + 1
+        if faults or self._errors or self._single_until:
+            return self._handle(fetched, faults)
+        return Polled(fetched)
+
+    def lag(self, partition: TopicPartition) -> int | None:
+        asked = kafka.TopicPartition(*partition)
+        with suppress(KafkaException, KeyError):
+            _, end = self._kafka.get_watermark_offsets(asked, cached=True)
+            # Only the client's position passes the markers that end transactions.
+            position = max(self._kafka.position([asked])[0].offset, self._next_offsets[partition])
+            return None if end < 0 else max(int(end - position), 0)
+        return None
+
+    def close(self) -> None:
+        _close(self._kafka)
+
+    def _handle(
+        self, fetched: dict[TopicPartition, Fetched], faults: dict[TopicPartition, KafkaError]
+    ) -> Polled:
+        """Report the faults, and change between usual fetches and single batches."""
+        out_of_range = [each for each, error in faults.items() if error.code() in _OUT_OF_RANGE]
+        unreadable = {
+            partition: max(_offset_after(error), self._next_offsets[partition] + 1)
+            for partition, error in faults.items()
+            if error.code() == KafkaError._BAD_COMPRESSION
+        }
+        too_large = any("receive.message.max.bytes" in error.str() for error in self._errors)
+        self._errors.clear()
+        now = time.monotonic()
+        if self._single_until is None and (unreadable or too_large):
+            self._reconnect(now + _SINGLE_BATCH_SECONDS)
+            return Polled(fetched, out_of_range)
+        if self._single_until is not None:
+            size = sum(sum(map(len, filter(None, own.values))) for own in fetched.values())
+            if unreadable or size > FETCH_BYTES:
+                self._single_until = now + _SINGLE_BATCH_SECONDS
+            elif fetched and now > self._single_until:
+                self._reconnect(None)
+        return Polled(fetched, out_of_range, unreadable)
+
+    def _reconnect(self, single_until: float | None) -> None:
+        replaced = self._kafka
+        self._kafka = self._connect(_SINGLE_BATCHES if single_until else _USUAL_FETCHES)
+        _close(replaced)
+        self._single_until = single_until
+        with broker_errors("reading", KafkaException):
+            self._kafka.incremental_assign(_at_offsets(self._next_offsets))
+
+    def _connect(self, sizes: Mapping[str, object]) -> Any:
+        defaults = client.READER | _READER | dict(sizes)
+        # The library insists on a group, but the reader neither joins it nor commits to it.
+        own = {"group.id": self._settings.group, "error_cb": self._errors.append}
+        return _connect(kafka.Consumer, self._settings, "consumer", defaults, own)
+
+
 class Producer:
-    def __init__(self, settings: Settings, topic: str) -> None:
+    def __init__(self, settings: KafkaSettings, topic: str) -> None:
         self._topic = topic
         self._failures: deque[KafkaError] = deque(maxlen=1)
-        defaults = (
-            client.PRODUCER
-            | _PRODUCER
-            | {"on_delivery": lambda error, _: self._failures.append(error)}
-        )
-        self._kafka = _connect(kafka.Producer, settings, "producer", defaults, topic)
+        own = {"on_delivery": lambda error, _: self._failures.append(error)}
+        defaults = client.PRODUCER | _PRODUCER
+        self._kafka = _connect(kafka.Producer, settings, "producer", defaults, own)
+        try:
+            self._partition_count = self._count_partitions()
+        except BrokerError:
+            self.close()
+            raise
 
-    def send(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+    def send(
+        self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
+    ) -> None:
+        chosen = () if partition is None else (repeat(partition),)
         with broker_errors(f"writing to {self._topic}", KafkaException, BufferError):
-            deque(map(self._kafka.produce, repeat(self._topic), values, keys), 0)
+            deque(map(self._kafka.produce, repeat(self._topic), values, keys, *chosen), 0)
             self._kafka.poll(0)  # or a flush would go through all the delivery reports at once
+        self._check_deliveries()
+
+    def partition_count(self) -> int:
+        return self._partition_count
+
+    def unconfirmed(self) -> int:
+        return len(self._kafka)
 
     def flush(self, seconds: float) -> bool:
         with broker_errors(f"writing to {self._topic}", KafkaException):
             waiting = self._kafka.flush(seconds)
-        if self._failures:
-            raise BrokerError(f"writing to {self._topic}: {self._failures[0].str()}")
+        self._check_deliveries()
         return not waiting
 
     def close(self) -> None:
@@ -166,79 +244,201 @@ class Producer:
             self._kafka.purge(blocking=False)
         _close(self._kafka)
 
+    def _check_deliveries(self) -> None:
+        if self._failures:
+            raise BrokerError(f"writing to {self._topic}: {self._failures[0].str()}")
 
-def _close(made: Any) -> None:
-    """The client's `close` has no time limit, and waits for answers that a broker may never give.
-
-    Nothing that we promise rests on it, so one that is slow is left to finish by itself.
-    """
-
-    def close() -> None:
-        with suppress(KafkaException):
-            made.close()
-
-    thread = threading.Thread(target=close, name="closing", daemon=True)
-    thread.start()
-    thread.join(TIMEOUT_SECONDS)
-
-
-def _place(message: Any) -> Place:
-    return message.topic(), message.partition()
+    def _count_partitions(self) -> int:
+        """A broker that creates topics on demand first answers that this one is unknown."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while True:
+            with broker_errors(f"asking about {self._topic}", KafkaException):
+                found = self._kafka.list_topics(self._topic, TIMEOUT_SECONDS).topics[self._topic]
+            if found.partitions:
+                return len(found.partitions)
+            if time.monotonic() > deadline:
+                cause = f"does not exist, or cannot be written: {found.error and found.error.str()}"
+                raise BrokerError(f"the topic {self._topic} {cause}")
+            time.sleep(0.1)
 
 
-def _fetched(place: Place, messages: list[Any]) -> Fetched:
-    first, last = messages[0].offset(), messages[-1].offset()
-    unbroken = last - first + 1 == len(messages)
-    offsets: Sequence[Any] = (
-        range(first, last + 1) if unbroken else list(map(Message.offset, messages))
+class Admin:
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._kafka = _connect(AdminClient, settings, "admin", client.COMMON, {})
+
+    def cluster_id(self) -> str:
+        self._kafka.poll(0)  # or its log and errors would pile up
+        with broker_errors("asking about the cluster", KafkaException):
+            answer = self._kafka.describe_cluster(request_timeout=TIMEOUT_SECONDS).result()
+        return answer.cluster_id or ""
+
+    def topics(self) -> dict[str, int]:
+        with broker_errors("asking for topics", KafkaException):
+            found = self._kafka.list_topics(timeout=TIMEOUT_SECONDS).topics
+        return {name: len(topic.partitions) for name, topic in found.items()}
+
+    def cleanup_policy(self, topic: str) -> str | None:
+        asked = ConfigResource("topic", topic)
+        try:
+            answer = self._kafka.describe_configs([asked], request_timeout=TIMEOUT_SECONDS)
+            entry = answer[asked].result().get("cleanup.policy")
+        except KafkaException as error:
+            if error.args[0].code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT):
+                raise BrokerError(f"asking about {topic}: {error.args[0].str()}") from None
+            return None
+        return None if entry is None else str(entry.value)
+
+    def groups(self) -> list[str]:
+        with broker_errors("asking for groups", KafkaException):
+            found = self._kafka.list_consumer_groups(request_timeout=TIMEOUT_SECONDS).result()
+        empty = kafka.ConsumerGroupState.EMPTY
+        return [group.group_id for group in found.valid if group.state != empty]
+
+    def client_ids(self, groups: Sequence[str]) -> dict[str, list[str]]:
+        answers = self._kafka.describe_consumer_groups(
+            list(groups), request_timeout=TIMEOUT_SECONDS
+        )
+        found: dict[str, list[str]] = {}
+        for group, answer in answers.items():
+            error = answer.exception()
+            if error and error.args[0].code() == KafkaError._TIMED_OUT:
+                raise BrokerError(f"asking about the group {group}: {error.args[0].str()}")
+            found[group] = [] if error else [each.client_id for each in answer.result().members]
+        return found
+
+    def close(self) -> None:
+        """The client has no `close`, and ends with its last reference."""
+
+
+class _Timestamps(Sequence[int]):
+    """The timestamps of messages, each read on demand: it costs ten times what a value does."""
+
+    def __init__(self, messages: list[Any]) -> None:
+        self._messages = messages
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return _Timestamps(self._messages[at])
+        return self._messages[at].timestamp()[1]
+
+    def __iter__(self) -> Iterator[int]:
+        return (record_ms for _, record_ms in map(Message.timestamp, self._messages))
+
+
+def check(settings: KafkaSettings) -> None:
+    translated(settings, "consumer")
+    translated(settings, "producer")
+
+
+def translated(settings: KafkaSettings, role: options.Role) -> dict[str, Any]:
+    """The user's settings as this client takes them."""
+    given = options.given(settings, role)
+    options.check_known([name for name in given if name != tokens.PROVIDER], "librdkafka")
+    provider = (
+        tokens.from_function(given.pop(tokens.PROVIDER)) if tokens.PROVIDER in given else None
     )
-    keys, values = list(map(Message.key, messages)), list(map(Message.value, messages))
-    return Fetched(place, offsets, keys, values, [ms for _, ms in map(Message.timestamp, messages)])
-
-
-def _is_out_of_range(error: KafkaError | None) -> bool:
-    """Raises for errors that the client does not get over by itself."""
-    if error is None or error.code() in (
-        KafkaError.UNKNOWN_TOPIC_OR_PART,
-        KafkaError._UNKNOWN_PARTITION,
-    ):
-        return False
-    if error.code() in (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION):
-        return True
-    raise BrokerError(f"reading: {error.str()}")
+    if given.get("sasl.mechanism") == "AWS_MSK_IAM":
+        given["sasl.mechanism"] = "OAUTHBEARER"
+        provider = tokens.from_msk()
+    if provider:
+        given["oauth_cb"] = lambda _: tuple(provider())
+    if tokens.ENDPOINT in given:
+        given.setdefault(tokens.METHOD, "oidc")
+    if "ssl.certificate.location" in given and "ssl.key.pem" not in given:
+        given.setdefault("ssl.key.location", given["ssl.certificate.location"])  # one file for both
+    return given
 
 
 def _connect(
-    kind: Any, settings: Settings, role: str, defaults: Mapping[str, object], topic: str | None
+    kind: Any,
+    settings: KafkaSettings,
+    role: options.Role,
+    defaults: Mapping[str, object],
+    own: dict[str, Any],
 ) -> Any:
-    causes: deque[KafkaError] = deque(maxlen=8)
-    own = {"bootstrap.servers": ",".join(settings.brokers), "error_cb": causes.append}
-    given = client.passed_on(settings, role)
-    ruled_out = {
-        name for key, value in given.items() for name in _RULES_OUT.get(f"{key}={value}", ())
-    }
+    """A client that has reached the cluster. The user's settings beat `defaults`, but not `own`."""
+    given = translated(settings, role)
+    said = [*given, *(f"{name}={value}" for name, value in given.items())]
+    ruled_out = {name for each in said for name in _RULED_OUT.get(each, ())}
     kept = {name: value for name, value in defaults.items() if name not in ruled_out}
+    causes: deque[KafkaError] = deque(maxlen=8)
+    brokers = ",".join(settings.brokers)
+    config = (
+        _COMMON | kept | given | {"bootstrap.servers": brokers, "error_cb": causes.append} | own
+    )
     try:
-        made = kind(_BOTH | kept | given | own, logger=logging.getLogger("kafka"))
+        made = kind(config, logger=_logger(given))
     except KafkaException as error:
-        raise StreamerError(f"wrong setting kafka: {error.args[0].str()}") from None
+        if error.args[0].code() == KafkaError.SASL_AUTHENTICATION_FAILED:
+            raise BrokerError(f"cannot get a token for Kafka: {error.args[0].str()}") from None
+        raise options.wrong(error.args[0].str()) from None
     try:
-        found = made.list_topics(topic, TIMEOUT_SECONDS).topics
+        made.list_topics(timeout=TIMEOUT_SECONDS)
     except KafkaException as error:
         made.poll(0)
         _close(made)
-        cause = next(
-            (cause for cause in causes if cause.code() != KafkaError._ALL_BROKERS_DOWN),
-            error.args[0],
-        )
-        raise BrokerError(
-            f"cannot reach Kafka at {own['bootstrap.servers']}: {cause.str()}"
-        ) from None
-    if (
-        topic
-        and (refusal := found[topic].error)
-        and refusal.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED
-    ):
-        _close(made)
-        raise BrokerError(f"the topic {topic} cannot be written: {refusal.str()}")
+        telling = [cause for cause in causes if cause.code() != KafkaError._ALL_BROKERS_DOWN]
+        cause = [*telling, error.args[0]][0]
+        raise BrokerError(f"cannot reach Kafka at {brokers}: {cause.str()}") from None
     return made
+
+
+def _logger(given: Mapping[str, object]) -> logging.Logger:
+    """The client logs every retry, so its lines are shown only to a user who asks for them."""
+    if not given.keys() & {"log_level", "debug"}:
+        return logging.getLogger("kafka")
+    logger = logging.getLogger("librdkafka")
+    logger.setLevel(logging.DEBUG)
+    return logger
+
+
+def _close(made: Any) -> None:
+    """`close` waits for answers that a broker may never give. Nothing we promise rests on it."""
+    if hasattr(made, "close"):
+        with suppress(KafkaException, BrokerError):
+            client.in_time(made.close)
+
+
+def _at_offsets(offsets: Mapping[TopicPartition, int]) -> list[kafka.TopicPartition]:
+    return [kafka.TopicPartition(*partition, offset) for partition, offset in offsets.items()]
+
+
+def _before_faults(messages: list[Any], faults: dict[TopicPartition, Any]) -> Iterator[Any]:
+    """The messages up to each partition's first fault, which is added to `faults`."""
+    for message in messages:
+        partition = (message.topic(), message.partition())
+        error = message.error()
+        if partition in faults or (error and error.code() in _UNKNOWN_PARTITION):
+            continue
+        if not error:
+            yield message
+        elif error.code() in (*_OUT_OF_RANGE, KafkaError._BAD_COMPRESSION):
+            faults[partition] = error
+        else:
+            raise BrokerError(f"reading: {error.str()}")
+
+
+def _offset_after(error: KafkaError) -> int:
+    """The offset that follows a batch that could not be unpacked, if the error tells."""
+    found = re.search(r"at offsets \d+-(\d+)", error.str())
+    return int(found[1]) + 1 if found else 0
+
+
+def _by_partition(messages: list[Any]) -> dict[TopicPartition, Fetched]:
+    grouped: dict[TopicPartition, list[Any]] = {}
+    for topic, neighbours in groupby(messages, Message.topic):
+        for number, run in groupby(neighbours, Message.partition):
+            grouped.setdefault((topic, number), []).extend(run)  # type: ignore[arg-type]
+    return {partition: _fetched(own) for partition, own in grouped.items()}
+
+
+def _fetched(messages: list[Any]) -> Fetched:
+    offsets: Sequence[Any] = range(messages[0].offset(), messages[-1].offset() + 1)
+    if len(offsets) != len(messages):
+        offsets = list(map(Message.offset, messages))
+    keys = list(map(Message.key, messages))
+    values = list(map(Message.value, messages))
+    return Fetched(offsets, keys, values, _Timestamps(messages))

@@ -1,8 +1,8 @@
-"""Predictions and books on their way to a topic, keyed by symbol."""
+"""Predictions, books and trades on their way to a topic, keyed by symbol."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import pairwise, repeat
 from typing import Any
 
@@ -12,112 +12,160 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adapters.spec import CLASSES
-from replay.market.book_table import TIME, to_arrow
+from replay.market.book_table import TIME
 from replay.market.books import Books
-from replay.wire.encoder import encode_json, encode_slices
-
-from streamer.engine.engine import Step
-from streamer.engine.records import prediction_columns, prediction_table
+from replay.wire.encoder import encode_json, encode_slices, message_table
+from streamer.engine import Step
+from streamer.engine.records import prediction_columns, prediction_table, prediction_type
+from streamer.errors import BrokerError
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Producer
+from streamer.sources.kafka.partitioner import partition_of
 
-_MOST_UNCONFIRMED = 50_000  # events; then sending waits, so a slow broker holds up reading instead of filling memory
-_ARROW_ROWS = 2_048  # books to a message, which then stays under Kafka's default limit of 1 MB
-_encoder = msgspec.json.Encoder()
-
-
-class Prediction(msgspec.Struct, gc=False):
-    symbol: str
-    ts: int
-    seq: int
-    bid: float
-    ask: float
-    p_down: float
-    p_flat: float
-    p_up: float
-    direction: str
-    model: str
-    offset: int
-    partition: int
-    emitted_ts: int
+MOST_UNCONFIRMED = 50_000  # rows; a slow broker then holds up reading instead of filling memory
+_ARROW_ROWS = 1_800  # to a message, which then stays under Kafka's default limit of 1 MB
+_FLUSH_SECONDS = 0.05
+# What a prediction has on Kafka beside the fields that it has everywhere.
+_KAFKA_FIELDS = (("offset", int), ("partition", int), ("emitted_ts", int), ("stream", str))
+_encode = msgspec.json.Encoder().encode
 
 
 class Output:
-    def __init__(
-        self, producer: Producer, arrow: bool, waited: Callable[[bool], None] = lambda _: None
-    ) -> None:
-        """`waited` hears after each short wait whether Kafka has confirmed all that was sent. It may raise."""
-        self._producer, self._arrow, self._waited = producer, arrow, waited
-        self._unconfirmed = 0
+    """Encodes and sends. One thread sends, and any may wait for Kafka to confirm what was sent."""
 
-    def send_predictions(self, step: Step, models: Sequence[str], partition: int) -> None:
-        columns, symbols = prediction_columns(step, offsets=True), step.events.symbols
-        if events := len(columns["seq"]):
-            encode = _arrow_predictions if self._arrow else _json_predictions
-            self._send(*encode(columns, symbols, models, partition), events)
+    def __init__(
+        self,
+        producer: Producer,
+        message_format: str,
+        waited: Callable[[bool], None] = lambda confirmed: None,
+    ) -> None:
+        """`waited` hears of each confirmation, and of every 5 s without one. It may raise."""
+        self._producer = producer
+        self._format = message_format
+        self._waited = waited
+        self._sends = 0
+        self._confirmed_sends = 0
+        self._rows_per_message = 1
+        self._draining = threading.Lock()  # held to keep the sender back
+        self._is_abandoned = False
+
+    def send_predictions(self, step: Step, streams: Sequence[str], partition: int) -> None:
+        """`streams` are by slot, and `partition` is the one that the books came from."""
+        columns = prediction_columns(step, with_offsets=True)
+        symbols = step.events.symbols
+        slots = columns["symbol"]
+        if not len(slots):
+            return
+        if self._format == "json":
+            self._send_json(_json_predictions(columns, step, streams, partition), symbols, slots)
+            return
+        table = prediction_table(columns, step)
+        table = table.append_column("partition", pa.repeat(np.int32(partition), len(slots)))
+        table = table.append_column(
+            "emitted_ts", pa.repeat(pa.scalar(time.time_ns(), TIME), len(slots))
+        )
+        table = table.append_column("stream", pa.array(streams, pa.string()).take(slots))
+        self._send_arrow(table, symbols, slots)
 
     def send_books(self, books: Books) -> None:
-        if self._arrow:
-            self._send(
-                *_by_symbol(partial(to_arrow, books), books.symbols, books.symbol_id), len(books)
-            )
+        if self._format == "json":
+            self._send_json(encode_json(books), books.symbols, books.symbol_id)
         else:
-            self._send(_picked(books.symbols, books.symbol_id), encode_json(books), len(books))
+            self._send_arrow(message_table(books), books.symbols, books.symbol_id)
 
-    def flush(self) -> None:
-        """Wait until all that was sent is safe, for as long as the client keeps trying."""
-        while self._unconfirmed:
-            if self._producer.flush(TIMEOUT_SECONDS):
-                self._unconfirmed = 0
-            self._waited(not self._unconfirmed)
+    def wait_for_room(self) -> None:
+        """Hold the sender back while too much is unconfirmed."""
+        with self._draining:
+            if self._producer.unconfirmed() * self._rows_per_message >= MOST_UNCONFIRMED:
+                self._drain()
 
-    def _send(self, symbols: Sequence[str], values: Sequence[bytes], events: int) -> None:
-        self._unconfirmed += events
-        self._producer.send(list(map(str.encode, symbols)), values)
-        if self._unconfirmed >= _MOST_UNCONFIRMED:
-            self.flush()
+    def confirmation(self) -> Callable[[], None]:
+        """A function that returns once all that has been sent by now is safe."""
+        sends = self._sends
+
+        def confirm() -> None:
+            # librdkafka's flush also waits for later messages, so a busy sender could starve it.
+            if self._confirmed_sends < sends and not self._flush():
+                with self._draining:
+                    self._drain()
+
+        return confirm
+
+    def abandon(self) -> None:
+        """Make every wait for a confirmation fail, as the connection is about to be closed."""
+        self._is_abandoned = True
+
+    def _drain(self) -> None:
+        """Wait for as long as the client keeps trying."""
+        report_at = time.monotonic() + TIMEOUT_SECONDS
+        while not self._flush():
+            if time.monotonic() >= report_at:
+                report_at += TIMEOUT_SECONDS
+                self._waited(False)
+
+    def _flush(self) -> bool:
+        if self._is_abandoned:
+            raise BrokerError("Kafka has not confirmed the last predictions")
+        sends = self._sends
+        if not self._producer.flush(_FLUSH_SECONDS):
+            return False
+        self._confirmed_sends = max(self._confirmed_sends, sends)
+        self._waited(True)
+        return True
+
+    def _send_json(
+        self, values: list[bytes], symbols: Sequence[str], symbol_id: NDArray[np.int32]
+    ) -> None:
+        self._producer.send(list(map(str.encode, _picked(symbols, symbol_id))), values)
+        self._sends += 1
+
+    def _send_arrow(
+        self, table: pa.Table, symbols: Sequence[str], symbol_id: NDArray[np.int32]
+    ) -> None:
+        """A message holds rows of one symbol, or in `arrow-mixed` of one partition's symbols."""
+        is_mixed = self._format == "arrow-mixed"
+        groups = self._partitions(symbols, symbol_id) if is_mixed else symbol_id
+        if (np.diff(groups) < 0).any():
+            order = np.argsort(groups, kind="stable")
+            table = table.take(order)
+            groups = groups[order]
+            symbol_id = symbol_id[order]
+        bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]
+        starts = [at for start, end in pairwise(bounds) for at in range(start, end, _ARROW_ROWS)]
+        keys = [symbols[number].encode() for number in symbol_id[starts].tolist()]
+        values = list(encode_slices(table, [*starts, len(groups)]))
+        if is_mixed:
+            for key, value, partition in zip(keys, values, groups[starts].tolist(), strict=True):
+                self._producer.send([key], [value], partition)
+        else:
+            self._producer.send(keys, values)
+        self._rows_per_message = len(groups) // len(values)
+        self._sends += 1
+
+    def _partitions(
+        self, symbols: Sequence[str], symbol_id: NDArray[np.int32]
+    ) -> NDArray[np.int32]:
+        """For each row, the partition that a message keyed by its symbol would go to."""
+        count = self._producer.partition_count()
+        by_symbol = np.zeros(len(symbols), np.int32)
+        if count > 1:
+            present = np.unique(symbol_id)
+            by_symbol[present] = [
+                partition_of(key.encode(), count) for key in _picked(symbols, present)
+            ]
+        return by_symbol[symbol_id]
 
 
 def _json_predictions(
-    columns: dict[str, NDArray[Any]], symbols: Sequence[str], models: Sequence[str], partition: int
-) -> tuple[list[str], list[bytes]]:
-    texts = {"symbol": symbols, "direction": CLASSES, "model": models}
+    columns: dict[str, NDArray[Any]], step: Step, streams: Sequence[str], partition: int
+) -> list[bytes]:
+    texts = {"symbol": step.events.symbols, "direction": CLASSES, "model": step.models}
     fields = [
         _picked(texts[name], column) if name in texts else _listed(column)
         for name, column in columns.items()
     ]
-    return fields[0], list(
-        map(_encoder.encode, map(Prediction, *fields, repeat(partition), repeat(time.time_ns())))
-    )
-
-
-def _arrow_predictions(
-    columns: dict[str, NDArray[Any]], symbols: Sequence[str], models: Sequence[str], partition: int
-) -> tuple[list[str], list[bytes]]:
-    events = len(columns["seq"])
-    table = prediction_table(
-        columns | {"partition": np.full(events, partition, np.int32)}, symbols, models
-    )
-    table = table.append_column("emitted_ts", pa.array(np.full(events, time.time_ns())).view(TIME))
-    return _by_symbol(table.take, symbols, columns["symbol"])
-
-
-def _by_symbol(
-    take: Callable[[NDArray[np.intp]], pa.Table],
-    symbols: Sequence[str],
-    symbol_id: NDArray[np.int32],
-) -> tuple[list[str], list[bytes]]:
-    """Arrow messages of one symbol each, and their symbols. `take` gives the table with its rows in an order."""
-    order = np.argsort(symbol_id, kind="stable")
-    table, owners = take(order), symbol_id[order]
-    edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(order)]
-    parts = [
-        (at, min(end - at, _ARROW_ROWS))
-        for start, end in pairwise(edges)
-        for at in range(start, end, _ARROW_ROWS)
-    ]
-    return [symbols[owners[start]] for start, _ in parts], [
-        next(encode_slices(table, [part[0], sum(part)])) for part in parts
-    ]
+    prediction = prediction_type(step.spec, *_KAFKA_FIELDS)
+    on_kafka = (repeat(partition), repeat(time.time_ns()), _picked(streams, columns["symbol"]))
+    return list(map(_encode, map(prediction, *fields, *on_kafka)))
 
 
 def _picked(texts: Sequence[str], numbers: NDArray[np.integer]) -> list[str]:
@@ -126,7 +174,7 @@ def _picked(texts: Sequence[str], numbers: NDArray[np.integer]) -> list[str]:
 
 def _listed(column: NDArray[Any]) -> list[Any]:
     """A float32 has seven digits; written as a float64 it would show seventeen."""
-    values: list[Any] = (
-        column.astype(np.float64).round(7) if column.dtype == np.float32 else column
-    ).tolist()
+    if column.dtype == np.float32:
+        column = column.astype(np.float64).round(7)
+    values: list[Any] = column.tolist()
     return values

@@ -1,0 +1,170 @@
+"""The serving loop on one connection to Kafka."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from zoneinfo import ZoneInfo
+
+from streamer.daemon.daemon import Daemon
+from streamer.errors import BrokerError, Fenced
+from streamer.settings.sources import FeedSettings
+from streamer.sources.kafka import topics
+from streamer.sources.kafka.client import TopicPartition
+from streamer.sources.kafka.cursor import Clients, Cursor
+from streamer.sources.kafka.feed import Feed, stored_trades
+from streamer.sources.kafka.output import Output
+from streamer.sources.kafka.watcher import Watcher
+from streamer.store.partitions import kafka_partition
+
+RETRY_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+_FULL_SECONDS = 0.002  # between looks at a partition that can take no more for now
+_REVIEW_SECONDS = 0.2
+
+
+class Connection:
+    """Fetches and serves the partitions that the consumer group assigns to this process."""
+
+    def __init__(
+        self,
+        daemon: Daemon,
+        settings: FeedSettings,
+        clients: Clients,
+        output: Output,
+        watcher: Watcher,
+    ) -> None:
+        self.feeds: dict[str, Feed] = {}  # by the store's name for the partition
+        self.output = output
+        self._daemon = daemon
+        self._settings = settings
+        self._clients = clients
+        self._watcher = watcher
+        self._cursors: dict[TopicPartition, tuple[Cursor, Feed]] = {}
+        self._queued: dict[Feed, None] = {}  # the feeds that have something to serve, in turn
+        self._tokens: dict[TopicPartition, object] = {}  # of the assignments that are served
+        self._not_before: dict[TopicPartition, float] = {}
+        self._shown: dict[TopicPartition, int] = {}  # the offsets that the group has been told
+        self._review_at = 0.0
+
+    def run(self, stopping: Callable[[], bool]) -> None:
+        while not stopping():
+            if not self._serve():
+                self._fetch()
+                self._serve()
+            self._daemon.tick()
+            if time.monotonic() >= self._review_at:
+                self._review()
+                self._review_at = time.monotonic() + _REVIEW_SECONDS
+        for name in self.feeds.keys() & self._daemon.partitions.keys():
+            self._daemon.release(name)
+        self._show_offsets()
+
+    def abandon(self) -> None:
+        """Let go of every partition without a commit. Its next owner goes on from the last."""
+        self.output.abandon()
+        for name in list(self._daemon.partitions):
+            with suppress(BrokerError):
+                self._daemon.drop(name)
+
+    def _fetch(self) -> None:
+        full = sum(feed.partition.is_full for feed in self._queued)
+        if full and full == len(self.feeds):
+            time.sleep(_FULL_SECONDS)
+            return
+        polled = self._clients.reader.poll(_FULL_SECONDS if full else _POLL_SECONDS)
+        for partition, fetched in polled.fetched.items():
+            self._watcher.heard_at = time.monotonic()
+            self._cursor(partition).add(fetched)
+        for partition, next_offset in polled.unreadable.items():
+            self._cursor(partition).skip(next_offset)
+        for partition in polled.out_of_range:
+            self._cursor(partition).seek()
+
+    def _cursor(self, partition: TopicPartition) -> Cursor:
+        cursor, feed = self._cursors[partition]
+        self._queued[feed] = None
+        return cursor
+
+    def _serve(self) -> bool:
+        """Serve a batch of each partition that has one. Returns whether any had."""
+        served = False
+        for feed in list(self._queued):
+            if self._is_owned(feed) and not feed.partition.is_full:
+                self.output.wait_for_room()
+                served |= feed.serve_next()
+            if not any(cursor.queue for cursor in feed.cursors):
+                del self._queued[feed]
+        return served
+
+    def _review(self) -> None:
+        """All that need not be done for each batch."""
+        self._watcher.check()
+        self._clients.member.poll()
+        self._follow_assignment()
+        for name, feed in self.feeds.items():
+            if self._is_owned(feed):
+                self._follow_trade_topic(feed)
+                self._daemon.report_lag(name, feed.lag())
+        self._show_offsets()
+
+    def _follow_assignment(self) -> None:
+        assigned = self._clients.member.assignment.current
+        for name, feed in list(self.feeds.items()):
+            source = feed.books.partition
+            if not self._is_owned(feed):
+                # Taken by another process. If this one slept through a rebalance, Kafka will tell.
+                self._not_before[source] = time.monotonic() + RETRY_SECONDS
+                self._close(name)
+            elif assigned.get(source) is not self._tokens[source]:
+                self._daemon.release(name)
+                self._close(name)
+        for source, token in assigned.items():
+            if source not in self._tokens and time.monotonic() >= self._not_before.get(source, 0):
+                try:
+                    self._claim(source, token)
+                except Fenced:
+                    self._not_before[source] = time.monotonic() + RETRY_SECONDS
+
+    def _claim(self, source: TopicPartition, token: object) -> None:
+        self._watcher.is_compacted(source[0])  # which it warns of
+        partition = self._daemon.claim(kafka_partition(*source))
+        zone = ZoneInfo(self._daemon.settings.timezone)
+        feed = Feed(partition, source, self._clients, self._daemon.meter, zone)
+        self.feeds[partition.name] = feed
+        self._tokens[source] = token
+        self._cursors[source] = feed.books, feed
+        self._queued[feed] = None
+
+    def _follow_trade_topic(self, feed: Feed) -> None:
+        """Read the partition's trades as soon as their topic has that partition."""
+        if feed.trades or not self._settings.trade_topic:
+            return
+        topic, number = feed.books.partition
+        trade_topic = topics.trade_topic_of(topic, self._settings)
+        if trade_topic and number < self._watcher.partition_counts.get(trade_topic, 0):
+            self._cursors[trade_topic, number] = feed.read_trades(trade_topic), feed
+            self._queued[feed] = None
+
+    def _close(self, name: str) -> None:
+        feed = self.feeds.pop(name)
+        self._queued.pop(feed, None)
+        del self._tokens[feed.books.partition]
+        for cursor in feed.cursors:
+            del self._cursors[cursor.partition]
+            cursor.close()
+
+    def _is_owned(self, feed: Feed) -> bool:
+        return self._daemon.partitions.get(feed.partition.name) is feed.partition
+
+    def _show_offsets(self) -> None:
+        """Commit what is durable to the group, only so that Kafka's tools show the lag."""
+        durable = {}
+        for feed in self.feeds.values():
+            position = feed.partition.durable_position
+            durable[feed.books.partition] = position.next_offset
+            if feed.trades and (trades := stored_trades(position)):
+                durable[trades.topic, feed.books.partition[1]] = trades.position.next_offset
+        durable = {partition: offset for partition, offset in durable.items() if offset >= 0}
+        if durable and durable != self._shown:
+            self._clients.member.commit(durable)
+            self._shown = durable
