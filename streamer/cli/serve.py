@@ -87,7 +87,7 @@ def show_scores(location: str | Path, as_json: bool) -> None:
 def _rows(stored: "StoredScores", forecasters: tuple[str, ...]) -> list[Row]:
     """A row for each day and symbol, and after each day of several symbols their mean."""
     by_day: dict[date, list[Row]] = {}
-    for day, symbol, confusion, r2 in stored.days:
+    for symbol, day, confusion, r2 in stored.days:
         row = {"day": day, "symbol": symbol, "events": int(confusion[0].sum()), "r2": r2}
         by_day.setdefault(day, []).append(row | _class_scores(confusion, forecasters))
     rows = []

@@ -68,6 +68,11 @@ def convert(content: bytes, partition: str, load: Callable[[str], Model]) -> Sna
     return Snapshot(header, symbols, source_state=state.builder, messages=messages)
 
 
+def stored_records(content: bytes) -> dict[str, SymbolRecord]:
+    state, *_ = msgspec.msgpack.decode(content, type=tuple[_State, bool, bytes])
+    return {symbol.name: _record(symbol) for symbol in state.symbols}
+
+
 def _symbols(state: _State, tensors: bytes, base: Model) -> Symbols:
     arrays = safetensors.numpy.load(tensors)
     records = [_record(symbol) for symbol in state.symbols]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from adapters.model import Model
 from streamer.daemon import activity, format_1
 from streamer.daemon.activity import lookback_of
-from streamer.daemon.state import Header, Snapshot, SymbolRecord, Symbols
+from streamer.daemon.state import Header, Snapshot, SymbolRecord, Symbols, stored_records
 from streamer.engine import Readings
 from streamer.engine.states import empty_tables
 from streamer.store.commits import Commit
@@ -146,14 +146,40 @@ def stored_symbols(store: Store, adapt_days: int | None = None) -> dict[str, Sym
     return needs
 
 
+class StoredRecords:
+    """Reads the symbols' committed records. A partition is decoded only when it has committed."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._decoded: dict[str, tuple[int, dict[str, SymbolRecord]]] = {}  # with commit numbers
+
+    def read(self) -> dict[str, SymbolRecord]:
+        """Each symbol's record on the partition that it came to last, unless it is forgotten."""
+        for manifest in self._store.manifests():
+            name = manifest.partition
+            if self._decoded.get(name, (0, {}))[0] != manifest.number:
+                commit = self._store.latest(name)
+                self._decoded[name] = (commit.number, _records_in(commit))
+        records = (record for _, found in self._decoded.values() for record in found.values())
+        newest = {record.name: record for record in sorted(records, key=lambda each: each.moves)}
+        return {name: record for name, record in newest.items() if not record.forgotten}
+
+
 def first_adapters(store: Store) -> dict[str, tuple[str, int]]:
     """The id of each symbol's first adapter on the present base, and the first `seq` it served."""
     return {
-        record.name: (record.first_adapter.model, record.first_adapter.since_seq)
-        for symbols in _newest_states(store)
-        for record in symbols.records
+        name: (record.first_adapter.model, record.first_adapter.since_seq)
+        for name, record in StoredRecords(store).read().items()
         if record.first_adapter
     }
+
+
+def _records_in(commit: Commit) -> dict[str, SymbolRecord]:
+    if not commit.state:
+        return {}
+    if format_1.is_format_1(commit.state):
+        return format_1.stored_records(commit.state)
+    return stored_records(commit.state, commit.attachments)
 
 
 def _newest_states(store: Store) -> Iterator[Symbols]:

@@ -185,8 +185,22 @@ class Snapshot:
         )
 
 
-class _StoredSymbols(msgspec.Struct):
+def stored_records(content: bytes, attachments: Mapping[str, bytes]) -> dict[str, SymbolRecord]:
+    """The newest record of each symbol in a commit, without the cost of their engine states."""
+    stored = msgspec.msgpack.decode(content, type=_StoredSnapshot)
+    groups = filter(None, [*(attachments[name] for name in stored.attachments), stored.recent])
+    return {
+        record.name: record
+        for group in groups
+        for record in msgspec.msgpack.decode(group, type=_StoredRecords).records
+    }
+
+
+class _StoredRecords(msgspec.Struct):
     records: Sequence[SymbolRecord]
+
+
+class _StoredSymbols(_StoredRecords):
     states: bytes  # compressed
     size: int  # of the states before compression
 
