@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from adapters.model import Model
 from adapters.spec import NO_LABEL
-from replay.market.book_table import from_arrow
+from replay.market.book_table import TIME, from_arrow
 from replay.market.books import Books, concat
 from replay.market.hours import MINUTE_NS
 from replay.market.sequencer import Sampling
@@ -31,6 +31,7 @@ SERVED_AGAIN = 2_000_000  # events of all symbols together
 FEWEST_SERVED = 40_000  # events of one symbol; with more symbols, only the busiest are judged
 WARM_UP = 10_000  # events that are not scored, unless the engine starts where the daemon did
 _BATCH = 16_384
+_TRADES = TRADES.append(pa.field("recorded_ts", TIME))
 
 
 class Frozen:
@@ -102,7 +103,7 @@ def _engine(base: Model, join: Join) -> Engine:
 
 def _newest(store: Store, symbol: str, count: int) -> Iterator[Books]:
     """The symbol's last events and their trades, in order of arrival, with `seq` as `origin`."""
-    trades = Cursor(store.scan("trades", symbol=symbol, columns=TRADES), TRADES, "seq")
+    trades = Cursor(store.scan("trades", symbol=symbol, columns=_TRADES), _TRADES, "seq")
     ends = store.read("journal", pa.schema({"seq": pa.int64()}), symbol=symbol, last=1)
     first_seq = ends["seq"].to_numpy().max(initial=0) + 1 - count
     for seq in range(_BATCH, first_seq, _BATCH):  # in steps, which bounds the memory

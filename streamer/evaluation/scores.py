@@ -1,7 +1,6 @@
 """A store's scores by symbol and day, and their means over the symbols, as `replay` prints them."""
 
 from datetime import date, timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -82,12 +81,6 @@ def _symbol_sums(join: Join, rows: SymbolRows, symbol: str) -> tuple[BlockSums, 
         for place, sums in enumerate(errors):
             moves.add_errors(sums, events, place, [events.expected_bps[:, place]])
     return confusion, errors
-
-
-def table_files(store: Store, kind: str) -> list[Path]:
-    from replay.files.journal import live_files
-
-    return [path for each in store.partitions() for path in live_files(store.path / kind / each)]
 
 
 def recent_scores(store: Store, partition: str, symbol: str) -> list[recent.Point]:
