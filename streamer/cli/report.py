@@ -59,6 +59,7 @@ def report(
 ) -> None:
     """Write a store's scores, markouts and simulated trades as one HTML file."""
     from streamer import logs
+    from streamer.daemon.snapshots import first_adapters
     from streamer.evaluation.page import render
     from streamer.evaluation.taker import Terms
     from streamer.store.store import Store
@@ -69,7 +70,8 @@ def report(
     logs.configure()
     store = Store.existing(location or settings.store)
     check_out(out, [])
-    page = render(store, settings.symbol, Terms(delay_ms, size, fee_bps, delay), {})
+    terms = Terms(delay_ms, size, fee_bps, delay)
+    page = render(store, settings.symbol, terms, first_adapters(store))
     out.write_text(page, encoding="utf-8")
     print(out)
 
