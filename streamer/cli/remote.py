@@ -6,58 +6,65 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from streamer.errors import StreamerError
-from streamer.settings import Settings
-from streamer.settings.http import DEFAULT_LISTEN
+from streamer.settings.http import DEFAULT_LISTEN, RemoteSettings
 
 _TIMEOUT_SECONDS = 30.0
 _POLL_SECONDS = 0.1
 
 
 class Remote:
-    """Through no proxy and after no redirect, so that the token goes nowhere else."""
+    """An HTTP client of one daemon.
 
-    def __init__(self, settings: Settings) -> None:
+    It uses no proxy and follows no redirect, so that the token goes nowhere else.
+    """
+
+    def __init__(self, settings: RemoteSettings) -> None:
         url = settings.url or (settings.listen or DEFAULT_LISTEN).replace("0.0.0.0", "127.0.0.1")
         self._url = url if "://" in url else f"http://{url}"
-        token = settings.token
-        self._headers = {"Authorization": f"Bearer {token.get_secret_value()}"} if token else {}
+        self._headers = {}
+        if settings.token:
+            # As bytes, since http.client would encode text as Latin-1.
+            self._headers["Authorization"] = f"Bearer {settings.token.get_secret_value()}".encode()
 
-    def get(self, path: str) -> Any:
-        return self._ask("GET", path, None)
+    def get(self, path: str, symbol: str | None = None) -> Any:
+        query = "" if symbol is None else f"?{urlencode({'symbol': symbol})}"
+        return self._ask("GET", path + query, None)
 
     def post(self, path: str, body: dict[str, object] | bytes) -> Any:
-        return self._ask(
-            "POST", path, body if isinstance(body, bytes) else json.dumps(body).encode()
-        )
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return self._ask("POST", path, content)
 
     def progress(self, path: str, body: dict[str, object]) -> Iterator[dict[str, Any]]:
         """Make a request, and give its progress again and again until it is finished."""
         request = self.post(path, body)
         while True:
-            yield (progress := self.get(f"{path}/{request['id']}"))
+            progress = self.get(f"{path}/{request['id']}")
+            yield progress
             if progress["state"] in ("done", "failed"):
                 return
+            # Each answer holds all verdicts so far, so a large request is asked about less often.
             time.sleep(_POLL_SECONDS * (1 + len(request["symbols"]) // 50))
 
     def _ask(self, method: str, path: str, body: bytes | None) -> Any:
         try:
             url = urlsplit(self._url)
-            kind = (
-                http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-            )
-            with closing(kind(url.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
+            is_secure = url.scheme == "https"
+            connect = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
+            with closing(connect(url.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
                 connection.request(method, url.path.rstrip("/") + path, body, self._headers)
                 response = connection.getresponse()
-                answer = json.loads(response.read())
-        except json.JSONDecodeError:
-            raise StreamerError(f"{self._url} answers, but not as lob-streamer does") from None
+                content = response.read()
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise StreamerError(
-                f"no daemon answers at {self._url}: {getattr(error, 'strerror', None) or error}"
-            ) from None
+            cause = getattr(error, "strerror", None) or error
+            raise StreamerError(f"no daemon answers at {self._url}: {cause}") from None
+        try:
+            answer = json.loads(content)
+        except ValueError:
+            cause = f"{response.status} {response.reason}, but not as lob-streamer does"
+            raise StreamerError(f"{self._url} answers {cause}") from None
         if response.status >= 300:
             raise StreamerError(f"{self._url}: {answer.get('detail', response.reason)}")
         return answer

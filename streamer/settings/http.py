@@ -1,10 +1,20 @@
 """Settings of the HTTP server, its clients and the metrics."""
 
-from pydantic import SecretStr
+from typing import Annotated
+
+from pydantic import AfterValidator, SecretStr
 
 from streamer.settings.fields import Address, SettingsGroup, about
 
 DEFAULT_LISTEN = "127.0.0.1:8470"
+
+
+def _sendable(token: SecretStr) -> SecretStr:
+    """The token as a header can carry it. One from a file often ends in a line break."""
+    text = token.get_secret_value().strip()
+    if not text.isprintable():
+        raise ValueError("must be one line of printable characters")
+    return SecretStr(text)
 
 
 class ListenSettings(SettingsGroup):
@@ -13,7 +23,7 @@ class ListenSettings(SettingsGroup):
     listen: Address | None = about(
         f"HOST:PORT for HTTP. {DEFAULT_LISTEN}, but none in an unpaced replay."
     )
-    token: SecretStr | None = about(
+    token: Annotated[SecretStr, AfterValidator(_sendable)] | None = about(
         "The bearer token. Off loopback, only metrics and health answer without one."
     )
 
@@ -22,6 +32,12 @@ class RemoteSettings(ListenSettings):
     """How a command reaches a running daemon."""
 
     url: str | None = about("Where the daemon to talk to answers. By default, at `listen`.")
+
+
+class RemoteSymbolSettings(RemoteSettings):
+    """How a command reaches a running daemon, and the symbol that it is narrowed to."""
+
+    symbol: str | None = about("Only this symbol.")
 
 
 class MonitoringSettings(SettingsGroup):

@@ -1,1 +1,1 @@
-"""HTTP: the API, the metrics and the status page."""
+"""The daemon's HTTP face: the status, the metrics, the operator's actions and the page."""

@@ -1,12 +1,13 @@
 """Prometheus metrics of this process's own partitions, worked out when they are scraped."""
 
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
 from itertools import accumulate, product
 from typing import get_args
 
+import numpy as np
+from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -18,242 +19,235 @@ from prometheus_client.registry import Collector
 
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
-from replay.market.sequencer import FATES, REJECTED, REPEAT
-from replay.wire.decoder import REASONS
-from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS
-from streamer.daemon.status import Observer, Status, SymbolState, SymbolStatus
-from streamer.store.requests import Outcome, Requests, Trigger
+from streamer.daemon.daemon import Daemon
+from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS, Meter, Outage
+from streamer.store.requests import Outcome, Trigger
+from streamer.web.status import Flag, Status, SymbolState, SymbolStatus
+from streamer.web.survey import Survey
 
-REJECT_REASONS = tuple(
-    dict.fromkeys((*REASONS, *FATES[REJECTED:], "other_partition", "offsets_lost"))
-)
-_CELLS = list(product(FORECASTERS, CLASSES, CLASSES))
-Rows = Iterable[tuple[Sequence[str], float | None]]
+DROP_REASONS = ()
+REJECT_REASONS = ()
+# A series: its labels' values, then its own. One whose value is None is left out.
+Series = tuple[*tuple[str, ...], float | None]
 
 
-def registry(observer: Observer) -> CollectorRegistry:
+def registry(daemon: Daemon) -> CollectorRegistry:
     metrics = CollectorRegistry()
-    metrics.register(_Metrics(observer))
+    metrics.register(_DaemonCollector(daemon))
     ProcessCollector("streamer", registry=metrics)
     return metrics
 
 
-class _Metrics(Collector):
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._daemon, self._meter = observer, observer.daemon, observer.daemon.meter
-        self._requests = Requests(observer.daemon.store)
+class _DaemonCollector(Collector):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._version = version("lob-streamer")
 
     def collect(self) -> Iterator[Metric]:
-        status = self._observer.status(everywhere=False)
-        awake = dict.fromkeys(each.symbol for each in status.symbols if each.state != "dormant")
-        confusion = self._meter.confusion(awake)
-        yield from self._feed(status)
-        yield from self._adaptation(status)
-        yield from _symbols([each for each in status.symbols if each.symbol in confusion])
-        yield _counter(
-            "confusion",
-            "Scored predictions by forecaster, true label and call. Symbols past metric_symbols share an empty name.",
-            ("symbol", "forecaster", "label", "call"),
-            (
-                ((symbol, *cell), count)
-                for symbol, counts in confusion.items()
-                if symbol != OTHERS or len(awake) >= len(confusion) or counts.any()
-                for cell, count in zip(_CELLS, counts.ravel().tolist(), strict=True)
-            ),
-        )
+        daemon = self._daemon
+        survey = Survey(daemon, everywhere=False)
+        awake = {name: each for name, each in survey.entries.items() if each.state != "dormant"}
+        confusion = daemon.meter.confusion(awake)
+        status = survey.status([entry for name, entry in awake.items() if name in confusion])
+        if len(awake) < len(confusion) and not confusion[OTHERS].any():
+            del confusion[OTHERS]
 
-    def _feed(self, status: Status) -> Iterator[Metric]:
-        meter, fates, disk = (
-            self._meter,
-            self._meter.fates,
-            shutil.disk_usage(self._daemon.store.path),
-        )
-        partitions, states = status.partitions, Counter(each.state for each in status.symbols)
-        yield _gauge(
-            "build_info",
-            "The version and the base.",
-            ("version", "base"),
-            [((version("lob-streamer"), status.base), 1)],
-        )
-        yield _one("connected", "Whether the feed is connected.", meter.connected)
-        yield _counter("events", "Events served.", (), [((), fates["served"])])
-        yield _counter(
-            "dropped",
-            "Sound books that are no events.",
-            ("reason",),
-            (((fate,), fates[fate]) for fate in FATES[REPEAT:REJECTED]),
-        )
-        yield _counter(
-            "rejects",
-            "Faulty messages and books.",
-            ("reason",),
-            (((reason,), fates[reason]) for reason in REJECT_REASONS),
-        )
-        yield _counter(
-            "lost_messages",
-            "Messages that Kafka deleted before they were read.",
-            (),
-            [((), meter.lost_offsets)],
-        )
-        yield _gauge(
-            "lag_messages",
-            "Messages not yet read.",
-            ("partition",),
-            (((each.name,), each.lag or 0) for each in partitions),
-        )
-        yield _gauge(
-            "behind_seconds",
-            "The age of the last message read while more wait; 0 under five seconds.",
-            ("partition",),
-            (((each.name,), each.behind_seconds) for each in partitions),
-        )
-        yield _gauge(
-            "symbols",
-            "Symbols by state.",
-            ("state",),
-            (((state,), states[state]) for state in get_args(SymbolState)),
-        )
-        buckets = list(
-            zip(
-                (*map(str, LATENCY_BOUNDS_SECONDS), "+Inf"),
-                accumulate(meter.latency_counts),
-                strict=True,
-            )
-        )
-        yield HistogramMetricFamily(
-            "streamer_prediction_seconds",
-            "From an event's arrival in the process until its prediction is handed on.",
-            buckets,
-            meter.latency_sum,
-        )
-        yield _one("disk_free_bytes", "Free space on the store's disk.", disk.free)
-        yield _one("disk_size_bytes", "The size of the store's disk.", disk.total)
-
-    def _adaptation(self, status: Status) -> Iterator[Metric]:
-        due = (
-            None
-            if status.next_adaptation_ns is None
-            else (status.next_adaptation_ns - status.clock_ns) / 1e9
-        )
-        kinds = product(get_args(Trigger), get_args(Outcome))
-        yield _counter(
-            "verdicts",
-            "Verdicts.",
-            ("trigger", "outcome"),
-            ((kind, self._meter.verdicts[kind]) for kind in kinds),
-        )
-        yield _one(
-            "next_adaptation_seconds", "Until the schedule fires, by the daemon's clock.", due
-        )
-        yield _one(
-            "adaptation_paused", "Whether the operator has paused adaptation.", status.paused
-        )
-        yield _one(
-            "adaptation_waiting_symbols",
-            "Symbols that wait for a verdict.",
-            len(self._daemon.adaptations.busy),
-        )
-        oldest = max(map(self._requests.age, self._requests.open()), default=0)
-        yield _one("oldest_request_seconds", "How long the oldest open request has waited.", oldest)
+        build = [(self._version, status.base, 1)]
+        yield _gauge("build_info", "The version and the base.", "version base", build)
+        yield from _health(status)
+        yield from _feed(daemon.meter, status)
+        yield from _disk(daemon)
+        yield from _adaptation(daemon, status)
+        yield from _symbol_feeds(status.symbols)
+        yield from _symbol_models(status.symbols)
+        yield from _symbol_scores(status.symbols, confusion)
 
 
-def _symbols(symbols: list[SymbolStatus]) -> Iterator[Metric]:
-    def each_one(name: str, text: str, values: Iterable[float | None]) -> Metric:
-        return _gauge(
-            name, text, ("symbol",), zip(((each.symbol,) for each in symbols), values, strict=True)
-        )
-
-    verdicts = [each.verdict for each in symbols if each.verdict]
-    changes = [
-        (each.symbol, each.models[-1])
-        for each in symbols
-        if each.models and each.models[-1].outcome
-    ]
+def _health(status: Status) -> Iterator[Metric]:
+    outages: dict[str, Outage | None] = {"feed": status.feed_outage, "store": status.store_outage}
+    yield _single("connected", "Whether the feed is connected.", status.connected)
+    yield _single("store_stalled", "Whether reading waits for the store.", bool(outages["store"]))
     yield _gauge(
-        "symbol_state",
-        "1 for the state that the symbol is in.",
-        ("symbol", "state"),
-        (((each.symbol, each.state), 1) for each in symbols),
+        "outage_start_timestamp_seconds",
+        "When the outage of the feed or the store began, while it lasts.",
+        "part cause",
+        ((part, each.cause, each.since_ns / 1e9) for part, each in outages.items() if each),
     )
-    yield _counter(
-        "symbol_events",
-        "The symbol's events, since its first.",
-        ("symbol",),
-        (((each.symbol,), each.events) for each in symbols),
+    states = ((state, status.counts[state]) for state in get_args(SymbolState))
+    yield _gauge("symbols", "Symbols by state.", "state", states)
+    flags = ((flag, status.counts[flag]) for flag in get_args(Flag))
+    yield _gauge("flagged_symbols", "Symbols by flag.", "flag", flags)
+
+
+def _feed(meter: Meter, status: Status) -> Iterator[Metric]:
+    books = meter.books.copy()
+    yield _counter("events", "Events served.", "", [(books["served"],)])
+    dropped = ((reason, books[reason]) for reason in DROP_REASONS)
+    yield _counter("dropped", "Sound books that are no events.", "reason", dropped)
+    rejects = ((reason, books[reason]) for reason in REJECT_REASONS)
+    yield _counter("rejects", "Faulty messages, books and trades.", "reason", rejects)
+    lost = [(meter.lost_messages,)]
+    yield _counter("lost_messages", "Messages that Kafka deleted before they were read.", "", lost)
+    lags = ((each.name, each.lag or 0) for each in status.partitions)
+    yield _gauge("lag_messages", "Messages not yet read.", "partition", lags)
+    yield _gauge(
+        "behind_seconds",
+        "The age of the last message read while more wait; 0 under five seconds.",
+        "partition",
+        ((each.name, each.behind_seconds) for each in status.partitions),
     )
-    yield each_one(
-        "symbol_quiet_seconds",
-        "Trading time without an event.",
-        (each.quiet_seconds for each in symbols),
+    bounds = (*map(str, LATENCY_BOUNDS_SECONDS), "+Inf")
+    yield HistogramMetricFamily(
+        "streamer_prediction_seconds",
+        "From an event's arrival in the process until its prediction is handed on.",
+        list(zip(bounds, accumulate(meter.latency_counts), strict=True)),
+        meter.latency_sum,
     )
-    yield each_one(
-        "horizon_seconds",
-        "How long a label takes to arrive.",
-        (each.horizon_ms and each.horizon_ms / 1e3 for each in symbols),
-    )
-    yield each_one(
+
+
+def _disk(daemon: Daemon) -> Iterator[Metric]:
+    if daemon.store.folder:  # a store on S3 has no disk
+        disk = shutil.disk_usage(daemon.store.folder)
+        yield _single("disk_free_bytes", "Free space on the store's disk.", disk.free)
+        yield _single("disk_size_bytes", "The size of the store's disk.", disk.total)
+
+
+def _adaptation(daemon: Daemon, status: Status) -> Iterator[Metric]:
+    kinds = product(get_args(Trigger), get_args(Outcome))
+    verdicts = ((*kind, daemon.meter.verdicts[kind]) for kind in kinds)
+    yield _counter("verdicts", "Verdicts, without dry runs.", "trigger outcome", verdicts)
+    due_ns = status.next_adaptation_ns
+    due = None if due_ns is None else (due_ns - status.clock_ns) / 1e9
+    yield _single("next_adaptation_seconds", "Until the schedule fires.", due)
+    yield _single("adaptation_paused", "Whether adaptation is paused.", status.paused)
+    waiting = daemon.queued_symbols()
+    yield _single("adaptation_waiting_symbols", "Symbols that wait for a verdict.", waiting)
+    oldest = daemon.oldest_request_seconds()
+    yield _single("oldest_request_seconds", "How long the oldest open request has waited.", oldest)
+
+
+def _symbol_feeds(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
+    states = ((each.symbol, each.state, 1) for each in symbols)
+    yield _gauge("symbol_state", "1 for the symbol's state.", "symbol state", states)
+    flags = ((each.symbol, flag, 1) for each in symbols for flag in each.flags)
+    yield _gauge("symbol_flag", "1 for each of the symbol's flags.", "symbol flag", flags)
+    events = ((each.symbol, each.events) for each in symbols)
+    yield _counter("symbol_events", "The symbol's events, since its first.", "symbol", events)
+    trades = ((each.symbol, each.trades) for each in symbols)
+    yield _counter("symbol_trades", "The symbol's trades, since its first.", "symbol", trades)
+    quiet = ((each.symbol, each.quiet_seconds) for each in symbols)
+    yield _gauge("symbol_quiet_seconds", "Trading time without an event.", "symbol", quiet)
+    delays = ((each.symbol, _seconds(each.horizon_ms)) for each in symbols)
+    yield _gauge("horizon_seconds", "How long a label takes to arrive.", "symbol", delays)
+    offsets = ((each.symbol, _seconds(each.clock_offset_ms)) for each in symbols)
+    yield _gauge("clock_offset_seconds", "The trades' clock less the books'.", "symbol", offsets)
+    yield _gauge(
         "input_drift_ratio",
         "The inputs' recent means off their long means, in deviations.",
-        (each.input_drift for each in symbols),
+        "symbol",
+        ((each.symbol, each.input_drift) for each in symbols),
     )
-    yield _gauge(
-        "model_info",
-        "The model that serves.",
-        ("symbol", "model"),
-        (((each.symbol, each.model), 1) for each in symbols),
-    )
-    yield each_one(
-        "model_age_seconds",
-        "How long it has served, by the daemon's clock.",
-        (each.model_age_seconds for each in symbols),
-    )
-    yield each_one(
-        "model_pinned", "Whether the operator has pinned it.", (each.pinned for each in symbols)
-    )
+
+
+def _symbol_models(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
+    models = ((each.symbol, each.model, 1) for each in symbols)
+    yield _gauge("model_info", "1 for the model that serves.", "symbol model", models)
+    ages = ((each.symbol, each.model_age_seconds) for each in symbols)
+    yield _gauge("model_age_seconds", "How long the model has served.", "symbol", ages)
+    pins = ((each.symbol, each.pinned) for each in symbols)
+    yield _gauge("model_pinned", "Whether the operator has pinned the model.", "symbol", pins)
     yield _gauge(
         "model_change_timestamp_seconds",
         "When the served model last changed, and how.",
-        ("symbol", "outcome", "model"),
+        "symbol outcome model",
         (
-            ((symbol, served.outcome, served.model), served.decided_ns / 1e9)
-            for symbol, served in changes
-        ),
-    )
-    yield _gauge(
-        "recent_log_loss_nats",
-        "Log-loss over about the last twenty blocks.",
-        ("symbol", "forecaster"),
-        (
-            ((each.symbol, name), score.log_loss)
+            (each.symbol, served.outcome, served.model, served.decided_ns / 1e9)
             for each in symbols
-            for name, score in each.scores.items()
+            for served in each.models[-1:]
+            if served.outcome
         ),
     )
+    verdicts = [each.verdict for each in symbols if each.verdict]
     yield _gauge(
         "last_verdict_timestamp_seconds",
         "When the last verdict was given, what it was and why.",
-        ("symbol", "trigger", "outcome", "reason"),
+        "symbol trigger outcome reason",
         (
-            ((each.symbol, each.trigger, each.outcome, each.reason), each.decided_ns / 1e9)
+            (each.symbol, each.trigger, each.outcome, each.reason, each.decided_ns / 1e9)
             for each in verdicts
         ),
     )
 
 
-def _one(name: str, text: str, value: float | None) -> Metric:
-    return _gauge(name, text, (), [((), value)])
+def _symbol_scores(
+    symbols: Sequence[SymbolStatus], confusion: dict[str, NDArray[np.int64]]
+) -> Iterator[Metric]:
+    cells = list(product(FORECASTERS, CLASSES, CLASSES))
+    yield _counter(
+        "confusion",
+        "Scored predictions. Symbols past metric_symbols share an empty name.",
+        "symbol forecaster label call",
+        (
+            (symbol, *cell, count)
+            for symbol, counts in confusion.items()
+            for cell, count in zip(cells, counts.ravel().tolist(), strict=True)
+        ),
+    )
+    yield _gauge(
+        "recent_log_loss_nats",
+        "Log-loss over the last few thousand labels of the model that serves.",
+        "symbol forecaster",
+        (
+            (each.symbol, forecaster, score.log_loss)
+            for each in symbols
+            for forecaster, score in each.scores.items()
+        ),
+    )
+    yield _gauge(
+        "expected_move_bps",
+        "The latest prediction's expected move of the mid, while the symbol is live.",
+        "symbol horizon",
+        (
+            (each.symbol, horizon, getattr(each.prediction, f"expected_bps_{horizon}", None))
+            for each in symbols
+            for horizon in each.moves
+            if each.state == "live"
+        ),
+    )
+    for figure in ("r2", "correlation", "slope"):
+        yield _gauge(
+            f"move_{figure}",
+            f"The recent {figure} of the real move against the expected one.",
+            "symbol horizon forecaster",
+            (
+                (each.symbol, horizon, forecaster, getattr(score, figure))
+                for each in symbols
+                for horizon, by_forecaster in each.moves.items()
+                for forecaster, score in by_forecaster.items()
+            ),
+        )
 
 
-def _gauge(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
-    return _filled(GaugeMetricFamily(f"streamer_{name}", text, labels=labels), rows)
+def _seconds(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1e3
 
 
-def _counter(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
-    return _filled(CounterMetricFamily(f"streamer_{name}", text, labels=labels), rows)
+def _single(name: str, text: str, value: float | None) -> Metric:
+    return _gauge(name, text, "", [(value,)])
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
-    for labels, value in rows:
-        if value is not None:
-            family.add_metric(labels, float(value))
-    return family
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+) -> Callable[[str, str, str, Iterable[Series]], Metric]:
+    def build(name: str, text: str, labels: str, series: Iterable[Series]) -> Metric:
+        family = kind(f"streamer_{name}", text, labels=labels.split())
+        for *label_values, value in series:
+            if value is not None:
+                family.add_metric(label_values, float(value))
+        return family
+
+    return build
+
+
+_gauge = _family(GaugeMetricFamily)
+_counter = _family(CounterMetricFamily)

@@ -14,37 +14,36 @@ log = structlog.get_logger(__name__)
 Listener = socket.socket
 
 
-def bind(listen: str) -> socket.socket:
-    """Before any long work, so that a busy port is known at once."""
+def bind(listen: str) -> Listener:
+    """Open the port. Call this before any long work, so that a busy port is known at once."""
     host, _, port = listen.rpartition(":")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host.strip("[]"), int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        return socket.create_server((host.strip("[]"), int(port)), family=family)
     except OSError as error:
-        raise StreamerError(
-            f"cannot listen on {listen}: {str(error.strerror).partition(' (while')[0]}"
-        ) from None
+        cause = str(error.strerror).partition(" (while")[0]  # the rest repeats the address
+        raise StreamerError(f"cannot listen on {listen}: {cause}") from None
 
 
-def address(listener: socket.socket) -> str:
+def address(listener: Listener) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 @contextmanager
-def serving(daemon: Daemon, listener: socket.socket) -> Iterator[None]:
-    import uvicorn  # these take a while to import, and a replay may not need them
+def serving(daemon: Daemon, listener: Listener) -> Iterator[None]:
+    """Answer HTTP requests about the daemon while the block runs."""
+    # These take a while to import, and an unpaced replay does not need them.
+    import uvicorn
 
-    from streamer.daemon.status import Observer
     from streamer.web.access import Access, is_loopback
     from streamer.web.api import application
     from streamer.web.connections import BACKLOG, LimitedConnection
+    from streamer.web.observer import Observer
 
     token = daemon.settings.token
-    access = Access(
-        is_loopback(listener.getsockname()[0]), token.get_secret_value() if token else None
-    )
+    on_loopback = is_loopback(listener.getsockname()[0])
+    access = Access(on_loopback, token.get_secret_value() if token else None)
     config = uvicorn.Config(
         application(Observer(daemon), access),
         http=LimitedConnection,
@@ -60,9 +59,7 @@ def serving(daemon: Daemon, listener: socket.socket) -> Iterator[None]:
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     log.info("listening", url=address(listener))
     if not access.on_loopback and not token:
-        log.warning(
-            "off loopback and without the setting token, only /metrics and the health checks answer"
-        )
+        log.warning("off loopback and without a token, only /metrics and the health checks answer")
     thread.start()
     try:
         yield

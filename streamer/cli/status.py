@@ -1,0 +1,146 @@
+"""The commands that show how a running daemon is."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from streamer.cli.flags import AsJson
+from streamer.cli.printing import f1, moment, printable, show, show_json
+from streamer.cli.remote import Remote
+from streamer.errors import StreamerError
+from streamer.settings.http import RemoteSymbolSettings
+
+Json = dict[str, Any]
+_MOST_DETAILED = 10  # symbols; the daemon reads the store to score each one's peers
+
+
+def status(settings: RemoteSymbolSettings, as_json: AsJson = False) -> None:
+    """Show what needs attention, and how each symbol is."""
+    remote = Remote(settings)
+    state = remote.get("/v1/status", settings.symbol)
+    is_detailed = len(state["symbols"]) <= _MOST_DETAILED
+    failure = _add_peers(remote, state) if is_detailed and state["horizons"] else None
+    if as_json:
+        show_json(state)
+        return
+    _show_head(state)
+    _show_symbols(state)
+    if state["horizons"] and state["symbols"]:
+        print()
+        _show_moves(state, is_detailed)
+    if failure:
+        print(f"The peers cannot be scored: {failure}")
+
+
+def _add_peers(remote: Remote, state: Json) -> str | None:
+    """Give each symbol its `peers`, or else the cause. The status is shown without them too."""
+    if state["store_outage"]:
+        return "the store is not keeping up"
+    try:
+        for each in state["symbols"]:
+            each["peers"] = remote.get("/v1/peers", each["symbol"])
+    except StreamerError as error:
+        return str(error)
+    return None
+
+
+def _show_head(state: Json) -> None:
+    print(printable(state["summary"]))
+    for problem in state["problems"]:
+        print(printable(f"  {problem['severity']}: {problem['text']}. {problem['detail']}"))
+    partitions = state["partitions"]
+    counts = sum((Counter(partition["rejects"]) for partition in partitions), Counter())
+    rejects = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
+    lag = sum(partition["lag"] or 0 for partition in partitions if partition["owner"])
+    feed = f"connected, lag {lag:,}" if state["connected"] else "NOT CONNECTED"
+    print(f"{feed}; rejects: {rejects or 'none'}")
+    due = "paused" if state["paused"] else moment(state["next_adaptation_ns"]) or "off"
+    print(f"base {state['base']}; next adaptation (UTC): {due}\n")
+
+
+def _show_symbols(state: Json) -> None:
+    headings = ["symbol", "state", "events>", "call", "model", "F1>", "base>", "naive>"]
+    headings += ["horizon ms>", "down/flat/up %"]
+    rows = [_symbol_row(each) for each in state["symbols"]]
+    if len(state["replicas"]) > 1:
+        headings.append("replica")
+        rows = [[*row, each["owner"]] for row, each in zip(rows, state["symbols"], strict=True)]
+    note = f"Macro-F1 of the recent labels of the model that serves. Naive: {state['naive']}."
+    show(headings, rows, note)
+
+
+def _symbol_row(each: Json) -> list[object]:
+    warnings = [flag for flag in each["flags"] if flag != "pinned"]
+    delay_ms = each["horizon_ms"]
+    return [
+        each["symbol"],
+        ", ".join([each["state"], *warnings]).replace("_", " "),
+        f"{each['events']:,}",
+        each["prediction"] and each["prediction"]["direction"],
+        f"{each['model']} (pinned)" if each["pinned"] else each["model"],
+        *(f1(each["scores"].get(name)) for name in ("served", "base", "naive")),
+        _formatted(delay_ms, ",.0f" if delay_ms and delay_ms > 100 else ".2f"),
+        "/".join(f"{100 * share:.0f}" for share in each["class_mix"].values()) or None,
+    ]
+
+
+def _show_moves(state: Json, is_detailed: bool) -> None:
+    headings = ["symbol", "horizon", "expected bps>", "R²>", "base R²>", "correlation>", "slope>"]
+    peers = next((list(each["peers"]["r2"]) for each in state["symbols"] if "peers" in each), [])
+    headings += [f"{'stored' if name == 'served' else name.replace('_', ' ')}>" for name in peers]
+    note = "Live scores of the expected move, for the model that serves."
+    if peers:
+        note += "\nFrom `stored` on: R² of the newest stored predictions, and of a desk's own"
+        note += " signals on the same events."
+    elif not is_detailed:
+        note += " `--symbol` adds those of a desk's own signals."
+    show(headings, (row for each in state["symbols"] for row in _move_rows(each, peers)), note)
+
+
+def _move_rows(each: Json, peers: list[str]) -> Iterator[list[object]]:
+    stored = each.get("peers", {}).get("r2", {})
+    for horizon, scores in each["moves"].items():
+        expected = (each["prediction"] or {}).get(f"expected_bps_{horizon}")
+        yield [
+            each["symbol"],
+            horizon,
+            _formatted(expected, "+.3f"),
+            _formatted(scores["served"]["r2"], ".1%"),
+            _formatted(scores["base"]["r2"], ".1%"),
+            _formatted(scores["served"]["correlation"], ".2f"),
+            _formatted(scores["served"]["slope"], ".2f"),
+            *(_formatted(stored.get(name, {}).get(horizon), ".1%") for name in peers),
+        ]
+
+
+def _formatted(value: float | None, form: str) -> str | None:
+    return None if value is None else format(value, form)
+
+
+def models(settings: RemoteSymbolSettings, as_json: AsJson = False) -> None:
+    """List each symbol's model, and those that it can be rolled back to."""
+    found = [
+        {
+            "symbol": each["symbol"],
+            "serving": age == 0,
+            "pinned": age == 0 and each["pinned"],
+            **model,
+        }
+        for each in Remote(settings).get("/v1/status", settings.symbol)["symbols"]
+        for age, model in enumerate(reversed(each["models"]))
+    ]
+    if as_json:
+        show_json(found)
+        return
+    show(("symbol", "model", "", "from seq>", "since (UTC)", "verdict"), map(_model_row, found))
+
+
+def _model_row(each: Json) -> list[object]:
+    return [
+        each["symbol"],
+        each["model"],
+        next((role for role in ("pinned", "serving") if each[role]), ""),
+        f"{each['since_seq']:,}",
+        moment(each["since_ns"]),
+        each["outcome"].replace("_", " "),
+    ]

@@ -1,0 +1,116 @@
+"""Reading a running daemon from other threads, at a bounded cost to its serving."""
+
+import heapq
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from streamer.daemon.daemon import Daemon
+from streamer.web.status import Status, SymbolStatus
+from streamer.web.survey import Entry, Survey
+
+Order = Literal["attention", "name", "gain"]
+PAGE_ROWS = 100
+# The page reuses a survey for this many times what it cost, so surveys take 1% of a core at most.
+_REUSE_PER_COST = 100
+_LONGEST_REUSE_SECONDS = 5.0
+# The page's first rows, in this order. Sound symbols follow, and dormant ones come last.
+_ATTENTION = (
+    "disconnected",
+    "unserved",
+    "no_book",
+    "silent",
+    "lagging",
+    "worse_than_base",
+    "clock_off",
+    "trades_stopped",
+    "pinned",
+)
+_RANK = {name: rank for rank, name in enumerate(_ATTENTION, -len(_ATTENTION))} | {"dormant": 1}
+
+
+class Stretch(msgspec.Struct):
+    """An exclusion's times, as text, since JavaScript would round them as numbers."""
+
+    first_ns: str
+    last_ns: str
+
+
+class Overview(msgspec.Struct, kw_only=True):
+    """What the page shows each second: the status with one screen of symbols, and one in full."""
+
+    status: Status
+    total: int  # symbols
+    matching: int  # those that the search and the filter leave
+    events: int
+    selected: SymbolStatus | None
+    exclusions: list[Stretch]  # of the selected symbol
+
+
+class Observer:
+    """Gives the status of a daemon. Any thread may ask."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+        self._lock = threading.Lock()
+        self._survey: Survey | None = None
+        self._reusable_until = 0.0
+
+    def survey(self, fresh: bool = True) -> Survey:
+        """A survey of all replicas. Unless it must be `fresh`, a recent one will do."""
+        with self._lock:
+            expired = fresh or time.monotonic() >= self._reusable_until
+            if self._survey is None or expired or self._survey.is_outdated():
+                started = time.thread_time()
+                self._survey = Survey(self.daemon)
+                reuse_seconds = _REUSE_PER_COST * (time.thread_time() - started)
+                self._reusable_until = time.monotonic() + min(reuse_seconds, _LONGEST_REUSE_SECONDS)
+            return self._survey
+
+    def status(self) -> Status:
+        """The status as it is now, with every symbol."""
+        survey = self.survey()
+        return survey.status(list(survey.entries.values()))
+
+    def overview(
+        self, symbol: str | None, search: str, only: str | None, order: Order, fresh: bool
+    ) -> Overview:
+        """The first symbols whose name holds `search` and whose state or a flag is `only`."""
+        survey = self.survey(fresh)
+        entries = list(survey.entries.values())
+        if search:
+            entries = [each for each in entries if search.casefold() in each.symbol.casefold()]
+        if only:
+            entries = [each for each in entries if only == each.state or only in each.flags]
+        shown = heapq.nsmallest(PAGE_ROWS, entries, key=_SORT_KEYS[order])
+        if symbol is None and shown:
+            symbol = shown[0].symbol
+        selected = survey.entries.get(symbol or "")
+        return Overview(
+            status=survey.status(shown),
+            total=len(survey.entries),
+            matching=len(entries),
+            events=survey.events,
+            selected=survey.symbols([selected])[0] if selected else None,
+            exclusions=[
+                Stretch(str(span.first_ns), str(span.last_ns))
+                for span in self.daemon.policy.excluded
+                if span.symbol == symbol
+            ],
+        )
+
+
+def _attention(entry: Entry) -> int:
+    rank = _RANK.get(entry.state, 0)
+    return min(rank, _RANK[entry.flags[0]]) if entry.flags else rank
+
+
+# Entries come by name, and equal ones keep that order.
+_SORT_KEYS: dict[Order, Callable[[Entry], float]] = {
+    "attention": _attention,
+    "name": lambda entry: 0,
+    "gain": lambda entry: entry.f1_gain,
+}

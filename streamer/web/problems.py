@@ -1,0 +1,106 @@
+"""What needs attention, and the sentence with which the page and `streamer status` open."""
+
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from streamer.web.status import Problem, Severity, Status
+
+_RECENT_REJECT_SECONDS = 300
+_MOST_CLAUSES = 3
+# By state or flag: what is said of one symbol, what of several, and what to do about it.
+_OF_SYMBOLS = {
+    "unserved": ("has no replica", "have no replica", "No replica owns the partition."),
+    "no_book": ("waits for a book", "wait for a book", "Updates arrive, but no snapshot has."),
+    "silent": ("is silent", "are silent", "No event has come in trading hours. See the producer."),
+    "lagging": ("is lagging", "are lagging", "Predictions are over five seconds late."),
+    "worse_than_base": (
+        "is served worse than by the base",
+        "are served worse than by the base",
+        "Adapt or roll back.",
+    ),
+    "clock_off": (
+        "has its trades' clock off",
+        "have their trades' clock off",
+        "Books and trades are stamped apart, which can look like skill. Distrust the scores.",
+    ),
+    "trades_stopped": (
+        "gets no more trades",
+        "get no more trades",
+        "Forecasts go on from the books alone, and are weaker.",
+    ),
+}
+
+
+def find_problems(status: Status) -> list[Problem]:
+    """All that is amiss in the status, the gravest first."""
+    found = [*_outages(status), *_of_replicas(status), *_of_symbols(status), *_of_input(status)]
+    if status.paused:
+        found.append(Problem("notice", "Adaptation is paused", "No model changes by itself."))
+    order = ("critical", "warning", "notice")
+    return sorted(found, key=lambda problem: order.index(problem.severity))
+
+
+def summarize(status: Status) -> str:
+    """One sentence that says that all is well, or else what is not."""
+    clauses = [problem.text for problem in status.problems if problem.severity != "notice"]
+    if not clauses:
+        sound = [
+            _counted(status.counts[state], f"is {words}", f"are {words}")
+            for state in ("live", "warming_up", "closed", "dormant")
+            if status.counts[state] and (words := state.replace("_", " "))
+        ]
+        return f"All is well: {', '.join(sound)}."
+    if len(clauses) > _MOST_CLAUSES:
+        clauses[_MOST_CLAUSES:] = [f"and {len(clauses) - _MOST_CLAUSES} more"]
+    return f"{'; '.join(clauses)}."
+
+
+def _outages(status: Status) -> Iterator[Problem]:
+    for outage in (status.feed_outage, status.store_outage):
+        if outage:
+            text = f"{outage.cause} since {_utc(outage.since_ns)}"
+            yield Problem("critical", text, outage.detail)
+
+
+def _of_replicas(status: Status) -> Iterator[Problem]:
+    for replica in status.replicas:
+        if replica.state == "gone":
+            text = f"Replica {replica.name} is gone since {_utc(replica.heard_ns)}"
+            if replica.partitions:
+                yield Problem("critical", text, "No other has taken its partitions yet.")
+            else:
+                # A restart after a crash looks the same, and then needs nothing more.
+                is_alone = sum(each.state != "gone" for each in status.replicas) == 1
+                was_restarted = is_alone and not status.counts["unserved"]
+                severity: Severity = "notice" if was_restarted else "warning"
+                yield Problem(severity, text, "Its partitions have been taken over.")
+        elif replica.state == "disconnected" and not status.feed_outage:
+            yield Problem("critical", f"Replica {replica.name} has lost the feed", "See its log.")
+
+
+def _of_symbols(status: Status) -> Iterator[Problem]:
+    counts = status.counts
+    is_predicting = bool(counts["live"] or counts["warming_up"])
+    for name, (of_one, of_several, advice) in _OF_SYMBOLS.items():
+        if counts[name]:
+            is_grave = name == "unserved" or not is_predicting
+            text = _counted(counts[name], of_one, of_several)
+            yield Problem("critical" if is_grave else "warning", text, advice)
+
+
+def _of_input(status: Status) -> Iterator[Problem]:
+    rejected_ns = max((partition.rejected_ns for partition in status.partitions), default=0)
+    if time.time_ns() - rejected_ns < _RECENT_REJECT_SECONDS * 1e9:
+        detail = f"The newest at {_utc(rejected_ns)}. The page and `streamer rejects` list them."
+        yield Problem("warning", "Messages were rejected in the last five minutes", detail)
+    if not any(status.counts.values()) and not status.feed_outage:
+        yield Problem("warning", "No book has arrived yet", "See the producer and the topic.")
+
+
+def _counted(symbols: int, of_one: str, of_several: str) -> str:
+    return f"1 symbol {of_one}" if symbols == 1 else f"{symbols:,} symbols {of_several}"
+
+
+def _utc(ts_ns: int) -> str:
+    return f"{datetime.fromtimestamp(ts_ns // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"

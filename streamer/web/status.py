@@ -1,0 +1,117 @@
+"""The forms of the status, as `GET /v1/status` gives them in JSON."""
+
+from typing import Literal
+
+import msgspec
+
+from streamer.daemon.meter import Outage
+from streamer.daemon.symbols import Served
+from streamer.store.requests import Verdict
+
+SymbolState = Literal[
+    "live",
+    "warming_up",
+    "closed",
+    "dormant",
+    "lagging",
+    "silent",
+    "no_book",
+    "unserved",
+    "disconnected",
+]
+# What else an operator should know of a symbol, whatever its state.
+Flag = Literal["worse_than_base", "clock_off", "trades_stopped", "pinned"]
+Severity = Literal["critical", "warning", "notice"]
+
+
+class ClassScore(msgspec.Struct):
+    """How well a forecaster has recently called the three classes."""
+
+    macro_f1: float  # 0 to 1
+    mcc: float
+    log_loss: float | None  # the naive rule gives no probabilities
+
+
+class MoveScore(msgspec.Struct):
+    """How well the expected move has recently matched the real one. None while unknown."""
+
+    r2: float | None  # against a forecast of no move; 1 is perfect
+    correlation: float | None
+    slope: float | None  # of outcome on forecast; 1 is honest in size
+
+
+class SymbolStatus(msgspec.Struct, kw_only=True):
+    """One symbol. Its recent scores begin again when its model changes, so all are `model`'s."""
+
+    symbol: str
+    partition: str
+    owner: str | None
+    state: SymbolState
+    flags: tuple[Flag, ...] = ()
+    events: int = 0
+    trades: int = 0
+    model: str = ""
+    models: tuple[Served, ...] = ()  # the last serves, and a rollback returns to the one before
+    model_age_seconds: float = 0.0
+    pinned: bool = False
+    held_until_ns: int = 0
+    prediction: msgspec.Struct | None = None  # the engine's `prediction_type`
+    scored: int = 0  # labels since its first event
+    recent_labels: int = 0  # those on which the recent scores rest
+    scores: dict[str, ClassScore] = {}  # by forecaster
+    moves: dict[str, dict[str, MoveScore]] = {}  # by horizon, then "served" or "base"
+    class_mix: dict[str, float] = {}
+    horizon_ms: float | None = None  # how long a label takes to arrive
+    input_drift: float = 0.0
+    clock_offset_ms: float | None = None
+    quiet_seconds: float = 0.0
+    verdict: Verdict | None = None
+
+
+class PartitionStatus(msgspec.Struct, kw_only=True):
+    name: str
+    owner: str | None
+    next_offset: int
+    lag: int | None  # messages not yet read
+    behind_seconds: float
+    counts: dict[str, int]  # of books served, and of those dropped or rejected by reason
+    rejected_ns: int  # when it last rejected something, or 0
+
+
+class Replica(msgspec.Struct, kw_only=True):
+    """A process that serves partitions of this store, or lately did and never let go of them."""
+
+    name: str  # host and process id
+    state: Literal["serving", "disconnected", "gone"]
+    is_answering: bool  # whether this status comes from it
+    heard_ns: int
+    partitions: list[str] = []
+    symbols: int = 0
+
+
+class Problem(msgspec.Struct):
+    """Something that needs attention. `text` can stand as a clause of the summary."""
+
+    severity: Severity
+    text: str
+    detail: str = ""
+
+
+class Status(msgspec.Struct, kw_only=True):
+    """The daemon and its replicas at one moment."""
+
+    summary: str
+    problems: list[Problem]
+    clock_ns: int
+    base: str
+    horizons: list[str]
+    naive: str  # what the naive forecaster does
+    connected: bool
+    feed_outage: Outage | None
+    store_outage: Outage | None
+    paused: bool
+    next_adaptation_ns: int | None
+    counts: dict[str, int]  # of symbols, by state and by flag
+    replicas: list[Replica]
+    partitions: list[PartitionStatus]
+    symbols: list[SymbolStatus]

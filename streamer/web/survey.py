@@ -1,0 +1,279 @@
+"""The state of every symbol at one moment, worked out from the views of the partitions.
+
+A survey touches neither the store nor the feed, so the status answers while those hang.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from adapters import scores
+from adapters.serving.scoreboard import BASE, FORECASTERS, SERVED
+from adapters.spec import CLASSES
+from replay.market.hours import calendars
+from streamer.daemon.daemon import Daemon
+from streamer.daemon.views import PartitionView
+from streamer.web import problems
+from streamer.web.status import (
+    ClassScore,
+    Flag,
+    MoveScore,
+    PartitionStatus,
+    Replica,
+    Status,
+    SymbolState,
+    SymbolStatus,
+)
+
+_GONE_SHOWN_SECONDS = 3600  # for a replica whose partitions others have taken over
+_NOTICE_SECONDS = 10  # within which every replica notices that the feed is lost
+
+
+class Entry(NamedTuple):
+    """As much of a symbol as counting, finding and ordering need."""
+
+    symbol: str
+    partition: str
+    state: SymbolState
+    flags: tuple[Flag, ...] = ()
+    events: int = 0
+    f1_gain: float = math.inf  # the served model's macro-F1 less the base's; inf while unknown
+
+
+class Survey:
+    """An entry for every symbol, and the full status of those asked for.
+
+    With `everywhere` it covers other replicas' partitions too, as they last committed them.
+    """
+
+    def __init__(self, daemon: Daemon, everywhere: bool = True) -> None:
+        self._daemon = daemon
+        self._policy = daemon.policy
+        self._feed_outage = daemon.meter.feed_outage
+        self._now_ns = daemon.now_ns()
+        self._views = dict(sorted(daemon.views(everywhere).items()))
+        entries = {entry.symbol: entry for name in self._views for entry in self._entries(name)}
+        for name, view in self._views.items():
+            state = self._partition_state(name) or "no_book"
+            for symbol in view.header.waiting:
+                entries.setdefault(symbol, Entry(symbol, name, state))
+        self.entries = dict(sorted(entries.items()))
+        self.events = sum(entry.events for entry in entries.values())
+        self._counts = Counter[str](entry.state for entry in entries.values())
+        self._counts.update(flag for entry in entries.values() for flag in entry.flags)
+        self._symbols_of = Counter(entry.partition for entry in entries.values())
+
+    def is_outdated(self) -> bool:
+        """Whether the policy or the feed's health, which decide states and flags, has changed."""
+        daemon = self._daemon
+        return self._policy != daemon.policy or self._feed_outage != daemon.meter.feed_outage
+
+    def status(self, entries: Sequence[Entry]) -> Status:
+        """The status of the whole, which lists the symbols of these entries."""
+        daemon = self._daemon
+        spec = daemon.base.spec
+        names = (*get_args(SymbolState), *get_args(Flag))
+        status = Status(
+            summary="",
+            problems=[],
+            clock_ns=daemon.now_ns(),
+            base=daemon.base.id,
+            horizons=[horizon.name for horizon in spec.horizons],
+            naive=spec.label.naive_name.lower(),
+            connected=self._feed_outage is None,
+            feed_outage=self._feed_outage,
+            store_outage=daemon.meter.store_outage,
+            paused=self._policy.paused,
+            next_adaptation_ns=daemon.next_adaptation_ns(),
+            counts={name: self._counts[name] for name in names},
+            replicas=self._replicas(),
+            partitions=[self._partition(name) for name in self._views],
+            symbols=self.symbols(entries),
+        )
+        status.problems = problems.find_problems(status)
+        status.summary = problems.summarize(status)
+        return status
+
+    def symbols(self, entries: Sequence[Entry]) -> list[SymbolStatus]:
+        """The full status of these entries' symbols, in their order."""
+        found = {
+            entry.symbol: SymbolStatus(
+                symbol=entry.symbol,
+                partition=entry.partition,
+                owner=self._owner(entry.partition),
+                state=entry.state,
+                flags=entry.flags,
+                events=entry.events,
+                pinned="pinned" in entry.flags,
+            )
+            for entry in entries
+        }
+        by_partition: dict[str, list[SymbolStatus]] = {}
+        for status in found.values():
+            if status.symbol in self._views[status.partition].records:
+                by_partition.setdefault(status.partition, []).append(status)
+        for name, statuses in by_partition.items():
+            self._add_records(self._views[name], statuses)
+            _add_readings(self._views[name], statuses)
+        return list(found.values())
+
+    def _entries(self, name: str) -> Iterator[Entry]:
+        view = self._views[name]
+        readings = view.readings
+        symbols = list(view.records)
+        slots = np.array([view.slot_of[symbol] for symbol in symbols], np.int64)
+        f1 = scores.macro_f1(readings.confusion[slots])
+        gains = np.where(readings.recent_labels[slots] > 0, f1[:, SERVED] - f1[:, BASE], np.inf)
+        states = self._states(name, symbols, slots.tolist())
+        # Flags that speak of the feed mean nothing once it has stopped.
+        is_flowing = np.isin(states, ("live", "lagging"))
+        pinned = set(self._policy.pinned)
+        flags = zip(
+            (readings.worse_than_base[slots] & is_flowing).tolist(),
+            (readings.clock_is_off[slots] & is_flowing).tolist(),
+            (readings.trades_stopped[slots] & is_flowing).tolist(),
+            (symbol in pinned for symbol in symbols),
+            strict=True,
+        )
+        flag_names = get_args(Flag)
+        rows = zip(symbols, states, flags, readings.next_seq[slots].tolist(), gains.tolist())
+        for symbol, state, is_set, events, gain in rows:
+            yield Entry(symbol, name, state, tuple(compress(flag_names, is_set)), events, gain)
+
+    def _states(self, name: str, symbols: list[str], slots: list[int]) -> list[SymbolState]:
+        """Each symbol's state, which is the first in this list that holds."""
+        view = self._views[name]
+        settings = self._daemon.settings
+        quiet_seconds = view.quiet_seconds[slots]
+        waiting = set(view.header.waiting)
+        partition_state = self._partition_state(name)
+        now_ns = np.full(len(symbols), self._now_ns)
+        _, is_open = calendars(self._policy.markets, symbols, np.arange(len(symbols)), now_ns)
+        conditions = [
+            ("dormant", quiet_seconds >= 3600 * settings.dormant_hours),
+            # What a replay or an old topic has left in the store is nobody's to serve.
+            ("dormant", not self._daemon.reads(name)),
+            (partition_state or "", partition_state is not None),
+            ("no_book", np.array([symbol in waiting for symbol in symbols], bool)),
+            ("lagging", view.header.behind_seconds > 0),
+            ("closed", ~is_open),
+            ("silent", quiet_seconds >= settings.silent_seconds),
+            ("live", view.readings.is_predicting[slots]),
+        ]
+        choices, holds = zip(*conditions, strict=True)
+        states: list[SymbolState] = np.select(holds, choices, "warming_up").tolist()
+        return states
+
+    def _partition_state(self, name: str) -> SymbolState | None:
+        """The state of all the partition's symbols, if something keeps them from being served."""
+        view = self._views[name]
+        outage = self._feed_outage
+        if view.is_own:
+            return "disconnected" if outage else None
+        # Until another replica has had time to notice and commit, assume that it fares alike.
+        if outage and view.header.written_ns < outage.since_ns + _NOTICE_SECONDS * 1e9:
+            return "disconnected"
+        if self._owner(name) is None:
+            return "disconnected" if outage else "unserved"
+        return None if view.header.connected else "disconnected"
+
+    def _owner(self, name: str) -> str | None:
+        view = self._views[name]
+        is_other = view.header.owner not in ("", self._daemon.owner) and view.header.is_live()
+        return view.header.owner if view.is_own or is_other else None
+
+    def _partition(self, name: str) -> PartitionStatus:
+        header = self._views[name].header
+        return PartitionStatus(
+            name=name,
+            owner=self._owner(name),
+            next_offset=header.position.next_offset,
+            lag=header.lag,
+            behind_seconds=header.behind_seconds,
+            counts=header.counts,
+            rejected_ns=header.rejected_ns,
+        )
+
+    def _replicas(self) -> list[Replica]:
+        """This process, the owners of the other partitions, and those that were lately replaced."""
+        own = Replica(
+            name=self._daemon.owner,
+            state="disconnected" if self._feed_outage else "serving",
+            is_answering=True,
+            heard_ns=time.time_ns(),
+        )
+        replicas = {own.name: own}
+
+        def heard(name: str, heard_ns: int) -> Replica:
+            unheard = Replica(name=name, state="gone", is_answering=False, heard_ns=0)
+            replica = replicas.setdefault(name, unheard)
+            replica.heard_ns = max(replica.heard_ns, heard_ns)
+            return replica
+
+        for name, view in self._views.items():
+            header = view.header
+            if header.taken_from and own.heard_ns - header.taken_from[1] < _GONE_SHOWN_SECONDS * 1e9:
+                heard(*header.taken_from)
+            if not header.owner or not self._daemon.reads(name):
+                continue
+            replica = heard(header.owner, header.written_ns)
+            replica.partitions.append(name)
+            replica.symbols += self._symbols_of[name]
+            # A replica that has lost the feed commits nothing, so an outage can hide a live one.
+            if replica is not own and (header.is_live() or self._feed_outage):
+                is_lost = self._partition_state(name) == "disconnected"
+                replica.state = "disconnected" if is_lost else "serving"
+        return sorted(replicas.values(), key=lambda replica: replica.name)
+
+    def _add_records(self, view: PartitionView, statuses: Sequence[SymbolStatus]) -> None:
+        """Fill in what the daemon keeps of each symbol."""
+        for status in statuses:
+            record = view.records[status.symbol]
+            status.model = record.models[-1].model
+            status.models = record.models
+            status.model_age_seconds = max(self._now_ns - record.models[-1].since_ns, 0) / 1e9
+            status.held_until_ns = record.held_until_ns * (record.held_until_ns > self._now_ns)
+            status.quiet_seconds = float(view.quiet_seconds[view.slot_of[status.symbol]])
+            status.verdict = record.verdict
+
+
+def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None:
+    """Fill in what the engine measures of each symbol."""
+    readings = view.readings
+    slots = [view.slot_of[status.symbol] for status in statuses]
+    confusion = readings.confusion[slots]  # (symbols, forecaster, label, call)
+    labels = confusion[:, SERVED].sum(axis=2)
+    mix = (labels / np.maximum(labels.sum(axis=1, keepdims=True), 1e-9)).tolist()
+    f1 = scores.macro_f1(confusion).tolist()
+    mcc = scores.mcc(confusion).tolist()
+    # (symbols, horizons, served or base, figure), with None for NaN
+    moves = np.stack([readings.r2[slots], readings.correlation[slots], readings.slope[slots]], -1)
+    moves = np.where(np.isfinite(moves), moves.astype(object), np.array(None)).tolist()
+    predictions = readings.latest(slots)
+
+    for place, (status, slot) in enumerate(zip(statuses, slots, strict=True)):
+        status.prediction = predictions[place]
+        status.trades = int(readings.trades[slot])
+        status.scored = int(readings.scored[slot])
+        status.recent_labels = round(readings.recent_labels[slot])
+        status.horizon_ms = _known(readings.label_delay_ns[slot] / 1e6)
+        status.input_drift = float(readings.input_drift[slot])
+        status.clock_offset_ms = _known(readings.clock_offset_ms[slot])
+        status.moves = {
+            horizon: {"served": MoveScore(*served), "base": MoveScore(*base)}
+            for horizon, (served, base) in zip(readings.horizons, moves[place], strict=True)
+        }
+        if status.recent_labels:
+            losses = [*readings.log_loss[slot].tolist(), None]
+            figures = map(ClassScore, f1[place], mcc[place], losses)
+            status.scores = dict(zip(FORECASTERS, figures, strict=True))
+            status.class_mix = dict(zip(CLASSES, mix[place], strict=True))
+
+
+def _known(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

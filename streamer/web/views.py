@@ -1,0 +1,158 @@
+"""The endpoints that only read."""
+
+from collections import Counter
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Query, Response
+
+from streamer.evaluation.recent import recent_peers, recent_scores
+from streamer.store.rejects import Reject, newest_rejects
+from streamer.store.requests import Request, Requests
+from streamer.web.bodies import answer, unknown_symbol
+from streamer.web.observer import Observer, Order
+from streamer.web.survey import Entry, Survey
+
+_NAMED_SYMBOLS = 3  # of an open request
+_GROUPED_REJECTS = 200
+_EXAMPLE_BYTES = 200
+
+
+class OpenRequest(msgspec.Struct, kw_only=True):
+    """A request that still lacks verdicts, whoever made it."""
+
+    id: str
+    action: str
+    trigger: str
+    state: str
+    dry_run: bool
+    symbols: int
+    answered: int
+    first_symbols: list[str]  # of those that still wait
+    awaits_symbol: bool  # whether the query's `symbol` is among those that still wait
+    age_seconds: float
+
+
+class RejectGroup(msgspec.Struct):
+    """The newest rejects of one reason and symbol."""
+
+    reason: str
+    symbol: str | None
+    count: int
+    newest: dict[str, object]
+
+
+def live_views(observer: Observer) -> APIRouter:
+    """Views of the daemon's memory, which answer whatever the store does."""
+    router = APIRouter()
+
+    @router.get("/v1/status")
+    def status(symbol: str | None = None) -> Response:
+        survey = observer.survey()
+        return answer(survey.status(_entries(survey, symbol)))
+
+    @router.get("/v1/predictions")
+    def predictions(symbol: str | None = None) -> Response:
+        survey = observer.survey()
+        symbols = survey.symbols(_entries(survey, symbol))
+        return answer([each.prediction for each in symbols if each.prediction])
+
+    @router.get("/v1/overview")
+    def overview(
+        symbol: str | None = None,
+        search: str = "",
+        only: str | None = None,
+        order: Order = "attention",
+        fresh: bool = False,
+    ) -> Response:
+        return answer(observer.overview(symbol, search, only, order, fresh))
+
+    return router
+
+
+def _entries(survey: Survey, symbol: str | None) -> list[Entry]:
+    if symbol is None:
+        return list(survey.entries.values())
+    if symbol not in survey.entries:
+        raise unknown_symbol(symbol)
+    return [survey.entries[symbol]]
+
+
+def stored_views(observer: Observer) -> APIRouter:
+    """Views that read the store."""
+    router = APIRouter()
+    store = observer.daemon.store
+    requests = Requests(store)
+
+    def known(symbol: str) -> str:
+        if symbol not in observer.survey(fresh=False).entries:
+            _entries(observer.survey(), symbol)
+        return symbol
+
+    @router.get("/v1/policy")
+    def policy() -> Response:
+        return answer(store.policy())
+
+    @router.get("/v1/scores")
+    def scores(symbol: str) -> Response:
+        return answer(recent_scores(store, known(symbol)))
+
+    @router.get("/v1/peers")
+    def peers(symbol: str) -> Response:
+        return answer(recent_peers(store, known(symbol)))
+
+    @router.get("/v1/verdicts")
+    def verdicts(
+        symbol: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
+        skipped: bool = True,
+    ) -> Response:
+        return answer(requests.verdicts(symbol, limit, skip=() if skipped else ("skipped",)))
+
+    @router.get("/v1/rejects")
+    def rejects() -> Response:
+        return answer(_grouped(newest_rejects(store, None, _GROUPED_REJECTS)))
+
+    @router.get("/v1/requests")
+    def open_requests(symbol: str | None = None) -> Response:
+        described = [_describe(requests, request, symbol) for request in requests.open()]
+        waiting = [each for each in described if each.answered < each.symbols]
+        return answer(sorted(waiting, key=lambda request: -request.age_seconds))
+
+    @router.get("/v1/adaptations/{id}")
+    @router.get("/v1/rollbacks/{id}")
+    @router.get("/v1/forget/{id}")
+    def progress(id: str) -> Response:
+        found = requests.progress(id)
+        if found is None:
+            raise HTTPException(404, "no request has this id")
+        return answer(found)
+
+    return router
+
+
+def _describe(requests: Requests, request: Request, symbol: str | None) -> OpenRequest:
+    waiting = requests.unanswered(request)
+    return OpenRequest(
+        id=request.id,
+        action=request.action,
+        trigger=request.trigger,
+        state="running" if requests.is_running(request) else "queued",
+        dry_run=request.dry_run,
+        symbols=len(request.symbols),
+        answered=len(request.symbols) - len(waiting),
+        first_symbols=waiting[:_NAMED_SYMBOLS],
+        awaits_symbol=symbol in waiting,
+        age_seconds=requests.age(request),
+    )
+
+
+def _grouped(rejects: list[Reject]) -> list[RejectGroup]:
+    """Rejects, given oldest first, by reason and symbol. The most frequent come first."""
+    counts = Counter((reject.reason, reject.symbol) for reject in rejects)
+    newest = {(reject.reason, reject.symbol): reject for reject in rejects}
+    groups = []
+    for key, count in counts.most_common():
+        beginning = (newest[key].value or b"")[:_EXAMPLE_BYTES].decode(errors="backslashreplace")
+        groups.append(RejectGroup(*key, count, newest[key]._asdict() | {"value": beginning}))
+    return groups
