@@ -261,3 +261,67 @@ tests:
       - expr: *firing
         eval_time: 20m
         exp_samples: [{labels: '{alertname="StreamerDiskFilling"}', value: 1}]
+
+  - name: a lost feed is one alert, although the daemon then has no symbols
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_connected{job="lob-streamer"}', values: 1 0x20}
+      - {series: 'streamer_symbols{job="lob-streamer", state="live"}', values: 3 0x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="StreamerDisconnected"}', value: 1}]
+
+  - name: the daemon of a second store stops
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'up{job="lob-streamer-trial"}', values: 1 0x10}
+      - {series: 'up{job="another-program"}', values: 0x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: [{labels: '{alertname="StreamerDown"}', value: 1}]
+
+  - name: the store stalls once, and later again and again
+    interval: 20s
+    input_series:
+      - {series: 'up{job="lob-streamer"}', values: 1x60}
+      - {series: 'streamer_store_stalled', values: 0x14 1 1 0x16 1 0 1 0 1 0 1 0 1 0 1 0 1 0 1 0}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 7m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 16m
+        exp_samples: [{labels: '{alertname="StreamerStoreStalled"}', value: 1}]
+
+  - name: trades stop, and later come back with another clock
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_flagged_symbols{flag="pinned"}', values: 2x60}
+      - {series: 'streamer_flagged_symbols{flag="trades_stopped"}', values: 1x20 0x40}
+      - {series: 'streamer_flagged_symbols{flag="clock_off"}', values: 0x20 1x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 18m
+        exp_samples: [{labels: '{alertname="StreamerTradesStopped"}', value: 1}]
+      - expr: *firing
+        eval_time: 40m
+        exp_samples: [{labels: '{alertname="StreamerClockOff"}', value: 1}]
+
+  - name: a symbol that the page flags as worse than the base
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_symbol_flag{symbol="A", flag="worse_than_base"}', values: 1x60}
+      - {series: 'streamer_symbol_state{symbol="A", state="live"}', values: 1x60}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 35m
+        exp_samples: [{labels: '{alertname="StreamerWorseThanBase"}', value: 1}]

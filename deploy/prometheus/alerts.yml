@@ -1,8 +1,9 @@
+# Give each store a job of its own, with a name that begins with lob-streamer.
 groups:
   - name: lob-streamer
     rules:
       - alert: StreamerDown
-        expr: up{job="lob-streamer"} == 0 or absent(up{job="lob-streamer"})
+        expr: up{job=~"lob-streamer.*"} == 0 or absent(up{job=~"lob-streamer.*"})
         for: 3m
         labels: {severity: critical}
         annotations:
@@ -16,24 +17,38 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The daemon cannot reach Kafka.
+          summary: The daemon has lost its feed.
           runbook: |
-            Its log has the client's error. Check the brokers, their advertised addresses and the credentials,
-            and that the output topic exists. The daemon keeps trying, and needs no restart.
+            The status page has the client's error. Check the brokers, their advertised addresses
+            and the credentials, and that the output topic exists. The daemon keeps trying, and
+            needs no restart.
+
+      - alert: StreamerStoreStalled
+        # A store that is only too slow stalls and recovers in turn, which the average covers.
+        expr: avg_over_time(streamer_store_stalled[4m]) > 0.25
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The store is not keeping up, so reading waits for it.
+          runbook: |
+            The status page has the store's error. Check the disk, or the S3 endpoint and its
+            credentials. Nothing is lost while Kafka keeps the messages, and no restart is needed.
 
       - alert: StreamerFeedSilent
-        # A symbol whose market is closed is not silent. The last line covers a feed that never began, or long ended.
+        # A symbol whose market is closed is not silent. The third line covers a feed that never
+        # began or has long ended, and the last leaves a lost feed to StreamerDisconnected.
         expr: |
-          (sum by (job) (streamer_symbols{state=~"silent|no_book"}) > 0
+          ((sum by (job) (streamer_symbols{state=~"silent|no_book"}) > 0
             unless sum by (job) (streamer_symbols{state=~"live|warming_up|lagging"}) > 0)
-          or sum by (job) (streamer_symbols{state!="dormant"}) == 0
+          or sum by (job) (streamer_symbols{state!="dormant"}) == 0)
+          unless max by (job) (streamer_connected) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: No symbol is getting events.
           runbook: |
-            Check the producer and the topic's name. `streamer rejects` shows whether messages come and are refused.
-            If the market is only closed, give its hours in the setting `markets`.
+            Check the producer and the topic's name. `streamer rejects` shows whether messages come
+            and are refused. If the market is only closed, give its hours in the setting `markets`.
 
       - alert: StreamerSymbolsSilent
         expr: |
@@ -44,9 +59,30 @@ groups:
         annotations:
           summary: Some symbols get no events, while others do.
           runbook: |
-            `streamer status` names them. One in the state `no_book` gets updates and waits for a snapshot.
-            For thinly traded symbols, raise the setting `silent_seconds`. A delisted one stops counting after
-            `dormant_hours`.
+            `streamer status` names them. One in the state `no_book` gets updates and waits for a
+            snapshot. For thinly traded symbols, raise the setting `silent_seconds`. For a delisted
+            one, run `streamer forget SYMBOL`.
+
+      - alert: StreamerTradesStopped
+        expr: sum by (job) (streamer_flagged_symbols{flag="trades_stopped"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some symbols still get books, but no more trades.
+          runbook: |
+            `streamer status` names them. Check the producer of the trades and their topic.
+            Forecasts go on from the books alone, and are weaker.
+
+      - alert: StreamerClockOff
+        expr: sum by (job) (streamer_flagged_symbols{flag="clock_off"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some symbols' books and trades are stamped by clocks that differ.
+          runbook: |
+            Books that lag their trades make the scores look better than anything one could trade.
+            The status page gives each symbol's offset. Stamp both from one clock, and then
+            `streamer exclude` the stretch in which they differed.
 
       - alert: StreamerLagGrowing
         expr: streamer_behind_seconds > 30 and deriv(streamer_lag_messages[5m]) > 0
@@ -55,26 +91,28 @@ groups:
         annotations:
           summary: Predictions are late, and the backlog is growing.
           runbook: |
-            If the daemon uses a whole core, add replicas (up to the number of partitions), set `client` to librdkafka,
-            or send Arrow batches. If not, look at the store's disk and at the broker.
+            If the daemon uses a whole core, add replicas (up to the number of partitions) or send
+            Arrow batches. If not, look at the store and at the broker.
 
       - alert: StreamerRejects
         expr: |
           sum by (job) (rate(streamer_rejects_total[5m]))
-          / (sum by (job) (rate(streamer_rejects_total[5m])) + sum by (job) (rate(streamer_events_total[5m]))) > 0.01
+          / (sum by (job) (rate(streamer_rejects_total[5m]))
+            + sum by (job) (rate(streamer_events_total[5m]))) > 0.01
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: Over 1% of the books are refused.
           runbook: |
-            `streamer rejects` shows the newest, each with its reason and offset. Mend the producer.
-            Refused books are neither predicted nor trained on.
+            `streamer rejects` shows the newest, each with its reason and offset. Fix the
+            producer. Refused books are neither predicted nor trained on.
 
       - alert: StreamerMessagesLost
-        # A loss is found at the start, often before the first scrape, and then shows no increase.
+        # A loss found at the start, before the first scrape, shows no increase.
         expr: |
           increase(streamer_lost_messages_total[30m]) > 0
-          or (streamer_lost_messages_total > 0 and time() - streamer_process_start_time_seconds < 1800)
+          or (streamer_lost_messages_total > 0
+            and time() - streamer_process_start_time_seconds < 1800)
         labels: {severity: warning}
         annotations:
           summary: Kafka deleted messages before the daemon had read them.
@@ -83,14 +121,16 @@ groups:
             Make the topic's retention longer than the daemon's longest stop or lag.
 
       - alert: StreamerAdaptationFailing
-        # A rollback that has no model to return to also fails, but the operator sees that at once.
-        expr: sum by (job) (increase(streamer_verdicts_total{outcome="failed", trigger!="operator"}[1h])) > 0
+        # An operator's own request may fail too, but the operator sees that at once.
+        expr: |
+          sum by (job) (
+            increase(streamer_verdicts_total{outcome="failed", trigger!="operator"}[1h])) > 0
         labels: {severity: warning}
         annotations:
           summary: An adaptation has failed.
           runbook: |
-            Serving goes on. The status page gives the verdict's reason: commonly too little memory, or the setting
-            `deadline_seconds`. Once that is mended, run `streamer adapt SYMBOL`.
+            Serving goes on. The status page gives the verdict's reason: commonly too little memory,
+            or the setting `deadline_seconds`. Once that is fixed, run `streamer adapt SYMBOL`.
 
       - alert: StreamerAdaptationOverdue
         expr: |
@@ -102,22 +142,25 @@ groups:
         annotations:
           summary: A request for adaptation is not being answered.
           runbook: |
-            Look in `streamer status` for symbols that are `unserved`: only a symbol's owner can answer.
-            A replica trains one symbol at a time, at low priority. Give it a spare core, or add replicas.
+            Look in `streamer status` for symbols that are `unserved`: only a symbol's owner can
+            answer. A replica trains one symbol at a time, at low priority. Give it a spare core,
+            or add replicas.
 
       - alert: StreamerWorseThanBase
         expr: |
-          streamer_recent_log_loss_nats{forecaster="served"}
-          - ignoring (forecaster) streamer_recent_log_loss_nats{forecaster="base"} > 0.01
+          (streamer_recent_log_loss_nats{forecaster="served"}
+            - ignoring (forecaster) streamer_recent_log_loss_nats{forecaster="base"} > 0.01
+            or max without (flag) (streamer_symbol_flag{flag="worse_than_base"}))
           and on (job, instance, symbol) streamer_symbol_state{state="live"}
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.symbol }} is served worse than the base would serve it."
           runbook: |
-            The daemon withdraws a clearly worse adapter, unless the symbol is pinned or was rolled back, or adaptation
-            is paused. Run `streamer adapt SYMBOL`, whose gate also considers the base, or `streamer rollback SYMBOL`.
-            If the adapter learnt from bad data, `streamer exclude` that stretch first.
+            The daemon withdraws a clearly worse adapter, unless the symbol is pinned or was rolled
+            back, or adaptation is paused. Run `streamer adapt SYMBOL`, whose gate also considers
+            the base, or `streamer rollback SYMBOL`. If the adapter learnt from bad data,
+            `streamer exclude` that stretch first.
 
       - alert: StreamerDiskFilling
         expr: |
@@ -129,5 +172,5 @@ groups:
         annotations:
           summary: The store's disk is nearly full, or will be within twelve hours.
           runbook: |
-            Lower the setting `keep_gb` or `keep_days`, or enlarge the disk. The days that adaptation needs never expire.
-            On a full disk the daemon stops. All that it has committed is safe.
+            Lower the setting `keep_gb` or `keep_days`, or enlarge the disk. The events that
+            adaptation needs never expire. All that the daemon has committed is safe.
