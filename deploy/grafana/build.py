@@ -233,7 +233,7 @@ def symbol_now_row():
         label_value("Model", select("model_info", OWN), "model", width=5),
         figure("Serving for", "s", own("model_age_seconds"), width=3),
         figure("A label takes", "s", own("horizon_seconds"), width=3),
-        figure("Trades' clock off by", "s", own("clock_offset_seconds"), width=3).no_value("?"),
+        figure("Books after trades by", "s", own("clock_offset_seconds"), width=3).no_value("?"),
         last_verdicts(OWN, width=24, height=4),
     ]
 

@@ -41,9 +41,8 @@ class Meter:
         self.latency_counts = [0] * (len(LATENCY_BOUNDS_SECONDS) + 1)
         self.latency_sum = 0.0
         self.books: Counter[str] = Counter()  # "served", or the reason for dropping or rejecting
-        self.fates = self.books
         self.verdicts: Counter[tuple[str, str]] = Counter()  # by trigger and outcome
-        self.lost_offsets = 0
+        self.lost_messages = 0
         self._most_symbols = most_symbols
         self._lock = threading.Lock()
         self._confusion = {OTHERS: _no_confusion()}
@@ -51,10 +50,6 @@ class Meter:
     @property
     def connected(self) -> bool:
         return self.feed_outage is None
-
-    @connected.setter
-    def connected(self, value: bool) -> None:
-        self.feed_up() if value else self.feed_down("Kafka unreachable")
 
     def beat(self) -> None:
         """Note that the serving loop still turns, which `/healthz` asks."""
@@ -78,7 +73,7 @@ class Meter:
         self.books[reason] += books
 
     def count_lost(self, messages: int) -> None:
-        self.lost_offsets += messages
+        self.lost_messages += messages
 
     def time_batch(self, seconds: float, events: int) -> None:
         """Count a batch's time once for each of its events, since each waits for all of it."""

@@ -12,14 +12,16 @@ from msgspec.structs import replace
 
 from adapters.model import Model, Span
 from streamer.adapt import bases
+from streamer.daemon.daemon import Daemon
 from streamer.settings.daemon import MAX_DAYS, MAX_RANK
+from streamer.store.policy import Policy
 from streamer.store.requests import Action, Request, Requests
-from streamer.store.store import Policy
 from streamer.web.bodies import Body, answer, parse, unknown_symbol
 from streamer.web.observer import Observer
 
 _MOST_OPEN_REQUESTS = 32  # of operators
 _MOST_EXCLUSIONS = 1_000
+_POLICY_SECONDS = 0.5
 Member = TypeVar("Member")
 TimeNs = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 # An empty list is refused, since it mostly comes of a script's search that found nothing.
@@ -62,7 +64,7 @@ class ExclusionBody(msgspec.Struct, forbid_unknown_fields=True):
 def request_actions(observer: Observer) -> APIRouter:
     """Actions that each symbol's owner carries out, and answers with a verdict."""
     router = APIRouter()
-    requests = Requests(observer.daemon.store)
+    requests = observer.daemon.store.requests
     lock = threading.Lock()
 
     def submit(action: Action, symbols: tuple[str, ...], **options: Any) -> Response:
@@ -106,7 +108,7 @@ def _submit_once(requests: Requests, request: Request) -> Request:
     if len(waiting) >= _MOST_OPEN_REQUESTS:
         cause = f"{_MOST_OPEN_REQUESTS} requests are open already; wait for their verdicts"
         raise HTTPException(429, cause)
-    requests.submit(request)
+    requests.submit(request, wait=True)
     return request
 
 
@@ -128,7 +130,9 @@ def policy_actions(observer: Observer) -> APIRouter:
     store = observer.daemon.store
 
     def amend(change: Callable[[Policy], Policy]) -> Response:
-        return answer(store.amend(change))
+        policy = store.amend(change)
+        _await_policy(observer.daemon, policy)
+        return answer(policy)
 
     @router.post("/v1/pause")
     def pause(body: Body) -> Response:
@@ -162,6 +166,13 @@ def policy_actions(observer: Observer) -> APIRouter:
         return answer(store.policy())
 
     return router
+
+
+def _await_policy(daemon: Daemon, policy: Policy) -> None:
+    """Give the daemon a moment to take the policy up, so that the next status shows the change."""
+    deadline = time.monotonic() + _POLICY_SECONDS
+    while daemon.policy != policy and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def _check_new_exclusion(span: Span, excluded: Sequence[Span]) -> None:

@@ -1,6 +1,5 @@
 """Prometheus metrics of this process's own partitions, worked out when they are scraped."""
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
 from itertools import accumulate, product
@@ -19,14 +18,15 @@ from prometheus_client.registry import Collector
 
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
+from replay.wire import decoder
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS, Meter, Outage
+from streamer.daemon.rejecting import DROP_REASONS, REJECT_REASONS
 from streamer.store.requests import Outcome, Trigger
 from streamer.web.status import Flag, Status, SymbolState, SymbolStatus
 from streamer.web.survey import Survey
 
-DROP_REASONS = ()
-REJECT_REASONS = ()
+_REJECT_REASONS = tuple(dict.fromkeys((*decoder.REASONS, *REJECT_REASONS, "offsets_lost")))
 # A series: its labels' values, then its own. One whose value is None is left out.
 Series = tuple[*tuple[str, ...], float | None]
 
@@ -84,7 +84,7 @@ def _feed(meter: Meter, status: Status) -> Iterator[Metric]:
     yield _counter("events", "Events served.", "", [(books["served"],)])
     dropped = ((reason, books[reason]) for reason in DROP_REASONS)
     yield _counter("dropped", "Sound books that are no events.", "reason", dropped)
-    rejects = ((reason, books[reason]) for reason in REJECT_REASONS)
+    rejects = ((reason, books[reason]) for reason in _REJECT_REASONS)
     yield _counter("rejects", "Faulty messages, books and trades.", "reason", rejects)
     lost = [(meter.lost_messages,)]
     yield _counter("lost_messages", "Messages that Kafka deleted before they were read.", "", lost)
@@ -106,10 +106,10 @@ def _feed(meter: Meter, status: Status) -> Iterator[Metric]:
 
 
 def _disk(daemon: Daemon) -> Iterator[Metric]:
-    if daemon.store.folder:  # a store on S3 has no disk
-        disk = shutil.disk_usage(daemon.store.folder)
-        yield _single("disk_free_bytes", "Free space on the store's disk.", disk.free)
-        yield _single("disk_size_bytes", "The size of the store's disk.", disk.total)
+    if usage := daemon.store.disk_usage():  # a store on S3 has no disk
+        free, size = usage
+        yield _single("disk_free_bytes", "Free space on the store's disk.", free)
+        yield _single("disk_size_bytes", "The size of the store's disk.", size)
 
 
 def _adaptation(daemon: Daemon, status: Status) -> Iterator[Metric]:
@@ -140,7 +140,7 @@ def _symbol_feeds(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
     delays = ((each.symbol, _seconds(each.horizon_ms)) for each in symbols)
     yield _gauge("horizon_seconds", "How long a label takes to arrive.", "symbol", delays)
     offsets = ((each.symbol, _seconds(each.clock_offset_ms)) for each in symbols)
-    yield _gauge("clock_offset_seconds", "The trades' clock less the books'.", "symbol", offsets)
+    yield _gauge("clock_offset_seconds", "Books' stamps less trades'.", "symbol", offsets)
     yield _gauge(
         "input_drift_ratio",
         "The inputs' recent means off their long means, in deviations.",

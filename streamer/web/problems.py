@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from streamer.web.status import Problem, Severity, Status
 
 _RECENT_REJECT_SECONDS = 300
+_GONE_WARNING_SECONDS = 900
 _MOST_CLAUSES = 3
 # By state or flag: what is said of one symbol, what of several, and what to do about it.
 _OF_SYMBOLS = {
@@ -70,10 +71,9 @@ def _of_replicas(status: Status) -> Iterator[Problem]:
             if replica.partitions:
                 yield Problem("critical", text, "No other has taken its partitions yet.")
             else:
-                # A restart after a crash looks the same, and then needs nothing more.
-                is_alone = sum(each.state != "gone" for each in status.replicas) == 1
-                was_restarted = is_alone and not status.counts["unserved"]
-                severity: Severity = "notice" if was_restarted else "warning"
+                # It may have been restarted under a new name, so the warning must end by itself.
+                is_news = time.time_ns() - replica.heard_ns < _GONE_WARNING_SECONDS * 1e9
+                severity: Severity = "warning" if is_news else "notice"
                 yield Problem(severity, text, "Its partitions have been taken over.")
         elif replica.state == "disconnected" and not status.feed_outage:
             yield Problem("critical", f"Replica {replica.name} has lost the feed", "See its log.")

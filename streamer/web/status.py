@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from streamer.daemon.meter import Outage
-from streamer.daemon.symbols import Served
+from streamer.daemon.state import ServedModel
 from streamer.store.requests import Verdict
 
 SymbolState = Literal[
@@ -51,7 +51,7 @@ class SymbolStatus(msgspec.Struct, kw_only=True):
     events: int = 0
     trades: int = 0
     model: str = ""
-    models: tuple[Served, ...] = ()  # the last serves, and a rollback returns to the one before
+    models: tuple[ServedModel, ...] = ()  # the last serves; a rollback returns to the one before
     model_age_seconds: float = 0.0
     pinned: bool = False
     held_until_ns: int = 0
@@ -63,7 +63,7 @@ class SymbolStatus(msgspec.Struct, kw_only=True):
     class_mix: dict[str, float] = {}
     horizon_ms: float | None = None  # how long a label takes to arrive
     input_drift: float = 0.0
-    clock_offset_ms: float | None = None
+    clock_offset_ms: float | None = None  # by how much books are stamped later than trades
     quiet_seconds: float = 0.0
     verdict: Verdict | None = None
 
@@ -75,6 +75,7 @@ class PartitionStatus(msgspec.Struct, kw_only=True):
     lag: int | None  # messages not yet read
     behind_seconds: float
     counts: dict[str, int]  # of books served, and of those dropped or rejected by reason
+    rejects: dict[str, int]  # those of the counts that are faults
     rejected_ns: int  # when it last rejected something, or 0
 
 

@@ -17,7 +17,8 @@ from adapters.serving.scoreboard import BASE, FORECASTERS, SERVED
 from adapters.spec import CLASSES
 from replay.market.hours import calendars
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.views import PartitionView
+from streamer.daemon.rejecting import DROP_REASONS
+from streamer.daemon.snapshots import PartitionView
 from streamer.web import problems
 from streamer.web.status import (
     ClassScore,
@@ -134,7 +135,7 @@ class Survey:
         is_flowing = np.isin(states, ("live", "lagging"))
         pinned = set(self._policy.pinned)
         flags = zip(
-            (readings.worse_than_base[slots] & is_flowing).tolist(),
+            ((readings.worse_than_base[slots] > 0) & is_flowing).tolist(),
             (readings.clock_is_off[slots] & is_flowing).tolist(),
             (readings.trades_stopped[slots] & is_flowing).tolist(),
             (symbol in pinned for symbol in symbols),
@@ -196,6 +197,11 @@ class Survey:
             lag=header.lag,
             behind_seconds=header.behind_seconds,
             counts=header.counts,
+            rejects={
+                reason: count
+                for reason, count in header.counts.items()
+                if reason not in ("served", *DROP_REASONS)
+            },
             rejected_ns=header.rejected_ns,
         )
 
@@ -260,10 +266,12 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
         status.prediction = predictions[place]
         status.trades = int(readings.trades[slot])
         status.scored = int(readings.scored[slot])
-        status.recent_labels = round(readings.recent_labels[slot])
-        status.horizon_ms = _known(readings.label_delay_ns[slot] / 1e6)
+        status.horizon_ms = float(readings.label_delay_ns[slot]) / 1e6 or None
         status.input_drift = float(readings.input_drift[slot])
         status.clock_offset_ms = _known(readings.clock_offset_ms[slot])
+        if status.models[-1].since_seq > status.events:
+            continue  # its swap lies just ahead, and the scores are still the earlier model's
+        status.recent_labels = int(readings.recent_labels[slot])
         status.moves = {
             horizon: {"served": MoveScore(*served), "base": MoveScore(*base)}
             for horizon, (served, base) in zip(readings.horizons, moves[place], strict=True)

@@ -82,7 +82,7 @@ def stored_views(observer: Observer) -> APIRouter:
     """Views that read the store."""
     router = APIRouter()
     store = observer.daemon.store
-    requests = Requests(store)
+    requests = store.requests
 
     def known(symbol: str) -> str:
         if symbol not in observer.survey(fresh=False).entries:

@@ -6,6 +6,7 @@ import {outcomeOf, percent, shares, words} from "./format.js";
 import {callTag, stateTags} from "./overview.js";
 
 const CLASSES = ["down", "flat", "up"];
+const PEERS = {micro_price: "micro-price", order_flow: "order-flow imbalance"};
 
 export function showSymbol(name, {selected, exclusions, status}, requests, isStale) {
   $("#selected").hidden = name === null;
@@ -58,7 +59,7 @@ function factsOf(symbol, isStale) {
     ["Model before", symbol.models.at(-2)?.model],
     ["Automation held until (UTC)", symbol.held_until_ns && moment(symbol.held_until_ns)],
     ["Events / trades", `${count(symbol.events)} / ${count(symbol.trades)}`],
-    ["Trades' clock against the books'", offsetMs != null && duration(offsetMs / 1e3)],
+    ["Books stamped after trades by", offsetMs != null && duration(offsetMs / 1e3)],
     ["A label takes", symbol.horizon_ms && duration(symbol.horizon_ms / 1e3)],
     ["Labels down / flat / up", symbol.scores.served && shares(Object.values(symbol.class_mix))],
     ["Partition", symbol.partition],
@@ -96,7 +97,7 @@ function showMoves(symbol, horizons) {
 export function showPeers({events, r2}) {
   const horizons = Object.keys(r2.served ?? {});
   table("#peers", [
-    ["Forecaster", "wide", words],
+    ["Forecaster", "wide", (name) => PEERS[name] ?? words(name)],
     ...horizons.map((horizon) => [horizon, "figure", (name) => percent(r2[name][horizon])]),
   ], events && horizons.length ? Object.keys(r2) : []);
   const basis = `On the newest ${counted(events, "stored event")}, whichever model served them.`;
