@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
-from replay.wire import decoder
+from replay.wire import rejects as wire
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS, Meter, Outage
 from streamer.daemon.rejecting import DROP_REASONS, REJECT_REASONS
@@ -26,7 +26,7 @@ from streamer.store.requests import Outcome, Trigger
 from streamer.web.status import Flag, Status, SymbolState, SymbolStatus
 from streamer.web.survey import Survey
 
-_REJECT_REASONS = tuple(dict.fromkeys((*decoder.REASONS, *REJECT_REASONS, "offsets_lost")))
+_REJECT_REASONS = tuple(dict.fromkeys((*wire.REASONS, *REJECT_REASONS, "offsets_lost")))
 # A series: its labels' values, then its own. One whose value is None is left out.
 Series = tuple[*tuple[str, ...], float | None]
 

@@ -106,7 +106,7 @@ async function send({path, body}, onDone) {
     $("#confirmation").close();
   } catch (error) {
     const unanswered = "No answer came. Close this to see whether the request arrived.";
-    write("#refusal", error.status ? `Refused: ${error.message}.` : unanswered);
+    write("#refusal", error.isDaemons ? `Refused: ${error.message}.` : unanswered);
     enable("#confirm", true);
   }
   onDone();

@@ -50,7 +50,7 @@ class StoredPart {
     this.dueMs = Date.now() + (value ? Math.max(this.everyMs, restMs) : POLL_MS);
     if (error) {
       this.dueMs = Date.now() + this.everyMs;
-      this.clear(`This cannot be shown: ${error.status ? error.message : "no answer came"}.`, true);
+      this.clear(`This cannot be shown: ${error.isDaemons ? error.message : "no answer came"}.`, true);
     } else if (value) {
       this.content = value;
       this.show(value);
@@ -124,7 +124,7 @@ function showFailure(error) {
     $("#content").hidden = true;
     return;
   }
-  const cause = error.status ? `cannot be read: ${error.message}` : "does not answer";
+  const cause = error.isDaemons ? `cannot be read: ${error.message}` : "does not answer";
   const age = heardMs ? ` What you see is from ${moment(heardMs * 1e6)} UTC.` : "";
   whole.showBanner("critical", `The daemon ${cause}.${age}`);
 }

@@ -1,0 +1,52 @@
+import pytest
+
+from streamer.cli import app
+from streamer.errors import StreamerError
+from tests.web.rigs import program
+
+# Playwright adds --headless, a new profile, and --no-sandbox.
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="package")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=60_000)
+    path = program("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+
+
+@pytest.fixture
+def page(browser):
+    """A tab in which no script fails, and nothing offends the page's security policy."""
+    with browser.new_context(ignore_https_errors=True) as context:
+        page = context.new_page()
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "-src" in line.text and errors.append(line.text))
+        yield page
+        assert not errors
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `streamer` against a daemon, in this process, and gives what it printed."""
+
+    def run(daemon, *arguments):
+        capsys.readouterr()
+        code = app([*map(str, arguments), "--url", daemon.url], standalone_mode=False)
+        printed = capsys.readouterr().out
+        if code:
+            raise StreamerError(printed)
+        return printed
+
+    return run

@@ -1,0 +1,141 @@
+"""What the status says, and in what order, on a daemon in this process."""
+
+import json
+import re
+import time
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from replay.market.books import BID_PX
+from streamer.evaluation.outcomes import joined_outcomes
+from streamer.web.observer import Observer
+from streamer.web.status import Flag, SymbolState
+from tests.local import ask, local, swapping
+from tests.web.rigs import HORIZONS, MANUAL, books, in_process
+
+SINCE_NS = 1_772_460_300 * 10**9
+
+
+def overview(replay, search="", only=None, order="attention"):
+    return Observer(replay.daemon).overview(None, search, only, order, fresh=True)
+
+
+def names(overview):
+    return [each.symbol for each in overview.status.symbols]
+
+
+@pytest.fixture
+def replay(tmp_path):
+    with local(tmp_path, swapping(scale=1.0), adapt=False) as replay:
+        yield replay
+
+
+def test_the_summary_says_that_all_is_well_only_when_it_is(replay):
+    assert overview(replay).status.summary == "No book has arrived yet."
+    replay.serve(books(["A", "B"], 20))
+    replay.serve(books(["C"], 5))
+    assert overview(replay).status.summary == (
+        "All is well: 2 symbols are live, 1 symbol is warming up."
+    )
+    crossed = books(["A"], 1, hour=0.01)
+    crossed.levels[:, BID_PX] *= 2
+    replay.serve(crossed)
+    status = overview(replay).status
+    assert status.summary == "Messages were rejected in the last five minutes."
+    assert status.partitions[0].rejects == {"crossed": 1}
+
+
+def test_in_an_outage_no_symbol_is_live_although_the_survey_is_reused(replay):
+    replay.serve(books(["A", "B"], 20))
+    observer = Observer(replay.daemon)
+    assert observer.survey(fresh=False) is observer.survey(fresh=False)
+    replay.daemon.meter.feed_down("Kafka unreachable", SINCE_NS)
+    replay.daemon.meter.feed_down("Kafka unreachable", time.time_ns(), "timed out")
+    replay.daemon.meter.store_stalled("slow", SINCE_NS)
+    status = observer.overview(None, "", None, "attention", fresh=False).status
+    assert status.summary == (
+        "Kafka unreachable since 2026-03-02 14:05:00 UTC; "
+        "Store not keeping up since 2026-03-02 14:05:00 UTC."
+    )
+    assert [each.state for each in status.symbols] == ["disconnected"] * 2
+    assert status.problems[0].detail == "timed out"
+
+
+@pytest.mark.slow
+def test_among_300_symbols_those_that_need_attention_come_first(replay):
+    sound = [f"S{number:03}" for number in range(296)]
+    replay.serve(books(["WORSE"], 3_100))
+    ask(replay, "adapt", "WORSE")
+    replay.daemon.store.amend(lambda old: replace(old, pinned=("Y-PINNED",), paused=True))
+    replay.serve(books(["WORSE"], 4_000, hour=0.02))
+    replay.serve(books(["X-SILENT", "Y-PINNED", "Z-SILENT"], 20, hour=0.04))
+    replay.daemon.review(0)
+    replay.daemon.review(61)
+    replay.serve(books([*sound, "WORSE", "Y-PINNED"], 12, hour=0.06))
+
+    shown = overview(replay)
+    assert names(shown) == ["X-SILENT", "Z-SILENT", "WORSE", "Y-PINNED", *sound[:96]]
+    assert shown.status.summary == "2 symbols are silent; 1 symbol is served worse than by the base."
+    counts = {name: count for name, count in shown.status.counts.items() if count}
+    assert counts == {"live": 298, "silent": 2, "worse_than_base": 1, "pinned": 1}
+    assert names(overview(replay, only="pinned")) == ["Y-PINNED"]
+    assert names(overview(replay, search="z-s", only="silent")) == ["Z-SILENT"]
+    assert names(overview(replay, order="name")) == sound[:100]
+    assert names(overview(replay, order="gain"))[0] == "WORSE"
+
+
+@pytest.mark.slow
+def test_scores_start_again_with_each_model(replay):
+    def symbol():
+        return overview(replay).selected
+
+    replay.serve(books(["A"], 3_100))
+    assert symbol().recent_labels == symbol().scored == 3_100 - 19
+    for hour, action in ((0.01, "adapt"), (0.02, "rollback")):
+        model = ask(replay, action, "A").model
+        assert (symbol().model, symbol().scores) == (model, {})
+        assert symbol().moves["1s"]["served"].r2 is None
+        replay.serve(books(["A"], 60, hour=hour))
+        assert symbol().recent_labels == 50
+
+
+@pytest.mark.slow
+def test_it_warns_when_trades_stop_and_when_their_clock_is_off(replay):
+    late = books(["LATE"], 6_000, trades=True, rate=10)
+    late.ts_ns[~late.is_trade] += 300_000_000
+    replay.serve(late[np.argsort(late.ts_ns, kind="stable")])
+    replay.serve(books(["SOUND", "STOPPED"], 6_000, trades=True, rate=10))
+    replay.serve(books(["STOPPED"], 9_000, hour=1 / 6, rate=10))
+    status = overview(replay).status
+    flags = {each.symbol: each.flags for each in status.symbols}
+    assert flags == {"LATE": ("clock_off",), "SOUND": (), "STOPPED": ("trades_stopped",)}
+    assert status.summary == "1 symbol has its trades' clock off; 1 symbol gets no more trades."
+    assert status.symbols[0].clock_offset_ms == pytest.approx(300, abs=100)
+
+
+@pytest.mark.slow
+def test_the_command_shows_the_signal_beside_the_peers(tmp_path, command):
+    with in_process(tmp_path, adapt=False) as daemon:
+        daemon.serve(books(["A"], 6_000, trades=True, rate=10))
+        (symbol,) = json.loads(command(daemon, "status", "--json"))["symbols"]
+        lines = command(daemon, "status").splitlines()
+        stored = joined_outcomes(daemon.daemon.store, "A", None, None).drop_null()
+    assert lines[0] == "All is well: 1 symbol is live."
+    assert list(symbol["moves"]) == HORIZONS
+    served = symbol["moves"]["1s"]["served"]
+    peers = [f"{each['1s']:.1%}" for each in symbol["peers"]["r2"].values()]
+    expected = f"{symbol['prediction']['expected_bps_1s']:+.3f}"
+    live = [f"{served['r2']:.1%}"] * 2 + [f"{served[name]:.2f}" for name in ("correlation", "slope")]
+    assert ["A", "1s", expected, *live, *peers] in [line.split() for line in lines]
+    assert len(peers) == 4
+    # The live score fades and is taken on a sample, so it only comes near the exact one.
+    moved, forecast = (stored[f"{name}_bps_1s"].to_numpy() for name in ("move", "expected"))
+    assert served["correlation"] == pytest.approx(np.corrcoef(moved, forecast)[0, 1], abs=0.1)
+
+
+def test_the_manual_explains_every_state_and_flag():
+    table = MANUAL.partition("| State or flag")[2].partition("\n\n")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]*)", table, re.M)))
+    assert sorted(listed) == sorted([*SymbolState.__args__, *Flag.__args__])
