@@ -2,17 +2,7 @@ import pytest
 
 from streamer.cli import app
 from streamer.errors import StreamerError
-from tests.web.rigs import program
-
-# Playwright adds --headless, a new profile, and --no-sandbox.
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
+from tests.web.rigs import launch_browser
 
 
 @pytest.fixture(scope="package")
@@ -20,9 +10,8 @@ def browser():
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=60_000)
-    path = program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+        yield launch_browser(playwright)
 
 
 @pytest.fixture

@@ -21,10 +21,23 @@ MARKUP = """<img src=x onerror="window.ran=1">&'\\#$"""
 TOKEN = "5 € à la carte"
 HORIZONS = ["100ms", "1s", "5s", "30s"]
 HOUR_NS = 3_600 * 10**9
+# Playwright adds --headless, a new profile, and --no-sandbox.
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 def program(name):
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or lacking(f"needs {name}")
+
+
+def launch_browser(playwright):
+    return playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
 
 
 def books(symbols, events, hour=0, **options):
