@@ -116,7 +116,9 @@ def base(
     path = "/v1/base?packaged=true" if packaged else "/v1/base"
     policy = Remote(settings).post(path, file.read_bytes() if file else b"")
     print(f"The base is now {policy['bases'][-1]}.")
-    print("Each symbol adapts again once its journal has enough events that this base has not seen.")
+    print(
+        "Each symbol adapts again once its journal has enough events that this base has not seen."
+    )
 
 
 def _await_verdicts(

@@ -223,7 +223,10 @@ class Survey:
 
         for name, view in self._views.items():
             header = view.header
-            if header.taken_from and own.heard_ns - header.taken_from[1] < _GONE_SHOWN_SECONDS * 1e9:
+            if (
+                header.taken_from
+                and own.heard_ns - header.taken_from[1] < _GONE_SHOWN_SECONDS * 1e9
+            ):
                 heard(*header.taken_from)
             if not header.owner or not self._daemon.reads(name):
                 continue

@@ -121,7 +121,9 @@ def test_idle_connections_use_up_no_more_files_and_shut_nobody_out(daemon):
 @pytest.mark.slow
 def test_stalled_uploads_take_bounded_memory_and_shut_no_other_out(daemon):
     process = psutil.Process()
-    head = f"POST /v1/base HTTP/1.1\r\nHost: localhost\r\nContent-Length: {MOST_MODEL_BYTES}\r\n\r\n"
+    head = (
+        f"POST /v1/base HTTP/1.1\r\nHost: localhost\r\nContent-Length: {MOST_MODEL_BYTES}\r\n\r\n"
+    )
     unfinished = head.encode() + bytes(MOST_MODEL_BYTES - 1)
     before = process.memory_info().rss
     with ExitStack() as stalled:
@@ -255,7 +257,9 @@ def test_the_manual_lists_every_endpoint_with_what_it_takes(daemon):
     served = {}
     for path, methods in app.openapi()["paths"].items():
         for method, operation in methods.items():
-            query = {each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"}
+            query = {
+                each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"
+            }
             fields = getattr(bodies.get(path), "__struct_fields__", ())
             served[f"{method.upper()} {path}"] = query.union(fields)
     for pages_own in ("/", "/static/{name}", "/v1/overview"):

@@ -77,7 +77,9 @@ def test_among_300_symbols_those_that_need_attention_come_first(replay):
 
     shown = overview(replay)
     assert names(shown) == ["X-SILENT", "Z-SILENT", "WORSE", "Y-PINNED", *sound[:96]]
-    assert shown.status.summary == "2 symbols are silent; 1 symbol is served worse than by the base."
+    assert (
+        shown.status.summary == "2 symbols are silent; 1 symbol is served worse than by the base."
+    )
     counts = {name: count for name, count in shown.status.counts.items() if count}
     assert counts == {"live": 298, "silent": 2, "worse_than_base": 1, "pinned": 1}
     assert names(overview(replay, only="pinned")) == ["Y-PINNED"]
@@ -127,7 +129,9 @@ def test_the_command_shows_the_signal_beside_the_peers(tmp_path, command):
     served = symbol["moves"]["1s"]["served"]
     peers = [f"{each['1s']:.1%}" for each in symbol["peers"]["r2"].values()]
     expected = f"{symbol['prediction']['expected_bps_1s']:+.3f}"
-    live = [f"{served['r2']:.1%}"] * 2 + [f"{served[name]:.2f}" for name in ("correlation", "slope")]
+    live = [f"{served['r2']:.1%}"] * 2 + [
+        f"{served[name]:.2f}" for name in ("correlation", "slope")
+    ]
     assert ["A", "1s", expected, *live, *peers] in [line.split() for line in lines]
     assert len(peers) == 4
     # The live score fades and is taken on a sample, so it only comes near the exact one.
