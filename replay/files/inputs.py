@@ -1,4 +1,4 @@
-"""Files, folders, zips and stores as one stream of books."""
+"""Files, folders and archives as one stream of books and trades."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -8,163 +8,237 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from replay.errors import DataError
-from replay.files import journal
-from replay.files.formats import binance, columnar, dbn, fi2010, jsonl, lobster
-from replay.files.formats.delimited import Delimited
-from replay.files.formats.files import File, NotBooks, is_hidden, natural_order
-from replay.files.formats.reading import Reading
-from replay.files.inference.cells import Table
-from replay.files.inference.reader import TableReader
+from replay.files.containers import columnar, dbn, json_rows
+from replay.files.containers.cells import Table, blank_rows, located, numbers
+from replay.files.containers.delimited import Delimited
+from replay.files.containers.nested import expanded
+from replay.files.file import File, NotBooks, is_hidden, natural_order
+from replay.files.formats import captures, fi2010, lobster
+from replay.files.inference.clock import find_clock
+from replay.files.inference.labels import find_label_columns
+from replay.files.inference.shapes import changes_the_books
+from replay.files.inference.table_reader import TableReader
+from replay.files.inference.trades import with_known_header
+from replay.files.joining import OVERLAP, streams_of
 from replay.files.merge import BATCH, Stream, merge
+from replay.files.naming import settle_names, symbol_of
 from replay.files.options import ReadOptions
+from replay.files.placing import with_trades
+from replay.files.reader import FileReader
+from replay.files.reading import Reading
 from replay.market.books import Books
 
-__all__ = ["ReadOptions", "read"]
+StreamsAt = Callable[[Path], list[Stream] | None]
 
 
 class _Format(Protocol):
-    """One whose files depend on each other. Every other file is a table."""
+    """A format whose files depend on each other. Every other file is a table or a capture."""
 
     def recognises(self, file: File, head: bytes) -> bool: ...
 
     def streams(self, files: Sequence[File], reading: Reading) -> list[Stream]: ...
 
 
-_FORMATS: tuple[_Format, ...] = (lobster, fi2010, binance, jsonl)
+_FORMATS: tuple[_Format, ...] = (lobster, fi2010)
 _DEFAULTS = ReadOptions()
-_BLOCK_BYTES = range(
-    2**17, 2**22 + 1
-)  # the more files there are, the less is read of each at a time
+_BLOCK_BYTES = range(2**17, 2**22 + 1)  # the more files there are, the less is read of each at once
+_DOUBLED_TRADES = "left out {} trades, as the file of their books has trades at those times too"
 
 
 def read(
     paths: Sequence[Path],
     options: ReadOptions = _DEFAULTS,
     say: Callable[[str], None] = lambda note: None,
+    streams_at: StreamsAt = lambda path: None,
 ) -> Iterator[Books]:
-    """All the books, merged by time and not yet checked. `say` hears what was taken and what was passed over."""
-    options.check()
-    inputs = ", ".join(map(str, paths[:3])) + (" and the rest" if len(paths) > 3 else "")
-    watch = _Watch(options.symbol, say)
+    """All the books and trades, merged by time and not yet checked.
+
+    `say` hears what was taken and what was passed over. `streams_at` is asked of each path and
+    folder, and gives the streams of one that the caller reads in its own way, such as a store.
+    """
+    inputs = listed_paths(paths)
+    reading = Reading(options, say)
+    chooser = _Chooser(options.symbol)
     try:
-        streams = _streams(paths, Reading(options, say))
-        for books in merge(
-            [replace(stream, open=partial(watch.read, stream)) for stream in streams]
-        ):
+        streams = [
+            replace(stream, open=partial(chooser.read, stream))
+            for stream in _streams(paths, reading, streams_at)
+        ]
+        for books in _merged(streams, reading):
             yield from (books[start : start + BATCH] for start in range(0, len(books), BATCH))
     except OSError as error:  # of a folder, or of the temporary files
         raise DataError(f"{error.filename or inputs}: {error.strerror or error}") from error
-    if not watch.spans:
-        others = (
-            f" of {options.symbol}, only of {', '.join(sorted(watch.others)[:10])}"
-            if watch.others
-            else ""
-        )
-        raise DataError(f"{inputs}: found no books{others}")
+    for sentence, count in (+reading.counts).items():
+        say(sentence.format(f"{count:,}"))
+    if not chooser.has_books:
+        raise DataError(f"{inputs}: found no books{chooser.instead()}")
 
 
-def _streams(paths: Sequence[Path], reading: Reading) -> list[Stream]:
-    found: dict[Path, File | Stream] = {}
+def read_tables(tables: Sequence[pa.Table], options: ReadOptions = _DEFAULTS) -> Iterator[Books]:
+    """The books and trades of tables in memory, just as if each were a file."""
+    reading = Reading(options, lambda note: None)
+    readers = [
+        TableReader(columnar.InMemory(File(Path("table")), table), reading)
+        for table in tables
+        if table.num_rows
+    ]
+    settle_names(readers, reading)
+    return filter(len, _merged(streams_of(readers, reading), reading))
+
+
+def read_columns(
+    path: Path, wanted: Callable[[str], bool], options: ReadOptions = _DEFAULTS
+) -> Iterator[pa.Table]:
+    """Any table's `symbol`, its time as `ts` in int64 ns, and each wanted column as float64."""
+    reading = Reading(options, lambda note: None)
+    for member in File(path, named=True).unpacked():
+        file, head = _with_encoding(member, options)
+        table, sample = expanded(_table(file, head, reading))
+        names = list(filter(wanted, sample.table.column_names))
+        rest = [name for name in sample.table.column_names if name not in names]
+        with located(file, sample):
+            columns = replace(find_label_columns(sample.table, rest, file, options), venue=None)
+            rest = [name for name in rest if name not in columns.names]
+            clock = find_clock(table, sample.table, rest, options)
+        for whole in table.chunks([*columns.names, *clock.columns], names):
+            chunk = whole.filtered(~blank_rows(whole.table))
+            with located(file, chunk):
+                labels, label_id = columns.read(chunk.table)
+                symbols = [label.symbol or options.symbol or symbol_of(file) for label in labels]
+                stamps = {"symbol": pa.array(symbols, pa.string()).take(label_id)}
+                stamps["ts"] = pa.array(clock(chunk.table))
+                values = {name: numbers(chunk.table[name], name) for name in names}
+            yield pa.table(stamps | values)
+
+
+def listed_paths(paths: Sequence[Path]) -> str:
+    return ", ".join(map(str, paths[:3])) + (" and the rest" if len(paths) > 3 else "")
+
+
+def _merged(streams: Sequence[Stream], reading: Reading) -> Iterator[Books]:
+    drop = partial(reading.count, OVERLAP)
+    books = partial(merge, [stream for stream in streams if not stream.only_trades], drop)
+    if trades := [stream for stream in streams if stream.only_trades]:
+        doubled = partial(reading.count, _DOUBLED_TRADES)
+        return with_trades(books, partial(merge, trades, drop), doubled)
+    return books()
+
+
+def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> list[Stream]:
+    found: dict[object, File | Stream] = {}  # each once, by whatever paths it is reached
     for path in map(Path, paths):
-        found |= {place.resolve(): item for place, item in _walk(path, set(), named=True)}
-    files = [file for item in found.values() if isinstance(item, File) for file in item.unzipped()]
+        for item in _walk(path, streams_at, set(), named=True):
+            found[item.path.resolve() if isinstance(item, File) else item.name] = item
+    files = [file for item in found.values() if isinstance(item, File) for file in item.unpacked()]
     reading.block_bytes = min(max(2**24 // max(len(files), 1), _BLOCK_BYTES[0]), _BLOCK_BYTES[-1])
     reading.few_files = len(files) <= 4
     streams = [item for item in found.values() if isinstance(item, Stream)]
     groups: dict[_Format, list[File]] = defaultdict(list)
-    for file in files:
-        head = file.head()
+    readers = []
+    refusals = []
+    for file, head in (_with_encoding(file, reading.options) for file in files):
         if kind := next((kind for kind in _FORMATS if kind.recognises(file, head)), None):
             groups[kind].append(file)
             continue
         try:
-            streams.append(TableReader(_table(file, head, reading), reading).stream())
+            readers.append(_reader(file, head, reading))
         except DataError as error:
-            if (
-                file.named
-                or len(files) == 1
-                or (file.may_be_data and not isinstance(error, NotBooks))
-            ):
+            if file.named or (file.may_be_data and not isinstance(error, NotBooks)):
                 raise
-            reading.say(f"passed over {error}")
-    return streams + [
-        stream for kind, group in groups.items() for stream in kind.streams(group, reading)
-    ]
+            refusals.append((not file.may_be_data, error))
+    if refusals and not (readers or groups or streams):
+        raise min(refusals, key=lambda refusal: refusal[0])[1]
+    for _, refusal in refusals:
+        reading.say(f"passed over {refusal}")
+    settle_names(readers, reading)
+    streams += streams_of(readers, reading)
+    for kind, group in groups.items():
+        streams += kind.streams(group, reading)
+    return streams
 
 
 def _walk(
-    path: Path, above: set[Path], named: bool = False
-) -> Iterator[tuple[Path, File | Stream]]:
-    if not path.is_dir():
-        if path.is_file() or (named and not path.exists()):
-            yield path, File(path, named=named)
-        elif named:
-            raise DataError(
-                f"{path}: it is a pipe or a device, which cannot be read twice; save it to a file"
-            )
-    elif (partitions := journal.partitions(path)) is not None:
-        yield from ((partition, journal.stream(partition)) for partition in partitions)
-    elif path.resolve() not in above:  # a link may lead back up
-        for child in sorted(path.iterdir(), key=natural_order):
-            if not is_hidden(child.name):
-                yield from _walk(child, above | {path.resolve()})
+    path: Path, streams_at: StreamsAt, above: set[Path], named: bool = False
+) -> Iterator[File | Stream]:
+    if (named or path.is_dir()) and (streams := streams_at(path)) is not None:
+        yield from streams
+    elif path.is_dir():
+        if path.resolve() not in above:  # a link may lead back up
+            for child in sorted(path.iterdir(), key=natural_order):
+                if not is_hidden(child.name):
+                    yield from _walk(child, streams_at, above | {path.resolve()})
+    elif path.is_file() or (named and not path.exists()):
+        yield File(path, named=named)
+    elif named:
+        cause = "it is a pipe or a device, which cannot be read twice; save it to a file"
+        raise DataError(f"{path}: {cause}")
+
+
+def _with_encoding(file: File, options: ReadOptions) -> tuple[File, bytes]:
+    """The file, to be read in the given encoding if it is text, and its first bytes."""
+    head = file.head()
+    if not options.encoding or not file.may_be_data or head.startswith(columnar.MAGIC + dbn.MAGIC):
+        return file, head
+    file = replace(file, encoding=options.encoding)
+    return file, file.head()
+
+
+def _reader(file: File, head: bytes, reading: Reading) -> FileReader:
+    capture = captures.recognise(file, head, reading)
+    if capture and not capture.may_be_table:
+        return capture
+    try:
+        return TableReader(_table(file, head, reading), reading)
+    except DataError:
+        if capture:
+            return capture
+        raise
 
 
 def _table(file: File, head: bytes, reading: Reading) -> Table:
     if head.startswith(columnar.MAGIC):
         return columnar.Columnar(file, reading)
-    if jsonl.START.match(head):
-        return jsonl.JsonTable(file, reading)
+    if json_rows.START.match(head):
+        return json_rows.JsonTable(file, reading, changes_the_books)
     if head.startswith(dbn.MAGIC):
         file = dbn.DbnAsCsv(file.path, file.members, file.named)
-    return Delimited.sniff(file, reading)
+    return with_known_header(Delimited.sniff(file, reading))
 
 
-class _Watch:
-    """Keeps the chosen symbol, and notices inputs that do not go together."""
+class _Chooser:
+    """Keeps the rows of the chosen symbol, and notices inputs that do not go together."""
 
-    def __init__(self, symbol: str | None, say: Callable[[str], None]) -> None:
-        self.spans: dict[
-            str, tuple[str, int, int]
-        ] = {}  # each symbol's latest batch: its input, first and last time
-        self.others: set[str] = set()
-        self._symbol, self._say = symbol, say
-        self._kinds: dict[bool, str] = {}
-        self._overlaps: set[str] = set()
+    def __init__(self, symbol: str | None) -> None:
+        self.has_books = False
+        self._symbol = symbol
+        self._others: set[str] = set()
+        self._has_trades = False
+        self._stream_by_priced: dict[bool, str] = {}
 
     def read(self, stream: Stream) -> Iterator[Books]:
         for books in filter(len, map(self._chosen, stream.open())):
-            self._kinds.setdefault(books.priced, stream.name)
-            if len(self._kinds) > 1:
-                raise DataError(
-                    f"{self._kinds[False]}: normalised values do not mix with the prices of {self._kinds[True]}"
-                )
-            self._note_overlaps(books, stream.name)
+            self._stream_by_priced.setdefault(books.priced, stream.name)
+            if len(names := self._stream_by_priced) > 1:
+                cause = f"normalised values do not mix with the prices of {names[True]}"
+                raise DataError(f"{names[False]}: {cause}")
+            self._has_trades |= books.trade is not None
+            self.has_books = self.has_books or not books.is_trade.all()
             yield books
+
+    def instead(self) -> str:
+        """What was found, where no books were."""
+        if self._has_trades:
+            return ", only trades; give the file of their books too"
+        if self._others:
+            return f" of {self._symbol}, only of {', '.join(sorted(self._others)[:10])}"
+        return ""
 
     def _chosen(self, books: Books) -> Books:
         if self._symbol is None:
             return books
-        self.others.update(books.symbols)
-        wanted = [self._symbol in (name, name.partition(":")[2]) for name in books.symbols]
+        self._others.update(books.symbols)
+        wanted = [f":{self._symbol}:" in f":{name}:" for name in books.symbols]
         return books if all(wanted) else books[np.array(wanted)[books.symbol_id]]
-
-    def _note_overlaps(self, books: Books, name: str) -> None:
-        firsts, lasts = np.zeros((2, len(books.symbols)), np.int64)
-        firsts[books.symbol_id[::-1]], lasts[books.symbol_id] = books.ts_ns[::-1], books.ts_ns
-        for number in np.flatnonzero(np.bincount(books.symbol_id)).tolist():
-            symbol, first, last = books.symbols[number], firsts[number], lasts[number]
-            other, other_first, other_last = self.spans.get(symbol, (name, 0, 0))
-            if (
-                other != name
-                and first < other_last
-                and other_first < last
-                and symbol not in self._overlaps
-            ):
-                self._overlaps.add(symbol)
-                self._say(
-                    f"{name}: {other} has {symbol} at the same times, and the books of both are taken"
-                )
-            self.spans[symbol] = (name, first, last)

@@ -1,51 +1,81 @@
-"""The settings of reading. None is needed unless a message asks for it."""
+"""The options of reading. Settings, variables and flags are all derived from these classes."""
 
+import codecs
 import datetime
-from dataclasses import dataclass
-from zoneinfo import ZoneInfo
+from typing import Annotated, Any, Literal
 
-from replay.errors import DataError
-from replay.market.epochs import NS_PER
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-_CHOICES = {
-    "time_unit": (*NS_PER, "excel"),
-    "layout": ("snapshots", "updates"),
-    "decimal": (".", ","),
-}
+from replay.market.hours import check_zone
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    symbol: str | None = None  # names a file that has no symbols; selects from one that has
-    timezone: str = "UTC"  # of times written without a zone
-    time_column: str | None = None  # or two, as "date,time"
-    time_unit: str | None = None  # s, ms, us, ns or excel: of times that are numbers
-    time_format: str | None = None  # as for strptime
-    date: str | None = None  # YYYY-MM-DD: of a table that has only times of day
-    symbol_column: str | None = None  # or several, as "exchange,symbol"
-    level_columns: str | None = (
-        None  # "ask price,ask size,bid price,bid size", with * for the level's number
+def _option(description: str, default: Any = None) -> Any:
+    return Field(default, description=description)
+
+
+def _check_date(text: str) -> str:
+    try:
+        return datetime.date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError(f"{text!r} is not a date such as 2024-01-31") from None
+
+
+def _check_patterns(text: str) -> str:
+    if text.count(",") != 3:
+        raise ValueError("give four patterns: ask price, ask size, bid price and bid size")
+    return text
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not an encoding such as utf-16, gbk or cp1252") from None
+    return codecs.lookup(name).name
+
+
+class SymbolOption(BaseModel):
+    """The one symbol that a command is limited to."""
+
+    symbol: str | None = _option("Read only this symbol, or name that of a file which has none.")
+
+
+class ZoneOption(BaseModel):
+    """The zone of times that are written without one."""
+
+    timezone: Annotated[str, AfterValidator(check_zone)] = _option(
+        "The zone of times in files and messages that give none.", "UTC"
     )
-    layout: str | None = None  # snapshots or updates: of a table with one row for each level
-    decimal: str | None = None  # the decimal mark, . or ,
 
-    def check(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise DataError(
-                    f"--{name.replace('_', '-')} is {value!r}, not {' or '.join(map(repr, choices))}"
-                )
-        try:
-            ZoneInfo(self.timezone)
-        except (KeyError, ValueError, OSError):
-            raise DataError(
-                f"--timezone is {self.timezone!r}, not a zone such as America/New_York"
-            ) from None
-        try:
-            datetime.date.fromisoformat(self.date or "2000-01-01")
-        except ValueError:
-            raise DataError(f"--date is {self.date!r}, not a date such as 2024-01-31") from None
-        if self.level_columns and self.level_columns.count(",") != 3:
-            raise DataError(
-                "--level-columns takes four patterns: ask price, ask size, bid price and bid size"
-            )
+
+class ReadOptions(ZoneOption, SymbolOption):
+    """Hints for files that do not explain themselves. None is needed until a message asks."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    time_column: str | None = _option("The column that holds the time, or two, such as date,time.")
+    time_unit: Literal["s", "ms", "us", "ns", "excel"] | None = _option(
+        "The unit of numeric times (s, ms, us, ns or excel), where their size does not tell."
+    )
+    time_format: str | None = _option(
+        "The strptime pattern of written times, where day and month could be swapped."
+    )
+    date: Annotated[str, AfterValidator(_check_date)] | None = _option(
+        "The day, as YYYY-MM-DD, of a table that has only times of day."
+    )
+    symbol_column: str | None = _option(
+        "The column that holds the symbol, or several, such as exchange,symbol."
+    )
+    level_columns: Annotated[str, AfterValidator(_check_patterns)] | None = _option(
+        "Ask price, ask size, bid price and bid size columns, with * for the level."
+    )
+    layout: Literal["snapshots", "updates"] | None = _option(
+        "Whether a table holds whole books (snapshots) or changes to its first book (updates)."
+    )
+    decimal: Literal[".", ","] | None = _option(
+        "The decimal mark of a table, where its numbers do not tell."
+    )
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = _option(
+        "The encoding of text files that are not UTF-8, such as gbk or utf-16."
+    )
+    check_market: bool = _option("Stop where the books that were read cannot be a market.", True)

@@ -18,7 +18,7 @@ _NANOSECONDS = re.compile(r"[.,][0-9]{6}([0-9]{1,3})")
 
 
 def parse_time(value: float | str, zone: tzinfo = UTC) -> int:
-    """An epoch time in s, ms, µs or ns, or an ISO 8601 time. Raises ValueError for anything else."""
+    """An epoch time in s, ms, µs or ns, or an ISO 8601 time, as ns. Else raises ValueError."""
     if isinstance(value, str) and not _NUMBER.fullmatch(value):
         ts_ns = _iso(value, zone)
     else:
@@ -33,30 +33,24 @@ def datetime_ns(moment: datetime) -> int:
 
 
 def epoch_ns(numbers: NDArray[Any], unit: str | None = None) -> NDArray[np.int64]:
-    """Finite int64 or float64 epoch times. Those past the end of int64 are wild, and stay so at its end."""
+    """Finite int64 or float64 epoch times as ns. One beyond the range of int64 stays at its end."""
     scale = NS_PER[unit] if unit else _scales(numbers)
     limit = LATEST_NS // scale
     numbers = np.clip(numbers, -limit, limit)
     whole = numbers.astype(np.int64)
     ts_ns: NDArray[np.int64] = whole * scale
     if numbers.dtype.kind == "f":
-        step = np.where(
-            ts_ns < EARLIEST_NS, 1, 1000
-        )  # a float64 holds an epoch time to the microsecond
+        # A float64 holds an epoch time only to the microsecond.
+        step = np.where(ts_ns < EARLIEST_NS, 1, 1000)
         ts_ns += np.rint((numbers - whole) * scale / step).astype(np.int64) * step
     return ts_ns
 
 
 def _scale(number: Any) -> int:
-    return (
-        1
-        if number >= 10**17
-        else 10**3
-        if number >= 10**14
-        else 10**6
-        if number >= 10**11
-        else 10**9
-    )
+    """The nanoseconds in the unit that an epoch time of this magnitude has."""
+    if number >= 10**14:
+        return 1 if number >= 10**17 else 10**3
+    return 10**6 if number >= 10**11 else 10**9
 
 
 def _scales(numbers: NDArray[Any]) -> Any:
@@ -68,7 +62,8 @@ def _scales(numbers: NDArray[Any]) -> Any:
 def _epoch(number: float | Decimal) -> int:
     if not 0 <= number <= LATEST_NS:
         return 0
-    scale, whole = _scale(number), int(number)
+    scale = _scale(number)
+    whole = int(number)
     if isinstance(number, float):
         return whole * scale + round((number - whole) * scale / 1000) * 1000
     return int(number * scale)
@@ -80,6 +75,5 @@ def _iso(text: str, zone: tzinfo) -> int:
     except ValueError:
         raise ValueError("it is neither an epoch time nor an ISO 8601 time") from None
     finer = _NANOSECONDS.search(text)
-    return datetime_ns(moment if moment.tzinfo else moment.replace(tzinfo=zone)) + (
-        int(finer[1].ljust(3, "0")) if finer else 0
-    )
+    nanoseconds = int(finer[1].ljust(3, "0")) if finer else 0
+    return datetime_ns(moment if moment.tzinfo else moment.replace(tzinfo=zone)) + nanoseconds

@@ -1,32 +1,49 @@
 """The commands that write a book table."""
 
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from streamer.cli.flags import FILES, Paths, takes
+from streamer.cli.flags import Paths
 from streamer.cli.outputs import Out, check_out
-from streamer.settings import Settings
+from streamer.errors import StreamerError
+from streamer.settings.fields import SettingsGroup
+from streamer.settings.reading import ReadingSettings
+
+_TradesOut = Annotated[
+    Path | None,
+    typer.Option(help="Write the trades too, as a trade table.", metavar="FILE", dir_okay=False),
+]
 
 
-@takes(*FILES)
-def convert(settings: Settings, paths: Paths, out: Out) -> None:
-    """Write any input as a book table in Parquet."""
-    from replay.market.book_table import write_parquet
+def convert(
+    settings: ReadingSettings, paths: Paths, out: Out, trades_out: _TradesOut = None
+) -> None:
+    """Write any input as a book table in Parquet, and its trades as a trade table."""
+    from replay.files.writing import write_tables
     from streamer import logs
     from streamer.sources.recording import Recording
 
     logs.configure()
     check_out(out, paths)
+    if trades_out:
+        check_out(trades_out, paths)
+        if trades_out.resolve() == out.resolve():
+            raise StreamerError("--out and --trades-out name the same file")
     with logs.progress("converting") as progress:
-        rows = write_parquet(Recording.of(paths, settings).books(progress=progress), out)
-    print(f"{out}: {rows:,} books")
+        rows = Recording.of(paths, settings).books(progress=progress)
+        books, trades = write_tables(rows, out, trades_out)
+    print(f"{out}: {books:,} books")
+    if trades_out:
+        print(f"{trades_out}: {trades:,} trades")
+    elif trades:
+        print(f"left out {trades:,} trades; --trades-out FILE writes them")
 
 
-@takes()
 def simulate(
-    settings: Settings,
+    settings: SettingsGroup,
     out: Out,
     symbols: Annotated[int, typer.Option(min=1, max=50_000, help="How many symbols.")] = 3,
     events: Annotated[int, typer.Option(min=1, help="Books of each.")] = 100_000,
@@ -43,6 +60,7 @@ def simulate(
     from replay import simulator
     from replay.market.book_table import write_parquet
 
+    check_out(out, [])
     names = [f"SIM-{number}" for number in range(1, symbols + 1)]
     start_ns = time.time_ns() if now else simulator.START_NS
     market = simulator.simulate(
@@ -57,7 +75,4 @@ def simulate(
     print(f"{out}: {write_parquet(market, out):,} simulated books")
 
 
-COMMANDS = (
-    convert,
-    simulate,
-)
+COMMANDS = (convert, simulate)

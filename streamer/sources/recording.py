@@ -1,7 +1,7 @@
-"""Recorded books as the commands read them."""
+"""Recorded books and trades as the commands read them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -9,21 +9,26 @@ import numpy as np
 import structlog
 
 from adapters.model import Span
-from replay.files.inputs import ReadOptions, read
-from replay.market.books import Books
+from replay.files.inputs import listed_paths, read
+from replay.files.options import ReadOptions
+from replay.files.survey import Survey
+from replay.market.books import NO_TIME, Books, concat
 from replay.market.hours import MINUTE_NS, Market, calendars
-from replay.market.sequencer import Sampling, Sequencer
-from replay.market.slots import Slots
-from streamer.engine.engine import outside
-from streamer.settings import Settings
-from streamer.settings.model import DEFAULT_PAUSE_MINUTES
-from streamer.store.store import Store, file_name
+from replay.market.sequencer import Sampling, Sequenced, Sequencer
+from streamer.engine.spans import outside
+from streamer.settings.model import DEFAULT_PAUSE_MINUTES, EventSettings
+from streamer.settings.reading import ReadingSettings
+from streamer.store.journal import store_at, streams_at
+from streamer.store.store import digest
 
 log = structlog.get_logger(__name__)
+_END_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Recording:
+    """Files or stores, and the rules that make events of their rows. It can be read many times."""
+
     paths: tuple[Path, ...]
     options: ReadOptions
     pause_ns: int
@@ -33,42 +38,25 @@ class Recording:
     _said: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, paths: Iterable[Path], settings: Settings) -> Self:
+    def of(cls, paths: Iterable[Path], settings: ReadingSettings) -> Self:
         """A store among the paths brings its trading hours and what its operator has excluded."""
         paths = tuple(paths)
-        folders = [folder for path in paths for folder in (path, path.parent) if path.is_dir()]
-        policies = [
-            Store.existing(folder).policy()
-            for folder in folders
-            if (folder / "store.json").exists()
-        ]
+        policies = [store.policy() for store in map(store_at, paths) if store]
+        events = settings if isinstance(settings, EventSettings) else EventSettings()
         return cls(
             paths,
-            ReadOptions(
-                **{option.name: getattr(settings, option.name) for option in fields(ReadOptions)}
-            ),
-            int((settings.pause_minutes or DEFAULT_PAUSE_MINUTES) * MINUTE_NS),
-            Sampling.parse(settings.sample or "all"),
-            (*settings.markets, *(market for policy in policies for market in policy.markets)),
+            ReadOptions(**settings.model_dump(include=set(ReadOptions.model_fields))),
+            int((events.pause_minutes or DEFAULT_PAUSE_MINUTES) * MINUTE_NS),
+            Sampling.parse(events.sample or "all"),
+            (*events.markets, *(market for policy in policies for market in policy.markets)),
             tuple(span for policy in policies for span in policy.excluded),
         )
 
     def fingerprint(self) -> str:
-        """Changes when the files or the way of reading them do, but not when they are moved."""
-        files = [
-            file
-            for path in self.paths
-            for file in (sorted(path.rglob("*")) if path.is_dir() else [path])
-        ]
-        found = [(file.name, file.stat().st_size, _ends(file)) for file in files if file.is_file()]
-        return file_name(
-            repr(
-                (
-                    found,
-                    sorted((name, value) for name, value in vars(self.options).items() if value),
-                )
-            )
-        )
+        """A name that changes with the files or the way of reading them, but not if they move."""
+        contents = [content for path in self.paths for content in _contents(path)]
+        options = self.options.model_dump(exclude={"check_market"}, exclude_none=True)
+        return digest(repr((contents, sorted(options.items()))))
 
     def books(
         self,
@@ -76,44 +64,53 @@ class Recording:
         rows: int | None = None,
         progress: Callable[[int, None], None] | None = None,
     ) -> Iterator[Books]:
-        """The rows from `first_row` up to `rows`, each with its number as `origin`."""
-        start = 0
-        for books in read(self.paths, self.options, self._say):
-            books.origin, start = np.arange(start, start + len(books)), start + len(books)
-            part = books[
-                max(first_row - start + len(books), 0) : None
-                if rows is None
-                else rows - start + len(books)
-            ]
+        """The books and trades from `first_row` up to `rows`, each with its number as `origin`.
+
+        Reading to the end logs a summary. Rows that cannot be a market raise a DataError.
+        """
+        survey = Survey(listed_paths(self.paths), self.options.check_market)
+        end = 0
+        for books in survey.watch(read(self.paths, self.options, self._say, streams_at)):
+            start = end
+            end += len(books)
+            books.origin = np.arange(start, end)
+            part = books[max(first_row - start, 0) : None if rows is None else rows - start]
             if len(part):
                 yield part
             if progress:
-                progress(start, None)
-            if rows is not None and start >= rows:
+                progress(end, None)
+            if rows is not None and end >= rows:
                 return
+        for line in survey.summary():
+            self._say(line)
 
     def first_batch(self) -> Books:
         return next(self.books())
 
     def usable_events(self, rows: int | None = None) -> Iterator[Books]:
-        """The events in trading hours that are not excluded."""
-        sequencer = Sequencer(Slots(), self.pause_ns, self.sampling)
+        """The events and trades, with their `seq`, that are in trading hours and not excluded."""
+        sequencer = Sequencer(self.pause_ns, self.sampling)
         for books in self.books(rows=rows):
-            events = sequencer.process(books).events
+            events = _in_order(sequencer.process(books))
             _, usable = calendars(self.markets, events.symbols, events.symbol_id, events.source_ns)
             usable &= outside(self.excluded, sequencer.slots.number, events.symbol_id, events.ts_ns)
             yield events if usable.all() else events[usable]
 
     def day_starts(self, most: int) -> tuple[list[int], int]:
-        """The first row of each of the first `most` days, and how many rows were read to find them."""
+        """The first row of each of the first `most` days, and how many rows were read for them."""
         starts: list[int] = []
-        latest, rows = np.iinfo(np.int64).min, 0
-        for events in filter(len, self.usable_events()):
+        latest = NO_TIME
+        rows = 0
+        for batch in self.usable_events():
+            events = batch if batch.trade is None else batch[~batch.is_trade]
+            if not len(events):
+                continue
             assert events.origin is not None
             day, _ = calendars(self.markets, events.symbols, events.symbol_id, events.source_ns)
             for number in np.unique(day[day > latest]):
                 starts.append(int(events.origin[day == number].min()))
-            latest, rows = max(latest, int(day.max())), max(rows, int(events.origin.max()) + 1)
+            latest = max(latest, int(day.max()))
+            rows = max(rows, int(events.origin.max()) + 1)
             if len(starts) >= most:
                 break
         return starts[:most], rows
@@ -124,8 +121,25 @@ class Recording:
             log.info(note)
 
 
+def _in_order(sequenced: Sequenced) -> Books:
+    """The events, with each trade just before the event that it precedes."""
+    if not len(sequenced.trades):
+        return sequenced.events
+    rows = concat([sequenced.trades, sequenced.events])
+    assert rows.seq is not None
+    return rows[np.lexsort((rows.seq, rows.symbol_id))]
+
+
+def _contents(path: Path) -> list[tuple[object, ...]]:
+    """What stands for each file at a path: its name, its size and its two ends."""
+    if store := store_at(path):
+        return [(store.id, store.version(), path.name if path.parent.name == "journal" else "")]
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [(file.name, file.stat().st_size, _ends(file)) for file in files if file.is_file()]
+
+
 def _ends(file: Path) -> bytes:
     with file.open("rb") as opened:
-        head = opened.read(4096)
-        opened.seek(max(file.stat().st_size - 4096, 0))
+        head = opened.read(_END_BYTES)
+        opened.seek(max(file.stat().st_size - _END_BYTES, 0))
         return head + opened.read()

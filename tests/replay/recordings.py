@@ -22,6 +22,11 @@ def read_all(*paths, notes=None, **options):
     return concat(list(read([Path(path) for path in paths], ReadOptions(**options), say)))
 
 
+def read_books(*paths, **options):
+    rows = read_all(*paths, **options)
+    return rows[~rows.is_trade]
+
+
 def names(books):
     return [books.symbols[number] for number in books.symbol_id]
 

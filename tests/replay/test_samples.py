@@ -17,7 +17,7 @@ import pytest
 from replay.errors import DataError
 from replay.market.book_table import PUBLISHED, to_arrow
 from replay.market.books import COLUMNS
-from tests.replay.recordings import assert_same, best_ten, names, read_all
+from tests.replay.recordings import assert_same, best_ten, names, read_books
 from tests.shared_data import data
 
 
@@ -28,14 +28,14 @@ def rows(path):
 
 @pytest.mark.parametrize("name", ["data.zip", "books.parquet"])
 def test_fi2010_equals_the_recovered_books(name):
-    assert to_arrow(read_all(data("fi2010") / name)).equals(
+    assert to_arrow(read_books(data("fi2010") / name)).equals(
         pq.read_table(data("fi2010/books.parquet"))
     )
 
 
 def test_fi2010_zscore_has_the_values_of_the_file_and_the_times_and_labels_of_the_books():
     path = data("fi2010/zscore/Test_Dst_NoAuction_ZScore_CF_2.txt.xz")
-    books = read_all(path)
+    books = read_books(path)
     day = pq.read_table(data("fi2010/books.parquet")).slice(39_512 + 38_397, 28_535)
     kept = ["symbol", "ts", *PUBLISHED]
     assert not books.priced
@@ -48,7 +48,7 @@ def test_fi2010_zscore_has_the_values_of_the_file_and_the_times_and_labels_of_th
 @pytest.mark.parametrize("name", ["cm_btcusd_perp", "spot_btcusdt"])
 def test_binance_table(name):
     path = data(f"binance/books/{name}.csv.gz")
-    books, table = read_all(path), rows(path)[1:]
+    books, table = read_books(path), rows(path)[1:]
     assert books.symbols == (name,)
     assert books.ts_ns.tolist() == [int(row[0]) * 10**6 for row in table]
     assert books.levels.tolist() == [list(map(float, row[2:42])) for row in table]
@@ -58,10 +58,10 @@ def test_binance_table(name):
     ("capture", "table"), [("ethusdt", "spot_ethusdt"), ("ethusd_perp", "cm_ethusd_perp")]
 )
 def test_the_builder_turns_binance_captures_into_their_tables(capture, table):
-    built = read_all(*data("binance/raw").glob(f"{capture}_2*"))
+    built = read_books(*data("binance/raw").glob(f"{capture}_2*"))
     assert built.symbols == (capture.upper(),)
     assert not built.after_loss.any()
-    assert_same(built, read_all(data(f"binance/books/{table}.csv.gz")), symbols=False)
+    assert_same(built, read_books(data(f"binance/books/{table}.csv.gz")), symbols=False)
 
 
 def test_a_binance_capture_stops_at_a_gap_and_needs_a_snapshot(tmp_path):
@@ -73,16 +73,16 @@ def test_a_binance_capture_stops_at_a_gap_and_needs_a_snapshot(tmp_path):
     (tmp_path / "late").write_bytes(b"".join(lines[100:]))
     notes = []
     assert (
-        len(read_all(tmp_path / "gap", notes=notes)) == 10
+        len(read_books(tmp_path / "gap", notes=notes)) == 10
     )  # the snapshot already holds the first two
     assert "ETHUSDT lacks updates" in notes[0]
-    with pytest.raises(DataError, match="no depth snapshot"):
-        read_all(tmp_path / "late")
+    with pytest.raises(DataError, match="no snapshot to follow"):
+        read_books(tmp_path / "late")
 
 
 def test_tardis_snapshots():
     path = data("tardis/binance-futures_book_snapshot_25_BTCUSDT.csv")
-    books, table = read_all(path), rows(path)[1:]
+    books, table = read_books(path), rows(path)[1:]
     assert books.symbols == ("BTCUSDT",)
     assert books.ts_ns.tolist() == [int(row[2]) * 1000 for row in table]
     assert books.levels.tolist() == [list(map(float, row[4:44])) for row in table]
@@ -90,7 +90,7 @@ def test_tardis_snapshots():
 
 def test_tardis_incremental():
     path = data("tardis/deribit_incremental_book_L2_BTC-PERPETUAL.csv")
-    books, table = read_all(path), rows(path)[1:]
+    books, table = read_books(path), rows(path)[1:]
     asks, bids = (
         {float(row[6]): float(row[7]) for row in table if row[5] == side} for side in ("ask", "bid")
     )
@@ -102,7 +102,7 @@ def test_tardis_incremental():
 def test_lobster(symbol):
     messages, orderbook = sorted(data("lobster").glob(f"{symbol}_*"))
     midnight = int(datetime(2012, 6, 21, 4, tzinfo=UTC).timestamp())
-    books = read_all(orderbook)
+    books = read_books(orderbook)
     assert books.symbols == (symbol,)
     assert books.ts_ns.tolist() == [
         int((midnight + Decimal(row[0])) * 10**9) for row in rows(messages)
@@ -121,19 +121,19 @@ def test_lobster_as_a_zip_with_its_readme(tmp_path):
         )
         for path in data("lobster").glob("AAPL_*"):
             archive.write(path, path.name)
-    assert_same(read_all(tmp_path / "day.zip"), read_all(data("lobster"), symbol="AAPL"))
+    assert_same(read_books(tmp_path / "day.zip"), read_books(data("lobster"), symbol="AAPL"))
 
 
 def test_lobster_files_of_unequal_length_and_a_file_alone(tmp_path):
     messages, orderbook = sorted(data("lobster").glob("AAPL_*"))
     shutil.copyfile(orderbook, tmp_path / orderbook.name)
     with pytest.raises(DataError, match="message file is not beside it"):
-        read_all(tmp_path)
+        read_books(tmp_path)
     (tmp_path / messages.name).write_text(
         "".join(messages.read_text().splitlines(keepends=True)[:500])
     )
     with pytest.raises(DataError, match=r"message_10\.csv, after row 500: it is cut off"):
-        read_all(tmp_path)
+        read_books(tmp_path)
 
 
 DBN = {
@@ -152,12 +152,14 @@ def test_dbn_equals_its_records_unpacked_by_hand(name):
     raw = pa.input_stream(str(path)).read()
     times, levels = [], []
     for at in range(8 + int.from_bytes(raw[4:8], "little"), len(raw), 368):
+        if not raw[at + 30] & 128 and name.startswith("IFEU"):  # within an event
+            continue
         times.append(struct.unpack_from("<Q", raw, at + 32)[0])
         pairs = [struct.unpack_from("<qqII", raw, at + 48 + 32 * level) for level in range(10)]
         levels.append(
             best_ten({p[1] / 1e9: p[3] for p in pairs}, {p[0] / 1e9: p[2] for p in pairs})
         )
-    books = read_all(path)
+    books = read_books(path)
     assert (books.symbols, books.ts_ns.tolist()) == ((DBN[name],), times)
     np.testing.assert_array_equal(books.levels, levels)
 
@@ -173,11 +175,11 @@ def test_databento_csv_equals_its_dbn(tmp_path, name, pretty):
         )
         export.write(pa.input_stream(str(data("databento") / name)).read())
         export.flush()
-    assert_same(read_all(tmp_path / "export.csv"), read_all(data("databento") / name))
+    assert_same(read_books(tmp_path / "export.csv"), read_books(data("databento") / name))
 
 
 @pytest.mark.parametrize("size", [100, 1000])
 def test_cut_off_dbn(tmp_path, size):
     (tmp_path / "cut.dbn").write_bytes(data("databento/test_data.mbp-10.dbn").read_bytes()[:size])
     with pytest.raises(DataError, match=r"cut\.dbn.*cut off"):
-        read_all(tmp_path / "cut.dbn")
+        read_books(tmp_path / "cut.dbn")

@@ -12,7 +12,6 @@ import pytest
 
 from replay.errors import DataError
 from replay.files.inputs import read
-from replay.files.journal import live_files
 from replay.files.merge import BATCH, Stream, merge
 from replay.market.book_table import from_arrow, to_arrow, write_parquet
 from replay.market.books import NO_TIME, Books, concat
@@ -52,7 +51,7 @@ def test_format_and_compression_are_known_by_content_and_a_cut_is_reported(tmp_p
 
 @pytest.mark.parametrize(
     ("kind", "place"),
-    [("csv", "line 121: .*cut off"), ("jsonl", "line 120: bad_json"), ("parquet", "cut off")],
+    [("csv", "line 121: .*cut off"), ("jsonl", "line 120: .*cut off"), ("parquet", "cut off")],
 )
 def test_a_plain_file_that_is_cut_off(tmp_path, kind, place):
     path = save(tmp_path / f"books.{kind}", BOOKS)
@@ -85,7 +84,7 @@ def test_a_folder_and_a_zip_are_merged_by_time_and_other_files_are_passed_over(t
     (folder / "meta.json").write_text('{"from": 1, "to": 2, "by": 3}')
     (folder / ".hidden").write_text("x")
     write_csv(
-        folder / "trades.csv", {"ts": [1710421200], "side": ["buy"], "price": [1], "amount": [2]}
+        folder / "fills.csv", {"ts": [1710421200], "side": ["buy"], "price": [1], "amount": [2]}
     )
     with zipfile.ZipFile(tmp_path / "data.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for path in folder.rglob("*"):
@@ -169,11 +168,9 @@ def test_the_symbol_option_selects_or_names(tmp_path):
 
 
 def test_inputs_that_do_not_go_together(tmp_path):
-    notes, twice = [], [save(tmp_path / name, BOOKS) for name in ("one.parquet", "two.parquet")]
-    read_all(*twice, notes=notes)
-    assert len(notes) == 3 and "has A at the same times" in notes[0]
+    priced = save(tmp_path / "priced.parquet", BOOKS)
     with pytest.raises(DataError, match="normalised values do not mix"):
-        read_all(twice[0], save(tmp_path / "scaled.parquet", replace(BOOKS, priced=False)))
+        read_all(priced, save(tmp_path / "scaled.parquet", replace(BOOKS, priced=False)))
 
 
 def test_updates_go_on_from_one_json_lines_file_to_the_next(tmp_path):
@@ -199,8 +196,6 @@ def test_updates_go_on_from_one_json_lines_file_to_the_next(tmp_path):
         (b"\0\1\2" * 50, {}, "input: it is in no format"),
         ("ts,bid,ask".encode("utf-16"), {}, "UTF-16"),
         (b"PK\x03\x04 and no more", {}, "the zip is cut off"),
-        (b"", {"timezone": "Mars"}, "--timezone is 'Mars'"),
-        (b"", {"time_unit": "h"}, "--time-unit is 'h', not 's'"),
     ],
 )
 def test_bad_input_names_its_cause(tmp_path, content, options, cause):
@@ -215,40 +210,6 @@ def journalled():
     books.seq = np.arange(len(books)) // 3
     books.run = np.where((books.symbol_id == 1) & (books.seq >= 20), 20, 0)
     return books
-
-
-def test_superseded_journal_files_are_not_live(tmp_path):
-    spans = [(1, 1), (1, 3), (2, 2), (3, 3), (4, 4), (5, 9), (6, 7), (10, 10)]
-    for first, last in spans:
-        (tmp_path / f"{first:012}-{last:012}.parquet").touch()
-    (tmp_path / f".{11:012}-{11:012}.parquet").touch()
-    assert [tuple(map(int, path.stem.split("-"))) for path in live_files(tmp_path)] == [
-        (1, 3),
-        (4, 4),
-        (5, 9),
-        (10, 10),
-    ]
-
-
-@pytest.mark.parametrize("folder", [".", "journal"])
-def test_a_journal_is_read_by_time_with_its_runs(tmp_path, folder):
-    books = journalled()
-    (tmp_path / "store.json").write_text("{}")
-    save(tmp_path / "predictions" / "other.parquet", books)
-    for partition, first, last, rows in [
-        (0, 1, 2, slice(60)),
-        (0, 2, 2, slice(30, 60)),
-        (0, 3, 3, slice(60, None)),
-        (1, 1, 1, slice(None)),
-    ]:
-        part = books[rows][(books[rows].symbol_id == 2) == partition]
-        save(
-            tmp_path / "journal" / f"t-{partition}" / f"{first:012}-{last:012}.parquet",
-            part[np.argsort(part.symbol_id, kind="stable")],
-        )
-    got = read_all(tmp_path / folder)
-    assert_same(got, books)
-    assert np.flatnonzero(got.after_loss).tolist() == [61]
 
 
 @pytest.mark.parametrize("rows", [0, 1, 120])

@@ -320,7 +320,7 @@ def test_prices_and_sizes_in_lists_of_their_own(as_parquet, as_csv):
 
 def test_lists_of_changed_levels_are_not_taken_for_books(as_parquet):
     table = TIME | {"type": ["snapshot"] + ["delta"] * 29, "bids": BIDS, "asks": ASKS}
-    with pytest.raises(DataError, match="`type` shows that its lists hold changed levels"):
+    with pytest.raises(DataError, match="`type` says that its lists hold changed levels"):
         as_parquet(table)
     assert_same(as_parquet(table, layout="snapshots"), BOOKS)
 

@@ -1,1 +1,1 @@
-"""One module for each format of file, and the parts that they share."""
+"""Files that are no single table: FI-2010, LOBSTER and captures of exchanges."""

@@ -1,4 +1,4 @@
-"""FI-2010: 149 values for each event, stock after stock, in files that overlap and have no times."""
+"""FI-2010: 149 values an event, stock after stock, in files that overlap and have no times."""
 
 import re
 import tempfile
@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.formats.delimited import Delimited
-from replay.files.formats.files import File
-from replay.files.formats.reading import Reading
-from replay.files.inference.cells import BadCell, located, numbers
+from replay.files.containers.cells import BadCell, located, numbers
+from replay.files.containers.delimited import Delimited
+from replay.files.file import BOM, File
 from replay.files.merge import Stream
+from replay.files.reading import Reading
 from replay.market.book_table import matrix
 from replay.market.books import Books
 from replay.market.epochs import datetime_ns
@@ -70,9 +70,8 @@ def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
     best = min(fold.variant for fold in folds)
     chosen: list[_Fold] = []
     taken: set[int] = set()
-    for fold in sorted(
-        folds, key=lambda fold: -len(fold.days or ())
-    ):  # the longest first, as each has its own scale
+    # The longest first, as each file has its own scale.
+    for fold in sorted(folds, key=lambda fold: -len(fold.days or ())):
         if fold.variant != best:
             reading.note(fold.file, "passed over, with its like, for a better variant of FI-2010")
         elif fold.days is None or set(fold.days) - taken:
@@ -84,18 +83,17 @@ def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
 
 def _fold(file: File) -> _Fold:
     if match := _NAME.search(file.stem):
-        kind, auction, scaling, number = (
-            match[1].lower(),
-            match[2].lower(),
-            match[3].lower(),
-            int(match[4]),
-        )
+        kind, auction, scaling, last = map(str.lower, match.groups())
     elif match := _CSV_NAME.search(file.stem):
-        kind, auction, scaling, number = match[1].lower(), "noauction", "zscore", 9
+        return _Fold(file, _days(match[1].lower(), 9), (False, _SCALINGS.index("zscore")))
     else:
         return _Fold(file, None, (False, len(_SCALINGS)))
-    days = range(number) if kind == "train" else range(number, number + 1)
-    return _Fold(file, days, (auction == "auction", _SCALINGS.index(scaling)))
+    return _Fold(file, _days(kind, int(last)), (auction == "auction", _SCALINGS.index(scaling)))
+
+
+def _days(kind: str, fold: int) -> range:
+    """Fold k trains on the first k days, and tests on the next."""
+    return range(fold) if kind == "train" else range(fold, fold + 1)
 
 
 def _read(folds: Sequence[_Fold], reading: Reading) -> Iterator[Books]:
@@ -103,9 +101,10 @@ def _read(folds: Sequence[_Fold], reading: Reading) -> Iterator[Books]:
     for fold in folds:
         with tempfile.TemporaryFile() as scratch:
             values = _Values(scratch)
-            (_load_csv if _CSV_HEADER.match(fold.file.head()) else _load_matrix)(
-                fold.file, values, reading
-            )
+            if _CSV_HEADER.match(fold.file.head()):
+                _load_csv(fold.file, values, reading)
+            else:
+                _load_matrix(fold.file, values)
             priced = _is_priced(values.read(0, min(values.events, 1000)))
             if not priced:
                 reading.note(
@@ -121,7 +120,7 @@ def _read(folds: Sequence[_Fold], reading: Reading) -> Iterator[Books]:
 
 
 class _Values:
-    """The 45 values that we keep of each event, in a temporary file: a day's events lie all over the original."""
+    """The 45 values kept of each event, in a temporary file, as a day's lie all over the fold."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
@@ -129,7 +128,7 @@ class _Values:
         self.by_event = False
 
     def read(self, start: int, count: int) -> NDArray[np.float64]:
-        """(count, 45)"""
+        """(count, 45) the book and the labels of the events from `start` on."""
         if self.by_event:
             return self._at(start * len(_KEPT), count * len(_KEPT)).reshape(count, len(_KEPT))
         return np.stack([self._at(row * self.events + start, count) for row in range(len(_KEPT))]).T
@@ -139,7 +138,7 @@ class _Values:
         return np.frombuffer(self.file.read(8 * count))
 
 
-def _load_matrix(file: File, values: _Values, reading: Reading) -> None:
+def _load_matrix(file: File, values: _Values) -> None:
     line = count = 0
     for text, ends_line in _pieces(file):
         if line >= _VALUES:
@@ -162,22 +161,26 @@ def _load_matrix(file: File, values: _Values, reading: Reading) -> None:
                     f"it has {count} values, and line 1 has {values.events}: is it cut off?",
                     f"line {line + 1}",
                 )
-            line, count = line + 1, 0
+            line += 1
+            count = 0
     if line < _VALUES:
         raise file.error(f"it is cut off: FI-2010 has {_VALUES} lines", f"line {line}")
 
 
 def _pieces(file: File) -> Iterator[tuple[bytes, bool]]:
-    """Each line that is not blank, in pieces that split no number, and whether a piece is the line's last."""
-    rest, begun = b"", False
+    """The lines that are not blank, in pieces that split no number, and if each ends its line."""
+    rest = b""
+    begun = False
     with file.open() as stream:
         while block := stream.read(2**20):
-            block, start = rest + block.removeprefix(b"\xef\xbb\xbf"), 0
+            block = rest + block.removeprefix(BOM)
+            start = 0
             while end := block.find(b"\n", start) + 1:
                 text = block[start:end].strip()
                 if text or begun:
                     yield text, True
-                start, begun = end, False
+                start = end
+                begun = False
             end = max(block.rfind(b" ", start), block.rfind(b"\t", start), start)
             if len(rest := block[end:]) > 1000:
                 raise file.error("its values are not set apart by spaces")
@@ -217,20 +220,20 @@ def _layout(
     days = fold.days or range(1)
     if len(days) > 1 or values.events > 2 * EVENTS.sum(axis=1).max():
         raise fold.file.error(
-            f"its {values.events} events are not those of a whole NoAuction file, so its days cannot be told apart; "
-            "give the NoAuction files, or files of one day each"
+            f"its {values.events} events are not those of a whole NoAuction file, so its days "
+            "cannot be told apart; give the NoAuction files, or files of one day each"
         )
     best_asks = values.read(0, values.events)[:, 0]
-    cuts = (
-        np.flatnonzero(np.abs(np.diff(best_asks)) > (0.01 if priced else 0.1)) + 1
-    )  # a euro or so
+    euro = 0.01 if priced else 0.1
+    cuts = np.flatnonzero(np.abs(np.diff(best_asks)) > euro) + 1
     if len(cuts) >= len(SYMBOLS):
         raise fold.file.error(
             f"its price jumps {len(cuts)} times, so its five stocks cannot be told apart"
         )
     reading.note(
         fold.file,
-        f"no whole NoAuction file; taken as day {days[0] + 1} of {len(cuts) + 1} stocks, split where the price jumps",
+        f"no whole NoAuction file; taken as day {days[0] + 1} of {len(cuts) + 1} stocks, "
+        "split where the price jumps",
     )
     return days, np.diff([0, *cuts, values.events])[None]
 
@@ -252,7 +255,8 @@ def _day(
     np.concatenate(
         [values.read(start, count) for start, count in zip(starts, counts, strict=True)], out=rows
     )
-    levels, labels = rows[order, :40], rows[order, 40:]
+    levels = rows[order, :40]
+    labels = rows[order, 40:]
     if not np.isin(labels, (1, 2, 3)).all():
         raise file.error("a label is not 1, 2 or 3", "values 145 to 149")
     if priced:  # cents / 1e4 and shares / 1e5

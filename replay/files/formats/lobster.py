@@ -1,8 +1,9 @@
-"""LOBSTER: a file of books, and a file of messages that holds their times."""
+"""LOBSTER: a file of books, and a file of messages that holds their times and the trades."""
 
 import re
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from dataclasses import replace
+from datetime import date, datetime, time
 from functools import partial
 from itertools import chain
 from zoneinfo import ZoneInfo
@@ -10,19 +11,24 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.files.formats.delimited import Delimited
-from replay.files.formats.files import File
-from replay.files.formats.reading import Reading
-from replay.files.inference.cells import bad_cell, blank_rows, located, numbers
+from replay.files.containers.cells import bad_cell, blank_rows, floats, located
+from replay.files.containers.delimited import Delimited
+from replay.files.file import File
+from replay.files.inference.trades import after_trades
 from replay.files.inference.wide import Wide
 from replay.files.merge import Stream
-from replay.market.books import DEPTH, Books
+from replay.files.reading import Reading
+from replay.market.books import DEPTH, UNKNOWN_SIDE, Books, concat
 from replay.market.epochs import datetime_ns, epoch_ns
 
 _NAME = re.compile(
     r"(?P<symbol>.+)_(?P<date>\d{4}-\d\d-\d\d)_\d+_\d+_(?P<kind>message|orderbook)_\d+", re.I
 )
 _ZONE = ZoneInfo("America/New_York")
+_PRICE_SCALE = 10_000
+_TIME, _TYPE, _ORDER, _SIZE, _PRICE, _DIRECTION = range(6)  # the columns of the messages
+_VISIBLE_EXECUTION, _HIDDEN_EXECUTION = 4, 5
+_HIDDEN_SIDES_END = date(2014, 7, 14)  # since then Nasdaq reports every hidden order as a buy
 
 
 def recognises(file: File, head: bytes) -> bool:
@@ -34,15 +40,12 @@ def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
     pairs: dict[tuple[object, str], dict[str, File]] = {}
     for file in chain(files, *map(_partners, files)):
         kind = _parts(file)["kind"].lower()
-        pairs.setdefault(
-            (file.location.parent, file.stem.lower().replace(kind, "")), {}
-        ).setdefault(kind, file)
+        pair = pairs.setdefault((file.location.parent, file.stem.lower().replace(kind, "")), {})
+        pair.setdefault(kind, file)
     for pair in pairs.values():
         if len(pair) < 2:
-            [(kind, file)] = pair.items()
-            raise file.error(
-                f"LOBSTER's {'orderbook' if kind == 'message' else 'message'} file is not beside it"
-            )
+            missing = "orderbook" if "message" in pair else "message"
+            raise next(iter(pair.values())).error(f"LOBSTER's {missing} file is not beside it")
     return [
         Stream(str(pair["orderbook"]), partial(_read, pair["message"], pair["orderbook"], reading))
         for pair in pairs.values()
@@ -58,56 +61,71 @@ def _parts(file: File) -> re.Match[str]:
 def _partners(file: File) -> list[File]:
     if file.members or not file.named:
         return []
-    stems = {
-        file.stem.replace(_parts(file)["kind"], kind).lower() for kind in ("message", "orderbook")
-    }
-    return [
-        other
-        for other in map(File, sorted(file.path.parent.iterdir()))
-        if other.stem.lower() in stems
-    ]
+    kind = _parts(file)["kind"]
+    stems = {file.stem.replace(kind, other).lower() for other in ("message", "orderbook")}
+    beside = (replace(file, path=path) for path in sorted(file.path.parent.iterdir()))
+    return [other for other in beside if other.stem.lower() in stems]
 
 
 def _read(messages: File, orderbook: File, reading: Reading) -> Iterator[Books]:
     table = Delimited.sniff(orderbook, reading)
     if len(table.names) % 4:
         raise orderbook.error(f"it has {len(table.names)} columns, not four for each level")
-    shape = Wide(table.names[: 4 * DEPTH], price_scale=10_000)
-    clock, ts_ns, rows = _times(messages, reading), np.empty(0, np.int64), 0
+    shape = Wide(table.names[: 4 * DEPTH], price_scale=_PRICE_SCALE)
+    coming = reading.ahead(_message_rows(messages, reading))
+    rows = Books.empty()
+    count = 0
     for chunk in reading.ahead(table.chunks(numeric=shape.numeric)):
         with located(orderbook, chunk):
             levels = shape.levels(chunk.table)
         if (blank := blank_rows(chunk.table)).any():
             levels = levels[~blank]
-        while len(ts_ns) < len(levels):
-            if (more := next(clock, None)) is None:
-                raise messages.error(
-                    "it is cut off: the orderbook file goes on", f"after row {rows + len(ts_ns)}"
-                )
-            ts_ns = np.concatenate([ts_ns, more])
-        yield Books(
-            (_parts(orderbook)["symbol"],),
-            np.zeros(len(levels), np.int32),
-            ts_ns[: len(levels)],
-            levels,
-        )
-        ts_ns, rows = ts_ns[len(levels) :], rows + len(levels)
-    if len(ts_ns) or any(map(len, clock)):
-        raise orderbook.error("it is cut off: the message file goes on", f"after row {rows}")
+        while len(rows) < len(levels):
+            if (more := next(coming, None)) is None:
+                cause = "it is cut off: the orderbook file goes on"
+                raise messages.error(cause, f"after row {count + len(rows)}")
+            rows = concat([rows, more])
+        if len(levels):
+            yield after_trades(replace(rows[: len(levels)], levels=levels))
+        rows = rows[len(levels) :]
+        count += len(levels)
+    if len(rows) or any(map(len, coming)):
+        raise orderbook.error("it is cut off: the message file goes on", f"after row {count}")
 
 
-def _times(messages: File, reading: Reading) -> Iterator[NDArray[np.int64]]:
+def _message_rows(messages: File, reading: Reading) -> Iterator[Books]:
+    """Each message's time and, if it is an execution, its trade."""
     try:
-        midnight = datetime_ns(
-            datetime.fromisoformat(_parts(messages)["date"]).replace(tzinfo=_ZONE)
-        )
+        day = date.fromisoformat(_parts(messages)["date"])
     except ValueError as error:
         raise messages.error(f"the date in its name is wrong: {error}") from None
+    midnight_ns = datetime_ns(datetime.combine(day, time(), _ZONE))
     table = Delimited.sniff(messages, reading)
-    for chunk in table.chunks(numeric=table.names[:2]):
+    if len(table.names) <= _DIRECTION:
+        raise messages.error(f"it has {len(table.names)} columns, and LOBSTER's messages have six")
+    names = [table.names[column] for column in (_TIME, _TYPE, _SIZE, _PRICE, _DIRECTION)]
+    for whole in table.chunks(numeric=names):
+        chunk = whole.filtered(~blank_rows(whole.table))
         with located(messages, chunk):
-            column, kept = numbers(chunk.table[0], "time"), ~blank_rows(chunk.table)
-            seconds = column.to_numpy()
-            if (wrong := kept & ~np.isfinite(seconds)).any():
-                raise bad_cell(column, int(wrong.argmax()), "time", "seconds after midnight")
-        yield midnight + epoch_ns(seconds[kept], "s")
+            seconds, *others = (floats(chunk.table, name) for name in names)
+            if (wrong := ~np.isfinite(seconds)).any():
+                raise bad_cell(chunk.table[0], int(wrong.argmax()), "time", "a count of seconds")
+        yield Books(
+            (_parts(messages)["symbol"],),
+            np.zeros(len(seconds), np.int32),
+            midnight_ns + epoch_ns(seconds, "s"),
+            np.empty((len(seconds), 0)),
+            trade=_trades(day, *others),
+        )
+
+
+def _trades(day: date, *columns: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(messages, 3), NaN but for executions. `direction` is the side of the resting order."""
+    kind, size, price, direction = columns
+    rows = np.flatnonzero((kind == _VISIBLE_EXECUTION) | (kind == _HIDDEN_EXECUTION))
+    side = np.nan_to_num(-np.sign(direction[rows]))
+    if day >= _HIDDEN_SIDES_END:
+        side[kind[rows] == _HIDDEN_EXECUTION] = UNKNOWN_SIDE
+    trade = np.full((len(kind), 3), np.nan)
+    trade[rows] = np.stack([price[rows] / _PRICE_SCALE, size[rows], side], axis=1)
+    return trade

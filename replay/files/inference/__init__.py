@@ -1,1 +1,1 @@
-"""Any table of books: what its columns mean, and the books that its rows make."""
+"""What the columns of a table mean: its levels, its time and its symbols."""

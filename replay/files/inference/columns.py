@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from replay.files.formats.files import File
-from replay.files.inference.cells import letters
+from replay.files.file import File
 from replay.market.levels import ASK, BID
 
 PRICE, SIZE, DISTANCE, NOTIONAL = range(4)
@@ -28,11 +27,24 @@ FIELDS = {
 }
 SYMBOL = (
     "symbol|sym",
-    "ticker|instrument|instrumentname|pair|currencypair|tradingpair|tradingsymbol|symbolid|productid|instid|ric",
-    "instrumentid|securityid|security|stock|stockid|stockcode|tscode|windcode|contract|coin|asset|isin|secid",
-    "code|product|market|s",
+    "ticker|instrument|instrumentname|pair|currencypair|tradingpair|tradingsymbol|symbolid"
+    "|productid|instid|ric|marketticker",
+    "instrumentid|securityid|security|stock|stockid|stockcode|tscode|windcode|contract|coin|asset"
+    "|isin|secid|instrumenttoken|assetid|tokenid",
+    "code|product|market|marketid|s",
 )
-VENUE = ("exchange|venue",)
+VENUE = ("exchange|venue|publisherid", "exchangeid|exch|mic")
+# The headings of Chinese futures and stock data, each word before those that it contains.
+_CHINESE = {
+    "最后修改毫秒": "update millisec", "最后修改时间": "update time", "业务日期": "action day",
+    "交易日": "trading day", "合约代码": "symbol", "证券代码": "symbol", "股票代码": "symbol",
+    "代码": "code", "交易所": "exchange", "日期": "date", "时间": "time", "毫秒": "millisec",
+    "申": "", "买": "bid", "卖": "ask",
+    "价格": "price", "价": "price", "数量": "size", "量": "size",
+    **{numeral: str(number) for number, numeral in enumerate("一二三四五六七八九十", 1)},
+}  # fmt: skip
+_CHINESE_WORD = re.compile("|".join(_CHINESE))
+_SHORT_NAMES = ("a", "b", "ap", "as", "bp", "bs", "av", "bv", "aq", "bq")
 _NOISE = "(?:level|lvl|lv|l|best|top)?"
 _SIDE = "|".join(spelling for spellings in SIDES.values() for spelling in spellings)
 _FIELD = "|".join(spelling for spellings in FIELDS.values() for spelling in spellings)
@@ -43,6 +55,8 @@ _ORDERS = (
 
 
 class Slot(NamedTuple):
+    """The place in a book that a column fills. A column with no number has no `level`."""
+
     side: int
     field: int
     level: int | None
@@ -62,18 +76,26 @@ def level_columns(names: Sequence[str], file: File, patterns: str | None) -> dic
     for name in names:
         if meaning := _meaning(name):
             groups[meaning.prefix][meaning.slot].append((meaning.rank, name))
-    two_sided = [
-        prefix for prefix, slots in groups.items() if {slot.side for slot in slots} == {ASK, BID}
-    ]
-    whole = [
-        prefix for prefix in two_sided if len({slot[:2] for slot in groups[prefix]}) >= 4
-    ] or two_sided
-    if len(whole) > 1 and "" not in whole:
-        raise file.error(
-            f"it has a book for each of {', '.join(whole[:4])}; choose one with --level-columns"
-        )
-    slots = groups["" if "" in whole or not whole else whole[0]]
+    two_sided = [key for key, slots in groups.items() if len({slot.side for slot in slots}) == 2]
+    whole = [key for key in two_sided if len({slot[:2] for slot in groups[key]}) >= 4]
+    deep = [key for key in whole if any(slot.level is not None for slot in groups[key])]
+    best = deep or whole or two_sided
+    if len(best) > 1 and "" not in best:
+        books = ", ".join(best[:4])
+        raise file.error(f"it has a book for each of {books}; choose one with --level-columns")
+    slots = groups["" if "" in best or not best else best[0]]
     return {slot: _only(sorted(rivals), file) for slot, rivals in slots.items()}
+
+
+@lru_cache(4096)
+def letters(name: str) -> str:
+    """A column's name in English, without case and punctuation."""
+    return re.sub(r"[\W_]", "", _english(name).lower())
+
+
+def leaf(name: str) -> str:
+    """The name of a nested field, without the objects around it."""
+    return name.rpartition(".")[2]
 
 
 def is_level_column(name: str) -> bool:
@@ -81,13 +103,14 @@ def is_level_column(name: str) -> bool:
 
 
 def find(names: Iterable[str], patterns: Sequence[str]) -> str | None:
-    """The name that fits the earliest pattern."""
+    """The name that fits the earliest pattern, as a whole or else by its part after a dot."""
     fits = [
-        (rank, i, name)
+        (rank, part, i, name)
         for i, name in enumerate(names)
-        if (rank := rank_among(letters(name), patterns)) >= 0
+        for part, word in enumerate(dict.fromkeys([letters(name), letters(leaf(name))]))
+        if (rank := rank_among(word, patterns)) >= 0
     ]
-    return min(fits)[2] if fits else None
+    return min(fits)[-1] if fits else None
 
 
 def rank_among(word: str, patterns: Sequence[str]) -> int:
@@ -106,40 +129,35 @@ def named_columns(setting: str, sample: pa.Table, file: File, flag: str) -> list
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(f"`{name[:30]}`" for name in names[:8]) + (
-        " and more" if len(names) > 8 else ""
-    )
+    more = " and more" if len(names) > 8 else ""
+    return ", ".join(f"`{name[:30]}`" for name in names[:8]) + more
+
+
+def _english(name: str) -> str:
+    if name.isascii():
+        return name
+    if (first := name.partition("/")[0]).isascii() and first:  # as in "price/价格"
+        return first
+    return _CHINESE_WORD.sub(lambda word: f" {_CHINESE[word[0]]} ", name)
 
 
 @lru_cache(4096)
 def _meaning(name: str) -> _Meaning | None:
-    words = re.findall(
-        r"[^\W_]+", re.sub(r"(?<=\w) *\([a-zA-Z$€]+\)$", "", name).lower()
-    )  # without a unit
+    without_unit = re.sub(r"(?<=\w) *\([a-zA-Z$€]+\)$", "", _english(name))
+    words = re.findall(r"[^\W_]+", without_unit.lower())
     for skipped in range(len(words)):
         rest = " ".join(words[skipped:])
-        bare, digits = (
-            re.sub(r"[\d ]", "", rest),
-            [int(number) for number in re.findall(r"[0-9]{1,9}", rest)],
-        )
+        bare = re.sub(r"[\d ]", "", rest)
+        digits = [int(number) for number in re.findall(r"[0-9]{1,9}", rest)]
         match = next(filter(None, (order.fullmatch(bare) for order in _ORDERS)), None)
-        if not match or (
-            len(bare) < 3
-            and (
-                skipped
-                or (
-                    not digits
-                    and bare not in ("a", "b", "ap", "as", "bp", "bs", "av", "bv", "aq", "bq")
-                )
-            )
-        ):
+        # A letter or two mean a side only as a whole name, and only in their usual spellings.
+        is_whole = not skipped or rest == leaf(name)
+        if not match or (len(bare) < 3 and not (is_whole and (digits or bare in _SHORT_NAMES))):
             continue
         side, side_rank = _lookup(match["side"], SIDES)
         field, field_rank = _lookup(match["field"], FIELDS) if match["field"] else (PRICE, 2)
-        if (
-            len(digits) == 2 and not match["field"] and digits[1] in (PRICE, SIZE)
-        ):  # as in bids[3][0]
-            field = digits.pop()
+        if len(digits) == 2 and not match["field"] and digits[1] in (PRICE, SIZE):
+            field = digits.pop()  # as in bids[3][0]
         if len(digits) < 2:
             slot = Slot(side, field, digits[0] if digits else None)
             return _Meaning("_".join(words[:skipped]), slot, 10 * side_rank + field_rank)
@@ -156,9 +174,8 @@ def _lookup(word: str, spellings: Mapping[int, Sequence[str]]) -> tuple[int, int
 
 def _only(rivals: list[tuple[int, str]], file: File) -> str:
     if len(rivals) > 1 and rivals[0][0] == rivals[1][0]:
-        raise file.error(
-            f"`{rivals[0][1]}` and `{rivals[1][1].strip()}` mean the same; choose with --level-columns"
-        )
+        both = f"`{rivals[0][1]}` and `{rivals[1][1].strip()}`"
+        raise file.error(f"{both} mean the same; choose with --level-columns")
     return rivals[0][1]
 
 

@@ -10,31 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.inference.cells import BadCell, bad_cell
+from replay.files.containers.cells import BadCell, bad_cell
 from replay.market.epochs import LATEST_NS, datetime_ns
 
 CLOCK = (
-    r"^(?:(?P<date>.*?)[ TD_,-]+)?(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,:](?P<fraction>\d+))?)?"
+    r"^(?:(?P<date>.*?)[ TD_,-]+)?(?P<hour>\d\d?):(?P<minute>\d\d)"
+    r"(?::(?P<second>\d\d)(?:[.,:](?P<fraction>\d+))?)?"
     r" ?(?P<half>[AaPp][Mm])? ?(?P<zone>Z|UTC|GMT|(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?)?$"
 )
 COMPACT = r"^((?:19|20)\d{6})[ T_-]?(\d\d)(\d\d)(\d\d)\.?(\d*)(Z?)$"
 NO_DATE = ("", "0", "0 days")  # kdb+ and pandas write a time of day as a span
+DATE_IN_NAME = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_.]?(0[1-9]|1[0-2])[-_.]?([0-2]\d|3[01])(?!\d)")
 _ISO = (pa.timestamp("ns"), pa.timestamp("ns", "UTC"))
 _FORMATS = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d.%m.%y"),
-    *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y"),
-    *(
-        "%d-%b-%Y",
-        "%d-%b-%y",
-        "%d %b %Y",
-        "%d %B %Y",
-        "%d%b%Y",
-        "%b %d, %Y",
-        "%B %d, %Y",
-        "%b %d %Y",
-        "%a, %d %b %Y",
-    ),
-)
+    "%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d.%m.%y",
+    "%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y",
+    "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%d%b%Y",
+    "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%a, %d %b %Y",
+)  # fmt: skip
 _WANTED = "a time; if it is one, set --time-format"
 
 
@@ -44,22 +37,21 @@ class Times(NamedTuple):
 
 
 class WrittenTimes:
-    """Reads one column. The order of day and month is never guessed: it is what the dates so far leave possible."""
+    """Reads one column of written times.
+
+    The order of day and month is never guessed: it is what the dates so far leave possible.
+    """
 
     def __init__(self, name: str, time_format: str | None, dated: bool = True) -> None:
-        self._name, self._dated = name, dated
+        self._name = name
+        self._dated = dated
         self._formats = list(_FORMATS)
         self._whole_format = None
-        if (
-            time_format
-            and "%H:%M" not in time_format
-            and "%I:%M" not in time_format
-            and _has_clock(time_format)
-        ):
+        if not time_format:
+            return
+        if _has_clock(time_format) and not re.search("%[HI]:%M", time_format):
             self._whole_format = time_format
-        elif time_format and (
-            date := time_format.replace("%I", "%H").split("%H")[0].rstrip(" TD_,-")
-        ):
+        elif date := time_format.replace("%I", "%H").split("%H")[0].rstrip(" TD_,-"):
             self._formats = [date, "%Y-%m-%d"] if date != "%Y-%d-%m" else [date]
 
     def __call__(self, column: pa.Array) -> Times:
@@ -85,9 +77,8 @@ class WrittenTimes:
         half = self._each(
             parts.field("half"), lambda half: {"": -1, "am": 0, "pm": 12}[half.lower()]
         )
-        if (
-            wrong := (hour > 23) | (minute > 59) | (second > 60) | ((half >= 0) & (hour > 12))
-        ).any():
+        wrong = (hour > 23) | (minute > 59) | (second > 60) | ((half >= 0) & (hour > 12))
+        if wrong.any():
             raise bad_cell(column, int(wrong.argmax()), self._name, _WANTED)
         hour = np.where(half < 0, hour, hour % 12 + half)
         fraction = _integers(
@@ -129,9 +120,8 @@ class WrittenTimes:
         assert self._whole_format
         if not (moment := _parsed(value.strip(), self._whole_format)):
             raise ValueError(f"`{self._name}` is {value[:40]!r}, which does not fit --time-format")
-        return _ns(
-            moment.replace(1970) if moment.year == 1900 else moment
-        )  # strptime's year where there is no date
+        has_date = moment.year != 1900  # strptime's year where there is none
+        return _ns(moment if has_date else moment.replace(1970))
 
     @staticmethod
     def _each(column: pa.Array, convert: Callable[[str], int]) -> NDArray[np.int64]:
@@ -149,6 +139,13 @@ class WrittenTimes:
 
 def is_date(value: str) -> bool:
     return len(value) >= 6 and any(_parsed(value, form) for form in _FORMATS)
+
+
+def day_of(name: str) -> datetime | None:
+    """The midnight, in UTC, of the date in a file's or a folder's name."""
+    match = DATE_IN_NAME.search(name)
+    day = _parsed("".join(match.groups()), "%Y%m%d") if match else None
+    return day.replace(tzinfo=UTC) if day else None
 
 
 def _with_clocks(column: pa.Array) -> pa.Array:
@@ -169,10 +166,8 @@ def _parsed(value: str, time_format: str) -> datetime | None:
 
 
 def _ns(moment: datetime) -> int:
-    return max(
-        -LATEST_NS,
-        min(datetime_ns(moment if moment.tzinfo else moment.replace(tzinfo=UTC)), LATEST_NS),
-    )
+    ts_ns = datetime_ns(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+    return max(-LATEST_NS, min(ts_ns, LATEST_NS))
 
 
 def _integers(digits: pa.Array) -> Any:

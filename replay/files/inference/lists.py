@@ -1,11 +1,9 @@
-"""Tables with one row for each book, whose levels lie in lists, or in text that spells lists."""
+"""Tables whose levels lie in lists, or in text that spells lists."""
 
-import ast
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,121 +11,99 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.inference.cells import (
-    BadCell,
-    bad_cell,
-    first_true,
-    is_text,
-    letters,
-    numbers,
-    text,
-)
+from replay.compiling import compiled
+from replay.files.containers.cells import BadCell, bad_cell, is_text, numbers, text
+from replay.files.containers.nested import parse_literal
 from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find
 from replay.market.book_table import new_levels
-from replay.market.levels import ASK, BID, WIDTH, fill_side, unpack_books
-from replay.wire.events import Level, packer
+from replay.market.books import Books
+from replay.market.levels import ASK, BID, WIDTH, fill_side
 
-_Side = tuple[
-    NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]
-]  # each row's end, then prices and sizes
-_WRAPPER = re.compile(r"(?:Decimal|np\.\w+|array)\(([^()]*?)(?:,\s*dtype=[^()]*)?\)")
-_NO_COMMA = re.compile(r"(?<=[\d.\]}])\s+(?=[-\d\[{])")  # as NumPy prints
-_AS_JSON = str.maketrans("'()", '"[]')
-_decode_pairs = msgspec.json.Decoder(list[Level], strict=False).decode
+# What each byte is to a list of pairs.
+_PART_OF_NUMBER, _BETWEEN, _OPENING, _CLOSING, _FOREIGN = range(5)
+_BYTES = np.full(256, _PART_OF_NUMBER, np.uint8)
+_BYTES[list(b", \t\r\n\"'")] = _BETWEEN
+_BYTES[list(b"[(")] = _OPENING
+_BYTES[list(b"])")] = _CLOSING
+_BYTES[list(b"{}")] = _FOREIGN
+
+
+class Side(NamedTuple):
+    """The levels of one side of many rows, end to end."""
+
+    ends: NDArray[np.int64]  # (rows,)
+    prices: NDArray[np.float64]  # (levels,)
+    sizes: NDArray[np.float64]  # (levels,)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.ends, prepend=0)
 
 
 @dataclass(frozen=True)
 class Lists:
-    sides: Sequence[
-        Sequence[str]
-    ]  # for asks and bids: one column of levels, or one of prices and one of sizes
+    """A Shape whose every row is a whole book."""
+
+    # For asks and for bids: one column of levels, or one of prices and one of sizes.
+    columns: Sequence[Sequence[str]]
     numeric: Sequence[str] = ()
 
     @property
     def other(self) -> list[str]:
-        return [name for side in self.sides for name in side]
+        return [name for side in self.columns for name in side]
 
     def __str__(self) -> str:
         return "levels from the lists in " + ", ".join(f"`{name}`" for name in self.other)
 
-    def levels(self, table: pa.Table) -> NDArray[np.float64]:
-        out = new_levels(table.num_rows, WIDTH)
-        if len(self.other) == 2 and all(is_text(table[name].type) for name in self.other):
-            packed = bytearray()
-            for book in zip(
-                *(_written_levels(table[name], name) for name in self.other), strict=True
-            ):
-                packed += packer.encode(book)
-            unpack_books(packed, out)
-            return out
-        for side, names in enumerate(self.sides):
-            columns = [table[name].combine_chunks() for name in names]
-            fill_side(
-                out,
-                side,
-                *(_parallel(columns, names) if len(names) == 2 else _nested(columns[0], names[0])),
-            )
-        return out
+    def read(self, table: pa.Table, rows: Books) -> Books:
+        levels = new_levels(table.num_rows, WIDTH)
+        for side, listed in enumerate(self.sides(table)):
+            fill_side(levels, side, *listed)
+        return replace(rows, levels=levels)
+
+    def sides(self, table: pa.Table) -> list[Side]:
+        return [_side(table, names) for names in self.columns]
 
 
-def find_lists(slots: dict[Slot, str], sample: pa.Table) -> Lists | None:
-    held = {
-        slot: name
-        for slot, name in slots.items()
-        if slot.level is None and _holds_lists(sample[name])
-    }
-    sides = [
-        [held[slot] for field in (PRICE, SIZE) if (slot := Slot(side, field, None)) in held]
-        for side in (ASK, BID)
-    ]
-    return (
-        Lists(sides) if Slot(ASK, PRICE, None) in held and Slot(BID, PRICE, None) in held else None
-    )
+def find_lists(slots: dict[Slot, str]) -> Lists | None:
+    """The shape that these columns of lists make, if both sides are among them."""
+    wanted = [[Slot(side, field, None) for field in (PRICE, SIZE)] for side in (ASK, BID)]
+    columns = [[slots[slot] for slot in side if slot in slots] for side in wanted]
+    return Lists(columns) if all(columns) else None
 
 
-def sign_of_changes(sample: pa.Table) -> str | None:
-    """A column which shows that rows hold changed levels, not whole books."""
-    for name in sample.column_names:
-        word, kind = letters(name.rpartition(".")[2]), sample[name].type
-        if word in ("firstupdateid", "pu") or name.rpartition(".")[2] == "U":
-            return str(name)
-        if re.fullmatch(
-            "(update|event|msg|message)?type|action|e|issnapshot", word
-        ) and not pa.types.is_nested(kind):
-            changes = pc.match_substring_regex(
-                text(sample[name]),
-                "^(delta|diff|change|(depth|l2)?update|false)$",
-                ignore_case=True,
-            )
-            if pc.any(changes).as_py():
-                return str(name)
-    return None
-
-
-def _holds_lists(column: pa.ChunkedArray) -> bool:
+def holds_lists(column: pa.ChunkedArray) -> bool:
     if is_text(column.type):
-        return bool(pc.any(pc.match_substring_regex(text(column), r"^[\[{(]")).as_py())
+        cells = column.cast(pa.string())
+        return bool(pc.any(pc.match_substring_regex(cells, r"^\s*[\[{(]")).as_py())
     return bool(pa.types.is_nested(column.type))
+
+
+def _side(table: pa.Table, names: Sequence[str]) -> Side:
+    columns = [table[name].combine_chunks() for name in names]
+    if len(names) == 2:
+        return _parallel(columns, names)
+    if is_text(columns[0].type):
+        return _written_pairs(columns[0]) or _written_levels(columns[0], names[0])
+    return _nested(columns[0], names[0])
 
 
 def _flat(column: pa.Array, name: str) -> tuple[NDArray[np.int64], pa.Array]:
     """Where each row's list ends, and the items."""
-    if is_text(
-        column.type
-    ):  # JSON, Python, NumPy, Postgres and ClickHouse all differ only in brackets and commas
-        words = pc.utf8_trim_whitespace(
-            pc.replace_substring_regex(text(column), r"""Decimal|np\.\w+|[\[\]{}(),;'"]""", " ")
+    if is_text(column.type):
+        # JSON, Python, NumPy, Postgres and ClickHouse differ only in brackets and commas.
+        spaced = pc.replace_substring_regex(
+            text(column), r"""Decimal|np\.\w+|[\[\]{}(),;'"]""", " "
         )
+        words = pc.utf8_trim_whitespace(spaced)
         column = pc.utf8_split_whitespace(pc.if_else(pc.equal(words, ""), None, words))
     elif pa.types.is_map(column.type):
-        column = column.cast(
-            pa.list_(pa.struct([("key", column.type.key_type), ("value", column.type.item_type)]))
-        )
+        pair = pa.struct([("key", column.type.key_type), ("value", column.type.item_type)])
+        column = column.cast(pa.list_(pair))
     elif not hasattr(column.type, "value_type"):
         raise BadCell(0, f"`{name}` holds {column.type}, not lists of levels; set --level-columns")
-    return pc.fill_null(pc.list_value_length(column), 0).to_numpy().cumsum(
-        dtype=np.int64
-    ), pc.list_flatten(column)
+    lengths = pc.fill_null(pc.list_value_length(column), 0).to_numpy()
+    return lengths.cumsum(dtype=np.int64), pc.list_flatten(column)
 
 
 def _floats(items: pa.Array, ends: NDArray[np.int64], name: str) -> Any:
@@ -137,43 +113,39 @@ def _floats(items: pa.Array, ends: NDArray[np.int64], name: str) -> Any:
         raise BadCell(int(np.searchsorted(ends, bad.row, "right")), bad.cause) from None
 
 
-def _parallel(columns: Sequence[pa.Array], names: Sequence[str]) -> _Side:
+def _parallel(columns: Sequence[pa.Array], names: Sequence[str]) -> Side:
     (ends, prices), (size_ends, sizes) = map(_flat, columns, names)
-    if (ends != size_ends).any():
-        raise BadCell(
-            int((ends != size_ends).argmax()), f"`{names[0]}` and `{names[1]}` differ in length"
-        )
-    return ends, _floats(prices, ends, names[0]), _floats(sizes, ends, names[1])
+    if (unequal := ends != size_ends).any():
+        raise BadCell(int(unequal.argmax()), f"`{names[0]}` and `{names[1]}` differ in length")
+    return Side(ends, _floats(prices, ends, names[0]), _floats(sizes, ends, names[1]))
 
 
-def _nested(column: pa.Array, name: str) -> _Side:
+def _nested(column: pa.Array, name: str) -> Side:
     ends, levels = _flat(column, name)
     if not len(levels):
-        return ends, np.empty(0), np.empty(0)
+        return Side(ends, np.empty(0), np.empty(0))
     if pa.types.is_struct(levels.type):
         keys = _keys(tuple(field.name for field in levels.type), name)
         prices, sizes = (pc.struct_field(levels, [key]) for key in keys)
     elif (pairs := _as_pairs(levels)) is not None:
-        return ends, pairs[:, PRICE], pairs[:, SIZE]
+        return Side(ends, pairs[:, PRICE], pairs[:, SIZE])
     else:
         level_ends, items = _flat(levels, name)
         lengths = np.diff(level_ends, prepend=0)
         if (lengths < 2).any():
-            row = np.searchsorted(ends, first_true(pa.array(lengths < 2)), "right")
+            row = np.searchsorted(ends, (lengths < 2).argmax(), "right")
             raise BadCell(int(row), f"a level in `{name}` is not a price and a size")
         prices, sizes = (items.take(level_ends - lengths + at) for at in (PRICE, SIZE))
-    return ends, _floats(prices, ends, name), _floats(sizes, ends, name)
+    return Side(ends, _floats(prices, ends, name), _floats(sizes, ends, name))
 
 
 def _as_pairs(levels: pa.Array) -> NDArray[np.float64] | None:
     """A view of the commonest form, two floats for each level."""
-    if (
-        not (pa.types.is_list(levels.type) or pa.types.is_large_list(levels.type))
-        or levels.null_count
-    ):
+    is_list = pa.types.is_list(levels.type) or pa.types.is_large_list(levels.type)
+    if not is_list or levels.null_count or levels.type.value_type != pa.float64():
         return None
     offsets = levels.offsets.to_numpy()
-    if levels.type.value_type != pa.float64() or (offsets[1:] - offsets[:-1] != 2).any():
+    if (offsets[1:] - offsets[:-1] != 2).any():
         return None
     pairs: NDArray[np.float64] = levels.flatten().to_numpy(zero_copy_only=False).reshape(-1, 2)
     return pairs
@@ -184,47 +156,106 @@ def _keys(keys: tuple[str, ...], name: str) -> tuple[str, str]:
     price = find(keys, [*FIELDS[PRICE], "key|0|field0|f0"])
     size = find(keys, [*FIELDS[SIZE], "value|1|field1|f1"])
     if price is None or size is None:
-        raise BadCell(
-            0, f"the levels in `{name}` have {', '.join(keys)[:80]}, not a price and a size"
-        )
+        shown = ", ".join(keys)[:80]
+        raise BadCell(0, f"the levels in `{name}` have {shown}, not a price and a size")
     return price, size
 
 
-def _written_levels(column: pa.ChunkedArray, name: str) -> list[list[Level]]:
+def _written_pairs(column: pa.Array) -> Side | None:
+    """The commonest text, such as `[[100.5, 3], ["100.25", "7", 2]]`, with no Python for a cell."""
+    cells = column.cast(pa.large_string())
+    if cells.null_count:
+        cells = pc.fill_null(cells, "")
+    offsets = np.frombuffer(cells.buffers()[1], np.int64)[cells.offset :][: len(cells) + 1]
+    data = np.frombuffer(cells.buffers()[2] or b"", np.uint8)
+    digits = np.empty(len(data), np.uint8)
+    bounds = np.empty(len(data) // 2 + 2, np.int64)
+    ends = np.empty(len(cells), np.int64)
+    count = _split_pairs(data, offsets, _BYTES, digits, bounds, ends)
+    if count < 0:
+        return None
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(digits)]
+    try:
+        values = pa.Array.from_buffers(pa.large_string(), count, buffers).cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    pairs = values.to_numpy().reshape(-1, 2)
+    return Side(ends, pairs[:, PRICE], pairs[:, SIZE])
+
+
+@compiled(nogil=True)
+def _split_pairs(
+    data: NDArray[np.uint8],
+    offsets: NDArray[np.int64],
+    meanings: NDArray[np.uint8],
+    digits: NDArray[np.uint8],
+    bounds: NDArray[np.int64],
+    ends: NDArray[np.int64],
+) -> int:
+    """Copy the first two items of each inner list to `digits`, and count them.
+
+    Item i lies between `bounds[i]` and `bounds[i + 1]`. Returns -1 for text of any other form.
+    """
+    count = filled = bounds[0] = 0
+    for cell in range(len(ends)):
+        depth = items = 0
+        at = offsets[cell]
+        end = offsets[cell + 1]
+        while at < end:
+            meaning = meanings[data[at]]
+            if meaning == _PART_OF_NUMBER and depth == 2:
+                while at < end and meanings[data[at]] == _PART_OF_NUMBER:
+                    digits[filled] = data[at]
+                    filled += 1
+                    at += 1
+                items += 1
+                if items <= 2:
+                    count += 1
+                    bounds[count] = filled
+                filled = bounds[count]
+                continue
+            if meaning == _OPENING and depth < 2:
+                depth += 1
+                items = 0
+            elif meaning == _CLOSING and (depth == 1 or (depth == 2 and items >= 2)):
+                depth -= 1
+            elif meaning != _BETWEEN:
+                return -1
+            at += 1
+        if depth:
+            return -1
+        ends[cell] = count // 2
+    return count
+
+
+def _written_levels(column: pa.Array, name: str) -> Side:
+    """Any other text: objects, maps of price to size, or what Python and NumPy print."""
     cells = text(column)
-    rows: list[list[Level]] = []
+    pairs: list[Any] = []
+    ends: list[int] = []
     try:
         for cell in pc.fill_null(cells, "[]").to_pylist():
-            rows.append(_levels_in(cell, name))
-    except (
-        ValueError,
-        TypeError,
-        SyntaxError,
-        LookupError,
-        RecursionError,
-        MemoryError,
-        OverflowError,
-    ):
-        raise bad_cell(cells, len(rows), name, "a list of prices and sizes") from None
-    return rows
+            pairs += _levels_in(cell, name)
+            ends.append(len(pairs))
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        raise bad_cell(cells, len(ends), name, "a list of prices and sizes") from None
+    values = np.array(pairs, np.float64).reshape(-1, 2)
+    return Side(np.array(ends, np.int64), values[:, PRICE], values[:, SIZE])
 
 
-def _levels_in(cell: str, name: str) -> list[Level]:
+def _levels_in(cell: str, name: str) -> list[tuple[float, float]]:
     try:
-        return _decode_pairs(cell.translate(_AS_JSON) if "'" in cell or "(" in cell else cell)
+        levels = msgspec.json.decode(cell)
     except msgspec.DecodeError:
-        cell = _NO_COMMA.sub(",", _WRAPPER.sub(r"\1", cell))
-    try:
-        levels = msgspec.json.decode(cell.translate(_AS_JSON))
-    except msgspec.DecodeError:
-        levels = ast.literal_eval(cell)
-    return [
-        _level(level, name) for level in (levels.items() if isinstance(levels, dict) else levels)
-    ]
-
-
-def _level(level: Any, name: str) -> Level:
-    if isinstance(level, str):
+        levels = parse_literal(cell)
+    levels = list(levels.items()) if isinstance(levels, dict) else levels
+    if not levels:
+        return []
+    if any(isinstance(level, str) for level in levels):
         raise ValueError
-    price, size = _keys(tuple(level), name) if isinstance(level, dict) else (0, 1)
-    return Level(float(level[price]), float(level[size]))
+    price, size = _keys(tuple(levels[0]), name) if isinstance(levels[0], dict) else (0, 1)
+    return [(_number(level[price]), _number(level[size])) for level in levels]
+
+
+def _number(value: Any) -> float:
+    return np.nan if value is None else float(value)

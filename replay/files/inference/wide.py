@@ -1,7 +1,7 @@
 """Tables with one row for each book and a column for each price and size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations, product
 from typing import Any
 
@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from replay.files.formats.files import File
-from replay.files.inference.cells import BadCell, numbers
+from replay.files.containers.cells import BadCell, numbers
+from replay.files.file import File
 from replay.files.inference.columns import DISTANCE, NOTIONAL, PRICE, SIZE, Slot, find
+from replay.files.inference.lists import Side
 from replay.market.book_table import matrix
+from replay.market.books import Books
 from replay.market.levels import ASK, BID, tidy
 
 MAX_DEPTH = 5000
@@ -21,12 +23,12 @@ _SIDE_NAMES = {ASK: "ask", BID: "bid"}
 
 @dataclass(frozen=True)
 class Wide:
-    names: Sequence[
-        str | None
-    ]  # ask price, ask size, bid price, bid size for each level; None where a side has ended
-    mid: str | None = (
-        None  # given this, prices are shares of it to be added to it, and sizes are worth in money
-    )
+    """A Shape whose every row is a whole book."""
+
+    # Ask price, ask size, bid price and bid size for each level; None where a side has ended.
+    names: Sequence[str | None]
+    # Given this column, prices are distances as shares of it, and sizes are worth in money.
+    mid: str | None = None
     price_scale: float = 1.0
     priced: bool = True
     other: Sequence[str] = ()
@@ -37,42 +39,51 @@ class Wide:
 
     def __str__(self) -> str:
         first = ", ".join(f"`{name}`" for name in self.names[:4])
-        return f"{len(self.names) // 4} levels, the first from {first} (ask price and size, bid price and size)"
+        order = "ask price and size, bid price and size"
+        return f"{len(self.names) // 4} levels, the first from {first} ({order})"
+
+    def read(self, table: pa.Table, rows: Books) -> Books:
+        return replace(rows, levels=self.levels(table), priced=self.priced)
 
     def levels(self, table: pa.Table) -> NDArray[np.float64]:
+        values = self._scaled(table)
+        return tidy(values) if self.priced else values
+
+    def sides(self, table: pa.Table) -> list[Side]:
+        """Every level as it stands in the table, absent or not."""
+        values = self._scaled(table)
+        ends = np.arange(1, len(values) + 1) * (len(self.names) // 4)
+        return [
+            Side(ends, values[:, 2 * side :: 4].ravel(), values[:, 2 * side + 1 :: 4].ravel())
+            for side in (ASK, BID)
+        ]
+
+    def _scaled(self, table: pa.Table) -> NDArray[np.float64]:
         values = _values(table, self.names)
         if self.mid:
             values[:, 0::2] = (1 + values[:, 0::2]) * _values(table, [self.mid])
             values[:, 1::2] /= values[:, 0::2]
         if self.price_scale != 1:
             values[:, 0::2] /= self.price_scale
-        return tidy(values) if self.priced else values
+        return values
 
 
 def by_names(slots: dict[Slot, str], sample: pa.Table, file: File) -> Wide | None:
-    """None unless both sides have a price."""
-    fields = {slot[:2] for slot in slots if slot.level is not None}
+    """The shape that these columns make, or None unless both sides have a price."""
+    numbered = {slot[:2] for slot in slots if slot.level is not None}
     mid = find(sample.column_names, ["mid(point|price|px)?"])
-    if (
-        mid
-        and fields >= set(product(_SIDE_NAMES, (DISTANCE, NOTIONAL)))
-        and (ASK, PRICE) not in fields
-    ):
-        return Wide(
-            _interleaved(
-                [_side(slots, side, (DISTANCE, NOTIONAL), sample, file) for side in _SIDE_NAMES]
-            ),
-            mid,
-        )
+    has_distances = numbered >= set(product(_SIDE_NAMES, (DISTANCE, NOTIONAL)))
+    if mid and has_distances and (ASK, PRICE) not in numbered:
+        sides = [_side(slots, side, (DISTANCE, NOTIONAL), sample, file) for side in _SIDE_NAMES]
+        return Wide(_interleaved(sides), mid)
     if not {slot[:2] for slot in slots} >= {(ASK, PRICE), (BID, PRICE)}:
         return None
-    return Wide(
-        _interleaved([_side(slots, side, (PRICE, SIZE), sample, file) for side in _SIDE_NAMES])
-    )
+    sides = [_side(slots, side, (PRICE, SIZE), sample, file) for side in _SIDE_NAMES]
+    return Wide(_interleaved(sides))
 
 
 def by_values(sample: pa.Table) -> Wide | None:
-    """For columns that have no names: the one arrangement in which the first rows are books, if there is one."""
+    """For columns with no names: the arrangement that makes books of them, if just one does."""
     names = [name for name in sample.column_names if _is_numeric(sample[name])]
     values = _values(sample.slice(0, 200), names)
     for depth in range(len(names) // 4, 1, -1):
@@ -89,7 +100,7 @@ def by_values(sample: pa.Table) -> Wide | None:
 
 
 def _orders(depth: int) -> list[NDArray[Any]]:
-    """Each way to nest level, side and field, with either side first, as the places of our columns."""
+    """Each way to nest level, side and field, with either side first, as our columns' places."""
     shape = (depth, 2, 2)
     nested = [
         np.arange(4 * depth).reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
@@ -99,9 +110,7 @@ def _orders(depth: int) -> list[NDArray[Any]]:
 
 
 def _are_books(values: NDArray[np.float64]) -> bool:
-    ladder = np.hstack(
-        [values[:, 2::4][:, ::-1], values[:, 0::4]]
-    )  # from the worst bid to the worst ask
+    ladder = np.hstack([values[:, 2::4][:, ::-1], values[:, 0::4]])  # worst bid to worst ask
     steps = np.diff(ladder)
     ordered = (
         (steps >= 0).all(axis=1)
@@ -113,9 +122,8 @@ def _are_books(values: NDArray[np.float64]) -> bool:
 
 def _is_numeric(column: pa.ChunkedArray) -> bool:
     try:
-        return not pa.types.is_temporal(column.type) and numbers(column, "").null_count < len(
-            column
-        )
+        is_time = pa.types.is_temporal(column.type)
+        return not is_time and numbers(column, "").null_count < len(column)
     except BadCell:
         return False
 
@@ -146,17 +154,16 @@ def _side(
         levels.insert(0, 1)
     for level, field in product(levels, fields):
         if Slot(side, field, level) not in slots:
-            what = (
-                f"{_SIDE_NAMES[side]} {'price' if field == fields[0] else 'size'}"
-                + f" of level {level}" * (level is not None)
-            )
+            what = f"{_SIDE_NAMES[side]} {'price' if field == fields[0] else 'size'}"
+            what += "" if level is None else f" of level {level}"
             raise file.error(f"no column holds the {what}; if one does, set --level-columns")
     return [[slots[Slot(side, field, level)] for field in fields] for level in levels]
 
 
 def _has_bare_best(slots: dict[Slot, str], side: int, first: int, sample: pa.Table) -> bool:
     """Whether a column such as `bid` is a level of its own before `bid_1`, and no copy of it."""
-    bare, numbered = slots.get(Slot(side, PRICE, None)), slots.get(Slot(side, PRICE, first))
+    bare = slots.get(Slot(side, PRICE, None))
+    numbered = slots.get(Slot(side, PRICE, first))
     if (
         bare is None
         or numbered is None

@@ -1,34 +1,38 @@
-"""CSV as people save it: any separator, a title above the header, blank rows, a decimal comma."""
+"""CSV as people save it: any separator, a title, blank rows, a decimal comma."""
 
 import csv
 import io
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from replay.files.formats.files import MAX_LINE_BYTES, File, NotBooks
-from replay.files.formats.reading import Reading
-from replay.files.inference.cells import NULLS, SAMPLE_ROWS, Chunk
+from replay.files.containers.cells import NULLS, SAMPLE_BYTES, SAMPLE_ROWS, Chunk
+from replay.files.file import MAX_LINE_BYTES, File, NotBooks
+from replay.files.reading import Reading
 
 csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep book
 
-_SAMPLE_BYTES = 2**18
 _SNIFFED_LINES = 100
 _NUMBER = re.compile(r"\s*-?[\d.,]*\d([eE][+-]?\d+)?\s*")
 # A number in which this mark cannot be one that groups thousands.
-_DECIMAL = r"\s*-?([\d{other}]*{mark}(\d\d?|\d{{4,}}|\d+[eE].*)|(0|\d{{4,}}|\d+{other}[\d{other}]+){mark}\d+)\s*"
+_DECIMAL = (
+    r"\s*-?([\d{other}]*{mark}(\d\d?|\d{{4,}}|\d+[eE].*)"
+    r"|(0|\d{{4,}}|\d+{other}[\d{other}]+){mark}\d+)\s*"
+)
 
 
 @dataclass(frozen=True)
 class Delimited:
+    """A Table of text. Arrow parses each block, and Python only those that Arrow cannot."""
+
     file: File
     reading: Reading
     names: tuple[str, ...]  # a file with no header has "0", "1" and so on
@@ -38,27 +42,27 @@ class Delimited:
 
     @classmethod
     def sniff(cls, file: File, reading: Reading) -> Self:
-        head = bytes(next(file.blocks(_SAMPLE_BYTES), b""))
+        head = bytes(next(file.blocks(SAMPLE_BYTES), b""))
         if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise file.error("it is UTF-16 text; save it as UTF-8")
+            raise file.error("it is UTF-16 text; set --encoding utf-16, or save it as UTF-8")
         if b"\0" in head[:1024] or head.startswith(b"PK"):
             raise NotBooks(
                 f"{file}: it is in no format that can be read; save it as CSV or Parquet"
             )
         lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
         texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
-        separator, rows, starts, width = _separated(file, texts)
+        separator, rows, starts, width = _best_split(file, texts)
         top = _top(rows, width)
         headed = _is_header(rows[top])
-        names = (
-            _names(rows[top], rows[top + 1 :], width) if headed else tuple(map(str, range(width)))
-        )
+        names = tuple(map(str, range(width)))
+        if headed:
+            names = _names(rows[top], rows[top + 1 :], width)
         start = sum(map(len, lines[: starts[top + headed]]))
         decimal = reading.options.decimal or _decimal_mark(file, rows[top + headed :])
         return cls(file, reading, names, separator, decimal, start)
 
     def sample(self) -> Chunk:
-        block = next(self.file.blocks(_SAMPLE_BYTES, self.start), bytearray())
+        block = next(self.file.blocks(SAMPLE_BYTES, self.start), bytearray())
         try:
             table = self._parse(block, dict.fromkeys(self.names, pa.string())).slice(0, SAMPLE_ROWS)
             clean = self.names[-1] not in table[-1].to_pylist()  # the header may come again
@@ -72,26 +76,24 @@ class Delimited:
 
     def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
         types = dict.fromkeys(other, pa.string()) | dict.fromkeys(numeric, pa.float64())
-        offset, ended = self.start, True
+        offset = self.start
+        ended = True
         for block in self.file.blocks(self.reading.block_bytes, self.start):
             try:
                 table = self._parse(block, types)
             except pa.ArrowInvalid:
                 table = self._plain_numbers(self._as_text(block, offset, list(types)), numeric)
             yield Chunk(table, partial(self._place, offset))
-            offset, ended = offset + len(block), block.endswith((b"\n", b"\r"))
+            offset += len(block)
+            ended = block.endswith((b"\n", b"\r"))
         if not ended:
             self.reading.note(
                 self.file, "the last line has no line end, so its last value may be cut off"
             )
 
     def last_rows(self, names: Sequence[str]) -> pa.Table | None:
-        with self.file.open() as stream:
-            if stream.seekable():
-                stream.seek(max(self.start, stream.seek(0, io.SEEK_END) - _SAMPLE_BYTES))
-            tail = b"".join(deque(iter(partial(stream.read, _SAMPLE_BYTES), b""), 2))
-        whole_lines = tail[tail.find(b"\n") + 1 :].decode(errors="replace").encode() + b"\n"
-        return self._parse(whole_lines, dict.fromkeys(names, pa.string()), lambda row: "skip")
+        tail = self.file.tail(SAMPLE_BYTES, self.start).decode(errors="replace").encode() + b"\n"
+        return self._parse(tail, dict.fromkeys(names, pa.string()), lambda row: "skip")
 
     def _parse(
         self, block: bytes | bytearray, types: dict[str, pa.DataType], on_ragged: Any = None
@@ -118,16 +120,16 @@ class Delimited:
     def _as_text(
         self, block: bytearray, offset: int, names: Sequence[str], rows: int | None = None
     ) -> pa.Table:
-        """The slow way, which passes over blank rows, comments and repeated headers, and says where a row is wrong."""
+        """The slow way: it skips blank rows, comments and repeated headers, and places a fault."""
         kept = io.StringIO()
         writer = csv.writer(kept, delimiter=self.separator)
         for line, row in islice(self._rows(block), rows):
             if self._is_filler(row):
                 row = [""] * len(self.names)
             elif len(row) != len(self.names):
-                cause = f"it has {len(row)} fields, not {len(self.names)}" + ": is it cut off?" * (
-                    len(row) < len(self.names)
-                )
+                cause = f"it has {len(row)} fields, and the other rows have {len(self.names)}"
+                if len(row) < len(self.names) and line == len(block.rstrip().splitlines()):
+                    cause += ": is it cut off?"
                 raise self.file.error(cause, f"line {self._lines_before(offset) + line}")
             writer.writerow(row)
         return self._parse(
@@ -174,9 +176,7 @@ class Delimited:
         return table
 
     def _place(self, offset: int, row: int) -> str:
-        block = next(
-            self.file.blocks(max(self.reading.block_bytes, _SAMPLE_BYTES) * 2, offset), b""
-        )
+        block = next(self.file.blocks(max(self.reading.block_bytes, SAMPLE_BYTES) * 2, offset), b"")
         line = next((line for line, _ in islice(self._rows(block), row, None)), 1)
         return f"line {self._lines_before(offset) + line}"
 
@@ -190,36 +190,42 @@ class Delimited:
         return lines
 
 
-def _separated(file: File, lines: list[str]) -> tuple[str, list[list[str]], list[int], int]:
-    """The separator that splits most rows alike, the rows, the line at which each starts, and their usual width."""
-    choices = []
-    for rank, separator in enumerate("\t;|, "):
-        reader = csv.reader(lines, delimiter=separator)
-        try:
-            read = [(row, reader.line_num) for row in reader]
-        except csv.Error:
-            continue
-        rows, starts = [row for row, _ in read], [0, *(end for _, end in read)]
-        widths = Counter(len(row) for row in rows if len(row) >= 3)
-        if widths and 2 * widths.total() >= sum(map(any, rows)) - 6:
-            width = max(widths, key=lambda width: (widths[width], width))
-            if widths[width] * 2 >= widths.total():
-                choices.append(
-                    (
-                        separator == " ",
-                        -widths[width] / len(rows),
-                        rank,
-                        separator,
-                        rows,
-                        starts,
-                        width,
-                    )
-                )
-    if not choices:
-        raise NotBooks(
-            f"{file}: {'it is no table of books' if ''.join(lines).strip() else 'it is empty'}"
-        )
-    return min(choices)[3:]
+class _Split(NamedTuple):
+    """The first lines, as one separator splits them."""
+
+    separator: str
+    rows: list[list[str]]
+    starts: list[int]  # the line at which each row starts
+    width: int  # the usual count of fields
+
+    @property
+    def share(self) -> float:
+        return sum(len(row) == self.width for row in self.rows) / len(self.rows)
+
+
+def _best_split(file: File, lines: list[str]) -> _Split:
+    """That by which most rows are alike. A space separates only where nothing else does."""
+    splits = [split for separator in "\t;|, " if (split := _split(lines, separator))]
+    if not splits:
+        cause = "it is no table of books" if "".join(lines).strip() else "it is empty"
+        raise NotBooks(f"{file}: {cause}")
+    return min(splits, key=lambda split: (split.separator == " ", -split.share))
+
+
+def _split(lines: list[str], separator: str) -> _Split | None:
+    reader = csv.reader(lines, delimiter=separator)
+    try:
+        read = [(row, reader.line_num) for row in reader]
+    except csv.Error:
+        return None
+    rows = [row for row, _ in read]
+    widths = Counter(len(row) for row in rows if len(row) >= 3)
+    if not widths or 2 * widths.total() < sum(map(any, rows)) - 6:
+        return None
+    width = max(widths, key=lambda width: (widths[width], width))
+    if 2 * widths[width] < widths.total():
+        return None
+    return _Split(separator, rows, [0, *(end for _, end in read)], width)
 
 
 def _top(rows: list[list[str]], width: int) -> int:
@@ -233,17 +239,14 @@ def _top(rows: list[list[str]], width: int) -> int:
 
 
 def _is_header(row: list[str]) -> bool:
+    """Whether the cells are mostly words, or else count the columns, as pandas writes them."""
     cells = [cell.strip() for cell in row if cell.strip()]
-    counted = (
-        cells[-3:] == [str(int(cells[-1]) + step) for step in (-2, -1, 0)]
-        if cells and cells[-1].isdecimal()
-        else False
-    )
-    return (
-        counted
-        or 2 * sum(1 for cell in cells if _NUMBER.fullmatch(cell) or cell[0] in "[{")
-        < len(cells) - 1
-    )
+    if cells and cells[-1].isdecimal():
+        last = int(cells[-1])
+        if cells[-3:] == [str(last - 2), str(last - 1), str(last)]:
+            return True
+    values = sum(1 for cell in cells if _NUMBER.fullmatch(cell) or cell[0] in "[{")
+    return 2 * values < len(cells) - 1
 
 
 def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, ...]:
@@ -268,12 +271,8 @@ def _decimal_mark(file: File, rows: list[list[str]]) -> str:
     if with_comma is None:
         return "."
     for mark, other in (",.", ".,"):
-        if any(
-            map(
-                re.compile(_DECIMAL.format(mark=f"[{mark}]", other=re.escape(other))).fullmatch,
-                cells,
-            )
-        ):
+        decimal = re.compile(_DECIMAL.format(mark=f"[{mark}]", other=re.escape(other)))
+        if any(map(decimal.fullmatch, cells)):
             return mark
     raise file.error(
         f"the comma in {with_comma!r} may mark decimals or thousands; set --decimal to , or ."

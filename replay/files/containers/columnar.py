@@ -8,17 +8,20 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.files.formats.files import File
-from replay.files.formats.reading import Reading
-from replay.files.inference.cells import SAMPLE_ROWS, Chunk, flattened
+from replay.files.containers.cells import SAMPLE_ROWS, Chunk, flattened
+from replay.files.file import File
+from replay.files.reading import Reading
 from replay.wire.ipc import ARROW_MAGIC, FILE_MAGIC
 
 _PARQUET = b"PAR1"
+_ROWS_IN_MEMORY = 2**15
 MAGIC = (_PARQUET, *ARROW_MAGIC)
 
 
 @dataclass(frozen=True)
 class Columnar:
+    """A Table whose columns can be read apart."""
+
     file: File
     reading: Reading
 
@@ -37,9 +40,31 @@ class Columnar:
             source.seek(0)
             magic = source.read(len(FILE_MAGIC))
             source.seek(0)
-            for table in (_parquet if magic.startswith(_PARQUET) else _arrow)(source, names, rows):
-                yield Chunk(flattened(table), partial(_place, first))
+            is_parquet = magic.startswith(_PARQUET)
+            for table in _parquet(source, names, rows) if is_parquet else _arrow(source, rows):
+                flat = flattened(table)
+                chosen = flat if names is None else flat.select(list(dict.fromkeys(names)))
+                yield Chunk(chosen, partial(_place, first))
                 first += table.num_rows
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """A Table that is in no file. `file` only names it."""
+
+    file: File
+    table: pa.Table
+
+    def sample(self) -> Chunk:
+        return Chunk(flattened(self.table.slice(0, SAMPLE_ROWS)), partial(_place, 0))
+
+    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
+        table = flattened(self.table).select([*other, *numeric])
+        for first in range(0, table.num_rows, _ROWS_IN_MEMORY):
+            yield Chunk(table.slice(first, _ROWS_IN_MEMORY), partial(_place, first))
+
+    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
+        return None
 
 
 def _parquet(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
@@ -56,7 +81,7 @@ def _parquet(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Tab
         yield pa.Table.from_batches([batch])
 
 
-def _arrow(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
+def _arrow(source: Any, rows: int) -> Iterator[pa.Table]:
     is_file = source.read(len(FILE_MAGIC)) == FILE_MAGIC
     source.seek(0)
     reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)

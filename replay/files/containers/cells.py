@@ -1,9 +1,7 @@
 """Tables in chunks, and their cells as numbers."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,32 +9,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.formats.files import File
+from replay.files.file import File
+from replay.market.book_table import symbol_ids
 
 NULLS = (
-    "",
-    "NA",
-    "N/A",
-    "n/a",
-    "#N/A",
-    "<NA>",
-    "null",
-    "NULL",
-    "None",
-    "NaN",
-    "nan",
-    "NaT",
-    "\\N",
-    "-",
-    "0n",
-    "0N",
-)
+    "", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "NaN", "nan", "NaT", "\\N", "-",
+    "0n", "0N",
+)  # fmt: skip
 SAMPLE_ROWS = 1000
+SAMPLE_BYTES = 2**18
 
 
 class Chunk(NamedTuple):
+    """Some rows of a file."""
+
     table: pa.Table
     place: Callable[[int], str]  # where a row is in the file
+
+    def filtered(self, kept: NDArray[np.bool_]) -> "Chunk":
+        if kept.all():
+            return self
+        rows = np.flatnonzero(kept)
+        return Chunk(self.table.filter(kept), lambda row: self.place(int(rows[row])))
 
 
 class Table(Protocol):
@@ -52,12 +46,15 @@ class Table(Protocol):
         """All rows of these columns. The `numeric` ones are fit for `numbers`."""
 
     def last_rows(self, names: Sequence[str]) -> pa.Table | None:
-        """These columns of the last rows; None if it costs little more to read them from all rows."""
+        """These columns of the last rows, or None if reading all rows costs little more."""
 
 
 class BadCell(Exception):
+    """A fault in one row of a chunk, which `located` turns into an error with its place."""
+
     def __init__(self, row: int, cause: str) -> None:
-        self.row, self.cause = row, cause
+        self.row = row
+        self.cause = cause
 
 
 @contextmanager
@@ -75,12 +72,6 @@ def flattened(table: pa.Table) -> pa.Table:
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     return table
-
-
-@lru_cache(4096)
-def letters(name: str) -> str:
-    """A column's name without case and punctuation."""
-    return re.sub(r"[\W_]", "", name.lower())
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -128,6 +119,19 @@ def numbers(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
         return cast(text(column), pa.float64(), name, "a number")
 
 
+def floats(table: pa.Table, name: str) -> NDArray[np.float64]:
+    """(rows,) one column's numbers, with NaN for an empty cell."""
+    return np.asarray(numbers(table[name], name).to_numpy(zero_copy_only=False))
+
+
+def distinct_words(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32]]:
+    """The distinct cells as trimmed text, with "" for an empty one, and each row's among them."""
+    cells, places = symbol_ids(column.cast(pa.string()))
+    words: dict[str, int] = {}
+    numbered = [words.setdefault(cell.strip(), len(words)) for cell in cells]
+    return list(words), np.array(numbered, np.int32)[places]
+
+
 def cast(column: pa.ChunkedArray, kind: pa.DataType, name: str, wanted: str) -> pa.ChunkedArray:
     try:
         return column.cast(kind)
@@ -139,15 +143,15 @@ def cast(column: pa.ChunkedArray, kind: pa.DataType, name: str, wanted: str) -> 
 
 def bad_cell(column: pa.ChunkedArray, row: int, name: str, wanted: str) -> BadCell:
     value = column[row].as_py()
-    return BadCell(
-        row,
-        f"{f'`{name}`' if name else 'it'} is {'empty' if value is None else repr(value)[:60]}, not {wanted}",
-    )
+    subject = f"`{name}`" if name else "it"
+    shown = "empty" if value is None else repr(value)[:60]
+    return BadCell(row, f"{subject} is {shown}, not {wanted}")
 
 
 def first_failure(column: pa.ChunkedArray, attempt: Callable[[pa.ChunkedArray], object]) -> int:
     """The first row for which an Arrow function fails, which Arrow does not tell."""
-    low, high = 0, len(column)
+    low = 0
+    high = len(column)
     while high - low > 1:
         middle = (low + high) // 2
         try:
@@ -163,16 +167,12 @@ def first_true(mask: pa.ChunkedArray) -> int:
 
 
 def _from_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow's own cast can miss the nearest float, so that 0.3 in two files would be two prices."""
+    """Arrow's own cast can miss the nearest float, so 0.3 in two files would be two prices."""
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_decimal128(array.type) and 0 <= array.type.scale <= 22 and len(array):
-        low, high = (
-            np.frombuffer(array.buffers()[1], np.int64)[2 * array.offset :][: 2 * len(array)]
-            .reshape(-1, 2)
-            .T
-        )
+        halves = np.frombuffer(array.buffers()[1], np.int64).reshape(-1, 2)
+        low, high = halves[array.offset : array.offset + len(array)].T
         if np.all((high == low >> 63) & (np.abs(low) < 2**53)):
-            return pa.array(
-                low / 10.0**array.type.scale, mask=array.is_null().to_numpy(zero_copy_only=False)
-            )
+            nulls = array.is_null().to_numpy(zero_copy_only=False)
+            return pa.array(low / 10.0**array.type.scale, mask=nulls)
     return array.cast(pa.string()).cast(pa.float64())

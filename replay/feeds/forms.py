@@ -1,0 +1,211 @@
+"""How one kind of an exchange's message is described, and how a description is applied."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from replay.market.books import UNKNOWN_SIDE
+from replay.market.levels import ASK, BID, Level
+
+SNAPSHOT, UPDATE, TRADE = "snapshot", "update", "trade"
+# The fields of an object under one of these keys count as the message's own.
+_ENVELOPES = ("message", "msg", "raw", "arg", "data")
+_BOOK_SIDES = {"ask": ASK, "offer": ASK, "sell": ASK, "bid": BID, "buy": BID}
+
+Fields = dict[str, Any]
+# Where a value lies: a key, a path such as "book.bid", alternatives such as "E|T", or a function.
+Place = str | Callable[[Fields], Any]
+_Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class Message(msgspec.Struct, gc=False):
+    """A whole book (with no `type`), a snapshot, an update or a trade, in our own terms."""
+
+    symbol: str | None = None
+    ts: int | float | str | None = None  # as the exchange wrote it
+    type: str | None = None
+    bids: list[Level] = []
+    asks: list[Level] = []
+    sequence: _Number | None = None
+    previous: _Number | None = None  # the `sequence` that an update follows
+    price: float | None = None
+    size: float | None = None
+    side: float = UNKNOWN_SIDE
+    venue: str = ""
+    channel: str = ""  # tells apart two streams of one symbol, such as two depths
+    fetched: bool = False
+
+
+class Choice(NamedTuple):
+    """A value that depends on a field. None among the meanings stands for a missing field."""
+
+    key: str
+    meanings: Mapping[Any, Any]
+
+    def __call__(self, fields: Fields) -> Any:
+        try:
+            return self.meanings[fields.get(self.key)]
+        except (KeyError, TypeError):
+            raise ValueError(f"`{self.key}` is {str(fields.get(self.key))[:40]!r}") from None
+
+
+class Changes(NamedTuple):
+    """One list of the levels of both sides, and the key or index of each item's parts."""
+
+    key: str
+    side: str | int
+    price: str | int
+    size: str | int
+
+
+@dataclass(frozen=True)
+class Form:
+    """One kind of message. It has `bids` and `asks`, or `changes`, or a trade's `price`."""
+
+    venue: str
+    mark: bytes  # text that every such message holds, so that others need no parsing
+    when: Mapping[str, str]  # the pattern that each of these fields fits; a missing one is ""
+    symbol: Place
+    ts: Place
+    type: str | Choice | None = None
+    each: Sequence[str] = ()  # lists, one within another, whose every item is a message
+    bids: Place | None = None
+    asks: Place | None = None
+    level: tuple[str, str] | None = None  # the keys of price and size, if levels are objects
+    changes: Changes | None = None
+    sequence: Place | None = None
+    previous: Place | None = None
+    price: Place | None = None
+    size: Place | None = None
+    side: Choice | None = None  # of the aggressor
+    channel: Place | None = None
+    fetched: bool = False  # a snapshot asked for apart from the updates, so it may come late
+
+    def messages(self, fields: Fields) -> list[Message]:
+        """Empty unless the fields are of this form. Raises ValueError if they are, but broken."""
+        items = [fields]
+        for key in self.each:
+            items = [inner for item in items for inner in _items(item, key)]
+        return [self._message(item) for item in items if self._fits(item)]
+
+    @cached_property
+    def _getters(self) -> dict[str, Callable[[Fields], Any]]:
+        places = {name: getattr(self, name, None) for name in Message.__struct_fields__}
+        return {
+            name: _getter(place)
+            for name, place in places.items()
+            if place is not None and name not in self._constants
+        }
+
+    @cached_property
+    def _constants(self) -> Fields:
+        constants = {"venue": self.venue, "fetched": self.fetched}
+        return constants if callable(self.type) else constants | {"type": self.type}
+
+    @cached_property
+    def _patterns(self) -> list[tuple[str, Callable[[str], object]]]:
+        return [(key, re.compile(pattern).fullmatch) for key, pattern in self.when.items()]
+
+    def _fits(self, fields: Fields) -> bool:
+        for key, fullmatch in self._patterns:
+            if not fullmatch(str(fields.get(key, ""))):
+                return False
+        if self.changes:
+            return self.changes.key in fields
+        if self.price:
+            return self._getters["price"](fields) is not None
+        return any(self._getters[side](fields) is not None for side in ("bids", "asks"))
+
+    def _message(self, fields: Fields) -> Message:
+        values = self._constants.copy()
+        try:
+            for name, getter in self._getters.items():
+                if (value := getter(fields)) is not None:
+                    values[name] = value
+            if self.changes:
+                values["asks"], values["bids"] = _by_side(fields, self.changes)
+            elif not self.price:
+                for side in ("bids", "asks"):
+                    values[side] = self._pairs(values.get(side, ()))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"a field is missing or of the wrong type ({error})") from None
+        message = msgspec.convert(values, Message, strict=False)
+        if self.price and message.size is None:
+            raise ValueError(f"the trade has no `{self.size}`")
+        return message
+
+    def _pairs(self, levels: Any) -> Any:
+        if isinstance(levels, dict):
+            return list(levels.items())
+        if self.level:
+            price, size = self.level
+            return [(level[price], level[size]) for level in levels]
+        return levels
+
+
+def parse_with(forms: Iterable[Form], value: bytes) -> list[Message] | None:
+    """The messages in one JSON text, by the first form that fits. None if none does."""
+    fields = None
+    for form in forms:
+        if form.mark in value:
+            fields = _unwrapped(value) if fields is None else fields
+            if messages := form.messages(fields):
+                return messages
+    return None
+
+
+def _unwrapped(value: bytes) -> Fields:
+    try:
+        fields = msgspec.json.decode(value)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if not isinstance(fields, dict):
+        return {}
+    for key in _ENVELOPES:
+        if isinstance(fields.get(key), dict):
+            fields.update(fields.pop(key))
+    return fields
+
+
+def _items(fields: Fields, key: str) -> list[Fields]:
+    """Each object in this list, with the fields around the list. With no list, those alone."""
+    items = fields.get(key)
+    if not isinstance(items, list):
+        return [fields]
+    return [fields | item for item in items if isinstance(item, dict)]
+
+
+def _getter(place: Place) -> Callable[[Fields], Any]:
+    if callable(place):
+        return place
+    if place.isidentifier():
+        return lambda fields: fields.get(place)
+    paths = [
+        [int(step) if step.isdigit() else step for step in path.split(".")]
+        for path in place.split("|")
+    ]
+
+    def first_given(fields: Fields) -> Any:
+        for path in paths:
+            value: Any = fields
+            try:
+                for step in path:
+                    value = value[step]
+            except (LookupError, TypeError):
+                continue
+            if value is not None:
+                return value
+        return None
+
+    return first_given
+
+
+def _by_side(fields: Fields, changes: Changes) -> tuple[list[Any], list[Any]]:
+    sides: tuple[list[Any], list[Any]] = ([], [])
+    for item in fields[changes.key]:
+        sides[_BOOK_SIDES[item[changes.side]]].append((item[changes.price], item[changes.size]))
+    return sides

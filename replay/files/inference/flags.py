@@ -1,0 +1,140 @@
+"""The columns that say whether a row is a snapshot, an update or a trade, and that number it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from replay.files.containers.cells import BadCell, cast, distinct_words, is_text, text
+from replay.files.inference.columns import find, leaf, letters, rank_among
+from replay.files.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
+
+DELETE = -2  # an update that removes its level, whatever size it gives
+UNKNOWN = -1
+FLAG_NAME = re.compile(
+    "(update|event|msg|message|record|data)?(type|kind)|(update)?action|e|event|(is)?snapshot"
+)
+_WORDS = {
+    SNAPSHOT: ["(book|depth|l2)?snap(shot)?|partial|full|image|init(ial)?|refresh"],
+    UPDATE: ["(book|depth|l2|price)?(update|delta|diff|change)|set|incremental|insert|new"],
+    DELETE: ["delete|del|remove"],
+    TRADE: ["trade"],
+    WHOLE: [""],
+}
+TRUTH = {1: ["true|t|1|yes"], 0: ["false|f|0|no"]}
+_IS_SNAPSHOT = {SNAPSHOT: TRUTH[1] + _WORDS[SNAPSHOT], UPDATE: TRUTH[0] + _WORDS[UPDATE]}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Tells each row's kind of message, and its numbers."""
+
+    columns: Sequence[str] = ()
+    default: int = WHOLE  # of a row that has no flag
+    sequence: str | None = None
+    previous: str | None = None
+    first: str | None = None  # an update's first number, which is one after `previous`
+    fetched: bool = False  # whether snapshots were asked for apart from the updates
+
+    @property
+    def names(self) -> list[str]:
+        numbers = (self.sequence, self.previous, self.first)
+        return list(dict.fromkeys([*self.columns, *filter(None, numbers)]))
+
+    def kinds(self, table: pa.Table) -> NDArray[Any]:
+        """(rows,) each kind of message, or DELETE."""
+        kinds = np.full(table.num_rows, self.default)
+        for name in self.columns:
+            if table[name].null_count < table.num_rows:
+                said = coded(table, name, _vocabulary(name), "snapshot or update")
+                settled = np.isin(kinds, (SNAPSHOT, DELETE)) & (kinds != self.default)
+                kinds = np.where(settled | (said == WHOLE), kinds, said)
+        return kinds
+
+    def number(self, messages: Messages, table: pa.Table) -> None:
+        """Give the messages, one for each row, their numbers."""
+        if self.sequence is None:
+            return
+        header = messages.header
+        header["sequence"] = _integers(table, self.sequence)
+        first = _integers(table, self.first) if self.first else header["sequence"]
+        previous = _integers(table, self.previous) if self.previous else NO_NUMBER
+        header["previous"] = np.where(previous == NO_NUMBER, first - 1, previous)
+        if self.fetched:
+            header["kind"][header["kind"] == SNAPSHOT] = FETCHED
+
+
+def find_flags(sample: pa.Table, names: Sequence[str]) -> Flags:
+    """Flags are known by their words, under any heading. Numbers are known by their headings."""
+    columns = [name for name in names if _is_flag(sample[name], name)]
+    exact = {leaf(name): name for name in names}
+    first = exact.get("U") or find(names, ["firstupdateid"])
+    last = find(names, ["(last|final)updateid"]) or (exact.get("u") if first else None)
+    if last:  # Binance's
+        default = UPDATE if first else WHOLE
+        return Flags(columns, default, last, find(names, ["pu"]), first, fetched=True)
+    if "seqId" in exact and "prevSeqId" in exact:  # OKX's
+        return Flags(columns, WHOLE, exact["seqId"], exact["prevSeqId"])
+    if "type" in columns and "sequence" in names and "bids" in names:  # our own messages
+        previous = "previous" if "previous" in names else None
+        if _has_values(sample, previous) or _mostly_rises_by_one(sample):
+            return Flags(columns, WHOLE, "sequence", previous)
+    return Flags(columns)
+
+
+def coded(
+    table: pa.Table, name: str, codes: Mapping[int, Sequence[str]], wanted: str | None = None
+) -> NDArray[Any]:
+    """(rows,) the code whose patterns each cell fits. Any other cell is UNKNOWN, or an error."""
+    words, ids = distinct_words(table[name])
+    meanings: NDArray[Any] = np.array([_code(word, codes) for word in words], np.int64)[ids]
+    if wanted and (unknown := meanings == UNKNOWN).any():
+        row = int(unknown.argmax())
+        raise BadCell(row, f"`{name}` is {words[ids[row]][:40]!r}, which does not say {wanted}")
+    return meanings
+
+
+def _code(word: str, codes: Mapping[int, Sequence[str]]) -> int:
+    plain = "minus1" if word == "-1" else letters(word.removesuffix(".0"))
+    return next((code for code in codes if rank_among(plain, codes[code]) >= 0), UNKNOWN)
+
+
+def _vocabulary(name: str) -> Mapping[int, Sequence[str]]:
+    return _IS_SNAPSHOT if letters(leaf(name)) in ("issnapshot", "snapshot") else _WORDS
+
+
+def _is_flag(column: pa.ChunkedArray, name: str) -> bool:
+    is_named = FLAG_NAME.fullmatch(letters(leaf(name)))
+    if pa.types.is_nested(column.type) or not (is_named or is_text(column.type)):
+        return False
+    cells = column.cast(pa.string()).unique()
+    if len(cells) > 8:
+        return False
+    said = {_code((cell or "").strip(), _vocabulary(name)) for cell in cells.to_pylist()}
+    if is_named:  # one that is empty so far may yet flag a row
+        return UNKNOWN not in said or (UPDATE in said and _vocabulary(name) is _WORDS)
+    return UNKNOWN not in said and said >= {SNAPSHOT, UPDATE}
+
+
+def _has_values(sample: pa.Table, name: str | None) -> bool:
+    return name is not None and sample[name].null_count < sample.num_rows
+
+
+def _mostly_rises_by_one(sample: pa.Table) -> bool:
+    """Whether `sequence` counts each symbol's messages, as ours does, and not something else."""
+    numbers = _integers(sample, "sequence")
+    numbers = numbers[numbers != NO_NUMBER]
+    return len(numbers) < 20 or bool(np.isin(numbers - 1, numbers).mean() > 0.5)
+
+
+def _integers(table: pa.Table, name: str) -> NDArray[np.int64]:
+    column = table[name]
+    if is_text(column.type):
+        column = pc.replace_substring_regex(text(column), r"\.0$", "")
+    whole = cast(column, pa.int64(), name, "a whole number")
+    return np.asarray(pc.fill_null(whole, NO_NUMBER).to_numpy())

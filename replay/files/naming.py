@@ -1,0 +1,217 @@
+"""The symbols of files that name none, and of files that give different books one name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from itertools import pairwise
+from pathlib import PurePath
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+
+from replay.files.file import File
+from replay.files.inference.columns import SYMBOL, VENUE, letters, rank_among
+from replay.files.inference.dates import DATE_IN_NAME, day_of
+from replay.files.inference.separation import are_interleaved_books
+from replay.files.reader import FileReader, Role
+from replay.files.reading import Reading
+from replay.files.series import rows_by_symbol
+from replay.market.books import Books, concat
+from replay.market.epochs import datetime_ns
+
+_NUMBERED = re.compile(
+    r"(19|20)\d\d(-?\d\d(-?\d\d[\dT_-]*)?)?|\d\d?|\d{10,}|(part|data|chunk)[_-]\d.*|\w+=.*"
+)
+_DATED = re.compile(
+    rf"[-_. ]*({DATE_IN_NAME.pattern}(T\d+Z?|[T_ -][0-2]\d([-_:]\d\d){{0,2}}(?![^\W_]))?"
+    r"|(?<![^\W_])20\d\d-(0[1-9]|1[0-2])$|(?<![^\W_])(part|chunk)[-_]?\d+$)"
+)
+# Words that say what a file holds, and not of which symbol.
+_CONTENT = re.compile(
+    r"(?<![^\W_])((agg)?trades?|(order_?)?books?|lob|l2|depth|quotes?|ticks?|snap(shot)?s?"
+    r"|updates?|diffs?|deltas?|data)(?![^\W_])",
+    re.I,
+)
+_NO_SYMBOL_KEY = re.compile(
+    r".*(date|day|time|year|month|week|hour|minute|type|kind)|d[st]|ts|part(ition)?|batch|bucket"
+    r"|chunk|shard|run|session|version|table|channel|schema|stream|depth|levels?"
+)
+_EXPIRY = timedelta(days=7)  # a date in a name that is this far after the books names a contract
+
+
+class _Span(NamedTuple):
+    first_ns: int
+    last_ns: int
+    reader: FileReader
+
+
+def settle_names(readers: Sequence[FileReader], reading: Reading) -> None:
+    """Give each reader the symbol and the venue of its rows that name none."""
+    for reader in readers:
+        reader.venue = _partition_value(reader.file, VENUE)
+    _name_files(readers, reading)
+    _note_venues(readers, reading)
+    if _tell_files_apart(readers, reading):
+        _note_venues(readers, reading)
+
+
+def symbol_of(file: File, first_ns: int = 0) -> str:
+    """The symbol in a file's path: a `symbol=` folder, its name without the date, or its folder."""
+    if symbol := _partition_value(file, SYMBOL):
+        return symbol
+    if not _NUMBERED.fullmatch(file.stem):
+        day = day_of(file.stem)
+        is_expiry = first_ns and day and datetime_ns(day - _EXPIRY) > first_ns
+        if name := file.stem if is_expiry else _undated(file.stem):
+            return name
+    return _folder_name(file) or file.stem
+
+
+def _name_files(readers: Sequence[FileReader], reading: Reading) -> None:
+    nameless = []
+    given: dict[Role, set[str]] = defaultdict(set)
+    for reader in readers:
+        first = reader.first_rows()
+        first_ns = int(first.ts_ns.max(initial=0))
+        reader.symbol = reading.options.symbol or symbol_of(reader.file, first_ns)
+        symbols = {label.symbol for label in first.labels} - {""}
+        given[reader.role] |= symbols
+        if not symbols:
+            nameless.append(reader)
+    if not reading.options.symbol:
+        _name_by_folders([reader for reader in nameless if not _subject(reader.symbol)])
+        for role in Role:
+            # Snapshots are of the symbol of their updates, and the others of their books'.
+            symbols = given[Role.UPDATES] | (set() if role is Role.BOOKS else given[Role.BOOKS])
+            for reader in [reader for reader in nameless if reader.role is role]:
+                own = _subject(reader.symbol) if role is Role.TRADES else ""
+                reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
+                given[role].add(reader.symbol)
+    for reader in nameless:
+        reader.detail_is_symbol = all(other.symbol == reader.symbol for other in nameless)
+
+
+def _name_by_folders(readers: Sequence[FileReader]) -> None:
+    """Files with names like `books.csv` take those of their folders, if these differ."""
+    names = [_folder_name(reader.file) for reader in readers]
+    if len({name for name in names if _subject(name)}) > 1:
+        for reader, name in zip(readers, names, strict=True):
+            reader.symbol = name or reader.symbol
+
+
+def _partner(name: str, symbols: Collection[str]) -> str | None:
+    """The one symbol that a file of this name is about, as `AAPL_trades` is about `AAPL_books`."""
+    if name in symbols:
+        return name
+    subject = _subject(name).lower()
+    fits = [symbol for symbol in symbols if _subject(symbol).lower() == subject]
+    if not fits and not subject:
+        fits = list(symbols)
+    return fits[0] if len(fits) == 1 else None
+
+
+def _note_venues(readers: Sequence[FileReader], reading: Reading) -> None:
+    reading.venues.clear()
+    for reader in readers:
+        for label in reader.first_rows().labels if reader.role is not Role.TRADES else ():
+            if venue := label.venue or reader.venue:
+                first_venue = reading.venues.setdefault(reader.bare_name(label), venue)
+                reading.names_venues |= first_venue != venue
+
+
+def _tell_files_apart(readers: Sequence[FileReader], reading: Reading) -> bool:
+    """Where two files have different books of one symbol at once, their paths name their venues."""
+    spans = defaultdict(list)
+    for reader in readers:
+        if reader.role is Role.BOOKS:
+            first = reader.named(*reader.first_rows())
+            for symbol, rows in rows_by_symbol(first):
+                ts_ns = first.ts_ns[rows]
+                spans[symbol].append(_Span(int(ts_ns.min()), int(ts_ns.max()), reader))
+    judged = set()
+    parts: set[str] = set()
+    for symbol, of_symbol in spans.items():
+        for one, other in pairwise(sorted(of_symbol, key=lambda span: span.first_ns)):
+            pair = _differing_parts(one.reader.file, other.reader.file)
+            if other.first_ns < one.last_ns and pair not in judged:
+                judged.add(pair)
+                if _are_different_books(symbol, one.reader, other.reader, reading):
+                    parts.update(pair)
+    for reader in readers:
+        if part := next((part for part in _path_parts(reader.file)[::-1] if part in parts), None):
+            reader.venue = unquote(part.rpartition("=")[2])
+    return bool(parts)
+
+
+def _are_different_books(symbol: str, one: FileReader, other: FileReader, reading: Reading) -> bool:
+    samples = [_first_books(reader, symbol) for reader in (one, other)]
+    if not all(map(len, samples)):
+        return False
+    books = concat(samples)
+    source = np.repeat([0, 1], list(map(len, samples)))
+    order = np.argsort(books.ts_ns, kind="stable")
+    depths = [int(np.isfinite(sample.levels[:, 0::4]).sum(axis=1).max()) for sample in samples]
+    if are_interleaved_books(books[order], source[order]):
+        return True
+    if min(depths) * 2 <= max(depths) and reading.options.check_market:
+        raise one.file.error(
+            f"it has {symbol} to {depths[0]} levels, and {other.file} has it to {depths[1]} at "
+            "the same times; give only one of them"
+        )
+    return False
+
+
+def _first_books(reader: FileReader, symbol: str) -> Books:
+    counts = reader.reading.counts.copy()
+    books = next(filter(len, reader.stream().open()), Books.empty())
+    reader.reading.counts = counts
+    rows = dict(rows_by_symbol(books)).get(symbol, np.empty(0, np.intp))
+    return books[rows[~books.is_trade[rows]][:1000]]
+
+
+def _differing_parts(one: File, other: File) -> tuple[str, str]:
+    """The outermost folders, or else the names, in which two paths differ."""
+    for parts in zip(_path_parts(one), _path_parts(other), strict=False):
+        if parts[0] != parts[1]:
+            return parts
+    return one.location.name, other.location.name
+
+
+def _path_parts(file: File) -> list[str]:
+    """The folders, then the name without its date, then the whole name."""
+    return [*_folders(file), _undated(file.stem) or file.stem, file.location.name]
+
+
+def _folders(file: File) -> tuple[str, ...]:
+    location = PurePath(file.path.absolute(), file.location.relative_to(file.path))
+    return location.parent.parts
+
+
+def _folder_name(file: File) -> str:
+    """The nearest folder that may be called after a symbol."""
+    for folder in reversed(_folders(file)):
+        key, equals, value = folder.partition("=")
+        if not equals and not _NUMBERED.fullmatch(folder):
+            return _undated(folder) or folder
+        if equals and rank_among(letters(key), [_NO_SYMBOL_KEY.pattern, *VENUE]) < 0:
+            return unquote(value)
+    return ""
+
+
+def _partition_value(file: File, keys: Sequence[str]) -> str:
+    """The value of the nearest `key=value` folder with such a key, or ""."""
+    for folder in reversed(_folders(file)):
+        key, equals, value = folder.partition("=")
+        if equals and rank_among(letters(key), keys) >= 0:
+            return unquote(value)
+    return ""
+
+
+def _undated(name: str) -> str:
+    return _DATED.sub("", name).strip("-_. ")
+
+
+def _subject(name: str) -> str:
+    return _CONTENT.sub("", name).strip("-_. ")

@@ -1,0 +1,93 @@
+"""What every reader of one file tells about it, so that files can be read together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replay.files.file import File
+from replay.files.merge import Stream
+from replay.files.reading import Reading
+from replay.market.books import Books
+
+
+class Role(Enum):
+    """What a file is to the others."""
+
+    BOOKS = auto()  # it stands alone
+    UPDATES = auto()  # it opens with an update, so it may go on from another file's book
+    TRADES = auto()
+
+
+class Label(NamedTuple):
+    """What a row says about the book that it belongs to. A part that it does not give is ""."""
+
+    venue: str = ""
+    symbol: str = ""
+    detail: str = ""  # the values of further columns that tell books apart
+
+
+class FirstRows(NamedTuple):
+    labels: Sequence[Label]
+    label_id: NDArray[np.int32]  # (rows,)
+    ts_ns: NDArray[np.int64]  # (rows,)
+
+
+class FileReader(ABC):
+    """Reads one file. Its first rows settle how, before any row is given out."""
+
+    role = Role.BOOKS
+    can_join = True  # whether its messages may be applied together with another file's
+    # Whether a symbol's first update stands for a snapshot, unless another file has given one.
+    first_is_snapshot = False
+    # For rows whose label lacks them. They are set once all files are known.
+    symbol = ""
+    venue = ""
+    detail_is_symbol = False
+
+    def __init__(self, file: File, reading: Reading) -> None:
+        self.file = file
+        self.reading = reading
+
+    @abstractmethod
+    def first_rows(self) -> FirstRows: ...
+
+    @abstractmethod
+    def stream(self) -> Stream:
+        """The file's books and trades, read alone."""
+
+    @abstractmethod
+    def messages(self) -> Iterator[Books]:
+        """The file's Messages, to be applied together with other files'."""
+
+    def bare_name(self, label: Label) -> str:
+        """The symbol of rows with this label, without its venue."""
+        if not label.symbol and label.detail and self.detail_is_symbol:
+            return label.detail
+        return ":".join(filter(None, [label.symbol or self.symbol, label.detail]))
+
+    def name(self, label: Label) -> str:
+        """The symbol of rows with this label. It has their venue if that tells two books apart."""
+        symbol = self.bare_name(label)
+        venue = label.venue or self.venue
+        venues = self.reading.venues
+        if not venue or (self.role is Role.TRADES and symbol not in venues):
+            return symbol
+        if venues.setdefault(symbol, venue) == venue and not self.reading.names_venues:
+            return symbol
+        return f"{venue}:{symbol}"
+
+    def named(
+        self, labels: Sequence[Label], label_id: NDArray[np.int32], ts_ns: NDArray[np.int64]
+    ) -> Books:
+        """Rows with symbols and times, and as yet no levels."""
+        symbols: dict[str, int] = {}
+        ids = [symbols.setdefault(self.name(label), len(symbols)) for label in labels]
+        symbol_id = label_id if len(symbols) == len(labels) else np.array(ids, np.int32)[label_id]
+        return Books(tuple(symbols), symbol_id, ts_ns, np.empty((len(ts_ns), 0)))
+
+    def first_symbols(self) -> set[str]:
+        return set(map(self.name, self.first_rows().labels))
