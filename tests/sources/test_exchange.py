@@ -137,7 +137,7 @@ def test_what_cannot_be_read_is_refused(given, cause, binance):
 
 
 def test_another_exchanges_class_is_heard_update_by_update(binance):
-    """Bybit's handlers announce as most of ccxt's do. They are called directly: nothing connects."""
+    """Bybit's handlers announce as most do. They are called directly, so nothing connects."""
     settings = ExchangeSettings(exchange="bybit", symbols="ETH/USDT")
     stream = Stream(settings)
     stream._names = {"ETH/USDT": "ETH/USDT"}

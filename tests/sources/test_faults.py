@@ -306,7 +306,7 @@ def test_the_schedule_fires_while_it_is_down_and_then_the_adapter_is_damaged(bro
     daemon.stop()
     Store(daemons.store).amend(lambda policy: replace(policy, paused=False))
     missed = [datetime.fromtimestamp(time.time() + seconds, UTC) for seconds in (0, 1)]
-    cron = f"{missed[0].second},{missed[1].second} {missed[0].minute} {missed[0].hour} {missed[0].day} * *"
+    cron = f"{missed[0].second},{missed[1].second} {missed[0]:%-M %-H %-d} * *"
     daemon = daemons.start(*topics.flags(), "--schedule", cron)
     daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("model", "").startswith("adapter"))
     assert [each["trigger"] for each in daemon.get("/v1/verdicts")].count("schedule") == 1

@@ -231,7 +231,7 @@ def test_small_messages_unpack_to_gigabytes(client, brokers, daemons):
 
 
 def test_a_backup_is_restored_after_retention_has_deleted_what_followed_it(brokers, daemons):
-    """It numbers other books as the lost store did, so a consumer must not take them for repeats."""
+    """It gives used numbers to other books, which a consumer must not take for repeats."""
     books = market(("A",), 150)
     topics = Topics(brokers)
     topics.send(books[:50])

@@ -11,7 +11,7 @@ from typing import Any
 
 import confluent_kafka as kafka
 from confluent_kafka import KafkaError, KafkaException, Message
-from confluent_kafka.admin import AdminClient, ConfigResource
+from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings, KafkaSettings

@@ -115,7 +115,7 @@ def _kafka_python_knows(name: str) -> bool:
     from kafka import KafkaConsumer, KafkaProducer  # slow to import, and seldom needed
 
     known = KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
-    return in_kafka_pythons_names({name: ""}).keys() <= known.keys()
+    return all(each in known for each in in_kafka_pythons_names({name: ""}))
 
 
 _KNOWS: dict[str, Callable[[str], bool]] = {

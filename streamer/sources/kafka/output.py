@@ -24,6 +24,7 @@ from streamer.sources.kafka.partitioner import partition_of
 MOST_UNCONFIRMED = 50_000  # rows; a slow broker then holds up reading instead of filling memory
 _ARROW_ROWS = 1_800  # to a message, which then stays under Kafka's default limit of 1 MB
 _FLUSH_SECONDS = 0.05
+_DECIMALS = np.float64(10**7)
 # What a prediction has on Kafka beside the fields that it has everywhere.
 _KAFKA_FIELDS = (("offset", int), ("partition", int), ("emitted_ts", int), ("stream", str))
 _encode = msgspec.json.Encoder().encode
@@ -175,6 +176,6 @@ def _picked(texts: Sequence[str], numbers: NDArray[np.integer]) -> list[str]:
 def _listed(column: NDArray[Any]) -> list[Any]:
     """A float32 has seven digits; written as a float64 it would show seventeen."""
     if column.dtype == np.float32:
-        column = column.astype(np.float64).round(7)
+        column = np.rint(column * _DECIMALS) / _DECIMALS  # a third of the time of `round`
     values: list[Any] = column.tolist()
     return values

@@ -60,7 +60,8 @@ class Ownership:
         if self._since_ms is None:
             wait_until_alone(admin, self._settings, self._store, self._settings.group, stopping)
             self._since_ms = time.time_ns() // 10**6
-        self._bind_store()
+        if self._daemon.policy.cluster != self._cluster:
+            self._bind_store()
 
     def check_same_cluster(self, cluster: str) -> None:
         if cluster != self._cluster:
@@ -74,6 +75,9 @@ class Ownership:
             raise _refusal(first, self._settings.group)
 
     def check_store_not_moved(self) -> None:
+        """The daemon's copy of the policy is asked first, since the store may be slow or away."""
+        if self._daemon.policy.cluster == self._cluster:
+            return
         bound = self._daemon.store.policy().cluster
         if bound != self._cluster:
             raise StreamerError(
@@ -82,7 +86,7 @@ class Ownership:
             )
 
     def _bind_store(self) -> None:
-        """A store may follow its feed to another cluster, but only once all daemons have left it."""
+        """A store may follow its feed to another cluster, once no daemon serves it any more."""
         store = self._daemon.store
         bound = store.policy().cluster
         if bound == self._cluster:
