@@ -1,74 +1,23 @@
-"""The gradient of the default network, BL → BL → TABL with a context, compiled by hand.
+"""The gradient of the default network from compiled passes, in place of torch's autograd.
 
-torch trains every other network, and the tests hold this module to torch's gradient. Here a batch
-goes through forwards and backwards in chunks that stay in the processor's cache, which is several
-times as fast. Activations are (windows, steps, features).
+torch trains every other network, and the tests hold this gradient to torch's.
 """
 
-from typing import NamedTuple
-
 import numpy as np
-from numpy.typing import NDArray
 
-from adapters.compiling import compiled, inlined
-from adapters.serving.vectors import FLOAT, LANES, pointer, softmax
-from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW, Spec
+from adapters.serving.vectors import FLOAT, LANES
+from adapters.spec import CONTEXT, Spec
 from adapters.training.network import AdaptedNetwork, Network
-from adapters.training.products import (
-    NO_FLOOR,
-    RELU,
-    Array,
-    add_outer,
-    address,
-    mix_steps,
-    multiply,
-)
+from adapters.training.passes import CHUNK, ROW, Activations, Weights, learn, predict
+from adapters.training.products import Array
 from adapters.training.samples import Rows, Samples, Variants
 
-CHUNK = 32  # windows
-# The first layer's W2 has few numbers and a costly gradient, so one chunk in so many gives it.
-_W2_EVERY = 8
-_ROW = WIDTH + CONTEXT
-_HEADS = len(CLASSES)
-_ZERO = np.float32(0)
-_ONE = np.float32(1)
-
-
-class Weights(NamedTuple):
-    """The weights, or their gradients, each the transpose of the paper's. O is padded to LANES."""
-
-    first_w1: Array  # (40, D1)
-    first_w2: Array  # (T1, 10)
-    first_bias: Array  # (T1, D1)
-    context: Array  # (24, T1 * D1)
-    second_w1: Array  # (D1, D2)
-    second_w2: Array  # (T2, T1)
-    second_bias: Array  # (T2, D2)
-    last_w1: Array  # (D2, O)
-    last_w: Array  # (T2, T2)
-    last_w2: Array  # (1, T2)
-    last_bias: Array  # (1, O)
-    last_lam: Array  # (1, 1)
-
-
+# A model's names for the fields of Weights.
 _NAMES = (
     *("0.w1", "0.w2", "0.bias", "0.context"),
     *("1.w1", "1.w2", "1.bias"),
     *("2.w1", "2.w", "2.w2", "2.bias", "2.lam"),
 )
-
-
-class Activations(NamedTuple):
-    """What the forward pass of a chunk leaves for the backward pass, or the gradient of that."""
-
-    context: Array  # (CHUNK, 24)
-    first_mixed: Array  # (CHUNK, T1, 64) X W2, of which the first 40 features count
-    first: Array  # (CHUNK, T1, D1)
-    second_mixed: Array  # (CHUNK, T2, D1)
-    second: Array  # (CHUNK, T2, D2)
-    x_bar: Array  # (CHUNK, T2, O) Eq. 1
-    attention: Array  # (CHUNK, T2, O) Eq. 3
-    outputs: Array  # (CHUNK, 1, O)
 
 
 class Backprop:
@@ -86,7 +35,7 @@ class Backprop:
         self._gradients = Weights(*(_aligned(*shapes[name]) for name in _NAMES))
         sizes = (
             (CONTEXT,),
-            (first.steps, _ROW),
+            (first.steps, ROW),
             (first.steps, first.features),
             (second.steps, first.features),
             (second.steps, second.features),
@@ -98,7 +47,7 @@ class Backprop:
         self._spare = _aligned(max(array.size for array in self._values))
         # The products of the backward pass need W1 as the paper has it.
         self._w1 = (
-            _aligned(first.features, _ROW),
+            _aligned(first.features, ROW),
             _aligned(second.features, first.features),
             _aligned(self._outputs, second.features),
         )
@@ -114,7 +63,7 @@ class Backprop:
         """(windows, outputs) three logits and the heads, for the windows that end at `ends`."""
         self._load_weights()
         outputs = np.empty((len(ends), self._outputs), np.float32)
-        _predict(self._weights, self._values, inputs, np.ascontiguousarray(ends), outputs)
+        predict(self._weights, self._values, inputs, np.ascontiguousarray(ends), outputs)
         return outputs
 
     def gradient(
@@ -127,7 +76,7 @@ class Backprop:
         self._load_weights()
         labels, moves = samples.targets(ends, variants)
         state = (self._weights, self._w1, self._values, self._errors, self._spare, self._gradients)
-        _learn(*state, samples.inputs, ends, variants.factors, kept, labels, moves, move_weight)
+        learn(*state, samples.inputs, ends, variants.factors, kept, labels, moves, move_weight)
         merged = {
             name: gradient.T[: len(self._own[name])]
             for name, gradient in zip(_NAMES, self._gradients, strict=True)
@@ -170,242 +119,3 @@ def _aligned(*shape: int) -> Array:
     room = np.zeros(size + LANES, np.float32)
     start = -room.ctypes.data % (LANES * FLOAT) // FLOAT
     return room[start : start + size].reshape(shape)
-
-
-@compiled(nogil=True)
-def _predict(weights: Weights, values: Activations, inputs: Array, ends: Rows, out: Array) -> None:
-    unchanged = np.ones((CHUNK, _ROW), np.float32)
-    all_kept = np.ones((CHUNK, values.second.shape[2]), np.float32)
-    for start in range(0, len(ends), CHUNK):
-        chunk = ends[start : start + CHUNK]
-        _forward(weights, values, inputs, chunk, unchanged, all_kept)
-        for window in range(len(chunk)):
-            for output in range(out.shape[1]):
-                out[start + window, output] = values.outputs[window, 0, output]
-
-
-@compiled(nogil=True)
-def _learn(
-    weights: Weights,
-    w1: tuple[Array, Array, Array],
-    values: Activations,
-    errors: Activations,
-    spare: Array,
-    gradients: Weights,
-    inputs: Array,
-    ends: Rows,
-    factors: Array,
-    kept: Array,
-    labels: NDArray[np.int8],
-    moves: Array,
-    move_weight: float,
-) -> None:
-    for gradient in gradients:
-        for cell in range(gradient.size):
-            pointer(address(gradient))[cell] = 0
-    sampled = 0
-    for start in range(0, len(ends), CHUNK):
-        rows = slice(start, start + CHUNK)
-        _forward(weights, values, inputs, ends[rows], factors[rows], kept[rows])
-        _output_errors(values, errors, labels[rows], moves[rows], move_weight, 1 / len(ends))
-        _back_attend(weights, values, errors, gradients)
-        _back_layers(weights, w1, values, errors, spare, gradients, kept[rows])
-        if start % (_W2_EVERY * CHUNK) == 0:
-            multiply(errors.first_mixed, errors.first, w1[0], 0, NO_FLOOR)
-            _back_window(errors, gradients.first_w2, inputs, ends[rows], factors[rows])
-            sampled += len(ends[rows])
-    for cell in range(gradients.first_w2.size):
-        pointer(address(gradients.first_w2))[cell] *= len(ends) / sampled
-
-
-@compiled(_nrt=False)
-def _forward(
-    weights: Weights, values: Activations, inputs: Array, ends: Rows, factors: Array, kept: Array
-) -> None:
-    """A short last chunk leaves older windows behind its own, which get no error."""
-    for window, end in enumerate(ends):
-        oldest = address(inputs) + FLOAT * _ROW * (end + 1 - WINDOW)
-        mix_steps(values.first_mixed[window], weights.first_w2, oldest)
-        _scale_rows(values.first_mixed[window], factors[window])
-        for column in range(CONTEXT):
-            value = inputs[end, WIDTH + column]
-            values.context[window, column] = value * factors[window, WIDTH + column]
-    _repeat(values.first, weights.first_bias)
-    multiply(values.first, values.context, weights.context, address(values.first), NO_FLOOR)
-    multiply(values.first, values.first_mixed, weights.first_w1, address(values.first), RELU)
-    for window in range(CHUNK):
-        mix_steps(values.second_mixed[window], weights.second_w2, address(values.first[window]))
-    _repeat(values.second, weights.second_bias)
-    multiply(values.second, values.second_mixed, weights.second_w1, address(values.second), RELU)
-    for window in range(len(ends)):
-        _scale_rows(values.second[window], kept[window])
-    multiply(values.x_bar, values.second, weights.last_w1, 0, NO_FLOOR)
-    _attend(weights, values)
-
-
-@inlined
-def _scale_rows(matrix: Array, factors: Array) -> None:
-    for row in range(len(matrix)):
-        for column in range(len(factors)):
-            matrix[row, column] *= factors[column]
-
-
-@inlined
-def _repeat(out: Array, bias: Array) -> None:
-    source = pointer(address(bias))
-    for window in range(CHUNK):
-        target = pointer(address(out[window]))
-        for cell in range(bias.size):
-            target[cell] = source[cell]
-
-
-@inlined
-def _attend(weights: Weights, values: Activations) -> None:
-    """Eqs. 2-5."""
-    x_bar, attention = values.x_bar, values.attention
-    steps = x_bar.shape[1]
-    share = weights.last_lam[0, 0]
-    _repeat(values.outputs, weights.last_bias)
-    for window in range(CHUNK):
-        mix_steps(attention[window], weights.last_w, address(x_bar[window]))
-        softmax(address(attention[window]), steps, LANES)
-        for step in range(steps):
-            w2 = weights.last_w2[0, step]
-            for lane in range(LANES):
-                gate = share * attention[window, step, lane] + (_ONE - share)
-                values.outputs[window, 0, lane] += w2 * x_bar[window, step, lane] * gate
-
-
-@compiled(_nrt=False)
-def _output_errors(
-    values: Activations,
-    errors: Activations,
-    labels: NDArray[np.int8],
-    moves: Array,
-    move_weight: float,
-    weight: float,
-) -> None:
-    """The gradient of the log-loss, and of half the squared error of each head with a move."""
-    for cell in range(errors.outputs.size):
-        pointer(address(errors.outputs))[cell] = 0
-    for window, label in enumerate(labels):
-        given, error = values.outputs[window, 0], errors.outputs[window, 0]
-        top = max(given[0], given[1], given[2])
-        for kind in range(_HEADS):
-            error[kind] = np.exp(given[kind] - top)
-        share = weight / (error[0] + error[1] + error[2])
-        for kind in range(_HEADS):
-            error[kind] *= share
-        error[label] -= weight
-        for head, move in enumerate(moves[window]):
-            if not np.isnan(move):
-                error[_HEADS + head] = weight * move_weight * (given[_HEADS + head] - move)
-
-
-@compiled(_nrt=False, fastmath=True)
-def _back_attend(
-    weights: Weights, values: Activations, errors: Activations, gradients: Weights
-) -> None:
-    """From the errors of the outputs to those of Eq. 1. `errors.attention` ends as those of Eq. 2."""
-    steps = values.x_bar.shape[1]
-    share = weights.last_lam[0, 0]
-    for window in range(CHUNK):
-        x_bar, attention = values.x_bar[window], values.attention[window]
-        of_x_bar, of_energy = errors.x_bar[window], errors.attention[window]
-        of_output = errors.outputs[window, 0]
-        for lane in range(LANES):
-            gradients.last_bias[0, lane] += of_output[lane]
-        for step in range(steps):
-            w2 = weights.last_w2[0, step]
-            plain = attended = _ZERO
-            for lane in range(LANES):
-                through = of_output[lane] * x_bar[step, lane]
-                weight = attention[step, lane]
-                plain += through
-                attended += through * weight
-                of_x_bar[step, lane] = of_output[lane] * w2 * (share * weight + (_ONE - share))
-                of_energy[step, lane] = through * w2 * share * weight
-            gradients.last_w2[0, step] += share * attended + (_ONE - share) * plain
-            gradients.last_lam[0, 0] += w2 * (attended - plain)
-        # The softmax takes from each step its share of the sum over the steps.
-        total = of_output
-        for lane in range(LANES):
-            total[lane] = 0
-        for step in range(steps):
-            for lane in range(LANES):
-                total[lane] += of_energy[step, lane]
-        for step in range(steps):
-            for lane in range(LANES):
-                of_energy[step, lane] -= attention[step, lane] * total[lane]
-            for source in range(steps):
-                w = weights.last_w[step, source]
-                for lane in range(LANES):
-                    of_x_bar[source, lane] += w * of_energy[step, lane]
-        _add_products(gradients.last_w, of_energy, x_bar)
-
-
-@compiled(_nrt=False, fastmath=True)
-def _back_layers(
-    weights: Weights,
-    w1: tuple[Array, Array, Array],
-    values: Activations,
-    errors: Activations,
-    spare: Array,
-    gradients: Weights,
-    kept: Array,
-) -> None:
-    """From the errors of the last layer's Eq. 1 to the gradients of the weights before it."""
-    first_steps, first_features = values.first.shape[1:]
-    second_steps, second_features = values.second.shape[1:]
-    add_outer(gradients.last_w1, address(values.second), second_features, errors.x_bar, spare)
-    multiply(errors.second, errors.x_bar, w1[2], 0, NO_FLOOR)
-    for window in range(len(kept)):
-        _scale_rows(errors.second[window], kept[window])
-    _back_relu(errors.second, values.second, gradients.second_bias)
-    mixed = address(values.second_mixed)
-    add_outer(gradients.second_w1, mixed, first_features, errors.second, spare)
-    multiply(errors.second_mixed, errors.second, w1[1], 0, NO_FLOOR)
-    w2 = spare[: first_steps * second_steps]
-    for step in range(first_steps):
-        for mixed_step in range(second_steps):
-            w2[step * second_steps + mixed_step] = weights.second_w2[mixed_step, step]
-    for window in range(CHUNK):
-        _add_products(gradients.second_w2, errors.second_mixed[window], values.first[window])
-        multiply(errors.first[window], w2, errors.second_mixed[window], 0, NO_FLOOR)
-    _back_relu(errors.first, values.first, gradients.first_bias)
-    add_outer(gradients.first_w1, address(values.first_mixed), _ROW, errors.first, spare)
-    add_outer(gradients.context, address(values.context), CONTEXT, errors.first, spare)
-
-
-@inlined
-def _back_relu(errors: Array, values: Array, bias_gradient: Array) -> None:
-    total = pointer(address(bias_gradient))
-    for window in range(CHUNK):
-        error, value = pointer(address(errors[window])), pointer(address(values[window]))
-        for cell in range(bias_gradient.size):
-            passed = error[cell] * np.float32(value[cell] > 0)
-            error[cell] = passed
-            total[cell] += passed
-
-
-@compiled(_nrt=False, fastmath=True)
-def _add_products(total: Array, a: Array, b: Array) -> None:
-    """total += a @ bᵀ for a few rows of each, which is the gradient of a weight along time."""
-    for one in range(len(a)):
-        for other in range(len(b)):
-            product = _ZERO
-            for start in range(0, a.shape[1], LANES):
-                left = pointer(address(a[one]) + FLOAT * start)
-                right = pointer(address(b[other]) + FLOAT * start)
-                for lane in range(LANES):
-                    product += left[lane] * right[lane]
-            total[one, other] += product
-
-
-@compiled(_nrt=False)
-def _back_window(
-    errors: Activations, w2_gradient: Array, inputs: Array, ends: Rows, factors: Array
-) -> None:
-    for window, end in enumerate(ends):
-        _scale_rows(errors.first_mixed[window], factors[window])
-        _add_products(w2_gradient, errors.first_mixed[window], inputs[end + 1 - WINDOW : end + 1])

@@ -14,7 +14,9 @@ from adapters.serving.vectors import FLOAT, LANES, ROWS, VECTORS, narrow, pointe
 Array = NDArray[np.float32]
 NO_FLOOR = np.float32(-np.inf)
 RELU = np.float32(0)
+# numba compiles a callee once more for each plain int that it is passed, but not for these.
 _address: Any = np.intp
+NO_START = _address(0)
 
 
 @inlined
@@ -32,7 +34,7 @@ def _tiles(
     a_stride: int,
     floor: np.float32,
 ) -> None:
-    """out = max(a @ b + start, floor), by address, for (rows, inner, columns). 0 is no start."""
+    """out = max(a @ b + start, floor), by address, for (rows, inner, columns)."""
     rows, inner, columns = shape
     column = 0
     while column < columns:
@@ -52,7 +54,7 @@ def _tiles(
 
 @inlined
 def multiply(out: Array, a: Array, b: Array, start: int, floor: np.float32) -> None:
-    """out = max(a @ b + start, floor), where `start` is the address of a matrix like `out`, or 0.
+    """out = max(a @ b + start, floor), where `start` is the address of a matrix like `out`.
 
     The arrays are read as matrices: `b` is (inner, columns), and `a` has as many rows as `out` then
     has, of which only the first `inner` columns count.
@@ -69,7 +71,7 @@ def mix_steps(out: Array, weights: Array, x: int) -> None:
     """out = weights @ x for one window: (steps out, features) from the address of (steps, features)."""
     steps_out, steps = weights.shape
     shape = (steps_out, steps, out.shape[1])
-    _tiles(address(out), address(weights), x, _address(0), shape, steps, NO_FLOOR)
+    _tiles(address(out), address(weights), x, NO_START, shape, steps, NO_FLOOR)
 
 
 @inlined
@@ -77,7 +79,7 @@ def add_outer(total: Array, a: int, a_stride: int, b: Array, spare: Array) -> No
     """total += aᵀ @ b, the gradient of a weight. `a` is an address, and `spare` has room for aᵀ."""
     height, columns = total.shape
     rows = b.size // columns
-    _transpose(address(spare), a, rows, height, a_stride)
+    _transpose(address(spare), a, rows, height, _address(a_stride))
     shape = (height, rows, columns)
     _tiles(address(total), address(spare), address(b), address(total), shape, rows, NO_FLOOR)
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from adapters.recipe import ADAPTER, DEFAULT_SPEC
 from adapters.spec import Layer, parse_horizons
-from adapters.training import backprop, initial_model
+from adapters.training import initial_model, passes
 from adapters.training.descent import Descent, logits_at
 from adapters.training.network import AdaptedNetwork, Network
 from adapters.training.samples import Samples
@@ -40,7 +40,7 @@ def test_the_compiled_gradient_is_torchs(spec, adapted, batch):
     for ends in (ours.samples.ends[:batch], ours.samples.ends[-batch:]):
         got, expected = (descent.gradient(ends).split(sizes) for descent in (ours, theirs))
         for name, one, other in zip(ours.network.trained, got, expected, strict=True):
-            if batch <= backprop.CHUNK or not name.startswith("0.w2"):  # which is sampled
+            if batch <= passes.CHUNK or not name.startswith("0.w2"):  # which is sampled
                 np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-3, err_msg=name)
 
 
