@@ -39,10 +39,10 @@ class Context(IntEnum):
     # From here on, swapping bids and asks changes nothing.
     GAP = 56
     EVENTS_300MS = 57
-    EVENTS_3S = 58
-    EVENTS_30S = 59
-    VARIANCE_3S = 60
-    VARIANCE_30S = 61
+    EVENTS_30S = 58
+    VARIANCE_3S = 59
+    VARIANCE_30S = 60
+    VARIANCE_PER_EVENT = 61
     SPREAD = 62
     TRADE_RATE = 63
 
@@ -51,7 +51,7 @@ TRADE_COLUMNS = [column for column in Context if column.name.startswith("TRADE")
 TRADE_FLOWS = ("none", "flowing", "stopped")
 NONE, FLOWING, STOPPED = range(3)
 
-_SECONDS = np.array([0.3, 3.0, 30.0, 300.0])  # the time constants, in the order of the columns
+Fading = tuple[float, float, float, float]  # what a gap leaves of sums over 0.3, 3, 30 and 300 s
 _RETURNS = Context.RETURN_300MS - WIDTH  # places in `sums`
 _FLOWS = Context.FLOW_300MS - WIDTH
 _TRADED = Context.TRADED_300MS - WIDTH
@@ -69,8 +69,8 @@ CONTEXT_MEMORY = np.dtype(
         ("events", np.float64),  # of this run
         ("sums", np.float32, _SUMS),  # the signed sums, in the order of their columns
         ("squares", np.float32, _SUMS),  # the running mean of each one's square
-        ("counts", np.float64, 3),  # events, faded over 0.3, 3 and 30 s
-        ("variances", np.float64, 2),  # squared moves in units, faded over 3 and 30 s
+        ("counts", np.float64, 2),  # events, faded over 0.3 and 30 s
+        ("variances", np.float64, 3),  # squared moves in units: faded over 3 and 30 s, and the mean
         ("trade_flow", np.int64),  # NONE, FLOWING or STOPPED
         ("trades", np.float64),  # ever
         ("root_size", np.float64),  # the running mean of a trade's root size
@@ -127,7 +127,9 @@ def on_context(context: Record, memory: Record, ts_ns: int, fresh: bool, row: Ro
     context.mid = memory.mid
     context.events += 1
     _follow_silence(context, seconds)
-    _follow_sums(context, seconds, move, _order_flow(memory))
+    left = (fading(seconds / 0.3), fading(seconds / 3), fading(seconds / 30), fading(seconds / 300))
+    _follow_sums(context, left, move, _order_flow(memory))
+    _follow_pace(context, left, move)
     _describe_sums(context, row)
     _describe_pace(context, seconds, row)
     _describe_quotes(memory, per_unit, row)
@@ -143,9 +145,8 @@ def _start(context: Record, memory: Record, ts_ns: int) -> None:
     context.events = context.unread = context.trade_count = context.trade_side = 0.0
     for place in range(_SUMS):
         context.sums[place] = context.squares[place] = 0
-    for scale in range(3):
-        context.counts[scale] = 0.0
-    context.variances[0] = context.variances[1] = 0.0
+    context.counts[0] = context.counts[1] = 0.0
+    context.variances[0] = context.variances[1] = context.variances[2] = 0.0
 
 
 @inlined
@@ -167,22 +168,27 @@ def _follow_silence(context: Record, seconds: float) -> None:
 
 
 @inlined
-def _follow_sums(context: Record, seconds: float, move: float, flow: float) -> None:
+def _follow_sums(context: Record, left: Fading, move: float, flow: float) -> None:
     traded = bounded(context.unread, 100.0)
     context.unread = 0.0
     for scale in range(4):
-        left = fading(seconds * (1 / _SECONDS[scale]))
-        context.sums[_RETURNS + scale] = _faded(context.sums[_RETURNS + scale], left) + move
-        context.sums[_TRADED + scale] = _faded(context.sums[_TRADED + scale], left) + traded
-        if scale < 3:
-            context.sums[_FLOWS + scale] = _faded(context.sums[_FLOWS + scale], left) + flow
-            context.counts[scale] = left * context.counts[scale] + 1
-        if 1 <= scale < 3:
-            context.variances[scale - 1] = _faded(context.variances[scale - 1], left) + move * move
-        if scale == 1:
-            context.trade_count = _faded(context.trade_count, left)
+        context.sums[_RETURNS + scale] = _faded(context.sums[_RETURNS + scale], left[scale]) + move
+        context.sums[_TRADED + scale] = _faded(context.sums[_TRADED + scale], left[scale]) + traded
+    for scale in range(3):
+        context.sums[_FLOWS + scale] = _faded(context.sums[_FLOWS + scale], left[scale]) + flow
     context.sums[_TRADED_1_EVENT] = traded
     context.sums[_TRADED_10_EVENTS] = _faded(context.sums[_TRADED_10_EVENTS], 0.9) + traded
+
+
+@inlined
+def _follow_pace(context: Record, left: Fading, move: float) -> None:
+    context.counts[0] = left[0] * context.counts[0] + 1
+    context.counts[1] = left[2] * context.counts[1] + 1
+    context.variances[0] = _faded(context.variances[0], left[1]) + move * move
+    context.variances[1] = _faded(context.variances[1], left[2]) + move * move
+    rate = warming(context.events, 0.001)
+    context.variances[2] = _faded(context.variances[2], 1 - rate) + rate * move * move
+    context.trade_count = _faded(context.trade_count, left[1])
 
 
 @inlined
@@ -206,10 +212,10 @@ def _describe_pace(context: Record, seconds: float, row: Row) -> None:
     """How fast events come and the mid moves, which relates a horizon to a number of events."""
     row[Context.GAP] = 0.3 * log(seconds + 1e-4) + 0.6
     row[Context.EVENTS_300MS] = 0.7 * log(context.counts[0]) - 0.7
-    row[Context.EVENTS_3S] = 0.5 * log(context.counts[1]) - 1
-    row[Context.EVENTS_30S] = 0.5 * log(context.counts[2]) - 2
+    row[Context.EVENTS_30S] = 0.5 * log(context.counts[1]) - 2
     row[Context.VARIANCE_3S] = 0.4 * log(context.variances[0] + 0.02) + 0.5
     row[Context.VARIANCE_30S] = 0.4 * log(context.variances[1] + 0.05)
+    row[Context.VARIANCE_PER_EVENT] = 0.5 * log(context.variances[2] + 0.002) + 1.5
 
 
 @inlined

@@ -98,10 +98,8 @@ class Truth:
         """Leaves out a horizon that is too long for the slice, or over which nothing moved."""
         block = label_block(spec.label)
         moves = moves.copy()
-        rising_ns = np.maximum.accumulate(ts_ns)
-        for column, horizon in enumerate(spec.horizons):
-            spanned = np.searchsorted(rising_ns, rising_ns + horizon.ns) - np.arange(len(ts_ns))
-            needed = int(_HORIZONS_PER_BLOCK * spanned.mean())
+        for column, spanned in enumerate(scores.events_per_horizon(ts_ns, spec.horizons_ns)):
+            needed = int(_HORIZONS_PER_BLOCK * spanned)
             if 2 * MIN_BLOCKS * needed > len(labels) or not np.nan_to_num(moves[:, column]).any():
                 moves[:, column] = np.nan
             else:

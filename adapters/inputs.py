@@ -27,6 +27,7 @@ from adapters.spec import CONTEXT, WIDTH
 
 __all__ = [
     "CONTEXT_MEMORY",
+    "IS_SLOW",
     "MEMORY",
     "MIRROR",
     "NAMES",
@@ -49,6 +50,16 @@ _ODD = (_COLUMNS < Feature.STILLNESS) | ((_COLUMNS >= WIDTH) & (_COLUMNS < Conte
 # (64,) factors that turn an event's inputs into those with bids and asks swapped, or no trades.
 MIRROR = np.where(_ODD, -1, 1).astype(np.float32)
 WITHOUT_TRADES = np.where(np.isin(_COLUMNS, TRADE_COLUMNS), 0, 1).astype(np.float32)
+# (64,) the inputs that change little over hundreds of events.
+IS_SLOW = np.isin(
+    _COLUMNS,
+    [
+        *(Feature.SLOW_DRIFT, Feature.SLOW_MOVE_RATE, Feature.VOLATILITY, Feature.DEEP_FLOW),
+        *(Feature.DEPTH, Feature.DEPTH_IMBALANCE, Feature.MEAN_IMBALANCE),
+        *(Feature.SLOPE_IMBALANCE, Feature.LARGE_COST, Context.VARIANCE_PER_EVENT),
+        *(column for column in Context if column.name.endswith(("_30S", "_300S"))),
+    ],
+)
 
 
 def z_score(base: Model) -> Floats:

@@ -36,18 +36,19 @@ class Recipe(Struct, frozen=True, kw_only=True):
     balanced: bool = False  # weigh each class by 1 / its count (Eq. 25)
     mirror: bool = True  # also learn from books with bids and asks swapped; needs "features"
     biases: bool = True  # an adapter also shifts the biases
-    move_weight: float = 0.5  # of each head's half squared error, beside the classes' log-loss
+    move_weight: float = 2.0  # of each head's half squared error, beside the classes' log-loss
+    noise: float = 0.8  # the deviation of the random factor on slow inputs; needs a context
 
 
 DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS)
 BASE = Recipe(epochs=6, max_steps=10_000, batch=512, learning_rate=0.004, weight_decay=0.15)
 ADAPTER = Recipe(
     epochs=10,
-    min_steps=200,
-    max_steps=3_000,
+    min_steps=250,
+    max_steps=1_500,
     batch=512,
     learning_rate=0.008,
-    prior=90.0,
+    prior=50.0,
     dropout=0.25,
 )
 

@@ -141,6 +141,16 @@ def block_error(differences: NDArray[np.floating], block: int = BLOCK) -> float:
     return float(np.std(means, ddof=1) / np.sqrt(blocks))
 
 
+def events_per_horizon(ts_ns: NDArray[np.int64], horizons_ns: NDArray[np.int64]) -> Score:
+    """(horizons,) how many events an event's horizon holds on average, with the event itself."""
+    if not len(ts_ns):
+        return np.ones(len(horizons_ns))
+    rising_ns = np.maximum.accumulate(ts_ns)
+    events = np.arange(0, len(ts_ns), len(ts_ns) // 4_096 + 1)
+    beyond = np.searchsorted(rising_ns, rising_ns[events] + horizons_ns[:, None], "right")
+    return np.asarray((beyond - events).mean(1))
+
+
 def block_confusions(truth: Classes, call: Classes, block: int) -> NDArray[np.int64]:
     """(blocks, 3, 3) the counts of consecutive blocks of at least `block` events."""
     blocks = min(max(len(truth) // block, 1), MAX_BLOCKS)

@@ -74,9 +74,10 @@ class Backprop:
         `kept` (windows, D2) holds the factors of dropout.
         """
         self._load_weights()
-        labels, moves = samples.targets(ends, variants)
+        labels, moves, trust = samples.targets(ends, variants)
+        targets = (labels, moves, np.float32(move_weight) * trust)
         state = (self._weights, self._w1, self._values, self._errors, self._spare, self._gradients)
-        learn(*state, samples.inputs, ends, variants.factors, kept, labels, moves, move_weight)
+        learn(*state, samples.inputs, ends, variants.factors, kept, *targets)
         merged = {
             name: gradient.T[: len(self._own[name])]
             for name, gradient in zip(_NAMES, self._gradients, strict=True)

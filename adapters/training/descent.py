@@ -39,9 +39,8 @@ class Descent:
         self.steps = min(max(recipe.epochs * self.epoch, recipe.min_steps), recipe.max_steps)
         self.random = np.random.default_rng(seed)
         self.batches = self.samples.shuffled(recipe.batch, self.random)
-        self.variants = Variants.of(
-            network.spec, min(recipe.batch, len(self.samples)), recipe.mirror
-        )
+        windows = min(recipe.batch, len(self.samples))
+        self.variants = Variants.of(network.spec, windows, recipe, seed)
         self.class_weights = _class_weights(self.samples) if recipe.balanced else None
         penalties = [
             0.0 if ".bias" in name or ".w2" in name else recipe.prior / len(samples)
@@ -72,7 +71,7 @@ class Descent:
         if self.backprop:
             arguments = (self.samples, ends, self.variants, kept, self.recipe.move_weight)
             return torch.from_numpy(self.backprop.gradient(*arguments))
-        x, labels, moves = self.samples.batch(ends, self.variants)
+        x, labels, moves, trust = self.samples.batch(ends, self.variants)
         weights = self.network.weights()
         last_hidden = self.network.hidden(weights, x)
         if self.recipe.dropout:
@@ -81,7 +80,7 @@ class Descent:
         loss = self._loss(outputs[:, :3], labels)
         if moves.numel():
             errors = (outputs[:, 3:] - moves.nan_to_num()) * moves.isfinite()
-            loss = loss + self.recipe.move_weight * errors.square().sum() / (2 * len(ends))
+            loss = loss + self.recipe.move_weight * (trust * errors.square()).sum() / (2 * len(ends))
         parts = torch.autograd.grad(loss, self.optimizer.weights)
         return torch.cat([part.reshape(-1) for part in parts])
 

@@ -89,7 +89,7 @@ def learn(
     kept: Array,
     labels: NDArray[np.int8],
     moves: Array,
-    move_weight: float,
+    move_weights: Array,
 ) -> None:
     for gradient in gradients:
         for cell in range(gradient.size):
@@ -98,7 +98,7 @@ def learn(
     for start in range(0, len(ends), CHUNK):
         rows = slice(start, start + CHUNK)
         _forward(weights, values, inputs, ends[rows], factors[rows], kept[rows])
-        _output_errors(values, errors, labels[rows], moves[rows], move_weight, 1 / len(ends))
+        _output_errors(values, errors, labels[rows], moves[rows], move_weights[rows], 1 / len(ends))
         _back_attend(weights, values, errors, gradients)
         _back_layers(weights, w1, values, errors, spare, gradients, kept[rows])
         if start % (_W2_EVERY * CHUNK) == 0:
@@ -124,7 +124,7 @@ def _forward(
     _repeat(values.first, weights.first_bias)
     multiply(values.first, values.context, weights.context, address(values.first), NO_FLOOR)
     multiply(values.first, values.first_mixed, weights.first_w1, address(values.first), RELU)
-    for window in range(CHUNK):
+    for window in range(len(values.first)):
         mix_steps(values.second_mixed[window], weights.second_w2, address(values.first[window]))
     _repeat(values.second, weights.second_bias)
     multiply(values.second, values.second_mixed, weights.second_w1, address(values.second), RELU)
@@ -144,7 +144,7 @@ def _scale_rows(matrix: Array, factors: Array) -> None:
 @inlined
 def _repeat(out: Array, bias: Array) -> None:
     source = pointer(address(bias))
-    for window in range(CHUNK):
+    for window in range(len(out)):
         target = pointer(address(out[window]))
         for cell in range(bias.size):
             target[cell] = source[cell]
@@ -157,7 +157,7 @@ def _attend(weights: Weights, values: Activations) -> None:
     steps = x_bar.shape[1]
     share = weights.last_lam[0, 0]
     _repeat(values.outputs, weights.last_bias)
-    for window in range(CHUNK):
+    for window in range(len(x_bar)):
         mix_steps(attention[window], weights.last_w, address(x_bar[window]))
         softmax(address(attention[window]), steps, LANES)
         for step in range(steps):
@@ -173,7 +173,7 @@ def _output_errors(
     errors: Activations,
     labels: NDArray[np.int8],
     moves: Array,
-    move_weight: float,
+    move_weights: Array,
     weight: float,
 ) -> None:
     """The gradient of the log-loss, and of half the squared error of each head with a move."""
@@ -190,7 +190,8 @@ def _output_errors(
         error[label] -= weight
         for head, move in enumerate(moves[window]):
             if not np.isnan(move):
-                error[_HEADS + head] = weight * move_weight * (given[_HEADS + head] - move)
+                miss = given[_HEADS + head] - move
+                error[_HEADS + head] = weight * move_weights[window, head] * miss
 
 
 @compiled(_nrt=False, fastmath=True)
@@ -200,7 +201,7 @@ def _back_attend(
     """From the errors of the outputs to those of Eq. 1. `errors.attention` ends as those of Eq. 2."""
     steps = values.x_bar.shape[1]
     share = weights.last_lam[0, 0]
-    for window in range(CHUNK):
+    for window in range(len(values.x_bar)):
         x_bar, attention = values.x_bar[window], values.attention[window]
         of_x_bar, of_energy = errors.x_bar[window], errors.attention[window]
         of_output = errors.outputs[window, 0]
@@ -260,7 +261,7 @@ def _back_layers(
     for step in range(first_steps):
         for mixed_step in range(second_steps):
             w2[step * second_steps + mixed_step] = weights.second_w2[mixed_step, step]
-    for window in range(CHUNK):
+    for window in range(len(values.first)):
         _add_products(gradients.second_w2, errors.second_mixed[window], values.first[window])
         multiply(errors.first[window], w2, errors.second_mixed[window], NO_START, NO_FLOOR)
     _back_relu(errors.first, values.first, gradients.first_bias)
@@ -271,7 +272,7 @@ def _back_layers(
 @inlined
 def _back_relu(errors: Array, values: Array, bias_gradient: Array) -> None:
     total = pointer(address(bias_gradient))
-    for window in range(CHUNK):
+    for window in range(len(errors)):
         error, value = pointer(address(errors[window])), pointer(address(values[window]))
         for cell in range(bias_gradient.size):
             passed = error[cell] * np.float32(value[cell] > 0)

@@ -10,33 +10,41 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from adapters.history import History
-from adapters.inputs import MIRROR, WITHOUT_TRADES, inputs_of
+from adapters.inputs import IS_SLOW, MIRROR, WITHOUT_TRADES, inputs_of
 from adapters.labels import labels_of
 from adapters.model import Model
+from adapters.recipe import Recipe
+from adapters.scores import events_per_horizon
 from adapters.spec import DOWN, NO_LABEL, UP, WINDOW, Spec
 from adapters.targets import scaled_moves_of
 
 Rows = NDArray[np.int64]
 LAGS = np.arange(1 - WINDOW, 1)
 _HIDE_TRADES_EVERY = 9  # windows; odd, so that half of them are also mirrored
+_FAST_NOISE = 0.15  # of the noise on slow inputs
 
 
 class Variants(NamedTuple):
     """How each window of a batch is altered before it is learnt from.
 
     Every other window has bids and asks swapped, since a market has no favourite direction. A few
-    have their trades hidden, so that the network still works when trades stop arriving.
+    have their trades hidden, so that the network still works when trades stop arriving. Slow
+    inputs get a random factor: they tell one hour from another, and so would let the network
+    remember an hour's trend in place of learning a rule.
     """
 
     factors: NDArray[np.float32]  # (windows, width) for the inputs
     mirrored: NDArray[np.bool_]  # (windows,)
 
     @staticmethod
-    def of(spec: Spec, windows: int, mirror: bool) -> "Variants":
-        mirrored = (np.arange(windows) % 2 == 1) & (mirror and spec.input == "features")
+    def of(spec: Spec, windows: int, recipe: Recipe, seed: int) -> "Variants":
+        mirrored = (np.arange(windows) % 2 == 1) & (recipe.mirror and spec.input == "features")
         factors = np.ones((windows, spec.width), np.float32)
         factors[mirrored] = MIRROR[: spec.width]
         factors[::_HIDE_TRADES_EVERY] *= WITHOUT_TRADES[: spec.width]
+        if spec.has_context:
+            noise = np.random.default_rng([seed, 1]).normal(size=factors.shape)
+            factors *= 1 + recipe.noise * np.where(IS_SLOW, 1, _FAST_NOISE) * noise
         return Variants(factors, mirrored)
 
 
@@ -47,6 +55,7 @@ class Samples:
     inputs: NDArray[np.float32]  # (events, width)
     labels: NDArray[np.int8]  # (events,)
     moves: NDArray[np.float32]  # (events, horizons) in running sizes; NaN where there is none
+    trust: NDArray[np.float32]  # (events, horizons) the weight of each move in the loss
     ends: Rows  # (windows,) the events that have both a full window and a label
     progress: NDArray[np.float64]  # (windows,) how far into its history each one is, from 0 to 1
 
@@ -56,11 +65,12 @@ class Samples:
         spec = model.spec
         labels = _joined([labels_of(history, spec.label) for history in histories])
         moves = _joined([scaled_moves_of(history, spec.horizons) for history in histories])
+        trust = _joined([_trust(history, spec) for history in histories])
         inputs = _joined([inputs_of(model, history) for history in histories])
         full = _joined([full_windows(history) for history in histories])
         ends = np.flatnonzero(full & (labels != NO_LABEL))
         progress = _joined([np.linspace(0, 1, len(history)) for history in histories])
-        return Samples(inputs, labels, moves, ends, progress[ends])
+        return Samples(inputs, labels, moves, trust, ends, progress[ends])
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -75,19 +85,19 @@ class Samples:
 
     def targets(
         self, ends: Rows, variants: Variants
-    ) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-        """The labels (windows,) and moves (windows, horizons) of a batch."""
+    ) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32]]:
+        """The labels (windows,) of a batch, and its moves and their trust (windows, horizons)."""
         labels = self.labels[ends]
         moves = self.moves.take(ends, 0)
         np.subtract(UP + DOWN, labels, out=labels, where=variants.mirrored)
         np.negative(moves, out=moves, where=variants.mirrored[:, None])
-        return labels, moves
+        return labels, moves, self.trust.take(ends, 0)
 
-    def batch(self, ends: Rows, variants: Variants) -> tuple[Tensor, Tensor, Tensor]:
-        """The inputs (10, windows, width), labels and moves of a batch, for torch."""
+    def batch(self, ends: Rows, variants: Variants) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The inputs (10, windows, width) and the targets of a batch, for torch."""
         x = windows_at(self.inputs, ends).mul_(torch.from_numpy(variants.factors))
-        labels, moves = self.targets(ends, variants)
-        return x, torch.from_numpy(labels).long(), torch.from_numpy(moves)
+        labels, moves, trust = self.targets(ends, variants)
+        return x, torch.from_numpy(labels).long(), torch.from_numpy(moves), torch.from_numpy(trust)
 
     def shuffled(self, size: int, random: np.random.Generator) -> Iterator[Rows]:
         """The ends of one batch after another, epoch after epoch."""
@@ -106,6 +116,15 @@ def full_windows(history: History) -> NDArray[np.bool_]:
 def windows_at(inputs: NDArray[np.float32], ends: Rows) -> Tensor:
     """(10, windows, width) the windows that end at those events."""
     return torch.from_numpy(inputs.take(LAGS[:, None] + ends, 0))
+
+
+def _trust(history: History, spec: Spec) -> NDArray[np.float32]:
+    """(events, horizons) a weight that falls as more events share one outcome.
+
+    A long horizon on a fast feed has few independent outcomes, which a network learns by heart.
+    """
+    spanned = events_per_horizon(history.ts_ns, spec.horizons_ns)
+    return np.tile(spanned.astype(np.float32) ** -0.5, (len(history), 1))
 
 
 def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
