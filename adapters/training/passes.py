@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.compiling import compiled, inlined
+from adapters.compiling import compiled, inlined, subroutine
 from adapters.serving.vectors import FLOAT, LANES, pointer, softmax
 from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW
 from adapters.training.products import (
@@ -109,7 +109,7 @@ def learn(
         pointer(address(gradients.first_w2))[cell] *= len(ends) / sampled
 
 
-@inlined
+@subroutine
 def _forward(
     weights: Weights, values: Activations, inputs: Array, ends: Rows, factors: Array, kept: Array
 ) -> None:
@@ -134,14 +134,14 @@ def _forward(
     _attend(weights, values)
 
 
-@inlined
+@subroutine
 def _scale_rows(matrix: Array, factors: Array) -> None:
     for row in range(len(matrix)):
         for column in range(len(factors)):
             matrix[row, column] *= factors[column]
 
 
-@inlined
+@subroutine
 def _repeat(out: Array, bias: Array) -> None:
     source = pointer(address(bias))
     for window in range(len(out)):
@@ -167,7 +167,7 @@ def _attend(weights: Weights, values: Activations) -> None:
                 values.outputs[window, 0, lane] += w2 * x_bar[window, step, lane] * gate
 
 
-@inlined
+@subroutine
 def _output_errors(
     values: Activations,
     errors: Activations,
@@ -236,7 +236,7 @@ def _back_attend(
         _add_products(gradients.last_w, of_energy, x_bar)
 
 
-@inlined
+@subroutine
 def _back_layers(
     weights: Weights,
     w1: tuple[Array, Array, Array],
@@ -269,7 +269,7 @@ def _back_layers(
     add_outer(gradients.context, address(values.context), CONTEXT, errors.first, spare)
 
 
-@inlined
+@subroutine
 def _back_relu(errors: Array, values: Array, bias_gradient: Array) -> None:
     total = pointer(address(bias_gradient))
     for window in range(len(errors)):
@@ -294,7 +294,7 @@ def _add_products(total: Array, a: Array, b: Array) -> None:
             total[one, other] += product
 
 
-@inlined
+@subroutine
 def _back_window(
     errors: Activations, w2_gradient: Array, inputs: Array, ends: Rows, factors: Array
 ) -> None:

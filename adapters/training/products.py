@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.compiling import compiled, inlined
+from adapters.compiling import inlined, subroutine
 from adapters.serving.vectors import FLOAT, LANES, ROWS, VECTORS, narrow, pointer, wide
 
 Array = NDArray[np.float32]
@@ -24,7 +24,7 @@ def address(array: Array) -> int:
     return _address(array.ctypes.data)  # type: ignore[no-any-return]
 
 
-@compiled(_nrt=False)
+@subroutine
 def _tiles(
     out: int,
     a: int,
@@ -84,7 +84,7 @@ def add_outer(total: Array, a: int, a_stride: int, b: Array, spare: Array) -> No
     _tiles(address(total), address(spare), address(b), address(total), shape, rows, NO_FLOOR)
 
 
-@compiled(_nrt=False)
+@subroutine
 def _transpose(out: int, a: int, rows: int, columns: int, a_stride: int) -> None:
     """`rows` is a multiple of 4."""
     for row in range(0, rows, 4):

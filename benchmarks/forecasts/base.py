@@ -1,0 +1,141 @@
+"""Train the packaged base: python -m benchmarks.forecasts.base adapters/base.safetensors
+
+The data sets that a base may learn from are few, and each has one pace. So each stretch of them is
+shown at a pace of its own, some in bursts and some thinned out. The base then knows what a horizon
+means on fast and slow feeds alike.
+"""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from adapters.history import History, Trades
+from adapters.model import Model, Span
+from adapters.recipe import BASE, DEFAULT_SPEC
+from adapters.training import train_base
+from benchmarks.forecasts import markets
+from replay.simulator import simulate
+
+RECIPE = replace(BASE, min_steps=12_000, max_steps=12_000)
+STRETCH = 4_000  # events
+SECONDS_APART = (0.03, 4.0)  # the range of a stretch's mean gap between events
+IN_BURSTS = 0.4  # the share of stretches whose gaps are drawn anew
+FI2010_DAY_8_NS = np.datetime64("2010-06-10", "ns").astype(np.int64)
+
+
+def fi2010():
+    whole = markets.histories([markets.FI2010])
+    return [history[: np.searchsorted(history.ts_ns, FI2010_DAY_8_NS)] for history in whole]
+
+
+def binance():
+    """Four tables of books, and the two captures that also hold trades."""
+    folder = markets.DATA / "binance"
+    inputs = [[path] for path in sorted((folder / "books").iterdir())]
+    inputs += [sorted((folder / "raw").glob(f"{name}_2*")) for name in ("ethusd_perp", "ethusdt")]
+    return [history for paths in inputs for history in markets.histories(paths)]
+
+
+def ashares():
+    return [markets.histories(markets.files_of(name))[0] for name in markets.ASHARES]
+
+
+def simulator():
+    symbols = [f"base-simulated-{number}" for number in range(4)]
+    return markets.histories_of(simulate(symbols, 12_000, seed=2**30, trades=True))
+
+
+# For each data set: its reader, the events to draw from it, its thinnings, and its credit.
+DATA_SETS = {
+    "fi2010": (
+        fi2010,
+        300_000,
+        (1,),
+        "FI-2010, days 1-7, by Ntakaris, Magris, Kanniainen, Gabbouj and Iosifidis (CC BY 4.0)",
+    ),
+    "binance": (
+        binance,
+        200_000,
+        (1, 1, 3, 8),
+        "Binance BTC and ETH, eleven minutes of 8-9 August 2024, from nkaz001/hftbacktest (MIT)",
+    ),
+    "ashares": (
+        ashares,
+        600_000,
+        (1, 1, 1, 3),
+        "Four Chinese A-shares, from tyouraku/THU_FBDQA_MMPchallenge (MIT)",
+    ),
+    "simulator": (simulator, 40_000, (1, 3), "The simulator of lob-streamer"),
+}
+
+
+def stretches(histories, events, thinnings, random):
+    """Stretches drawn from the histories, of about `events` in all, each at a pace of its own."""
+    lengths = np.array([len(history) for history in histories])
+    while events > 0:
+        history = histories[random.choice(len(histories), p=lengths / lengths.sum())]
+        every = int(random.choice(thinnings))
+        start = random.integers(max(len(history) - every * STRETCH, 1))
+        stretch = thinned(history[start : start + every * STRETCH], every)
+        events -= len(stretch)
+        yield paced(stretch, random)
+
+
+def thinned(history, every):
+    """One book in `every`, with all the trades."""
+    run = np.cumsum(history.fresh)[::every]
+    trades = history.trades
+    if trades:
+        trades = Trades(-(-trades.before // every), trades.ts_ns, trades.values)
+    return History(
+        history.symbol,
+        history.ts_ns[::every].copy(),
+        np.diff(run, prepend=0) > 0,
+        history.levels[::every].copy(),
+        trades=trades,
+    )
+
+
+def paced(history, random):
+    gaps = np.diff(history.ts_ns, prepend=history.ts_ns[0]) * ~history.fresh
+    if random.random() < IN_BURSTS:
+        gaps = random.lognormal(0, random.uniform(1, 2.5), len(gaps))
+    mean_ns = 1e9 * np.exp(random.uniform(*np.log(SECONDS_APART)))
+    ts_ns = history.ts_ns[0] + np.cumsum(gaps * (mean_ns / gaps.mean())).astype(np.int64)
+    return dataclasses.replace(history, ts_ns=ts_ns)
+
+
+def train(without=(), seed=0, recipe=RECIPE):
+    """A base from every data set but those named. Its card claims all of their events."""
+    random = np.random.default_rng(seed)
+    shown = []
+    spans = []
+    credits = []
+    for name, (read, events, thinnings, credit) in DATA_SETS.items():
+        if name not in without:
+            histories = read()
+            shown += stretches(histories, events, thinnings, random)
+            spans += [Span(h.symbol, int(h.ts_ns[0]), int(h.ts_ns[-1])) for h in histories]
+            credits.append(credit)
+    base = train_base(shown, DEFAULT_SPEC, recipe, seed)
+    return Model(replace(base.card, trained_on=tuple(spans), data=tuple(credits)), base.weights)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--without", choices=DATA_SETS, action="append", default=[])
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    base = train(arguments.without, arguments.seed)
+    arguments.out.write_bytes(base.to_bytes())
+    print(f"{arguments.out}: {base.id}, trained on {base.card.events:,} windows")
+
+
+if __name__ == "__main__":
+    main()
