@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,6 +17,7 @@ from adapters.errors import ModelError
 from adapters.spec import CLASSES, Horizon, Spec
 
 FORMAT = 2
+PACKAGED = Path(__file__).with_name("base.safetensors")
 Weights = Mapping[str, NDArray[np.floating]]
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from adapters.spec import DEFAULT_HORIZONS, LabelRule, Layer, Spec
 
 MIN_EVENTS = 3_000  # the fewest with which an adaptation is worth trying
+GROWTH = 1.4  # a new symbol or regime adapts again whenever its events have grown by this factor
 MAX_EVENTS = 500_000  # the most to hand to `adapt`
 MAX_BASE_EVENTS = 1_000_000  # the most, over all symbols, to hand to `train_base`
 

@@ -17,12 +17,12 @@ from adapters.model import Model, Span
 from adapters.recipe import BASE, DEFAULT_SPEC
 from adapters.training import train_base
 from benchmarks.forecasts import markets
-from replay.simulator import simulate
 
-RECIPE = replace(BASE, min_steps=12_000, max_steps=12_000)
+RECIPE = replace(BASE, min_steps=10_000, max_steps=10_000, weight_decay=0.25)
 STRETCH = 4_000  # events
 SECONDS_APART = (0.03, 4.0)  # the range of a stretch's mean gap between events
 IN_BURSTS = 0.4  # the share of stretches whose gaps are drawn anew
+WITH_MADE_TRADES = 0.5  # the share of stretches without trades that are given some
 FI2010_DAY_8_NS = np.datetime64("2010-06-10", "ns").astype(np.int64)
 
 
@@ -41,11 +41,6 @@ def binance():
 
 def ashares():
     return [markets.histories(markets.files_of(name))[0] for name in markets.ASHARES]
-
-
-def simulator():
-    symbols = [f"base-simulated-{number}" for number in range(4)]
-    return markets.histories_of(simulate(symbols, 12_000, seed=2**30, trades=True))
 
 
 # For each data set: its reader, the events to draw from it, its thinnings, and its credit.
@@ -68,7 +63,6 @@ DATA_SETS = {
         (1, 1, 1, 3),
         "Four Chinese A-shares, from tyouraku/THU_FBDQA_MMPchallenge (MIT)",
     ),
-    "simulator": (simulator, 40_000, (1, 3), "The simulator of lob-streamer"),
 }
 
 
@@ -81,6 +75,8 @@ def stretches(histories, events, thinnings, random):
         start = random.integers(max(len(history) - every * STRETCH, 1))
         stretch = thinned(history[start : start + every * STRETCH], every)
         events -= len(stretch)
+        if not stretch.trades and random.random() < WITH_MADE_TRADES:
+            stretch = with_made_trades(stretch, random)
         yield paced(stretch, random)
 
 
@@ -97,6 +93,27 @@ def thinned(history, every):
         history.levels[::every].copy(),
         trades=trades,
     )
+
+
+def with_made_trades(history, random):
+    """A share of the size that leaves a best queue is called a trade.
+
+    Only two short captures have real trades. Without made ones, the base would take any feed of
+    trades for a sign that the market is one of those two.
+    """
+    old, new = history.levels[:-1], history.levels[1:]
+    share = random.uniform(0.1, 0.8)
+    parts = []
+    for side, price, size in ((1, 0, 1), (-1, 2, 3)):
+        outwards = side * (new[:, price] - old[:, price])
+        gone = (outwards >= 0) * old[:, size] - (outwards == 0) * new[:, size]
+        rows = np.flatnonzero((gone > 0) & (random.random(len(gone)) < share))
+        parts.append(np.c_[rows + 1, old[rows, price], gone[rows], np.full(len(rows), side)])
+    made = random.permutation(np.concatenate(parts))
+    made = made[np.argsort(made[:, 0], kind="stable")]
+    before = made[:, 0].astype(np.int64)
+    trades = Trades(before, history.ts_ns[before], made[:, 1:].copy())
+    return dataclasses.replace(history, trades=trades)
 
 
 def paced(history, random):

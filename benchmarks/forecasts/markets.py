@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from adapters.spec import LabelRule
-from replay.files.inputs import ReadOptions, read
+from replay.files.inputs import read
 from replay.market.hours import MINUTE_NS
 from replay.market.sequencer import Sampling, Sequencer
 from streamer.adapt.sample import Sample
@@ -23,7 +23,7 @@ def files_of(market):
 
 def histories(paths):
     """One history for each symbol of the files, with default settings."""
-    return histories_of(read(paths, ReadOptions(), lambda note: None, trades=True))
+    return histories_of(read(paths))
 
 
 def histories_of(batches):
