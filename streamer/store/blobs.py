@@ -3,7 +3,7 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ class Unavailable(OSError):
     """The object store did not answer, or refused. The same call may work later."""
 
 
-class Blobs(Protocol):
+class Blobs(Hashable, Protocol):
     """Named bytes that never change once written. A name is a path with slashes."""
 
     def put(self, name: str, content: bytes) -> bool:

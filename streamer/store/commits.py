@@ -110,6 +110,8 @@ class CommitLog:
                     piece = rows.slice(start, FILE_ROWS)
                     file = write_file(self._blobs, name, piece, (number, number), time.time_ns())
                     files.append(file)
+        except Unavailable:
+            raise
         except OSError:
             discard(self._store.blobs, (file.name for file in files))  # the disk may be full
             raise

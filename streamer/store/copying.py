@@ -14,7 +14,7 @@ from streamer.store.marker import MARKER, new_marker
 from streamer.store.parquet import read_whole
 from streamer.store.presence import check_conditional_writes
 from streamer.store.requests import CLOSED
-from streamer.store.store import Store, is_empty
+from streamer.store.store import Store
 from streamer.store.tables import Placements, Replaced
 from streamer.store.tears import refuse_torn_copy
 
@@ -72,7 +72,7 @@ def _check_target(source: Store, target: Store) -> None:
         is_inside = f"{target.location}/".startswith(f"{source.location}/")
     if is_inside:
         raise StreamerError(f"{target.location} lies in the store that is to be copied")
-    if (target.folder and target.folder.is_file()) or not is_empty(target.blobs):
+    if not target.is_vacant():
         raise StreamerError(f"{target.location} is not empty; a copy needs a new place")
     if target.folder is None:
         check_conditional_writes(target.blobs)

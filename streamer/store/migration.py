@@ -117,7 +117,8 @@ def migrate(path: Path, marker: BinaryIO, torn: bool) -> None:
     converted = _convert(folder)
     if not torn:
         refuse_torn_copy(Tables(converted))
-    for name in [*filter(_is_from_an_attempt, folder.list("")), *converted.covered]:
+    written = [name for each in (*_NEW_FOLDERS, "verdicts") for name in folder.list(f"{each}/")]
+    for name in [*filter(_is_from_an_attempt, written), *converted.covered]:
         folder.delete(name)
     for name, draft in converted.drafts.items():
         (path / draft).rename(path / name)
@@ -234,7 +235,8 @@ def _described(overlay: Overlay, name: str, size: int, span: tuple[int, int]) ->
         with suppress(Damaged):
             return describe_file(overlay, name, size, span, written_ns)
     any_row = ("", chr(sys.maxunicode), -(2**63), 2**63 - 1)
-    return DataFile(name, *span, size, None, 0, 0, 0, *any_row, written_ns)
+    known = (name, *span, size, None, 0, 0, 0)
+    return DataFile(*known, *any_row, written_ns)
 
 
 def _expired_ns(files: Sequence[DataFile]) -> int:

@@ -39,6 +39,7 @@ class Presence:
         self._name = f"{_PROCESSES}{'alone' if alone else 'replica'}-{secrets.token_hex(8)}"
         self._woken = threading.Event()
         self._closed = False
+        self._failure = ""  # why the latest poll failed, if it did
 
     def __enter__(self) -> Self:
         self._blobs.put(self._name, b"running")
@@ -47,8 +48,9 @@ class Presence:
     def __exit__(self, *_: object) -> None:
         self._closed = True
         self.wake()
-        with suppress(Unavailable):
-            self._blobs.delete(self._name)
+        if not self._failure:  # or else the stop would wait for a timeout
+            with suppress(Unavailable):
+                self._blobs.delete(self._name)
 
     def start(self, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
         """Begin to poll, and refuse the start if this process may not run beside another."""
@@ -85,7 +87,6 @@ class Presence:
     def _poll(self, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
         seen = None
         reread_at = 0.0
-        last_failure = ""
         while not self._closed:
             try:
                 announced = _latest_announcement(self._blobs)
@@ -95,12 +96,12 @@ class Presence:
                     seen = announced
                     reread_at = time.monotonic() + _REREAD_SECONDS
                 on_poll()
-                last_failure = ""
+                self._failure = ""
             except (Unavailable, StreamerError) as error:
                 failure = getattr(error, "strerror", str(error))
-                if failure != last_failure:
+                if failure != self._failure:
                     log.warning("the policy and the requests cannot be read", cause=failure)
-                last_failure = failure
+                self._failure = failure
             self._woken.wait(POLL_SECONDS)
             self._woken.clear()
 

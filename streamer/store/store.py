@@ -112,6 +112,13 @@ class Store(Tables):
         usage = shutil.disk_usage(self.folder)
         return usage.free, usage.total
 
+    def is_vacant(self) -> bool:
+        """Tell whether a store may be made here without mixing with other files."""
+        if self.folder is None:
+            return all(name.endswith(DRAFT_SUFFIX) for name in self.blobs.list(""))
+        names = {path.name for path in self.folder.glob("[!.]*")}
+        return not self.folder.is_file() and names <= {"lost+found"}  # which a new disk has
+
     def patiently(self, operation: Callable[[], Result]) -> Result:
         """Repeat an operation on the store until S3 answers, or until `give_up` is called."""
         failures = 0
@@ -182,7 +189,7 @@ class Store(Tables):
     def _create_if_empty(self) -> None:
         if not self._has_marker():
             # Another replica may be creating the store at this moment.
-            if not is_empty(self.blobs) and not self._has_marker():
+            if not self.is_vacant() and not self._has_marker():
                 raise StreamerError(f"{self.location} is neither empty nor a store")
             self.blobs.put(MARKER, new_marker(secrets.randbits(63)))
         read_marker(self.blobs, self.location)
@@ -263,11 +270,6 @@ def digest(text: str) -> str:
 
 file_name = digest
 Home = namedtuple("Home", "partitions")
-
-
-def is_empty(blobs: Blobs) -> bool:
-    """Tell whether a store may be made here without mixing with other files."""
-    return all(name.endswith(DRAFT_SUFFIX) for name in blobs.list(""))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ from streamer.store.parquet import Fragment, Selection
 from streamer.store.partitions import reading_order
 
 Result = TypeVar("Result")
-Columns = Sequence[str] | pa.Schema | None
+Columns: TypeAlias = Sequence[str] | pa.Schema | None
 Placements = dict[str, tuple[str, ...]]
 SYMBOLS = pa.dictionary(pa.int32(), pa.string())
 
