@@ -17,7 +17,8 @@ from replay.market.trade_table import trades_from_arrow
 from streamer.adapt.sample import Sample
 from streamer.engine.spans import outside
 from streamer.store.parquet import Fragment, Selection
-from streamer.store.store import Policy, Store
+from streamer.store.policy import Policy
+from streamer.store.store import Store
 from streamer.store.tables import retrying
 
 _TIMES = ("recorded_ts", "ts")  # the first that a row has is when the event took place
@@ -41,7 +42,6 @@ class Lookback:
 def latest_days(store: Store, lookback: Lookback, spec: Spec) -> History | None:
     """Read the events in trading hours that are not excluded, or a sample if they are too many."""
     policy = store.policy()
-    spec = spec if isinstance(spec, Spec) else Spec(label=spec)  # until the daemon has moved
     sample = retrying(lambda: _sample(store, lookback, policy, spec.has_context))
     return next(iter(sample.histories(spec.label, policy.markets, policy.sample)), None)
 
@@ -141,7 +141,3 @@ class _Days:
             self._days.add(number)
             self._events += events
         return taken
-
-
-def Reach(symbol, homes, seqs, days, due_ns):  # until the daemon has moved to Lookback
-    return Lookback(symbol, seqs, days, due_ns)

@@ -35,7 +35,7 @@ class CommitLog:
         self.partition = partition
         self._store = store
         self._blobs = _PatientBlobs(store)
-        self._last = last or _Stored(Manifest(partition))
+        self._last = last or Commit(Manifest(partition))
         self._lock = threading.Lock()
 
     @property
@@ -189,29 +189,3 @@ class _PatientBlobs:
 
     def where(self, name: str) -> str:
         return self.store.blobs.where(name)
-
-
-# Until the daemon has moved to CommitLog.
-import msgspec  # noqa: E402
-
-_Stored = Commit
-
-
-class Commit(msgspec.Struct):
-    state: bytes = b""
-    files: Sequence = ()
-    dropped: Sequence = ()
-    verdicts: Sequence = ()
-    final: bool = False
-
-
-class Commits(CommitLog):
-    def commit(self, commit, tables):
-        super().commit(commit.state, tables, commit.verdicts, final=commit.final)
-
-    def latest_number(self):
-        return self.latest()[0]
-
-    def latest(self):
-        commit = self._store.latest(self.partition)
-        return commit.number, commit

@@ -5,7 +5,6 @@ import hashlib
 import secrets
 import shutil
 import threading
-from collections import namedtuple
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -229,21 +228,6 @@ class Store(Tables):
         if self.folder is None:
             announce_change(self.blobs)
 
-    # Until the daemon has moved to CommitLog.
-
-    def home(self, symbol):
-        return 0, Home(self.placements.read().get(symbol, ()))
-
-    def move_home(self, symbol, number, home):
-        self.placements.amend(lambda old: old | {symbol: home.partitions})
-
-    def model_path(self, model_id: str) -> Path:
-        return self.path / model_name(model_id)
-
-    @property
-    def path(self) -> Path:
-        return Path(self.location)
-
 
 def model_name(model_id: str) -> str:
     """Give the name of a model's blob."""
@@ -266,10 +250,6 @@ def read_model(path: Path) -> Model:
 def digest(text: str) -> str:
     """Give a short name for any text, safe in a path or a key."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
-
-
-file_name = digest
-Home = namedtuple("Home", "partitions")
 
 
 @contextmanager

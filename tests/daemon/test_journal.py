@@ -5,14 +5,18 @@ import pytest
 from msgspec.structs import replace
 
 from adapters.model import Span
-from adapters.spec import LabelRule
+from adapters.recipe import DEFAULT_SPEC
+from adapters.spec import LabelRule, Spec
 from replay.market.books import concat
 from replay.market.hours import Market
 from streamer.adapt import journal
-from streamer.adapt.journal import Reach, latest_days
+from streamer.adapt.journal import Lookback, latest_days
 from streamer.adapt.sample import STRETCH, Sample
-from tests.local import local
+from streamer.store.compaction import compact
+from streamer.store.store import Store
+from tests.local import live, local
 from tests.markets import START, cut, ladder
+from tests.stores.building import Writer, with_trades
 
 MIDNIGHT = -START // 10**9 % 86_400  # a Wednesday's, in the seconds that `ladder` takes
 
@@ -31,8 +35,8 @@ def learnt_from(path, parts, due_day=99, excluded=(), **settings):
             replay.serve(part)
         replay.daemon.store.amend(lambda policy: replace(policy, excluded=excluded))
         due_ns = START + (MIDNIGHT + 86_400 * due_day) * 10**9
-        reach = Reach("A", [("replay", 0)], range(replay.partition.next_seq("A")), 2, due_ns)
-        history = latest_days(replay.daemon.store, reach, LabelRule())
+        lookback = Lookback("A", range(replay.partition.stored_events("A")), 2, due_ns)
+        history = latest_days(replay.daemon.store, lookback, Spec())
     days, counts = np.unique(
         history.levels[:, [0, 2]].mean(axis=1).round() - 100, return_counts=True
     )
@@ -55,9 +59,8 @@ def test_thin_days_reach_further_back(tmp_path):
 
 
 def test_closed_hours_and_excluded_stretches_are_left_out(tmp_path):
-    parts = [
-        day(number, 4000, 15 * 3600) for number in range(5)
-    ]  # from 10:00 in New York, Wednesday to Sunday
+    # From 10:00 in New York, Wednesday to Sunday.
+    parts = [day(number, 4000, 15 * 3600) for number in range(5)]
     market = Market("A*", "America/New_York", "09:30-11:00", "mon-fri")
     frozen = Span("A", int(parts[2].ts_ns[100]), int(parts[2].ts_ns[199]))
     assert learnt_from(tmp_path, parts, excluded=(frozen,), markets=[market]) == (
@@ -66,19 +69,45 @@ def test_closed_hours_and_excluded_stretches_are_left_out(tmp_path):
     )
 
 
-def test_events_sent_twice_are_learnt_from_once(tmp_path):
-    assert learnt_from(tmp_path, [day(0, 2000), day(0, 2000)]) == ({0: 2001}, 2)
+def test_where_time_went_back_only_the_later_pass_is_learnt_from(tmp_path):
+    with live(tmp_path, adapt=False) as source:
+        source.serve(day(0, 2000))
+        source.serve(day(1, 2000, 36_500 - 86_400))  # other books, from the first's 500th second
+        source.release()
+        history = latest_days(source.daemon.store, Lookback("A", range(4000), 2, 2**62), Spec())
+    assert np.bincount(history.mids.round().astype(int))[100:].tolist() == [501, 2000]
 
 
+def test_a_session_opens_a_run_however_short_the_break(tmp_path):
+    market = Market("A", "UTC", "10:00-10:30,10:31-12:00")
+    assert learnt_from(tmp_path, [day(0, 4000)], markets=[market]) == ({0: 3940}, 2)
+
+
+def test_trades_come_with_the_events_that_they_precede_from_every_partition(tmp_path):
+    rows = with_trades(("A",), 90)
+    store = Store(tmp_path)
+    writers = [Writer(store, name) for name in ("first", "second")]
+    store.placements.amend(lambda _: {"A": ("first", "second", "first")})
+    for stay, writer in enumerate([*writers, writers[0]]):
+        for part in cut(rows[(rows.seq // 30).clip(max=2) == stay], stay, 20):
+            writer.record(part)
+        compact(store, writer.log, set())
+    history = latest_days(store, Lookback("A", range(10, 90), 2, 2**62), DEFAULT_SPEC)
+    wanted = rows[(rows.seq >= 10) & (rows.seq < 90)]
+    trades = wanted[wanted.is_trade]
+    assert history.ts_ns.tolist() == wanted.ts_ns[~wanted.is_trade].tolist()
+    assert history.trades.before.tolist() == (trades.seq - 10).tolist()
+    assert history.trades.values.tolist() == trades.trade.tolist()
+
+
+@pytest.mark.slow
 def test_a_long_journal_is_sampled_alike_however_it_was_written_and_keeps_its_newest_events(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(journal, "MAX_EVENTS", 4 * STRETCH)
     books = concat([day(0, 8 * STRETCH, 0), day(1, 2 * STRETCH, 0)])
-    whole, in_parts = (
-        learnt_from(tmp_path / "a", [books]),
-        learnt_from(tmp_path / "b", cut(books, 0, 30_000)),
-    )
+    whole = learnt_from(tmp_path / "a", [books])
+    in_parts = learnt_from(tmp_path / "b", cut(books, 0, 30_000))
     assert whole == in_parts and whole[0] == {0: 2 * STRETCH, 1: 2 * STRETCH}
 
 
@@ -86,13 +115,12 @@ def test_a_long_journal_is_sampled_alike_however_it_was_written_and_keeps_its_ne
 def test_a_sample_does_not_depend_on_order_or_batching(seed):
     books = concat([day(0, 5 * STRETCH + 7, symbol=symbol) for symbol in "AB"])
     books.seq = np.tile(np.arange(5 * STRETCH + 7), 2)
-    books.run, taken = np.zeros_like(books.seq), []
+    books.run = np.zeros_like(books.seq)
+    taken = []
     for parts in ([books], cut(books, seed, 9000)[::-1]):
         sample = Sample(4 * STRETCH)
         for part in parts:
             sample.add(part)
         taken.append([(each.symbol, each.ts_ns.tolist()) for each in sample.histories(LabelRule())])
-    assert (
-        taken[0] == taken[1]
-        and 3 * STRETCH <= sum(len(times) for _, times in taken[0]) <= 4 * STRETCH
-    )
+    assert taken[0] == taken[1]
+    assert 3 * STRETCH <= sum(len(times) for _, times in taken[0]) <= 4 * STRETCH

@@ -1,16 +1,20 @@
 """Stores that are written without a daemon, from rows that say what they are."""
 
+import io
 import os
 from collections import Counter
+from contextlib import redirect_stdout
 from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 
+from replay.market.book_table import to_arrow
 from replay.market.books import concat
+from replay.market.trade_table import trades_to_arrow
 from streamer.store.commits import CommitLog
 from streamer.store.expiry import SymbolNeeds
-from streamer.store.store import Policy
+from streamer.store.policy import Policy
 from tests.markets import market
 
 TIME = pa.timestamp("ns", "UTC")
@@ -41,6 +45,11 @@ class Writer:
             "seq": pa.array(seq, pa.int64()),
         }
         self.log.commit(state, {table: pa.table(rows)}, **options)
+
+    def record(self, rows):
+        """Commit numbered books and trades."""
+        books = to_arrow(rows[~rows.is_trade])
+        self.log.commit(b"", {"journal": books, "trades": trades_to_arrow(rows[rows.is_trade])})
 
     def needs(self, needed_seq=None):
         return {
@@ -149,3 +158,12 @@ def with_trades(symbols, events, seed=0):
     trades.trade = np.column_stack([100.0 + np.arange(len(after)), np.ones(len(after)), sides])
     order = np.argsort(np.append(np.arange(len(books)), after), kind="stable")
     return concat([books, trades])[order]
+
+
+def command(*arguments):
+    """Run a command in this process, and give what it printed. Its errors are raised."""
+    from streamer.cli import app
+
+    with redirect_stdout(io.StringIO()) as printed:
+        app(list(map(str, arguments)), standalone_mode=False)
+    return printed.getvalue()

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from replay.files.merge import merge
-from replay.market.book_table import to_arrow
 from replay.market.books import concat
-from replay.market.trade_table import trades_to_arrow
 from streamer.store.compaction import compact
 from streamer.store.journal import store_at, streams_at
 from tests.markets import cut
@@ -15,14 +13,6 @@ from tests.stores.building import Writer, with_trades
 
 def read(path):
     return concat(list(merge(streams_at(path))))
-
-
-def record(writer, rows):
-    tables = {
-        "journal": to_arrow(rows[~rows.is_trade]),
-        "trades": trades_to_arrow(rows[rows.is_trade]),
-    }
-    writer.log.commit(b"", tables)
 
 
 def of_symbol(rows, symbol):
@@ -35,7 +25,7 @@ def test_late_trades_stay_where_they_arrived_however_the_files_are_cut(seed, sto
     rows = with_trades(("A", "B", "C"), 80, seed)
     writer = Writer(store)
     for part in cut(rows, seed, 60):
-        record(writer, part)
+        writer.record(part)
         if seed:
             compact(store, writer.log, set())
     got = read(store.folder)
@@ -49,7 +39,7 @@ def test_partitions_are_merged_by_time_and_a_new_run_is_kept(store):
     rows = rows[~rows.is_trade]
     rows.run[(rows.symbol_id == 1) & (rows.seq >= 20)] = 20
     for partition in (0, 1):
-        record(Writer(store, f"p{partition}"), rows[(rows.symbol_id == 2) == partition])
+        Writer(store, f"p{partition}").record(rows[(rows.symbol_id == 2) == partition])
     for path in (store.folder, store.folder / "journal"):
         got = read(path)
         assert got.ts_ns.tolist() == sorted(rows.ts_ns)
