@@ -1,17 +1,19 @@
-"""The daemon. For research, `load_model`, `predict` and `joined_outcomes` are the public names."""
+"""The daemon. The names in `__all__` are its Python interface."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from streamer.api.research import joined_outcomes, load_model, predict
+    from streamer.api.forecaster import Forecaster
+    from streamer.api.models import load_model
+    from streamer.api.research import joined_outcomes, predict
 
-__all__ = ["joined_outcomes", "load_model", "predict"]
+__all__ = ["Forecaster", "joined_outcomes", "load_model", "predict"]
+_MODULES = {"Forecaster": "forecaster", "load_model": "models"}
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that the command line starts quickly."""
+    """Import a name on first use, so that the command line starts quickly."""
     if name not in __all__:
-        raise AttributeError(name)
-    from streamer.api import research
-
-    return getattr(research, name)
+        raise AttributeError(f"module 'streamer' has no attribute {name!r}")
+    return getattr(import_module(f"streamer.api.{_MODULES.get(name, 'research')}"), name)

@@ -91,37 +91,43 @@ def stored(store, kind):
 
 
 def assert_same_predictions(got, wanted, tolerance=1e-5):
-    assert got.drop_columns(PROBABILITIES).equals(wanted.drop_columns(PROBABILITIES))
-    for name in PROBABILITIES:
-        np.testing.assert_allclose(got[name], wanted[name], atol=tolerance, rtol=0)
+    expected = [name for name in wanted.column_names if name.startswith("expected_bps_")]
+    inexact = [*PROBABILITIES, *expected]
+    assert got.drop_columns(inexact).equals(wanted.drop_columns(inexact))
+    for name in inexact:
+        allowed = 10 * tolerance if name in expected else tolerance
+        np.testing.assert_allclose(got[name], wanted[name], atol=allowed, rtol=0)
 
 
-def unbroken(books, predictions, load):
-    """What one engine predicts of sound books if it swaps to the models that `predictions` name, where they do."""
-    first = predictions.group_by(["symbol", "model"], use_threads=False).aggregate([])
-    base = next(load(load(name).card.base or name) for name in first["model"].to_pylist())
-    whole, parts = engine(base), []
-    for number, symbol in enumerate(books.symbols):
-        own, named = (
-            books[books.symbol_id == number],
-            predictions.filter(ds.field("symbol") == symbol),
-        )
-        models, seq = named["model"].to_numpy(), named["seq"].to_numpy()
+def unbroken(rows, predictions, load):
+    """What one engine predicts of sound rows if it swaps models where `predictions` do."""
+    first = load(predictions["model"][0].as_py())
+    base = load(first.card.base) if first.card.base else first
+    served = engine(base)
+    parts = []
+    for number, symbol in enumerate(rows.symbols):
+        own = rows[rows.symbol_id == number]
+        named = predictions.filter(ds.field("symbol") == symbol)
+        models = named["model"].to_numpy()
         changes = np.flatnonzero(np.append(True, models[1:] != models[:-1]))
-        for model, start, end in zip(
-            models[changes], [0, *seq[changes[1:]]], [*seq[changes[1:]], None], strict=True
-        ):
-            whole.swap(symbol, None if model == base.id else load(model))
-            parts.append(tables.predictions(whole.process(own[start:end])[0]))
+        cuts = np.flatnonzero(~own.is_trade)[named["seq"].to_numpy()[changes[1:]]]
+        for model, (start, end) in zip(models[changes], pairwise([0, *cuts, None]), strict=True):
+            served.swap(symbol, None if model == base.id else load(model))
+            parts.append(tables.predictions(served.process(own[start:end])[0]))
     return pa.concat_tables(parts).sort_by(ORDER)
 
 
-def assert_store_is_whole(store, books, load=None):
-    """Every event once, every prediction once, and each prediction that of an unbroken run with the same models."""
-    journal, predictions = stored(store, "journal"), stored(store, "predictions")
-    assert journal.drop_columns(["run", "seq"]).equals(to_arrow(books).sort_by("symbol"))
-    assert_same_predictions(predictions, unbroken(books, predictions, load or Store(store).load))
+def assert_store_is_whole(store, rows, load=None):
+    """Every book, trade, prediction and outcome is there once, as an unbroken run gives them."""
+    journal = stored(store, "journal").drop_columns(["run", "seq"])
+    assert journal.equals(to_arrow(rows[~rows.is_trade]).sort_by("symbol"))
+    if rows.is_trade.any():
+        wanted = tables.trades(engine().process(rows)[0])
+        order = [(name, "ascending") for name in wanted.column_names]
+        assert stored(store, "trades").sort_by(order).equals(wanted.sort_by(order))
+    predictions = stored(store, "predictions")
+    assert_same_predictions(predictions, unbroken(rows, predictions, load or Store(store).load))
     outcomes = stored(store, "outcomes")
-    assert len(outcomes) == len(predictions) - 10 * len(books.symbols)
+    assert len(outcomes) == len(predictions) - 10 * len(rows.symbols)
     assert len(outcomes.group_by(["symbol", "seq"]).aggregate([])) == len(outcomes)
     return predictions

@@ -33,6 +33,13 @@ _CLASSES = len(CLASSES)
 _ASK, _BID = 0, 2  # the best prices in a book
 _NEVER_NS = np.iinfo(np.int64).max
 
+NO_TRADES: dict[str, NDArray[Any]] = {  # the fields of a Batch without any
+    "trade_order": np.empty(0, np.int64),
+    "trade_slot": np.empty(0, np.int32),
+    "trade_seq": np.empty(0, np.int64),
+    "trade_ns": np.empty(0, np.int64),
+    "trades": np.empty((0, 3)),
+}
 MEMORY = Pinner(example_memory())
 _memory_at = MEMORY.arrays
 

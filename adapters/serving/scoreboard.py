@@ -94,7 +94,3 @@ def _close_block(board: Record, watch: Record, events: float) -> None:
     for model in range(2):
         board.loss[model] *= _FADE
         board.block_loss[model] = 0
-
-
-# LEGACY-BEGIN
-from adapters.serving.legacy.scoreboard import *  # noqa

@@ -97,7 +97,3 @@ def _moments(values: NDArray[np.float32], first: int, end: int) -> tuple[float, 
     for place in range(first, end):
         squares += (values[place] - mean) * (values[place] - mean)
     return mean, squares / (end - first - 1)
-
-
-# LEGACY-BEGIN
-from adapters.serving.legacy.watch import fall_in_skill, worse_than_base  # noqa

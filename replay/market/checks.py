@@ -15,20 +15,21 @@ from replay.market.books import (
 )
 
 # What becomes of a row. From REJECTED on, the reason is a fault of the feed.
-REASONS = (
-    "served",
-    "held",
-    "repeat",
-    "sampled_out",
-    "not_finite",
-    "bad_price",
-    "negative_size",
-    "empty_side",
-    "unordered",
-    "crossed",
-    "time_backwards",
-    "time_jump",
-)
+EXPLANATIONS = {
+    "served": "it is an event, or a trade",
+    "held": "its time does not follow the book before, so it waits for the next to confirm it",
+    "repeat": "it is the book before again, with the same time",
+    "sampled_out": "the sampling leaves it out",
+    "not_finite": "a price or size is NaN or infinite",
+    "bad_price": "a price is zero or negative",
+    "negative_size": "a size is negative",
+    "empty_side": "a side has no level",
+    "unordered": "the levels are out of order",
+    "crossed": "the best bid is above the best ask",
+    "time_backwards": "its time is before the last book's, and the next book did not follow it",
+    "time_jump": "its time is far from that of the books around it",
+}
+REASONS = tuple(EXPLANATIONS)
 SERVED, HELD, REPEAT, SAMPLED_OUT = range(4)
 NOT_FINITE, BAD_PRICE, NEGATIVE_SIZE, EMPTY_SIDE, UNORDERED, CROSSED = range(4, 10)
 TIME_BACKWARDS, TIME_JUMP = range(10, 12)

@@ -1,6 +1,6 @@
 """Turns a stream of books and trades into each symbol's numbered events and accepted trades."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from replay.market.sampling import (
     pick_rows,
     tick_rows,
 )
-from replay.market.sampling import RUN as _RUN
+from replay.market.sampling import RUN as RUN
 from replay.market.slots import Slots
 
 __all__ = ["REASONS", "REJECTED", "REPEAT", "Sampling", "Sequenced", "Sequencer"]
@@ -32,6 +32,7 @@ _NOTHING = Books.empty()
 _NO_REASONS = np.empty(0, np.int8)
 _NO_FLAGS = np.empty(0, np.bool_)
 _NO_TRADES = np.empty((0, 3))
+_CLOCKED_ROWS = 256
 _HELD_COLUMNS = ("recorded_ns", "origin", "published")  # the optional ones that are kept
 
 
@@ -94,6 +95,11 @@ class Sequencer:
         events.trade = None
         return result
 
+    def portions(self, books: Books) -> Iterator[Books]:
+        """The batch in parts whose events fit in memory: under a clock, one row can give many."""
+        rows = _CLOCKED_ROWS if self.sampling.clock_ns else max(len(books), 1)
+        return (books[start : start + rows] for start in range(0, len(books), rows))
+
     def open_run(self, symbols: Iterable[str] | None = None) -> None:
         """Make the next book of these symbols, or of all, open a run, because events were lost."""
         slots = slice(None) if symbols is None else [self.slots.number[name] for name in symbols]
@@ -114,7 +120,7 @@ class Sequencer:
             self.numbering.allocated, accepted, rows, reasons, *rules
         )
         events = books if in_place == len(books) else books[noted[ROW, :count]]
-        events.run = noted[_RUN, :count]
+        events.run = noted[RUN, :count]
         events.seq = noted[SEQ, :count]
         return events, trade_seq
 
@@ -163,7 +169,7 @@ def _ticks(books: Books, noted: Integers, levels: NDArray[np.float64]) -> Books:
     rows = noted[ROW]
     events = Books(books.symbols, books.symbol_id[rows], noted[TICK_NS], levels)
     events.priced = books.priced
-    events.run = noted[_RUN]
+    events.run = noted[RUN]
     events.seq = noted[SEQ]
     if books.origin is not None:
         events.origin = books.origin[rows]
@@ -172,10 +178,3 @@ def _ticks(books: Books, noted: Integers, levels: NDArray[np.float64]) -> Books:
         events.recorded_ns = np.where(is_restamped, noted[TICK_NS], NO_TIME)
         events.ts_ns = np.where(is_restamped, books.ts_ns[rows], noted[TICK_NS])
     return events
-
-
-# LEGACY-BEGIN
-from replay.market.sequencer_legacy import FATES, LAST_NS, LOST, NEXT_SEQ, REPEAT, RUN  # noqa
-
-_init = Sequencer.__init__
-Sequencer.__init__ = lambda self, *args: _init(self, *args[-2:])  # type: ignore

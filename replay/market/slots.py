@@ -106,7 +106,3 @@ class Slots:
             table.allocated = np.zeros((capacity, *old.shape[1:]), old.dtype)
             table.allocated[: len(old)] = old
         self.capacity = capacity
-
-
-# LEGACY-BEGIN
-from replay.market.slots_legacy import present  # noqa

@@ -1,51 +1,42 @@
-"""Models and stored predictions, from Python."""
+"""Predictions of whole tables, and a store's predictions with their outcomes."""
 
 import os
 from datetime import datetime
-from pathlib import Path
 
 import pyarrow as pa
 
-from adapters.model import Model, merge
-from replay.market.book_table import TIME, from_arrow
-from replay.market.books import COLUMNS
-from replay.market.hours import MINUTE_NS
-from replay.market.sequencer import Sampling
-from streamer.adapt.bases import PACKAGED
-from streamer.engine import Engine
-from streamer.engine import records as tables
-from streamer.errors import StreamerError
+from adapters.model import Model
+from replay.files.inputs import read_tables
+from replay.market.book_table import TIME
+from streamer.api.models import engine_for
+from streamer.engine import records
 from streamer.evaluation import outcomes
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
-from streamer.store.store import Store, read_model
-
-_BATCH = 16_384
-
-
-def load_model(path: str | os.PathLike[str] | None = None) -> Model:
-    """The packaged base, or the model in a file. An adapter comes merged with its base, which must lie beside it."""
-    path = Path(path or PACKAGED)
-    model = read_model(path)
-    if model.card.base is None:
-        return model
-    merged = merge(read_model(path.with_stem(model.card.base)), model)
-    vars(merged)["id"] = model.id  # as the daemon's predictions name it
-    return merged
+from streamer.store.store import Store
 
 
 def predict(
-    model: Model, books: object, pause_minutes: float = DEFAULT_PAUSE_MINUTES, sample: str = "all"
+    model: Model,
+    books: object,
+    pause_minutes: float = DEFAULT_PAUSE_MINUTES,
+    sample: str | None = None,
+    *,
+    trades: object = None,
 ) -> pa.Table:
-    """The predictions that the daemon would make of a book table: Arrow, pandas, Polars or a dict of columns."""
-    table = pa.table(books)
-    if missing := [name for name in ("symbol", "ts", *COLUMNS) if name not in table.column_names]:
-        raise StreamerError(
-            f"the table has no column {missing[0]}; `streamer convert` makes a book table of a file"
-        )
-    engine, parts = Engine(model, int(pause_minutes * MINUTE_NS), Sampling.parse(sample)), []
-    for start in range(0, len(table) or 1, _BATCH):
-        step, _ = engine.process(from_arrow(table.slice(start, _BATCH)))
-        parts.append(tables.predictions(step))
+    """The predictions that a replay of these tables would make with this model.
+
+    Each table is Arrow, pandas, Polars or a dict of columns, and is read as its file would be.
+    """
+    engine, adapter = engine_for(model, pause_minutes, sample)
+    tables = [pa.table(table) for table in (books, trades) if table is not None]
+    parts = [records.prediction_schema(model.spec).empty_table()]
+    for batch in read_tables(tables):
+        for symbol in batch.symbols if adapter else ():
+            if symbol not in engine.slot_of:
+                engine.swap(symbol, adapter)
+        for rows in engine.sequencer.portions(batch):
+            step, _ = engine.process(rows)
+            parts.append(records.predictions(step))
     return pa.concat_tables(parts)
 
 
@@ -55,10 +46,12 @@ def joined_outcomes(
     start: datetime | None = None,
     end: datetime | None = None,
 ) -> pa.Table:
-    """A store's predictions from `start` until before `end`, by symbol and `seq`, each with its outcome.
+    """A store's predictions from `start` until before `end`, each with its outcomes.
 
-    That adds `label`, `move_bps`, the calls `base` and `naive` (all null until the label has arrived) and `scored`,
-    which is false also where a model had trained on the event or the operator has excluded it.
+    That adds `label`, `move_bps` and the calls `base` and `naive`, which are null until the label
+    has arrived, and a `move_bps_*` for each horizon. `scored` is false where there is no label,
+    where a model had trained on the event, and where the operator has excluded it.
     """
-    start_ns, end_ns = (pa.scalar(time, TIME).value for time in (start, end))
-    return outcomes.joined_outcomes(Store.existing(Path(store)), symbol, start_ns, end_ns)
+    start_ns = pa.scalar(start, TIME).value
+    end_ns = pa.scalar(end, TIME).value
+    return outcomes.joined_outcomes(Store.existing(os.fspath(store)), symbol, start_ns, end_ns)

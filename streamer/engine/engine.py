@@ -1,167 +1,385 @@
-"""From books to predictions and scores, for live and replay alike. No I/O."""
+"""From books and trades to predictions and scores, for live, replay and Python alike. No I/O."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.model import Model, Span, merge
-from adapters.serving.legacy import pipeline
-from adapters.serving.legacy.bank import bank_for
-from adapters.serving.legacy.scoreboard import confusion_by_slot
+from adapters.model import Model, Span
+from adapters.serving import move_scores, pipeline, scoreboard, watch
+from adapters.serving.memory import SERVING, Memory, parts, shared_memory
+from adapters.serving.pipeline import SCORED, Batch, Forward
+from adapters.serving.prepared import Prepared
 from adapters.spec import Spec
-from replay.market.books import PUBLISHED_HORIZONS, Books, concat
-from replay.market.sequencer_legacy import Sampling, Sequenced, Sequencer
-from replay.market.slots_legacy import Slots
-from streamer.engine.spans import learnt as learnt
-from streamer.engine.spans import outside as outside
+from replay.market.books import Books
+from replay.market.hours import Market, closes
+from replay.market.sequencer import Sampling, Sequenced, Sequencer
+from replay.market.slots import Table
+from streamer.engine.readings import Readings
+from streamer.engine.spans import EARLIEST_NS, learnt, outside
+from streamer.engine.states import MODELS, States, copy_fields, put, take
+from streamer.engine.step import Step
 from streamer.errors import StreamerError
 
-_EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-_UNPUBLISHED, _NONE_EXCLUDED = np.empty(0, np.int8), np.empty(0, np.bool_)
-
-
-@dataclass(slots=True)
-class Step:
-    """What a batch gave. Every array has a row per event."""
-
-    events: Books
-    probabilities: NDArray[np.float32]  # (events, 3); meaningless where there is no call
-    marks: NDArray[
-        np.int8
-    ]  # (events, 6) the call or -1, then the outcome of the event that this one labels
-    labelled_ns: NDArray[np.int64]  # the time of that event
-    move_bps: NDArray[np.float32]  # its move
-    spec: Spec = Spec()
-    models: Sequence[str] = ()
-    model_id: Any = None
-    trades: Books = field(default_factory=Books.empty)
-
-    def __len__(self) -> int:
-        return len(self.events)
-
-    def confusion(self) -> NDArray[np.int64]:
-        return confusion_by_slot(self.events.symbol_id, self.marks, len(self.events.symbols))
-
-    @staticmethod
-    def join(steps: Sequence["Step"]) -> "Step":
-        number: dict[str, int] = {}
-        ids = [
-            np.array([number.setdefault(m, len(number)) for m in step.models], np.int32)[
-                step.model_id
-            ]
-            for step in steps
-        ]
-        names = ("probabilities", "marks", "labelled_ns", "move_bps")
-        arrays = [np.concatenate([getattr(step, name) for step in steps]) for name in names]
-        events = concat([step.events for step in steps])
-        return Step(events, *arrays, steps[0].spec, list(number), np.concatenate(ids))
+_NO_TIMES = np.empty(0, np.int64)
+_NO_LABELS = np.empty(0, np.int8)
+_NO_FLAGS = np.empty(0, np.bool_)
+_UNSAVED = "serving"  # the one table that makes sense only in this process
 
 
 class Engine:
-    """Its output does not depend on how the stream is cut into batches."""
+    """Serves every symbol with the base, or with an adapter of its own.
+
+    Its output does not depend on how the stream is cut into batches. Only `prepare` may be called
+    while another thread uses the engine.
+    """
 
     def __init__(self, base: Model, pause_ns: int, sampling: Sampling) -> None:
-        self.slots = Slots()
-        self.sequencer = Sequencer(self.slots, pause_ns, sampling)
-        self.excluded: Sequence[Span] = ()
-        self._rule = base.spec.label
-        self.delay = label_delay(base)
-        self.slots.declare(**pipeline.new_state(self.delay))
-        self.set_base(base)
+        self.excluded: Sequence[Span] = ()  # events that are served but not scored
+        self.markets: Sequence[Market] = ()  # no outcome of a horizon reaches past their closes
+        self.sequencer = Sequencer(pause_ns, sampling)
+        self._slots = self.sequencer.slots
+        self._tables = self._slots.tables
+        self._slots.declare("models", MODELS)
+        self._slots.declare(_UNSAVED, SERVING)
+        self._own_tables = {*self._tables, *parts(base.spec)}
+        self._take_base(base, kept=())
 
-    def set_base(self, base: Model) -> None:
-        """Serve every symbol with this base, which has the same input and label rule as the one before."""
-        self.base, self._priced = base, base.spec.priced
-        self.models: list[str] = []  # (slots,) the id of each symbol's model
-        self._bank, self._known = bank_for(base), pipeline.new_models(base)
-        self._bind()
+    @property
+    def symbols(self) -> Sequence[str]:
+        """Each slot's symbol, or "" if the slot is free."""
+        return self._slots.names
 
-    def swap(self, symbol: str, adapter: Model | None) -> None:
-        """Serve the symbol with the base and this adapter from its next event on."""
-        model = self.base if adapter is None else merge(self.base, adapter)
-        slot = self.slots.add(symbol)
-        self._enrol()
-        if adapter is not None:
-            self._bank.put(slot + 1, model)
-        self._known.row_of[slot] = 0 if adapter is None else slot + 1
-        self._known.call_weights[slot + 1] = model.weights["call"]
-        self._known.learnt[slot, 2] = (
-            _EARLIEST if adapter is None else learnt(adapter, symbol).last_ns
-        )
-        self.models[slot] = (adapter or self.base).id
-        self._bind()
-
-    def model_ids(self) -> tuple[str, ...]:
-        """(slots,) the model that serves each symbol."""
-        self._enrol()
-        return tuple(self.models)
+    @property
+    def slot_of(self) -> dict[str, int]:
+        return self._slots.number
 
     def process(self, books: Books) -> tuple[Step, Sequenced]:
+        """Serve a batch of books and trades."""
+        if books.priced != self.base.spec.priced and len(books):
+            raise StreamerError(_WRONG_KIND[books.priced])
+        self.add(self._slots.missing(books))
         sequenced = self.sequencer.process(books)
-        events, published, excluded = sequenced.events, _UNPUBLISHED, _NONE_EXCLUDED
-        if len(self.models) < len(self.slots.names):
-            self._enrol()
-        if events.priced != self._priced and len(events):
-            raise StreamerError(_UNPRICED[events.priced])
-        if self._rule.kind == "published":
-            published = published_labels(events, self._rule.horizon)
+        events = sequenced.events
+        if self._unconfirmed:
+            for slot in self._unconfirmed.intersection(events.symbol_id.tolist()):
+                self._serve_with(slot, self._base)
+        batch = self._batch(sequenced)
+        models = self._model_ids
+        model_id = events.symbol_id
+        if self._planned and (due := self._due_swaps()):
+            is_later = self._serve_around(batch, due)
+            model_id = np.where(is_later, model_id + len(models), model_id)
+            models = [*models, *self._model_ids]
+        else:
+            self._serve(batch)
+        results = (batch.forecasts, batch.classes, batch.labelled_ns, batch.move_bps)
+        return Step(self.base.spec, events, sequenced.trades, models, model_id, *results), sequenced
+
+    # Symbols
+
+    def add(self, symbols: Iterable[str]) -> None:
+        """Give a slot to each symbol that has none. The base serves it."""
+        if new := self._slots.add(symbols):
+            self._start_on_base(new)
+            self._name_base(new)
+
+    def numbered(self, books: Books) -> Books:
+        """The same rows with slots for symbol ids. New symbols are added."""
+        self.add(self._slots.missing(books))
+        return self._slots.numbered(books)
+
+    def drop(self, symbols: Iterable[str]) -> None:
+        """Remove the symbols with all their state. Later symbols reuse their slots."""
+        self._release(self._slots.drop(symbols))
+
+    def forget(self, symbols: Iterable[str]) -> None:
+        """Make the symbols as good as new, except that their `seq` goes on."""
+        symbols = list(symbols)
+        slots = [self.slot_of[symbol] for symbol in symbols]
+        next_seq = self._rows("numbering")["next_seq"][slots]
+        for name in self._own_tables:
+            self._rows(name)[slots] = np.zeros((), self._rows(name).dtype)
+        self._rows("numbering")["next_seq"][slots] = next_seq
+        self._start_on_base(symbols)
+        self._name_base(symbols)
+
+    def open_run(self, symbols: Iterable[str] | None = None) -> None:
+        """Make the next book of these symbols, or of all, open a run, because events were lost."""
+        self.sequencer.open_run(symbols)
+
+    def next_seq(self, symbol: str) -> int:
+        return int(self._rows("numbering")["next_seq"][self.slot_of[symbol]])
+
+    def held_origins(self) -> list[int]:
+        """The `origin` of each book that waits for its time to be confirmed."""
+        return self.sequencer.held_origins()
+
+    def is_holding(self, symbol: str) -> bool:
+        """True if the symbol's last book waits for its time to be confirmed."""
+        return bool(self._rows("admission")["is_holding"][self.slot_of[symbol]])
+
+    # Models
+
+    def prepare(self, adapter: Model) -> Prepared:
+        """Merge and pack an adapter of the base, so that its swap takes only microseconds."""
+        return Prepared.of(self.base, adapter)
+
+    def swap(
+        self, symbol: str, adapter: Model | Prepared | None, from_seq: int | None = None
+    ) -> None:
+        """Serve the symbol with this adapter, or with the base alone.
+
+        That begins with event `from_seq`, or with the next one if that is later. It replaces any
+        swap of the symbol that has not begun.
+        """
+        prepared = self.prepare(adapter) if isinstance(adapter, Model) else adapter or self._base
+        if prepared.base_id != self.base.id:
+            raise StreamerError(f"{prepared.id} was prepared for {prepared.base_id}")
+        self.add([symbol])
+        slot = self.slot_of[symbol]
+        if from_seq is not None and from_seq > self.next_seq(symbol):
+            self._planned[slot] = (from_seq, prepared)
+        else:
+            self._planned.pop(slot, None)
+            self._serve_with(slot, prepared)
+
+    def set_base(self, base: Model) -> None:
+        """Serve every symbol with this base from its next event on.
+
+        Windows and waiting calls go on if the base has the input and the classes of the one
+        before. Otherwise predictions resume once the windows have filled again.
+        """
+        self._take_base(base, _kept_parts(self.base.id, self.base.spec, base))
+        for slot in self.slot_of.values():
+            self._serve_with(slot, self._base)
+
+    def model_of(self, symbol: str) -> str:
+        """The id of the model that serves the symbol's next event."""
+        return self._model_ids[self.slot_of[symbol]]
+
+    def restart_scores(self, symbol: str) -> None:
+        """Start the symbol's recent scores anew, and with them the watch for drift."""
+        self._restart_recent(self.slot_of[symbol])
+        self.restart_drift(symbol)
+
+    def restart_drift(self, symbol: str) -> None:
+        """Take the market as it is from now on for the one to compare with."""
+        watch.forget_skills(self._rows("watch")[self.slot_of[symbol]])
+
+    # State
+
+    def declare(self, name: str, record: np.dtype[Any]) -> Table:
+        """Add a table of the caller's own, which is exported and restored with the engine's."""
+        return self._slots.declare(name, record)
+
+    def readings(self) -> Readings:
+        tables = {name: table.rows for name, table in self._tables.items()}
+        return Readings.of(self.symbols, self.base.spec, tables)
+
+    def export(self, symbols: Iterable[str] | None = None) -> States:
+        """A copy of the state of these symbols, or of all."""
+        symbols = tuple(self.slot_of if symbols is None else symbols)
+        slots = [self.slot_of[symbol] for symbol in symbols]
+        tables = {name: take(self._rows(name), slots) for name in self._tables if name != _UNSAVED}
+        return States(symbols, self.base.id, self.base.spec, tables)
+
+    def restore(self, states: States) -> None:
+        """Add these symbols, or overwrite them. Until their adapters are swapped in, the base serves.
+
+        Swapping in the model that a state names leaves its recent scores as they were.
+        """
+        self._slots.add(states.symbols)
+        slots = [self.slot_of[symbol] for symbol in states.symbols]
+        outdated = parts(states.spec).keys() - _kept_parts(states.base, states.spec, self.base)
+        for name in self._tables:
+            is_given = name in states.tables and name not in outdated
+            put(self._rows(name), slots, states[name] if is_given else _NO_TIMES)
+        self._start_on_base(states.symbols)
+        named = self._rows("models")["serving"][slots] != self.base.id.encode()
+        self._unconfirmed.update(np.array(slots, np.intp)[named].tolist())
+
+    def pinned(self) -> NDArray[np.int64]:
+        """The pin of the serving memory. It is good until a symbol is added or the base is set."""
+        if self._memory is None or len(self._memory.serving) != self._slots.capacity:
+            tables = {name: self._tables[name].allocated for name in _TABLES_IN_MEMORY}
+            self._memory = Memory(**tables, **self._shared)
+            self._pin = pipeline.MEMORY.pin(self._memory)
+        return self._pin
+
+    def latest_records(self) -> NDArray[Any]:
+        """The live LATEST record of every slot. It is good for as long as the pin is."""
+        return self._tables["latest"].allocated
+
+    def _rows(self, table: str) -> NDArray[Any]:
+        return self._tables[table].rows
+
+    def _take_base(self, base: Model, kept: Iterable[str]) -> None:
+        prepared = Prepared.of(base)
+        self.base = base
+        self._base = prepared
+        self._shared = shared_memory(base, prepared.plan, prepared.address)
+        self._memory: Memory | None = None
+        self._adapters: dict[int, Prepared] = {}  # by slot; this keeps their weights alive
+        self._planned: dict[int, tuple[int, Prepared]] = {}  # by slot, with the first `seq`
+        self._unconfirmed: set[int] = set()  # restored slots whose state names another model
+        # Steps keep this list, so every change makes a new one.
+        self._model_ids: list[str] = []
+        for name, part in parts(base.spec).items():
+            if name not in kept:
+                self._slots.declare(name, part.record, part.shape)
+        self._start_on_base(list(self.slot_of))
+
+    def _start_on_base(self, symbols: Sequence[str]) -> None:
+        slots = [self.slot_of[symbol] for symbol in symbols]
+        self._release(slots)
+        self._model_ids += [self.base.id] * (len(self.symbols) - len(self._model_ids))
+        spans = [learnt(self.base, symbol) for symbol in symbols]
+        serving = self._rows(_UNSAVED)
+        serving["base_first_ns"][slots] = [span.first_ns for span in spans]
+        serving["base_last_ns"][slots] = [span.last_ns for span in spans]
+        self._point_to(slots, self._base, EARLIEST_NS)
+
+    def _name_base(self, symbols: Sequence[str]) -> None:
+        self._rows("models")["serving"][[self.slot_of[symbol] for symbol in symbols]] = self.base.id
+
+    def _release(self, slots: Sequence[int]) -> None:
+        """Let go of the adapters of these slots."""
+        self._model_ids = self._model_ids.copy()
+        self._unconfirmed.difference_update(slots)
+        for slot in slots:
+            self._planned.pop(slot, None)
+            if self._adapters.pop(slot, None):
+                self._model_ids[slot] = self.base.id
+
+    def _point_to(self, slots: int | list[int], prepared: Prepared, last_learnt_ns: int) -> None:
+        serving = self._rows(_UNSAVED)
+        serving["weights"][slots] = prepared.address
+        serving["call_weights"][slots] = prepared.call_weights
+        serving["is_adapted"][slots] = prepared is not self._base
+        serving["adapter_last_ns"][slots] = last_learnt_ns
+
+    def _serve_with(self, slot: int, prepared: Prepared) -> None:
+        """Carry out a swap now."""
+        if prepared is self._base:
+            self._point_to(slot, prepared, EARLIEST_NS)
+            self._adapters.pop(slot, None)
+        else:
+            self._point_to(slot, prepared, learnt(prepared.model, self.symbols[slot]).last_ns)
+            self._adapters[slot] = prepared
+        if self._model_ids[slot] != prepared.id:
+            self._model_ids = self._model_ids.copy()
+            self._model_ids[slot] = prepared.id
+        self._unconfirmed.discard(slot)
+        models = self._rows("models")[slot]
+        if models["serving"] == prepared.id.encode():
+            return
+        # The base's own blend runs only beside an adapter, so it takes over from the served one.
+        if models["serving"] == self.base.id.encode():
+            copy_fields(self._rows("base_blend")[slot], self._rows("blend")[slot])
+        latest = self._rows("latest")[slot]
+        if latest["is_current"]:
+            models["earlier"] = models["serving"]
+            latest["is_current"] = False
+        models["serving"] = prepared.id
+        self._restart_recent(slot)
+
+    def _restart_recent(self, slot: int) -> None:
+        scoreboard.restart(self._rows("scoreboard")[slot : slot + 1], self._rows("pending")[slot])
+        move_scores.restart(self._rows("move_scores")[slot])
+        watch.forget_gains(self._rows("watch")[slot])
+
+    def _batch(self, sequenced: Sequenced) -> Batch:
+        spec = self.base.spec
+        events = sequenced.events
+        trades = sequenced.trades
+        assert events.seq is not None and events.run is not None
+        count = len(events.seq)
+        source_ns = events.source_ns
+        close_ns = _NO_TIMES
+        if self.markets and spec.horizons:
+            close_ns = closes(self.markets, events.symbols, events.symbol_id, source_ns)
+        excluded = _NO_FLAGS
         if self.excluded:
-            excluded = ~outside(self.excluded, self.slots.number, events.symbol_id, events.ts_ns)
-        served = self._serve(
+            excluded = ~outside(self.excluded, self.slot_of, events.symbol_id, events.ts_ns)
+        traded: Any = pipeline.NO_TRADES.values()
+        if trades.trade is not None:
+            slot = trades.symbol_id
+            traded = (self._by_slot(slot), slot, trades.seq, trades.source_ns, trades.trade)
+        return Batch(
+            self._by_slot(events.symbol_id),
             events.symbol_id,
-            events.run,
             events.seq,
+            events.run,
             events.ts_ns,
-            events.source_ns,
+            source_ns,
             events.levels,
-            published,
+            close_ns,
+            events.published_labels(spec.label.horizon) if spec.label.given else _NO_LABELS,
             excluded,
+            *traded,
+            np.empty((count, spec.outputs), np.float32),
+            np.empty((count, SCORED + 1), np.int8),
+            np.empty(count, np.int64),
+            np.empty(count, np.float32),
         )
-        return Step(
-            events, *served, self.base.spec, tuple(self.models), events.symbol_id
-        ), sequenced
 
-    def _enrol(self) -> None:
-        """New symbols are served by the base."""
-        new, known = self.slots.names[len(self.models) :], self._known
-        spans = [
-            (span.first_ns, span.last_ns, _EARLIEST)
-            for span in (learnt(self.base, symbol) for symbol in new)
-        ]
-        self._known = known._replace(
-            row_of=np.concatenate([known.row_of, np.zeros(len(new), np.int32)]),
-            call_weights=np.concatenate([known.call_weights, np.zeros((len(new), 3), np.float32)]),
-            learnt=np.concatenate([known.learnt, np.array(spans, np.int64).reshape(-1, 3)]),
-        )
-        self.models += [self.base.id] * len(new)
-        self._bind()
+    def _by_slot(self, slot: NDArray[np.int32]) -> NDArray[np.int64]:
+        """The rows in a stable order by slot. NumPy sorts 16-bit numbers in linear time."""
+        keys = slot.astype(np.uint16) if self._slots.capacity <= 2**16 else slot
+        return keys.argsort(kind="stable")
 
-    def _bind(self) -> None:
-        """Arrays move when they grow."""
-        memory = pipeline.Memory(*map(self.slots.arrays.__getitem__, pipeline.Memory._fields))
-        self._serve = self._bank.serving(memory, self._known)
+    def _serve(self, batch: Batch) -> None:
+        pin = self.pinned()
+        if self._base.forward is None:
+            pipeline.serve(pin, (*batch,))
+        else:
+            assert self._memory is not None
+            pipeline.serve_by_torch(pin, self._memory, batch, self._forwards)
+
+    def _forwards(self, slot: int) -> list[Forward]:
+        models = [self._adapters.get(slot), self._base]
+        return [model.forward for model in models if model and model.forward]
+
+    def _due_swaps(self) -> list[int]:
+        """The slots whose planned swap falls within the batch just sequenced, or right after it."""
+        next_seq = self._rows("numbering")["next_seq"]
+        return [slot for slot, (from_seq, _) in self._planned.items() if from_seq <= next_seq[slot]]
+
+    def _serve_around(self, batch: Batch, due: list[int]) -> NDArray[np.bool_]:
+        """Serve what comes before the due swaps, make them, and serve the rest, which is marked."""
+        from_seq = np.full(len(self.symbols), np.iinfo(np.int64).max)
+        from_seq[due] = [self._planned[slot][0] for slot in due]
+        is_later = batch.seq >= from_seq[batch.slot]
+        is_later_trade = batch.trade_seq >= from_seq[batch.trade_slot]
+
+        def serve_part(later: bool) -> None:
+            order = batch.order[is_later[batch.order] == later]
+            trade_order = batch.trade_order[is_later_trade[batch.trade_order] == later]
+            self._serve(batch._replace(order=order, trade_order=trade_order))
+
+        serve_part(later=False)
+        for slot in due:
+            self._serve_with(slot, self._planned.pop(slot)[1])
+        serve_part(later=True)
+        return is_later
 
 
-_UNPRICED = {
-    False: "these books are normalised and hold no prices, but the base was trained on prices; use --preset paper",
-    True: "the base was trained on normalised books, which hold no prices; train one on books like these",
+_TABLES_IN_MEMORY = Memory._fields[: Memory._fields.index(_UNSAVED) + 1]
+_WRONG_KIND = {  # by whether the books hold prices
+    False: "these books are normalised and hold no prices, but the base was trained on prices; "
+    "use --preset paper",
+    True: "the base was trained on normalised books, which hold no prices; "
+    "train one on books like these",
 }
 
 
-def label_delay(base: Model) -> int:
-    """Events from a prediction to its label. One of FI-2010's columns stands for ten of the exchange's events."""
-    rule = base.spec.label
-    return rule.horizon // 10 if rule.kind == "published" else rule.horizon
-
-
-def published_labels(events: Books, horizon: int) -> NDArray[Any]:
-    if events.published is None:
-        if len(events):
-            raise StreamerError(
-                "published labels exist only in FI-2010; use --input book for the paper's input alone"
-            )
-        return _UNPUBLISHED
-    return events.published[:, PUBLISHED_HORIZONS.index(horizon)].copy()
+def _kept_parts(base_id: str, spec: Spec, new: Model) -> list[str]:
+    """The parts of a state from one base that still hold under another."""
+    holds = {
+        "stream": True,
+        "classes": (spec.input, spec.label) == (new.spec.input, new.spec.label),
+        "base": base_id == new.id,
+    }
+    return [name for name, part in parts(spec).items() if holds[part.depends_on]]

@@ -152,20 +152,3 @@ def journal(step: Step) -> pa.Table:
 def trades(step: Step) -> pa.Table:
     """The trades in order of arrival, each with the `seq` of the event that it precedes."""
     return trades_to_arrow(step.trades) if len(step.trades) else TRADES.empty_table()
-
-
-# LEGACY-BEGIN
-from streamer.engine import records_legacy as _old  # noqa: E402
-from streamer.engine.records_legacy import PREDICTIONS, Reject, reading, rejects  # noqa: E402,F401
-
-
-def _either(new: Any) -> Any:
-    def call(*args: Any, **options: Any) -> Any:
-        is_new = any(isinstance(arg, Step) for arg in args)
-        return (new if is_new else getattr(_old, new.__name__))(*args, **options)
-
-    return call
-
-
-prediction_columns, prediction_table = _either(prediction_columns), _either(prediction_table)
-predictions, outcomes = _either(predictions), _either(outcomes)

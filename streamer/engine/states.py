@@ -87,7 +87,9 @@ class States:
     def to_bytes(self) -> bytes:
         versions = _versions(self.spec)
         tables = {
-            name: _StoredTable(versions.get(name, 1), _describe(table.dtype), table.shape, _whole(table).tobytes())
+            name: _StoredTable(
+                versions.get(name, 1), _describe(table.dtype), table.shape, _whole(table).tobytes()
+            )
             for name, table in self.tables.items()
         }
         return msgspec.msgpack.encode(_Stored(self.symbols, self.base, self.spec, tables))

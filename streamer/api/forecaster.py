@@ -1,0 +1,314 @@
+"""The daemon's engine inside a user's own process, one tick at a time."""
+
+import operator
+import os
+import struct
+import time
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from adapters.model import Model
+from adapters.serving.memory import LATEST
+from adapters.serving.pipeline import CALL
+from adapters.spec import CLASSES, WINDOW
+from replay.market.books import BUY, COLUMNS, SELL, UNKNOWN_SIDE, Books
+from replay.market.checks import EXPLANATIONS, HELD, REASONS, SAMPLED_OUT
+from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
+from replay.market.hours import MINUTE_NS, NEVER_NS, market_of
+from streamer.api.models import engine_for, load_model
+from streamer.engine import Prepared, ticks
+from streamer.engine.records import expected_fields, prediction_type
+from streamer.errors import StreamerError
+from streamer.settings.model import DEFAULT_PAUSE_MINUTES
+
+if TYPE_CHECKING:
+    from streamer.api.following import Follower
+
+_SIDES = {
+    **dict.fromkeys(("buy", BUY), BUY),
+    **dict.fromkeys(("sell", SELL), SELL),
+    **dict.fromkeys((None, UNKNOWN_SIDE), UNKNOWN_SIDE),
+}
+_WARMING_UP = f"warming_up: a prediction needs {WINDOW} events of one run"
+_DROPPED = [f"{reason}: {EXPLANATIONS[reason]}" for reason in REASONS]
+_on_book = ticks.on_book
+_ARRAY = np.ndarray
+_FLOAT = np.dtype(np.float64)
+# A LATEST record opens with the fields of a prediction from `ts` to `p_up`.
+_HEAD = struct.Struct("qqdd3f")
+_read_head = _HEAD.unpack_from
+
+
+@dataclass(slots=True)
+class _Route:
+    """What a tick needs to know of its symbol."""
+
+    slot: int
+    offset: int  # of its latest prediction, in bytes
+    model: str
+    close_ns: int  # the end of the session
+    from_ns: int  # the times for which all this holds
+    until_ns: int
+
+
+class Forecaster:
+    """Gives the predictions that the daemon gives on the same books, trades and models.
+
+    One thread at a time may use a Forecaster. Separate ones share nothing, so give each thread
+    its own. A call holds the GIL throughout and never waits for I/O.
+
+    `reason` says why the last `update` gave None, or why the last `trade` gave False.
+    """
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        *,
+        pause_minutes: float = DEFAULT_PAUSE_MINUTES,
+        sample: str | None = None,
+    ) -> None:
+        """Serve every symbol with one model of `load_model`, by default the packaged base."""
+        model = load_model() if model is None else model
+        check_servable(model)
+        self.reason: str | None = None
+        self._engine, self._adapter = engine_for(model, pause_minutes, sample)
+        self._follower: Follower | None = None
+        self._changes: set[str | None] = set()
+        self._routes: dict[str, _Route] = {}
+        self._bind()
+        self._warm_up()
+
+    @classmethod
+    def follow(
+        cls,
+        store: str | os.PathLike[str],
+        *,
+        symbols: Collection[str] | None = None,
+        poll_seconds: float = 1.0,
+    ) -> Self:
+        """Serve each symbol with its current model in a daemon's store, and keep up with it.
+
+        A background thread reads the store and prepares the models. With `symbols`, it loads
+        only their adapters.
+        """
+        from streamer.api.following import Follower  # only this needs the daemon's modules
+
+        follower = Follower(store, symbols, check_servable)
+        policy = follower.models.policy
+        base = follower.models.base
+        forecaster = cls(base, pause_minutes=policy.pause_minutes, sample=policy.sample)
+        forecaster._follower = follower
+        forecaster._changes = follower.changes
+        follower.start(poll_seconds)
+        weakref.finalize(forecaster, follower.stop)
+        return forecaster
+
+    def update(self, symbol: str, ts_ns: int, bids: Any, asks: Any) -> Any:
+        """Take a whole book, and return its prediction, or None.
+
+        Each side is (levels, 2): a price and a size for each level, in any order.
+        """
+        if self._changes:
+            self._take_changes()
+        if type(bids) is not _ARRAY or bids.dtype is not _FLOAT or bids.ndim != 2:
+            bids = _side("bids", bids)
+        if type(asks) is not _ARRAY or asks.dtype is not _FLOAT or asks.ndim != 2:
+            asks = _side("asks", asks)
+        route = self._routes.get(symbol)
+        if route is None or type(ts_ns) is not int or not route.from_ns <= ts_ns < route.until_ns:
+            checked = self._check(symbol, ts_ns)
+            if checked is None:
+                return None
+            route, ts_ns = checked
+        code = _on_book(self._pin, route.slot, ts_ns, route.close_ns, bids, asks)
+        if code < 0:
+            code = self._settle(code, symbol, ts_ns, (bids, asks))
+            if code < 0:
+                return None
+        self.reason = None
+        return self._prediction(
+            symbol,
+            *_read_head(self._latest, route.offset),
+            CLASSES[code],
+            route.model,
+            *self._read_expected(self._latest, route.offset),
+        )
+
+    def trade(
+        self, symbol: str, ts_ns: int, price: float, size: float, side: str | int | None = None
+    ) -> bool:
+        """Take a trade, which counts from the symbol's next book on. False if it is dropped.
+
+        `side` is the aggressor: "buy" or 1, "sell" or -1, or None if it is unknown.
+        """
+        sign = _SIDES.get(side.lower() if isinstance(side, str) else side)
+        if sign is None:
+            raise ValueError(f'side must be "buy", "sell" or None, not {side!r}')
+        try:
+            values = (float(price), float(size), sign)
+        except (TypeError, ValueError):
+            raise TypeError(f"price and size must be numbers, not {price!r}, {size!r}") from None
+        checked = self._check(symbol, ts_ns)
+        if checked is None:
+            return False
+        route, ts_ns = checked
+        code = ticks.on_trade(self._pin, route.slot, ts_ns, *values)
+        if code == ticks.UNUSUAL:
+            self._process(symbol, ts_ns, np.full((1, len(COLUMNS)), np.nan), np.array([values]))
+        self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
+        return self.reason is None
+
+    def forget(self, symbol: str) -> None:
+        """Drop all that is known of a symbol, as after a gap in its feed or a delisting."""
+        self._routes.pop(symbol, None)
+        self._engine.drop([symbol])
+
+    @property
+    def age_seconds(self) -> float | None:
+        """How long ago the store last confirmed the models. None if no store is followed."""
+        return None if self._follower is None else time.monotonic() - self._follower.read_at
+
+    @property
+    def store_error(self) -> str | None:
+        """Why the last reading of the store failed, if it did."""
+        return None if self._follower is None else self._follower.error
+
+    def close(self) -> None:
+        """Stop following the store. The models that it last had go on serving."""
+        if self._follower is not None:
+            self._follower.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _take_changes(self) -> None:
+        """Make each symbol whose model has changed find its route again."""
+        while self._changes:
+            symbol = self._changes.pop()
+            if symbol is None:
+                self._routes.clear()
+            else:
+                self._routes.pop(symbol, None)
+
+    def _check(self, symbol: str, ts_ns: int) -> tuple[_Route, int] | None:
+        """The symbol's route and the time in nanoseconds, or None if the time is impossible."""
+        if not isinstance(symbol, str) or not symbol:
+            raise TypeError(f"symbol must be a name, not {symbol!r}")
+        try:
+            ts_ns = operator.index(ts_ns)
+        except TypeError:
+            raise TypeError(f"ts_ns must be whole nanoseconds since 1970, not {ts_ns!r}") from None
+        if not EARLIEST_NS <= ts_ns <= LATEST_NS:
+            try:
+                ts_ns = parse_time(ts_ns)  # the daemon, too, tells a coarser unit by its size
+            except ValueError as error:
+                self.reason = f"bad_time: {error}"
+                return None
+        route = self._routes.get(symbol)
+        if route is None or not route.from_ns <= ts_ns < route.until_ns:
+            route = self._new_route(symbol, ts_ns)
+            self._routes[symbol] = route
+        return route, ts_ns
+
+    def _new_route(self, symbol: str, ts_ns: int) -> _Route:
+        engine = self._engine
+        engine.swap(symbol, self._adapter_of(symbol))
+        if engine.pinned() is not self._memory_pin:
+            self._bind()
+        slot = engine.slot_of[symbol]
+        offset = slot * LATEST.itemsize
+        route = _Route(slot, offset, engine.model_of(symbol), NEVER_NS, EARLIEST_NS, LATEST_NS + 1)
+        if engine.markets:
+            market = market_of(symbol, engine.markets)
+            route.close_ns = int(market.closes(np.array([ts_ns]))[0])
+            route.from_ns = ts_ns - ts_ns % MINUTE_NS
+            route.until_ns = min(max(route.close_ns, route.from_ns + MINUTE_NS), route.until_ns)
+        return route
+
+    def _adapter_of(self, symbol: str) -> Prepared | None:
+        """The adapter that is to serve the symbol, once the engine has the followed base."""
+        if self._follower is None:
+            return self._adapter
+        models = self._follower.models
+        if models.base.id != self._engine.base.id:
+            self._engine.set_base(models.base)
+            self._routes.clear()
+        self._engine.markets = models.policy.markets
+        return models.adapters.get(symbol)
+
+    def _bind(self) -> None:
+        """Point at the engine's arrays, which move when they grow or the base changes."""
+        spec = self._engine.base.spec
+        self._room = ticks.Room(self._engine.sequencer, spec)
+        self._memory_pin = self._engine.pinned()
+        self._pin = self._room.pin(self._memory_pin)
+        self._latest = self._engine.latest_records().view(np.uint8).data
+        self._prediction = prediction_type(spec)
+        self._read_expected: Any = struct.Struct(f"{_HEAD.size}x{len(spec.horizons)}f").unpack_from
+        if not spec.horizons:
+            nulls = (None,) * len(expected_fields(spec))
+            self._read_expected = lambda *_: nulls
+
+    def _warm_up(self) -> None:
+        """Load all compiled code now, so that no real tick waits for it."""
+        ticks.load()
+        for number in range(2):
+            self.update("warm-up", EARLIEST_NS + number, [(1, 1)], [(2, 1)])
+        self.forget("warm-up")
+        self.reason = None
+
+    def _settle(self, code: int, symbol: str, ts_ns: int, sides: tuple[Any, Any]) -> int:
+        """Deal with a book that has given no call. Returns one after all, or a negative number."""
+        if code == ticks.WRONG_SHAPE:
+            _side("bids", sides[0])
+            _side("asks", sides[1])
+        if code == ticks.UNUSUAL:
+            code = self._process(symbol, ts_ns, self._room.batch.levels.copy(), None)
+        self.reason = _WARMING_UP if code >= ticks.NO_CALL else _DROPPED[code + ticks.DROPPED]
+        return code
+
+    def _process(
+        self,
+        symbol: str,
+        ts_ns: int,
+        levels: NDArray[np.float64],
+        trade: NDArray[np.float64] | None,
+    ) -> int:
+        """Send a row the way of a batch, and return what `ticks.on_book` would."""
+        row = Books((symbol,), np.zeros(1, np.int32), np.array([ts_ns]), levels, trade=trade)
+        step, _ = self._engine.process(row)
+        if self._engine.is_holding(symbol):
+            return HELD - ticks.DROPPED
+        if len(step):
+            return int(step.classes[-1, CALL])
+        return SAMPLED_OUT - ticks.DROPPED
+
+
+def check_servable(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must come from streamer.load_model, not be {model!r}")
+    if not model.spec.bilinear:
+        raise StreamerError(f"{model.id} is a CNN, which needs torch; use streamer.predict")
+    if not model.spec.live:
+        raise StreamerError(f"{model.id} needs FI-2010's own files; use streamer.predict")
+
+
+def _side(name: str, levels: ArrayLike) -> NDArray[np.float64]:
+    """A side of a book as (levels, 2) floats."""
+    try:
+        array = np.array(levels, _FLOAT, order="C")
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be pairs of price and size ({error})") from None
+    if array.shape == (0,):
+        return array.reshape(0, 2)
+    if array.ndim != 2 or array.shape[1] != 2:
+        raise ValueError(f"{name} must have the shape (levels, 2), not {array.shape}")
+    return array

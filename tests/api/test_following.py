@@ -1,0 +1,131 @@
+import gc
+import shutil
+import threading
+import time
+from itertools import pairwise
+
+import pytest
+
+from streamer import Forecaster, load_model
+from streamer.adapt import bases
+from streamer.errors import StreamerError
+from tests.api.ticks import as_dicts, feed
+from tests.local import ask, local, swapping
+from tests.markets import market, random_model, stored
+
+POLL = 0.005
+
+
+def caught_up(forecaster):
+    """Wait until a reading of the store that began after this call has succeeded."""
+    asked = time.monotonic()
+    while forecaster.age_seconds > time.monotonic() - asked - 0.001:
+        assert time.monotonic() < asked + 30, forecaster.store_error
+        time.sleep(POLL)
+
+
+def failed(forecaster):
+    deadline = time.monotonic() + 30
+    while forecaster.store_error is None:
+        assert time.monotonic() < deadline
+        time.sleep(POLL)
+    return forecaster.store_error
+
+
+def test_it_follows_swaps_rollbacks_and_a_new_base_as_the_daemon_serves_them(tmp_path):
+    rows = market(("A", "B"), 4000, trades=True)
+    edges = [0, *(len(rows) * percent // 100 for percent in range(80, 101, 5))]
+    parts = [rows[start:end] for start, end in pairwise(edges)]
+    got = []
+    with local(tmp_path, swapping(0.1), adapt=False) as replay:
+        store = replay.daemon.store
+        changes = [
+            lambda: ask(replay, "adapt", "A"),
+            lambda: ask(replay, "adapt", "A"),
+            lambda: ask(replay, "rollback", "A"),
+            lambda: (bases.install(store, random_model()), replay.serve(rows[:0])),
+            lambda: None,
+        ]
+        with Forecaster.follow(tmp_path, poll_seconds=POLL) as forecaster:
+            for part, change in zip(parts, changes, strict=True):
+                replay.serve(part)
+                got += feed(forecaster, part)
+                change()
+                caught_up(forecaster)
+    got.sort(key=lambda prediction: (prediction["symbol"], prediction["seq"]))
+    assert got == as_dicts(stored(tmp_path, "predictions"))
+    assert len({prediction["model"] for prediction in got}) == 4
+
+
+@pytest.fixture
+def adapted(tmp_path):
+    """A store in which A and B have adapters, and their ids."""
+    with local(tmp_path / "store", swapping(), adapt=False) as replay:
+        replay.serve(market(events=3100))
+        adapters = {name: ask(replay, "adapt", name).model for name in "AB"}
+    assert all(name.startswith("adapter") for name in adapters.values())
+    return tmp_path / "store", adapters
+
+
+def models_of(forecaster, seed=0):
+    books = market(("A", "B", "C"), 20, seed=seed, start_ns=(1_800_000_000 + seed) * 10**9)
+    return {prediction["symbol"]: prediction["model"] for prediction in feed(forecaster, books)}
+
+
+def test_it_loads_only_the_symbols_that_are_asked_for(adapted):
+    store, adapters = adapted
+    with Forecaster.follow(store, symbols=["B"]) as forecaster:
+        base = load_model().id
+        assert models_of(forecaster) == {"A": base, "B": adapters["B"], "C": base}
+
+
+def test_an_unreachable_store_leaves_the_last_models_serving_with_their_age(adapted):
+    store, adapters = adapted
+    with Forecaster.follow(store, poll_seconds=POLL) as forecaster:
+        store.rename(store.with_name("away"))
+        failed(forecaster)
+        since = time.monotonic()
+        time.sleep(10 * POLL)
+        assert str(store) in forecaster.store_error
+        assert time.monotonic() - since < forecaster.age_seconds
+        assert models_of(forecaster) == adapters | {"C": load_model().id}
+        store.with_name("away").rename(store)
+        caught_up(forecaster)
+        assert forecaster.store_error is None
+
+
+def test_a_store_that_is_made_anew_is_followed(adapted):
+    store, _ = adapted
+    with Forecaster.follow(store, poll_seconds=POLL) as forecaster:
+        models_of(forecaster)
+        shutil.rmtree(store)
+        with local(store, swapping(), adapt=False) as replay:
+            replay.serve(market(("C",), 3100))
+            adapter = ask(replay, "adapt", "C").model
+        caught_up(forecaster)
+        base = load_model().id
+        assert models_of(forecaster, 1) == {"A": base, "B": base, "C": adapter}
+
+
+def test_a_damaged_adapter_is_named_and_the_others_serve(adapted):
+    store, adapters = adapted
+    (store / "models" / f"{adapters['A']}.safetensors").write_bytes(b"rotten")
+    with Forecaster.follow(store) as forecaster:
+        base = load_model().id
+        assert models_of(forecaster) == {"A": base, "B": adapters["B"], "C": base}
+        assert forecaster.store_error.startswith("A: ") and adapters["A"] in forecaster.store_error
+
+
+def test_a_folder_that_is_no_store_is_refused(tmp_path):
+    with pytest.raises(StreamerError, match="store"):
+        Forecaster.follow(tmp_path)
+
+
+def test_its_thread_ends_with_it(adapted):
+    before = set(threading.enumerate())
+    forecaster = Forecaster.follow(adapted[0])
+    (thread,) = set(threading.enumerate()) - before
+    del forecaster
+    gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
