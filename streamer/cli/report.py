@@ -138,4 +138,4 @@ def _percent(estimate: "Estimate | None", sign: str) -> str | None:
     return f"{value} ({low} to {high})"
 
 
-COMMANDS = (report,)
+COMMANDS = (report, compare)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamer.evaluation import classes, moves, recent
+from streamer.evaluation import classes, moves
 from streamer.evaluation.intervals import BlockSums, Estimate, mean_over_symbols
 from streamer.evaluation.outcomes import Join, prediction_counts
 from streamer.evaluation.rows import SymbolRows, in_groups
@@ -83,5 +83,3 @@ def _symbol_sums(join: Join, rows: SymbolRows, symbol: str) -> tuple[BlockSums, 
     return confusion, errors
 
 
-def recent_scores(store: Store, partition: str, symbol: str) -> list[recent.Point]:
-    return recent.recent_scores(store, symbol)

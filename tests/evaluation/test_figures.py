@@ -109,7 +109,7 @@ def test_deciles(page, contested):
     )
     for place, name in enumerate(MOVING):
         pairs = sorted((row[f"expected_bps_{name}"], row["moves"][name]) for row in contested[name])
-        wanted = np.array([part.mean(0) for part in np.array_split(np.array(pairs), 10)])
+        wanted = np.repeat(pairs, 10, axis=0).reshape(10, -1, 2).mean(1)
         assert wanted[-1, 0] > 0.1
         expected, realised = shown[:, 2 * place : 2 * place + 2].T
         np.testing.assert_allclose(expected, wanted[:, 0], atol=0.002, rtol=0.002)
