@@ -81,5 +81,3 @@ def _symbol_sums(join: Join, rows: SymbolRows, symbol: str) -> tuple[BlockSums, 
         for place, sums in enumerate(errors):
             moves.add_errors(sums, events, place, [events.expected_bps[:, place]])
     return confusion, errors
-
-

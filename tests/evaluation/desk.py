@@ -56,7 +56,7 @@ def market(events=7_000):
 def served(path, rows: Books, swaps_at=(), **settings):
     """A store of these rows, whose symbols get a made-up adapter at each of some rows."""
     base = load_model()
-    base = Model(replace(base.card, trained_on=(TRAINED,)), base.weights)
+    base = Model(replace(base.card, trained_on=(TRAINED,), sample=None), base.weights)
     base_path = path.with_suffix(".safetensors")
     base_path.write_bytes(base.to_bytes())
     given = {"base": base_path, "adapt": False, "markets": MARKETS} | settings

@@ -1,13 +1,23 @@
-"""Reading figures off a report."""
+"""Running the commands in this process, and reading figures off a report."""
 
+import io
 import re
+from contextlib import chdir, redirect_stdout
 from html import unescape
 
+from streamer.cli import app
 from streamer.daemon.snapshots import first_adapters
 
 from streamer.evaluation.page import render
 from streamer.evaluation.taker import Terms
 from streamer.store.store import Store
+
+
+def run(*arguments, cwd="."):
+    """What the command prints."""
+    with chdir(cwd), redirect_stdout(io.StringIO()) as printed:
+        app(list(map(str, arguments)), standalone_mode=False)
+    return printed.getvalue()
 
 
 def report(path, symbol=None, **terms):

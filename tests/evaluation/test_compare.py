@@ -17,9 +17,9 @@ from replay.simulator import START_NS
 from streamer import load_model
 from streamer.errors import StreamerError
 from streamer.evaluation.comparison import compare
-from tests.daemons import streamer
 from tests.evaluation import desk
 from tests.evaluation.desk import CALL, PUT, matured, mean_over_symbols, r2_of
+from tests.evaluation.pages import run
 from tests.evaluation.stores import ROOT, f1_of
 from tests.markets import market
 from tests.topics import Topics
@@ -44,7 +44,7 @@ def saved(path, **columns):
 def test_two_stores_with_paired_intervals_and_their_settings(
     readapted, adapted_once, rows, rows_once
 ):
-    result = json.loads(streamer("compare", readapted, adapted_once, "--json").stdout)
+    result = json.loads(run("compare", readapted, adapted_once, "--json"))
     scores = {each["score"]: each for each in result["scores"]}
     common = [[row for row in each if row["scored"] and row["final"]] for each in (rows, rows_once)]
     assert result["events"] == len(common[0])
@@ -108,7 +108,7 @@ def test_a_users_own_forecasts(readapted, rows, tmp_path, form):
 
 
 def test_the_table_gives_a_verdict_for_each_score(readapted, adapted_once):
-    printed = streamer("compare", readapted, adapted_once, "--symbol", PUT).stdout
+    printed = run("compare", readapted, adapted_once, "--symbol", PUT)
     figure = r"-?[\d.+]+ \(-?[\d.+]+ to -?[\d.+]+\)"
     assert re.search(
         rf"R2 5s +[\d,]+ +{adapted_once} +{figure} +{figure} +(better|worse|unclear)", printed
@@ -151,7 +151,7 @@ def test_a_store_is_needed_and_counts_once(readapted, tmp_path):
 def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     text = (ROOT / "docs" / "evaluating.md").read_text()
     lines = [line.removesuffix(" &") for line in text.splitlines() if line.startswith("streamer ")]
-    report, compare_all, fork, run, try_base, compare_since, promote = (
+    report, compare_all, fork, start, try_base, compare_since, promote = (
         shlex.split(line)[1:] for line in lines
     )
     folder = daemons.folder
@@ -164,15 +164,15 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     topics.send(books[:300])
     production.wait_for(lambda: topics.committed() == 300)
 
-    streamer(*fork, cwd=folder)
-    flags = dict(zip(run[1::2], run[2::2], strict=True))
+    run(*fork, cwd=folder)
+    flags = dict(zip(start[1::2], start[2::2], strict=True))
     store = folder / flags.pop("--store")
     del flags["--listen"]  # the test's daemons get free ports
-    flags = {flag: value + topics.topic * (not value.isdigit()) for flag, value in flags.items()}
+    flags = {flag: value + topics.books * (not value.isdigit()) for flag, value in flags.items()}
     topics.create(flags["--output-topic"])
     challenger = daemons.start(*topics.flags(), "--no-adapt", *chain(*flags.items()), store=store)
     challenger.ready()
-    challenger.command(try_base[0], folder / try_base[1])
+    run(*try_base[:-1], challenger.url, cwd=folder)
     challenger.wait_for(lambda: new.id in challenger.get("/metrics"))
     topics.send(books[300:])
     for daemon in (challenger, production):
@@ -180,13 +180,13 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     challenger.stop()
     production.wait_for(lambda: topics.committed() == 3_000)
 
-    printed = streamer(*compare_since, cwd=folder).stdout
+    printed = run(*compare_since, cwd=folder)
     assert f"All scored {(books.ts_ns >= START_NS).sum() - 10:,} events" in printed
     assert re.search(rf"\nbase +{base.id} +{new.id}\n", printed) and "\nrank " in printed
-    production.command(promote[0], folder / promote[1])
+    run(*promote, "--url", production.url, cwd=folder)
     production.wait_for(lambda: new.id in production.get("/metrics"))
     mine = "".join(f"A,{ts_ns},0\n" for ts_ns in books.ts_ns)
     (folder / "mine.csv").write_text("symbol,ts,expected_bps_1s\n" + mine)
-    assert re.search(r"R2 1s .* mine.csv +0.00 .* worse", streamer(*compare_all, cwd=folder).stdout)
-    streamer(*report, cwd=folder)
+    assert re.search(r"R2 1s .* mine.csv +0.00 .* worse", run(*compare_all, cwd=folder))
+    run(*report, cwd=folder)
     assert "a size of 50,000 and a delay of 5 ms" in (folder / "report.html").read_text()

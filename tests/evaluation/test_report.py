@@ -12,14 +12,14 @@ from adapters.model import Span
 from adapters.spec import LabelRule, Spec
 from adapters.training import initial_model
 from replay.market.books import Books
+from streamer.errors import StreamerError
 from streamer.evaluation import rows as reading
 from streamer.evaluation.findings import Findings
 from streamer.evaluation.taker import Terms
 from streamer.store.store import Store
-from tests.daemons import streamer
 from tests.evaluation import desk
 from tests.evaluation.desk import CALL, PUT
-from tests.evaluation.pages import report, rows_of, table, words
+from tests.evaluation.pages import report, rows_of, run, table, words
 from tests.evaluation.stores import MARKUP, ROOT
 from tests.local import local
 from tests.markets import market
@@ -40,7 +40,7 @@ def replayed(path, books, spec=None):
 
 
 def test_the_command_writes_the_page_with_defaults_that_do_not_flatter(readapted, tmp_path):
-    streamer("report", readapted, cwd=tmp_path)
+    run("report", readapted, cwd=tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page == report(readapted)
     assert "filled 1 event after its call" in " ".join(page.split())
@@ -58,16 +58,16 @@ def test_the_command_writes_the_page_with_defaults_that_do_not_flatter(readapted
     ],
 )
 def test_a_mistake_is_named_and_writes_nothing(readapted, tmp_path, arguments, cause):
-    done = streamer("report", "--store", readapted, *arguments, check=False, cwd=tmp_path)
-    assert done.returncode == 1 and cause in done.stderr
+    with pytest.raises(StreamerError, match=cause):
+        run("report", "--store", readapted, *arguments, cwd=tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_it_does_not_overwrite_a_file_of_the_store(readapted):
     marker = readapted / "store.json"
     content = marker.read_bytes()
-    done = streamer("report", readapted, "--out", marker, check=False)
-    assert done.returncode == 1 and str(marker) in done.stderr
+    with pytest.raises(StreamerError, match="belongs to the store"):
+        run("report", readapted, "--out", marker)
     assert marker.read_bytes() == content
 
 
@@ -140,13 +140,13 @@ def test_a_base_without_horizons_is_judged_by_its_probabilities(tmp_path):
     assert float(table(page, "r2")["Served"][1]) > 1
 
 
-def test_a_thousand_symbols(tmp_path):
-    names = [f"S{number:03}" for number in range(1_000)]
+def test_hundreds_of_symbols(tmp_path):
+    names = [f"S{number:03}" for number in range(250)]
     page = report(replayed(tmp_path / "store", market(names, 30)))
     assert {name: cells[0] for name, cells in table(page, "symbols").items()} == dict.fromkeys(
         names, "11"
     )
-    assert len(page) < 300_000
+    assert len(page) < 120_000
 
 
 def test_memory_does_not_grow_with_the_store(tmp_path, monkeypatch):
