@@ -105,14 +105,18 @@ def test_the_python_example(tmp_path):
     assert "'p_up': 0." in printed and "move_bps_mean" in printed
 
 
-def test_the_demo():
+@pytest.mark.slow
+def test_the_demo_tells_its_story_and_adapting_pays():
     printed = streamer("demo").stdout
-    for shown in (
+    story = [
         "is simulated",
-        "Status page: http://127.0.0.1:",
-        "prediction SIM-A",
-        "(schedule)",
-        "swapped",
-        "F1 served",
-    ):
-        assert shown in printed
+        r"Status page: http://127\.0\.0\.1:\d+",
+        r"SIM-A .* expected move [+-]\d\.\d\d bp in 1 s",
+        "changes its regime",
+        "and now serves",
+        "What adapting gained",
+    ]
+    assert re.search(".*".join(story), printed, re.DOTALL), printed
+    gains = re.findall(r"R² (\S+)% as served, (\S+)% with the frozen base", printed)
+    assert len(gains) == 3
+    assert sum(float(served) - float(base) for served, base in gains) > 0

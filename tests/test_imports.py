@@ -26,7 +26,7 @@ LAYERS = (
     ("web",),
     ("sources",),
     ("launch",),
-    ("api", "paper"),
+    ("api", "demo", "paper"),
     ("cli",),
     ("__main__",),
 )
