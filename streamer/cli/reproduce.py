@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson, Paths, takes
+from streamer.cli.flags import AsJson, Paths
 from streamer.cli.printing import show, show_json
 from streamer.errors import StreamerError
 from streamer.paper.choices import (
@@ -17,7 +17,7 @@ from streamer.paper.choices import (
     SEEDS,
     Choices,
 )
-from streamer.settings import Settings
+from streamer.settings.model import NetworkSettings
 
 _QUICK = f"A first look: --seeds {QUICK_SEEDS} --ranks {QUICK_RANKS} --budget {QUICK_BUDGET}."
 _BUDGET = (
@@ -26,9 +26,8 @@ _BUDGET = (
 )
 
 
-@takes("network", "layers", "input", "horizon", "threshold_bps", "seed")
 def reproduce(
-    settings: Settings,
+    settings: NetworkSettings,
     paths: Paths,
     out: Annotated[
         Path,

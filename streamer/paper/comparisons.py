@@ -171,5 +171,4 @@ def _best_and_naive(results: Results, stock: str) -> list[tuple[str, Counts]]:
 
 def _comparable(results: Results) -> bool:
     """Whether the paper's figures are for the same labels."""
-    paper = PAPER_SPEC.label
-    return results.rule.kind == paper.kind and results.rule.horizon == paper.horizon
+    return results.rule.given and results.rule.horizon == PAPER_SPEC.label.horizon

@@ -42,7 +42,7 @@ class Dataset:
                 )
             priced = events.priced
             sample.add(events)
-        if rule.kind == "forward" and not priced:
+        if not rule.given and not priced:
             raise StreamerError(
                 "normalised books hold no prices to make forward labels of; give the DecPre files"
             )

@@ -81,14 +81,12 @@ class Results:
 
     @property
     def naive_name(self) -> str:
-        return (
-            "Repeat the last move" if self.rule.kind == "published" else "Repeat the newest label"
-        )
+        return self.rule.naive_name
 
     def naive_calls(self, stock: str) -> NDArray[np.int8]:
         """(events,) the calls of the naive rule, on the test events that have a full window."""
         history = self.cache.dataset.test(stock)
-        if self.rule.kind == "published":
+        if self.rule.given:
             call = last_moves(history)
         else:  # a run's last events have no label, so none rolls into the next run
             call = np.roll(labels_of(history, self.rule), self.rule.horizon)

@@ -12,7 +12,7 @@ from adapters.recipe import PAPER_SPEC
 from adapters.spec import LabelRule, Spec
 from replay.files.formats.fi2010 import SYMBOLS
 from streamer import logs
-from streamer.adapt.bases import spec_for
+from streamer.adapt.specs import spec_for
 from streamer.errors import StreamerError
 from streamer.paper import comparisons, long_only
 from streamer.paper.cache import TrainingCache
@@ -21,7 +21,8 @@ from streamer.paper.dataset import ALL_DAYS, Dataset, written
 from streamer.paper.plan import BASE_TO_ADAPTER_STEPS, Experiment, Plan
 from streamer.paper.result_table import Table
 from streamer.paper.results import Results
-from streamer.settings import Settings
+from streamer.settings.model import ModelSettings, NetworkSettings
+from streamer.settings.reading import ReadingSettings
 from streamer.sources.recording import Recording
 
 _TABLES = {
@@ -48,10 +49,12 @@ class Report:
         return "\n".join([f"# The paper's experiments\n\n{conditions}", *tables])
 
 
-def reproduce(paths: Sequence[Path], out: Path, choices: Choices, settings: Settings) -> Report:
+def reproduce(
+    paths: Sequence[Path], out: Path, choices: Choices, settings: NetworkSettings
+) -> Report:
     """Train what the folder `out` still lacks, and write the tables and plots into it."""
     rule = _spec(settings, choices, "tabl", priced=True).label
-    dataset = Dataset.read(Recording.of(paths, settings), rule)
+    dataset = Dataset.read(Recording.of(paths, ReadingSettings()), rule)
     parts = [part for part in choices.parts if part != "trading" or dataset.priced]
     if not parts:
         raise StreamerError(_NO_TRADING)
@@ -73,10 +76,10 @@ def reproduce(paths: Sequence[Path], out: Path, choices: Choices, settings: Sett
     return report
 
 
-def _spec(settings: Settings, choices: Choices, network: str, priced: bool) -> Spec:
+def _spec(settings: NetworkSettings, choices: Choices, network: str, priced: bool) -> Spec:
     """The paper's spec, with the input, layers and label that the settings ask for."""
     layers = settings.layers if network == "tabl" or settings.network else None
-    own = settings.model_copy(update={"preset": None, "network": network, "layers": layers})
+    own = ModelSettings(**settings.model_dump() | {"network": network, "layers": layers})
     return spec_for(own, priced, replace(PAPER_SPEC, label=LabelRule(choices.labels)))
 
 
@@ -91,7 +94,7 @@ def _about_data(dataset: Dataset, rule: LabelRule) -> list[str]:
     if lacking := tuple(day for day in ALL_DAYS if day not in dataset.days):
         days += f" The input lacks {written(lacking)}; "
         days += "the paper trains on days 1-7 and tests on days 8-10."
-    if rule.kind == "published":
+    if rule.given:
         labels = f"The published labels at {rule.horizon} events. "
         labels += "They mostly describe the past: see the naive rule."
     else:
