@@ -12,7 +12,7 @@ from streamer.daemon.daemon import Daemon
 from streamer.daemon.decisions import Answer, Answers, ScheduleServed
 from streamer.daemon.partition import Partition
 from streamer.errors import StreamerError
-from streamer.schedule import NEVER
+from streamer.schedule import NEVER, Periodic
 from streamer.store.requests import Request
 
 _REVIEW_SECONDS = 1.0
@@ -37,7 +37,7 @@ class Automation:
         self._queue = TaskQueue(self._requests)
         self._trainings: dict[Trainer, _Training] = {}
         self._next_firing: dict[int, int] = {}  # by the time up to which the schedule was served
-        self._reviewed = time.monotonic()
+        self._reviews = Periodic(_REVIEW_SECONDS)
 
     def queued_symbols(self) -> int:
         return len(self._queue.symbols())
@@ -45,8 +45,7 @@ class Automation:
     def work(self) -> None:
         """Answer what can be answered now, and once a second see whether anything is due."""
         self.answer()
-        if time.monotonic() >= self._reviewed + _REVIEW_SECONDS and self._daemon.now_ns():
-            self._reviewed = time.monotonic()
+        if self._reviews.elapsed() and self._daemon.now_ns():
             for partition in self._settled():
                 if not self.fire_schedule(partition):
                     self.ask_early(partition)
@@ -126,7 +125,7 @@ class Automation:
             self._requests.submit(request)
 
     def _commit(self, partition: Partition) -> None:
-        if partition.uncommitted_rows:
+        if partition.committer.rows:
             self._daemon.decide(partition, Answers())
 
     def _take(self, request: Request, partition: Partition) -> None:

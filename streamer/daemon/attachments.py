@@ -38,12 +38,12 @@ class Attachments:
             members -= newer
             newer |= members
 
-    def plan(self, changed: Set[str], removed: Set[str]) -> Plan:
-        """Plan the next commit, given the symbols that changed or went since the last one."""
+    def plan(self, changed: Set[str], evicted: Set[str]) -> Plan:
+        """Plan the next commit, given the symbols that changed or were evicted since the last one."""
         for members in self._members.values():
             members -= changed
-            members -= removed
-        idle = self._recent - changed - removed
+            members -= evicted
+        idle = self._recent - changed - evicted
         self._carried_commits = self._carried_commits + 1 if idle else 0
         quiet: set[str] = set()
         dropped = [name for name, members in self._members.items() if not members]

@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from streamer.engine import Step, records
 from streamer.store.rejects import Reject, rejects_table
+from streamer.store.requests import Verdict
 
 COMMIT_ROWS = 200_000  # a buffer of this size is committed without waiting for the timer
 _ROW_BYTES = 400  # what an event takes in memory, roughly; rejects are weighed against it
@@ -11,10 +12,11 @@ _JOINED = 64  # so many small steps are joined into one, which costs less to kee
 
 
 class Buffer:
-    """The steps and rejects that the next commit will write."""
+    """The steps, rejects and verdicts that the next commit will write."""
 
     def __init__(self) -> None:
         self.rows = 0  # events and trades, and rejects by their size
+        self.verdicts: list[Verdict] = []
         self._joined: list[Step] = []
         self._small: list[Step] = []
         self._rejects: list[Reject] = []

@@ -15,14 +15,15 @@ import structlog
 from adapters.errors import ModelError
 from streamer.daemon import decisions
 from streamer.daemon.capacity import Capacity
+from streamer.daemon.intake import Intake
 from streamer.daemon.meter import Meter
 from streamer.daemon.moves import Mover
-from streamer.daemon.partition import MOST_UNCOMMITTED, Partition, Shared
+from streamer.daemon.partition import Partition
+from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
 from streamer.daemon.snapshots import PartitionView, Snapshots, stored_symbols, stored_view
 from streamer.daemon.source import Source
-from streamer.daemon.writer import Draft
 from streamer.errors import BrokerError, Fenced
-from streamer.schedule import Schedule
+from streamer.schedule import Periodic, Schedule
 from streamer.settings.daemon import DaemonSettings
 from streamer.store.blobs import Unavailable
 from streamer.store.requests import Verdict
@@ -35,11 +36,10 @@ _WORK_SECONDS = 0.1
 _REVIEW_SECONDS = 1.0
 _PLACEMENT_SECONDS = 5.0
 _FRESH_SECONDS = 0.5  # for so long, another replica's commit is not asked for again
-_STALLED_SECONDS = 3.0  # a commit that takes longer, while reading waits, is an outage
 _RELEASE_SECONDS = 15.0  # for a last commit; then the next owner repeats what it held
 _WRITERS = 4
 _LOGGED = ("symbol", "outcome", "trigger", "model", "reason", "dry_run")
-_Applied = futures.Future[futures.Future[Draft] | None]  # gives the commit that followed, if any
+_Applied = futures.Future[futures.Future[None] | None]  # gives the commit that followed, if any
 
 
 class Automation(Protocol):
@@ -84,8 +84,10 @@ class Daemon:
             owner=self.owner,
             report=self._report,
         )
-        self.partitions = self._shared.partitions
-        self._mover = Mover(self._shared, self.snapshots, self._view_of, self.decide)
+        self.partitions: dict[str, Partition] = {}
+        self._mover = Mover(
+            self._shared, self.partitions, self.snapshots, self._view_of, self.decide
+        )
         self._upkeep = Upkeep(store, settings, lambda: stored_symbols(store, settings.adapt_days))
         self._decided: deque[tuple[Partition, decisions.Decision, _Applied]] = deque()
         self._reader = futures.ThreadPoolExecutor(1, "reader")  # of others' commits, for `views`
@@ -96,7 +98,10 @@ class Daemon:
         self._oldest_request_ns = 0
         self._pause_ms = 0.0  # for which the latest decision held serving up
         self._timed_out_at = -float("inf")
-        self._ticked = self._reviewed = self._upkept = self._placed = time.monotonic()
+        self._ticks = Periodic(_TICK_SECONDS)
+        self._reviews = Periodic(_REVIEW_SECONDS)
+        self._upkeep_rounds = Periodic(_REVIEW_SECONDS)
+        self._placement_reads = Periodic(_PLACEMENT_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -120,11 +125,10 @@ class Daemon:
 
     def claim(self, name: str) -> Partition:
         """Take the partition over. Fenced if that must be tried again later."""
-        if any(_is_stalled(partition) for partition in self.partitions.values()):
+        if self._is_store_stalled():
             raise Fenced(name)  # the claim would hang too, and hold up the others
         try:
-            partition = Partition(name, self._shared)
-            self.store.placements.read()
+            partition = Partition(name, self._shared, self._intakes)
         except Unavailable as error:
             self.meter.store_stalled(str(error.strerror))
             raise Fenced(name) from None
@@ -155,24 +159,21 @@ class Daemon:
     def drop(self, name: str) -> None:
         """Let the partition go without a commit."""
         with self._shared.lock:
-            self._shared.uncommitted_rows -= self.partitions.pop(name).uncommitted_rows
+            self._shared.uncommitted_rows -= self.partitions.pop(name).committer.rows
 
     def report_lag(self, name: str, messages: int | None) -> None:
         self.partitions[name].apply(decisions.Lag(messages))
 
     def tick(self) -> None:
         """Apply decisions and begin the commits that are due. Called between batches."""
-        now = time.monotonic()
-        if now < self._ticked + _TICK_SECONDS and not self._shared.needs_tick:
+        if not (self._ticks.elapsed() or self._shared.needs_tick):
             return
-        self._ticked = now
         self._shared.needs_tick = False
         self.meter.beat()
         if self._failure:
             raise self._failure
-        if now >= self._reviewed + _REVIEW_SECONDS:
-            self.review(min(now - self._reviewed, 5 * _REVIEW_SECONDS))
-            self._reviewed = now
+        if seconds := self._reviews.elapsed():
+            self.review(min(seconds, 5 * _REVIEW_SECONDS))  # a process that slept did not listen
         try:
             self._apply_decided()
             for partition in list(self.partitions.values()):
@@ -205,16 +206,15 @@ class Daemon:
 
     def work(self) -> None:
         """Follow the operator's policy, settle moving symbols, and keep the store tidy."""
-        now = time.monotonic()
         self._follow_policy()
         self._mover.work()
-        if now >= self._upkept + _REVIEW_SECONDS:
-            self._upkept = now
-            self._upkeep.work([partition.log for partition in list(self.partitions.values())])
+        if self._upkeep_rounds.elapsed():
+            self._upkeep.work(
+                [partition.committer.log for partition in list(self.partitions.values())]
+            )
             made_ns = [request.made_ns for request in self.store.requests.open()]
             self._oldest_request_ns = min(made_ns, default=0)
-        if now >= self._placed + _PLACEMENT_SECONDS and self._shared.uncommitted_rows:
-            self._placed = now
+        if self._shared.uncommitted_rows and self._placement_reads.elapsed():
             self.store.placements.read()  # or a symbol of another replica would pass for new
 
     def decide(self, partition: Partition, decision: decisions.Decision) -> None:
@@ -294,7 +294,7 @@ class Daemon:
             partition, decision, applied = self._decided[0]
             is_ours = self.partitions.get(partition.name) is partition
             is_committed = isinstance(decision, decisions.Committed)
-            if is_ours and is_committed and partition.committing_seconds is not None:
+            if is_ours and is_committed and partition.committer.busy_seconds is not None:
                 return
             self._decided.popleft()
             try:
@@ -311,20 +311,27 @@ class Daemon:
 
     def wait_for_commit(self, partition: Partition) -> None:
         """TimeoutError if that takes too long, or has just done so for another partition."""
-        while (seconds := partition.committing_seconds) is not None and partition.writing:
+        committer = partition.committer
+        while (seconds := committer.busy_seconds) is not None and committer.writing:
             is_hopeless = time.monotonic() < self._timed_out_at + _RELEASE_SECONDS
             if self._background and (seconds > _RELEASE_SECONDS or is_hopeless):
                 self._timed_out_at = time.monotonic()
                 raise TimeoutError
-            futures.wait([partition.writing], _WORK_SECONDS)
+            futures.wait([committer.writing], _WORK_SECONDS)
             self.meter.beat()
 
     def _watch_store(self) -> None:
-        is_full = self._shared.uncommitted_rows >= MOST_UNCOMMITTED
-        if is_full and any(map(_is_stalled, self.partitions.values())):
+        is_full = self._shared.is_full
+        if is_full and self._is_store_stalled():
             self.meter.store_stalled(f"{MOST_UNCOMMITTED:,} events are uncommitted; reading waits")
         elif self.meter.store_outage and self.partitions and not is_full:
             self.meter.store_recovered()
+
+    def _is_store_stalled(self) -> bool:
+        return any(partition.committer.is_stalled for partition in self.partitions.values())
+
+    def _intakes(self) -> list[Intake]:
+        return [partition.intake for partition in self.partitions.values()]
 
     def _read_others(self) -> None:
         if self.snapshots.all(list(self.partitions), _FRESH_SECONDS):
@@ -343,7 +350,3 @@ class Daemon:
             write("verdict", **shown, pause_ms=self._pause_ms)
             self.meter.count_verdict(verdict)
             self.on_verdict(verdict)
-
-
-def _is_stalled(partition: Partition) -> bool:
-    return (partition.committing_seconds or 0) > _STALLED_SECONDS

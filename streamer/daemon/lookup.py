@@ -46,10 +46,20 @@ def fingerprints(rows: Books, kind: int) -> NDArray[np.int64]:
 class Lookup:
     """Reads a symbol's past for `Overlaps`, from memory where that reaches back far enough."""
 
-    def __init__(self, store: Store, recent_steps: Callable[[], Sequence[Step]]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        recent_steps: Callable[[], Sequence[Step]],
+        is_store_stalled: Callable[[], bool],
+    ) -> None:
         self._store = store
         self._recent_steps = recent_steps
+        self._is_store_stalled = is_store_stalled
         self._retry_at = 0.0
+
+    def may_read(self) -> bool:
+        """False while a read of the store would probably hang, and serving with it."""
+        return time.monotonic() >= self._retry_at and not self._is_store_stalled()
 
     def in_memory(self, symbol: str, kind: int, from_ns: int) -> Stored | None:
         """The rows from this time on, or None if some may lie only in the store."""
@@ -58,7 +68,7 @@ class Lookup:
 
     def anywhere(self, symbol: str, kind: int, from_ns: int) -> Stored | None:
         """The first rows from this time on, or None while the store cannot be reached."""
-        if time.monotonic() < self._retry_at:
+        if not self.may_read():
             return None
         try:
             return self._read(symbol, kind, from_ns)

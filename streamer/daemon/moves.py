@@ -14,10 +14,12 @@ from msgspec.structs import replace
 from adapters.spec import WINDOW
 from replay.market.hours import MINUTE_NS
 from streamer.daemon.decisions import Answers, Arrival, Decision, Departure, Refusal
+from streamer.daemon.intake import is_same_topic
 from streamer.daemon.models import load_adapters
 from streamer.daemon.moving import Wait
-from streamer.daemon.partition import Partition, Shared, is_same_topic
+from streamer.daemon.partition import Partition
 from streamer.daemon.roster import on_new_base
+from streamer.daemon.shared import Shared
 from streamer.daemon.snapshots import PartitionView, Snapshots, newest_holder
 from streamer.daemon.state import Header, Symbols
 from streamer.store.commits import CommitLog
@@ -73,12 +75,14 @@ class Mover:
     def __init__(
         self,
         shared: Shared,
+        partitions: Mapping[str, Partition],
         snapshots: Snapshots,
         view_of: Callable[[str], PartitionView | None],
         decide: Callable[[Partition, Decision], None],
     ) -> None:
         self._shared = shared
         self._store = shared.store
+        self._partitions = partitions
         self._snapshots = snapshots
         self._view_of = view_of
         self._decide = decide
@@ -87,7 +91,7 @@ class Mover:
         self._events_at_pass: dict[tuple[str, str, int], int] = {}
 
     def work(self) -> None:
-        partitions = list(self._shared.partitions.values())
+        partitions = list(self._partitions.values())
         waits = {partition: partition.waits() for partition in partitions}
         self._events_at_pass = {
             key: self._events_at_pass[key]
@@ -191,7 +195,7 @@ class Mover:
             return
         # 1. Name the new partition, unless another one has just done so.
         if origin != partition.name:
-            if own := self._shared.partitions.get(origin):
+            if own := self._partitions.get(origin):
                 self._decide(own, Answers())  # which places any that are still new there
             self._store.placements.amend(
                 lambda old: {
@@ -210,7 +214,7 @@ class Mover:
         # 2. Stop the old partition from serving them, so that its last commit has their last state.
         left = {name for symbol in placed for name in placements[symbol][-2:-1]}
         for name in left:
-            if own := self._shared.partitions.get(name):
+            if own := self._partitions.get(name):
                 self._decide(own, Departure(placed))
             elif self._shared.source.reads(name):
                 CommitLog(self._store, name).claim()  # its owner starts again, without them

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import structlog
@@ -13,6 +13,7 @@ from replay.market.sequencer import REASONS, REJECTED, REPEAT, Sequenced
 from replay.wire.decoder import encode_json
 from streamer.daemon.meter import Meter
 from streamer.daemon.source import Batch, Message, Rejected
+from streamer.daemon.state import Snapshot
 from streamer.store.rejects import Reject
 from streamer.store.store import topic_of
 
@@ -27,19 +28,15 @@ class Rejecter:
     """A row may be rejected batches after it came, so the messages of waiting rows are kept."""
 
     def __init__(
-        self,
-        partition: str,
-        counts: Mapping[str, int],
-        messages: Mapping[int, Message],
-        meter: Meter,
-        keep: Callable[[Reject], None],
+        self, partition: str, last: Snapshot, meter: Meter, store: Callable[[Reject], None]
     ) -> None:
-        self.counts = Counter(counts)
-        self.messages = dict(messages)  # by origin
+        self.counts = Counter(last.header.counts)
+        self.rejected_ns = last.header.rejected_ns
+        self._messages = dict(last.messages)  # by origin
         self.batch: Batch | None = None  # while it is being served
         self._place = topic_of(partition) or (None, None)
         self._meter = meter
-        self._keep = keep
+        self._store = store
 
     def count(self, reason: str, rows: int) -> None:
         if rows:
@@ -53,13 +50,16 @@ class Rejecter:
             where = {"topic": topic, "partition": partition, "offset": offset}
             log.warning("rejected", reason=reason, detail=detail, **where)
         value = value and value[:_MOST_BYTES]
-        self._keep(Reject(time.time_ns(), reason, detail, topic, partition, offset, value, symbol))
+        self.rejected_ns = time.time_ns()
+        self._store(
+            Reject(self.rejected_ns, reason, detail, topic, partition, offset, value, symbol)
+        )
 
     def reject_rows(self, rows: Books, reasons: Iterable[str], detail: str = "") -> None:
         """Reject these rows, each for its reason. `detail` says what is wrong with their symbol."""
         assert rows.origin is not None
         origins = rows.origin.tolist()
-        messages = self.messages | self._in_hand(rows.origin)
+        messages = self._messages | self._in_hand(rows.origin)
         names = [rows.symbols[number] for number in rows.symbol_id.tolist()]
         for origin, name, event, reason in zip(
             origins, names, encode_json(rows), reasons, strict=False
@@ -81,13 +81,14 @@ class Rejecter:
         """Keep the messages of those of these rows that came with the batch in hand."""
         new = self._in_hand(origins, _MOST_MESSAGES)
         small = {at: each for at, each in new.items() if len(each.value or b"") <= _MOST_BYTES}
-        self.messages = dict(list((self.messages | small).items())[-_MOST_MESSAGES:])
+        self._messages = dict(list((self._messages | small).items())[-_MOST_MESSAGES:])
 
-    def keep_only(self, *waiting: Sequence[int] | NDArray[np.int64] | None) -> None:
-        """Drop the messages of all rows but those with these origins."""
-        if self.messages:
+    def keep(self, *waiting: Sequence[int] | NDArray[np.int64] | None) -> dict[int, Message]:
+        """Drop the messages of all rows but those with these origins, and return the rest."""
+        if self._messages:
             origins = {int(at) for each in waiting if each is not None for at in each}
-            self.messages = {at: each for at, each in self.messages.items() if at in origins}
+            self._messages = {at: each for at, each in self._messages.items() if at in origins}
+        return dict(self._messages)
 
     def _in_hand(self, origins: ArrayLike, most: int | None = None) -> dict[int, Message]:
         if self.batch is None or self.batch.books.origin is None:

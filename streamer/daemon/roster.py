@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from adapters.model import Model
 from adapters.recipe import MIN_EVENTS
@@ -23,6 +23,14 @@ from streamer.store.store import digest
 KEPT_MODELS = 6  # the one that serves, and five to roll back to
 
 
+class Changes(NamedTuple):
+    """What has happened to a partition's symbols since its last commit."""
+
+    changed: set[str]
+    admitted: set[str]  # they are not in the store's placements yet
+    evicted: set[str]
+
+
 class Roster:
     """Keeps a partition's records in step with its engine, and notes what a commit must write.
 
@@ -35,13 +43,13 @@ class Roster:
         self.records: dict[str, SymbolRecord] = {}
         self.served: set[str] = set()
         self.streams: list[str] = []  # by slot
-        self.unplaced: set[str] = set()  # admitted, but not yet in the store's placements
         self._store_id = store_id
         self._engine = engine
         self._activity = activity
         self._overlaps = overlaps
         self._changed: set[str] = set()
-        self._removed: set[str] = set()
+        self._admitted: set[str] = set()
+        self._evicted: set[str] = set()
 
     def restore(self, symbols: Symbols, partition: str, placements: Placements) -> None:
         """Take up the symbols of the partition's last commit."""
@@ -53,7 +61,7 @@ class Roster:
             if lived_on is None and not readings.has_filled[self._engine.slot_of[record.name]]:
                 evicted.append(record.name)  # an old attachment still had it
             elif lived_on is None:
-                self.unplaced.add(record.name)
+                self._admitted.add(record.name)
             elif lived_on[-1] != partition or len(lived_on) != record.moves + 1:
                 continue
             if not record.forgotten:
@@ -85,15 +93,16 @@ class Roster:
                 )
             )
         self.served.update(epochs)
-        self.unplaced.update(epochs)
+        self._admitted.update(epochs)
         self._activity.assign_markets(list(epochs), restart=True)
 
-    def arrive(self, symbols: Symbols) -> None:
+    def arrive(self, symbols: Symbols, adapters: Mapping[str, Prepared]) -> None:
         """Begin to serve symbols that bring their state from another partition."""
         self._put(symbols)
         names = [record.name for record in symbols.records]
         self.served.update(record.name for record in symbols.records if not record.forgotten)
         self._activity.assign_markets(names, restart=True)
+        self.load_models(names, adapters)
 
     def depart(self, symbols: Iterable[str]) -> None:
         self.served.difference_update(symbols)
@@ -106,15 +115,15 @@ class Roster:
         self._engine.drop(symbols)
         for name in symbols:
             del self.records[name]
-        for names in (self.served, self.unplaced, self._changed):
+        for names in (self.served, self._admitted, self._changed):
             names.difference_update(symbols)
-        self._removed.update(symbols)
+        self._evicted.update(symbols)
 
     def unfilled(self) -> dict[str, int]:
         """The served symbols that have never filled a window, each with the time of its last row."""
         readings = self._engine.readings()
         slots = np.flatnonzero(~readings.has_filled)
-        arrived_ns = self._overlaps.table.rows["arrived_ns"][slots].tolist()
+        arrived_ns = self._overlaps.arrived_ns[slots].tolist()
         names = (readings.symbols[slot] for slot in slots.tolist())
         return {name: ns for name, ns in zip(names, arrived_ns, strict=True) if name in self.served}
 
@@ -207,19 +216,22 @@ class Roster:
                 verdicts.append(verdict)
         return verdicts
 
-    def take_changes(self) -> tuple[set[str], set[str]]:
-        """The symbols that have changed since the last call, and those that have gone."""
-        rows = self._overlaps.table.rows
-        slots: NDArray[np.intp] = np.flatnonzero(rows["has_arrived"][: len(self._engine.symbols)])
-        rows["has_arrived"] = 0
+    def take_changes(self) -> Changes:
+        slots = self._overlaps.take_arrivals()
         self._activity.note_heard()
         self._activity.note_days(slots)
         changed = self._changed.union(self._engine.symbols[slot] for slot in slots.tolist())
         changed &= self.records.keys()
-        removed = self._removed - changed
+        changes = Changes(changed, self._admitted, self._evicted - changed)
         self._changed = set()
-        self._removed = set()
-        return changed, removed
+        self._admitted = set()
+        self._evicted = set()
+        return changes
+
+    def served_records(self) -> dict[str, SymbolRecord]:
+        if len(self.served) == len(self.records):
+            return self.records.copy()  # which is many times quicker
+        return {name: self.records[name] for name in self.served}
 
     def export(self, names: Sequence[str]) -> Symbols | None:
         if not names:

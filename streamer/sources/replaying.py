@@ -1,6 +1,5 @@
 """Recorded or simulated books as the daemon's source, with event time for its clock."""
 
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
@@ -8,17 +7,20 @@ import structlog
 
 from replay.market.books import NO_TIME, Books
 from replay.market.hours import MINUTE_NS
+from replay.market.sequencer import Sampling
 from replay.pacing import paced
 from streamer.adapt.automation import Automation
 from streamer.daemon.buffer import COMMIT_ROWS
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.source import Batch, Checkpoint, Position
 from streamer.engine import Step
+from streamer.schedule import Periodic
 from streamer.store.partitions import REPLAY
 
 log = structlog.get_logger(__name__)
 REVIEW_ROWS = 4_096  # an unpaced replay looks at its live scores after every so many rows
 _WORK_SECONDS = 0.1
+_FEW_ROWS = 256
 _MOST_ROUNDS = 3  # of requests at one review: a withdrawal can be followed by an adaptation
 
 
@@ -67,7 +69,7 @@ class Replay:
         self._automation = automation
         self._name = name
         self._stopping = stopping
-        self._worked = -float("inf")
+        self._work_rounds = Periodic(_WORK_SECONDS, at_once=True)
         policy = daemon.policy
         self.next_row = policy.base_rows if policy.base_input == name else 0
         if self.partition.position.input == name:
@@ -80,6 +82,8 @@ class Replay:
     ) -> None:
         """Serve batches that begin at `next_row`, and whose `origin` numbers the rows."""
         daemon = self.daemon
+        if clock_ns := Sampling.parse(daemon.policy.sample).clock_ns:
+            batches = _in_few_ticks(batches, clock_ns)
         if speed:
             daemon.start_background()
             batches = paced(batches, speed, int(daemon.policy.pause_minutes * MINUTE_NS))
@@ -106,7 +110,7 @@ class Replay:
             self.next_row += len(books)
             self.partition.serve(Batch(books), Position(self.next_row, input=self._name))
         self.daemon.tick()
-        if self.partition.uncommitted_rows >= 2 * COMMIT_ROWS or self.partition.is_full:
+        if self.partition.committer.rows >= 2 * COMMIT_ROWS or self.partition.is_full:
             self.daemon.wait_for_commit(self.partition)  # files can wait, and memory stays low
             self.daemon.tick()
 
@@ -129,10 +133,9 @@ class Replay:
         """Make and answer the requests that are due at this row."""
         automation = self._automation
         partition = self.partition
-        if partition.has_moving_rows or time.monotonic() >= self._worked + _WORK_SECONDS:
+        if self._work_rounds.elapsed() or partition.waits():
             self.daemon.work()
             self._answer_requests()  # the operator's, or those that a killed replay left open
-            self._worked = time.monotonic()
         if not self.daemon.settings.adapt or not partition.events_served:
             return
         is_review = self.next_row % REVIEW_ROWS == 0
@@ -150,3 +153,14 @@ class Replay:
             self.daemon.meter.beat()
             if not self._automation.queued_symbols():
                 return
+
+
+def _in_few_ticks(batches: Iterable[Books], clock_ns: int) -> Iterator[Books]:
+    """Halve batches until each fits a commit. A clock can make a thousand events of one book."""
+    for books in filter(len, batches):
+        span_ns = int(books.source_ns.max()) - int(books.source_ns.min())
+        if len(books) <= _FEW_ROWS or span_ns // clock_ns * len(books.symbols) <= COMMIT_ROWS:
+            yield books
+        else:
+            half = len(books) // 2
+            yield from _in_few_ticks([books[:half], books[half:]], clock_ns)

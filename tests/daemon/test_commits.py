@@ -32,13 +32,12 @@ def tick_until(run, condition):
 
 
 def is_committing(run):
-    return run.partition().committing_seconds is not None
+    return run.partition().committer.busy_seconds is not None
 
 
 def test_a_stalled_store_stops_reading_only_at_the_bound_and_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamer.daemon.partition.MOST_UNCOMMITTED", 300)
-    monkeypatch.setattr("streamer.daemon.daemon.MOST_UNCOMMITTED", 300)
-    monkeypatch.setattr("streamer.daemon.daemon._STALLED_SECONDS", 0)
+    monkeypatch.setattr("streamer.daemon.shared.MOST_UNCOMMITTED", 300)
+    monkeypatch.setattr("streamer.daemon.committer._STALLED_SECONDS", 0)
     books = market(("A",), 400)
     with live(tmp_path) as run:
         meter = run.daemon.meter
@@ -59,8 +58,7 @@ def test_a_stalled_store_stops_reading_only_at_the_bound_and_loses_nothing(tmp_p
 @contextmanager
 def swap_being_committed(path, books, monkeypatch):
     """A daemon at 3,100 events, whose swap 50 events ahead is not yet durable."""
-    monkeypatch.setattr("streamer.daemon.pace.Pace.lead_events", lambda *_: 50)
-    monkeypatch.setattr("streamer.daemon.pace.Pace.lead_seconds", 600)
+    monkeypatch.setattr("streamer.daemon.swaps.Swaps.lead_events", lambda *_: 50)
     with live(path, swapping(), adapt=False) as run:
         run.serve(books[:3100])
         run.settle()

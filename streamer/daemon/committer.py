@@ -1,0 +1,170 @@
+"""A partition's output on its way into the store, one commit at a time."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+
+from streamer.daemon.attachments import Plan
+from streamer.daemon.buffer import COMMIT_ROWS, Buffer
+from streamer.daemon.shared import Shared
+from streamer.daemon.source import Position
+from streamer.daemon.state import Snapshot, Symbols
+from streamer.engine import Step
+from streamer.errors import Fenced
+from streamer.store.commits import CommitLog
+from streamer.store.rejects import Reject
+from streamer.store.requests import Verdict
+
+_STALLED_SECONDS = 3.0
+_Placed = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The state that a commit writes, as the serving thread has copied it out."""
+
+    snapshot: Snapshot
+    plan: Plan
+    quiet: Symbols | None  # what goes into the plan's new attachment
+    admitted: Collection[str]
+    evicted: Collection[str]
+    confirm: Callable[[], None]
+    final: bool
+
+
+class Committer:
+    """Gathers steps, rejects and verdicts, and has a writer thread commit them with a draft."""
+
+    def __init__(self, log: CommitLog, position: Position, shared: Shared) -> None:
+        self.log = log
+        self.durable_position = position
+        self.stored_events: dict[str, int] = {}  # how many the journal has of each symbol
+        self.last_seconds = 0.0  # that the last commit took
+        self.writing: futures.Future[None] | None = None  # until it has been collected
+        self._shared = shared
+        self._buffer = Buffer()
+        self._last_buffer = Buffer()  # kept so that a batch sent again is found in memory
+        self._begun = time.monotonic()
+        self._is_urgent = False
+
+    @property
+    def rows(self) -> int:
+        """The rows that are not known to be durable."""
+        return self._buffer.rows + (self._last_buffer.rows if self.writing else 0)
+
+    @property
+    def busy_seconds(self) -> float | None:
+        """How long the commit that is being written has taken so far, if there is one."""
+        writing = self.writing
+        return time.monotonic() - self._begun if writing and not writing.done() else None
+
+    @property
+    def is_stalled(self) -> bool:
+        return (self.busy_seconds or 0) > _STALLED_SECONDS
+
+    def recent_steps(self) -> list[Step]:
+        """The steps that are still in memory, oldest first."""
+        return self._last_buffer.steps + self._buffer.steps
+
+    def add_step(self, step: Step) -> None:
+        self._count(self._buffer.add(step))
+
+    def add_reject(self, reject: Reject) -> None:
+        self._count(self._buffer.reject(reject))
+
+    def add_verdicts(self, verdicts: Sequence[Verdict]) -> None:
+        self._buffer.verdicts += verdicts
+
+    def hurry(self) -> None:
+        """Make the next commit due as soon as the last one is durable."""
+        self._is_urgent = True
+        self._shared.needs_tick = True
+
+    def is_due(self, position: Position, heartbeat_seconds: float) -> bool:
+        rows = self._buffer.rows
+        if self.writing:
+            return False
+        if self._is_urgent or rows >= COMMIT_ROWS or (rows and self._shared.is_half_full):
+            return True
+        has_news = rows or position != self.durable_position
+        period = self._shared.settings.commit_seconds if has_news else heartbeat_seconds
+        return time.monotonic() >= self._begun + period
+
+    def begin(self, draft: Draft) -> futures.Future[None]:
+        """Hand everything gathered so far to a writer. The last commit must have been collected."""
+        self._last_buffer = self._buffer
+        self._buffer = Buffer()
+        self._begun = time.monotonic()
+        self._is_urgent = False
+        self.writing = self._shared.writers.submit(self._write, draft, self._last_buffer)
+        self.writing.add_done_callback(self._ask_for_tick)
+        return self.writing
+
+    def collect(self, wait: bool) -> bool:
+        """Take note of a commit that has become durable, and tell whether there was one.
+
+        If it failed, this raises its error, now and at every later call.
+        """
+        if self.writing is None or not (wait or self.writing.done()):
+            return False
+        self.writing.result()
+        self.writing = None
+        self._shared.uncommitted_rows -= self._last_buffer.rows
+        self._shared.report(self._last_buffer.verdicts)
+        return True
+
+    def _count(self, rows: int) -> None:
+        self._shared.uncommitted_rows += rows
+        if self._buffer.rows >= COMMIT_ROWS and not self.writing:
+            self._shared.needs_tick = True
+
+    def _ask_for_tick(self, _: object) -> None:
+        self._shared.needs_tick = True
+
+    def _write(self, draft: Draft, buffer: Buffer) -> None:
+        """The writer thread's part. Fenced if another process has the partition, or a symbol."""
+        store = self._shared.store
+        # 1. Output before position, because what is committed is never sent again.
+        draft.confirm()
+
+        # 2. New symbols are placed before any row of theirs is stored.
+        if draft.admitted:
+            store.patiently(lambda: store.placements.amend(lambda old: self._placed(old, draft)))
+
+        # 3. The tables, the state and the verdicts count together or not at all.
+        tables, step = buffer.tables()
+        attach: dict[str, bytes | None] = dict.fromkeys(draft.plan.dropped)
+        if draft.quiet:
+            attach[draft.plan.attachments[-1]] = draft.quiet.to_bytes()
+        state = draft.snapshot.to_bytes(draft.plan.attachments)
+        self.log.commit(state, tables, buffer.verdicts, attach, draft.final)
+        self._note_durable(draft)
+
+        # 4. What a crash may leave undone.
+        if draft.evicted:
+            store.patiently(lambda: store.placements.amend(lambda old: self._unplaced(old, draft)))
+        if step:
+            self._shared.meter.count_scores(step.events.symbols, step)
+
+    def _note_durable(self, draft: Draft) -> None:
+        self.last_seconds = time.monotonic() - self._begun
+        self.durable_position = draft.snapshot.header.position
+        if recent := draft.snapshot.recent:
+            next_seqs = recent.states.readings().next_seq.tolist()
+            self.stored_events.update(zip(recent.states.symbols, next_seqs, strict=True))
+        for symbol in draft.evicted:
+            self.stored_events.pop(symbol, None)
+
+    def _placed(self, placed: _Placed, draft: Draft) -> _Placed:
+        partition = self.log.partition
+        if any(placed.get(symbol, [partition])[-1] != partition for symbol in draft.admitted):
+            raise Fenced(partition)  # whoever claims it next sees where the symbol lives
+        return {**dict.fromkeys(draft.admitted, (partition,)), **placed}
+
+    def _unplaced(self, placed: _Placed, draft: Draft) -> _Placed:
+        return {
+            symbol: lived_on
+            for symbol, lived_on in placed.items()
+            if symbol not in draft.evicted or lived_on[-1] != self.log.partition
+        }

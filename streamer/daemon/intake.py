@@ -1,0 +1,120 @@
+"""Decides what becomes of rows whose symbol a partition does not serve yet."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import repeat
+
+import numpy as np
+
+from replay.market.books import Books
+from streamer.daemon.moving import MovingRows, rows_of
+from streamer.daemon.rejecting import Rejecter
+from streamer.daemon.roster import Roster, short_name
+from streamer.daemon.shared import Shared
+from streamer.daemon.state import Header
+from streamer.store.partitions import topic_of
+
+
+class Intake:
+    """A new symbol is admitted if there is room. One that lives elsewhere waits for `Mover`.
+
+    Neither asks the store: a commit places new symbols, and fails if another replica was first.
+    """
+
+    def __init__(
+        self,
+        partition: str,
+        header: Header,
+        roster: Roster,
+        rejecter: Rejecter,
+        shared: Shared,
+        intakes: Callable[[], Iterable["Intake"]],
+    ) -> None:
+        """`intakes` gives those of all the process's partitions."""
+        self.moving = MovingRows()
+        self._partition = partition
+        self._header = header
+        self._roster = roster
+        self._rejecter = rejecter
+        self._shared = shared
+        self._intakes = intakes
+
+    def sort(self, books: Books) -> Books:
+        """Take in the batch's new symbols, and return the rows that can be served now."""
+        served = self._roster.served
+        if served.issuperset(books.symbols):
+            return books
+        counts = np.bincount(books.symbol_id, minlength=len(books.symbols)).tolist()
+        present = {name: rows for name, rows in zip(books.symbols, counts, strict=True) if rows}
+        newcomers = [name for name in present if name not in served]
+        if not newcomers:
+            return books
+        if waiting := self._must_wait(newcomers):
+            assert books.origin is not None
+            waits = rows_of(books, waiting)
+            self.moving.add(books[waits], self._header.position.record_ms)
+            self._rejecter.remember(books.origin[waits])
+            self._shared.has_work.set()
+            books = books[~waits]
+        new = {name: present[name] for name in newcomers if name not in waiting}
+        return self._admit(books, new, spared=present)
+
+    def let_in(self, symbols: Collection[str]) -> Books:
+        """The waiting rows of symbols that now live here. Those without a state are admitted."""
+        new = {name: 1 for name in symbols if name not in self._roster.served}
+        return self._admit(self.moving.take(set(symbols)), new, spared=new)
+
+    def turn_away(self, symbol: str, lives_on: str, last_ns: int) -> None:
+        detail = f"lives on {lives_on}; key its messages by symbol"
+        rows = self.moving.take({symbol}, last_ns)
+        self._rejecter.reject_rows(rows, repeat("other_partition"), detail)
+
+    def _must_wait(self, newcomers: Sequence[str]) -> set[str]:
+        """Those that live on another partition, or may prove to have earlier books on one."""
+        intakes = list(self._intakes())
+        if any(other._is_behind(self) for other in intakes):
+            return set(newcomers)
+        placements = self._shared.store.placements.cached
+        here = (self._partition,)
+        waiting = {name for name in newcomers if placements.get(name, here) != here}
+        for intake in intakes:
+            waiting |= intake._roster.served.intersection(newcomers)
+            waiting |= intake.moving.symbols.keys() & newcomers
+        return waiting
+
+    def _is_behind(self, other: "Intake") -> bool:
+        """True if this partition has unread messages from before the other's, in the same topic."""
+        header = self._header
+        is_earlier = header.position.record_ms < other._header.position.record_ms
+        return header.lag != 0 and is_earlier and is_same_topic(self._partition, other._partition)
+
+    def _admit(self, books: Books, new: Mapping[str, int], spared: Collection[str]) -> Books:
+        """Admit as many of the `new` symbols as fit, those with the most rows first."""
+        if not new:
+            return books
+        shared = self._shared
+        now_ns = shared.source.now_ns()
+        rosters = [intake._roster for intake in self._intakes()]
+        fit = shared.capacity.make_room(rosters, len(new), spared, now_ns)
+        refused = set(sorted(new, key=lambda name: -new[name])[fit:])
+
+        # A symbol's stream is named after its first message, so a repeat of it names the same.
+        assert books.origin is not None
+        ids, first_rows = np.unique(books.symbol_id, return_index=True)
+        epochs = {
+            name: short_name(self._header.epoch, self._partition, origin, name)
+            for number, origin in zip(ids, books.origin[first_rows].tolist(), strict=True)
+            if (name := books.symbols[number]) in new and name not in refused
+        }
+        self._roster.admit(epochs, now_ns, shared.store.placements.cached)
+        if not refused:
+            return books
+        rows = rows_of(books, refused)
+        detail = "is past the setting max_symbols"
+        self._rejecter.reject_rows(books[rows], repeat("too_many_symbols"), detail)
+        return books[~rows]
+
+
+def is_same_topic(partition: str, other: str) -> bool:
+    place = topic_of(partition)
+    other_place = topic_of(other)
+    return place is not None and other_place is not None and place[0] == other_place[0]

@@ -1,0 +1,138 @@
+"""Tells a stretch that repeats stored rows from one whose time merely goes back."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+
+from streamer.daemon.lookup import Stored
+
+NEW, REPEAT, UNDECIDED = range(3)
+_MOST_UNMATCHED = 100_000  # rows; then a step back is taken as real, and comparing ends
+_MOST_MISSED = 4  # stored events that a sampled stretch may pass without repeating two
+
+
+class Comparison:
+    """Follows one symbol's books, or its trades, through the stored ones up to `end_ns`.
+
+    Two rows in a row that equal two stored rows in a row confirm a repeat, and so does reaching the
+    last stored row. Within the last stamp nothing less counts, as a book may return to an earlier
+    state and two trades may be identical.
+    """
+
+    def __init__(self, stored: Stored, end_ns: int, at_new_source: bool, are_books: bool) -> None:
+        self.stored = stored
+        self.end_ns = end_ns
+        self.last_ns = -(2**63)  # of the last row that was decided
+        self.is_over = False
+        self._may_open_at_end = at_new_source
+        self._are_books = are_books
+        self._cursor: int | None = None  # the stored row that a confirmed stretch repeats next
+        self._unmatched = 0
+
+    def load(self, stored: Stored) -> None:
+        """Go on with the stored rows that follow those in hand."""
+        self._cursor = None if self._cursor is None else 0
+        self.stored = stored
+
+    def decide(self, times: list[int], prints: list[int]) -> list[int]:
+        """NEW, REPEAT or UNDECIDED for each row. Undecided ones are the last, and come again."""
+        outcomes: list[int] = []
+        while len(outcomes) < len(times):
+            row = len(outcomes)
+            if times[row] < self.stored.expired_ns:
+                decided = [REPEAT]
+            else:
+                decided = self._stretch(times, prints, row)
+            outcomes += decided
+            if decided[0] == NEW:
+                self._note_new(times[row], prints[row])
+            else:
+                self.is_over = False
+            if decided[0] != UNDECIDED:
+                self.last_ns = times[len(outcomes) - 1]
+                self._may_open_at_end = False
+        return outcomes
+
+    def _stretch(self, times: list[int], prints: list[int], row: int) -> list[int]:
+        """The outcomes on the row, and on as many after it as are decided with it."""
+        if self._cursor is not None:
+            if self._equals(self._cursor, times[row], prints[row]):
+                self._cursor += 1
+                return [REPEAT]
+            if self._are_books and self._equals(self._cursor - 1, times[row], prints[row]):
+                return [REPEAT]
+        at_end = times[row] >= self.end_ns
+        if at_end and not self._may_open_at_end:
+            return [NEW]
+        for start in self._places(times[row], prints[row]):
+            end, cursor = self._follow(times, prints, row, start)
+            has_returned = end < len(times) and times[end] >= self.end_ns
+            if self._is_last(cursor) or (not at_end and (cursor - start > 1 or has_returned)):
+                self._cursor = cursor
+                self._unmatched = 0
+                return [REPEAT] * (end - row)
+            if end == len(times):
+                return [UNDECIDED] * (end - row)
+        return [NEW]
+
+    def _follow(self, times: list[int], prints: list[int], row: int, at: int) -> tuple[int, int]:
+        """The first row, and the first stored row, at which the two differ."""
+        start = at
+        while row < len(times):
+            if self._equals(at, times[row], prints[row]):
+                at += 1
+            elif not (self._are_books and self._equals(at - 1, times[row], prints[row])):
+                break
+            row += 1
+            if self._is_last(at) and at > start:
+                break
+        return row, at
+
+    def _places(self, ts_ns: int, fingerprint: int) -> Iterable[int]:
+        times = self.stored.times
+        same_stamp = range(bisect_left(times, ts_ns), bisect_right(times, ts_ns))
+        return (at for at in same_stamp if self.stored.prints[at] == fingerprint)
+
+    def _equals(self, at: int, ts_ns: int, fingerprint: int) -> bool:
+        stored = self.stored
+        is_stored = 0 <= at < len(stored.times)
+        return is_stored and stored.prints[at] == fingerprint and stored.times[at] == ts_ns
+
+    def _is_last(self, cursor: int) -> bool:
+        return cursor == len(self.stored.times) and self.stored.is_complete
+
+    def _note_new(self, ts_ns: int, fingerprint: int) -> None:
+        """A row past the end is about to be stored, and a later one of its batch may repeat it."""
+        self._unmatched += 1
+        self.is_over |= ts_ns > self.end_ns or self._unmatched > _MOST_UNMATCHED
+        if ts_ns >= self.end_ns and self.stored.is_complete:
+            self.stored.times.append(ts_ns)
+            self.stored.prints.append(fingerprint)
+            self.end_ns = ts_ns
+            self._cursor = None
+
+
+class SampledComparison(Comparison):
+    """The same for books that were sampled, of which the journal has only some.
+
+    A stretch that holds two of the next few stored books is a repeat up to the end.
+    """
+
+    def _stretch(self, times: list[int], prints: list[int], row: int) -> list[int]:
+        if times[row] > self.end_ns or (times[row] == self.end_ns and self._cursor is None):
+            return [NEW]
+        if self._cursor is not None:
+            return [REPEAT]
+        first = bisect_left(self.stored.times, times[row])
+        upcoming = set(self.stored.prints[first : first + _MOST_MISSED])
+        repeated = set()
+        for end in range(row, len(times)):
+            if times[end] > self.end_ns:
+                is_repeat = repeated or (not upcoming and end - row > 1)
+                return [REPEAT if is_repeat else NEW] * (end - row)
+            repeated |= upcoming & {prints[end]}
+            if len(repeated) > 1:
+                self._cursor = 0
+                return [REPEAT] * (end + 1 - row)
+            if bisect_left(self.stored.times, times[end]) > first + _MOST_MISSED:
+                return [NEW] * (end + 1 - row)
+        return [UNDECIDED] * (len(times) - row)
