@@ -123,7 +123,7 @@ def run(settings: RunSettings) -> None:
         _check_live(base.spec.live)
         log.info("starting", base=base.id)
         if base.spec.label == bases.packaged(store).spec.label and not base.spec.horizons:
-            log.info("this base leaves expected_bps_* null; `streamer base packaged` replaces it")
+            log.info("this base leaves expected_bps_* null; `streamer base --packaged` replaces it")
         daemon, _ = launch.daemon(source, warm=True)
         daemon.start_background()
         source.run(daemon, launch.stop)

@@ -138,7 +138,7 @@ class Live:
         return self.daemon.partitions.get(name) or self.daemon.claim(name)
 
     def serve(self, books, number=0, written=0, lag=0, lost=False):
-        """Serve a batch that was `written` so many seconds into the test, with `lag` more to come."""
+        """Serve a batch that was `written` so many seconds in, with `lag` more to come."""
         partition = self.partition(number)
         books = books[:]
         first = max(partition.position.next_offset, 0)

@@ -18,6 +18,7 @@ from streamer.daemon.daemon import Daemon
 from streamer.daemon.decisions import Answer
 from streamer.daemon.models import load_adapter
 from streamer.daemon.state import SymbolRecord
+from streamer.errors import StreamerError
 from streamer.store.requests import Verdict
 
 
@@ -34,8 +35,8 @@ def at_once(daemon: Daemon, task: Task) -> Answer | None:
             f"Nothing changed, because {record.model} serves now, not {request.expected_model}."
         )
         return _answer(daemon, task, task.verdict("failed", reason))
-    if not request.dry_run and (reason := _restraint(daemon, task, record)):
-        return _answer(daemon, task, task.verdict("skipped", reason))
+    if not request.dry_run and (restraint := _restraint(daemon, task, record)):
+        return _answer(daemon, task, task.verdict("skipped", restraint))
     if request.action == "rollback":
         return _roll_back(daemon, task, record)
     if request.action == "withdraw":
@@ -80,18 +81,18 @@ def after_training(
     daemon: Daemon,
     tasks: Sequence[Task],
     job: Adaptation,
-    result: tuple[Judgement, str | None] | Exception,
+    result: tuple[Judgement, str | None] | StreamerError,
     seconds: float,
 ) -> Answer:
     """The answer to tasks that asked for this training, given its result or its error."""
     task = tasks[0]
-    answer = _failed(task, result) if isinstance(result, Exception) else None
-    if not isinstance(result, Exception):
-        try:
-            answer = _judged(daemon, task, job, *result)
-        except ModelError as error:
-            answer = _failed(task, error)
-    assert answer is not None
+    try:
+        if isinstance(result, StreamerError):
+            raise result
+        answer = _judged(daemon, task, job, *result)
+    except (StreamerError, ModelError) as error:
+        reason = f"Training failed, and serving goes on as it was: {error}."
+        answer = Answer(task.verdict("failed", reason))
     verdict = replace(answer.verdict, seconds=round(seconds, 2))
     attempts = _answer(daemon, task, verdict, trained=job.lookback.seqs).attempts
     also = [other.request for other in tasks[1:]]
@@ -113,11 +114,6 @@ def _judged(
         return Answer(task.verdict("skipped", restraint))
     model = adapter or base.id
     return Answer(verdict, model, load_adapter(daemon.store, base, model))
-
-
-def _failed(task: Task, error: Exception) -> Answer:
-    reason = f"Training failed, and serving goes on as it was: {error}."
-    return Answer(task.verdict("failed", reason))
 
 
 def _roll_back(daemon: Daemon, task: Task, record: SymbolRecord) -> Answer:
@@ -167,13 +163,11 @@ def _answer(
     """The verdict with the model that is to serve, and with what it means for later attempts."""
     partition = task.partition
     record = partition.record(task.symbol)
-    attempts = record and retries.after(
-        record.attempts,
-        verdict,
-        trained,
-        partition.stored_events(task.symbol),
-        daemon.now_ns(),
-        int(daemon.settings.rollback_hold_hours * 60 * MINUTE_NS),
-    )
+    attempts = None
+    if record:
+        events = partition.stored_events(task.symbol)
+        hold_ns = int(daemon.settings.rollback_hold_hours * 60 * MINUTE_NS)
+        now_ns = daemon.now_ns()
+        attempts = retries.after(record.attempts, verdict, trained, events, now_ns, hold_ns)
     adapter = load_adapter(daemon.store, partition.base, model) if model else None
     return Answer(verdict, model, adapter, attempts)

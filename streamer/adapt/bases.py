@@ -1,15 +1,13 @@
 """Which base a store begins with, how another replaces it, and what may not contradict it."""
 
 from collections.abc import Callable
-from importlib.resources import files
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import structlog
 from msgspec.structs import replace
 
-from adapters.model import Model, with_horizons
+from adapters.model import PACKAGED, Model, with_horizons
 from replay.market.sequencer import Sampling
 from streamer import logs
 from streamer.adapt.jobs import BaseTraining
@@ -26,7 +24,6 @@ from streamer.store.policy import Policy
 from streamer.store.store import Store, read_model
 
 log = structlog.get_logger(__name__)
-PACKAGED = Path(str(files("adapters") / "base.safetensors"))
 _BASE_DAYS = 5  # a replay that must train a base does so on this many days,
 _ENOUGH_DAYS = 7  # if it has this many, and else on half of them
 

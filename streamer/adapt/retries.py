@@ -1,8 +1,10 @@
 """When automation may try a symbol again. Pure functions of its record and a verdict."""
 
+import math
+
 from msgspec.structs import replace
 
-from adapters.recipe import MAX_EVENTS
+from adapters.recipe import GROWTH, MAX_EVENTS
 from streamer.daemon.state import Attempts, SymbolRecord
 from streamer.store.policy import Policy
 from streamer.store.requests import Verdict
@@ -42,14 +44,13 @@ def after(
     if verdict.trigger == "drift":
         attempts = replace(attempts, drifted_ns=now_ns, retry_seq=0)
         if trained:
-            return _when_doubled(replace(attempts, regime_seq=trained.start), trained.stop)
+            return _when_grown(replace(attempts, regime_seq=trained.start), trained.stop)
     elif attempts.retry_seq and (trained or verdict.trigger in ("first", "follow_up")):
-        return _when_doubled(attempts, trained.stop if trained else events)
+        return _when_grown(attempts, trained.stop if trained else events)
     return attempts
 
 
-def _when_doubled(attempts: Attempts, events: int) -> Attempts:
-    """A new symbol or regime adapts again whenever its events have doubled, until they suffice."""
-    doubled = 2 * (events - attempts.regime_seq)
-    retry_seq = attempts.regime_seq + doubled if doubled <= MAX_EVENTS else 0
-    return replace(attempts, retry_seq=retry_seq)
+def _when_grown(attempts: Attempts, events: int) -> Attempts:
+    """A new symbol or regime adapts again whenever its events have grown, until they suffice."""
+    grown = math.ceil(GROWTH * (events - attempts.regime_seq))
+    return replace(attempts, retry_seq=attempts.regime_seq + grown if grown <= MAX_EVENTS else 0)

@@ -1,4 +1,4 @@
-"""The trainer process itself. It does the jobs that come down its pipe, and ends with its parent."""
+"""The trainer process itself. It does the jobs from its pipe, and ends with its parent."""
 
 import importlib
 import os

@@ -10,7 +10,6 @@ from replay.market.hours import Market, calendars, market_of
 from streamer.engine import Engine
 from streamer.settings.daemon import MAX_DAYS
 
-ENOUGH_EVENTS = MAX_EVENTS
 TABLE = "activity"
 _ROW = np.dtype(
     [
@@ -115,7 +114,7 @@ def quiet_seconds(
 
 def lookback_of(adapt_days: int | None) -> tuple[int, int]:
     """The whole days that an adaptation reads, and the events for which it reads further days."""
-    return (adapt_days, MIN_EVENTS) if adapt_days else (1, ENOUGH_EVENTS)
+    return (adapt_days, MIN_EVENTS) if adapt_days else (1, MAX_EVENTS)
 
 
 def needed_from(day_ends: NDArray[np.int64], days: int, events: int) -> int:

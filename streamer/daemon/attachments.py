@@ -39,7 +39,7 @@ class Attachments:
             newer |= members
 
     def plan(self, changed: Set[str], evicted: Set[str]) -> Plan:
-        """Plan the next commit, given the symbols that changed or were evicted since the last one."""
+        """Plan the next commit, given what has become of the symbols since the last one."""
         for members in self._members.values():
             members -= changed
             members -= evicted

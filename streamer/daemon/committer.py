@@ -1,7 +1,7 @@
 """A partition's output on its way into the store, one commit at a time."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from streamer.store.rejects import Reject
 from streamer.store.requests import Verdict
 
 _STALLED_SECONDS = 3.0
-_Placed = Mapping[str, tuple[str, ...]]
+_Placed = dict[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)

@@ -341,7 +341,8 @@ class Daemon:
         if partition := self.partitions.get(name):
             return partition.view()
         stored = self.snapshots.of(name, _FRESH_SECONDS)
-        return stored and stored_view(name, stored, self.store.placements.cached, self.base)
+        placements = self.store.placements.cached
+        return stored_view(name, stored, placements, self.base) if stored else None
 
     def _report(self, verdicts: Sequence[Verdict]) -> None:
         for verdict in verdicts:

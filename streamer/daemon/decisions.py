@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from adapters.model import Model
 from streamer.daemon.state import Attempts, Symbols
 from streamer.engine import Prepared
+from streamer.store.policy import Policy
 from streamer.store.requests import Request, Verdict
-from streamer.store.store import Policy
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from streamer.daemon.source import Message, Position
 from streamer.daemon.state import Attempts, Header, ServedModel, Snapshot, SymbolRecord, Symbols
 from streamer.engine import Engine
 from streamer.engine.format_1 import from_format_1
+from streamer.store.partitions import topic_of
 from streamer.store.requests import Verdict
-from streamer.store.store import topic_of
 
 _OPENING = b"\x93"  # MessagePack's mark of three items; later versions are maps
 
@@ -22,25 +22,25 @@ class _Symbol(Attempts, frozen=True, kw_only=True):
     name: str
     homes: list[tuple[str, int]]  # each partition that it has lived on, with its first `seq` there
     models: tuple[ServedModel, ...]
-    predicted_by: str
-    excluded: tuple[Span, ...]
-    verdict: Verdict | None
+    predicted_by: str = ""
+    excluded: tuple[Span, ...] = ()
+    verdict: Verdict | None = None
 
 
 class _State(msgspec.Struct):
     base: str
-    fired_ns: int | None
-    next_offset: int
-    symbols: list[_Symbol]
-    counts: dict[str, int]
-    held_messages: dict[int, bytes]
-    builder: bytes
-    waiting: list[str]
-    input: str
-    record_ms: int
-    record_offset: int | None
-    clock_ns: int
-    written_ns: int
+    fired_ns: int | None = None
+    next_offset: int = -1
+    symbols: list[_Symbol] = []
+    counts: dict[str, int] = {}
+    held_messages: dict[int, bytes] = {}
+    builder: bytes = b""
+    waiting: list[str] = []
+    input: str = ""
+    record_ms: int = 0
+    record_offset: int | None = None
+    clock_ns: int = 0
+    written_ns: int = 0
 
 
 def is_format_1(content: bytes) -> bool:

@@ -64,7 +64,7 @@ class Intake:
         return self._admit(self.moving.take(set(symbols)), new, spared=new)
 
     def turn_away(self, symbol: str, lives_on: str, last_ns: int) -> None:
-        detail = f"lives on {lives_on}; key its messages by symbol"
+        detail = f"it lives on {lives_on}; key its messages by symbol"
         rows = self.moving.take({symbol}, last_ns)
         self._rejecter.reject_rows(rows, repeat("other_partition"), detail)
 
@@ -109,7 +109,7 @@ class Intake:
         if not refused:
             return books
         rows = rows_of(books, refused)
-        detail = "is past the setting max_symbols"
+        detail = "it is past the setting max_symbols"
         self._rejecter.reject_rows(books[rows], repeat("too_many_symbols"), detail)
         return books[~rows]
 

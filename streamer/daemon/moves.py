@@ -190,7 +190,7 @@ class Mover:
         return Incumbent(events, int(view.readings.last_ns[slot]), is_newcomer, events > at_pass)
 
     def _move(self, partition: Partition, symbols: Sequence[str], origin: str) -> None:
-        """Move the symbols here. After a crash at any step, their rows wait again and it goes on."""
+        """Move the symbols here. After a crash at any step, the next owner goes on with it."""
         if not symbols:
             return
         # 1. Name the new partition, unless another one has just done so.

@@ -9,13 +9,14 @@ import structlog
 from numpy.typing import ArrayLike, NDArray
 
 from replay.market.books import Books
+from replay.market.checks import EXPLANATIONS
 from replay.market.sequencer import REASONS, REJECTED, REPEAT, Sequenced
 from replay.wire.decoder import encode_json
 from streamer.daemon.meter import Meter
 from streamer.daemon.source import Batch, Message, Rejected
 from streamer.daemon.state import Snapshot
+from streamer.store.partitions import topic_of
 from streamer.store.rejects import Reject
-from streamer.store.store import topic_of
 
 log = structlog.get_logger(__name__)
 DROP_REASONS = (*REASONS[REPEAT:REJECTED], "already_stored")  # rows that are only counted
@@ -56,17 +57,20 @@ class Rejecter:
         )
 
     def reject_rows(self, rows: Books, reasons: Iterable[str], detail: str = "") -> None:
-        """Reject these rows, each for its reason. `detail` says what is wrong with their symbol."""
+        """Reject these rows, each for its reason. `detail` explains one that is not the engine's."""
         assert rows.origin is not None
+        topic, number = self._place
         origins = rows.origin.tolist()
         messages = self._messages | self._in_hand(rows.origin)
-        names = [rows.symbols[number] for number in rows.symbol_id.tolist()]
+        names = [rows.symbols[each] for each in rows.symbol_id.tolist()]
         for origin, name, event, reason in zip(
             origins, names, encode_json(rows), reasons, strict=False
         ):
-            message = messages.get(origin) or Message(*self._place, origin)
+            message = messages.get(origin) or Message(topic, number, origin)
             message = message._replace(value=message.value or event)
-            self.reject(Rejected(reason, f"{name} {detail}".rstrip(), message, name))
+            self.reject(
+                Rejected(reason, f"{name}: {detail or EXPLANATIONS[reason]}", message, name)
+            )
 
     def account(self, sequenced: Sequenced) -> None:
         """Count the rows that the engine dropped, and reject the faulty ones."""

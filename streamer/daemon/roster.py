@@ -120,7 +120,7 @@ class Roster:
         self._evicted.update(symbols)
 
     def unfilled(self) -> dict[str, int]:
-        """The served symbols that have never filled a window, each with the time of its last row."""
+        """The served symbols that have never filled a window, each with its last arrival."""
         readings = self._engine.readings()
         slots = np.flatnonzero(~readings.has_filled)
         arrived_ns = self._overlaps.arrived_ns[slots].tolist()
@@ -157,7 +157,7 @@ class Roster:
                 self._engine.restart_scores(name)
 
     def load_models(self, names: Iterable[str], adapters: Mapping[str, Prepared]) -> None:
-        """Give these symbols the models that their records name, a swap that lies ahead included."""
+        """Give these symbols the models that their records name, also where a swap lies ahead."""
         for name in names:
             latest = self.records[name].models[-1]
             if latest.since_seq > self._engine.next_seq(name):

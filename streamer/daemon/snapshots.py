@@ -14,8 +14,8 @@ from streamer.daemon.activity import lookback_of
 from streamer.daemon.state import Header, Snapshot, SymbolRecord, Symbols, stored_records
 from streamer.engine import Readings
 from streamer.engine.states import empty_tables
-from streamer.store.commits import Commit
 from streamer.store.expiry import SymbolNeeds
+from streamer.store.manifest import Commit
 from streamer.store.store import Store
 
 Placements = Mapping[str, Sequence[str]]  # the partitions that each symbol has lived on

@@ -124,7 +124,7 @@ class SampledComparison(Comparison):
             return [REPEAT]
         first = bisect_left(self.stored.times, times[row])
         upcoming = set(self.stored.prints[first : first + _MOST_MISSED])
-        repeated = set()
+        repeated: set[int] = set()
         for end in range(row, len(times)):
             if times[end] > self.end_ns:
                 is_repeat = repeated or (not upcoming and end - row > 1)

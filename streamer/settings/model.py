@@ -33,7 +33,7 @@ class SeedSettings(SettingsGroup):
 
 
 class NetworkSettings(SeedSettings):
-    """The network, input and targets of a new base."""
+    """The network, input and labels of a new base."""
 
     network: Literal["tabl", "cnn"] | None = about("The architecture of a new base: tabl or cnn.")
     layers: Annotated[str, Field(pattern=r"^((tabl:)?[1-9]\d{0,2}x[1-9]\d?,?){1,8}$")] | None = (
@@ -48,9 +48,6 @@ class NetworkSettings(SeedSettings):
         "The number of later mids whose mean makes a label. 10 in a new base.", ge=1, le=1000
     )
     threshold_bps: float | None = about("The move that is no longer flat. 0.2 in a new base.", ge=0)
-    horizons: Annotated[str, AfterValidator(_horizons)] | None = about(
-        "The times ahead for expected moves, or none. 100ms,1s,5s,30s in a new store."
-    )
 
 
 class EventSettings(SettingsGroup):
@@ -73,6 +70,9 @@ class ModelSettings(EventSettings, NetworkSettings):
 
     preset: Literal["default", "paper"] | None = about(
         "paper: its network, input, published labels and training."
+    )
+    horizons: Annotated[str, AfterValidator(_horizons)] | None = about(
+        "The times ahead for expected moves, or none. 100ms,1s,5s,30s in a new store."
     )
 
 

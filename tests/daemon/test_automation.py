@@ -33,12 +33,12 @@ def history(replay):
     return [(verdict.trigger, verdict.outcome) for verdict in verdicts(replay)]
 
 
-def test_a_new_symbol_adapts_as_soon_as_it_can_and_again_as_its_events_double(tmp_path):
+def test_a_new_symbol_adapts_as_soon_as_it_can_and_again_as_its_events_grow(tmp_path):
     with local(tmp_path, trainer := keeping()) as replay:
-        replay.serve(market(("A",), 34_000))
-        assert history(replay) == [("first", "kept")] + [("follow_up", "kept")] * 3
+        replay.serve(market(("A",), 30_000))
+        assert history(replay) == [("first", "kept")] + [("follow_up", "kept")] * 4
     assert [job.lookback.seqs for job in trainer.jobs] == [
-        range(events) for events in (4096, 8192, 16_384, 32_768)
+        range(events) for events in (4096, 8192, 12_288, 20_480, 28_672)
     ]
 
 
@@ -50,10 +50,10 @@ def test_a_new_symbol_adapts_as_soon_as_it_can_and_again_as_its_events_double(tm
             "first",
             "kept",
             range(4000),
-            {"attempted_seq": 4000, "retry_seq": 8000},
+            {"attempted_seq": 4000, "retry_seq": 5600},
         ),
-        ({"retry_seq": 3000}, "first", "failed", range(4000), {"retry_seq": 8000}),
-        ({"retry_seq": 3000}, "first", "skipped", None, {"retry_seq": 10_000}),
+        ({"retry_seq": 3000}, "first", "failed", range(4000), {"retry_seq": 5600}),
+        ({"retry_seq": 3000}, "first", "skipped", None, {"retry_seq": 7000}),
         ({"retry_seq": 9000}, "schedule", "skipped", None, {}),
         ({}, "schedule", "swapped", range(5000), {"attempted_seq": 5000}),
         ({"retry_seq": 1}, "follow_up", "failed", range(MAX_EVENTS), {"retry_seq": 0}),
@@ -67,7 +67,7 @@ def test_a_new_symbol_adapts_as_soon_as_it_can_and_again_as_its_events_double(tm
         (
             {},
             *("drift", "kept", range(2000, 5000)),
-            {"drifted_ns": 100, "regime_seq": 2000, "attempted_seq": 5000, "retry_seq": 8000},
+            {"drifted_ns": 100, "regime_seq": 2000, "attempted_seq": 5000, "retry_seq": 6200},
         ),
     ],
 )
