@@ -1,11 +1,16 @@
 """Small recordings, and the books that they must give."""
 
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
 
 from replay.files.inputs import ReadOptions, read
+from replay.files.survey import Survey
 from replay.market.books import concat
 from replay.simulator import START_NS, simulate
 
@@ -22,6 +27,15 @@ def read_all(*paths, notes=None, **options):
     return concat(list(read([Path(path) for path in paths], ReadOptions(**options), say)))
 
 
+def surveyed(*paths, **options):
+    """The rows as a command reads them, and all that it says."""
+    notes = []
+    options = ReadOptions(**options)
+    survey = Survey("input", options.check_market)
+    rows = concat(list(survey.watch(read(list(map(Path, paths)), options, notes.append))))
+    return rows, notes + survey.summary()
+
+
 def read_books(*paths, **options):
     rows = read_all(*paths, **options)
     return rows[~rows.is_trade]
@@ -29,6 +43,19 @@ def read_books(*paths, **options):
 
 def names(books):
     return [books.symbols[number] for number in books.symbol_id]
+
+
+def tops(rows):
+    """Each row in words: a book as "bid x size / ask x size", a trade as "buy 3 at 10"."""
+    sides = {1: "buy", -1: "sell", 0: "unknown"}
+    words = []
+    for row, (ask, ask_size, bid, bid_size) in enumerate(rows.levels[:, :4].tolist()):
+        if rows.is_trade[row]:
+            price, size, side = rows.trade[row].tolist()
+            words.append(f"{sides[side]} {size:g} at {price:g}")
+        else:
+            words.append(f"{bid:g}x{bid_size:g} / {ask:g}x{ask_size:g}".replace("nanxnan", "-"))
+    return words
 
 
 def assert_same(got, wanted, symbols=True):
@@ -66,6 +93,34 @@ def write_csv(path, table, **dialect):
             [table, *zip(*table.values(), strict=True)]
         )
     return path
+
+
+def write_lines(path, messages):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = (each if isinstance(each, str) else json.dumps(each) for each in messages)
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
+
+
+def write_table(path, table):
+    """A table of columns, in the container that the path's suffix names."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+    if path.suffix == ".csv":
+        write_csv(path, table)
+    elif path.suffix == ".jsonl":
+        write_lines(path, rows)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=1))
+    elif path.suffix == ".parquet":
+        pq.write_table(pa.table(table), path)
+    else:
+        pyarrow.feather.write_feather(pa.table(table), path)
+    return path
+
+
+def table_of(rows, header):
+    return dict(zip(header.split(), map(list, zip(*rows, strict=True)), strict=True))
 
 
 def best_ten(asks, bids):

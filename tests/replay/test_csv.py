@@ -87,3 +87,12 @@ def test_a_bad_cell_is_reported_with_its_line(tmp_path, monkeypatch, row, column
     path.write_text("A title\n" + path.read_text().replace("\n", "\n\n", 2))
     with pytest.raises(DataError, match=f"books.csv, line {row + 5}: {cause}"):
         read_all(path)
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
+def test_another_encoding_is_never_guessed_and_its_setting_reads_it(tmp_path, encoding):
+    path = write_csv(tmp_path / "books.csv", columns(BOOKS) | {"symbol": ["螺纹"] * 30})
+    path.write_bytes(path.read_text("utf-8").encode(encoding))
+    with pytest.raises(DataError, match="--encoding"):
+        read_all(path)
+    assert read_all(path, encoding=encoding).symbols == ("螺纹",)

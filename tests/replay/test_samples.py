@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import json
 import lzma
 import shutil
 import struct
@@ -15,10 +16,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from replay.errors import DataError
-from replay.market.book_table import PUBLISHED, to_arrow
-from replay.market.books import COLUMNS
-from tests.replay.recordings import assert_same, best_ten, names, read_books
+from replay.market.book_table import PUBLISHED, from_arrow, to_arrow
+from replay.market.books import BUY, COLUMNS, SELL
+from replay.market.trade_table import trades_from_arrow
+from tests.replay.recordings import assert_same, best_ten, names, read_all, read_books
 from tests.shared_data import data
+
+pytestmark = pytest.mark.slow
 
 
 def rows(path):
@@ -152,7 +156,7 @@ def test_dbn_equals_its_records_unpacked_by_hand(name):
     raw = pa.input_stream(str(path)).read()
     times, levels = [], []
     for at in range(8 + int.from_bytes(raw[4:8], "little"), len(raw), 368):
-        if not raw[at + 30] & 128 and name.startswith("IFEU"):  # within an event
+        if not raw[at + 30] & 128:  # without F_LAST, the event is still under way
             continue
         times.append(struct.unpack_from("<Q", raw, at + 32)[0])
         pairs = [struct.unpack_from("<qqII", raw, at + 48 + 32 * level) for level in range(10)]
@@ -166,16 +170,17 @@ def test_dbn_equals_its_records_unpacked_by_hand(name):
 
 @pytest.mark.parametrize("pretty", [True, False])
 @pytest.mark.parametrize("name", list(DBN)[:4])
-def test_databento_csv_equals_its_dbn(tmp_path, name, pretty):
+@pytest.mark.parametrize("encoding", ["csv", "json"])
+def test_a_databento_export_equals_its_dbn(tmp_path, name, pretty, encoding):
     import databento_dbn as dbn
 
-    with (tmp_path / "export.csv").open("wb") as file:
+    with (tmp_path / "export").open("wb") as file:
         export = dbn.Transcoder(
-            file, dbn.Encoding.CSV, dbn.Compression.NONE, pretty_px=pretty, pretty_ts=pretty
+            file, dbn.Encoding(encoding), dbn.Compression.NONE, pretty_px=pretty, pretty_ts=pretty
         )
         export.write(pa.input_stream(str(data("databento") / name)).read())
         export.flush()
-    assert_same(read_books(tmp_path / "export.csv"), read_books(data("databento") / name))
+    assert_same(read_all(tmp_path / "export"), read_all(data("databento") / name))
 
 
 @pytest.mark.parametrize("size", [100, 1000])
@@ -183,3 +188,46 @@ def test_cut_off_dbn(tmp_path, size):
     (tmp_path / "cut.dbn").write_bytes(data("databento/test_data.mbp-10.dbn").read_bytes()[:size])
     with pytest.raises(DataError, match=r"cut\.dbn.*cut off"):
         read_books(tmp_path / "cut.dbn")
+
+
+def test_single_orders_give_the_books_and_trades_that_were_rebuilt_elsewhere():
+    read = read_all(data("databento/ESH4.20231225.mbo.dbn.zst"))
+    books = from_arrow(pq.read_table(data("markets/books/cme_ESH4.parquet")))
+    trades = trades_from_arrow(pq.read_table(data("markets/trades/cme_ESH4.parquet")))
+    before = read[read.ts_ns < books.ts_ns[0]]
+    ask, _, bid = before.levels[~before.is_trade][-1, :3]
+    assert bid >= ask  # the opening auction is yet to match
+    session = read[len(before) :]
+    assert_same(session[~session.is_trade], books, symbols=False)
+    continuous = session[session.is_trade]
+    np.testing.assert_array_equal(continuous.ts_ns, trades.ts_ns)
+    np.testing.assert_array_equal(continuous.trade, trades.trade)
+
+
+def test_lobster_executions_come_before_the_book_that_shows_them():
+    messages, orderbook = sorted(data("lobster").glob("AAPL_*"))
+    read = read_all(orderbook)
+    executions = [(i, row) for i, row in enumerate(rows(messages)) if row[1] in ("4", "5")]
+    assert read.trade[read.is_trade].tolist() == [
+        [int(row[4]) / 10_000, int(row[3]), SELL if row[5] == "1" else BUY] for _, row in executions
+    ]
+    books_before = np.cumsum(~read.is_trade)[read.is_trade]
+    assert books_before.tolist() == [i for i, _ in executions]
+
+
+def test_a_binance_capture_gives_its_trades():
+    path = data("binance/raw/ethusdt_20240808.gz")
+    lines = gzip.decompress(path.read_bytes()).splitlines()
+    wanted = [json.loads(line.split()[1])["data"] for line in lines if b"@trade" in line]
+    read = read_all(path)
+    assert read.trade[read.is_trade].tolist() == [
+        [float(trade["p"]), float(trade["q"]), SELL if trade["m"] else BUY] for trade in wanted
+    ]
+
+
+def test_books_and_trades_of_one_name_in_two_folders():
+    paths = [data(f"markets/{kind}/lobster_AMZN.parquet") for kind in ("trades", "books")]
+    read = read_all(*paths)
+    assert_same(read[~read.is_trade], from_arrow(pq.read_table(paths[1])))
+    assert read.is_trade.sum() == pq.read_metadata(paths[0]).num_rows
+    assert (np.diff(read.ts_ns) >= 0).all()

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import tarfile
 import zipfile
 from dataclasses import replace
 
@@ -248,3 +249,11 @@ def test_a_failed_conversion_leaves_the_old_file(tmp_path):
     assert (pq.read_metadata(path).num_rows, list(tmp_path.iterdir())) == (120, [path])
     with pytest.raises(DataError, match="cannot be written"):
         write_parquet([BOOKS], tmp_path / "nowhere" / "out.parquet")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz", "w:xz"])
+def test_a_tar_is_read_like_a_folder(tmp_path, mode):
+    with tarfile.open(tmp_path / "day.tar", mode) as archive:
+        for number, name in enumerate(["a.csv", "b.parquet", "c.jsonl"]):
+            archive.add(save(tmp_path / name, BOOKS[BOOKS.symbol_id == number]), name)
+    assert_same(read_all(tmp_path / "day.tar"), BOOKS)

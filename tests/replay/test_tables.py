@@ -20,6 +20,7 @@ from tests.replay.recordings import (
     names,
     read_all,
     sides,
+    table_of,
     write_csv,
 )
 
@@ -342,10 +343,6 @@ def test_feather(tmp_path):
     assert_same(read_all(tmp_path / "books.feather"), BOOKS)
 
 
-def table_of(rows, header):
-    return dict(zip(header.split(), zip(*rows, strict=True), strict=True))
-
-
 def test_a_row_for_each_level_even_of_books_at_the_same_time(as_csv):
     books = market()
     books.ts_ns[1] = books.ts_ns[0]
@@ -380,11 +377,9 @@ def test_tardis_changes_equal_a_book_kept_in_dicts(as_csv, monkeypatch):
     monkeypatch.setattr("replay.files.inputs._BLOCK_BYTES", range(3000, 3001))
     random, rows, wanted, kept = np.random.default_rng(0), [], [], {}
     for message in range(600):
-        symbol, snapshot, us = (
-            "AB"[random.integers(2)],
-            message % 97 in (5, 6, 7),
-            1_585_699_200_000_000 + message,
-        )
+        symbol = "AB"[random.integers(2)]
+        snapshot = message % 97 in (5, 6, 7)
+        us = 1_585_699_200_000_000 + message
         if snapshot:
             kept[symbol] = {"ask": {}, "bid": {}}
         for _ in range(30 if snapshot else random.integers(1, 5)):
@@ -434,3 +429,47 @@ def test_one_symbol_on_two_exchanges_is_two_books(tmp_path):
 def test_a_table_that_cannot_be_read_names_the_cause(as_csv, table, cause):
     with pytest.raises(DataError, match=cause):
         as_csv(table)
+
+
+def test_the_exchanges_time_wins_over_a_local_one_unless_it_is_missing(as_csv):
+    local = {"timestamp": (BOOKS.ts_ns + 5000).tolist()}
+    assert_same(as_csv(local | {"exchange_timestamp": TIME["timestamp"]} | LEVELS), BOOKS)
+    assert_same(
+        as_csv(TIME | {"exchange_timestamp": ["", *local["timestamp"][1:]]} | LEVELS), BOOKS
+    )
+
+
+@pytest.mark.parametrize(
+    ("days", "wanted"),
+    [
+        ([20240311] * 3, ["08T21", "09T01", "11T09"]),  # a Monday's night is Friday's
+        ([20240308, 20240309, 20240311], ["08T21", "09T01", "11T09"]),
+    ],
+)
+def test_a_night_session_under_the_next_trading_day(as_csv, days, wanted):
+    clock = {"TradingDay": days, "UpdateTime": ["21:00:00", "01:00:00", "09:00:00"]}
+    books = as_csv(clock | level_columns(BOOKS[:3]))
+    assert [str(hour)[8:] for hour in books.ts_ns.astype("M8[ns]").astype("M8[h]")] == wanted
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "split", "wrapped"])
+def test_a_json_document_as_pandas_and_web_services_write_it(tmp_path, orient):
+    table = columns(BOOKS)
+    records = pa.table(table).to_pylist()
+    document = {
+        "records": records,
+        "columns": {name: dict(enumerate(values)) for name, values in table.items()},
+        "split": {"columns": list(table), "data": [list(row.values()) for row in records]},
+        "wrapped": {"status": "ok", "data": records},
+    }[orient]
+    (tmp_path / "books.json").write_text(json.dumps(document))
+    assert_same(read_all(tmp_path / "books.json"), BOOKS)
+
+
+def test_a_json_field_that_matters_and_comes_late_is_not_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr("replay.files.containers.json_rows.SAMPLE_BYTES", 100)
+    row = {"ts": 1710421200, "bid_1": 9, "bid_size_1": 1, "ask_1": 10, "ask_size_1": 1}
+    rows = [row] * 80 + [row | {"bid_2": 8}]
+    (tmp_path / "A.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(DataError, match="line 81: `bid_2` first appears here"):
+        read_all(tmp_path / "A.jsonl")

@@ -80,7 +80,7 @@ def find_flags(sample: pa.Table, names: Sequence[str]) -> Flags:
         return Flags(columns, default, last, find(names, ["pu"]), first, fetched=True)
     if "seqId" in exact and "prevSeqId" in exact:  # OKX's
         return Flags(columns, WHOLE, exact["seqId"], exact["prevSeqId"])
-    if "type" in columns and "sequence" in names and "bids" in names:  # our own messages
+    if "type" in columns and "sequence" in names and "bids" in sample.column_names:  # ours
         previous = "previous" if "previous" in names else None
         if _has_values(sample, previous) or _mostly_rises_by_one(sample):
             return Flags(columns, WHOLE, "sequence", previous)
@@ -118,7 +118,8 @@ def _is_flag(column: pa.ChunkedArray, name: str) -> bool:
     said = {_code((cell or "").strip(), _vocabulary(name)) for cell in cells.to_pylist()}
     if is_named:  # one that is empty so far may yet flag a row
         return UNKNOWN not in said or (UPDATE in said and _vocabulary(name) is _WORDS)
-    return UNKNOWN not in said and said >= {SNAPSHOT, UPDATE}
+    is_plain = any(re.search("snap|delta|diff|update", str(cell), re.I) for cell in cells)
+    return is_plain and UNKNOWN not in said
 
 
 def _has_values(sample: pa.Table, name: str | None) -> bool:

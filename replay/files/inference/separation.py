@@ -139,7 +139,8 @@ def _shared_levels(these: NDArray[np.float64], those: NDArray[np.float64]) -> fl
     ours = these.reshape(-1, DEPTH, 1, 2, 2)
     theirs = those.reshape(-1, 1, DEPTH, 2, 2)
     shared = (ours == theirs).all(axis=4).any(axis=2).sum()
-    return float(shared / max(np.isfinite(these[:, 0::2]).sum(), 1))
+    depths = [np.isfinite(levels[:, 0::2]).sum(axis=1) for levels in (these, those)]
+    return float(shared / max(np.minimum(*depths).sum(), 1))
 
 
 def _groups(books: Books, value: NDArray[Any]) -> NDArray[np.int64]:

@@ -1,0 +1,119 @@
+"""Small inputs modelled on files that people have published, read in place."""
+
+import re
+
+import numpy as np
+import pytest
+
+from replay.errors import DataError
+from tests.replay.recordings import names, surveyed, tops
+from tests.shared_data import data
+
+pytestmark = pytest.mark.slow
+
+PLAIN = "100x5 / 100.5x6"
+OKX = {"ABC-USDT": ["50x5 / 50.1x4", "50x5 / 50.1x4", "50x5 / 50.2x6"]}
+CHINESE = {"zz2405": ["3000x5 / 3001x6", "3000x7 / 3001x6"]}
+ORDERS = {"ABC": ["20x100 / -", "20x100 / 20.02x200", "20x150 / 20.02x200", "20x150 / -"]}
+
+
+def case(name, **options):
+    return surveyed(data(f"../cases/{name}"), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "wanted"),
+    [
+        ("okx_download.data", {}, OKX),
+        ("okx_download.data", {"layout": "updates"}, OKX),
+        ("okx_download.tar.gz", {}, OKX),
+        ("bybit_download.data", {}, {"ABCUSDT": ["50x5 / 50.1x4"] * 2 + ["50x5 / 50.9x2"]}),
+        ("binance_t_depth", {}, {"ABCUSDT": ["50x5 / 50.1x4", "50x3 / 50.1x4", "50x3 / 50.1x9"]}),
+        ("hyperliquid.jsonl", {}, {"ABC": ["50x5 / 50.1x4"] * 3}),
+        ("coinbase_level2.jsonl", {}, {"ABC-USD": ["50x5 / 50.1x4", "50x3 / 50.1x4"]}),
+        ("mbo.csv", {}, ORDERS),
+        ("mbo.csv", {"layout": "updates"}, ORDERS),
+        ("mbp1.dbn", {}, {"7": ["20x5 / 21x6", "20x6 / 21x6"]}),
+        ("array.json", {}, {"ABC": [PLAIN] * 2}),
+        ("jsonl_comment.jsonl", {}, {"ABC": [PLAIN] * 2}),
+        ("jsonl_one_nan.jsonl", {}, {"ABC": [PLAIN] * 3}),
+        ("jsonl_symbol_spaces.jsonl", {}, {"ABC": [PLAIN] * 3}),
+        ("jsonl_level_objects.jsonl", {}, {"ABC": ["0.41x5 / 0.43x6"] * 3}),
+        ("kite_depth.csv", {}, {"ABC": [PLAIN] * 3}),
+        ("cn_headers_utf8.csv", {}, CHINESE),
+        ("cn_headers_gbk.csv", {"encoding": "gbk"}, CHINESE),
+        (
+            "ccxt_null_timestamp.jsonl",
+            {"time_column": "local_time"},
+            {"ABC/USD": [PLAIN, "100x5 / 100.5x7", "100x5 / 100.5x8"]},
+        ),
+        (
+            "jsonl_ticker_key.jsonl",
+            {},
+            {
+                "AAA": ["100x5 / 100.25x6", "100.5x5 / 100.75x6"],
+                "BBB": ["7x5 / 7.25x6", "7.5x5 / 7.75x6"],
+            },
+        ),
+        (
+            "dbn_two_publishers.csv",
+            {},
+            {
+                "40:ABC": ["20x100 / 20.02x200", "20x100 / 20.02x300"],
+                "41:ABC": ["19.5x5 / 20.1x5", "19.5x5 / 20.1x9"],
+            },
+        ),
+        (
+            "kite_instrument_token.csv",
+            {},
+            {
+                "1001": ["2500x50 / 2500.5x60", "2500.05x40 / 2500.5x60"],
+                "2002": ["140.1x700 / 140.15x300", "140.1x650 / 140.15x300"],
+            },
+        ),
+    ],
+)
+def test_a_case_gives_its_books(name, options, wanted):
+    books, _ = case(name, **options)
+    symbols = np.array(names(books))
+    assert {symbol: tops(books[symbols == symbol]) for symbol in set(symbols)} == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("wide_diffs.csv", {}, "size of 0 at the best level, or between filled ones.*diffs"),
+        ("optiver", {"time_unit": "s", "date": "2024-03-11"}, "starts anew with each `time_id`"),
+        ("prefixed_capture.txt", {}, "raw capture of an unsupported feed"),
+        ("cn_headers_gbk.csv", {}, "not UTF-8 text; set --encoding"),
+        ("kalshi_yes_no.csv", {}, "both bids, as Kalshi gives them"),
+        ("ib_depth.csv", {"layout": "updates"}, "inserts and deletes by `position`"),
+        ("nautilus_quotes.parquet", {}, "NautilusTrader"),
+        ("no_sizes.csv", {}, "no column holds the ask size"),
+        ("time_between_blocks.csv", {}, "line 2: it has 2 fields, and the other rows have 4$"),
+    ],
+)
+def test_a_case_is_refused_with_its_cause(name, options, cause):
+    with pytest.raises(DataError, match=cause):
+        case(name, **options)
+
+
+def test_lists_win_over_the_best_quotes():
+    books, _ = case("best_and_lists.csv")
+    assert books.levels[0, 2:12:4].tolist() == [100, 99.5, 99]
+
+
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [("ctp_night.csv", "2024-03-11T21:00:00.5"), ("cn_headers_utf8.csv", "2024-03-12T09:00:00.5")],
+)
+def test_chinese_futures_have_their_dates_and_milliseconds(name, first):
+    books, _ = case(name)
+    assert books.ts_ns[0].astype("M8[ns]") == np.datetime64(first)
+    assert (np.diff(books.ts_ns) > 0).all()
+
+
+def test_a_missed_delete_is_made_up_for_and_counted():
+    books, notes = case("stale_level.csv")
+    assert tops(books) == ["100x5 / 101x4", "98x5 / 99x3", "98x6 / 99x3", "98x6 / 99x7"]
+    assert any(re.match("dropped 1 old level", note) for note in notes)

@@ -1,0 +1,234 @@
+"""Changed levels and single orders are never taken for whole books, and no update is dropped."""
+
+import json
+
+import numpy as np
+import pytest
+
+from replay.errors import DataError
+from replay.feeds import parse
+from replay.market.books import BUY, SELL
+from replay.market.builder import Builder, Fit
+from tests.replay.recordings import names, read_all, table_of, tops, write_lines, write_table
+
+MS = 1_710_421_200_000
+DIFFS = [(MS, [[9, 1], [8, 2]], [[10, 1]]), (MS + 1, [[9, 0]], []), (MS + 2, [], [[10, 5]])]
+AFTER_DIFFS = ["9x1 / 10x1", "8x2 / 10x1", "8x2 / 10x5"]
+DATABENTO = "ts_recv ts_event rtype publisher_id action side price size flags symbol"
+
+
+@pytest.mark.parametrize("container", ["csv", "jsonl", "parquet"])
+def test_diffs_with_no_flag_are_refused_and_the_advice_gives_their_books(tmp_path, container):
+    path = write_table(tmp_path / f"A.{container}", table_of(DIFFS, "ts bids asks"))
+    with pytest.raises(DataError, match=r"diffs.*--layout updates"):
+        read_all(path)
+    assert tops(read_all(path, layout="updates")) == AFTER_DIFFS
+
+
+def test_a_size_of_0_beyond_the_filled_levels_is_an_absent_level(tmp_path):
+    rows = [(MS + step, 9, 1, 8, 0, 10, 1, 11, 0) for step in range(3)]
+    header = "ts bid_px_1 bid_sz_1 bid_px_2 bid_sz_2 ask_px_1 ask_sz_1 ask_px_2 ask_sz_2"
+    books = read_all(write_table(tmp_path / "A.csv", table_of(rows, header)))
+    assert tops(books) == ["9x1 / 10x1"] * 3
+    assert np.isnan(books.levels[:, 4:]).all()
+
+
+def test_numbered_rows_of_diffs_are_refused(tmp_path):
+    rows = [(MS, "bid", 1, 9, 1), (MS, "ask", 1, 10, 1), (MS + 1, "bid", 1, 9, 0)]
+    with pytest.raises(DataError, match="diffs"):
+        read_all(write_table(tmp_path / "A.csv", table_of(rows, "ts side level price size")))
+
+
+@pytest.mark.parametrize("layout", [None, "updates", "snapshots"])
+@pytest.mark.parametrize("words", [("add", "cancel"), ("created", "deleted"), (1, 3)])
+def test_events_of_single_orders_are_refused_whatever_the_layout(tmp_path, layout, words):
+    rows = [(MS, 7, words[0], "buy", 9, 1), (MS + 1, 7, words[1], "buy", 9, 1)]
+    path = write_table(tmp_path / "A.csv", table_of(rows, "ts order_id type side price size"))
+    with pytest.raises(DataError, match="`type` shows that its rows are events of single orders"):
+        read_all(path, layout=layout)
+
+
+def test_whole_books_of_single_orders_are_summed(tmp_path):
+    rows = [
+        (MS, 1, "bid", 9, 1),
+        (MS, 2, "ask", 10, 2),
+        (MS, 3, "bid", 9, 4),
+        (MS, 4, "ask", 10, 1),
+    ]
+    path = write_table(tmp_path / "A.csv", table_of(rows, "ts order_id side price size"))
+    assert tops(read_all(path, layout="snapshots")) == ["9x5 / 10x3"]
+
+
+def test_unmarked_updates_follow_the_snapshot_file_beside_them(tmp_path):
+    header = "ts side price size"
+    snapshot = [(MS, "bid", 9, 1), (MS, "bid", 8, 2), (MS, "ask", 10, 1)]
+    write_table(tmp_path / "A_snapshot.csv", table_of(snapshot, header))
+    updates = [(MS + 1, "bid", 9, 0), (MS + 2, "ask", 10, 5)]
+    write_table(tmp_path / "A_updates.csv", table_of(updates, header))
+    with pytest.raises(DataError, match=r"A_updates\.csv.*--layout"):
+        read_all(tmp_path)
+    assert tops(read_all(tmp_path, layout="updates")) == AFTER_DIFFS
+
+
+def test_a_gap_in_our_sequence_waits_for_a_snapshot_which_opens_a_run(tmp_path):
+    def message(kind, sequence, size):
+        sides = {"bids": [[9, size]], "asks": [[10, 1]]}
+        return {"symbol": "A", "ts": MS + sequence, "type": kind, "sequence": sequence} | sides
+
+    steps = [("snapshot", 1), ("update", 2), ("update", 4), ("update", 5), ("snapshot", 6)]
+    notes = []
+    path = write_lines(tmp_path / "feed.jsonl", [message(*step, step[1]) for step in steps])
+    books = read_all(path, notes=notes)
+    assert tops(books) == ["9x1 / 10x1", "9x2 / 10x1", "9x6 / 10x1"]
+    assert books.after_loss.tolist() == [False, False, True]
+    assert notes[-1] == "passed over 2 updates that had no snapshot to follow"
+
+
+def depth_update(number, bids):
+    fields = {"E": MS + number, "s": "AB", "U": number, "u": number, "b": bids, "a": []}
+    return {"e": "depthUpdate"} | fields
+
+
+def rest_snapshot(number, bids):
+    return {"lastUpdateId": number, "bids": bids, "asks": [["10", "1"]]}
+
+
+@pytest.mark.parametrize("place", [1, 2, 3, 4])
+def test_a_later_binance_snapshot_adds_its_deeper_levels_whenever_it_arrives(tmp_path, place):
+    lines = [
+        rest_snapshot(1, [["9", "1"]]),
+        depth_update(2, [["9", "2"]]),
+        depth_update(3, [["9", "3"]]),
+        depth_update(4, [["9", "4"]]),
+        depth_update(5, [["9", "0"]]),
+    ]
+    lines.insert(place, rest_snapshot(3, [["9", "3"], ["7", "6"]]))
+    books = read_all(write_lines(tmp_path / "capture", lines))
+    assert tops(books) == ["9x2 / 10x1", "9x3 / 10x1", "9x4 / 10x1", "7x6 / 10x1"]
+
+
+def test_a_binance_snapshot_in_a_file_of_its_own(tmp_path):
+    (tmp_path / "snapshot.json").write_text(json.dumps(rest_snapshot(2, [["9", "1"]]), indent=2))
+    updates = [depth_update(number, [["9", str(number)]]) for number in (2, 3, 4)]
+    write_lines(tmp_path / "diffs.jsonl", updates)
+    books = read_all(tmp_path)
+    assert (names(books), tops(books)) == (["AB"] * 2, ["9x3 / 10x1", "9x4 / 10x1"])
+    with pytest.raises(DataError, match="no snapshot to follow; give the file that has"):
+        read_all(tmp_path / "diffs.jsonl")
+
+
+def test_binance_polls_take_their_time_from_the_line_or_the_name(tmp_path):
+    polls = [rest_snapshot(number, [["9", str(number)]]) for number in (1, 2)]
+    for number, poll in enumerate(polls):
+        write_lines(tmp_path / "AB" / f"{MS + number}.json", [poll])
+    lines = [f"{MS + number} {json.dumps(poll)}" for number, poll in enumerate(polls)]
+    for path in (tmp_path / "AB", write_lines(tmp_path / "AB.log", lines)):
+        books = read_all(path)
+        assert (names(books), tops(books)) == (["AB"] * 2, ["9x1 / 10x1", "9x2 / 10x1"])
+        assert books.ts_ns.tolist() == [MS * 10**6, (MS + 1) * 10**6]
+    with pytest.raises(DataError, match="no time"):
+        read_all(write_lines(tmp_path / "timeless.jsonl", polls))
+
+
+def test_of_two_channels_of_one_symbol_the_deeper_is_read(tmp_path):
+    def message(depth, number):
+        bids = [[str(9 - level), str(depth)] for level in range(depth)]
+        data = {"s": "AB", "b": bids, "a": [["10", "1"]], "u": number}
+        return {
+            "topic": f"orderbook.{depth}.AB",
+            "type": "snapshot",
+            "ts": MS + number,
+            "data": data,
+        }
+
+    lines = [message(1, 1), message(5, 2), message(1, 3)]
+    assert tops(read_all(write_lines(tmp_path / "capture", lines))) == ["9x5 / 10x1"]
+
+
+def test_databento_gives_a_book_only_at_the_end_of_an_event_and_its_trades(tmp_path):
+    records = [
+        ("A", "B", 0, 128, 5),
+        ("T", "A", 2, 0, 5),
+        ("C", "B", 2, 0, 3),
+        ("C", "B", 1, 130, 2),
+    ]
+    rows = [
+        (MS * 10**6 + i, MS * 10**6, 1, 2, action, side, 9.5, size, flags, "A", 9.5, bid, 10.5, 1)
+        for i, (action, side, size, flags, bid) in enumerate(records)
+    ]
+    header = f"{DATABENTO} bid_px_00 bid_sz_00 ask_px_00 ask_sz_00"
+    books = read_all(write_table(tmp_path / "mbp.csv", table_of(rows, header)))
+    assert tops(books) == ["9.5x5 / 10.5x1", "sell 2 at 9.5", "9.5x2 / 10.5x1"]
+
+
+def test_databento_orders_from_within_a_session_are_refused(tmp_path):
+    rows = [
+        (MS * 10**6 + order, MS * 10**6, 160, 2, "CA"[order % 2], "B", 9.5, 1, 128, "A", order)
+        for order in range(40)
+    ]
+    path = write_table(tmp_path / "mbo.csv", table_of(rows, f"{DATABENTO} order_id"))
+    with pytest.raises(DataError, match="cancels 20 orders that it never added"):
+        read_all(path)
+    assert tops(read_all(path, check_market=False))[-1] == "9.5x20 / -"
+
+
+TRADES = {
+    "binance": {"e": "aggTrade", "E": MS, "s": "AB", "p": "9.5", "q": "2", "m": False},
+    "bybit": {
+        "topic": "publicTrade.AB",
+        "type": "snapshot",
+        "data": [{"T": MS, "s": "AB", "S": "Buy", "v": "2", "p": "9.5"}],
+    },
+    "okx": {
+        "arg": {"channel": "trades", "instId": "AB"},
+        "data": [{"tradeId": "1", "px": "9.5", "sz": "2", "side": "buy", "ts": MS}],
+    },
+    "coinbase": {
+        "type": "match",
+        "product_id": "AB",
+        "time": MS,
+        "side": "sell",
+        "price": "9.5",
+        "size": "2",
+    },
+    "hyperliquid": {
+        "channel": "trades",
+        "data": [{"coin": "AB", "side": "B", "px": "9.5", "sz": "2", "time": MS, "hash": "0x1"}],
+    },
+}
+
+
+@pytest.mark.parametrize("venue", TRADES)
+def test_each_exchange_gives_the_aggressor_of_a_trade(venue):
+    [trade] = parse(json.dumps(TRADES[venue]).encode())
+    assert (trade.venue, trade.type, trade.symbol, trade.ts) == (venue, "trade", "AB", MS)
+    assert (trade.price, trade.size, trade.side) == (9.5, 2, BUY)
+
+
+def test_a_trade_of_cryptofeed():
+    message = {"exchange": "X", "symbol": "AB", "side": "sell", "amount": 2, "price": 9.5}
+    [trade] = parse(json.dumps(message | {"timestamp": None, "receipt_timestamp": 5.5}).encode())
+    assert (trade.symbol, trade.ts, trade.side) == ("X:AB", 5.5, SELL)
+
+
+def test_a_message_of_no_known_form_is_none_and_a_broken_one_names_its_fault():
+    assert parse(b'{"event": "subscribe", "arg": {"instId": "AB"}}') is None
+    with pytest.raises(ValueError, match=r"\$\.bids\[0\]"):
+        parse(json.dumps(depth_update(1, [["9"]])).encode())
+
+
+def test_junk_symbols_neither_lock_a_real_one_out_nor_grow_the_saved_state(monkeypatch):
+    monkeypatch.setattr("replay.market.builder.MAX_SYMBOLS", 3)
+    builder = Builder()
+    level = np.array([[0.0, 10, 1]])
+    for message in range(10):
+        builder.apply_one("real", level, message == 0, None)
+    for number in range(20_000):
+        assert builder.check(f"junk-{number}") is Fit.NO_SNAPSHOT
+    assert len(builder.dump()) < 6000
+    builder = Builder(builder.dump())
+    for symbol in ["junk-1", "junk-2", "junk-3", "new"]:
+        assert builder.has_room(symbol)
+        builder.apply_one(symbol, level, True, None)
+    fits = [builder.check(symbol) for symbol in ("real", "new", "junk-2")]
+    assert fits == [Fit.FOLLOWS, Fit.FOLLOWS, Fit.NO_SNAPSHOT]

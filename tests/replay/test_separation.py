@@ -1,0 +1,149 @@
+"""Different books never share a name, and one book is never split."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from replay.errors import DataError
+from tests.replay.recordings import (
+    assert_same,
+    level_columns,
+    market,
+    names,
+    read_all,
+    surveyed,
+    write_table,
+)
+
+ONE = market(("A",), 120)
+
+
+def other(scale=1.0, seed=5, books=ONE):
+    """Another book at the same times. With a scale of 1 it is another venue of the instrument."""
+    levels = market(("A",), len(books), seed=seed).levels
+    levels[:, 0::2] = (books.levels[:, 0::2] * scale).round(4)
+    return replace(books, levels=levels, ts_ns=books.ts_ns + 10**6)
+
+
+def table(books, **more):
+    return {"time": (books.ts_ns // 10**6).tolist()} | more | level_columns(books)
+
+
+def stacked(tables, order=None):
+    columns = {name: [cell for each in tables for cell in each[name]] for name in tables[0]}
+    order = range(len(columns["time"])) if order else np.argsort(columns["time"], kind="stable")
+    return {name: [cells[row] for row in order] for name, cells in columns.items()}
+
+
+def assert_apart(read, **wanted):
+    symbols = np.array(names(read))
+    assert set(symbols) == set(wanted)
+    for symbol, books in wanted.items():
+        assert_same(read[symbols == symbol], books, symbols=False)
+
+
+@pytest.mark.parametrize("container", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("order", [None, "one after another"])
+@pytest.mark.parametrize("scale", [1, 3], ids=["two venues", "two instruments"])
+def test_a_column_under_any_heading_tells_books_apart(tmp_path, container, order, scale):
+    two = other(scale)
+    noise = {"colour": ["red", "red", "blue"] * 40, "lot": [100] * 120}
+    parts = [table(ONE, foo=[17] * 120, **noise), table(two, foo=[4] * 120, **noise)]
+    path = write_table(tmp_path / f"day.{container}", stacked(parts, order))
+    assert_apart(read_all(path), **{"17": ONE, "4": two})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("container", ["csv", "parquet"])
+def test_a_second_instrument_long_after_the_first_rows(tmp_path, container):
+    one = market(("A",), 1500)
+    two = other(2, books=one)
+    parts = [table(one, foo=["x"] * 1500), table(two, foo=["y"] * 1500)]
+    path = write_table(tmp_path / f"day.{container}", stacked(parts, "one after another"))
+    assert_apart(read_all(path), x=one, y=two)
+
+
+def test_two_outcomes_of_one_market(tmp_path):
+    two = other(1.001)
+    parts = [
+        table(books, market=["rain"] * 120, outcome=[outcome] * 120)
+        for outcome, books in (("Yes", ONE), ("No", two))
+    ]
+    path = write_table(tmp_path / "day.csv", stacked(parts))
+    assert_apart(read_all(path), **{"rain:Yes": ONE, "rain:No": two})
+    assert_apart(read_all(path, symbol="Yes"), **{"rain:Yes": ONE})
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("every", [1, 40])
+def test_columns_that_follow_from_one_book_split_nothing(tmp_path, seed, every):
+    books = market(("A",), 200 * every, seed=seed)[::every]
+    books.levels = books.levels.copy()
+    asks, ask_sizes, bids, bid_sizes = books.levels[:, :4].T
+    derived = {
+        "a1": ((asks - bids) * 100).round().astype(int).tolist(),
+        "b2": (bid_sizes > ask_sizes).tolist(),
+        "c3": np.sign(np.diff(asks, prepend=asks[0])).astype(int).tolist(),
+        "d4": (asks * 100).round().astype(int).tolist(),
+        "e5": (np.arange(200) % 3).tolist(),
+        "f6": (np.arange(200) // 50).tolist(),
+    }
+    columns = {f"x_{name[::-1]}q": values for name, values in derived.items()}
+    assert_apart(read_all(write_table(tmp_path / "A.parquet", table(books, **columns))), A=books)
+
+
+def test_jumps_alone_split_nothing_and_give_a_refusal_that_can_be_overridden(tmp_path):
+    path = write_table(tmp_path / "day.csv", stacked([table(ONE), table(other(3))]))
+    with pytest.raises(DataError, match=r"several books under one name.*--no-check-market"):
+        surveyed(path)
+    assert names(surveyed(path, check_market=False)[0]) == ["day"] * 240
+
+
+@pytest.mark.parametrize(
+    ("paths", "symbols"),
+    [
+        (["stock_id=0/part-0.csv", "stock_id=1/part-0.csv"], ["0", "1"]),
+        (["foo=p/date=2024-01-02/books.csv", "foo=q/date=2024-01-02/books.csv"], ["p", "q"]),
+        (["AAPL/books.csv", "MSFT/books.csv"], ["AAPL", "MSFT"]),
+        (["exchange=x/BTC.csv", "exchange=y/BTC.csv"], ["x:BTC", "y:BTC"]),
+        (["okx/BTC.csv", "bybit/BTC.csv"], ["okx:BTC", "bybit:BTC"]),
+        (["BTC-20240329.csv", "BTC-20240628.csv"], ["BTC-20240329", "BTC-20240628"]),
+    ],
+)
+def test_paths_tell_books_apart(tmp_path, paths, symbols):
+    both = [ONE, other()]
+    for path, books in zip(paths, both, strict=True):
+        write_table(tmp_path / path, table(books))
+    assert_apart(read_all(tmp_path), **dict(zip(symbols, both, strict=True)))
+
+
+def test_parts_of_one_book_that_take_turns_stay_one_book(tmp_path):
+    for part in range(2):
+        write_table(tmp_path / f"worker={part}" / "A.csv", table(ONE[part::2]))
+    assert_apart(read_all(tmp_path), A=ONE)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["AAPL_2024-01-0{}.csv", "2024010{}-AAPL.csv", "AAPL.2024.01.0{}_09.csv", "AAPL_part{}.csv"],
+)
+def test_daily_files_are_one_symbol(tmp_path, name):
+    for day in (1, 2):
+        write_table(tmp_path / name.format(day), table(ONE[60 * day - 60 : 60 * day]))
+    assert_apart(read_all(tmp_path), AAPL=ONE)
+
+
+def test_a_venue_that_comes_late_gets_a_name_of_its_own(tmp_path):
+    books = market(("A",), 1100)
+    venues = ["x"] * 1098 + ["y", "x"]
+    path = write_table(tmp_path / "day.parquet", table(books, symbol=["A"] * 1100, venue=venues))
+    assert names(read_all(path))[-3:] == ["A", "y:A", "A"]
+
+
+def test_the_same_market_at_two_depths_is_refused(tmp_path):
+    deep = table(ONE, symbol=["A"] * 120)
+    write_table(tmp_path / "depth.csv", deep)
+    write_table(tmp_path / "quotes.csv", dict(list(deep.items())[:6]))
+    with pytest.raises(DataError, match=r"has A to 10 levels, and .* to 1 at the same times"):
+        read_all(tmp_path)

@@ -1,0 +1,63 @@
+"""The summary that ends a reading, and the stop where books cannot be a market."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from replay.errors import DataError
+from replay.files.survey import Survey
+from replay.market.books import Books
+from tests.replay.recordings import market
+
+BOOKS = market(("A", "B"), 100)
+
+
+def summary(batches):
+    survey = Survey("input", check=True)
+    assert sum(map(len, survey.watch(batches))) == sum(map(len, batches))
+    return survey.summary()
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_the_summary_is_exact_however_the_rows_are_cut(size):
+    levels = np.full((11, 40), np.nan)
+    levels[:10, :8] = [100.01, 1, 99.99, 1, 100.02, 1, 99.98, 1]
+    levels[:10, 1] = [1, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+    levels[4, 2] = 100.5
+    seconds = np.array([0, 2, 4, 6, 8, 7, 9, 11, 13, 15, 15])
+    trade = np.full((11, 3), np.nan)
+    trade[10] = 1
+    symbol_id = np.int32([0] * 10 + [1])
+    rows = Books(("A", "Z"), symbol_id, (1_710_421_200 + seconds) * 10**9, levels, trade=trade)
+    assert summary([rows[start : start + size] for start in range(0, 11, size)]) == [
+        "read 10 books and 1 trades of A, from 2024-03-14 13:00:00 to 2024-03-14 13:00:15 UTC",
+        "median depth 2 levels, spread 2 bps, interval 2 s",
+        "crossed 10.0% (1), one-sided 0%, repeated 10.0% (1), out of order 10.0% (1)",
+        "found trades but no books of Z",
+    ]
+
+
+def with_columns(columns):
+    levels = BOOKS.levels.copy()
+    for column, values in columns.items():
+        levels[:, column] = values
+    return replace(BOOKS, levels=levels)
+
+
+@pytest.mark.parametrize(
+    ("books", "cause"),
+    [
+        (with_columns({0: BOOKS.levels[:, 2], 2: BOOKS.levels[:, 0]}), "crossed.*likely swapped"),
+        (with_columns({0: np.nan}), "lack a side.*changed levels"),
+        (with_columns({1: -BOOKS.levels[:, 1]}), "below zero"),
+        (replace(BOOKS, symbol_id=0 * BOOKS.symbol_id), "several books under one name"),
+        (BOOKS[np.random.default_rng(0).permutation(200)], "not sorted by time"),
+        (replace(BOOKS, ts_ns=np.full(200, 10**18)), "all the books have the same time"),
+    ],
+    ids=range(6),
+)
+def test_what_cannot_be_a_market_is_refused_before_any_row_is_given_out(books, cause):
+    with pytest.raises(DataError, match=f"input: .*{cause}.*--no-check-market"):
+        next(Survey("input", check=True).watch([books[:50], books[50:]]))
+    assert sum(map(len, Survey("input", check=False).watch([books]))) == 200
