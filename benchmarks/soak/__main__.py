@@ -8,13 +8,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.soak import chaos, endurance, network, odd
+from benchmarks.soak import chaos, copies, endurance, network, odd
 
 RUNS = {
     "chaos": chaos.one_broker,
     "cluster": chaos.three_brokers,
     "odd": odd.run,
     "endurance": endurance.run,
+    "copies": copies.run,
     "network": network.run,
 }
 

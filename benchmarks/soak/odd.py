@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from benchmarks.workload import benchmark_broker
 from replay.market.book_table import to_arrow
-from replay.wire.decoder import encode_arrow, encode_json
+from replay.wire.encoder import encode_arrow, encode_json
 from streamer import load_model, predict
 from streamer.daemon.state import Snapshots
 from streamer.store.store import Store

@@ -1,5 +1,7 @@
-"""Messages as Books. Each message gives its books or trades, or one reject that says why not."""
+"""Messages as Books. A message that cannot be used gives one reject, which says why."""
 
+import math
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
@@ -7,27 +9,29 @@ from datetime import UTC, tzinfo
 import numpy as np
 from numpy.typing import NDArray
 
+from replay.feeds.forms import SNAPSHOT, TRADE, UPDATE, Message
 from replay.market.books import COLUMNS, NO_TIME, Books, concat
 from replay.market.builder import MAX_SYMBOLS, Builder, Fit
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
-from replay.market.levels import unpack_books
+from replay.market.levels import pack_levels, unpack_books, unpack_changes
 from replay.wire import events
-from replay.wire.encoder import encode_arrow, encode_json
-from replay.wire.events import SNAPSHOT, TRADE, UPDATE, Event, decode_event
+from replay.wire.encoder import encode_arrow as encode_arrow
+from replay.wire.encoder import encode_json as encode_json
+from replay.wire.events import Event
 from replay.wire.ipc import ARROW_MAGIC, decode_arrow
 from replay.wire.rejects import (
     MAX_DEPTH,
     MAX_MESSAGE_BYTES,
-    REASONS,
     Refused,
     Reject,
     checked_symbol,
 )
 from replay.wire.scanner import scan_books
 
-__all__ = ["REASONS", "Decoded", "Decoder", "encode_arrow", "encode_json"]
-
-_NO_LEVELS = events.packer.encode(((), ()))
+_NO_LEVELS = pack_levels(((), ()))
+_NO_EVENT = Event()
+_MOST_KEPT_UPDATES = 1_000
+_MOST_KEPT_LEVELS = 1_000  # of one of those
 _UNFIT = {
     Fit.NO_SNAPSHOT: 'waits for a message of `"type": "snapshot"`',
     Fit.GAP: "lacks updates before this one, and now waits for a snapshot",
@@ -51,6 +55,8 @@ class Decoder:
         """`state` is what another decoder dumped. `zone` is that of times that give none."""
         self._builder = Builder(state)
         self._zone = zone
+        # Exchanges' latest updates that lacked a snapshot. They do not outlive the process.
+        self._unfit: deque[tuple[str, Message]] = deque(maxlen=_MOST_KEPT_UPDATES)
 
     @property
     def waiting(self) -> set[str]:
@@ -103,41 +109,45 @@ class Decoder:
                     batch = decode_arrow(value)
                     batches.append(replace(batch, origin=np.full(len(batch), index)))
                 else:
-                    self._add_event(rows, index, value, keys[index] if keys else None)
+                    self._add_json(rows, index, value, keys[index] if keys else None)
             except Refused as refused:
                 rejects.append(Reject(index, refused.reason, refused.detail))
         books, not_finite = rows.books()
         return Decoded(_in_message_order([*batches, books]), sorted(rejects + not_finite))
 
-    def _add_event(self, rows: "_Rows", index: int, value: bytes, key: bytes | None) -> None:
-        event = None
+    def _add_json(self, rows: "_Rows", index: int, value: bytes, key: bytes | None) -> None:
+        event = events.as_event(value)
         try:
-            event = decode_event(value)
-            if event.bids is None or event.asks is None:
-                events.complete(event, value)
-            if len(event.bids or ()) > MAX_DEPTH or len(event.asks or ()) > MAX_DEPTH:
-                raise Refused("too_deep", f"a side has over {MAX_DEPTH} levels")
-            symbol = event.symbol
-            if type(symbol) is not str or symbol not in rows.symbols:
-                symbol = _symbol(event, key)
-            ts_ns = self._time(event)
-            if event.type is None:
-                rows.packed += events.packer.encode((event.asks, event.bids))
-            elif event.type == TRADE:
-                rows.add_trade(events.trade_of(value))
-            else:
-                self._build(rows, symbol, event)
-        except (Refused, ValueError, RecursionError) as error:
-            if _may_be_update(event):
+            for message in events.messages_of(value, event):
+                self._add_message(rows, index, message, key, event or _NO_EVENT)
+        except Refused:
+            if event is None or event.may_be_update:  # without which its book would be wrong
                 self._builder.doubt(events.symbol_of(value, key))
-            raise error if isinstance(error, Refused) else events.refusal(error, value) from None
-        if event.after_loss:
-            rows.after_loss.append(len(rows))
-        symbol_id = rows.symbols.setdefault(symbol, len(rows.symbols))
-        rows.numbers += (symbol_id, ts_ns, index, event.recorded_ts)
+            raise
 
-    def _time(self, event: Event) -> int:
-        value = event.timestamp if event.ts is None else event.ts
+    def _add_message(
+        self, rows: "_Rows", index: int, message: Message, key: bytes | None, event: Event
+    ) -> None:
+        if len(message.bids) > MAX_DEPTH or len(message.asks) > MAX_DEPTH:
+            raise Refused("too_deep", f"a side has over {MAX_DEPTH} levels")
+        symbol = message.symbol
+        if symbol is None or symbol not in rows.symbols:
+            symbol = _symbol(message, key)
+        if message.type == SNAPSHOT and (message.ts is None or message.fetched):
+            self._start_book(symbol, message)
+            return
+        ts_ns = self._time(message.ts)
+        after_loss = event.after_loss
+        if message.type is None:
+            rows.add_whole(message)
+        elif message.type == TRADE:
+            rows.add_trade(message)
+        else:
+            after_loss |= symbol in self.waiting
+            rows.add_built(self._build(symbol, message))
+        rows.end_row(symbol, ts_ns, index, event.recorded_ts, after_loss)
+
+    def _time(self, value: float | str | None) -> int:
         if type(value) is int and EARLIEST_NS <= value <= LATEST_NS:
             return value
         if value is None:
@@ -147,25 +157,39 @@ class Decoder:
         except ValueError as error:
             raise Refused("bad_time", f"`ts` is {str(value)[:40]!r}: {error}") from None
 
-    def _build(self, rows: "_Rows", symbol: str, event: Event) -> None:
-        """Apply a snapshot or an update, and add the book that results."""
-        if event.type not in (SNAPSHOT, UPDATE):
-            given = str(event.type)[:40]
-            raise Refused("bad_field", f"`type` is {given!r}, not 'snapshot', 'update' or 'trade'")
-        if not self._builder.has_room(symbol):
+    def _build(self, symbol: str, message: Message) -> NDArray[np.float64]:
+        """The (1, 40) book after a snapshot or an update."""
+        changes = np.empty((len(message.asks) + len(message.bids), 3))
+        if not unpack_changes(pack_levels((message.asks, message.bids)), changes):
+            raise Refused("not_finite", events.NOT_FINITE)
+        if message.type == UPDATE:
+            fit = self._builder.check(symbol, message.previous, message.sequence)
+            if fit is not Fit.FOLLOWS:
+                if message.venue and len(changes) <= _MOST_KEPT_LEVELS:
+                    self._unfit.append((symbol, message))
+                raise Refused(fit.value, f"{symbol} {_UNFIT[fit]}")
+        elif not self._builder.has_room(symbol):
             detail = f"the partition already has {MAX_SYMBOLS} incremental symbols"
             raise Refused("too_many_symbols", detail)
-        changes = events.changes_of(event.asks or (), event.bids or ())
-        if event.type == UPDATE:
-            previous = event.previous
-            if previous is None and event.sequence is not None:
-                previous = event.sequence - 1
-            fit = self._builder.check(symbol, previous, event.sequence)
-            if fit is not Fit.FOLLOWS:
-                raise Refused(fit.value, f"{symbol} {_UNFIT[fit]}")
-        after_loss = symbol in self.waiting
-        levels = self._builder.apply_one(symbol, changes, event.type == SNAPSHOT, event.sequence)
-        rows.add_built(levels, after_loss)
+        levels = self._builder.apply_one(symbol, changes, message.type != UPDATE, message.sequence)
+        self.waiting.discard(symbol)
+        return levels
+
+    def _start_book(self, symbol: str, snapshot: Message) -> None:
+        """Apply an exchange's snapshot that is not on the clock of its updates, so gives no book.
+
+        One that was fetched apart from the updates comes late. It is passed over if the book is
+        newer, and otherwise followed by the updates that had come before it.
+        """
+        was_waiting = symbol in self.waiting
+        if snapshot.fetched and self._builder.check(symbol, -1, snapshot.sequence) is Fit.STALE:
+            return
+        self._build(symbol, snapshot)
+        for update in [update for name, update in self._unfit if name == symbol]:
+            if snapshot.fetched and (update.sequence or 0) > (snapshot.sequence or 0):
+                self._build(symbol, update)
+        if was_waiting:
+            self.waiting.add(symbol)  # until its next update, which then opens a run
 
 
 class _Rows:
@@ -173,40 +197,49 @@ class _Rows:
 
     def __init__(self) -> None:
         self.symbols: dict[str, int] = {}
-        self.numbers: list[int] = []  # four to a row: symbol, time, origin and recorded time
-        self.packed = bytearray()  # each row's `[asks, bids]` in MessagePack
+        self._numbers: list[int] = []  # five to a row, as `end_row` takes them
+        self._packed = bytearray()  # each row's levels, from `pack_levels`
         self._built: dict[int, NDArray[np.float64]] = {}  # (1, 40) by row
         self._trades: dict[int, tuple[float, float, float]] = {}  # by row
-        self.after_loss: list[int] = []  # rows
 
     def __len__(self) -> int:
-        return len(self.numbers) // 4
+        return len(self._numbers) // 5
 
-    def add_built(self, levels: NDArray[np.float64], after_loss: bool) -> None:
-        self.packed += _NO_LEVELS
+    def add_whole(self, book: Message) -> None:
+        self._packed += pack_levels((book.asks, book.bids))
+
+    def add_built(self, levels: NDArray[np.float64]) -> None:
+        self._packed += _NO_LEVELS
         self._built[len(self)] = levels
-        if after_loss:
-            self.after_loss.append(len(self))
 
-    def add_trade(self, trade: tuple[float, float, float]) -> None:
-        self.packed += _NO_LEVELS
-        self._trades[len(self)] = trade
+    def add_trade(self, trade: Message) -> None:
+        assert trade.price is not None and trade.size is not None
+        if not (math.isfinite(trade.price) and math.isfinite(trade.size)):
+            raise Refused("not_finite", events.NOT_FINITE)
+        self._packed += _NO_LEVELS
+        self._trades[len(self)] = (trade.price, trade.size, trade.side)
+
+    def end_row(
+        self, symbol: str, ts_ns: int, origin: int, recorded_ns: int, after_loss: bool
+    ) -> None:
+        symbol_id = self.symbols.setdefault(symbol, len(self.symbols))
+        self._numbers += (symbol_id, ts_ns, origin, recorded_ns, after_loss)
 
     def books(self) -> tuple[Books, list[Reject]]:
         """The rows, and in place of those whose levels prove not to be finite, their rejects."""
         if not self:
             return replace(Books.empty(), origin=np.empty(0, np.int64)), []
         levels = np.empty((len(self), len(COLUMNS)))
-        not_finite = unpack_books(self.packed, levels)
-        symbol_id, ts_ns, origin, recorded_ns = np.reshape(self.numbers, (-1, 4)).T.copy()
+        not_finite = unpack_books(self._packed, levels)
+        columns = np.array(self._numbers, np.int64).reshape(-1, 5).T.copy()
+        symbol_id, ts_ns, origin, recorded_ns, after_loss = columns
         books = Books(tuple(self.symbols), symbol_id.astype(np.int32), ts_ns, levels, origin=origin)
         if (recorded_ns != NO_TIME).any():
             books.recorded_ns = recorded_ns
         if self._built:
             levels[list(self._built)] = np.concatenate(list(self._built.values()))
-        if self._built or self.after_loss:
-            books.after_loss = np.zeros(len(self), np.bool_)
-            books.after_loss[self.after_loss] = True
+        if self._built or after_loss.any():
+            books.after_loss = after_loss != 0
         if self._trades:
             books.trade = np.full((len(self), 3), np.nan)
             books.trade[list(self._trades)] = list(self._trades.values())
@@ -216,18 +249,9 @@ class _Rows:
         return books[np.delete(np.arange(len(self)), not_finite)], rejects
 
 
-def _may_be_update(event: Event | None) -> bool:
-    """Whether a refused message may have been an update, without which its book is wrong."""
-    if event is None:
-        return True
-    if event.type is None:
-        return event.bids is None and event.asks is None
-    return event.type != TRADE
-
-
-def _symbol(event: Event, key: bytes | None) -> str:
-    if event.symbol is not None:
-        return checked_symbol(str(event.symbol))
+def _symbol(message: Message, key: bytes | None) -> str:
+    if message.symbol is not None:
+        return checked_symbol(message.symbol)
     if key is None:
         raise Refused("bad_symbol", "the message has neither `symbol` nor a key")
     return checked_symbol(key.decode(errors="surrogateescape"))  # bad bytes become unprintable

@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from replay.feeds.forms import TRADE
 from replay.market.book_table import to_arrow
 from replay.market.books import DEPTH, NO_TIME, TRADE_PRICE, TRADE_SIDE, TRADE_SIZE, Books
-from replay.wire.events import SIDES, TRADE, Level
+from replay.market.levels import Level
+from replay.wire.events import SIDES
 
 _SIDE_NAMES = {side: name for name, side in SIDES.items()}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"

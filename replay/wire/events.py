@@ -1,68 +1,52 @@
-"""The JSON events that are read: our own, and cryptofeed's."""
+"""JSON messages: our own events, and those of the exchanges that `replay.feeds` describes."""
 
-import math
 import re
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
+from replay import feeds
+from replay.feeds.forms import SNAPSHOT, TRADE, UPDATE, Message
 from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE
-from replay.market.levels import unpack_changes
+from replay.market.levels import Level
 from replay.wire.rejects import Refused
 
-SNAPSHOT, UPDATE, TRADE = "snapshot", "update", "trade"
-CRYPTOFEED_KEY = b"book"
 NOT_FINITE = "a price or size is NaN or infinite"
 SIDES = {"buy": BUY, "sell": SELL, None: UNKNOWN_SIDE}
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_CRYPTOFEED_KEY = b"book"
 _LITERAL = re.compile(rb"[\[,:]\s*-?(NaN|nan|Infinity|inf)\s*[\],}]")
 
 
-class Level(msgspec.Struct, array_like=True, gc=False):
-    """One level of a book. Further items, such as a count of orders, are skipped."""
-
-    price: float
-    size: float
-
-
 class Event(msgspec.Struct, gc=False):
-    """A whole book. With a `type` it is a trade, or a message for the book builder."""
+    """Our own message: a whole book or, with a `type`, a snapshot, an update or a trade."""
 
     symbol: str | int | None = None
     ts: int | float | str | None = None
+    timestamp: int | float | str | None = None  # another name for `ts`
     bids: list[Level] | None = None
     asks: list[Level] | None = None
-    recorded_ts: Int64 = NO_TIME
     type: str | None = None
     sequence: Int64 | None = None
     previous: Int64 | None = None
-    timestamp: int | float | str | None = None
+    recorded_ts: Int64 = NO_TIME
     after_loss: bool = False  # the sender knows that earlier books of the symbol are missing
+
+    @property
+    def has_levels(self) -> bool:
+        return self.bids is not None or self.asks is not None
+
+    @property
+    def may_be_update(self) -> bool:
+        return self.type != TRADE and not (self.type is None and self.has_levels)
 
 
 class _Trade(msgspec.Struct, gc=False):
     """Apart from Event, since a book may use the same names for fields that are not read."""
 
     price: float
-    size: float | None = None
-    amount: float | None = None  # cryptofeed's word for the size
+    size: float
     side: str | None = None
-
-
-class _Sides(msgspec.Struct, gc=False):
-    bid: dict[float, float] | list[Level] = []
-    ask: dict[float, float] | list[Level] = []
-
-
-class _Cryptofeed(msgspec.Struct, gc=False):
-    exchange: str | None = None
-    receipt_timestamp: float | None = None
-    book: _Sides | None = None
-    delta: _Sides | None = None
-    amount: Any = None
 
 
 class _Names(msgspec.Struct):
@@ -72,32 +56,27 @@ class _Names(msgspec.Struct):
 
 
 # Lax decoding takes numbers that are written as strings.
-decode_event = msgspec.json.Decoder(Event, strict=False).decode
+_decode_event = msgspec.json.Decoder(Event, strict=False).decode
 _decode_trade = msgspec.json.Decoder(_Trade, strict=False).decode
-_decode_cryptofeed = msgspec.json.Decoder(_Cryptofeed, strict=False).decode
-# MessagePack lays floats out at fixed places, where compiled code reads them without Python.
-packer = msgspec.msgpack.Encoder()
 
 
-def complete(event: Event, value: bytes) -> None:
-    """Fill in an event that lacks a side: it is a trade, a one-sided update, or cryptofeed's."""
-    if event.bids is None and event.asks is None and event.type != TRADE:
-        _from_cryptofeed(event, _decode_cryptofeed(value))
-    elif event.type is None:
-        raise Refused("bad_field", f"`{'bids' if event.bids is None else 'asks'}` is missing")
-    event.bids = event.bids or []
-    event.asks = event.asks or []
+def as_event(value: bytes) -> Event | None:
+    """The message read as our own, as far as its fields have the types for that."""
+    try:
+        return _decode_event(value)
+    except (ValueError, RecursionError):
+        return None
 
 
-def trade_of(value: bytes) -> tuple[float, float, float]:
-    """The price, size and side of a trade message."""
-    trade = _decode_trade(value)
-    size = trade.amount if trade.size is None else trade.size
-    if size is None:
-        raise Refused("bad_field", "`size` is missing")
-    if not (math.isfinite(trade.price) and math.isfinite(size)):
-        raise Refused("not_finite", NOT_FINITE)
-    return trade.price, size, side_of(trade.side)
+def messages_of(value: bytes, event: Event | None) -> list[Message]:
+    """What a JSON text holds. An exchange's forms are tried unless `event` is plainly our own."""
+    try:
+        is_named = event and event.symbol is not None and (event.ts or event.timestamp)
+        if event and is_named and (event.has_levels or event.type == TRADE):
+            return [_own_message(event, value)]
+        return feeds.parse(value) or [_own_message(event or _decode_event(value), value)]
+    except (ValueError, RecursionError) as error:
+        raise _refusal(error, value) from None
 
 
 def side_of(name: str | None) -> float:
@@ -107,20 +86,49 @@ def side_of(name: str | None) -> float:
     return side
 
 
-def changes_of(asks: Sequence[Level], bids: Sequence[Level]) -> NDArray[np.float64]:
-    """(levels, 3) side, price and size, for the book builder."""
-    changes = np.empty((len(asks) + len(bids), 3))
-    if not unpack_changes(packer.encode((asks, bids)), changes):
-        raise Refused("not_finite", NOT_FINITE)
-    return changes
+def symbol_of(value: bytes | None, key: bytes | None) -> str | None:
+    """The symbol that a rejected message was meant for, if its fields or its key tell."""
+    try:
+        names = msgspec.json.decode(value or b"", type=_Names)
+    except (ValueError, RecursionError):
+        names = _Names()
+    if not isinstance(names.symbol, str | int):
+        return key.decode(errors="replace") if key and key != _CRYPTOFEED_KEY else None
+    if names.exchange and names.receipt_timestamp:
+        return f"{names.exchange}:{names.symbol}"
+    return str(names.symbol)
 
 
-def refusal(error: Exception, value: bytes) -> Refused:
-    """The reason for an error of the JSON parser."""
+def _own_message(event: Event, value: bytes) -> Message:
+    symbol = None if event.symbol is None else str(event.symbol)
+    ts = event.timestamp if event.ts is None else event.ts
+    if event.type == TRADE:
+        trade = _decode_trade(value)
+        side = side_of(trade.side)
+        return Message(symbol, ts, TRADE, price=trade.price, size=trade.size, side=side)
+    if not event.has_levels:
+        raise Refused("bad_field", "`bids` and `asks` are missing")
+    if event.type is None and (event.bids is None or event.asks is None):
+        raise Refused("bad_field", f"`{'bids' if event.bids is None else 'asks'}` is missing")
+    if event.type not in (None, SNAPSHOT, UPDATE):
+        given = str(event.type)[:40]
+        raise Refused("bad_field", f"`type` is {given!r}, not 'snapshot', 'update' or 'trade'")
+    if ts is None:
+        raise Refused("bad_time", "`ts` is missing")
+    previous = event.previous
+    if previous is None and event.sequence is not None:
+        previous = event.sequence - 1
+    levels = (event.bids or [], event.asks or [])
+    return Message(symbol, ts, event.type, *levels, event.sequence, previous)
+
+
+def _refusal(error: Exception, value: bytes) -> Refused:
+    """The reason for an error of the JSON parser, or of an exchange's form."""
     detail = str(error)[:200]
-    if not isinstance(error, msgspec.ValidationError):
-        if _LITERAL.search(value):
-            return Refused("not_finite", NOT_FINITE)
+    is_syntax = type(error) in (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+    if is_syntax and _LITERAL.search(value):
+        return Refused("not_finite", NOT_FINITE)
+    if is_syntax:
         return Refused("bad_json", detail)
     if re.search(r"`\$\.(ts|timestamp|recorded_ts)`", detail):
         return Refused("bad_time", detail)
@@ -129,36 +137,3 @@ def refusal(error: Exception, value: bytes) -> Refused:
     if detail.startswith("Number out of range"):
         return Refused("not_finite", detail)
     return Refused("bad_field", detail)
-
-
-def symbol_of(value: bytes | None, key: bytes | None) -> str | None:
-    """The symbol that a rejected message was meant for, if its fields or its key tell."""
-    try:
-        names = msgspec.json.decode(value or b"", type=_Names)
-    except (ValueError, RecursionError):
-        names = _Names()
-    if not isinstance(names.symbol, str | int):
-        return key.decode(errors="replace") if key and key != CRYPTOFEED_KEY else None
-    if names.exchange and names.receipt_timestamp:
-        return f"{names.exchange}:{names.symbol}"
-    return str(names.symbol)
-
-
-def _from_cryptofeed(event: Event, message: _Cryptofeed) -> None:
-    sides = message.book or message.delta
-    if message.exchange is None or (sides is None and message.amount is None):
-        raise Refused("bad_field", "`bids` and `asks` are missing")
-    if event.symbol is None:
-        raise Refused("bad_symbol", "`symbol` is missing")
-    event.symbol = f"{message.exchange}:{event.symbol}"
-    event.ts = event.timestamp or message.receipt_timestamp
-    if sides is None:
-        event.type = TRADE
-        return
-    event.type = SNAPSHOT if message.book else UPDATE
-    event.bids = _listed(sides.bid)
-    event.asks = _listed(sides.ask)
-
-
-def _listed(side: dict[float, float] | list[Level]) -> list[Level]:
-    return side if isinstance(side, list) else list(map(Level, side, side.values()))

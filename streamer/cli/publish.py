@@ -9,7 +9,7 @@ import typer
 
 from streamer.cli.flags import Speed
 from streamer.errors import StreamerError
-from streamer.settings.model import EventSettings
+from streamer.settings.fields import about
 from streamer.settings.reading import ReadingSettings
 from streamer.settings.sources import ExchangeSettings, KafkaSettings
 
@@ -17,8 +17,12 @@ if TYPE_CHECKING:
     from replay.market.books import Books
 
 
-class PublishSettings(EventSettings, ReadingSettings, ExchangeSettings, KafkaSettings):
+class PublishSettings(ReadingSettings, ExchangeSettings, KafkaSettings):
     """Where books and trades come from, and the topic that they go to."""
+
+    pause_minutes: float | None = about(
+        "With --speed, a longer pause takes no time.", gt=0, le=10**6
+    )
 
 
 def publish(
@@ -58,7 +62,8 @@ def _recorded(
     from streamer.sources.recording import Recording
 
     recording = Recording.of(paths, settings)
-    return paced(recording.books(), speed, recording.pause_ns) if speed else recording.books()
+    pause_ns = int(settings.pause_minutes * 60e9) if settings.pause_minutes else recording.pause_ns
+    return paced(recording.books(), speed, pause_ns) if speed else recording.books()
 
 
 def _live(settings: ExchangeSettings) -> Iterable["Books"]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from replay.errors import DataError
+from replay.files.inputs import read
 from replay.market import builder
 from replay.market.book_table import to_arrow
 from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE, concat
@@ -16,6 +17,7 @@ from replay.wire.encoder import encode_arrow, encode_json
 from replay.wire.rejects import MAX_ARROW_SYMBOLS, MAX_DEPTH, MAX_MESSAGE_BYTES, REASONS
 from replay.wire.scanner import scan_books
 from tests.replay.recordings import assert_same, best_ten, market, names
+from tests.sources.binance import capture_lines
 
 BOOKS = market(("BTC/USD", "Ä€", "../x"), 5)
 NS = 1_710_421_200_123_000_000
@@ -232,8 +234,10 @@ def test_junk_does_not_cost_a_numbered_symbol_its_book():
 
 
 def test_updates_equal_a_book_kept_in_dicts_across_restarts():
-    draw, decoder = random.Random(0), Decoder()
-    asks, bids = {100 + i: 1 for i in range(40)}, {99 - i: 1 for i in range(40)}
+    draw = random.Random(0)
+    decoder = Decoder()
+    asks = {100 + i: 1 for i in range(40)}
+    bids = {99 - i: 1 for i in range(40)}
     decoder.decode([snapshot(0, asks=list(asks.items()), bids=list(bids.items()))])
     for sequence in range(1, 400):
         changes = {
@@ -253,13 +257,11 @@ def test_updates_equal_a_book_kept_in_dicts_across_restarts():
 
 def test_the_builder_keeps_to_its_limits(monkeypatch):
     monkeypatch.setattr(builder, "MAX_SYMBOLS", 1)
-    decoder, depth = Decoder(), builder.MAX_LEVELS
+    decoder = Decoder()
+    depth = builder.MAX_LEVELS
     deep = snapshot(asks=[[10 + i, 1] for i in range(depth + 500)])
-    assert outcomes(decoder, [deep, snapshot(symbol="B"), event(symbol="B")]) == [
-        False,
-        "too_many_symbols",
-        False,
-    ]
+    found = outcomes(decoder, [deep, *[update()] * 10, snapshot(symbol="B"), event(symbol="B")])
+    assert found == [False] * 11 + ["too_many_symbols", False]
     emptied = decoder.decode([update(asks=[[10 + i, 0] for i in range(depth - 1)])]).books
     np.testing.assert_array_equal(emptied.levels[0], best_ten({9 + depth: 1}, {9: 1}))
     with pytest.raises(DataError, match="damaged"):
@@ -353,6 +355,7 @@ def fuzzed(count, seed):
         yield bytes(message)
 
 
+@pytest.mark.slow
 def test_any_bytes_are_accounted_for_however_they_are_cut_into_calls():
     messages = list(fuzzed(8000, seed=0))
     keys = random.Random(1).choices([None, b"A", b"book", b"\xff"], k=len(messages))
@@ -362,7 +365,9 @@ def test_any_bytes_are_accounted_for_however_they_are_cut_into_calls():
     ) == list(range(8000))
     assert {reject.reason for reject in whole.rejects} <= set(REASONS)
     assert 2000 < len(whole.rejects) < 7000
-    decoder, parts, rejects = Decoder(), [], []
+    decoder = Decoder()
+    parts = []
+    rejects = []
     for start in range(0, len(messages), 7):
         decoded = decoder.decode(messages[start : start + 7], keys[start : start + 7])
         parts.append(decoded.books)
@@ -420,6 +425,7 @@ def test_a_bad_trade_costs_no_book():
     assert outcomes(Decoder(), messages) == [False, "bad_field", False]
 
 
+@pytest.mark.slow
 def test_an_arrow_message_has_too_many_symbols():
     def message(symbols):
         table = to_arrow(BOOKS[np.zeros(symbols, int)]).select(range(6))
@@ -466,3 +472,49 @@ def test_the_scanner_reads_exactly_what_the_json_library_reads(monkeypatch):
     assert scanned.books.levels.tobytes() == parsed.books.levels.tobytes()
     assert scanned.books.source_ns.tolist() == parsed.books.source_ns.tolist()
     assert scanned.rejects == parsed.rejects
+
+
+@pytest.mark.parametrize("kind", [update, snapshot])
+def test_junk_symbols_lock_no_real_one_out(kind, monkeypatch):
+    monkeypatch.setattr(builder, "MAX_SYMBOLS", 100)
+    decoder = Decoder()
+    decoder.decode([snapshot(), *[update()] * 10])
+    sizes = []
+    for first in (1000, 2000):
+        decoder.decode([kind(symbol=f"junk {first + number}") for number in range(500)])
+        sizes.append(len(decoder.dump()))
+    assert sizes[0] == sizes[1]
+    assert outcomes(decoder, [update(), snapshot(symbol="B"), update(symbol="B")]) == [False] * 3
+
+
+def test_a_known_loss_travels_with_its_book():
+    books = replace(BOOKS, after_loss=np.arange(15) == 4)
+    for messages in (encode_json(books), [encode_arrow(books)]):
+        assert Decoder().decode(messages).books.after_loss.tolist() == books.after_loss.tolist()
+
+
+def test_an_exchanges_message_may_hold_several_trades():
+    trades = [{"s": "A", "T": NS // 10**6, "p": price, "v": "2", "S": "Sell"} for price in "98"]
+    message = json.dumps({"topic": "publicTrade.A", "type": "snapshot", "data": trades}).encode()
+    books = Decoder().decode([event(), message]).books
+    assert books.trade[1:].tolist() == [[9, 2, SELL], [8, 2, SELL]]
+    assert books.origin.tolist() == [0, 1, 1]
+
+
+@pytest.mark.slow
+def test_binances_own_messages_give_the_books_of_their_capture(tmp_path):
+    """The snapshot comes late, as it does live, and then again when it is out of date."""
+    lines = capture_lines(3000)
+    (tmp_path / "capture.txt").write_bytes(b"".join(lines))
+    wanted = concat(list(read([tmp_path / "capture.txt"])))
+    messages = [line.partition(b" ")[2] for line in lines]
+    (late,) = (message for message in messages if b"lastUpdateId" in message)
+    messages.remove(late)
+    messages = [*messages[:40], late, *messages[40:200], late, *messages[200:]]
+    decoded = Decoder().decode(messages, [b"ETHUSDT"] * len(messages))
+    books = decoded.books[~decoded.books.is_trade]
+    assert {reject.reason for reject in decoded.rejects} == {"no_snapshot"}
+    assert len(books) == sum(b"depthUpdate" in message for message in messages[41:])
+    assert_same(books, wanted[~wanted.is_trade][-len(books) :])
+    assert np.flatnonzero(books.after_loss).tolist() == [0]
+    assert decoded.books.is_trade.sum() == wanted.is_trade.sum()
