@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import secrets
 import shutil
 import subprocess
@@ -74,11 +75,16 @@ class Server:
             "s3.port.iceberg": 0,
             "s3.config": self.folder / "s3.json",
         }
+        self._ports = [value for name, value in options.items() if "port" in name]
         self._command = [*launcher, "weed", "server", *(f"-{k}={v}" for k, v in options.items())]
 
     def __enter__(self):
+        # By default it makes seven volumes for a bucket, and holds writes up for 15 s to do so.
+        variables = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "weed.log").open("ab") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=self.folder)
+            self.process = subprocess.Popen(
+                self._command, stdout=log, stderr=log, cwd=self.folder, env=variables
+            )
         try:
             self._wait_until_ready()
         except BaseException:
@@ -89,6 +95,9 @@ class Server:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
+        for port in self._ports:  # it makes a socket for each, always in this folder
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
 
     def client(self):
         import boto3

@@ -25,8 +25,8 @@ class Blobs(Hashable, Protocol):
     def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         """Read a range of bytes, or fewer if the blob ends first. Raise FileNotFoundError."""
 
-    def list(self, prefix: str) -> dict[str, int]:
-        """Give the size of each blob below a prefix, which is empty or ends in a slash."""
+    def list(self, prefix: str) -> set[str]:
+        """Name the blobs below a prefix, which is empty or ends in a slash."""
 
     def delete(self, name: str) -> None:
         """Remove the blob if it exists."""
@@ -69,20 +69,17 @@ class Folder:
             file.seek(start)
             return file.read(None if stop is None else stop - start)
 
-    def list(self, prefix: str) -> dict[str, int]:
-        sizes: dict[str, int] = {}
+    def list(self, prefix: str) -> set[str]:
+        names: set[str] = set()
         with (
             suppress(FileNotFoundError, NotADirectoryError),
             _stale_as_missing(),
             os.scandir(self.path / prefix) as entries,
         ):
             for entry in entries:
-                if entry.is_dir():
-                    sizes |= self.list(f"{prefix}{entry.name}/")
-                    continue
-                with suppress(FileNotFoundError), _stale_as_missing():
-                    sizes[prefix + entry.name] = entry.stat().st_size
-        return sizes
+                name = prefix + entry.name
+                names |= self.list(f"{name}/") if entry.is_dir() else {name}
+        return names
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), _stale_as_missing():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -23,8 +24,6 @@ from streamer.store.manifest import (
 from streamer.store.parquet import FILE_ROWS, by_symbol, file_name, write_file
 from streamer.store.requests import Verdict, verdicts_table
 from streamer.store.store import Store
-
-__all__ = ["Commit", "CommitLog"]
 
 
 class CommitLog:
@@ -50,13 +49,13 @@ class CommitLog:
         can never become live, and is deleted here.
         """
         blobs = self._store.blobs
-        written = list(self._list_written())
+        written = set(self._list_written())
         while True:
             last = self._last = self._store.latest(self.partition)
             with suppress(Fenced):
                 self._append(blobs, *last.followed_by(last.state, final=False))
                 break
-        for name in set(written) - self.manifest.sizes().keys():
+        for name in written - self.manifest.names():
             blobs.delete(name)
         self._store.requests.refresh(with_verdicts=True)
         return last
@@ -129,9 +128,9 @@ class CommitLog:
         if not commit_log(blobs, self.partition).append(commit.number, commit.to_bytes()):
             # The next owner may have built on this very commit, and then needs its files.
             with suppress(Unavailable):
-                live = self._store.manifest(self.partition).sizes()
+                live = self._store.manifest(self.partition).names()
                 written = {*new_blobs, *(file.name for file in new_files)}
-                discard(self._store.blobs, written - live.keys())
+                discard(self._store.blobs, written - live)
             raise Fenced(self.partition)
         outdated = set(self.manifest.parts()) - set(commit.manifest.parts())
         self._last = commit
@@ -154,16 +153,16 @@ def discard(blobs: Blobs, names: Iterable[str]) -> None:
             blobs.delete(name)
 
 
-def _expiry_record(manifest: Manifest, expired: Sequence[DataFile]) -> dict[str, int | None]:
+def _expiry_record(manifest: Manifest, expired: Sequence[DataFile]) -> dict[str, Any]:
     """Say how far rows have expired, so that `verify` can tell their absence from a loss."""
     header = manifest.header
     times = [file.max_ns for file in expired if file.table == "journal"]
     if header.expired_ns is not None:
         times.append(header.expired_ns)
-    return {
-        "expired_commit": max(header.expired_commit, *(file.last_commit for file in expired)),
-        "expired_ns": max(times, default=None),
-    }
+    commits = dict(header.expired_commits)
+    for file in expired:
+        commits[file.table] = max(file.last_commit, commits.get(file.table, 0))
+    return {"expired_commits": commits, "expired_ns": max(times, default=None)}
 
 
 @dataclass(frozen=True)
@@ -181,7 +180,7 @@ class _PatientBlobs:
     def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         return self.store.patiently(lambda: self.store.blobs.get(name, start, stop))
 
-    def list(self, prefix: str) -> dict[str, int]:
+    def list(self, prefix: str) -> set[str]:
         return self.store.patiently(lambda: self.store.blobs.list(prefix))
 
     def delete(self, name: str) -> None:

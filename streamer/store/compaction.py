@@ -67,11 +67,8 @@ def compact(
 def _merges(manifest: Manifest, table: str, damaged: Collection[str]) -> Iterator[list[DataFile]]:
     """Give the files of each merge that is worth making, the newest first."""
     # A merge across expired commits would hide from a scan under way that rows are gone.
-    files = [
-        file
-        for file in manifest.files_of(table)
-        if file.first_commit > manifest.header.expired_commit
-    ]
+    expired_commit = manifest.header.expired_commits.get(table, -1)
+    files = [file for file in manifest.files_of(table) if file.first_commit > expired_commit]
     segments = [list(same) for _, same in groupby(files, lambda file: file.first_commit)]
     while segments:
         neighbours, most_rows = _take_newest(segments, damaged)

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -66,13 +66,12 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     """A catalog or an attachment: a blob that many commits can name."""
 
     name: str
-    size: int
     crc32: int
 
     @classmethod
     def new(cls, partition: str, content: bytes) -> Self:
         name = f"{STATE_FOLDER}/{partition}/{secrets.token_hex(8)}"
-        return cls(name, len(content), zlib.crc32(content))
+        return cls(name, zlib.crc32(content))
 
     def read(self, blobs: Blobs) -> bytes:
         return checked(blobs, self.name, blobs.get(self.name), self.crc32)
@@ -88,8 +87,8 @@ class Header(msgspec.Struct, frozen=True):
     removed: tuple[str, ...] = ()  # from the catalog
     attachments: dict[str, Part] = {}
     state_crc32: int = 0
-    expired_commit: int = 0  # rows of commits up to this one may have expired
-    expired_ns: int | None = None  # and none of the journal's expired rows was later than this
+    expired_commits: dict[str, int] = {}  # by table: rows up to this commit may have expired
+    expired_ns: int | None = None  # none of the journal's expired rows was later than this
 
 
 @dataclass(frozen=True)
@@ -117,10 +116,9 @@ class Manifest:
         """List the catalog and the attachments."""
         return [*filter(None, [self.header.catalog]), *self.header.attachments.values()]
 
-    def sizes(self) -> dict[str, int]:
-        """Give the size of every blob that the commit needs."""
-        parts = {part.name: part.size for part in self.parts()}
-        return parts | {name: file.size for name, file in self.files.items()}
+    def names(self) -> set[str]:
+        """Name every blob that the commit needs."""
+        return {*self.files, *(part.name for part in self.parts())}
 
 
 @dataclass(frozen=True)
@@ -150,7 +148,7 @@ class Commit:
         added: Sequence[DataFile] = (),
         removed: Collection[str] = (),
         attach: Mapping[str, bytes | None] | None = None,
-        **changes: int | None,
+        **changes: Any,
     ) -> tuple["Commit", dict[str, bytes]]:
         """Make the next commit, with `changes` to its header, and the blobs to write first."""
         partition = self.manifest.partition
@@ -194,7 +192,7 @@ def opening_blobs(commit: Commit) -> dict[str, bytes]:
         sorted(old.files.values(), key=lambda file: file.last_commit),
         attach=commit.attachments,
         final=commit.final,
-        expired_commit=old.header.expired_commit,
+        expired_commits=old.header.expired_commits,
         expired_ns=old.header.expired_ns,
     )
     return blobs | {f"commits/{old.partition}/{old.number:012}": new.to_bytes()}

@@ -82,17 +82,10 @@ class Overlay:
             return self.folder.get(self.drafts[name], start, stop)
         return self.folder.get(name, start, stop)
 
-    def list(self, prefix: str) -> dict[str, int]:
-        sizes = self.folder.list(prefix)
-        sizes |= {name: sizes[draft] for name, draft in self.drafts.items() if draft in sizes}
-        sizes = {
-            name: size
-            for name, size in sizes.items()
-            if not _is_from_an_attempt(name) and name not in self.covered
-        }
-        return sizes | {
-            name: len(new) for name, new in self.added.items() if name.startswith(prefix)
-        }
+    def list(self, prefix: str) -> set[str]:
+        on_disk = {name for name in self.folder.list(prefix) if not _is_from_an_attempt(name)}
+        new = {name for name in [*self.added, *self.drafts] if name.startswith(prefix)}
+        return (on_disk | new) - self.covered
 
     def delete(self, name: str) -> None:
         self.added.pop(name, None)
@@ -178,7 +171,8 @@ def _convert(folder: Folder) -> Overlay:
     overlay.put(NumberedLog(overlay, "placements").name(1), msgspec.json.encode(placements))
     for partition, (number, old) in commits.items():
         files = _live_files(overlay, partition, number, old)
-        header = Header(final=old.final, expired_commit=number, expired_ns=_expired_ns(files))
+        expired = dict.fromkeys(_OLD_TABLES, number)  # which also keeps compaction off these files
+        header = Header(final=old.final, expired_commits=expired, expired_ns=_expired_ns(files))
         own = [
             verdict
             for verdict in verdicts
@@ -212,30 +206,33 @@ def _live_files(overlay: Overlay, partition: str, number: int, old: _OldCommit) 
     overlay.drafts |= {name: draft for draft, name in old.files if (path / draft).exists()}
     files = []
     for table in _OLD_TABLES:
-        sizes = overlay.list(f"{table}/{partition}/")
-        if table == "predictions" and any(map(commit_span, sizes)):
+        listed = set(filter(commit_span, overlay.list(f"{table}/{partition}/")))
+        names = set(listed)
+        if table == "predictions" and listed:
             # These expired oldest first. So if there are any, the last commit's must be there too.
-            sizes = {name: 0 for _, name in old.files if name.startswith(table)} | sizes
-        spans = {name: span for name in sizes if (span := commit_span(name))}
+            names |= {name for _, name in old.files if name.startswith(table)}
+        spans = {name: span for name in names if (span := commit_span(name))}
         reached = -1
         for name in sorted(spans, key=lambda name: (spans[name][0], -spans[name][1])):
             if spans[name][1] <= reached:
                 overlay.covered.add(name)
             elif spans[name][1] <= number:
                 reached = spans[name][1]
-                files.append(_described(overlay, name, sizes[name], spans[name]))
+                files.append(_described(overlay, name, spans[name], name in listed))
     return files
 
 
-def _described(overlay: Overlay, name: str, size: int, span: tuple[int, int]) -> DataFile:
+def _described(overlay: Overlay, name: str, span: tuple[int, int], exists: bool) -> DataFile:
     """A file that is rotten or missing stays live, so that whoever needs it is told."""
-    written_ns = 0
-    if size:
-        written_ns = (overlay.folder.path / overlay.drafts.get(name, name)).stat().st_mtime_ns
+    size = written_ns = 0
+    if exists:
+        status = (overlay.folder.path / overlay.drafts.get(name, name)).stat()
+        size = status.st_size
+        written_ns = status.st_mtime_ns
         with suppress(Damaged):
             return describe_file(overlay, name, size, span, written_ns)
-    any_row = ("", chr(sys.maxunicode), -(2**63), 2**63 - 1)
     known = (name, *span, size, None, 0, 0, 0)
+    any_row = ("", chr(sys.maxunicode), -(2**63), 2**63 - 1)
     return DataFile(*known, *any_row, written_ns)
 
 
@@ -249,7 +246,7 @@ def _convert_requests(overlay: Overlay, commits: Sequence[_OldCommit]) -> list[V
     """Move the requests over, and give all verdicts, oldest first."""
     folder = overlay.folder
     verdicts = {(each.request, each.symbol): each for old in commits for each in old.verdicts}
-    for name in folder.list("verdicts/"):
+    for name in sorted(folder.list("verdicts/")):
         if name.endswith(".json"):
             verdict = read_json(folder, name, Verdict)
             verdicts[verdict.request, verdict.symbol] = verdict

@@ -84,12 +84,12 @@ class Bucket:
                     return b""
                 raise
 
-    def list(self, prefix: str) -> dict[str, int]:
+    def list(self, prefix: str) -> set[str]:
         """Follow the listing through all its pages, which hold at most 1,000 keys each."""
         paginator = self.client.get_paginator("list_objects_v2")
         with _translating():
             return {
-                entry["Key"].removeprefix(self.prefix): entry["Size"]
+                entry["Key"].removeprefix(self.prefix)
                 for page in paginator.paginate(Bucket=self.bucket, Prefix=self.prefix + prefix)
                 for entry in page.get("Contents", ())
                 if not entry["Key"].endswith("/")  # consoles mark a folder with such a key

@@ -20,14 +20,11 @@ from streamer.store import migration
 from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable, make_folder
 from streamer.store.locations import Location, is_remote, normalised, open_blobs
 from streamer.store.marker import FORMAT, MARKER, Marker, new_marker, read_marker
-from streamer.store.partitions import REPLAY, kafka_partition, topic_of
 from streamer.store.policy import Policy, policy_document
 from streamer.store.presence import Presence, announce_change, check_conditional_writes, in_use
 from streamer.store.requests import Requests
 from streamer.store.tables import Result, Tables
 from streamer.store.tears import refuse_torn_copy
-
-__all__ = ["FORMAT", "REPLAY", "Policy", "Store", "kafka_partition", "topic_of"]
 
 log = structlog.get_logger(__name__)
 _RETRY_SECONDS = 1.0

@@ -9,7 +9,6 @@ from streamer.store.tables import Tables
 
 _EXPLANATIONS = {
     "missing": "is missing",
-    "resized": "has not the size that its commit gives",
     "ahead": "is from a later commit than the store has",
     "stray": "belongs to no commit, so a direct reader of the folder may see rows twice",
 }
@@ -18,7 +17,7 @@ _EXPLANATIONS = {
 class Tear(NamedTuple):
     """A blob that disagrees with its partition's latest commit."""
 
-    kind: Literal["missing", "resized", "ahead", "stray"]
+    kind: Literal["missing", "ahead", "stray"]
     name: str
 
     def describe(self, store: Tables) -> str:
@@ -27,18 +26,13 @@ class Tear(NamedTuple):
 
 def find_tears(store: Tables) -> Iterator[Tear]:
     """Compare one listing with the commits before and after it, so the store may be in use."""
-    before = _live_sizes(store)
-    listed: dict[str, int] = {}
-    for folder in (*TABLES, STATE_FOLDER):
-        listed |= store.blobs.list(f"{folder}/")
-    after = _live_sizes(store)
+    before = _live_names(store)
+    listed = {name for top in (*TABLES, STATE_FOLDER) for name in store.blobs.list(f"{top}/")}
+    after = _live_names(store)
     numbers = store.latest_numbers()
-    for name in sorted(before.keys() & after.keys()):
-        if name not in listed:
-            yield Tear("missing", name)
-        elif listed[name] != after[name]:
-            yield Tear("resized", name)
-    for name in sorted(listed.keys() - before.keys() - after.keys()):
+    for name in sorted((before & after) - listed):
+        yield Tear("missing", name)
+    for name in sorted(listed - before - after):
         span = commit_span(name)
         if span and span[1] > numbers.get(name.split("/")[1], 0) + _is_written_ahead(name):
             yield Tear("ahead", name)
@@ -65,5 +59,5 @@ def _is_written_ahead(name: str) -> bool:
     return name.rpartition("/")[2].count("-") > 1
 
 
-def _live_sizes(store: Tables) -> dict[str, int]:
-    return {name: size for each in store.manifests() for name, size in each.sizes().items()}
+def _live_names(store: Tables) -> set[str]:
+    return {name for manifest in store.manifests() for name in manifest.names()}

@@ -110,7 +110,7 @@ class Upkeep:
         return CommitLog(self._store, partition, last) if last.number == manifest.number else None
 
     def _note_growth(self, manifest: Manifest) -> None:
-        size = sum(manifest.sizes().values())
+        size = sum(file.size for file in manifest.files.values())
         self._grown += max(size - self._sizes.get(manifest.partition, size), 0)
         self._sizes[manifest.partition] = size
 

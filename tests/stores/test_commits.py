@@ -157,7 +157,7 @@ def test_a_file_that_nfs_calls_stale_counts_as_missing(tmp_path, monkeypatch):
         with pytest.raises(FileNotFoundError):
             blobs.get("a/b")
         blobs.delete("a/b")
-        assert blobs.list("a/") == {}
+        assert blobs.list("a/") == set()
 
 
 def test_a_foreign_folder_a_later_format_and_a_second_replay_are_refused(tmp_path, store):

@@ -8,6 +8,7 @@ import pytest
 
 from streamer import load_model
 from streamer.settings.store import RetentionSettings
+from streamer.store.compaction import compact
 from streamer.store.expiry import SymbolNeeds
 from streamer.store.requests import Request, Verdict
 from streamer.store.upkeep import Upkeep
@@ -83,6 +84,18 @@ def test_what_adaptation_needs_stays(limit, store, clock):
         "B": [1, 2, 3],
     }
     assert verify(store, writer.needs).problems == []
+
+
+def test_a_needed_journal_is_still_compacted_while_other_tables_expire(store, small_files):
+    writer = Writer(store)
+    for _ in range(3):
+        writer.commit("A")
+        writer.commit("B", "predictions")
+        expire(writer, {"A": 0}, keep_gb=1e-9)
+    compact(store, writer.log, set())
+    assert [(file.table, file.rows) for file in store.manifest("p").files.values()] == [
+        ("journal", 3)
+    ]
 
 
 def test_a_released_partition_is_expired_by_others_but_a_served_one_is_not(store, clock):

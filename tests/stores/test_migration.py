@@ -73,7 +73,7 @@ def test_reading_changes_nothing_and_shows_what_the_migration_gives(old, tmp_pat
 def test_a_migration_that_is_killed_at_any_step_loses_nothing(old, tmp_path, monkeypatch):
     wanted = content(Store.existing(old))
     format_1 = {path.relative_to(old): bytes for path, bytes in files(old).items()}
-    steps = fragile(monkeypatch, "link", "unlink", "rename", "rmdir", "fsync")
+    steps = fragile(monkeypatch, "link", "unlink", "rename", "rmdir")
     for crash_at in itertools.count():
         path = shutil.copytree(old, tmp_path / str(crash_at))
         steps.left = crash_at

@@ -61,7 +61,7 @@ def test_a_bucket_and_a_folder_hold_blobs_alike(kind, location, tmp_path):
     blobs.put("ab/c", b"5")
     ranges = [(0, None), (1, 3), (2, 99), (9, 99)]
     assert [blobs.get("a/b+c.d", *each) for each in ranges] == [b"0123", b"12", b"23", b""]
-    assert (blobs.list("a/"), len(blobs.list("")), blobs.list("b/")) == ({"a/b+c.d": 4}, 2, {})
+    assert (blobs.list("a/"), len(blobs.list("")), blobs.list("b/")) == ({"a/b+c.d"}, 2, set())
     blobs.delete("a/b+c.d")
     blobs.delete("a/b+c.d")
     with pytest.raises(FileNotFoundError):
@@ -84,7 +84,7 @@ def test_a_listing_is_followed_through_its_pages(location, s3):
         "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=3)
     )
     s3.requests.clear()
-    assert list(blobs.list("many/")) == [f"many/{number}" for number in range(7)]
+    assert sorted(blobs.list("many/")) == [f"many/{number}" for number in range(7)]
     assert len(s3.requests) == 3
 
 
@@ -113,7 +113,7 @@ def test_an_owner_is_fenced_and_its_rows_are_gone(location, small_files):
         sleeper.commit("A")
     compact(store, owner.log, set())
     assert seqs(Store(location).scan("journal")) == owner.expected()
-    assert store.blobs.list("journal/").keys() == store.manifest("p").files.keys()
+    assert store.blobs.list("journal/") == store.manifest("p").files.keys()
 
 
 def test_a_server_that_ignores_the_condition_is_refused(location, s3, s3_server):
@@ -127,7 +127,7 @@ def test_a_server_that_ignores_the_condition_is_refused(location, s3, s3_server)
     s3.fault = overwriting
     with pytest.raises(StreamerError, match="ignores If-None-Match"):
         Store.serving(location, alone=False).__enter__()
-    assert open_blobs(location).list("") == {}
+    assert open_blobs(location).list("") == set()
 
 
 def test_a_replay_and_replicas_exclude_each_other_but_the_killed_exclude_nobody(

@@ -71,6 +71,11 @@ def test_times_columns_and_the_newest_rows_can_be_chosen(store):
     assert (table.schema, table["new"].null_count) == (schema, 30)
 
 
+def test_a_symbol_that_would_lie_between_two_row_groups_has_no_rows(store, small_files):
+    Writer(store).commit("AC" * 20)
+    assert list(store.scan("journal", symbol="B", columns=KEYS)) == []
+
+
 def test_reading_a_symbol_costs_the_same_among_ten_times_as_many(tmp_path, monkeypatch):
     for module in ("commits", "compaction"):
         monkeypatch.setattr(f"streamer.store.{module}.FILE_ROWS", 1_000)

@@ -137,7 +137,7 @@ def test_a_copy_is_whole_although_the_store_is_written_and_compacted_meanwhile(
     with Store.serving(tmp_path / "copy", alone=True) as copy:
         events = int(copy.latest("p").state) // 2
         assert seqs(copy.scan("journal")) == dict.fromkeys("AB", list(range(events)))
-        assert copy.blobs.list("journal/").keys() == {
+        assert copy.blobs.list("journal/") == {
             file.name for file in copy.manifest("p").files_of("journal")
         }
         assert verify(copy, dict).problems == []
