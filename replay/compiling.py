@@ -7,14 +7,16 @@ its module and of all our modules that it imports. Equal sources share it wherev
 `adapters/compiling.py` is a link to `replay/compiling.py`, as neither package imports the other.
 """
 
+import gc
 import hashlib
+import logging
 import os
 import pickle
 import re
 import sys
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -29,6 +31,7 @@ from numba.extending import lower_builtin
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_log = logging.getLogger("streamer.compiling")  # the command line shows what "streamer" logs
 _ROOT = Path(__file__).parents[1]
 _IMPORT = re.compile(
     r"^(?:from|import) ((?:adapters|replay|streamer)[\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE
@@ -45,6 +48,7 @@ def compiled(function: Any = None, /, **options: bool) -> Any:
         return partial(compiled, **options)
     dispatcher: Any = numba.jit(function, error_model="numpy", no_cfunc_wrapper=True, **options)
     dispatcher._cache = _ContentCache(function)
+    dispatcher._compiler.compile = _collections_paused()(dispatcher._compiler.compile)
     return dispatcher
 
 
@@ -69,6 +73,18 @@ def cache_folders() -> list[Path]:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     environment = [Path(sys.prefix, "var", "cache")] if sys.prefix != sys.base_prefix else []
     return [folder / "lob-streamer" for folder in (*environment, Path(user_cache))]
+
+
+@contextmanager
+def _collections_paused() -> Iterator[None]:
+    """The compiler makes millions of objects, and searching them for cycles is a sixth of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _HelperLibrary(codegen.JITCodeLibrary):
@@ -134,6 +150,7 @@ class _ContentCache(caching.NullCache):
             with suppress(OSError, EOFError, pickle.UnpicklingError):
                 saved = pickle.loads((folder / name).read_bytes())
                 return compiler.CompileResult._rebuild(target_context, *saved)
+        _log.info("compiling %s, which later starts will load", self._name)
         return None
 
     def save_overload(self, sig: Any, cres: Any) -> None:
