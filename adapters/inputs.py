@@ -116,27 +116,3 @@ def _describe(
         on_book(memory, levels[event], fresh[event], row)
         if len(row) > WIDTH:
             on_context(context, memory, ts_ns[event], fresh[event], row)
-
-
-def new_state(slots: int) -> Floats:
-    """(slots, K) a MEMORY for each symbol, as plain numbers."""
-    return np.zeros((slots, MEMORY.itemsize // 8))
-
-
-@compiled
-def step(
-    z_score: Floats,
-    state: Floats,
-    slot: NDArray[np.int32],
-    fresh: NDArray[np.bool_],
-    levels: Floats,
-) -> Inputs:
-    """The window's inputs for the next events of any mix of symbols."""
-    inputs = np.empty((len(slot), WIDTH), np.float32)
-    memories = state.view(MEMORY)
-    for event in range(len(slot)):
-        if len(z_score):
-            on_raw_book(z_score, levels[event], inputs[event])
-        else:
-            on_book(memories[slot[event], 0], levels[event], fresh[event], inputs[event])
-    return inputs

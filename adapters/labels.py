@@ -35,23 +35,6 @@ def on_mid(mids: Floats, fresh: bool, mid: float, threshold_bps: float) -> tuple
     return (UP if move > threshold_bps else DOWN if move < -threshold_bps else FLAT), move
 
 
-@compiled
-def arrive(
-    state: Floats,
-    slot: NDArray[np.int32],
-    fresh: NDArray[np.bool_],
-    levels: Floats,
-    threshold_bps: float,
-) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """`on_mid` for the next events of any mix of symbols."""
-    label = np.empty(len(slot), np.int8)
-    move_bps = np.empty(len(slot), np.float32)
-    for event in range(len(slot)):
-        mid = (levels[event, 0] + levels[event, 2]) / 2
-        label[event], move_bps[event] = on_mid(state[slot[event]], fresh[event], mid, threshold_bps)
-    return label, move_bps
-
-
 def labels_of(history: History, rule: LabelRule) -> NDArray[np.int8]:
     """(events,) each event's own label, or NO_LABEL where its run ends too soon."""
     if rule.given:
@@ -73,5 +56,15 @@ def last_moves(history: History) -> NDArray[np.int8]:
 
 
 def _matured(history: History, horizon: int, threshold_bps: float) -> NDArray[np.int8]:
-    slot = np.zeros(len(history), np.int32)
-    return arrive(new_state(1, horizon), slot, history.fresh, history.levels, threshold_bps)[0]
+    """(events,) the label that each event brings for the event `horizon` before it."""
+    return _follow(new_state(1, horizon)[0], history.fresh, history.mids, float(threshold_bps))
+
+
+@compiled(nogil=True)
+def _follow(
+    ring: Floats, fresh: NDArray[np.bool_], mids: Floats, threshold_bps: float
+) -> NDArray[np.int8]:
+    labels = np.empty(len(mids), np.int8)
+    for event in range(len(mids)):
+        labels[event] = on_mid(ring, fresh[event], mids[event], threshold_bps)[0]
+    return labels

@@ -19,7 +19,7 @@ from adapters.training import initial_model
 from adapters.training.descent import Descent
 from adapters.training.network import AdaptedNetwork
 from adapters.training.samples import Samples, windows_at
-from benchmarks.peers import markets, plain
+from benchmarks.peers import plain
 
 NETWORKS = {"default": Spec(), "the paper's": Spec(PAPER_SPEC.layers)}
 BATCHES = (256, 512, 1024, 2048)

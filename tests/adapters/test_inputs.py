@@ -19,32 +19,6 @@ def of(levels, base=FEATURES):
     return inputs.inputs_of(base, History("ABC", events, events == 0, levels))
 
 
-@pytest.mark.parametrize("base", [FEATURES, BOOK])
-@pytest.mark.parametrize("size", [1, 7, 600])
-def test_mixed_symbols_in_batches_equal_each_symbol_alone(base, size):
-    slot = np.random.default_rng(0).permutation(np.arange(600, dtype=np.int32) % 3)
-    levels, fresh, expected = (
-        np.empty((600, 40)),
-        np.empty(600, bool),
-        np.empty((600, 40), np.float32),
-    )
-    for symbol in range(3):
-        rows, history = slot == symbol, market(200, symbol)
-        levels[rows], fresh[rows], expected[rows] = (
-            history.levels,
-            history.fresh,
-            of(history.levels, base),
-        )
-    state, cuts = inputs.new_state(3), [slice(start, start + size) for start in range(0, 600, size)]
-    got = np.concatenate(
-        [
-            inputs.step(inputs.z_score(base), state, slot[cut], fresh[cut], levels[cut])
-            for cut in cuts
-        ]
-    )
-    assert got.tobytes() == expected.tobytes()
-
-
 def test_later_books_change_no_earlier_input():
     levels = market(300).levels
     other = np.concatenate([levels[:200], market(100, seed=1).levels])
