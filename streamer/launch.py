@@ -11,6 +11,7 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
+from adapters.recipe import MIN_EVENTS
 from streamer import logs
 from streamer.adapt import bases
 from streamer.adapt.automation import Automation
@@ -137,9 +138,12 @@ def replay(
     if base_days and settings.base:
         raise StreamerError("give --base or --base-days, not both")
     recording = Recording.of(paths, settings)
-    recording.first_batch()  # a wrong file is refused before a store is made
+    first_batch = recording.first_batch()  # a wrong file is refused before a store is made
     with launched(settings, alone=True, in_real_time=bool(speed)) as launch:
         store = launch.store
+        if settings.adapt and len(first_batch) >= MIN_EVENTS and not speed:
+            for trainer in launch.trainers[: len(first_batch.symbols)]:
+                trainer.warm_up()
         name = recording.fingerprint()
         earlier = store.policy_if_any()
         if earlier:

@@ -106,7 +106,6 @@ class Live:
 
     def __init__(self, topics):
         self.daemon = None
-        self.confirm = lambda: None
         self._topics = topics
         self._sent = []
 
@@ -125,7 +124,7 @@ class Live:
             self._sent.append(predictions.append_column("stream", [[streams[s] for s in slots]]))
 
     def checkpoint(self, partition):
-        return Checkpoint(confirm=self.confirm)
+        return Checkpoint()
 
     def forget(self, partition, symbols):
         pass

@@ -1,15 +1,18 @@
 """A partition's output on its way into the store, one commit at a time."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
+from functools import partial
+
+import msgspec
 
 from streamer.daemon.attachments import Plan
 from streamer.daemon.buffer import COMMIT_ROWS, Buffer
 from streamer.daemon.shared import Shared
 from streamer.daemon.source import Position
-from streamer.daemon.state import Snapshot, Symbols
+from streamer.daemon.state import AMENDED, Snapshot, SymbolRecord, Symbols
 from streamer.engine import Step
 from streamer.errors import Fenced
 from streamer.store.commits import CommitLog
@@ -45,13 +48,17 @@ class Committer:
         self._shared = shared
         self._buffer = Buffer()
         self._last_buffer = Buffer()  # kept so that a batch sent again is found in memory
+        self._in_flight = Buffer()
+        self._last_state = b""  # of the last full commit
+        self._amended: dict[str, SymbolRecord] = {}  # since then
+        self._drafted = time.monotonic()
         self._begun = time.monotonic()
         self._is_urgent = False
 
     @property
     def rows(self) -> int:
         """The rows that are not known to be durable."""
-        return self._buffer.rows + (self._last_buffer.rows if self.writing else 0)
+        return self._buffer.rows + (self._in_flight.rows if self.writing else 0)
 
     @property
     def busy_seconds(self) -> float | None:
@@ -62,6 +69,10 @@ class Committer:
     @property
     def is_stalled(self) -> bool:
         return (self.busy_seconds or 0) > _STALLED_SECONDS
+
+    @property
+    def can_amend(self) -> bool:
+        return bool(self._last_state) and not self._is_urgent
 
     def recent_steps(self) -> list[Step]:
         """The steps that are still in memory, oldest first."""
@@ -89,17 +100,27 @@ class Committer:
             return True
         has_news = rows or position != self.durable_position
         period = self._shared.settings.commit_seconds if has_news else heartbeat_seconds
-        return time.monotonic() >= self._begun + period
+        return time.monotonic() >= self._drafted + period
 
     def begin(self, draft: Draft) -> futures.Future[None]:
         """Hand everything gathered so far to a writer. The last commit must have been collected."""
         self._last_buffer = self._buffer
         self._buffer = Buffer()
-        self._begun = time.monotonic()
+        self._amended = {}
+        self._drafted = time.monotonic()
         self._is_urgent = False
-        self.writing = self._shared.writers.submit(self._write, draft, self._last_buffer)
-        self.writing.add_done_callback(self._ask_for_tick)
-        return self.writing
+        return self._submit(self._last_buffer, partial(self._write, draft, self._last_buffer))
+
+    def amend(self, records: Mapping[str, SymbolRecord]) -> futures.Future[None]:
+        """Commit only the verdicts and these records, on top of the last full commit.
+
+        That copies no state and waits for no output, so a swap costs serving almost nothing.
+        """
+        verdicts = Buffer()
+        verdicts.verdicts = self._buffer.verdicts
+        self._buffer.verdicts = []
+        self._amended |= records
+        return self._submit(verdicts, partial(self._write_amendment, verdicts.verdicts))
 
     def collect(self, wait: bool) -> bool:
         """Take note of a commit that has become durable, and tell whether there was one.
@@ -110,14 +131,21 @@ class Committer:
             return False
         self.writing.result()
         self.writing = None
-        self._shared.uncommitted_rows -= self._last_buffer.rows
-        self._shared.report(self._last_buffer.verdicts)
+        self._shared.uncommitted_rows -= self._in_flight.rows
+        self._shared.report(self._in_flight.verdicts)
         return True
 
     def _count(self, rows: int) -> None:
         self._shared.uncommitted_rows += rows
         if self._buffer.rows >= COMMIT_ROWS and not self.writing:
             self._shared.needs_tick = True
+
+    def _submit(self, buffer: Buffer, write: Callable[[], None]) -> futures.Future[None]:
+        self._in_flight = buffer
+        self._begun = time.monotonic()
+        self.writing = self._shared.writers.submit(write)
+        self.writing.add_done_callback(self._ask_for_tick)
+        return self.writing
 
     def _ask_for_tick(self, _: object) -> None:
         self._shared.needs_tick = True
@@ -134,11 +162,12 @@ class Committer:
 
         # 3. The tables, the state and the verdicts count together or not at all.
         tables, step = buffer.tables()
-        attach: dict[str, bytes | None] = dict.fromkeys(draft.plan.dropped)
+        attach: dict[str, bytes | None] = dict.fromkeys([*draft.plan.dropped, AMENDED])
         if draft.quiet:
             attach[draft.plan.attachments[-1]] = draft.quiet.to_bytes()
         state = draft.snapshot.to_bytes(draft.plan.attachments)
         self.log.commit(state, tables, buffer.verdicts, attach, draft.final)
+        self._last_state = state
         self._note_durable(draft)
 
         # 4. What a crash may leave undone.
@@ -146,6 +175,10 @@ class Committer:
             store.patiently(lambda: store.placements.amend(lambda old: self._unplaced(old, draft)))
         if step:
             self._shared.meter.count_scores(step.events.symbols, step)
+
+    def _write_amendment(self, verdicts: Sequence[Verdict]) -> None:
+        attach = {AMENDED: msgspec.msgpack.encode(self._amended)}
+        self.log.commit(self._last_state, {}, verdicts, attach)
 
     def _note_durable(self, draft: Draft) -> None:
         self.last_seconds = time.monotonic() - self._begun

@@ -67,6 +67,7 @@ class Partition:
         self._header = header
         self._policy = policy
         self._engine = engine
+        self._amended: dict[str, SymbolRecord] | None = None  # all that the next commit needs
         self._attachments = Attachments(snapshot)
         self._activity = Activity(engine, header.listened_seconds)
         lookup = Lookup(store, self.committer.recent_steps, lambda: self.committer.is_stalled)
@@ -127,6 +128,10 @@ class Partition:
         self._collect(wait=not when_due)
         if when_due and not self.committer.is_due(self.position, self._header.heartbeat_seconds):
             return None
+        amended = self._amended
+        self._amended = None
+        if amended is not None and self.committer.can_amend:
+            return self.committer.amend(amended)
         checkpoint = self._shared.source.checkpoint(self.name)
         with self._shared.lock:
             return self.committer.begin(self._draft(checkpoint, final))
@@ -162,6 +167,9 @@ class Partition:
 
     def _answer(self, answers: Sequence[decisions.Answer]) -> None:
         now_ns = self._shared.source.now_ns()
+        can_amend = (
+            bool(answers) and self._shared.in_real_time and all(map(self._is_light, answers))
+        )
         for answer in answers:
             verdict = self._roster.enter(answer, now_ns, self._lead_events)
             copies = [
@@ -171,6 +179,15 @@ class Partition:
             self._swaps.expect([verdict])
             if verdict.outcome == "forgotten":
                 self._shared.source.forget(self.name, [verdict.symbol])
+        if can_amend:
+            records = (self.record(answer.verdict.symbol) for answer in answers)
+            self._amended = {record.name: record for record in records if record}
+
+    def _is_light(self, answer: decisions.Answer) -> bool:
+        """True if the last commit's state and the symbol's new record suffice to repeat it."""
+        record = self.record(answer.verdict.symbol)
+        is_settled = record and record.models[-1].since_seq <= self.stored_events(record.name)
+        return bool(is_settled) and answer.verdict.outcome != "forgotten"
 
     def _lead_events(self, symbol: str) -> int:
         """How many more events the symbol's present model serves, while a swap is committed."""
@@ -253,7 +270,7 @@ class Partition:
         store = self._shared.store
         placements = store.placements.read()
         if symbols := snapshot.symbols():
-            self._roster.restore(symbols, self.name, placements)
+            self._roster.restore(symbols, self.name, placements, snapshot.amended)
         self._roster.follow(self._policy)
         self._overlaps.undecided = snapshot.suspect
         if len(snapshot.moving):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from replay.market.books import Books
 from replay.market.checks import EXPLANATIONS
 from replay.market.sequencer import REASONS, REJECTED, REPEAT, Sequenced
-from replay.wire.decoder import encode_json
+from replay.wire.encoder import encode_json
 from streamer.daemon.meter import Meter
 from streamer.daemon.source import Batch, Message, Rejected
 from streamer.daemon.state import Snapshot

@@ -51,8 +51,10 @@ class Roster:
         self._admitted: set[str] = set()
         self._evicted: set[str] = set()
 
-    def restore(self, symbols: Symbols, partition: str, placements: Placements) -> None:
-        """Take up the symbols of the partition's last commit."""
+    def restore(
+        self, symbols: Symbols, partition: str, placements: Placements, amended: Iterable[str]
+    ) -> None:
+        """Take up the symbols of the last commit. The next must write the `amended` ones anew."""
         self._put(symbols)
         readings = self._engine.readings()
         evicted = []
@@ -67,7 +69,7 @@ class Roster:
             if not record.forgotten:
                 self.served.add(record.name)
         self.evict(evicted)
-        self._changed.clear()
+        self._changed = set(amended)
 
     def admit(self, epochs: Mapping[str, str], now_ns: int, placements: Placements) -> None:
         """Begin to serve these symbols. One that was forgotten goes on with its next `seq`."""

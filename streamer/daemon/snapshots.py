@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from adapters.model import Model
 from streamer.daemon import activity, format_1
 from streamer.daemon.activity import lookback_of
-from streamer.daemon.state import Header, Snapshot, SymbolRecord, Symbols, stored_records
+from streamer.daemon.state import AMENDED, Header, Snapshot, SymbolRecord, Symbols, stored_records
 from streamer.engine import Readings
 from streamer.engine.states import empty_tables
 from streamer.store.expiry import SymbolNeeds
@@ -40,7 +40,7 @@ class PartitionView:
 class StoredPartition:
     """A partition's latest commit."""
 
-    state: bytes
+    content: tuple[bytes, bytes | None]  # tells a new state from a commit of the upkeep
     snapshot: Snapshot
 
     @property
@@ -82,9 +82,10 @@ class Snapshots:
             self._read_at[partition] = time.monotonic()
             commit = self._store.latest(partition)
             known = self._parsed.get(partition)
-            is_new = known is None or known.state != commit.state
+            content = (commit.state, commit.attachments.get(AMENDED))
+            is_new = known is None or known.content != content
             if is_new and (snapshot := read_snapshot(self._store, partition, commit)):
-                self._parsed[partition] = StoredPartition(commit.state, snapshot)
+                self._parsed[partition] = StoredPartition(content, snapshot)
         return self._parsed.get(partition)
 
     def all(

@@ -21,6 +21,7 @@ from streamer.store.requests import Verdict
 
 VERSION = 2
 HEARTBEAT_SECONDS = 20.0  # an idle partition commits this often, to show that its owner lives
+AMENDED = "amended"  # the attachment with records that are newer than the commit's state
 _CODEC = "lz4"
 
 
@@ -136,6 +137,7 @@ class Snapshot:
     header: Header
     recent: Symbols | None = None
     quiet: Mapping[str, Symbols] = field(default_factory=dict)  # by attachment, oldest first
+    amended: Mapping[str, SymbolRecord] = field(default_factory=dict)  # these override the rest
     source_state: bytes = b""
     moving: Books = field(default_factory=Books.empty)  # rows whose symbol has yet to move here
     suspect: Books = field(default_factory=Books.empty)  # rows that may open a repeated stretch
@@ -151,7 +153,11 @@ class Snapshot:
             seen.update(names)
             if names:
                 newest.append(group if len(names) == len(group.records) else group.select(names))
-        return Symbols.join(newest[::-1]) if newest else None
+        if not newest:
+            return None
+        symbols = Symbols.join(newest[::-1])
+        records = [self.amended.get(record.name, record) for record in symbols.records]
+        return Symbols(records, symbols.states)
 
     def to_bytes(self, attachments: Sequence[str]) -> bytes:
         """The commit's own state. `attachments` names those that hold the rest, oldest first."""
@@ -178,6 +184,7 @@ class Snapshot:
             header=stored.header,
             recent=Symbols.from_bytes(stored.recent) if stored.recent else None,
             quiet={name: Symbols.from_bytes(attachments[name]) for name in stored.attachments},
+            amended=_amended(attachments),
             source_state=stored.source_state,
             moving=stored.moving.books() if stored.moving else Books.empty(),
             suspect=stored.suspect.books() if stored.suspect else Books.empty(),
@@ -193,7 +200,13 @@ def stored_records(content: bytes, attachments: Mapping[str, bytes]) -> dict[str
         record.name: record
         for group in groups
         for record in msgspec.msgpack.decode(group, type=_StoredRecords).records
-    }
+    } | _amended(attachments)
+
+
+def _amended(attachments: Mapping[str, bytes]) -> dict[str, SymbolRecord]:
+    if AMENDED not in attachments:
+        return {}
+    return msgspec.msgpack.decode(attachments[AMENDED], type=dict[str, SymbolRecord])
 
 
 class _StoredRecords(msgspec.Struct):

@@ -8,7 +8,8 @@ import numpy as np
 from adapters.model import Model
 from replay.market.books import PUBLISHED_HORIZONS, Books
 from replay.market.sequencer import Sampling
-from replay.wire.decoder import Decoder, encode_arrow
+from replay.wire.decoder import Decoder
+from replay.wire.encoder import encode_arrow
 from streamer.daemon.buffer import Buffer
 from streamer.daemon.lookup import Lookup
 from streamer.daemon.overlaps import Overlaps
@@ -29,6 +30,7 @@ def warm_up(store: Store, base: Model) -> None:
     messages = [_BOOK % (1_700_000_000 + number, _KINDS[number % 3]) for number in range(12)]
     books = decoder.decode([*messages, _TRADE]).books
     Decoder(decoder.dump()).decode([encode_arrow(books[:-1])])
+    Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
     books.priced = base.spec.priced
     books.published = np.ones((len(books), len(PUBLISHED_HORIZONS)), np.int8)
     engine = Engine(base, 10**10, Sampling.parse(store.policy().sample))

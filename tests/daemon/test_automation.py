@@ -77,6 +77,22 @@ def test_what_an_attempt_means_for_the_next(before, trigger, outcome, trained, c
     assert after == Attempts(**before | changes)
 
 
+@pytest.mark.slow
+def test_a_change_of_regime_leads_to_a_better_adapter_from_the_new_regime(tmp_path):
+    with local(tmp_path, trainer := InlineTrainer()) as replay:
+        replay.serve(market(("A",), 29_000, regime_change_at=22_000))
+        before, drift, follow_up = verdicts(replay)[-3:]
+    assert (before.trigger, before.from_seq) == ("follow_up", 20_480)
+    assert (drift.trigger, drift.outcome, drift.from_seq) == ("drift", "swapped", 24_576)
+    assert drift.candidate.log_loss < min(drift.serving.log_loss, drift.base.log_loss)
+    assert (follow_up.trigger, follow_up.from_seq) == ("follow_up", 28_672)
+    regime_seq = 24_576 - MIN_EVENTS
+    assert [job.lookback.seqs for job in trainer.jobs[-2:]] == [
+        range(regime_seq, 24_576),
+        range(regime_seq, 28_672),
+    ]
+
+
 def test_an_adapter_that_is_clearly_worse_on_live_labels_is_withdrawn(tmp_path):
     with local(tmp_path, swapping(scale=0.6)) as replay:
         replay.serve(market(("A",), 8192))

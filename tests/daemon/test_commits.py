@@ -16,7 +16,9 @@ from tests.markets import assert_store_is_whole, cut, market
 def commits_held(run):
     """Commits that begin in the block do not become durable before it ends."""
     gate = threading.Event()
-    run.confirm = gate.wait
+    log = run.partition().committer.log
+    commit = log.commit
+    log.commit = lambda *arguments: gate.wait() and commit(*arguments)
     try:
         yield
     finally:
@@ -59,12 +61,17 @@ def test_a_stalled_store_stops_reading_only_at_the_bound_and_loses_nothing(tmp_p
 def swap_being_committed(path, books, monkeypatch):
     """A daemon at 3,100 events, whose swap 50 events ahead is not yet durable."""
     monkeypatch.setattr("streamer.daemon.swaps.Swaps.lead_events", lambda *_: 50)
-    with live(path, swapping(), adapt=False) as run:
-        run.serve(books[:3100])
+    with live(path, trainer := swapping(), adapt=False, commit_seconds=600) as run:
+        run.serve(books[:3050])
         run.settle()
+        judge = trainer.answer
+        trainer.answer = lambda job: None
+        submit(run.daemon, "adapt")
         run.daemon.start_background()
+        tick_until(run, lambda: trainer.jobs)
+        run.serve(books[3050:3100])
         with commits_held(run):
-            submit(run.daemon, "adapt")
+            trainer.answer = judge
             tick_until(run, lambda: is_committing(run))
             yield run
         tick_until(run, lambda: run.daemon.meter.verdicts)
@@ -87,10 +94,13 @@ def test_a_swap_that_lies_ahead_at_a_crash_falls_on_the_same_event(tmp_path, mon
     with swap_being_committed(tmp_path, books, monkeypatch) as crashed:
         crashed.serve(books[3100:])
     with live(tmp_path, adapt=False) as run:
-        for batch in cut(books[3100:], seed=0):
+        assert run.partition().position.next_offset == 3050
+        run.settle()
+    with live(tmp_path, adapt=False) as run:
+        for batch in cut(books[3050:], seed=0):
             run.serve(batch)
         run.release()
-    assert run.sent() == crashed.sent()[-100:]
+    assert run.sent() == crashed.sent()[-150:]
     assert_store_is_whole(tmp_path, books)
 
 
