@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import secrets
 import shutil
 import subprocess
@@ -54,13 +53,14 @@ class Server:
     def __init__(self, folder, host="127.0.0.1", launcher=()):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        port = free_port()
+        self._ports = set()
+        port = self._new_port()
         self.endpoint = f"http://{host}:{port}"
         self.environment = environment(self.endpoint)
         keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
         identities = [{"name": "tests", "credentials": keys, "actions": ["Admin"]}]
         (self.folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        options = {name + kind: free_port() for name in _PORTS for kind in ("", ".grpc")} | {
+        options = {name + kind: self._new_port() for name in _PORTS for kind in ("", ".grpc")} | {
             "dir": self.folder,
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
@@ -71,20 +71,15 @@ class Server:
             "s3": "true",
             "s3.ip.bind": host,
             "s3.port": port,
-            "s3.port.grpc": free_port(),
+            "s3.port.grpc": self._new_port(),
             "s3.port.iceberg": 0,
             "s3.config": self.folder / "s3.json",
         }
-        self._ports = [value for name, value in options.items() if "port" in name]
         self._command = [*launcher, "weed", "server", *(f"-{k}={v}" for k, v in options.items())]
 
     def __enter__(self):
-        # By default it makes seven volumes for a bucket, and holds writes up for 15 s to do so.
-        variables = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "weed.log").open("ab") as log:
-            self.process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, cwd=self.folder, env=variables
-            )
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=self.folder)
         try:
             self._wait_until_ready()
         except BaseException:
@@ -107,6 +102,12 @@ class Server:
             "s3", endpoint_url=self.endpoint, config=Config(retries={"total_max_attempts": 1})
         )
 
+    def _new_port(self):
+        while (port := free_port()) in self._ports:
+            pass
+        self._ports.add(port)
+        return port
+
     def _wait_until_ready(self):
         from botocore.exceptions import BotoCoreError, ClientError
 
@@ -116,8 +117,9 @@ class Server:
             with suppress(BotoCoreError, ClientError):
                 if not client.list_buckets().get("Buckets"):
                     client.create_bucket(Bucket=BUCKET)
-                # Large enough to need a volume server, which joins last.
-                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(1 << 20))
+                # After its first write, a new server holds the next ones up for some 15 s.
+                for number in range(5):
+                    client.put_object(Bucket=BUCKET, Key=f"ready-{number}", Body=b"yes")
                 return
             time.sleep(0.2)
         raise RuntimeError(f"SeaweedFS did not start; see {self.folder / 'weed.log'}")
