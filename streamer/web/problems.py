@@ -54,7 +54,8 @@ def summarize(status: Status) -> str:
         return f"All is well: {', '.join(sound)}."
     if len(clauses) > _MOST_CLAUSES:
         clauses[_MOST_CLAUSES:] = [f"and {len(clauses) - _MOST_CLAUSES} more"]
-    return f"{'; '.join(clauses)}."
+    first, *others = clauses
+    return "; ".join([first, *(each[0].lower() + each[1:] for each in others)]) + "."
 
 
 def _outages(status: Status) -> Iterator[Problem]:
@@ -92,7 +93,7 @@ def _of_symbols(status: Status) -> Iterator[Problem]:
 def _of_input(status: Status) -> Iterator[Problem]:
     rejected_ns = max((partition.rejected_ns for partition in status.partitions), default=0)
     if time.time_ns() - rejected_ns < _RECENT_REJECT_SECONDS * 1e9:
-        detail = f"The newest at {_utc(rejected_ns)}. The page and `streamer rejects` list them."
+        detail = f"The newest came at {_utc(rejected_ns)}. See the rejects."
         yield Problem("warning", "Messages were rejected in the last five minutes", detail)
     if not any(status.counts.values()) and not status.feed_outage:
         yield Problem("warning", "No book has arrived yet", "See the producer and the topic.")

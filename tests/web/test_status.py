@@ -57,7 +57,7 @@ def test_in_an_outage_no_symbol_is_live_although_the_survey_is_reused(replay):
     status = observer.overview(None, "", None, "attention", fresh=False).status
     assert status.summary == (
         "Kafka unreachable since 2026-03-02 14:05:00 UTC; "
-        "Store not keeping up since 2026-03-02 14:05:00 UTC."
+        "store not keeping up since 2026-03-02 14:05:00 UTC."
     )
     assert [each.state for each in status.symbols] == ["disconnected"] * 2
     assert status.problems[0].detail == "timed out"

@@ -9,7 +9,8 @@ const ACTIONS = {
   adapt: ({selected: {symbol, model}}) => ({
     label: "Adapt",
     question: `Adapt ${symbol} now?`,
-    consequence: `A fresh adapter is trained. It replaces ${model} only if the gate finds it better.`,
+    consequence: `A fresh adapter is trained. It replaces ${model} only if the gate finds it `
+      + "better. The base returns if it beats both.",
     path: "v1/adaptations",
     body: () => ({symbols: [symbol]}),
   }),
@@ -88,9 +89,9 @@ export function confirmAction(button, overview, onDone) {
   enable("#confirm", true);
   $("#stretch").hidden = !action.needsStretch;
   $("#stretch").disabled = !action.needsStretch;
-  const lastMs = 1000 * Math.ceil((overview.selected?.prediction?.ts ?? overview.status.clock_ns) / 1e9);
+  const latestNs = overview.selected?.prediction?.ts ?? overview.status.clock_ns;
   $("#first").value = "";
-  $("#last").valueAsNumber = lastMs;
+  $("#last").valueAsNumber = 1000 * Math.ceil(latestNs / 1e9);
   $("#cancel").onclick = () => $("#confirmation").close();
   $("#confirmation form").onsubmit = (event) => {
     event.preventDefault();
@@ -106,7 +107,7 @@ async function send({path, body}, onDone) {
     $("#confirmation").close();
   } catch (error) {
     const unanswered = "No answer came. Close this to see whether the request arrived.";
-    write("#refusal", error.isDaemons ? `Refused: ${error.message}.` : unanswered);
+    write("#refusal", error.fromDaemon ? `Refused: ${error.message}.` : unanswered);
     enable("#confirm", true);
   }
   onDone();

@@ -12,14 +12,14 @@ export function get(path, query = {}) {
 
 export const post = (path, body) => ask(path, {method: "POST", body: JSON.stringify(body)});
 
-// The answer's JSON. An error `isDaemons` if the daemon itself gave it, and not a proxy or the network.
+// The answer's JSON. An error has `fromDaemon` set unless it came of a proxy or the network.
 async function ask(path, options) {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   const response = await fetch(path, {headers: authorization(), signal, ...options});
   const content = await response.json().catch(() => null);
   if (response.ok && content) return content;
   const error = new Error(content?.detail ?? `HTTP ${response.status}`);
-  throw Object.assign(error, {status: response.status, isDaemons: Boolean(content)});
+  throw Object.assign(error, {status: response.status, fromDaemon: Boolean(content)});
 }
 
 // A header holds bytes, not characters, so the token goes as UTF-8.

@@ -24,7 +24,7 @@ function scaleFor(points) {
   const values = points.flatMap((point) => FORECASTERS.map((name) => 100 * point[name]));
   const low = GRID * Math.floor(Math.min(...values) / GRID);
   const high = Math.max(GRID * Math.ceil(Math.max(...values) / GRID), low + GRID);
-  const box = {left: 30, right: $("#chart").clientWidth - 6, top: 10, bottom: 168};
+  const box = {left: 30, right: $("#chart").clientWidth - 6, top: 10, bottom: 268};
   return {
     ...box,
     low,
@@ -34,12 +34,13 @@ function scaleFor(points) {
   };
 }
 
+const minute = (ns) => moment(ns).slice(0, -3);
 const label = (x, y, anchor, text) => element("text", {x, y, "text-anchor": anchor}, text);
 
 function axes(points, {left, right, bottom, low, high, y}) {
   const parts = [
-    label(left, bottom + 18, "start", moment(points[0].ts)),
-    label(right, bottom + 18, "end", moment(points.at(-1).ts)),
+    label(left, bottom + 18, "start", minute(points[0].ts)),
+    label(right, bottom + 18, "end", minute(points.at(-1).ts)),
   ];
   for (let value = low; value <= high; value += GRID) {
     parts.push(element("path", {d: `M${left} ${y(value)}H${right}`}));

@@ -29,6 +29,5 @@ export function showRejects(groups) {
     ["Example", "prose", example],
   ], groups);
   const total = groups.reduce((sum, group) => sum + group.count, 0);
-  const text = `The newest ${count(total)} in the store. \`streamer rejects\` prints each.`;
-  note("#rejects-note", total ? text : "None.");
+  note("#rejects-note", total ? `Of the newest ${count(total)} in the store.` : "None.");
 }

@@ -1,18 +1,16 @@
-// What the page asks the daemon, and when. Each part is loaded by itself and fails by itself.
+// What the page asks the daemon, and when.
 
 import {confirmAction} from "./actions.js";
 import {get, storedToken, storeToken} from "./api.js";
 import {showChart} from "./chart.js";
-import {$, fill, note} from "./dom.js";
+import {$} from "./dom.js";
 import {moment} from "./format.js";
 import {showRejects, showVerdicts} from "./history.js";
 import * as whole from "./overview.js";
+import {StoredPart} from "./parts.js";
 import {showPeers, showSymbol} from "./symbol.js";
 
 const POLL_MS = 1000;
-// A part that is slow to answer is asked for less often, so that the page costs serving little.
-const REST_PER_WAIT = 40;
-const LONGEST_REST_MS = 60_000;
 
 let selected = new URLSearchParams(location.search).get("symbol");
 let only = null;  // the state or flag to which the table is narrowed
@@ -21,44 +19,6 @@ let overview = null;
 let heardMs = null;
 let newestAsk = 0;
 let shownProgress = "";  // of the open requests
-
-// A part that is read from the store. `load` gives null while there is nothing to ask for.
-class StoredPart {
-  constructor(name, everyMs, load, show) {
-    Object.assign(this, {name, everyMs, load, show, dueMs: 0, version: 0, content: null});
-  }
-
-  // What is shown or on its way is out of date.
-  reset() {
-    Object.assign(this, {dueMs: 0, version: this.version + 1});
-  }
-
-  clear(text = "", isError = false) {
-    this.content = null;
-    fill(`#${this.name}`, []);
-    note(`#${this.name}-note`, text, isError);
-  }
-
-  async refreshIfDue() {
-    if (Date.now() < this.dueMs) return;
-    const version = this.version;
-    const startedMs = Date.now();
-    this.dueMs = Infinity;
-    const [{value, reason: error}] = await Promise.allSettled([this.load()]);
-    if (version !== this.version) return;
-    const restMs = Math.min(REST_PER_WAIT * (Date.now() - startedMs), LONGEST_REST_MS);
-    this.dueMs = Date.now() + (value ? Math.max(this.everyMs, restMs) : POLL_MS);
-    if (error) {
-      this.dueMs = Date.now() + this.everyMs;
-      this.clear(`This cannot be shown: ${error.isDaemons ? error.message : "no answer came"}.`, true);
-    } else if (value) {
-      this.content = value;
-      this.show(value);
-    } else {
-      this.clear();
-    }
-  }
-}
 
 const ofSelected = (path) => () => (overview.selected ? get(path, {symbol: selected}) : null);
 const loadVerdicts = () => get("v1/verdicts", {
@@ -70,7 +30,7 @@ const loadRequests = () => get("v1/requests", {symbol: selected});
 const chart = new StoredPart("chart", 5000, ofSelected("v1/scores"), showChart);
 const peers = new StoredPart("peers", 30_000, ofSelected("v1/peers"), showPeers);
 const verdicts = new StoredPart("verdicts", 5000, loadVerdicts, showVerdicts);
-const requests = new StoredPart("requests", POLL_MS / 2, loadRequests, showRequests);
+const requests = new StoredPart("requests", POLL_MS / 4, loadRequests, showRequests);
 const rejects = new StoredPart("rejects", 3000, () => get("v1/rejects"), showRejects);
 
 async function refresh(options = {}) {
@@ -83,11 +43,12 @@ async function refresh(options = {}) {
   if (error) return showFailure(error);
 
   const decided = (each) => each?.selected?.verdict?.decided_ns;
-  if (decided(value) !== decided(overview)) verdicts.reset();
-  if (overview && value.status.problems.length !== overview.status.problems.length) rejects.reset();
+  if (decided(value) !== decided(overview)) verdicts.hurry();
+  if (value.status.summary !== overview?.status.summary) rejects.hurry();
   overview = value;
   heardMs = Date.now();
   selected ??= overview.selected?.symbol ?? null;
+  $("#actions").inert = false;
   $("#login").hidden = true;
   $("#content").hidden = false;
   whole.showSummary(overview.status);
@@ -98,7 +59,7 @@ async function refresh(options = {}) {
 
 function showRequests(open) {
   const progress = open.map((request) => `${request.id} ${request.answered}`).join();
-  if (progress !== shownProgress) verdicts.reset();
+  if (progress !== shownProgress) verdicts.hurry();
   shownProgress = progress;
   whole.showRequests(open);
   showSymbol(selected, overview, open, document.body.classList.contains("stale"));
@@ -124,7 +85,7 @@ function showFailure(error) {
     $("#content").hidden = true;
     return;
   }
-  const cause = error.isDaemons ? `cannot be read: ${error.message}` : "does not answer";
+  const cause = error.fromDaemon ? `cannot be read: ${error.message}` : "does not answer";
   const age = heardMs ? ` What you see is from ${moment(heardMs * 1e6)} UTC.` : "";
   whole.showBanner("critical", `The daemon ${cause}.${age}`);
 }
@@ -140,9 +101,9 @@ function select(symbol) {
   selected = symbol;
   history.replaceState(null, "", `?${new URLSearchParams({symbol})}`);
   $("#adapt").classList.remove("pointed");
-  for (const part of [chart, peers]) part.clear();
-  for (const part of [requests, chart, peers, verdicts]) part.reset();
-  requests.content = null;
+  for (const part of [requests, chart, peers]) part.reset();
+  if ($("#own").checked) verdicts.reset();
+  $("#actions").inert = true;  // they would still act on the symbol selected before
   refresh();
 }
 
@@ -160,7 +121,7 @@ document.addEventListener("click", ({target}) => {
   if (document.body.classList.contains("stale")) return;
   $("#adapt").classList.remove("pointed");
   confirmAction(target, overview, () => {
-    for (const part of [requests, chart, verdicts]) part.reset();
+    for (const part of [requests, chart, verdicts]) part.hurry();
     refresh({fresh: true});
   });
 });

@@ -62,12 +62,18 @@ export function callTag({prediction, state}) {
   return prediction ? tag(state === "live" ? prediction.direction : "", prediction.direction) : "–";
 }
 
+// The latest expected move, which is greyed once it is no longer current.
+export function expectedMove({prediction, state}, horizon) {
+  const text = basisPoints(prediction?.[`expected_bps_${horizon}`]);
+  return element("span", {class: state === "live" ? "" : "past"}, text);
+}
+
 export function showSymbols({status, matching, total}, selected, isStale) {
   const horizon = $("#horizon").value;
   const nameButton = ({symbol}) => element("button", {class: "link", "data-key": symbol}, symbol);
   const r2 = (forecaster) => (each) => percent(each.moves[horizon]?.[forecaster].r2);
   const moveColumns = [
-    ["Expected", "figure", (each) => basisPoints(each.prediction?.[`expected_bps_${horizon}`])],
+    ["Expected", "figure", (each) => expectedMove(each, horizon)],
     ["R²", "figure", r2("served")],
     ["R² base", "figure", r2("base")],
   ];
@@ -80,8 +86,10 @@ export function showSymbols({status, matching, total}, selected, isStale) {
     ["F1 base", "figure", (each) => f1(each.scores.base)],
     ["F1 naive", "figure", (each) => f1(each.scores.naive)],
     ["Model", "wide", (each) => each.model || "–"],
-    ...(status.replicas.length > 1 ? [["Replica", "labelled", (each) => each.owner ?? "none"]] : []),
   ];
+  if (status.replicas.length > 1) {
+    columns.push(["Replica", "labelled", (each) => each.owner ?? "none"]);
+  }
   const marked = ({symbol}) => ({"aria-current": symbol === selected});
   table("#symbols", columns, status.symbols, marked);
 

@@ -1,9 +1,9 @@
 // The parts of the page that speak of the selected symbol.
 
 import {$, element, enable, facts, fill, note, table, write} from "./dom.js";
-import {basisPoints, count, counted, duration, fixed, moment} from "./format.js";
+import {count, counted, duration, fixed, moment} from "./format.js";
 import {outcomeOf, percent, shares, words} from "./format.js";
-import {callTag, stateTags} from "./overview.js";
+import {callTag, expectedMove, stateTags} from "./overview.js";
 
 const CLASSES = ["down", "flat", "up"];
 const PEERS = {micro_price: "micro-price", order_flow: "order-flow imbalance"};
@@ -71,24 +71,25 @@ function exclusionItem({first_ns: first, last_ns: last}) {
     "data-action": "include",
     "data-key": `${first} ${last}`,
   }, "Take back");
-  return element("li", {}, `Excluded from ${moment(Number(first))} to ${moment(Number(last))} `, undo);
+  const text = `Excluded from ${moment(Number(first))} to ${moment(Number(last))} `;
+  return element("li", {}, text, undo);
 }
 
 function showMoves(symbol, horizons) {
   const score = (horizon, forecaster = "served") => symbol.moves[horizon]?.[forecaster] ?? {};
   table("#signal", [
     ["Horizon", "", (name) => name],
-    ["Expected", "figure", (name) => basisPoints(symbol.prediction?.[`expected_bps_${name}`])],
+    ["Expected", "figure", (name) => expectedMove(symbol, name)],
     ["R²", "figure", (name) => percent(score(name).r2)],
     ["R² base", "figure", (name) => percent(score(name, "base").r2)],
-    ["Correlation", "figure", (name) => fixed(score(name).correlation, 2)],
+    ["Corr.", "figure", (name) => fixed(score(name).correlation, 2)],
     ["Slope", "figure", (name) => fixed(score(name).slope, 2)],
   ], symbol ? horizons : []);
   if (!horizons.length) {
-    note("#signal-note", "This base forecasts no move. `streamer base --packaged` gives one that does.");
+    note("#signal-note", "This base forecasts no move. The packaged one does.");
   } else if (symbol?.model) {
-    const labels = counted(symbol.recent_labels, "recent label");
-    note("#signal-note", `These scores and F1 are of ${symbol.model} alone, on about ${labels}.`);
+    const basis = `It has had ${counted(symbol.recent_labels, "label")}; the newest count most.`;
+    note("#signal-note", `Live scores, F1 too, are of ${symbol.model} alone. ${basis}`);
   } else {
     note("#signal-note", "");
   }
