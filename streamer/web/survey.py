@@ -142,7 +142,8 @@ class Survey:
             strict=True,
         )
         flag_names = get_args(Flag)
-        rows = zip(symbols, states, flags, readings.next_seq[slots].tolist(), gains.tolist())
+        events_of = readings.next_seq[slots].tolist()
+        rows = zip(symbols, states, flags, events_of, gains.tolist(), strict=True)
         for symbol, state, is_set, events, gain in rows:
             yield Entry(symbol, name, state, tuple(compress(flag_names, is_set)), events, gain)
 

@@ -1,4 +1,4 @@
-"""The dashboards and the alerts, against a real Prometheus that scrapes the daemons of two stores."""
+"""The dashboards and the alerts, against a real Prometheus that scrapes two stores' daemons."""
 
 import json
 import re

@@ -90,7 +90,8 @@ def test_the_keyboards_focus_stays_with_its_symbol_when_rows_change_places(page,
 
 def test_a_page_of_another_origin_can_neither_trigger_nor_read(browser, daemon, tmp_path):
     attempts = """(url) => Promise.all([
-        fetch(`${url}/v1/adaptations`, {method: "POST", mode: "no-cors", body: "{}"}).then(() => "sent"),
+        fetch(`${url}/v1/adaptations`, {method: "POST", mode: "no-cors", body: "{}"})
+            .then(() => "sent"),
         fetch(`${url}/v1/status`).then((answer) => answer.text(), () => "unread"),
     ])"""
     frame = f'<link rel="icon" href="data:,"><iframe src="{daemon.url}/"></iframe>'

@@ -70,8 +70,8 @@ const ACTIONS = {
   forget: ({selected: {symbol}}) => ({
     label: "Forget",
     question: `Forget ${symbol}?`,
-    consequence: "Its window, scores and adapters are dropped for good, and it leaves this page. "
-      + "Its stored events and predictions stay. If it gets events again, it starts on the base.",
+    consequence: "Its window, scores, adapters and pin are dropped for good, and it leaves this "
+      + "page. Its stored rows stay. If it gets events again, it starts on the base.",
     path: "v1/forget",
     body: () => ({symbols: [symbol]}),
   }),

@@ -59,7 +59,8 @@ export function stateTags(symbol, isStale) {
 
 // The latest call. It has a colour only while it is current.
 export function callTag({prediction, state}) {
-  return prediction ? tag(state === "live" ? prediction.direction : "", prediction.direction) : "–";
+  if (!prediction) return "–";
+  return tag(state === "live" ? prediction.direction : "", prediction.direction);
 }
 
 // The latest expected move, which is greyed once it is no longer current.

@@ -39,7 +39,7 @@ function showButtons(symbol) {
   enable("#rollback", mayChange && symbol.models.length > 1);
   enable("#pin", hasModel);
   enable("#exclude", hasModel);
-  enable("#forget", Boolean(symbol) && !symbol.pinned);
+  enable("#forget", Boolean(symbol));
   write("#pin", symbol?.pinned ? "Unpin" : "Pin");
 }
 
