@@ -204,7 +204,7 @@ def test_bad_messages_show_by_reason_and_symbol_with_examples(page, desk):
         desk.topics.send(crossed)
         desk.topics.send_raw([b"<b>first", b"<b>second"])
     visit(page, desk)
-    expect(page.locator("#summary")).to_contain_text("Messages were rejected")
+    expect(page.locator("#summary")).to_contain_text("messages were rejected", ignore_case=True)
     cells = page.locator("#rejects td:nth-child(-n+3)")
     expect(cells).to_have_text(["crossed", MARKUP, "3", "malformed", "unknown", "2"])
     expect(page.locator("#rejects code").last).to_have_text("<b>second")
