@@ -42,6 +42,19 @@ _BINANCE_TRADE = Form(
     channel="e",
 )
 _BINANCE = (
+    Form(
+        "binance",
+        mark=b'"depthUpdate"',
+        when={"e": "depthUpdate", "stream": r"(?!.*@depth\d).*"},
+        symbol="s",
+        ts="E",
+        type=UPDATE,
+        bids="b",
+        asks="a",
+        sequence="u",
+        previous=_binance_previous,
+    ),
+    _BINANCE_TRADE,
     Form(  # the best 5, 10 or 20 levels, whole each time
         "binance",
         mark=b"@depth",
@@ -51,18 +64,6 @@ _BINANCE = (
         bids="bids|b",
         asks="asks|a",
         channel="stream",
-    ),
-    Form(
-        "binance",
-        mark=b'"depthUpdate"',
-        when={"e": "depthUpdate"},
-        symbol="s",
-        ts="E",
-        type=UPDATE,
-        bids="b",
-        asks="a",
-        sequence="u",
-        previous=_binance_previous,
     ),
     Form(
         "binance",
@@ -76,7 +77,6 @@ _BINANCE = (
         sequence="lastUpdateId",
         fetched=True,
     ),
-    _BINANCE_TRADE,
     replace(_BINANCE_TRADE, mark=b'"aggTrade"', when={"e": "aggTrade"}),
 )
 
@@ -97,7 +97,7 @@ _BYBIT = (
     Form(
         "bybit",
         mark=b'"publicTrade.',
-        when={"topic": r"publicTrade\..+"},
+        when={"topic": r"publicTrade\..+", "s": ".+"},
         each=["data"],
         symbol="s",
         ts="T",
@@ -112,7 +112,7 @@ _OKX = (
     Form(
         "okx",
         mark=b'"instId"',
-        when={"instId": ".+"},
+        when={"instId": ".+", "channel": "(books|bbo).*|", "action": "snapshot|update|"},
         each=["data"],
         symbol="instId",
         ts="ts",
@@ -172,7 +172,7 @@ _COINBASE = (
     Form(  # Advanced Trade
         "coinbase",
         mark=b'"l2_data"',
-        when={"channel": "l2_data"},
+        when={"channel": "l2_data", "product_id": ".+"},
         each=["events"],
         symbol="product_id",
         ts="timestamp",
@@ -182,7 +182,8 @@ _COINBASE = (
     Form(
         "coinbase",
         mark=b'"market_trades"',
-        when={"channel": "market_trades", "type": "update"},  # a snapshot lists old trades
+        # A snapshot lists old trades.
+        when={"channel": "market_trades", "type": "update", "price": ".+"},
         each=["events", "trades"],
         symbol="product_id",
         ts="time",
@@ -221,7 +222,7 @@ _HYPERLIQUID = (
 _CRYPTOFEED_BOOK = Form(
     "",  # its symbols name their exchange
     mark=b'"book"',
-    when={"exchange": ".+"},
+    when={"exchange": ".+", "symbol": ".+"},
     symbol=_cryptofeed_symbol,
     ts="timestamp|receipt_timestamp",
     type=SNAPSHOT,

@@ -36,7 +36,7 @@ class Message(msgspec.Struct, gc=False):
     size: float | None = None
     side: float = UNKNOWN_SIDE
     venue: str = ""
-    channel: str = ""  # tells apart two streams of one symbol, such as two depths
+    channel: str | None = None  # tells apart two streams of one symbol, such as two depths
     fetched: bool = False
 
 
@@ -90,61 +90,60 @@ class Form:
         items = [fields]
         for key in self.each:
             items = [inner for item in items for inner in _items(item, key)]
-        return [self._message(item) for item in items if self._fits(item)]
+        return list(filter(None, map(self._message, items)))
 
     @cached_property
-    def _getters(self) -> dict[str, Callable[[Fields], Any]]:
-        places = {name: getattr(self, name, None) for name in Message.__struct_fields__}
-        return {
-            name: _getter(place)
-            for name, place in places.items()
-            if place is not None and name not in self._constants
-        }
-
-    @cached_property
-    def _constants(self) -> Fields:
+    def _places(self) -> tuple[Fields, dict[str, str], dict[str, Callable[[Fields], Any]]]:
+        """Message's fields by how they are found: constants, plain keys and all others."""
         constants = {"venue": self.venue, "fetched": self.fetched}
-        return constants if callable(self.type) else constants | {"type": self.type}
+        if not callable(self.type):
+            constants["type"] = self.type
+        keys = {}
+        getters = {}
+        for name in set(Message.__struct_fields__) - constants.keys():
+            place = getattr(self, name)
+            if isinstance(place, str) and place.isidentifier():
+                keys[name] = place
+            elif place is not None:
+                getters[name] = place if callable(place) else _getter(place)
+        return constants, keys, getters
 
     @cached_property
     def _patterns(self) -> list[tuple[str, Callable[[str], object]]]:
         return [(key, re.compile(pattern).fullmatch) for key, pattern in self.when.items()]
 
-    def _fits(self, fields: Fields) -> bool:
+    def _message(self, fields: Fields) -> Message | None:
         for key, fullmatch in self._patterns:
             if not fullmatch(str(fields.get(key, ""))):
-                return False
-        if self.changes:
-            return self.changes.key in fields
-        if self.price:
-            return self._getters["price"](fields) is not None
-        return any(self._getters[side](fields) is not None for side in ("bids", "asks"))
-
-    def _message(self, fields: Fields) -> Message:
-        values = self._constants.copy()
+                return None
+        constants, keys, getters = self._places
+        values = constants.copy()
+        for name, key in keys.items():
+            values[name] = fields.get(key)
         try:
-            for name, getter in self._getters.items():
-                if (value := getter(fields)) is not None:
-                    values[name] = value
+            for name, getter in getters.items():
+                values[name] = getter(fields)
             if self.changes:
                 values["asks"], values["bids"] = _by_side(fields, self.changes)
-            elif not self.price:
-                for side in ("bids", "asks"):
-                    values[side] = self._pairs(values.get(side, ()))
+            elif self.price:
+                if values["price"] is None or values["size"] is None:
+                    raise ValueError(f"the trade has no `{self.price}` or no `{self.size}`")
+            elif values["bids"] is None and values["asks"] is None:
+                return None
+            else:
+                values["bids"] = self._pairs(values["bids"])
+                values["asks"] = self._pairs(values["asks"])
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"a field is missing or of the wrong type ({error})") from None
-        message = msgspec.convert(values, Message, strict=False)
-        if self.price and message.size is None:
-            raise ValueError(f"the trade has no `{self.size}`")
-        return message
+        return msgspec.convert(values, Message, strict=False)
 
     def _pairs(self, levels: Any) -> Any:
         if isinstance(levels, dict):
             return list(levels.items())
-        if self.level:
+        if self.level and levels:
             price, size = self.level
             return [(level[price], level[size]) for level in levels]
-        return levels
+        return levels or ()
 
 
 def parse_with(forms: Iterable[Form], value: bytes) -> list[Message] | None:
@@ -166,7 +165,7 @@ def _unwrapped(value: bytes) -> Fields:
     if not isinstance(fields, dict):
         return {}
     for key in _ENVELOPES:
-        if isinstance(fields.get(key), dict):
+        if key in fields and isinstance(fields[key], dict):
             fields.update(fields.pop(key))
     return fields
 
@@ -179,11 +178,7 @@ def _items(fields: Fields, key: str) -> list[Fields]:
     return [fields | item for item in items if isinstance(item, dict)]
 
 
-def _getter(place: Place) -> Callable[[Fields], Any]:
-    if callable(place):
-        return place
-    if place.isidentifier():
-        return lambda fields: fields.get(place)
+def _getter(place: str) -> Callable[[Fields], Any]:
     paths = [
         [int(step) if step.isdigit() else step for step in path.split(".")]
         for path in place.split("|")

@@ -45,7 +45,13 @@ class Messages(Books):
         return self.header["kind"]
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
-        return replace(Books.__getitem__(self, rows), header=self.header[rows])
+        header = self.header.view(f"V{_HEADER.itemsize}")[rows]  # as bytes, it copies far quicker
+        return replace(Books.__getitem__(self, rows), header=header.view(_HEADER))
+
+    def taken(self, rows: NDArray[np.intp]) -> Self:
+        """These rows, with no copy if they are all the rows in order."""
+        is_all = len(rows) == len(self) and (rows[1:] > rows[:-1]).all()
+        return self if is_all else self[rows]
 
     def packed(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """The changes of these messages alone, end to end, and where each message ends."""
@@ -66,11 +72,13 @@ def concat_messages(batches: Sequence[Any]) -> Messages:
     filled = [batch for batch in batches if len(batch)]
     if len(filled) < 2:
         return filled[0] if filled else Messages.of(Books.empty(), WHOLE, 0, np.empty((0, 3)))
-    header = np.concatenate([batch.header for batch in filled])
+    as_bytes = [batch.header.view(f"V{_HEADER.itemsize}") for batch in filled]
+    header = np.concatenate(as_bytes).view(_HEADER)
     changes = np.concatenate([batch.packed()[0] for batch in filled])
     ends = (header["end"] - header["start"]).cumsum()
     joined = Messages.of(concat(filled), header["kind"], ends, changes)
-    joined.header[["previous", "sequence"]] = header[["previous", "sequence"]]
+    joined.header["previous"] = header["previous"]
+    joined.header["sequence"] = header["sequence"]
     return joined
 
 

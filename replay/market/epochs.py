@@ -19,7 +19,9 @@ _NANOSECONDS = re.compile(r"[.,][0-9]{6}([0-9]{1,3})")
 
 def parse_time(value: float | str, zone: tzinfo = UTC) -> int:
     """An epoch time in s, ms, µs or ns, or an ISO 8601 time, as ns. Else raises ValueError."""
-    if isinstance(value, str) and not _NUMBER.fullmatch(value):
+    if type(value) is int:
+        ts_ns = value * _scale(value)
+    elif isinstance(value, str) and not _NUMBER.fullmatch(value):
         ts_ns = _iso(value, zone)
     else:
         ts_ns = _epoch(Decimal(value) if isinstance(value, str) else value)

@@ -232,3 +232,20 @@ def test_junk_symbols_neither_lock_a_real_one_out_nor_grow_the_saved_state(monke
         builder.apply_one(symbol, level, True, None)
     fits = [builder.check(symbol) for symbol in ("real", "new", "junk-2")]
     assert fits == [Fit.FOLLOWS, Fit.FOLLOWS, Fit.NO_SNAPSHOT]
+
+
+@pytest.mark.parametrize(("kind", "size"), [("delta", 2), ("set", -2)])
+def test_differences_of_size_are_not_taken_for_sizes(tmp_path, kind, size):
+    rows = [(MS, 1, 1, "b", "snap", 9, 5), (MS + 1, 2, 2, "b", kind, 9, size)]
+    header = "timestamp first_update_id last_update_id side update_type price qty"
+    with pytest.raises(DataError, match=r"line 3: .*only a level's new size can be read"):
+        read_all(write_table(tmp_path / "A.csv", table_of(rows, header)))
+
+
+def test_binance_futures_skip_numbers_so_without_pu_no_skip_is_a_gap(tmp_path):
+    header = "timestamp first_update_id last_update_id side update_type price qty"
+    snapshot = [(MS, 20, 20, "b", "snap", 9, 5), (MS, 20, 20, "a", "snap", 10, 1)]
+    updates = [(MS + n, n - 3, n, "b", "set", 9, n) for n in (12, 22, 32)]
+    write_table(tmp_path / "A_depth_snap.csv", table_of(snapshot, header))
+    write_table(tmp_path / "A_depth_update.csv", table_of(updates, header))
+    assert tops(read_all(tmp_path)) == ["9x5 / 10x1", "9x22 / 10x1", "9x32 / 10x1"]

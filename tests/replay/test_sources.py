@@ -16,7 +16,7 @@ from replay.files.inputs import read
 from replay.files.merge import BATCH, Stream, merge
 from replay.market.book_table import from_arrow, to_arrow, write_parquet
 from replay.market.books import NO_TIME, Books, concat
-from replay.wire.decoder import encode_json
+from replay.wire.encoder import encode_json
 from tests.replay.recordings import assert_same, columns, market, names, read_all, write_csv
 
 BOOKS = market(("A", "B", "C"), 40)

@@ -16,6 +16,7 @@ NULLS = (
     "", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "NaN", "nan", "NaT", "\\N", "-",
     "0n", "0N",
 )  # fmt: skip
+_TEXT_TYPES = {pa.string().id, pa.large_string().id, pa.string_view().id}
 SAMPLE_ROWS = 1000
 SAMPLE_BYTES = 2**18
 
@@ -77,7 +78,7 @@ def flattened(table: pa.Table) -> pa.Table:
 def is_text(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         return is_text(kind.value_type)
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return kind.id in _TEXT_TYPES
 
 
 def text(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, islice
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +20,9 @@ from replay.files.reading import Reading
 START = re.compile(rb'(\xef\xbb\xbf)?(\s*(#|//).*\n)*[\s\[]*\{\s*"')
 MAX_DOCUMENT_BYTES = 2**28  # JSON that is not one object to a line is held whole
 _LEAST_SAMPLE_ROWS = 50
+_OPENINGS = {b"{", b"1", b"2"}  # of an object, or of the time before one
+_NULL = msgspec.Raw(b"null")
+_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 _COMMENTS = (b"#", b"//")
 # Among our own messages, the first that has one of these fields may come at any time.
 _MESSAGE_FIELDS = ("type", "sequence", "previous", "price", "size", "side", "recorded_ts")
@@ -77,41 +80,43 @@ def parse_object(text: bytes | str) -> JsonObject:
 
 def text_columns(rows: Sequence[JsonObject], names: Sequence[str]) -> pa.Table:
     """These fields as text. A list or an object stays JSON, and a missing field is null."""
-    given = set().union(*rows)
-    columns = {}
-    for name in names:
-        if name in given:
-            columns[name] = _as_text([row.get(name, b"null") for row in rows])
-        else:
-            columns[name] = pa.nulls(len(rows), pa.string())
-    return pa.table(columns)
+    return pa.table({name: _as_text([row.get(name, _NULL) for row in rows]) for name in names})
 
 
 def field_names(rows: Sequence[JsonObject]) -> list[str]:
     return list(dict.fromkeys(chain.from_iterable(rows)))
 
 
-@dataclass(frozen=True)
+@dataclass
 class JsonTable:
-    """A Table with a row for each object. The first objects settle its columns."""
+    """A Table with a row for each object. Its sample, which is taken first, settles its columns."""
 
     file: File
     reading: Reading
     matters: Callable[[str], bool]  # whether a field of this name would change the books
+    _names: Sequence[str] = ()
 
     def sample(self) -> Chunk:
         first = first_records(self.file)
         rows = self._rows(first)
+        self._names = field_names(rows)
+        if {"bids", "asks"} & set(self._names):
+            self._names = list(dict.fromkeys([*self._names, "bids", "asks", *_MESSAGE_FIELDS]))
         return Chunk(text_columns(rows[:SAMPLE_ROWS], self._names), first.place)
 
     def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
+        names = [*other, *numeric]
+        # A struct of the known fields decodes faster than a dict, and notices any other field.
+        attributes = {name: f"field_{number}" for number, name in enumerate(self._names)}
+        decode = _struct_decoder(attributes)
         for part in records(self.file, self.reading.block_bytes):
-            rows = self._rows(part)
-            for name in filter(self.matters, set().union(*rows) - set(self._names)):
-                place = part.place(next(i for i, row in enumerate(rows) if name in row))
-                cause = f"`{name}` first appears here; give the first objects that field too"
-                raise self.file.error(cause, place)
-            yield Chunk(text_columns(rows, [*other, *numeric]), part.place)
+            try:
+                rows = list(map(decode, part.texts))
+            except (ValueError, RecursionError):
+                yield Chunk(text_columns(self._checked_rows(part), names), part.place)
+                continue
+            cells = {name: list(map(attrgetter(attributes[name]), rows)) for name in names}
+            yield Chunk(pa.table({name: _as_text(cells[name]) for name in names}), part.place)
 
     def last_rows(self, names: Sequence[str]) -> pa.Table | None:
         if _is_document(self.file):
@@ -122,12 +127,13 @@ class JsonTable:
                 rows.append(parse_object(line))
         return text_columns(rows, names) if rows else None
 
-    @cached_property
-    def _names(self) -> list[str]:
-        names = field_names(self._rows(first_records(self.file)))
-        if {"bids", "asks"} & set(names):
-            return list(dict.fromkeys([*names, "bids", "asks", *_MESSAGE_FIELDS]))
-        return names
+    def _checked_rows(self, part: Records) -> list[JsonObject]:
+        rows = self._rows(part)
+        for name in filter(self.matters, set().union(*rows) - set(self._names)):
+            place = part.place(next(i for i, row in enumerate(rows) if name in row))
+            cause = f"`{name}` first appears here; give the first objects that field too"
+            raise self.file.error(cause, place)
+        return rows
 
     def _rows(self, part: Records) -> list[JsonObject]:
         rows: list[JsonObject] = []
@@ -142,6 +148,15 @@ class JsonTable:
         return rows
 
 
+def _struct_decoder(attributes: dict[str, str]) -> Callable[[bytes], Any]:
+    """Decodes an object whose fields are all among these, each as the attribute given for it."""
+    # A struct cannot have a field with a quote in its name, so such a field counts as unknown.
+    rename = {value: name for name, value in attributes.items() if not _ESCAPED.search(name)}
+    fields = [(attribute, msgspec.Raw, _NULL) for attribute in attributes.values()]
+    row = msgspec.defstruct("Row", fields, rename=rename, forbid_unknown_fields=True, gc=False)
+    return msgspec.json.Decoder(row).decode
+
+
 def _standard(text: bytes | str) -> bytes:
     """JSON as Python writes it, with NaN and Infinity made strings so that any parser takes it."""
     try:
@@ -151,15 +166,17 @@ def _standard(text: bytes | str) -> bytes:
 
 
 def _as_text(cells: list[Any]) -> pa.Array:
-    joined = pa.array([b"\0".join(cells)], pa.binary())
-    column = pc.split_pattern(joined, b"\0").values.cast(pa.string())
-    column = pc.if_else(pc.equal(column, "null"), None, column)
-    quoted = pc.starts_with(column, '"')
-    if not pc.any(quoted).as_py():
-        return column
-    if not pc.any(pc.match_substring(column, "\\")).as_py():
-        return pc.ascii_trim(column, '"')
-    texts = column.to_pylist()
+    if all(cell is _NULL for cell in cells):
+        return pa.nulls(len(cells), pa.string())
+    joined = b"\0".join(cells)
+    column = pc.split_pattern(pa.array([joined]), b"\0").values.view(pa.string())
+    if b"u" in joined:
+        column = pc.if_else(pc.equal(column, "null"), None, column)
+    if b"\\" not in joined and joined.isascii():
+        return pc.ascii_trim(column, '"') if b'"' in joined else column
+    texts = [
+        cell and cell.decode(errors="replace") for cell in column.view(pa.binary()).to_pylist()
+    ]
     return pa.array([json.loads(text) if text and text[0] == '"' else text for text in texts])
 
 
@@ -167,15 +184,19 @@ def _lines(file: File, size: int) -> Iterator[Records]:
     first = 1
     for block in file.blocks(size, quoted=False):
         lines = bytes(block).removeprefix(BOM).splitlines()
-        numbers = [
-            number
-            for number, line in enumerate(lines, first)
-            if line.endswith(b"}") or line.strip(b" \t\x1a")
-            if not line.lstrip().startswith(_COMMENTS)
-        ]
-        if numbers:
-            yield Records([lines[number - first] for number in numbers], numbers, "line")
+        numbers: Sequence[int] = range(first, first + len(lines))
+        texts = lines
+        if not set(map(itemgetter(slice(1)), lines)) <= _OPENINGS:
+            numbers = [number for number in numbers if _is_record(lines[number - first])]
+            texts = [lines[number - first] for number in numbers]
+        if texts:
+            yield Records(texts, numbers, "line")
         first += len(lines)
+
+
+def _is_record(line: bytes) -> bool:
+    text = line.strip(b" \t\x1a")
+    return bool(text) and not text.startswith(_COMMENTS)
 
 
 def _is_document(file: File) -> bool:

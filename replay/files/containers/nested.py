@@ -27,7 +27,11 @@ def expanded(table: Table) -> tuple[Table, Chunk]:
     """The table with each such column replaced by its fields, as `column.field`; and its sample."""
     sample = table.sample()
     for _ in range(_MAX_NESTING):
-        parents = [name for name in sample.table.column_names if _holds_objects(sample.table, name)]
+        schema = sample.table.schema
+        texts = [
+            name for name, kind in zip(schema.names, schema.types, strict=True) if is_text(kind)
+        ]
+        parents = [name for name in texts if _holds_objects(sample.table, name)]
         fields = {}
         for parent in parents:
             try:
@@ -103,7 +107,7 @@ class _Expanded:
 
 
 def _holds_objects(sample: pa.Table, name: str) -> bool:
-    if sample.column_names.count(name) > 1 or not is_text(sample[name].type):
+    if sample.schema.get_field_index(name) < 0:  # two columns have this name
         return False
     first = sample[name].slice(0, 50).cast(pa.string())
     opens = pc.any(pc.match_substring(first, "{")).as_py()

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.feeds import FORMS, Message, forms
@@ -27,7 +29,6 @@ _LOGGED = re.compile(rb'[^{",;\t]{1,100}\{\s*".*')  # a message after any other 
 _TOP_LEVEL_SIDE = re.compile(rb'\s*\{[^{}]*"(bids|asks)"\s*:')
 _EPOCH_IN_NAME = re.compile(r"(?<!\d)1\d{9}(\d{3}){0,3}(?!\d)")
 _KINDS = {None: WHOLE, forms.SNAPSHOT: SNAPSHOT, forms.UPDATE: UPDATE, forms.TRADE: TRADE}
-_NO_TRADE = (np.nan, np.nan, np.nan)
 
 
 def recognise(file: File, head: bytes, reading: Reading) -> "Capture | None":
@@ -79,30 +80,42 @@ class Capture(FileReader):
 
     def messages(self) -> Iterator[Books]:
         channels = dict(self._channels)
-        for records in json_rows.records(self.file, self.reading.block_bytes):
+        kinds = _KINDS | {forms.UPDATE: WHOLE} if self._whole_updates else _KINDS
+        for records in self.reading.ahead(json_rows.records(self.file, self.reading.block_bytes)):
             labels: dict[tuple[str, str | None], int] = {}
-            rows = []
+            rows: list[int] = []  # the seven columns of each message, end to end
             trades = []
             packed = bytearray()
             end = 0
             for message, receipt, record in self._parsed(records):
-                if channels.setdefault(_subject(message), message.channel) != message.channel:
+                is_trade = message.type == forms.TRADE
+                subject = (message.venue, message.symbol, is_trade)
+                if channels.setdefault(subject, message.channel) != message.channel:
                     self.reading.count("passed over {} messages of a second channel", 1)
                     continue
-                label_id = labels.setdefault((message.venue, message.symbol), len(labels))
-                ts_ns = self._time(message, receipt, records, record)
-                end += len(message.asks) + len(message.bids)
-                previous = NO_NUMBER if message.previous is None else message.previous
-                sequence = NO_NUMBER if message.sequence is None else message.sequence
-                rows.append((label_id, ts_ns, self._kind(message), end, previous, sequence, record))
-                packed += pack_levels((message.asks, message.bids))
-                is_trade = message.type == forms.TRADE
-                trades.append(
-                    (message.price, message.size, message.side) if is_trade else _NO_TRADE
+                if is_trade:
+                    trades.append((message.price, message.size, message.side))
+                else:
+                    packed += pack_levels((message.asks, message.bids))
+                    end += len(message.asks) + len(message.bids)
+                rows += (
+                    labels.setdefault(subject[:2], len(labels)),
+                    self._time(message, receipt, records, record),
+                    FETCHED if message.fetched else kinds[message.type],
+                    end,
+                    NO_NUMBER if message.previous is None else message.previous,
+                    NO_NUMBER if message.sequence is None else message.sequence,
+                    record,
                 )
             if rows:
                 named = [self._label(*label) for label in labels]
-                yield self._as_messages(named, np.array(rows).T.copy(), packed, trades, records)
+                yield self._as_messages(
+                    named,
+                    np.fromiter(rows, np.int64).reshape(-1, 7).T.copy(),
+                    packed,
+                    trades,
+                    records,
+                )
 
     def _settle(self, messages: Sequence[Message]) -> None:
         """Learn from the first messages what the file holds."""
@@ -146,12 +159,17 @@ class Capture(FileReader):
         self, records: Records, strict: bool = True
     ) -> Iterator[tuple[Message, bytes, int]]:
         """Each known message, with the text before it and the number of its record."""
-        for record, line in enumerate(records.texts):
-            start = max(line.find(b"{"), 0)
+        # Most lines may be of other channels, so only those that need a look get any Python.
+        marks = [re.escape(form.mark.decode()) for form in self._forms]
+        pattern = "|".join([*marks, '"bids"', r"[^}\]\s]\s*$"])
+        wanted = pc.match_substring_regex(pa.array(records.texts, pa.large_binary()), pattern)
+        for record in pc.indices_nonzero(wanted).to_pylist():
+            line = records.texts[record]
+            start = line.find(b"{")
             try:
                 messages = forms.parse_with(self._forms, line[start:])
-                if messages is None and not line.rstrip().endswith((b"}", b"]", b"pong")):
-                    raise ValueError("it is no whole message: is it cut off?")
+                if messages is None:
+                    self._pass_over(line)
             except ValueError as error:
                 if strict:
                     raise self.file.error(error, records.place(record)) from None
@@ -159,10 +177,12 @@ class Capture(FileReader):
             for message in messages or ():
                 yield message, line[:start], record
 
-    def _kind(self, message: Message) -> int:
-        if message.type == forms.UPDATE and self._whole_updates:
-            return WHOLE
-        return FETCHED if message.fetched else _KINDS[message.type]
+    def _pass_over(self, line: bytes) -> None:
+        """A line of no known form is a heartbeat, a ticker or the like, unless it is damaged."""
+        if not line.rstrip().endswith((b"}", b"]", b"pong")):
+            raise ValueError("it is no whole message: is it cut off?")
+        if b'"bids"' in line:
+            self.reading.count("passed over {} books in a form that is not their exchange's", 1)
 
     def _label(self, venue: str, symbol: str | None) -> Label:
         """Binance's spot snapshots name no symbol, so they are of the file's only one."""
@@ -212,8 +232,9 @@ class Capture(FileReader):
         messages = Messages.of(rows, kind, ends, changes)
         messages.header["previous"] = previous
         messages.header["sequence"] = sequence
-        if (kind == TRADE).any():
-            messages.trade = np.array(trades, np.float64)
+        if trades:
+            messages.trade = np.full((len(messages), 3), np.nan)
+            messages.trade[kind == TRADE] = trades
         return messages
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell
 from replay.files.file import File
-from replay.files.inference.flags import DELETE, Flags
+from replay.files.inference.flags import DELETE, DIFFERENCES, Flags
 from replay.files.inference.lists import Lists, Side
 from replay.files.inference.trades import Trades, trade_columns
 from replay.files.inference.wide import Wide
@@ -119,6 +119,9 @@ def as_messages(
     if (spoils := ~is_absent & ~np.isin(kinds[owners], (WHOLE, TRADE))).any():
         raise BadCell(int(owners[spoils][0]), "a price or size is missing or not finite")
     changes[bad[is_absent], 1:] = 0
+    owners = np.searchsorted(ends, np.flatnonzero(changes[:, 2] < 0), "right")
+    if len(owners := owners[kinds[owners] == UPDATE]):
+        raise BadCell(int(owners[0]), f"a size is negative, so {DIFFERENCES}")
     return Messages.of(rows, np.where(kinds == DELETE, UPDATE, kinds), ends, changes)
 
 

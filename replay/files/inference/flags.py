@@ -16,6 +16,7 @@ from replay.files.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, W
 
 DELETE = -2  # an update that removes its level, whatever size it gives
 UNKNOWN = -1
+DIFFERENCES = "it is the change of a level's size; only a level's new size can be read"
 FLAG_NAME = re.compile(
     "(update|event|msg|message|record|data)?(type|kind)|(update)?action|e|event|(is)?snapshot"
 )
@@ -38,7 +39,7 @@ class Flags:
     default: int = WHOLE  # of a row that has no flag
     sequence: str | None = None
     previous: str | None = None
-    first: str | None = None  # an update's first number, which is one after `previous`
+    first: str | None = None  # an update's first number, where that is one after `previous`
     fetched: bool = False  # whether snapshots were asked for apart from the updates
 
     @property
@@ -52,7 +53,7 @@ class Flags:
         for name in self.columns:
             if table[name].null_count < table.num_rows:
                 said = coded(table, name, _vocabulary(name), "snapshot or update")
-                settled = np.isin(kinds, (SNAPSHOT, DELETE)) & (kinds != self.default)
+                settled = ((kinds == SNAPSHOT) | (kinds == DELETE)) & (kinds != self.default)
                 kinds = np.where(settled | (said == WHOLE), kinds, said)
         return kinds
 
@@ -62,9 +63,14 @@ class Flags:
             return
         header = messages.header
         header["sequence"] = _integers(table, self.sequence)
-        first = _integers(table, self.first) if self.first else header["sequence"]
+        # An update from number 0 may be stale, but never comes after a gap.
+        implied = _integers(table, self.first) - 1 if self.first else 0
         previous = _integers(table, self.previous) if self.previous else NO_NUMBER
-        header["previous"] = np.where(previous == NO_NUMBER, first - 1, previous)
+        header["previous"] = np.where(previous == NO_NUMBER, implied, previous)
+        if self.fetched and "update_type" in self.columns:  # as in Binance's depth files
+            is_delta = coded(table, "update_type", {1: ["delta"]}) == 1
+            if is_delta.any():
+                raise BadCell(int(is_delta.argmax()), f"the row is a `delta`, so {DIFFERENCES}")
         if self.fetched:
             header["kind"][header["kind"] == SNAPSHOT] = FETCHED
 
@@ -77,13 +83,15 @@ def find_flags(sample: pa.Table, names: Sequence[str]) -> Flags:
     last = find(names, ["(last|final)updateid"]) or (exact.get("u") if first else None)
     if last:  # Binance's
         default = UPDATE if first else WHOLE
-        return Flags(columns, default, last, find(names, ["pu"]), first, fetched=True)
+        is_spot = first and "update_type" not in names and _mostly_follow(sample, first, last)
+        previous = find(names, ["pu"])
+        return Flags(columns, default, last, previous, first if is_spot else None, fetched=True)
     if "seqId" in exact and "prevSeqId" in exact:  # OKX's
         return Flags(columns, WHOLE, exact["seqId"], exact["prevSeqId"])
     if "type" in columns and "sequence" in names and "bids" in sample.column_names:  # ours
         previous = "previous" if "previous" in names else None
-        if _has_values(sample, previous) or _mostly_rises_by_one(sample):
-            return Flags(columns, WHOLE, "sequence", previous)
+        if _has_values(sample, previous) or _mostly_follow(sample, "sequence", "sequence"):
+            return Flags(columns, WHOLE, "sequence", previous, "sequence")
     return Flags(columns)
 
 
@@ -126,11 +134,10 @@ def _has_values(sample: pa.Table, name: str | None) -> bool:
     return name is not None and sample[name].null_count < sample.num_rows
 
 
-def _mostly_rises_by_one(sample: pa.Table) -> bool:
-    """Whether `sequence` counts each symbol's messages, as ours does, and not something else."""
-    numbers = _integers(sample, "sequence")
-    numbers = numbers[numbers != NO_NUMBER]
-    return len(numbers) < 20 or bool(np.isin(numbers - 1, numbers).mean() > 0.5)
+def _mostly_follow(sample: pa.Table, first: str, last: str) -> bool:
+    """Whether a message's first number is one after another's last, so that a skip is a gap."""
+    firsts = np.setdiff1d(_integers(sample, first), [NO_NUMBER])
+    return len(firsts) < 20 or bool(np.isin(firsts - 1, _integers(sample, last)).mean() > 0.5)
 
 
 def _integers(table: pa.Table, name: str) -> NDArray[np.int64]:

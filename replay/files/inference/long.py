@@ -70,7 +70,7 @@ class Long:
         """The messages that the rows make, in the order of their last rows."""
         for batch in _cut_between_messages(batches, file):
             order = np.argsort(batch.symbol_id, kind="stable")
-            rows = batch[order]
+            rows = batch.taken(order)
             changes, ends = rows.packed()
             lasts = np.append(self._starts(rows, changes)[1:], len(rows)) - 1
             messages = replace(rows[lasts], changes=changes, origin=None)
@@ -78,7 +78,7 @@ class Long:
             messages.header["start"] = np.append(0, ends[lasts[:-1]])
             if not self.is_tardis:
                 sum_orders(messages)
-            yield messages[np.argsort(order[lasts])]
+            yield messages.taken(np.argsort(order[lasts], kind="stable"))
 
     def _sides(self, table: pa.Table, name: str, is_level: NDArray[np.bool_]) -> NDArray[Any]:
         sides = coded(table, name, _IS_BID if "isb" in letters(name) else SIDES)

@@ -32,13 +32,15 @@ from replay.files.inference.shapes import Shape, find_shape, is_book_table
 from replay.files.inference.trades import Trades
 from replay.files.inference.wide import Wide
 from replay.files.merge import Stream, by_time
-from replay.files.messages import TRADE, UPDATE, Messages
+from replay.files.messages import NO_NUMBER, TRADE, UPDATE, Messages
 from replay.files.reader import FileReader, FirstRows, Role
 from replay.files.reading import Reading
 from replay.files.series import previous_rows, with_losses
 from replay.market.book_table import filled, optional_columns, own_columns
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.levels import whole_books
+
+_VENDORS = ({"exchange", "local_timestamp"}, {"instId", "action", "ts"})  # Tardis, OKX
 
 
 class TableReader(FileReader):
@@ -62,7 +64,7 @@ class TableReader(FileReader):
         self._own = own_columns(sample.schema) or self._recorded_time(names)
         self._is_ours = is_book_table(sample.schema)
         # Vendors write in the order of receipt, so their files need no sorting.
-        self._is_vendors = is_databento(names) or {"exchange", "local_timestamp"} <= set(names)
+        self._is_vendors = is_databento(names) or any(map(set(names).issuperset, _VENDORS))
         self._spare = [name for name in rest if name not in {*self._clock.columns, *self._own}]
         chunk = chunk.filtered(~blank(sample[self._clock.columns[0]]))
         if isinstance(self._shape, Trades):
@@ -162,7 +164,7 @@ class TableReader(FileReader):
         rows = rows[rows.kind != TRADE]
         self._has_updates = bool((rows.kind == UPDATE).any())
         opens_with_update = (rows.kind[previous_rows(rows.symbol_id) < 0] == UPDATE).any()
-        is_unmarked = shape.flags.sequence is None and (rows.kind == UPDATE).all()
+        is_unmarked = ((rows.kind == UPDATE) & (rows.header["sequence"] == NO_NUMBER)).all()
         self.first_is_snapshot = bool(is_unmarked and self.reading.options.layout == "updates")
         if opens_with_update and self.can_join:
             self.role = Role.UPDATES
