@@ -12,14 +12,11 @@ RUN python /source/deploy/install.py /opt/venv --extras exchange,s3 \
 FROM python
 COPY --from=build /opt/venv /opt/venv
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data streamer \
-    && install -d -o streamer -g streamer /data /var/cache/numba
+    && install -d -o streamer -g streamer /data
 USER 10001:10001
 WORKDIR /data
-ENV NUMBA_CACHE_DIR=/var/cache/numba
-# A paced replay compiles all that serving needs. A processor of another kind compiles it again at the first start.
-RUN streamer simulate --out warm.parquet --symbols 1 --events 4000 \
-    && streamer replay warm.parquet --store warm --speed 1000 \
-    && rm -r warm.parquet warm
+# The code was compiled into /opt/venv. Another kind of processor compiles its own into this cache.
+ENV XDG_CACHE_HOME=/tmp
 ENV STREAMER_STORE=/data/store STREAMER_LISTEN=0.0.0.0:8470 STREAMER_URL=http://127.0.0.1:8470
 VOLUME /data
 EXPOSE 8470

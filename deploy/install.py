@@ -52,6 +52,8 @@ def install(folder, extras, editable):
     project = f"{ROOT}[{extras}]" if extras else ROOT
     print(f"Installing lob-streamer into {folder}.", flush=True)
     subprocess.run([*pip, *(["--editable"] if editable else []), project], check=True)
+    print("Compiling the serving code, so that no start has to.", flush=True)
+    subprocess.run([python, "-m", "streamer.api.compiling"], check=True)
 
 
 def install_cpu_torch(pip):

@@ -30,17 +30,6 @@ spec:
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: lob-streamer
-      initContainers:
-        # numba reads its compiled code only from a folder that it can write to.
-        - name: compiled-code
-          image: lob-streamer
-          command: [cp, -R, /var/cache/numba/., /compiled]
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: compiled, mountPath: /compiled}
       containers:
         - name: daemon
           image: lob-streamer
@@ -71,10 +60,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: compiled, mountPath: /var/cache/numba}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: compiled
-          emptyDir: {}
         - name: tmp
           emptyDir: {}

@@ -224,7 +224,7 @@ def test_the_manifests_fit_the_image_and_the_settings(manifests, monkeypatch):
     assert settings.load(settings.Settings, None, {}).store == "s3://your-bucket/lob-streamer"
     assert all("emptyDir" in volume for volume in pod["volumes"])
     writable = {mount["mountPath"] for mount in container["volumeMounts"]}
-    assert re.search(r"NUMBA_CACHE_DIR=(\S+)", DOCKERFILE)[1] in writable
+    assert re.search(r"XDG_CACHE_HOME=(\S+)", DOCKERFILE)[1] in writable
 
 
 def test_both_ways_of_scraping_the_pods_give_the_job_that_the_alerts_expect(manifests):
