@@ -2,10 +2,12 @@
 
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from replay.market.book_table import from_arrow
@@ -29,8 +31,13 @@ class Stored:
 
     times: "array[int]"
     prints: "array[int]"
-    is_complete: bool = True  # False if later ones follow in the store
+    goes_on_ns: int | None = None  # the store has more from this time on
     expired_ns: int = NO_TIME  # earlier ones were served or trained on, but are not in the journal
+
+    def next_after(self, ts_ns: int) -> int | None:
+        """The first stored stamp that is later than this one."""
+        at = bisect_right(self.times, ts_ns)
+        return self.times[at] if at < len(self.times) else self.goes_on_ns
 
 
 def fingerprints(rows: Books, kind: int) -> NDArray[np.int64]:
@@ -77,24 +84,29 @@ class Lookup:
             return None
 
     def _read(self, symbol: str, kind: int, from_ns: int) -> Stored:
-        recent = self._recent(symbol, kind, from_ns)
-        rows = np.empty(0, _ROW)
-        is_complete = True
-        for piece in self._scan(symbol, kind, from_ns):
-            if len(rows) >= _MOST_ROWS and rows["ts_ns"][0] < rows["ts_ns"][-1]:
-                rows = rows[rows["ts_ns"] < rows["ts_ns"][-1]]  # the last stamp may go on
-                is_complete = False
-                break
-            rows = np.concatenate([rows, piece])
-        if is_complete and len(recent):
-            seq, ts_ns = recent["seq"][0], recent["ts_ns"][0]
-            older = (rows["seq"] < seq) | ((rows["seq"] == seq) & (rows["ts_ns"] < ts_ns))
-            rows = np.concatenate([rows[older], recent])
-        stored = _stored(rows)
-        stored.is_complete = is_complete
-        if not len(rows) or rows["ts_ns"][0] > from_ns:
+        recent = self._recent(symbol, kind, NO_TIME)
+        table, decode = ("trades", trades_from_arrow) if kind == TRADES else ("journal", from_arrow)
+        end_ns = self._end_of_read(table, symbol, from_ns)
+        pieces = self._store.scan(table, symbol=symbol, start_ns=from_ns, end_ns=end_ns)
+        rows = np.concatenate([recent[:0], *(_rows(decode(piece), kind) for piece in pieces)])
+        if len(recent):  # some of which may have been committed
+            first = recent[0]
+            is_earlier = (rows["seq"] == first["seq"]) & (rows["ts_ns"] < first["ts_ns"])
+            rows = np.concatenate([rows[(rows["seq"] < first["seq"]) | is_earlier], recent])
+        rows = rows[rows["ts_ns"] >= from_ns]
+        stored = _stored(rows if end_ns is None else rows[rows["ts_ns"] < end_ns])
+        stored.goes_on_ns = end_ns
+        if not stored.times or stored.times[0] > from_ns:
             stored.expired_ns = self._expired_ns(symbol)
         return stored
+
+    def _end_of_read(self, table: str, symbol: str, from_ns: int) -> int | None:
+        """The first stamp that is too far on for one read. After a backfill, stamps are unsorted."""
+        earliest = np.empty(0, np.int64)
+        for piece in self._store.scan(table, symbol=symbol, columns=["ts"], start_ns=from_ns):
+            times = np.concatenate([earliest, piece["ts"].cast(pa.int64()).to_numpy()])
+            earliest = np.sort(times, kind="stable")[: _MOST_ROWS + 1]
+        return max(int(earliest[-1]), from_ns + 1) if len(earliest) > _MOST_ROWS else None
 
     def _expired_ns(self, symbol: str) -> int:
         """The time of the symbol's oldest event in the journal, if it had earlier ones."""
@@ -102,11 +114,6 @@ class Lookup:
             had_earlier = table["seq"][0].as_py() > 0 or self._store.policy().base_rows
             return int(table["ts"][0].value) if had_earlier else NO_TIME
         return NO_TIME
-
-    def _scan(self, symbol: str, kind: int, from_ns: int) -> Iterator[Rows]:
-        name, decode = ("trades", trades_from_arrow) if kind == TRADES else ("journal", from_arrow)
-        for table in self._store.scan(name, symbol=symbol, start_ns=from_ns):
-            yield _rows(decode(table), kind)
 
     def _recent(self, symbol: str, kind: int, from_ns: int) -> Rows:
         """The symbol's rows in memory, back to the first step that has one before `from_ns`."""

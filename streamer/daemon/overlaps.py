@@ -22,12 +22,16 @@ _ROW = np.dtype(
         ("last_ns", np.int64, 2),  # the stamps of its last book and its last trade
         ("arrived_ns", np.int64),  # the daemon's clock at its last row
         ("has_arrived", np.int64),  # 1 if it has had a row since the last commit
-        # 1 while its books, or its trades, are being compared with the stored ones.
+        # For its books and its trades: 1 while they are being compared with the stored ones.
         ("suspect", np.int64, 2),
+        # After a step back, the newest stored stamp, and that from which to compare again. Else 0.
+        ("end_ns", np.int64, 2),
+        ("resume_ns", np.int64, 2),
     ]
 )
 _NOTHING = Books.empty()
 _NO_TRADES = np.empty(0, np.bool_)
+_GAP_NS = 60 * 10**9  # where the journal has a longer gap, comparing rests until its end
 _MOST_POSTPONED = 50_000  # rows that wait for the store; then reading waits too
 
 
@@ -47,7 +51,7 @@ def _note_rows(
         kind = TRADES if len(is_trade) and is_trade[row] else BOOKS
         state.arrived_ns = now_ns
         state.has_arrived = 1
-        if ts_ns[row] < state.last_ns[kind]:
+        if ts_ns[row] < state.last_ns[kind] or ts_ns[row] >= state.resume_ns[kind] > 0:
             state.suspect[kind] = 1
         suspect[row] = state.suspect[BOOKS] or state.suspect[TRADES]
         if suspect[row]:
@@ -155,7 +159,7 @@ class Overlaps:
         return outcomes
 
     def _decide(self, slot: int, kind: int, rows: Books) -> list[int]:
-        """The outcomes on one symbol's books, or on its trades."""
+        """The outcomes for one symbol's books, or on its trades."""
         key = (self._engine.symbols[slot], kind)
         state = self._table.rows[slot]
         times = rows.ts_ns.tolist()
@@ -167,14 +171,19 @@ class Overlaps:
         except _Undecided:
             state["suspect"][kind] = 1
             return [UNDECIDED] * len(rows)
-        is_over = comparison is None or comparison.is_over
-        state["suspect"][kind] = not is_over
-        if comparison is None or is_over:
-            self._comparisons.pop(key, None)
-            state["last_ns"][kind] = times[-1]
+        state["last_ns"][kind] = times[-1]
+        for field in ("suspect", "end_ns", "resume_ns"):
+            state[field][kind] = 0
+        self._comparisons.pop(key, None)
+        if comparison is None or (comparison.is_over and times[-1] >= comparison.end_ns):
+            return outcomes
+        state["end_ns"][kind] = comparison.end_ns
+        next_ns = comparison.stored.next_after(times[-1]) or comparison.end_ns
+        if outcomes[-1] == NEW and next_ns > times[-1] + _GAP_NS:
+            state["resume_ns"][kind] = next_ns
         else:
+            state["suspect"][kind] = 1
             self._comparisons[key] = comparison
-            state["last_ns"][kind] = comparison.end_ns
         return outcomes
 
     def _comparison(self, key: tuple[str, int], slot: int, rows: Books) -> Comparison | None:
@@ -190,16 +199,18 @@ class Overlaps:
         if kind == BOOKS and rows.source_ns[0] == ts_ns[0]:
             # The engine's time is the better one: no wild stamp has moved it.
             end_ns = int(self._engine.readings().last_ns[slot])
+        is_in_past = state["end_ns"][kind] > end_ns  # an earlier step back has not caught up yet
+        end_ns = max(end_ns, int(state["end_ns"][kind]))
         at_new_source = bool(state["suspect"][kind]) and not going and ts_ns[0] == end_ns
         earlier = np.flatnonzero(ts_ns < end_ns)
         if not (len(earlier) or goes_back or at_new_source):
             return None
         from_ns = int(ts_ns.min())
-        stored = self._lookup.in_memory(symbol, kind, from_ns)
-        is_lone = kind == BOOKS and len(earlier) == 1 and not at_new_source
+        stored = None if is_in_past else self._lookup.in_memory(symbol, kind, from_ns)
+        is_lone = kind == BOOKS and len(earlier) == 1 and not (at_new_source or is_in_past)
         if stored is None and is_lone:
             # One book out of time is not worth a read of the store: the engine rejects it.
-            if earlier[0] == len(rows) - 1 and len(rows) == 1:
+            if len(rows) == 1:
                 raise _Undecided
             if earlier[0] < len(rows) - 1 and ts_ns[earlier[0] + 1] > end_ns:
                 return None
@@ -211,9 +222,8 @@ class Overlaps:
     ) -> list[int]:
         """Decide the rows, reading further stored ones whenever those in hand run out."""
         outcomes: list[int] = []
-        while not comparison.stored.is_complete:
-            last_ns = comparison.stored.times[-1]
-            later = (row for row in range(len(outcomes), len(times)) if times[row] > last_ns)
+        while (goes_on_ns := comparison.stored.goes_on_ns) is not None:
+            later = (row for row in range(len(outcomes), len(times)) if times[row] >= goes_on_ns)
             if (end := next(later, None)) is None:
                 break
             part = comparison.decide(times[len(outcomes) : end], prints[len(outcomes) : end])

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from streamer.daemon.lookup import Stored
 
 NEW, REPEAT, UNDECIDED = range(3)
-_MOST_UNMATCHED = 100_000  # rows; then a step back is taken as real, and comparing ends
 _MOST_MISSED = 4  # stored events that a sampled stretch may pass without repeating two
 
 
@@ -26,7 +25,6 @@ class Comparison:
         self._may_open_at_end = at_new_source
         self._are_books = are_books
         self._cursor: int | None = None  # the stored row that a confirmed stretch repeats next
-        self._unmatched = 0
 
     def load(self, stored: Stored) -> None:
         """Go on with the stored rows that follow those in hand."""
@@ -53,7 +51,7 @@ class Comparison:
         return outcomes
 
     def _stretch(self, times: list[int], prints: list[int], row: int) -> list[int]:
-        """The outcomes on the row, and on as many after it as are decided with it."""
+        """The outcomes for the row, and for as many after it as are decided with it."""
         if self._cursor is not None:
             if self._equals(self._cursor, times[row], prints[row]):
                 self._cursor += 1
@@ -68,7 +66,6 @@ class Comparison:
             has_returned = end < len(times) and times[end] >= self.end_ns
             if self._is_last(cursor) or (not at_end and (cursor - start > 1 or has_returned)):
                 self._cursor = cursor
-                self._unmatched = 0
                 return [REPEAT] * (end - row)
             if end == len(times):
                 return [UNDECIDED] * (end - row)
@@ -98,13 +95,12 @@ class Comparison:
         return is_stored and stored.prints[at] == fingerprint and stored.times[at] == ts_ns
 
     def _is_last(self, cursor: int) -> bool:
-        return cursor == len(self.stored.times) and self.stored.is_complete
+        return cursor == len(self.stored.times) and self.stored.goes_on_ns is None
 
     def _note_new(self, ts_ns: int, fingerprint: int) -> None:
         """A row past the end is about to be stored, and a later one of its batch may repeat it."""
-        self._unmatched += 1
-        self.is_over |= ts_ns > self.end_ns or self._unmatched > _MOST_UNMATCHED
-        if ts_ns >= self.end_ns and self.stored.is_complete:
+        self.is_over |= ts_ns > self.end_ns
+        if ts_ns >= self.end_ns and self.stored.goes_on_ns is None:
             self.stored.times.append(ts_ns)
             self.stored.prints.append(fingerprint)
             self.end_ns = ts_ns

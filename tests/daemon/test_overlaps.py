@@ -144,6 +144,39 @@ def test_a_backfill_adds_only_the_books_that_the_store_missed(tmp_path):
     assert sorted(mids(tmp_path)) == list(range(100, 200))
 
 
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        ["tue", "mon", "tue", "mon", "wed"],
+        ["tue", "mon tue wed"],
+        ["wed", "mon", "tue", "mon tue wed"],
+    ],
+)
+def test_days_that_are_replayed_in_any_order_and_again_are_stored_once(
+    inputs, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("streamer.daemon.lookup._MOST_ROWS", 25)
+    days = {
+        name: ladder(100 + 40 * day + np.arange(40), 86_400 * day + np.arange(40))
+        for day, name in enumerate(["mon", "tue", "wed"])
+    }
+    for number, names in enumerate(inputs):
+        with local(tmp_path, name=str(number), adapt=False) as replay:
+            books = concat([days[name] for name in names.split()])
+            replay.run(cut(books, number, most=30), None, lambda rows: None)
+    assert sorted(mids(tmp_path)) == list(range(100, 220))
+
+
+def test_a_replay_between_two_live_runs_hands_the_symbol_back(tmp_path):
+    books = market(("A",), 300)
+    for part, is_live in ((books[:100], True), (books[50:200], False), (books[150:], True)):
+        with live(tmp_path) if is_live else local(tmp_path) as daemon:
+            daemon.serve(part)
+            if is_live:
+                daemon.settle()
+    assert_store_is_whole(tmp_path, books)
+
+
 @pytest.mark.parametrize("sample", ["5", "changed", "3s"])
 def test_an_overlap_is_dropped_from_a_sampled_feed_too(sample, tmp_path):
     books = ladder(100 + np.arange(200) // 2)
