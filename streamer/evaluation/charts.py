@@ -14,9 +14,9 @@ class Axis:
 
     @staticmethod
     def around(title: str, values: Sequence[float | None]) -> "Axis":
-        """An axis with round ends and about five round ticks."""
+        """An axis with round ends and three to seven round ticks."""
         known = [value for value in values if value is not None] or [0.0]
-        rough = (max(known) - min(known) or 1) / 5
+        rough = (max(known) - min(known) or 1) / 6
         exponent = math.floor(math.log10(rough))
         step = next(
             each * 10.0**exponent for each in (1, 2, 5, 10, 20) if each * 10.0**exponent >= rough

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.spec import Horizon
-from streamer.evaluation.intervals import BlockSums, Statistic, Sums, with_leads
+from streamer.evaluation.intervals import FEWEST_EVENTS, BlockSums, Statistic, Sums, with_leads
 from streamer.evaluation.outcomes import Events
 
 # The columns of move sums. Each forecaster's squared errors follow.
@@ -50,9 +50,9 @@ def first_r2(sums: Sums) -> float | None:
     return float(1 - sums[_ERRORS] / sums[_SQUARES]) if sums[_SQUARES] else None
 
 
-def share_moved(sums: Sums) -> float:
-    """The share of the events after which the mid had moved."""
-    return float(sums[_MOVED] / max(sums[_EVENTS], 1))
+def share_moved(sums: Sums) -> float | None:
+    """The share of the events after which the mid had moved, unless they are too few to say."""
+    return float(sums[_MOVED] / sums[_EVENTS]) if sums[_EVENTS] >= FEWEST_EVENTS else None
 
 
 def forecast_histogram(

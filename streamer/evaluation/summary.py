@@ -43,12 +43,17 @@ class Money(NamedTuple):
 
 class HorizonSummary(NamedTuple):
     horizon: Horizon
-    share_moved: float
+    share_moved: float | None  # of the events; None if there are too few to say
     r2: Figures | None
     deciles: NDArray[np.float64] | None  # (10, 2) forecast and realised move in bps
     frozen: Figures | None
     maker: Money
     taker: Money
+
+    @property
+    def is_still(self) -> bool:
+        """True if the mid never moved so soon, as on a feed of slower snapshots."""
+        return self.share_moved == 0
 
     @property
     def best_peer(self) -> str:
@@ -91,6 +96,8 @@ class Summary:
         self.horizons = [_at_horizon(findings, place) for place in range(len(findings.horizons))]
         self._headline = _headline_place(self.horizons)
         self.headline = self.horizons[self._headline] if self.horizons else None
+        # Chosen by the number of trades, as the choice by their gain would flatter.
+        self.most_traded = max(self.horizons, key=lambda each: each.taker.total[0], default=None)
 
     def days(self) -> list[Row]:
         parts = zip(*map(self._row_sums, self._symbols), strict=True)
@@ -136,7 +143,7 @@ def _headline_place(horizons: list[HorizonSummary]) -> int:
     measured = [place for place, each in enumerate(horizons) if each.r2]
     for place in measured:
         each = horizons[place]
-        if each.horizon.ms >= _HEADLINE_MS and each.share_moved >= _HEADLINE_MOVED:
+        if each.horizon.ms >= _HEADLINE_MS and (each.share_moved or 0) >= _HEADLINE_MOVED:
             return place
     return measured[-1] if measured else 0
 

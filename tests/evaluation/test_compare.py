@@ -168,7 +168,7 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     flags = dict(zip(start[1::2], start[2::2], strict=True))
     store = folder / flags.pop("--store")
     del flags["--listen"]  # the test's daemons get free ports
-    flags = {flag: value + topics.books * (not value.isdigit()) for flag, value in flags.items()}
+    flags = {flag: value + topics.name * (not value.isdigit()) for flag, value in flags.items()}
     topics.create(flags["--output-topic"])
     challenger = daemons.start(*topics.flags(), "--no-adapt", *chain(*flags.items()), store=store)
     challenger.ready()

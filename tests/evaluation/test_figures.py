@@ -100,7 +100,7 @@ def test_r2_by_horizon_beside_the_peers(page, contested):
         ours, *peers = (mean_r2(contested[name], name, key) for key in keys)
         wanted = [ours, *peers, *(ours - peer for peer in peers), len(contested[name]), 2]
         assert_shows([cells[place] for cells in shown], wanted)
-    assert shown[0][0] == "too little data"
+    assert shown[0][0] == "no moves"
 
 
 def test_deciles(page, contested):
@@ -351,8 +351,10 @@ def test_the_opening_answers_repeat_the_tables(page):
     assert f"is the {best.lower()}, with {r2[best]}% (" in better
     assert f"{table(page, 'frozen')['Macro-F1 (%)'][2]} points (" in words(top, "adapting")
     assert f"are worth {table(page, 'markouts')['All fills'][1]} bps (" in words(top, "maker")
-    trades, _, gain, _ = table(page, "round-trips")["1s"]
-    assert f"{trades} round trips of 1s made {gain} bps (" in words(top, "taker")
+    round_trips = table(page, "round-trips")
+    busiest = max(round_trips, key=lambda name: int(round_trips[name][0].replace(",", "")))
+    trades, _, gain, _ = round_trips[busiest]
+    assert f"{trades} round trips of {busiest} made {gain} bps (" in words(top, "taker")
     tile = rf"<b>{re.escape(gain)}</b> <small>\S+ to \S+</small>[^<]*"
     tile += f"{trades} trades, size 150,000, delay 400 ms"
     assert re.search(tile, " ".join(top.split()))
