@@ -9,11 +9,11 @@ from streamer.cli.flags import AsJson
 from streamer.cli.outputs import Out, check_out
 from streamer.cli.printing import show, show_json
 from streamer.errors import StreamerError
-from streamer.settings.reading import SymbolSettings
+from streamer.settings.reading import ReadingSettings, SymbolSettings
 from streamer.settings.store import StoreSettings
 
 if TYPE_CHECKING:
-    from streamer.evaluation.comparison import Comparison
+    from streamer.evaluation.comparison import SideBySide
     from streamer.evaluation.intervals import Estimate
 
 _Location = Annotated[str | None, typer.Argument(help="The same as --store.", metavar="[STORE]")]
@@ -77,7 +77,7 @@ def report(
 
 
 def compare(
-    settings: SymbolSettings, locations: _Contenders, since: _Since = None, as_json: AsJson = False
+    settings: ReadingSettings, locations: _Contenders, since: _Since = None, as_json: AsJson = False
 ) -> None:
     """Score stores and your own forecasts side by side, on the events that all scored."""
     from replay.market.epochs import parse_time
@@ -89,7 +89,7 @@ def compare(
     except ValueError as error:
         raise StreamerError(f"--since {since}: {error}") from None
     logs.configure()
-    result = comparison.compare(locations, settings.symbol, since_ns)
+    result = comparison.compare(locations, settings, since_ns)
     if as_json:
         show_json(result)
     else:
@@ -101,7 +101,7 @@ def _check_range(flag: str, value: float, low: float, high: float) -> None:
         raise StreamerError(f"{flag} must lie between {low:g} and {high:g}, not {value:g}")
 
 
-def _show_comparison(result: "Comparison") -> None:
+def _show_comparison(result: "SideBySide") -> None:
     rows: list[list[str | None]] = []
     for contest in result.scores:
         score = contest.score.replace("macro_f1", "macro-F1").replace("r2_", "R2 ")

@@ -13,12 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from adapters.spec import NO_LABEL
+from replay.files.options import ReadOptions
 from streamer.errors import StreamerError
-from streamer.evaluation import classes, moves
+from streamer.evaluation import class_scores, move_scores
 from streamer.evaluation.contenders import Contender, StoreContender, TableContender, comparable
 from streamer.evaluation.intervals import BlockSums, Estimate, Statistic, mean_over_symbols
 from streamer.evaluation.outcomes import Events, Join
-from streamer.evaluation.rows import Cursor, SymbolRows, in_groups
+from streamer.evaluation.rows import RowStream, SymbolRows, in_groups
+
+_DEFAULTS = ReadOptions()
 
 
 class Standing(msgspec.Struct):
@@ -38,7 +41,7 @@ class Contest(msgspec.Struct):
     standings: list[Standing]
 
 
-class Comparison(msgspec.Struct):
+class SideBySide(msgspec.Struct):
     events: int  # that all contenders scored
     forecasts: dict[str, int]  # the rows that each contender has in all
     scores: list[Contest]
@@ -47,16 +50,18 @@ class Comparison(msgspec.Struct):
 
 
 def compare(
-    locations: Sequence[str], symbol: str | None = None, since_ns: int | None = None
-) -> Comparison:
-    """Compare stores and files of forecasts, on all their common symbols or on one.
+    locations: Sequence[str], options: ReadOptions = _DEFAULTS, since_ns: int | None = None
+) -> SideBySide:
+    """Compare stores and files of forecasts, on all their common symbols or on `options.symbol`.
 
-    `since_ns` leaves out earlier events, such as the history that a fork shares with its origin.
+    The other options say how to read the files. `since_ns` leaves out earlier events, such as the
+    history that a fork shares with its origin.
     """
+    symbol = options.symbol
     if len(set(locations)) < len(locations):
         raise StreamerError("each store or table can be given only once")
     contenders: list[Contender] = [
-        TableContender(Path(each)) if Path(each).is_file() else StoreContender(each)
+        TableContender(Path(each), options) if Path(each).is_file() else StoreContender(each)
         for each in locations
     ]
     stores = [each for each in contenders if isinstance(each, StoreContender)]
@@ -78,7 +83,7 @@ def compare(
         raise StreamerError(
             "no event was scored by all of them; events match by symbol and by their exact time"
         )
-    return Comparison(
+    return SideBySide(
         events=events,
         forecasts={each.name: sum(each.counts.values()) for each in contenders},
         scores=list(judge.contests(symbols)),
@@ -119,11 +124,13 @@ class _Judge:
         found = []
         for symbol in symbols:
             cursors = {
-                each.name: Cursor(next(stream), each.schema, "ts")
+                each.name: RowStream(next(stream), each.schema, "ts")
                 for each, stream in zip(others, streams, strict=True)
             }
-            sums = [classes.confusion_sums(self._join.spec.label, len(self._callers))]
-            sums += [moves.move_sums(key, len(names)) for key, names in self._forecasters.items()]
+            sums = [class_scores.confusion_sums(self._join.spec.label, len(self._callers))]
+            sums += [
+                move_scores.move_sums(key, len(names)) for key, names in self._forecasters.items()
+            ]
             for events in comparable(chunk.events for chunk in self._join.chunks(rows, symbol)):
                 matched = {name: cursor.at(events.ts_ns) for name, cursor in cursors.items()}
                 self._add(sums, events, matched)
@@ -132,9 +139,9 @@ class _Judge:
 
     def contests(self, symbols: Sequence[list[BlockSums]]) -> Iterator[Contest]:
         """A score that only one of several contenders has is left out."""
-        scores = {"macro_f1": (self._callers, classes.f1_figures)}
+        scores = {"macro_f1": (self._callers, class_scores.f1_figures)}
         for horizon, names in self._forecasters.items():
-            scores[f"r2_{horizon.name}"] = (names, moves.r2_figures)
+            scores[f"r2_{horizon.name}"] = (names, move_scores.r2_figures)
         for place, (score, (names, figures_of)) in enumerate(scores.items()):
             if len(names) >= min(len(self._contenders), 2):
                 statistic = figures_of([str(number) for number in range(len(names))])
@@ -159,7 +166,7 @@ class _Judge:
         for rows in matched.values():
             common &= rows["ts"].is_valid().to_numpy()
         calls = [matched[name]["call"].fill_null(NO_LABEL).to_numpy() for name in self._callers[1:]]
-        classes.count_calls(sums[0], events, common, np.stack([events.calls[:, 0], *calls]).T)
+        class_scores.count_calls(sums[0], events, common, np.stack([events.calls[:, 0], *calls]).T)
         for place, (horizon, names) in enumerate(self._forecasters.items()):
             forecasts = [
                 matched[name][horizon.field].to_numpy()
@@ -168,7 +175,7 @@ class _Judge:
                 for name in names
             ]
             forecasts[0] = np.where(common, forecasts[0], np.float32("nan"))
-            moves.add_errors(sums[1 + place], events, place, forecasts)
+            move_scores.add_errors(sums[1 + place], events, place, forecasts)
 
 
 def _contest(

@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from adapters.spec import Horizon, parse_horizons
 from replay.files.inputs import read_columns
+from replay.files.options import ReadOptions
 from streamer.errors import StreamerError
 from streamer.evaluation.outcomes import Events, Join, prediction_counts
-from streamer.evaluation.rows import SymbolRows, by_symbol
+from streamer.evaluation.rows import SymbolRows, by_symbol, in_pieces
 from streamer.store.store import Store
 
 _PREFIX = "expected_bps_"
+_SORTED_ROWS = 1_000_000  # at a time; each symbol gets one part of them
 
 
 class Contender(Protocol):
@@ -73,11 +75,12 @@ class StoreContender:
 class TableContender:
     """A file with the columns `symbol`, `ts` and `expected_bps_*`, held in memory by symbol."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         self.name = str(path)
         self.horizons: tuple[Horizon, ...] = ()
         self._parts: dict[str, list[pa.Table]] = defaultdict(list)
-        for piece in read_columns(path, lambda name: name.startswith(_PREFIX)):
+        pieces = read_columns(path, lambda name: name.startswith(_PREFIX), options)
+        for piece in in_pieces(pieces, _SORTED_ROWS):
             names = self._named_horizons(piece.column_names)
             self.horizons = tuple(names)
             self.schema = _schema(self.horizons)

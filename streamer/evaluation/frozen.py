@@ -19,10 +19,10 @@ from replay.market.sequencer import Sampling
 from replay.market.trade_table import trades_from_arrow
 from streamer.engine import Engine
 from streamer.engine.records import TRADES, prediction_columns
-from streamer.evaluation.classes import confusion_sums, count_calls
-from streamer.evaluation.moves import add_errors, move_sums
-from streamer.evaluation.outcomes import Chunk, Join
-from streamer.evaluation.rows import Cursor
+from streamer.evaluation.class_scores import confusion_sums, count_calls
+from streamer.evaluation.move_scores import add_errors, move_sums
+from streamer.evaluation.outcomes import EventChunk, Join
+from streamer.evaluation.rows import RowStream
 from streamer.store.store import Store
 
 FirstAdapter = tuple[str, int]  # its id, and the `seq` from which it served
@@ -52,9 +52,9 @@ class Frozen:
             {"seq": pa.int64(), "direction": pa.int8()} | dict.fromkeys(self._fields, pa.float32())
         )
         predictions = _serve_again(store, join, symbol, first, most_events, schema)
-        self._predictions = Cursor(predictions, schema, "seq")
+        self._predictions = RowStream(predictions, schema, "seq")
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: EventChunk) -> None:
         events = chunk.events
         if not self._is_replaced:
             later = (
@@ -103,15 +103,13 @@ def _engine(base: Model, join: Join) -> Engine:
 
 def _newest(store: Store, symbol: str, count: int) -> Iterator[Books]:
     """The symbol's last events and their trades, in order of arrival, with `seq` as `origin`."""
-    trades = Cursor(store.scan("trades", symbol=symbol, columns=_TRADES), _TRADES, "seq")
+    trades = RowStream(store.scan("trades", symbol=symbol, columns=_TRADES), _TRADES, "seq")
     ends = store.read("journal", pa.schema({"seq": pa.int64()}), symbol=symbol, last=1)
     first_seq = ends["seq"].to_numpy().max(initial=0) + 1 - count
-    for seq in range(_BATCH, first_seq, _BATCH):  # in steps, which bounds the memory
-        trades.up_to(seq)
-    trades.up_to(first_seq - 1)
     for piece in store.scan("journal", symbol=symbol, last=count):
         for batch in piece.filter(piece["seq"].to_numpy() >= first_seq).to_batches(_BATCH):
-            yield _in_order(from_arrow(batch), trades.up_to(batch["seq"][-1].as_py()))
+            seq = batch["seq"].to_numpy()
+            yield _in_order(from_arrow(batch), trades.between(seq[0], seq[-1]))
 
 
 def _in_order(books: Books, trades: pa.Table) -> Books:

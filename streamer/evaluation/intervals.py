@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from replay.market.hours import DAY_NS
 
-Keys = NDArray[np.int64]
+Integers = NDArray[np.int64]
 Sums = NDArray[np.float64]  # (..., columns); column 0 counts the events
 Named = dict[str, NDArray[np.float64]]  # figures by name, each with the leading axes of its sums
 Statistic = Callable[[Sums], Named]
@@ -89,7 +89,7 @@ class BlockSums(KeyedSums):
         while self.length_ns < OVERLAPS * outcome_ns:
             self.length_ns *= 2
 
-    def add(self, ts_ns: Keys, day: Keys, columns: Sequence[NDArray[Any]]) -> None:
+    def add(self, ts_ns: Integers, day: Integers, columns: Sequence[NDArray[Any]]) -> None:
         """Count events in column 0, and add their amounts to the others. All are (events,)."""
         if len(ts_ns):
             block = self._blocks(ts_ns)
@@ -99,7 +99,7 @@ class BlockSums(KeyedSums):
             self.add_rows(block[starts], sums)
             self.days.add_rows(day[starts], sums)
 
-    def count(self, ts_ns: Keys, day: Keys, cells: Sequence[NDArray[np.integer]]) -> None:
+    def count(self, ts_ns: Integers, day: Integers, cells: Sequence[NDArray[np.integer]]) -> None:
         """Count events in column 0, and in the column that each of `cells` names for them."""
         if len(ts_ns):
             block = self._blocks(ts_ns)
@@ -129,7 +129,7 @@ class BlockSums(KeyedSums):
             pool.add_rows(pool._blocks(starts_ns), np.concatenate([part.sums for part in parts]))
         return pool
 
-    def _blocks(self, ts_ns: Keys) -> Keys:
+    def _blocks(self, ts_ns: Integers) -> Integers:
         """(events,) the block of each time, after making the blocks long enough for these too."""
         block = ts_ns // self.length_ns
         occupied = np.union1d(self.keys, block[_starts(block)])
@@ -151,12 +151,12 @@ class _Jackknife(NamedTuple):
     names: list[str]
     values: NDArray[np.float64]  # (figures,)
     residuals: NDArray[np.float64]  # (blocks, figures); their squares add up to the variance
-    starts_ns: Keys  # (blocks,)
+    starts_ns: Integers  # (blocks,)
     length_ns: int
     events: NDArray[np.float64]  # (blocks,)
 
 
-class Figures(msgspec.Struct, frozen=True):
+class Estimates(msgspec.Struct, frozen=True):
     """The figures of a statistic, each a mean over the symbols that have enough data."""
 
     estimates: dict[str, Estimate]
@@ -164,7 +164,7 @@ class Figures(msgspec.Struct, frozen=True):
     events: int
 
 
-def mean_over_symbols(symbols: Iterable[BlockSums], statistic: Statistic) -> Figures | None:
+def mean_over_symbols(symbols: Iterable[BlockSums], statistic: Statistic) -> Estimates | None:
     """Each figure's mean over the symbols, or None if no symbol has enough data.
 
     A symbol also drops out where a figure is undefined, as R² is for a mid that never moved.
@@ -181,10 +181,10 @@ def mean_over_symbols(symbols: Iterable[BlockSums], statistic: Statistic) -> Fig
         name: Estimate(mean, mean - margin, mean + margin)
         for name, mean, margin in zip(kept[0].names, means.tolist(), margins.tolist(), strict=True)
     }
-    return Figures(estimates, len(kept), int(sum(each.events.sum() for each in kept)))
+    return Estimates(estimates, len(kept), int(sum(each.events.sum() for each in kept)))
 
 
-def over_all_symbols(symbols: Sequence[BlockSums], statistic: Statistic) -> Figures | None:
+def over_all_symbols(symbols: Sequence[BlockSums], statistic: Statistic) -> Estimates | None:
     """Figures of the symbols' pooled sums, for money, which adds up across symbols."""
     return mean_over_symbols([BlockSums.pooled(symbols)], statistic) if symbols else None
 
@@ -259,7 +259,7 @@ def _effective_blocks(events: NDArray[np.float64]) -> float:
     return float(events.sum() ** 2 / max((events**2).sum(), 1))
 
 
-def _starts(*keys: Keys) -> NDArray[np.intp]:
+def _starts(*keys: Integers) -> NDArray[np.intp]:
     """The first row of each stretch in which none of the keys changes."""
     changes = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
     return np.concatenate([[0], np.flatnonzero(changes) + 1])

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from adapters.spec import Horizon
 from replay.market.book_table import TIME
 from streamer.evaluation.intervals import BlockSums, Named, Sums
-from streamer.evaluation.outcomes import Chunk, source_times
-from streamer.evaluation.rows import Cursor, SymbolRows
+from streamer.evaluation.outcomes import EventChunk, source_times
+from streamer.evaluation.rows import RowStream, SymbolRows
 
 # A quote is pulled while the expected move is against it by more than this share of the spread.
 PULLS = {"any": 0.0, "quarter": 0.25, "half": 0.5}
@@ -32,19 +32,19 @@ class Maker:
     def __init__(
         self, rows: SymbolRows, symbol: str, horizons: Sequence[Horizon], delay_ns: int
     ) -> None:
-        self._trades = Cursor(rows.pieces("trades", _TRADES, symbol), _TRADES, "seq")
+        self._trades = RowStream(rows.pieces("trades", _TRADES, symbol), _TRADES, "seq")
         self._horizons = horizons
         self._delay_ns = delay_ns
         self._expected_bps = np.empty((0, len(horizons)), np.float32)  # by row of the context
         columns = 1 + 2 * (1 + len(PULLS))
         self.sums = [BlockSums(columns, horizon.ns, _BLOCK_FILLS) for horizon in horizons]
 
-    def add(self, chunk: Chunk, expected_bps: NDArray[np.float32]) -> None:
+    def add(self, chunk: EventChunk, expected_bps: NDArray[np.float32]) -> None:
         """Take in the trades that precede the chunk's events, which expected (events, horizons)."""
         events = chunk.context
         earlier = self._expected_bps[len(self._expected_bps) - chunk.own.start :]
         self._expected_bps = np.concatenate([earlier, expected_bps])
-        trades = self._trades.up_to(chunk.events.seq[-1])
+        trades = self._trades.between(chunk.events.seq[0], chunk.events.seq[-1])
         if not len(trades):
             return
         clock = events.elapsed_ns

@@ -23,7 +23,7 @@ from replay.market.books import COLUMNS
 from replay.market.hours import DAY_NS, MINUTE_NS, market_of
 from streamer.engine.records import OUTCOMES, prediction_schema
 from streamer.engine.spans import LATEST_NS, outside
-from streamer.evaluation.rows import TEXT, Cursor, SymbolRows, in_groups
+from streamer.evaluation.rows import TEXT, RowStream, SymbolRows, in_groups
 from streamer.store.store import Store
 
 _LABELS = ("label", "move_bps", "base", "naive")  # the columns that an outcome adds
@@ -79,7 +79,7 @@ class Events:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class EventChunk:
     """Events whose outcomes are settled, amid the earlier and later ones within reach of them."""
 
     context: Events
@@ -133,36 +133,40 @@ class Join:
                 stored = stored.append(pa.field(horizon.field, pa.float32()))
         self._predictions = _coded(stored, [name for name in stored.names if name != "symbol"])
 
-    def chunks(self, rows: SymbolRows, symbol: str) -> Iterator[Chunk]:
+    def chunks(self, rows: SymbolRows, symbol: str) -> Iterator[EventChunk]:
         """Each of the symbol's predictions once, in the order of `seq`."""
         held = None  # rows that later ones need as context, then those that are not settled
         done = 0  # the number of the former
         elapsed_ns = 0  # at the first of them
+        carried = 0  # the rows that were held after the last join
         for piece, is_last in _with_last(self._joined(rows, symbol)):
             held = piece if held is None else pa.concat_tables([held, piece])
+            if len(held) < 2 * carried and not is_last:
+                continue  # or a long horizon would have the same rows joined over and over
             context = self._events(held, symbol, elapsed_ns)
             clock = context.elapsed_ns
             settled = len(held) if is_last else int(clock.searchsorted(clock[-1] - self.reach_ns))
             if settled > done:
-                yield Chunk(context, slice(done, settled), held[done:settled])
+                yield EventChunk(context, slice(done, settled), held[done:settled])
                 kept = max(int(clock.searchsorted(clock[settled - 1] - self.reach_ns)) - 1, 0)
                 held = held[kept:]
                 done = settled - kept
                 elapsed_ns = int(clock[kept])
+            carried = len(held)
 
     def _joined(self, rows: SymbolRows, symbol: str) -> Iterator[pa.Table]:
         """Predictions with the columns of their outcomes and books, which are null if missing."""
         others = {"outcomes": self._outcomes}
         if self.horizons or self._levels:
             others["journal"] = self._journal
-        cursors = [
-            Cursor(rows.pieces(table, schema, symbol), schema, "seq")
+        streams = [
+            RowStream(rows.pieces(table, schema, symbol), schema, "seq")
             for table, schema in others.items()
         ]
         for piece in rows.pieces("predictions", self._predictions, symbol):
             columns = dict(zip(piece.column_names, piece.columns, strict=True))
-            for cursor in cursors:
-                found = cursor.at(piece["seq"].to_numpy())
+            for stream in streams:
+                found = stream.at(piece["seq"].to_numpy())
                 columns = dict(zip(found.column_names, found.columns, strict=True)) | columns
             yield pa.table(columns)
 
@@ -236,7 +240,7 @@ def joined_outcomes(
         rows = SymbolRows(store, symbols, start_ns=start_ns, end_ns=until_ns)
         return [as_table(chunk, name) for name in symbols for chunk in join.chunks(rows, name)]
 
-    def as_table(chunk: Chunk, name: str) -> pa.Table:
+    def as_table(chunk: EventChunk, name: str) -> pa.Table:
         events = chunk.events
         columns: dict[str, Any] = dict.fromkeys(moves.values(), pa.nulls(len(events)))
         columns |= zip(chunk.rows.column_names, chunk.rows.columns, strict=True)
@@ -246,14 +250,16 @@ def joined_outcomes(
         table = pa.table(columns).select(schema.names).cast(schema)
         return table if end_ns is None else table.filter(events.ts_ns < end_ns)
 
-    groups = in_groups(prediction_counts(store, symbol), read)
+    groups = in_groups(prediction_counts(store), read) if symbol is None else [read([symbol])]
     return pa.concat_tables([schema.empty_table(), *chain.from_iterable(groups)])
 
 
 def prediction_counts(store: Store, symbol: str | None = None) -> dict[str, int]:
     """The number of stored predictions of each symbol that has any, or only of the one given."""
-    counts = store.count_rows("predictions")
-    return {name: count for name, count in counts.items() if symbol in (None, name)}
+    if symbol is None:
+        return store.count_rows("predictions")
+    count = sum(map(len, store.scan("predictions", symbol=symbol, columns=["seq"])))
+    return {symbol: count} if count else {}
 
 
 def source_times(rows: pa.Table) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""The report: a store's findings as one HTML page that loads nothing and runs no script."""
+"""The report: a store's evidence as one HTML page that loads nothing and runs no script."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,9 @@ import jinja2
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
 from streamer.errors import StreamerError
-from streamer.evaluation import plots
-from streamer.evaluation.classes import BANDS
-from streamer.evaluation.findings import Findings, Swap
+from streamer.evaluation import report_charts
+from streamer.evaluation.class_scores import BANDS
+from streamer.evaluation.evidence import Evidence, Swap
 from streamer.evaluation.fitting import FIRST_FIT
 from streamer.evaluation.frozen import FirstAdapter
 from streamer.evaluation.intervals import FEWEST_EVENTS
@@ -30,14 +30,14 @@ def render(
     store: Store, symbol: str | None, terms: Terms, first_adapters: Mapping[str, FirstAdapter]
 ) -> str:
     """The report on the whole store, or on one symbol of it."""
-    findings = Findings(store, symbol, terms, first_adapters)
-    if symbol is not None and not findings.symbols:
+    evidence = Evidence(store, symbol, terms, first_adapters)
+    if symbol is not None and not evidence.symbols:
         raise StreamerError(
             f"the store {store.location} has no predictions of a symbol called {symbol!r}"
         )
-    summary = Summary(findings) if findings.symbols else None
+    summary = Summary(evidence) if evidence.symbols else None
     verdicts = store.requests.verdicts(symbol, _MOST_VERDICTS)
-    swaps = sorted((swap for each in findings.symbols for swap in each.swaps), reverse=True)
+    swaps = sorted((swap for each in evidence.symbols for swap in each.swaps), reverse=True)
     names = {
         "served": "served",
         "base": "base",
@@ -45,14 +45,14 @@ def render(
         "free": "served, at the mid and with no fee",
     }
     return _template().render(
-        findings=findings,
-        symbols=findings.symbols,
-        spec=findings.spec,
+        evidence=evidence,
+        symbols=evidence.symbols,
+        spec=evidence.spec,
         terms=terms,
         summary=summary,
         symbol=symbol,
         names=names,
-        timeline=plots.Timeline(findings) if summary else None,
+        timeline=report_charts.Timeline(evidence) if summary else None,
         swap_count=len(swaps),
         swaps=[(swap, _cause(swap, verdicts)) for swap in swaps[:_MOST_SWAPS]],
         outcomes=Counter(each.outcome for each in verdicts if not each.dry_run).most_common(),
@@ -80,7 +80,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "over": _over, "moment": plots.utc_time}
+    environment.filters |= {"number": _number, "over": _over, "moment": report_charts.utc_time}
     shared: dict[str, Any] = {
         "BANDS": BANDS,
         "CLASSES": CLASSES,
@@ -88,7 +88,7 @@ def _template() -> jinja2.Template:
         "FIRST_FIT": FIRST_FIT,
         "FORECASTERS": FORECASTERS,
         "PEERS": PEERS,
-        "plots": plots,
+        "charts": report_charts,
         "version": version("lob-streamer"),
         "zip": zip,
     }

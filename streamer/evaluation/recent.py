@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from adapters import scores
-from streamer.evaluation import moves
+from streamer.evaluation import move_scores
 from streamer.evaluation.intervals import mean_over_symbols
 from streamer.evaluation.outcomes import Events, Join
 from streamer.evaluation.peers import PEERS, Peers
@@ -61,14 +61,16 @@ def recent_peers(store: Store, symbol: str) -> PeerScores:
     """The peers learn from the same newest events, each forecast only from those before it."""
     join = Join(store, with_peers=True)
     peers = Peers(join.horizons, with_classes=not join.spec.horizons)
-    errors = [moves.move_sums(horizon, 1 + len(PEERS)) for horizon in join.horizons]
+    errors = [move_scores.move_sums(horizon, 1 + len(PEERS)) for horizon in join.horizons]
     for chunk in join.chunks(SymbolRows(store, [symbol], last=_PEER_EVENTS), symbol):
         expected_bps, of_peers = peers.forecasts(chunk.events)
         for place, sums in enumerate(errors):
-            moves.add_errors(sums, chunk.events, place, [expected_bps[:, place], *of_peers[place]])
+            move_scores.add_errors(
+                sums, chunk.events, place, [expected_bps[:, place], *of_peers[place]]
+            )
     r2: dict[str, dict[str, float | None]] = {name: {} for name in ("served", *PEERS)}
     for horizon, sums in zip(join.horizons, errors, strict=True):
-        figures = mean_over_symbols([sums], moves.r2_figures(list(r2)))
+        figures = mean_over_symbols([sums], move_scores.r2_figures(list(r2)))
         for name, own in r2.items():
             own[horizon.name] = figures.estimates[name].value if figures else None
     return PeerScores(int(max((sums.total()[0] for sums in errors), default=0)), r2)

@@ -16,7 +16,7 @@ from streamer.store.store import Store
 Result = TypeVar("Result")
 
 TEXT = pa.dictionary(pa.int32(), pa.string())  # spares decoding the same few words in every row
-PIECE_ROWS = 32_768
+PIECE_ROWS = 32_768  # fewer would waste calls, and more the processor's cache
 GROUP_ROWS = 300_000
 _GROUP_SYMBOLS = 200
 _MOST_SLICES = 32  # the journal has a few more rows at the start of each run; slices copy nothing
@@ -39,7 +39,8 @@ class SymbolRows:
     def pieces(self, table: str, schema: pa.Schema, symbol: str) -> Iterator[pa.Table]:
         """The symbol's rows in the order of `seq`, which the schema must hold."""
         if len(self.symbols) == 1:
-            yield from _even(self.store.scan(table, symbol=symbol, columns=schema, **self._window))
+            pieces = self.store.scan(table, symbol=symbol, columns=schema, **self._window)
+            yield from in_pieces(pieces, PIECE_ROWS)
             return
         key = (table, *schema.names)
         if key not in self._read:
@@ -50,7 +51,7 @@ class SymbolRows:
             yield self._read[key][symbol]
 
 
-class Cursor:
+class RowStream:
     """Hands out the rows of a stream of tables, in which the column `key` never falls."""
 
     def __init__(self, pieces: Iterable[pa.Table], schema: pa.Schema, key: str) -> None:
@@ -58,21 +59,22 @@ class Cursor:
         self._key = key
         self._held = schema.empty_table()
 
-    def up_to(self, last: int) -> pa.Table:
-        """The rows not yet handed out whose key is at most `last`."""
+    def between(self, first: int, last: int) -> pa.Table:
+        """The rows whose key lies from `first` to `last`. They and earlier ones are used up."""
+        self._held = self._held.slice(self._count_below(first))
         while not len(self._held) or self._held[self._key][-1].as_py() <= last:
             piece = next(self._pieces, None)
             if piece is None:
                 break
-            self._held = pa.concat_tables([self._held, piece])
-        count = np.searchsorted(self._held[self._key].to_numpy(), last, "right")
-        rows = self._held.slice(0, count)
-        self._held = self._held.slice(count)
+            self._held = pa.concat_tables([self._held, piece]) if len(self._held) else piece
+            self._held = self._held.slice(self._count_below(first))
+        rows = self._held.slice(0, self._count_below(last + 1))
+        self._held = self._held.slice(len(rows))
         return rows
 
     def at(self, keys: NDArray[np.int64]) -> pa.Table:
         """A row for each of these rising keys, which is null where the stream has none."""
-        rows = self.up_to(keys[-1])
+        rows = self.between(keys[0], keys[-1])
         own = rows[self._key].to_numpy()
         if np.array_equal(own, keys):
             return rows
@@ -83,6 +85,9 @@ class Cursor:
             return rows.take(pa.array(place, mask=~found))
         stretches = pairwise([0, *ends.tolist()])
         return pa.concat_tables(rows.slice(place[start], end - start) for start, end in stretches)
+
+    def _count_below(self, key: int) -> int:
+        return int(np.searchsorted(self._held[self._key].to_numpy(), key))
 
 
 def by_symbol(rows: pa.Table, order: str) -> dict[str, pa.Table]:
@@ -112,17 +117,17 @@ def in_groups(counts: Mapping[str, int], work: Callable[[list[str]], Result]) ->
         yield from threads.map(work, groups)
 
 
-def _even(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """The same rows in pieces of PIECE_ROWS. Small ones waste calls, and large ones the cache."""
+def in_pieces(pieces: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """The same rows in pieces of this size, but for the last."""
     held: list[pa.Table] = []
     count = 0
     for piece in pieces:
         held.append(piece)
         count += len(piece)
-        while count >= PIECE_ROWS:
+        while count >= size:
             rows = pa.concat_tables(held)
-            yield rows.slice(0, PIECE_ROWS)
-            held = [rows.slice(PIECE_ROWS)]
-            count -= PIECE_ROWS
+            yield rows.slice(0, size)
+            held = [rows.slice(size)]
+            count -= size
     if count:
         yield pa.concat_tables(held)

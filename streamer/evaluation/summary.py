@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.spec import Horizon
-from streamer.evaluation import classes, moves
-from streamer.evaluation.findings import STRATEGIES, Findings, SymbolFindings
+from streamer.evaluation import class_scores, move_scores
+from streamer.evaluation.daily import day_of
+from streamer.evaluation.evidence import STRATEGIES, Evidence, SymbolEvidence
 from streamer.evaluation.intervals import (
     BlockSums,
-    Figures,
+    Estimates,
     KeyedSums,
     Sums,
     mean_over_symbols,
@@ -21,10 +22,9 @@ from streamer.evaluation.intervals import (
 )
 from streamer.evaluation.maker import markout_figures
 from streamer.evaluation.peers import PEERS
-from streamer.evaluation.scores import day_of
 from streamer.evaluation.taker import mean_gain
 
-_MOVE_FIGURES = moves.r2_figures(["served", *PEERS])
+_MOVE_FIGURES = move_scores.r2_figures(["served", *PEERS])
 _FROZEN = ["served", "frozen"]
 _HEADLINE_MS = 1_000
 _HEADLINE_MOVED = 0.1  # the share of events after which the mid must have moved
@@ -34,7 +34,7 @@ class Money(NamedTuple):
     """Simulated trades or fills of all symbols together."""
 
     total: Sums  # column 0 counts them
-    figures: Figures | None
+    figures: Estimates | None
 
     @staticmethod
     def of_trades(symbols: Sequence[BlockSums]) -> "Money":
@@ -44,9 +44,9 @@ class Money(NamedTuple):
 class HorizonSummary(NamedTuple):
     horizon: Horizon
     share_moved: float | None  # of the events; None if there are too few to say
-    r2: Figures | None
+    r2: Estimates | None
     deciles: NDArray[np.float64] | None  # (10, 2) forecast and realised move in bps
-    frozen: Figures | None
+    frozen: Estimates | None
     maker: Money
     taker: Money
 
@@ -62,7 +62,7 @@ class HorizonSummary(NamedTuple):
         return max(PEERS, key=lambda name: estimates[name].value)
 
 
-class Row(NamedTuple):
+class ScoreRow(NamedTuple):
     """A day's or a symbol's scores. The dictionaries are empty where too few events are scored."""
 
     name: str
@@ -75,17 +75,19 @@ class Row(NamedTuple):
 
 
 class Summary:
-    """The figures of findings in which at least one symbol has predictions."""
+    """The figures of evidence in which at least one symbol has predictions."""
 
-    def __init__(self, findings: Findings) -> None:
-        symbols = findings.symbols
+    def __init__(self, evidence: Evidence) -> None:
+        symbols = evidence.symbols
         self._symbols = symbols
         total = _total([each.classes for each in symbols])
         self.scored = int(total[0])
-        self.confusion = classes.confusion(total)
-        self.classes = mean_over_symbols((each.classes for each in symbols), classes.class_figures)
+        self.confusion = class_scores.confusion(total)
+        self.classes = mean_over_symbols(
+            (each.classes for each in symbols), class_scores.class_figures
+        )
         self.frozen = mean_over_symbols(
-            (each.frozen_classes for each in symbols), classes.f1_figures(_FROZEN)
+            (each.frozen_classes for each in symbols), class_scores.f1_figures(_FROZEN)
         )
         self.is_readapted = any(len(each.frozen_classes.keys) for each in symbols)
         self.small_moves = _total([each.small_moves for each in symbols])
@@ -93,42 +95,44 @@ class Summary:
             name: Money.of_trades([each.paper_rule[place] for each in symbols])
             for place, name in enumerate(STRATEGIES)
         }
-        self.horizons = [_at_horizon(findings, place) for place in range(len(findings.horizons))]
+        self.horizons = [_at_horizon(evidence, place) for place in range(len(evidence.horizons))]
         self._headline = _headline_place(self.horizons)
         self.headline = self.horizons[self._headline] if self.horizons else None
         # Chosen by the number of trades, as the choice by their gain would flatter.
         self.most_traded = max(self.horizons, key=lambda each: each.taker.total[0], default=None)
 
-    def days(self) -> list[Row]:
+    def days(self) -> list[ScoreRow]:
         parts = zip(*map(self._row_sums, self._symbols), strict=True)
         by_day = [[each.days for each in part] for part in parts]
         swaps = Counter(swap.day for each in self._symbols for swap in each.swaps)
         return [row._replace(name=str(day_of(day))) for day, row in _rows(by_day, swaps).items()]
 
-    def symbols(self) -> list[Row]:
+    def symbols(self) -> list[ScoreRow]:
         parts = zip(*map(self._row_sums, self._symbols), strict=True)
         by_symbol = [[_as_row(*numbered) for numbered in enumerate(part)] for part in parts]
         swaps = Counter({number: len(each.swaps) for number, each in enumerate(self._symbols)})
         rows = _rows(by_symbol, swaps)
         return [row._replace(name=self._symbols[number].name) for number, row in rows.items()]
 
-    def _row_sums(self, symbol: SymbolFindings) -> list[BlockSums]:
-        errors = symbol.moves[self._headline] if symbol.moves else moves.move_sums(Horizon(1), 4)
+    def _row_sums(self, symbol: SymbolEvidence) -> list[BlockSums]:
+        errors = (
+            symbol.moves[self._headline] if symbol.moves else move_scores.move_sums(Horizon(1), 4)
+        )
         return [symbol.classes, errors, symbol.small_moves, symbol.paper_rule[0]]
 
 
-def _at_horizon(findings: Findings, place: int) -> HorizonSummary:
-    symbols = findings.symbols
+def _at_horizon(evidence: Evidence, place: int) -> HorizonSummary:
+    symbols = evidence.symbols
     errors = [each.moves[place] for each in symbols]
     r2 = mean_over_symbols(errors, _MOVE_FIGURES)
     frozen = (each.frozen_moves[place] for each in symbols if each.frozen_moves)
     fills = [each.maker[place] for each in symbols]
     return HorizonSummary(
-        horizon=findings.horizons[place],
-        share_moved=moves.share_moved(_total(errors)),
+        horizon=evidence.horizons[place],
+        share_moved=move_scores.share_moved(_total(errors)),
         r2=r2,
-        deciles=moves.deciles(findings.pooled.histograms[place]) if r2 else None,
-        frozen=mean_over_symbols(frozen, moves.r2_figures(_FROZEN)),
+        deciles=move_scores.deciles(evidence.pooled.histograms[place]) if r2 else None,
+        frozen=mean_over_symbols(frozen, move_scores.r2_figures(_FROZEN)),
         maker=Money(_total(fills), mean_over_symbols(fills, markout_figures)),
         taker=Money.of_trades([each.taker[place] for each in symbols]),
     )
@@ -148,15 +152,15 @@ def _headline_place(horizons: list[HorizonSummary]) -> int:
     return measured[-1] if measured else 0
 
 
-def _rows(parts: Sequence[Sequence[KeyedSums]], swaps: Counter[int]) -> dict[int, Row]:
+def _rows(parts: Sequence[Sequence[KeyedSums]], swaps: Counter[int]) -> dict[int, ScoreRow]:
     """A row without a name for each key. `parts` holds the symbols' sums of each of four kinds."""
     confusions, errors, small_moves, trades = parts
-    class_means = means_by_key(confusions, classes.class_figures)
+    class_means = means_by_key(confusions, class_scores.class_figures)
     r2_means = means_by_key(errors, _MOVE_FIGURES)
     small_by_key = KeyedSums.added(small_moves)
     trades_by_key = KeyedSums.added(trades)
     return {
-        key: Row(
+        key: ScoreRow(
             name="",
             events=int(sums[0]),
             classes=class_means.get(key, {}),

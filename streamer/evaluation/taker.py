@@ -15,7 +15,7 @@ from adapters.spec import Horizon
 from replay.compiling import compiled, inlined
 from replay.market.books import ASK_PX, BID_PX, DEPTH
 from streamer.evaluation.intervals import BlockSums, Named, Sums
-from streamer.evaluation.outcomes import Chunk
+from streamer.evaluation.outcomes import EventChunk
 
 BLOCK_TRADES = 5
 
@@ -47,7 +47,7 @@ class Taker:
         self._busy_until_ns = [0] * len(horizons)
         self.sums = [BlockSums(4, horizon.ns, BLOCK_TRADES) for horizon in horizons]
 
-    def add(self, chunk: Chunk, expected_bps: NDArray[np.float32]) -> None:
+    def add(self, chunk: EventChunk, expected_bps: NDArray[np.float32]) -> None:
         """Trade on the chunk's events, whose expected moves are (events, horizons)."""
         events = chunk.events
         least_cost_bps = events.spread_bps + 2 * self._terms.fee_bps

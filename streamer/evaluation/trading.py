@@ -7,7 +7,7 @@ from adapters.spec import DOWN, UP
 
 Prices = NDArray[np.float64]
 # (trades,) the event of each exit, and the trade's return
-RoundTrips = tuple[NDArray[np.intp], NDArray[np.float64]]
+Returns = tuple[NDArray[np.intp], NDArray[np.float64]]
 
 
 class Trader:
@@ -22,7 +22,7 @@ class Trader:
         self._under_way = np.full(delay, -1, np.int8)
         self._entry = np.empty(0)  # the price of the share that is held, if one is
 
-    def trade(self, call: NDArray[np.int8], bid: Prices, ask: Prices) -> RoundTrips:
+    def trade(self, call: NDArray[np.int8], bid: Prices, ask: Prices) -> Returns:
         """The trades that end among these events. `call` is a class, or -1 for none."""
         calls = np.concatenate([self._under_way, call])
         arrived = calls[: len(call)]
@@ -38,6 +38,6 @@ class Trader:
 
 def trade_returns(
     call: NDArray[np.int8], bid: Prices, ask: Prices, delay: int = 0, fee_bps: float = 0.0
-) -> RoundTrips:
+) -> Returns:
     """The trades of one symbol's events. A share that is still held at the end makes no trade."""
     return Trader(delay, fee_bps).trade(call, bid, ask)

@@ -7,7 +7,6 @@ from html import unescape
 
 from streamer.cli import app
 from streamer.daemon.snapshots import first_adapters
-
 from streamer.evaluation.page import render
 from streamer.evaluation.taker import Terms
 from streamer.store.store import Store

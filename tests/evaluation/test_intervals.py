@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from adapters import scores
 from adapters.spec import Horizon, LabelRule
 from replay.market.hours import DAY_NS
-from streamer.evaluation import classes, moves
+from streamer.evaluation import class_scores, move_scores
 from streamer.evaluation.intervals import BlockSums, mean_over_symbols, over_all_symbols
 from streamer.evaluation.taker import BLOCK_TRADES, mean_gain
 
@@ -90,11 +90,11 @@ def test_intervals_of_r2_cover_the_truth(symbols, events):
         forecasts = (size * 0.3 * signal, size * (0.3 * signal + 0.2 * error))
         each_symbol = []
         for symbol in range(symbols):
-            sums = moves.move_sums(Horizon(5_000), 2)
+            sums = move_scores.move_sums(Horizon(5_000), 2)
             errors = [(moved[symbol] - forecast[symbol]) ** 2 for forecast in forecasts]
             sums.add(ts_ns, ts_ns // DAY_NS, [moved[symbol] != 0, moved[symbol] ** 2, *errors])
             each_symbol.append(sums)
-        if figures := mean_over_symbols(each_symbol, moves.r2_figures(["good", "noisy"])):
+        if figures := mean_over_symbols(each_symbol, move_scores.r2_figures(["good", "noisy"])):
             covered.append([holds(figures, "good", 0.09), holds(figures, "over_noisy", 0.04)])
     assert len(covered) == TRIALS
     assert all(0.90 <= share <= 0.99 for share in np.mean(covered, 0)), np.mean(covered, 0)
@@ -114,9 +114,11 @@ def test_intervals_of_macro_f1_cover_the_truth(events):
     covered = []
     for _ in range(TRIALS):
         label, call = labels_and_calls(events)
-        sums = classes.confusion_sums(LabelRule(), 1)
+        sums = class_scores.confusion_sums(LabelRule(), 1)
         sums.count(ts_ns, ts_ns // DAY_NS, [1 + 3 * label + call])
-        covered.append(holds(mean_over_symbols([sums], classes.f1_figures(["f1"])), "f1", truth))
+        covered.append(
+            holds(mean_over_symbols([sums], class_scores.f1_figures(["f1"])), "f1", truth)
+        )
     assert 0.90 <= np.mean(covered) <= 0.99, np.mean(covered)
 
 

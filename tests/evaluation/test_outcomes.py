@@ -9,9 +9,9 @@ import pytest
 from replay.market.hours import MINUTE_NS
 from streamer.errors import Damaged
 from streamer.evaluation import rows as reading
+from streamer.evaluation.daily import stored_scores
 from streamer.evaluation.outcomes import joined_outcomes
 from streamer.evaluation.recent import recent_peers, recent_scores
-from streamer.evaluation.scores import stored_scores
 from streamer.store.store import Store
 from tests.evaluation import desk
 from tests.evaluation.desk import CALL, HORIZONS, PUT, matured, mean_over_symbols, r2_of

@@ -14,7 +14,7 @@ from adapters.training import initial_model
 from replay.market.books import Books
 from streamer.errors import StreamerError
 from streamer.evaluation import rows as reading
-from streamer.evaluation.findings import Findings
+from streamer.evaluation.evidence import Evidence
 from streamer.evaluation.taker import Terms
 from streamer.store.store import Store
 from tests.evaluation import desk
@@ -155,7 +155,7 @@ def test_memory_does_not_grow_with_the_store(tmp_path, monkeypatch):
     for events in (20_000, 20_000, 100_000):  # the first also loads the compiled code
         store = Store.existing(replayed(tmp_path / f"{len(peaks)}", market(("A",), events)))
         tracemalloc.start()
-        assert Findings(store, None, Terms(), {}).symbols[0].predictions == events - 9
+        assert Evidence(store, None, Terms(), {}).symbols[0].predictions == events - 9
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]
@@ -182,3 +182,20 @@ def test_a_store_that_two_kafka_replicas_wrote_reports_as_one_replay_does(broker
     page = report(daemons.store)  # while a replica still runs
     assert "7,962 of 7,982 predictions are scored" in words(page, "extent")
     assert page == report(replayed(daemons.folder / "replayed", books))
+
+
+def test_predictions_whose_books_have_expired_are_scored_without_peers(readapted, monkeypatch):
+    whole = report(readapted)
+    scan = Store.scan
+
+    def scan_newer_books(store, table, **selection):
+        if table in ("journal", "trades"):
+            selection["start_ns"] = desk.FIRST_NS + 12 * 60 * 10**9
+        return scan(store, table, **selection)
+
+    monkeypatch.setattr(Store, "scan", scan_newer_books)
+    page = report(readapted)
+    assert table(page, "f1") == table(whole, "f1")
+    events = [int(table(each, "r2")["Events"][1].replace(",", "")) for each in (page, whole)]
+    assert 3_000 < events[0] < events[1] - 3_000
+    assert "nan" not in re.sub(r"<[^>]*>", "", page).split()

@@ -1,4 +1,4 @@
-"""The report's charts, from its findings and their summary."""
+"""The report's charts, from its evidence and their summary."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,12 @@ from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
 from replay.market.hours import DAY_NS
 from streamer.evaluation.charts import Axis, Chart, Line
-from streamer.evaluation.classes import BANDS, class_figures
-from streamer.evaluation.findings import STRATEGIES, Findings
+from streamer.evaluation.class_scores import BANDS, class_figures
+from streamer.evaluation.evidence import STRATEGIES, Evidence
 from streamer.evaluation.intervals import (
     FEWEST_EVENTS,
     BlockSums,
-    Figures,
+    Estimates,
     KeyedSums,
     means_by_key,
 )
@@ -29,8 +29,8 @@ _FEWEST_DAYS = 5  # with fewer, the charts go by shorter stretches
 class Timeline:
     """The axis of the charts over time: trading days, or equal stretches if there are few days."""
 
-    def __init__(self, findings: Findings) -> None:
-        self._symbols = findings.symbols
+    def __init__(self, evidence: Evidence) -> None:
+        self._symbols = evidence.symbols
         scored = [each.classes for each in self._symbols]
         swaps = [swap for each in self._symbols for swap in each.swaps]
         days = KeyedSums.added([each.days for each in scored]).keys
@@ -99,9 +99,9 @@ def decile_chart(summary: HorizonSummary) -> Chart:
     return Chart.fitted(Axis.around("Expected move (bps)", ends), "Realised move (bps)", lines)
 
 
-def calibration_chart(findings: Findings) -> Chart:
+def calibration_chart(evidence: Evidence) -> Chart:
     lines = []
-    for name, bands in zip(CLASSES, findings.pooled.calibration.tolist(), strict=True):
+    for name, bands in zip(CLASSES, evidence.pooled.calibration.tolist(), strict=True):
         points = [
             (100 * given / events, 100 * true / events)
             for events, given, true in bands
@@ -112,14 +112,14 @@ def calibration_chart(findings: Findings) -> Chart:
     return Chart.fitted(Axis.around("Probability given (%)", [0, 100]), "Came true (%)", lines)
 
 
-def confidence_chart(findings: Findings) -> Chart:
+def confidence_chart(evidence: Evidence) -> Chart:
     moves = []
     costs = []
-    for band, (calls, _, move_bps, spread_bps) in enumerate(findings.pooled.confidence.tolist()):
+    for band, (calls, _, move_bps, spread_bps) in enumerate(evidence.pooled.confidence.tolist()):
         if calls >= FEWEST_EVENTS:
             middle = 100 * (band + 0.5) / BANDS
             moves.append((middle, move_bps / calls))
-            costs.append((middle, spread_bps / calls + 2 * findings.terms.fee_bps))
+            costs.append((middle, spread_bps / calls + 2 * evidence.terms.fee_bps))
     lines = [
         Line("move in the called direction", "served", moves),
         Line("cost of a round trip", "down", costs),
@@ -134,7 +134,7 @@ def utc_time(ts_ns: int, pattern: str = "%F %T") -> str:
 
 def _by_horizon(
     horizons: Sequence[HorizonSummary],
-    figures: Sequence[Figures | None],
+    figures: Sequence[Estimates | None],
     names: Mapping[str, str],
     title: str,
     scale: float,

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, NO_LABEL
-from streamer.evaluation import classes, frozen, moves
+from streamer.evaluation import class_scores, frozen, move_scores
 from streamer.evaluation.frozen import FirstAdapter, Frozen
 from streamer.evaluation.intervals import BlockSums
 from streamer.evaluation.maker import Maker
-from streamer.evaluation.outcomes import Chunk, Events, Join, prediction_counts
+from streamer.evaluation.outcomes import EventChunk, Events, Join, prediction_counts
 from streamer.evaluation.peers import PEERS, Peers
 from streamer.evaluation.rows import SymbolRows, in_groups
 from streamer.evaluation.taker import BLOCK_TRADES, Taker, Terms
@@ -32,7 +32,7 @@ class Swap(NamedTuple):
     model: str
 
 
-class SymbolFindings:
+class SymbolEvidence:
     """The sums of one symbol. Those in a list have an entry for each horizon or each strategy."""
 
     def __init__(self, name: str, join: Join) -> None:
@@ -42,17 +42,17 @@ class SymbolFindings:
         self.unlabelled = 0  # of those that are not excluded
         self.times_ns: list[int] = []  # the first and the last
         self.swaps: list[Swap] = []
-        self.classes = classes.confusion_sums(join.spec.label)
+        self.classes = class_scores.confusion_sums(join.spec.label)
         self.small_moves = BlockSums(2)
-        self.moves = [moves.move_sums(horizon, 1 + len(PEERS)) for horizon in join.horizons]
+        self.moves = [move_scores.move_sums(horizon, 1 + len(PEERS)) for horizon in join.horizons]
         self.paper_rule = [BlockSums(3, block_events=BLOCK_TRADES) for _ in STRATEGIES]
         self.maker: list[BlockSums] = []
         self.taker: list[BlockSums] = []
-        self.frozen_classes = classes.confusion_sums(join.spec.label, 2)
-        self.frozen_moves = [moves.move_sums(horizon, 2) for horizon in join.spec.horizons]
+        self.frozen_classes = class_scores.confusion_sums(join.spec.label, 2)
+        self.frozen_moves = [move_scores.move_sums(horizon, 2) for horizon in join.spec.horizons]
         self._model: str | None = None
 
-    def count(self, chunk: Chunk) -> None:
+    def count(self, chunk: EventChunk) -> None:
         """Note the chunk's extent, why some of it is not scored, and its changes of model."""
         events = chunk.events
         self.predictions += len(events)
@@ -72,20 +72,22 @@ class SymbolFindings:
 class Pooled(NamedTuple):
     """Tables of all symbols' events together."""
 
-    calibration: NDArray[np.float64]  # as `classes.calibration_sums` gives it
-    confidence: NDArray[np.float64]  # as `classes.confidence_sums` gives it
-    histograms: NDArray[np.float64]  # for each horizon, as `moves.forecast_histogram` gives it
+    calibration: NDArray[np.float64]  # as `class_scores.calibration_sums` gives it
+    confidence: NDArray[np.float64]  # as `class_scores.confidence_sums` gives it
+    histograms: NDArray[
+        np.float64
+    ]  # for each horizon, as `move_scores.forecast_histogram` gives it
 
     @staticmethod
     def empty(horizons: int) -> "Pooled":
         return Pooled(
-            np.zeros((len(CLASSES), classes.BANDS, 3)),
-            np.zeros((classes.BANDS, 4)),
-            np.zeros((horizons, 3, moves.BINS)),
+            np.zeros((len(CLASSES), class_scores.BANDS, 3)),
+            np.zeros((class_scores.BANDS, 4)),
+            np.zeros((horizons, 3, move_scores.BINS)),
         )
 
 
-class Findings:
+class Evidence:
     """What a store, or one symbol of it, shows under some terms of trading."""
 
     def __init__(
@@ -111,20 +113,20 @@ class Findings:
             counts[name] > self.frozen_events for name in judged
         )
 
-        self.symbols: list[SymbolFindings] = []
+        self.symbols: list[SymbolEvidence] = []
         self.pooled = Pooled.empty(len(self.horizons))
         for symbols, pooled in in_groups(counts, self._examine):
             self.symbols += (each for each in symbols if each.predictions)
             for total, part in zip(self.pooled, pooled, strict=True):
                 total += part
 
-    def _examine(self, symbols: list[str]) -> tuple[list[SymbolFindings], Pooled]:
+    def _examine(self, symbols: list[str]) -> tuple[list[SymbolEvidence], Pooled]:
         rows = SymbolRows(self._store, symbols)
         pooled = Pooled.empty(len(self.horizons))
         return [self._examine_symbol(rows, symbol, pooled) for symbol in symbols], pooled
 
-    def _examine_symbol(self, rows: SymbolRows, symbol: str, pooled: Pooled) -> SymbolFindings:
-        found = SymbolFindings(symbol, self._join)
+    def _examine_symbol(self, rows: SymbolRows, symbol: str, pooled: Pooled) -> SymbolEvidence:
+        found = SymbolEvidence(symbol, self._join)
         peers = Peers(self.horizons, with_classes=not self.spec.horizons)
         maker = Maker(rows, symbol, self.horizons, self.terms.delay_ns)
         taker = Taker(self.horizons, self.terms)
@@ -143,13 +145,13 @@ class Findings:
         for chunk in self._join.chunks(rows, symbol):
             events = chunk.events
             found.count(chunk)
-            classes.count_calls(found.classes, events, events.scored, events.calls)
-            pooled.calibration[:] += classes.calibration_sums(events)
-            pooled.confidence[:] += classes.confidence_sums(events, self.spec.priced)
+            class_scores.count_calls(found.classes, events, events.scored, events.calls)
+            pooled.calibration[:] += class_scores.calibration_sums(events)
+            pooled.confidence[:] += class_scores.confidence_sums(events, self.spec.priced)
             if kept:
                 kept.add(chunk)
             if self.spec.priced:
-                classes.add_small_moves(found.small_moves, events)
+                class_scores.add_small_moves(found.small_moves, events)
                 _follow_paper_rule(found.paper_rule, traders, events)
                 expected_bps = _score_moves(found.moves, pooled.histograms, peers, events)
                 maker.add(chunk, expected_bps)
@@ -163,9 +165,9 @@ def _score_moves(
     """Score the model beside its peers, and return its (events, horizons) expected moves."""
     expected_bps, of_peers = peers.forecasts(events)
     for place, expected in enumerate(expected_bps.T):
-        counted = moves.add_errors(sums[place], events, place, [expected, *of_peers[place]])
+        counted = move_scores.add_errors(sums[place], events, place, [expected, *of_peers[place]])
         moved = events.moved_bps[:, place]
-        histograms[place] += moves.forecast_histogram(expected[counted], moved[counted])
+        histograms[place] += move_scores.forecast_histogram(expected[counted], moved[counted])
     return expected_bps
 
 
