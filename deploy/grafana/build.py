@@ -197,12 +197,12 @@ def adaptation_row():
 def resource_row():
     cpu = by("instance", rate("process_cpu_seconds_total"))
     memory = by("instance", "streamer_process_resident_memory_bytes")
-    stalled = by("instance", "avg_over_time(streamer_store_stalled[$__rate_interval])")
+    waiting = by("instance", "streamer_commit_wait_seconds")
     free = query("min(streamer_disk_free_bytes)", "free")
     graphs = [
         graph("CPU of the serving process", "suffix: cores", cpu, width=6),
         graph("Its memory", "bytes", memory, width=6),
-        graph("Time spent waiting for the store", "percentunit", stalled, width=6),
+        graph("Oldest unfinished commit", "s", waiting, width=6),
         graph("Free on the store's disk", "bytes", free, about="Not on S3.", width=6),
     ]
     return [each.min(0) for each in graphs]

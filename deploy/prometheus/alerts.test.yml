@@ -325,3 +325,17 @@ tests:
       - expr: *firing
         eval_time: 35m
         exp_samples: [{labels: '{alertname="StreamerWorseThanBase"}', value: 1}]
+
+  - name: a commit waits for Kafka, and later for the store
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_connected', values: 0x5 1x20}
+      - {series: 'streamer_commit_wait_seconds', values: 0+60x5 0x4 0+60x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: [{labels: '{alertname="StreamerDisconnected"}', value: 1}]
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="StreamerStoreStalled"}', value: 1}]

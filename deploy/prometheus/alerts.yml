@@ -9,7 +9,7 @@ groups:
         annotations:
           summary: The daemon does not answer.
           runbook: |
-            Read the last line of its log: it names the cause, such as a wrong setting or a full disk.
+            The last line of its log names the cause, such as a wrong setting or a full disk.
             Start it again. It goes on from its last commit, and loses nothing that Kafka still has.
 
       - alert: StreamerDisconnected
@@ -24,15 +24,19 @@ groups:
             needs no restart.
 
       - alert: StreamerStoreStalled
-        # A store that is only too slow stalls and recovers in turn, which the average covers.
-        expr: avg_over_time(streamer_store_stalled[4m]) > 0.25
+        # A store that is only too slow stalls and recovers in turn, which the average covers. On a
+        # thin feed reading goes on for hours without commits, which the second line covers.
+        expr: |
+          avg_over_time(streamer_store_stalled[4m]) > 0.25
+          or (streamer_commit_wait_seconds > 60 unless streamer_connected == 0)
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The store is not keeping up, so reading waits for it.
+          summary: The store is not keeping up.
           runbook: |
-            The status page has the store's error. Check the disk, or the S3 endpoint and its
-            credentials. Nothing is lost while Kafka keeps the messages, and no restart is needed.
+            The log has the store's error. Check the disk, or the S3 endpoint and its credentials.
+            Predictions go on until too much is uncommitted, and then reading waits. Nothing is
+            lost while Kafka keeps the messages, and no restart is needed.
 
       - alert: StreamerFeedSilent
         # A symbol whose market is closed is not silent. The third line covers a feed that never

@@ -20,7 +20,7 @@ from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
 from replay.wire import rejects as wire
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS, Meter, Outage
+from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS, Meter
 from streamer.daemon.rejecting import DROP_REASONS, REJECT_REASONS
 from streamer.store.requests import Outcome, Trigger
 from streamer.web.status import Flag, Status, SymbolState, SymbolStatus
@@ -56,7 +56,7 @@ class _DaemonCollector(Collector):
         yield _gauge("build_info", "The version and the base.", "version base", build)
         yield from _health(status)
         yield from _feed(daemon.meter, status)
-        yield from _disk(daemon)
+        yield from _store(status)
         yield from _adaptation(daemon, status)
         yield from _symbol_feeds(status.symbols)
         yield from _symbol_models(status.symbols)
@@ -64,9 +64,8 @@ class _DaemonCollector(Collector):
 
 
 def _health(status: Status) -> Iterator[Metric]:
-    outages: dict[str, Outage | None] = {"feed": status.feed_outage, "store": status.store_outage}
+    outages = {"feed": status.feed_outage, "store": status.store_outage}
     yield _single("connected", "Whether the feed is connected.", status.connected)
-    yield _single("store_stalled", "Whether reading waits for the store.", bool(outages["store"]))
     yield _gauge(
         "outage_start_timestamp_seconds",
         "When the outage of the feed or the store began, while it lasts.",
@@ -105,11 +104,15 @@ def _feed(meter: Meter, status: Status) -> Iterator[Metric]:
     )
 
 
-def _disk(daemon: Daemon) -> Iterator[Metric]:
-    if usage := daemon.store.disk_usage():  # a store on S3 has no disk
-        free, size = usage
-        yield _single("disk_free_bytes", "Free space on the store's disk.", free)
-        yield _single("disk_size_bytes", "The size of the store's disk.", size)
+def _store(status: Status) -> Iterator[Metric]:
+    is_stalled = status.store_outage is not None
+    yield _single("store_stalled", "Whether reading waits for the store.", is_stalled)
+    waited = status.commit_wait_seconds
+    yield _single(
+        "commit_wait_seconds", "How long the oldest unfinished commit has waited.", waited
+    )
+    yield _single("disk_free_bytes", "Free space on the store's disk.", status.disk_free_bytes)
+    yield _single("disk_size_bytes", "The size of the store's disk.", status.disk_size_bytes)
 
 
 def _adaptation(daemon: Daemon, status: Status) -> Iterator[Metric]:
@@ -122,7 +125,7 @@ def _adaptation(daemon: Daemon, status: Status) -> Iterator[Metric]:
     yield _single("adaptation_paused", "Whether adaptation is paused.", status.paused)
     waiting = daemon.queued_symbols()
     yield _single("adaptation_waiting_symbols", "Symbols that wait for a verdict.", waiting)
-    oldest = daemon.oldest_request_seconds()
+    oldest = status.oldest_request_seconds
     yield _single("oldest_request_seconds", "How long the oldest open request has waited.", oldest)
 
 

@@ -4,12 +4,12 @@ import heapq
 import threading
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 from streamer.daemon.daemon import Daemon
-from streamer.web.status import Status, SymbolStatus
+from streamer.web.status import Flag, Status, SymbolStatus
 from streamer.web.survey import Entry, Survey
 
 Order = Literal["attention", "name", "gain"]
@@ -18,17 +18,7 @@ PAGE_ROWS = 100
 _REUSE_PER_COST = 100
 _LONGEST_REUSE_SECONDS = 5.0
 # The page's first rows, in this order. Sound symbols follow, and dormant ones come last.
-_ATTENTION = (
-    "disconnected",
-    "unserved",
-    "no_book",
-    "silent",
-    "lagging",
-    "worse_than_base",
-    "clock_off",
-    "trades_stopped",
-    "pinned",
-)
+_ATTENTION = ("disconnected", "unserved", "no_book", "silent", "lagging", *get_args(Flag))
 _RANK = {name: rank for rank, name in enumerate(_ATTENTION, -len(_ATTENTION))} | {"dormant": 1}
 
 

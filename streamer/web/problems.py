@@ -3,11 +3,16 @@
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import get_args
 
-from streamer.web.status import Problem, Severity, Status
+from streamer.web.status import Problem, Severity, Status, SymbolState
 
 _RECENT_REJECT_SECONDS = 300
 _GONE_WARNING_SECONDS = 900
+_SLOW_COMMIT_SECONDS = 15
+_LOW_DISK_SHARE = 0.05
+_LOW_DISK_BYTES = 5e9
+_OVERDUE_HOURS = 12
 _MOST_CLAUSES = 3
 # By state or flag: what is said of one symbol, what of several, and what to do about it.
 _OF_SYMBOLS = {
@@ -19,6 +24,11 @@ _OF_SYMBOLS = {
         "is served worse than by the base",
         "are served worse than by the base",
         "Adapt or roll back.",
+    ),
+    "adaptation_failed": (
+        "has failed to adapt",
+        "have failed to adapt",
+        "Serving goes on. The last verdict gives the cause.",
     ),
     "clock_off": (
         "has its trades' clock off",
@@ -35,9 +45,8 @@ _OF_SYMBOLS = {
 
 def find_problems(status: Status) -> list[Problem]:
     """All that is amiss in the status, the gravest first."""
-    found = [*_outages(status), *_of_replicas(status), *_of_symbols(status), *_of_input(status)]
-    if status.paused:
-        found.append(Problem("notice", "Adaptation is paused", "No model changes by itself."))
+    checks = (_outages, _of_store, _of_replicas, _of_symbols, _of_input, _of_adaptation)
+    found = [problem for check in checks for problem in check(status)]
     order = ("critical", "warning", "notice")
     return sorted(found, key=lambda problem: order.index(problem.severity))
 
@@ -63,6 +72,18 @@ def _outages(status: Status) -> Iterator[Problem]:
         if outage:
             text = f"{outage.cause} since {_utc(outage.since_ns)}"
             yield Problem("critical", text, outage.detail)
+
+
+def _of_store(status: Status) -> Iterator[Problem]:
+    # A commit also waits for Kafka to confirm its predictions, so an outage explains it already.
+    is_explained = status.feed_outage or status.store_outage
+    if status.commit_wait_seconds > _SLOW_COMMIT_SECONDS and not is_explained:
+        detail = f"One has waited {status.commit_wait_seconds:.0f} s. Predictions go on for now."
+        yield Problem("warning", "The store is not taking commits", detail)
+    free, size = status.disk_free_bytes, status.disk_size_bytes
+    if free is not None and size and free < min(_LOW_DISK_SHARE * size, _LOW_DISK_BYTES):
+        detail = f"{free / 1e9:.1f} GB are free. Lower keep_gb or keep_days."
+        yield Problem("critical", "The store's disk is nearly full", detail)
 
 
 def _of_replicas(status: Status) -> Iterator[Problem]:
@@ -97,6 +118,17 @@ def _of_input(status: Status) -> Iterator[Problem]:
         yield Problem("warning", "Messages were rejected in the last five minutes", detail)
     if not any(status.counts.values()) and not status.feed_outage:
         yield Problem("warning", "No book has arrived yet", "See the producer and the topic.")
+    states = [state for state in get_args(SymbolState) if status.counts[state]]
+    if states == ["dormant"] and not status.feed_outage:
+        yield Problem("warning", "Every symbol is dormant", "See the producer and the topic.")
+
+
+def _of_adaptation(status: Status) -> Iterator[Problem]:
+    if status.oldest_request_seconds > 3600 * _OVERDUE_HOURS:
+        text = f"A request has been open for over {_OVERDUE_HOURS} hours"
+        yield Problem("warning", text, "Give the trainer a spare core, or add replicas.")
+    if status.paused:
+        yield Problem("notice", "Adaptation is paused", "No model changes by itself.")
 
 
 def _counted(symbols: int, of_one: str, of_several: str) -> str:

@@ -20,7 +20,7 @@ SymbolState = Literal[
     "disconnected",
 ]
 # What else an operator should know of a symbol, whatever its state.
-Flag = Literal["worse_than_base", "clock_off", "trades_stopped", "pinned"]
+Flag = Literal["worse_than_base", "adaptation_failed", "clock_off", "trades_stopped", "pinned"]
 Severity = Literal["critical", "warning", "notice"]
 
 
@@ -110,6 +110,10 @@ class Status(msgspec.Struct, kw_only=True):
     connected: bool
     feed_outage: Outage | None
     store_outage: Outage | None
+    commit_wait_seconds: float  # for which this process's oldest unfinished commit has waited
+    disk_free_bytes: int | None  # None on S3
+    disk_size_bytes: int | None
+    oldest_request_seconds: float
     paused: bool
     next_adaptation_ns: int | None
     counts: dict[str, int]  # of symbols, by state and by flag

@@ -1,6 +1,6 @@
 """The state of every symbol at one moment, worked out from the views of the partitions.
 
-A survey touches neither the store nor the feed, so the status answers while those hang.
+A survey waits for neither the store nor the feed, so the status answers while those hang.
 """
 
 import math
@@ -19,6 +19,7 @@ from replay.market.hours import calendars
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.rejecting import DROP_REASONS
 from streamer.daemon.snapshots import PartitionView
+from streamer.store.requests import Verdict
 from streamer.web import problems
 from streamer.web.status import (
     ClassScore,
@@ -79,6 +80,8 @@ class Survey:
         daemon = self._daemon
         spec = daemon.base.spec
         names = (*get_args(SymbolState), *get_args(Flag))
+        committers = [partition.committer for partition in list(daemon.partitions.values())]
+        free_bytes, size_bytes = daemon.store.disk_usage() or (None, None)
         status = Status(
             summary="",
             problems=[],
@@ -89,6 +92,10 @@ class Survey:
             connected=self._feed_outage is None,
             feed_outage=self._feed_outage,
             store_outage=daemon.meter.store_outage,
+            commit_wait_seconds=max((each.busy_seconds or 0.0 for each in committers), default=0.0),
+            disk_free_bytes=free_bytes,
+            disk_size_bytes=size_bytes,
+            oldest_request_seconds=daemon.oldest_request_seconds(),
             paused=self._policy.paused,
             next_adaptation_ns=daemon.next_adaptation_ns(),
             counts={name: self._counts[name] for name in names},
@@ -131,11 +138,13 @@ class Survey:
         f1 = scores.macro_f1(readings.confusion[slots])
         gains = np.where(readings.recent_labels[slots] > 0, f1[:, SERVED] - f1[:, BASE], np.inf)
         states = self._states(name, symbols, slots.tolist())
-        # Flags that speak of the feed mean nothing once it has stopped.
+        # A symbol that gets no events has nothing to warn of but that.
         is_flowing = np.isin(states, ("live", "lagging"))
+        has_failed = [_has_failed(record.verdict) for record in view.records.values()]
         pinned = set(self._policy.pinned)
         flags = zip(
             ((readings.worse_than_base[slots] > 0) & is_flowing).tolist(),
+            np.logical_and(has_failed, is_flowing).tolist(),
             (readings.clock_is_off[slots] & is_flowing).tolist(),
             (readings.trades_stopped[slots] & is_flowing).tolist(),
             (symbol in pinned for symbol in symbols),
@@ -285,6 +294,11 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
             figures = map(ClassScore, f1[place], mcc[place], losses)
             status.scores = dict(zip(FORECASTERS, figures, strict=True))
             status.class_mix = dict(zip(CLASSES, mix[place], strict=True))
+
+
+def _has_failed(verdict: Verdict | None) -> bool:
+    """Whether automation's last attempt failed. An operator sees their own fail at once."""
+    return verdict is not None and verdict.outcome == "failed" and verdict.trigger != "operator"
 
 
 def _known(value: float) -> float | None:

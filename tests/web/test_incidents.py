@@ -294,6 +294,7 @@ def test_when_kafka_stops_the_page_the_command_and_the_metrics_say_so(page, desk
         stopped = time.time()
         expect(page.locator("#summary")).to_have_text(re.compile("^Kafka unreachable since "))
         expect(page.locator("#symbols .disconnected")).to_have_count(len(SYMBOLS))
+        assert time.time() - stopped < 10
         assert page.locator(".live, .up, .serving").count() == 0
         assert page.title() == "(!) lob-streamer"
         assert_accessible(page)

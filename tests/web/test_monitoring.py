@@ -101,11 +101,12 @@ def watched(tmp_path_factory):
         prometheus.wait_for_scrapes(2)
         trial.serve(books(SYMBOLS, 500, 0.001, seed=5))
         daemon.serve(books(SYMBOLS, 3_100, 0.001, trades=True, rate=10))
+        daemon.daemon.store.amend(lambda policy: replace(policy, pinned=(MARKUP,)))
+        daemon.settle()
         later = books(SYMBOLS, 1_500, 0.088, trades=True, rate=10)
         later.levels[np.flatnonzero(~later.is_trade)[100], BID_PX] *= 2
         daemon.serve(later)
         assert ask(daemon.replay, "rollback", "PLAIN").outcome == "rolled_back"
-        daemon.daemon.store.amend(lambda policy: replace(policy, pinned=(MARKUP,)))
         daemon.serve(books(["PLAIN"], 600, 0.13, trades=True, rate=10))
         daemon.daemon.meter.count_lost(1)
         daemon.daemon.meter.store_stalled("a test")

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from urllib.parse import quote
@@ -9,8 +10,9 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
+from streamer.sources.replaying import REVIEW_ROWS
 from tests.local import ask, swapping
-from tests.web.rigs import HORIZONS, MARKUP, books, in_process
+from tests.web.rigs import HORIZONS, HOUR_NS, MARKUP, ROOT, books, in_process
 
 pytestmark = pytest.mark.slow
 
@@ -107,15 +109,36 @@ def test_a_page_of_another_origin_can_neither_trigger_nor_read(browser, daemon, 
 
 
 def test_a_first_adaptation_that_falls_on_the_schedule_has_one_verdict(page, tmp_path):
-    with in_process(tmp_path, swapping(), schedule="5 * * * *") as daemon:
-        market = books(["A"], 3_100, hour=0.5, rate=10)
-        market.ts_ns[:] += (-market.ts_ns[0]) % (3_600 * 10**9)  # event 3,000 falls on minute 5
-        daemon.serve(market[:2_990])
-        daemon.serve(market[2_990:])
+    with in_process(tmp_path, swapping(), schedule="0 * * * *") as daemon:
+        # The hour strikes at the very row at which a replay first looks for new symbols to adapt.
+        market = books(["A"], REVIEW_ROWS + 10, rate=10)
+        market.ts_ns[:] -= market.ts_ns[REVIEW_ROWS - 1] % HOUR_NS
+        daemon.serve(market)
         page.goto(daemon.url)
         page.get_by_label("Skipped ones too").check()
         expect(page.locator("#verdicts td[data-label=Outcome]")).to_have_text(["swapped"])
-        assert len(daemon.get("/v1/verdicts")) == 1
+        assert [each["trigger"] for each in daemon.get("/v1/verdicts")] == ["schedule"]
+
+
+def test_a_store_of_format_1_shows_no_move_until_it_takes_the_packaged_base(
+    page, command, tmp_path
+):
+    with zipfile.ZipFile(ROOT / "tests/stores/format-1.zip") as archive:
+        archive.extractall(tmp_path)
+    store = min(tmp_path.rglob("store.json")).parent
+    with in_process(store, adapt=False) as daemon:
+        assert "expected bps" not in command(daemon, "status")
+        page.goto(daemon.url)
+        expect(page.locator("#signal-note")).to_contain_text("This base forecasts no move")
+        expect(page.get_by_label("Horizon")).to_be_hidden()
+        for symbol in daemon.get("/v1/policy")["pinned"]:
+            command(daemon, "unpin", symbol)
+        command(daemon, "base", "--packaged")
+        daemon.settle()
+        expect(page.locator("#signal td:first-child")).to_have_text(HORIZONS)
+        expect(page.locator("#chart-note")).to_contain_text("scored events")
+        expect(page.locator(".error:visible")).to_have_count(0)
+        assert "expected bps" in command(daemon, "status")
 
 
 def test_5000_symbols_are_found_in_small_answers_and_fit_a_phone(page, crowded):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import time
 
 import numpy as np
@@ -9,10 +10,14 @@ import pytest
 from msgspec.structs import replace
 
 from replay.market.books import BID_PX
+from streamer.daemon.source import Checkpoint
 from streamer.evaluation.outcomes import joined_outcomes
+from streamer.sources.replaying import REVIEW_ROWS
+from streamer.web import problems
 from streamer.web.observer import Observer
 from streamer.web.status import Flag, SymbolState
-from tests.local import ask, local, swapping
+from tests.daemons import wait_for
+from tests.local import InlineTrainer, ask, live, local, swapping
 from tests.web.rigs import HORIZONS, MANUAL, books, in_process
 
 SINCE_NS = 1_772_460_300 * 10**9
@@ -137,6 +142,60 @@ def test_the_command_shows_the_signal_beside_the_peers(tmp_path, command):
     # The live score fades and is taken on a sample, so it only comes near the exact one.
     moved, forecast = (stored[f"{name}_bps_1s"].to_numpy() for name in ("move", "expected"))
     assert served["correlation"] == pytest.approx(np.corrcoef(moved, forecast)[0, 1], abs=0.1)
+
+
+def test_all_is_not_well_with_a_full_disk_a_failed_adaptation_or_only_dormant_symbols(
+    tmp_path, monkeypatch
+):
+    def out_of_memory(job):
+        raise ValueError("the trainer ran out of memory")
+
+    with local(tmp_path, InlineTrainer(out_of_memory), dormant_hours=1) as replay:
+        replay.serve(books(["A"], REVIEW_ROWS))
+        assert overview(replay).status.summary == "1 symbol has failed to adapt."
+        monkeypatch.setattr(replay.daemon.store, "disk_usage", lambda: (10**9, 10**11))
+        replay.daemon.review(0)
+        replay.daemon.review(3_601)
+        assert overview(replay).status.summary == (
+            "The store's disk is nearly full; every symbol is dormant."
+        )
+
+
+def test_a_commit_that_hangs_is_told_long_before_reading_waits(tmp_path, monkeypatch):
+    monkeypatch.setattr(problems, "_SLOW_COMMIT_SECONDS", 0)
+    answers = threading.Event()
+    with live(tmp_path, commit_seconds=0.001) as source:
+        source.confirm = answers.wait
+        try:
+            source.serve(books(["A"], 20))
+            wait_for(lambda: source.daemon.tick() or overview(source).status.commit_wait_seconds)
+            assert overview(source).status.summary == "The store is not taking commits."
+        finally:
+            answers.set()
+
+
+def test_other_replicas_symbols_are_as_their_last_commit_left_them(tmp_path, monkeypatch):
+    def states():
+        watching.daemon.snapshots.all()
+        status = overview(watching).status
+        others = [each.state for each in status.replicas if not each.is_answering]
+        return {each.symbol: each.state for each in status.symbols}, others
+
+    monkeypatch.setattr("socket.gethostname", iter(["watching", "other"]).__next__)
+    with live(tmp_path) as watching, live(tmp_path) as other:
+        other.checkpoint = lambda partition: Checkpoint(waiting=["NEW"])
+        other.serve(books(["A"], 20))
+        other.settle()
+        assert states() == ({"A": "live", "NEW": "no_book"}, ["serving"])
+        other.daemon.meter.feed_down("Kafka unreachable")
+        other.settle()
+        assert states() == ({"A": "disconnected", "NEW": "disconnected"}, ["disconnected"])
+        with monkeypatch.context() as later:
+            later.setattr(time, "time_ns", lambda now=time.time_ns: now() + 61 * 10**9)
+            assert states() == ({"A": "unserved", "NEW": "unserved"}, ["gone"])
+        other.release()
+        assert states() == ({"A": "unserved", "NEW": "unserved"}, [])
+        assert overview(watching).status.summary == "2 symbols have no replica."
 
 
 def test_the_manual_explains_every_state_and_flag():
