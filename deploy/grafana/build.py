@@ -37,10 +37,11 @@ def board(title, uid, rows, *matchers):
     built.refresh("10s").time("now-1h", "now").tooltip(models.DashboardCursorSync.CROSSHAIR)
     window = dashboard.CustomVariable("window").label("Score window").values("1m,5m,30m,2h,1d")
     daemon = dashboard.TextBoxVariable("daemon").label("Status page").default_value(DAEMON)
+    horizon = menu("horizon", "Horizon", of_job("label_values(streamer_move_r2, horizon)"))
     for variable in (
         dashboard.DatasourceVariable("source").label("Prometheus").type("prometheus"),
         menu("job", "Store (job)", "label_values(streamer_build_info, job)"),
-        menu("horizon", "Horizon", of_job("label_values(streamer_expected_move_bps, horizon)")),
+        horizon.current(models.VariableOption(True, "1s", "1s")),
         window.current(models.VariableOption(True, "5m", "5m")),
         daemon.current(models.VariableOption(True, DAEMON, DAEMON)),
     ):

@@ -18,6 +18,7 @@ from streamer.store.policy import Policy
 from streamer.store.requests import Action, Request, Requests
 from streamer.web.bodies import Body, answer, parse, unknown_symbol
 from streamer.web.observer import Observer
+from streamer.web.views import named_entries
 
 _MOST_OPEN_REQUESTS = 32  # of operators
 _MOST_EXCLUSIONS = 1_000
@@ -114,8 +115,8 @@ def _submit_once(requests: Requests, request: Request) -> Request:
 
 def _check_models(observer: Observer, asked: RollbackBody) -> None:
     """Refuse at once a rollback that is out of date. The owner checks again when it acts."""
-    survey = observer.survey(fresh=False)
-    (status,) = survey.symbols([survey.entries[asked.symbol]])
+    survey = observer.survey()
+    (status,) = survey.symbols(named_entries(survey, asked.symbol))
     if asked.expected_model not in (None, status.model):
         cause = f"the model has changed: {status.model} serves now, not {asked.expected_model}"
         raise HTTPException(409, cause)

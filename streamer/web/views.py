@@ -49,12 +49,12 @@ def live_views(observer: Observer) -> APIRouter:
     @router.get("/v1/status")
     def status(symbol: str | None = None) -> Response:
         survey = observer.survey()
-        return answer(survey.status(_entries(survey, symbol)))
+        return answer(survey.status(named_entries(survey, symbol)))
 
     @router.get("/v1/predictions")
     def predictions(symbol: str | None = None) -> Response:
         survey = observer.survey()
-        symbols = survey.symbols(_entries(survey, symbol))
+        symbols = survey.symbols(named_entries(survey, symbol))
         return answer([each.prediction for each in symbols if each.prediction])
 
     @router.get("/v1/overview")
@@ -70,7 +70,8 @@ def live_views(observer: Observer) -> APIRouter:
     return router
 
 
-def _entries(survey: Survey, symbol: str | None) -> list[Entry]:
+def named_entries(survey: Survey, symbol: str | None) -> list[Entry]:
+    """The entry of the symbol that a request names, or all if it names none."""
     if symbol is None:
         return list(survey.entries.values())
     if symbol not in survey.entries:
@@ -86,7 +87,7 @@ def stored_views(observer: Observer) -> APIRouter:
 
     def known(symbol: str) -> str:
         if symbol not in observer.survey(fresh=False).entries:
-            _entries(observer.survey(), symbol)
+            named_entries(observer.survey(), symbol)
         return symbol
 
     @router.get("/v1/policy")

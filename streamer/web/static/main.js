@@ -12,7 +12,7 @@ import {showPeers, showSymbol} from "./symbol.js";
 
 const POLL_MS = 1000;
 
-let selected = new URLSearchParams(location.search).get("symbol");
+let selected = new URLSearchParams(location.search).get("symbol") || null;
 let only = null;  // the state or flag to which the table is narrowed
 let pointsAtAdapt = location.hash === "#adapt";
 let overview = null;
