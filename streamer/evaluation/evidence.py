@@ -12,7 +12,7 @@ from streamer.evaluation import class_scores, frozen, move_scores
 from streamer.evaluation.frozen import FirstAdapter, Frozen
 from streamer.evaluation.intervals import BlockSums
 from streamer.evaluation.maker import Maker
-from streamer.evaluation.outcomes import EventChunk, Events, Join, prediction_counts
+from streamer.evaluation.outcomes import EventChunk, Events, Join, model_starts, prediction_counts
 from streamer.evaluation.peers import PEERS, Peers
 from streamer.evaluation.rows import SymbolRows, in_groups
 from streamer.evaluation.taker import BLOCK_TRADES, Taker, Terms
@@ -60,12 +60,11 @@ class SymbolEvidence:
         self.unlabelled += int(np.sum((events.label == NO_LABEL) & ~events.excluded))
         times_ns = [*self.times_ns, int(events.ts_ns.min()), int(events.ts_ns.max())]
         self.times_ns = [min(times_ns), max(times_ns)]
-        for row, model in chunk.models():
+        for row, model in model_starts(chunk.rows):
             if self._model not in (None, model):
-                ts_ns, seq, day = (
-                    int(each[row]) for each in (events.ts_ns, events.seq, events.day)
-                )
-                self.swaps.append(Swap(ts_ns, self.name, seq, day, model))
+                ts_ns = int(events.ts_ns[row])
+                seq = int(events.seq[row])
+                self.swaps.append(Swap(ts_ns, self.name, seq, int(events.day[row]), model))
             self._model = model
 
 
@@ -74,9 +73,7 @@ class Pooled(NamedTuple):
 
     calibration: NDArray[np.float64]  # as `class_scores.calibration_sums` gives it
     confidence: NDArray[np.float64]  # as `class_scores.confidence_sums` gives it
-    histograms: NDArray[
-        np.float64
-    ]  # for each horizon, as `move_scores.forecast_histogram` gives it
+    histograms: NDArray[np.float64]  # a `move_scores.forecast_histogram` for each horizon
 
     @staticmethod
     def empty(horizons: int) -> "Pooled":
@@ -149,7 +146,7 @@ class Evidence:
             pooled.calibration[:] += class_scores.calibration_sums(events)
             pooled.confidence[:] += class_scores.confidence_sums(events, self.spec.priced)
             if kept:
-                kept.add(chunk)
+                kept.add(events)
             if self.spec.priced:
                 class_scores.add_small_moves(found.small_moves, events)
                 _follow_paper_rule(found.paper_rule, traders, events)

@@ -1,16 +1,16 @@
 """What re-adapting earns: the served model beside the symbol's first adapter, kept frozen.
 
-The frozen model's forecasts are not stored, so the engine serves the journal again with it. That
-costs more than all the other figures together. A large store is therefore judged on each symbol's
-newest events.
+The frozen model's forecasts are not stored, so an engine serves the journal again with it. That is
+costly, and a large store is judged on each symbol's newest events. An engine that starts there has
+yet to learn the size of its forecasts, so the models that served are run again from the same start.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from adapters.model import Model
 from adapters.spec import NO_LABEL
 from replay.market.book_table import TIME, from_arrow
 from replay.market.books import Books, concat
@@ -21,84 +21,108 @@ from streamer.engine import Engine
 from streamer.engine.records import TRADES, prediction_columns
 from streamer.evaluation.class_scores import confusion_sums, count_calls
 from streamer.evaluation.move_scores import add_errors, move_sums
-from streamer.evaluation.outcomes import EventChunk, Join
-from streamer.evaluation.rows import RowStream
+from streamer.evaluation.outcomes import Events, Join, model_starts
+from streamer.evaluation.rows import TEXT, RowStream
 from streamer.store.store import Store
 
 FirstAdapter = tuple[str, int]  # its id, and the `seq` from which it served
 
-SERVED_AGAIN = 2_000_000  # events of all symbols together
-FEWEST_SERVED = 40_000  # events of one symbol; with more symbols, only the busiest are judged
-WARM_UP = 10_000  # events that are not scored, unless the engine starts where the daemon did
+SERVED_AGAIN = 1_500_000  # events of all symbols together
+FEWEST_SERVED = 30_000  # events of one symbol; with more symbols, only the busiest are judged
+WARM_UP = 3_000  # events that are not scored, unless the engines start where the daemon did
+SIDES = ("served", "frozen")
 _BATCH = 16_384
 _TRADES = TRADES.append(pa.field("recorded_ts", TIME))
 
 
 class Frozen:
-    """One symbol's scores, from the first prediction of a later model on.
-
-    In `classes` and in each horizon's `moves`, the served model comes before the frozen one.
-    """
+    """One symbol's sums for both SIDES, from the first prediction of a later model on."""
 
     def __init__(
         self, store: Store, join: Join, symbol: str, first: FirstAdapter, most_events: int
     ) -> None:
-        self.classes = confusion_sums(join.spec.label, 2)
-        self.moves = [move_sums(horizon, 2) for horizon in join.spec.horizons]
-        self._first_model, self._first_seq = first
-        self._is_replaced = False
+        self.classes = confusion_sums(join.spec.label, len(SIDES))
+        self.moves = [move_sums(horizon, len(SIDES)) for horizon in join.spec.horizons]
+        self._store = store
+        self._policy = join.policy
+        self._symbol = symbol
+        self._first = first
+        self._most_events = most_events
         self._fields = [horizon.field for horizon in join.spec.horizons]
-        schema = pa.schema(
-            {"seq": pa.int64(), "direction": pa.int8()} | dict.fromkeys(self._fields, pa.float32())
+        types = {"direction": pa.int8()} | dict.fromkeys(self._fields, pa.float32())
+        self._schema = pa.schema(
+            {"seq": pa.int64()}
+            | {f"{side}_{name}": kind for side in SIDES for name, kind in types.items()}
         )
-        predictions = _serve_again(store, join, symbol, first, most_events, schema)
-        self._predictions = RowStream(predictions, schema, "seq")
+        self._predictions = RowStream(self._serve_again(), self._schema, "seq")
 
-    def add(self, chunk: EventChunk) -> None:
-        events = chunk.events
-        if not self._is_replaced:
-            later = (
-                row
-                for row, model in chunk.models()
-                if model != self._first_model and events.seq[row] > self._first_seq
+    def add(self, events: Events) -> None:
+        rows = self._predictions.at(events.seq)
+        if rows["seq"].null_count == len(rows):
+            return
+        calls = np.stack([rows[f"{side}_direction"].fill_null(NO_LABEL) for side in SIDES], axis=1)
+        count_calls(self.classes, events, events.scored & (calls[:, 0] != NO_LABEL), calls)
+        for place, field in enumerate(self._fields):
+            forecasts = [rows[f"{side}_{field}"].to_numpy() for side in SIDES]
+            add_errors(self.moves[place], events, place, forecasts)
+
+    def _serve_again(self) -> Iterator[pa.Table]:
+        """Both sides' predictions of the newest events, once the first adapter was replaced."""
+        first_model, first_seq = self._first
+        swaps = {first_seq: first_model} | self._later_swaps()
+        replaced_seq = next((seq for seq, model in swaps.items() if model != first_model), None)
+        if replaced_seq is None:
+            return
+        engines = {side: self._engine() for side in SIDES}
+        scored_seq = None
+        for model, books in _by_model(_newest(self._store, self._symbol, self._most_events), swaps):
+            assert books.origin is not None
+            if scored_seq is None:
+                is_cold = books.origin[0] > 0
+                scored_seq = max(replaced_seq, books.origin[0] + WARM_UP if is_cold else 0)
+            columns = {}
+            for side, engine in engines.items():
+                self._put(engine, first_model if model and side == "frozen" else model)
+                predicted = prediction_columns(engine.process(books)[0], with_offsets=True)
+                columns |= {f"{side}_{name}": column for name, column in predicted.items()}
+            columns["seq"] = columns["served_offset"]
+            counted = columns["seq"] >= scored_seq
+            yield pa.table(
+                [columns[name][counted] for name in self._schema.names], schema=self._schema
             )
-            events = events[next(later, len(events)) :]
-            self._is_replaced = len(events) > 0
-        if self._is_replaced:
-            frozen = self._predictions.at(events.seq)
-            call = frozen["direction"].fill_null(NO_LABEL).to_numpy()
-            calls = np.stack([events.calls[:, 0], call], axis=1)
-            count_calls(self.classes, events, events.scored & (call >= 0), calls)
-            for place, field in enumerate(self._fields):
-                forecasts = [events.expected_bps[:, place], frozen[field].to_numpy()]
-                add_errors(self.moves[place], events, place, forecasts)
+
+    def _later_swaps(self) -> dict[int, str]:
+        """The models of the newest predictions after the first adapter's, by their first `seq`."""
+        schema = pa.schema({"seq": pa.int64(), "model": TEXT})
+        rows = self._store.read("predictions", schema, symbol=self._symbol, last=self._most_events)
+        swaps = {rows["seq"][row].as_py(): model for row, model in model_starts(rows)}
+        return {seq: model for seq, model in swaps.items() if seq > self._first[1]}
+
+    def _engine(self) -> Engine:
+        """An engine like the daemon's, for books that have been sampled already."""
+        base = self._store.load(self._policy.bases[-1])
+        engine = Engine(base, int(self._policy.pause_minutes * MINUTE_NS), Sampling())
+        engine.markets = self._policy.markets
+        engine.excluded = self._policy.excluded
+        engine.add([self._symbol])
+        return engine
+
+    def _put(self, engine: Engine, model: str | None) -> None:
+        if model and model != engine.model_of(self._symbol):
+            engine.swap(self._symbol, None if model == engine.base.id else self._store.load(model))
 
 
-def _serve_again(
-    store: Store, join: Join, symbol: str, first: FirstAdapter, most_events: int, schema: pa.Schema
-) -> Iterator[pa.Table]:
-    """The predictions of the symbol's newest events, had it kept its first adapter."""
-    model, from_seq = first
-    adapter = store.load(model)
-    engine = _engine(store.load(join.policy.bases[-1]), join)
-    first_seq = None
-    for books in _newest(store, symbol, most_events):
+def _by_model(
+    batches: Iterable[Books], swaps: dict[int, str]
+) -> Iterator[tuple[str | None, Books]]:
+    """The batches, cut at each swap, with the model that served them. It is None before all."""
+    models = [None, *swaps.values()]
+    for books in batches:
         assert books.origin is not None
-        if first_seq is None:
-            first_seq = int(books.origin[0])
-            engine.swap(symbol, adapter, from_seq=max(from_seq - first_seq, 0))
-        columns = prediction_columns(engine.process(books)[0], with_offsets=True)
-        columns["seq"] = columns["offset"]
-        warm = columns["seq"] >= (first_seq and first_seq + WARM_UP)
-        yield pa.table([columns[name][warm] for name in schema.names], schema=schema)
-
-
-def _engine(base: Model, join: Join) -> Engine:
-    """An engine like the daemon's, for books that have been sampled already."""
-    engine = Engine(base, int(join.policy.pause_minutes * MINUTE_NS), Sampling())
-    engine.markets = join.policy.markets
-    engine.excluded = join.policy.excluded
-    return engine
+        ends = books.origin.searchsorted(list(swaps)).tolist()
+        for model, (start, end) in zip(models, pairwise([0, *ends, len(books)]), strict=True):
+            if start < end:
+                yield model, books[start:end]
 
 
 def _newest(store: Store, symbol: str, count: int) -> Iterator[Books]:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, NO_LABEL, Horizon
 from adapters.targets import moves_bps
-from replay.market.book_table import TIME, matrix
+from replay.market.book_table import TIME, matrix, symbol_ids
 from replay.market.books import COLUMNS
 from replay.market.hours import DAY_NS, MINUTE_NS, market_of
 from streamer.engine.records import OUTCOMES, prediction_schema
@@ -89,15 +89,6 @@ class EventChunk:
     @cached_property
     def events(self) -> Events:
         return self.context[self.own]
-
-    def models(self) -> Iterator[tuple[int, str]]:
-        """Rows from which a model made the predictions, each with its id. One may be repeated."""
-        first = 0
-        for part in filter(len, self.rows["model"].chunks):
-            codes = part.indices.to_numpy()
-            for row in np.flatnonzero(np.diff(codes, prepend=-1)).tolist():
-                yield first + row, part[row].as_py()
-            first += len(part)
 
 
 class Join:
@@ -260,6 +251,13 @@ def prediction_counts(store: Store, symbol: str | None = None) -> dict[str, int]
         return store.count_rows("predictions")
     count = sum(map(len, store.scan("predictions", symbol=symbol, columns=["seq"])))
     return {symbol: count} if count else {}
+
+
+def model_starts(predictions: pa.Table) -> Iterator[tuple[int, str]]:
+    """The first row and each row at which the model changes, with the model's id."""
+    models, model_id = symbol_ids(predictions["model"])
+    for row in np.flatnonzero(np.diff(model_id, prepend=-1)).tolist():
+        yield row, models[model_id[row]]
 
 
 def source_times(rows: pa.Table) -> NDArray[np.int64]:

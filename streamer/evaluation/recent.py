@@ -8,7 +8,7 @@ import numpy as np
 from adapters import scores
 from streamer.evaluation import move_scores
 from streamer.evaluation.intervals import mean_over_symbols
-from streamer.evaluation.outcomes import Events, Join
+from streamer.evaluation.outcomes import Events, Join, model_starts
 from streamer.evaluation.peers import PEERS, Peers
 from streamer.evaluation.rows import SymbolRows
 from streamer.store.store import Store
@@ -44,7 +44,7 @@ def recent_scores(store: Store, symbol: str) -> list[Point]:
     rows = SymbolRows(store, [symbol], last=(_MOST_POINTS + 1) * _POINT_EVENTS)
     stretches = []
     for chunk in join.chunks(rows, symbol):
-        starts = list(chunk.models())
+        starts = list(model_starts(chunk.rows))
         ends = [row for row, _ in starts[1:]] + [len(chunk.events)]
         for (start, model), end in zip(starts, ends, strict=True):
             stretches.append((model, chunk.events[start:end]))

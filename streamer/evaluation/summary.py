@@ -11,6 +11,7 @@ from adapters.spec import Horizon
 from streamer.evaluation import class_scores, move_scores
 from streamer.evaluation.daily import day_of
 from streamer.evaluation.evidence import STRATEGIES, Evidence, SymbolEvidence
+from streamer.evaluation.frozen import SIDES
 from streamer.evaluation.intervals import (
     BlockSums,
     Estimates,
@@ -25,7 +26,7 @@ from streamer.evaluation.peers import PEERS
 from streamer.evaluation.taker import mean_gain
 
 _MOVE_FIGURES = move_scores.r2_figures(["served", *PEERS])
-_FROZEN = ["served", "frozen"]
+_NO_MOVES = move_scores.move_sums(Horizon(0), 1 + len(PEERS))  # for books without prices
 _HEADLINE_MS = 1_000
 _HEADLINE_MOVED = 0.1  # the share of events after which the mid must have moved
 
@@ -87,7 +88,7 @@ class Summary:
             (each.classes for each in symbols), class_scores.class_figures
         )
         self.frozen = mean_over_symbols(
-            (each.frozen_classes for each in symbols), class_scores.f1_figures(_FROZEN)
+            (each.frozen_classes for each in symbols), class_scores.f1_figures(SIDES)
         )
         self.is_readapted = any(len(each.frozen_classes.keys) for each in symbols)
         self.small_moves = _total([each.small_moves for each in symbols])
@@ -115,9 +116,7 @@ class Summary:
         return [row._replace(name=self._symbols[number].name) for number, row in rows.items()]
 
     def _row_sums(self, symbol: SymbolEvidence) -> list[BlockSums]:
-        errors = (
-            symbol.moves[self._headline] if symbol.moves else move_scores.move_sums(Horizon(1), 4)
-        )
+        errors = symbol.moves[self._headline] if symbol.moves else _NO_MOVES
         return [symbol.classes, errors, symbol.small_moves, symbol.paper_rule[0]]
 
 
@@ -132,7 +131,7 @@ def _at_horizon(evidence: Evidence, place: int) -> HorizonSummary:
         share_moved=move_scores.share_moved(_total(errors)),
         r2=r2,
         deciles=move_scores.deciles(evidence.pooled.histograms[place]) if r2 else None,
-        frozen=mean_over_symbols(frozen, move_scores.r2_figures(_FROZEN)),
+        frozen=mean_over_symbols(frozen, move_scores.r2_figures(SIDES)),
         maker=Money(_total(fills), mean_over_symbols(fills, markout_figures)),
         taker=Money.of_trades([each.taker[place] for each in symbols]),
     )

@@ -53,14 +53,14 @@ def market(events=7_000):
     return rows[np.argsort(np.append(before, np.arange(len(books))), kind="stable")]
 
 
-def served(path, rows: Books, swaps_at=(), **settings):
+def served(path, rows: Books, swaps_at=(), scale=0.1, **settings):
     """A store of these rows, whose symbols get a made-up adapter at each of some rows."""
     base = load_model()
     base = Model(replace(base.card, trained_on=(TRAINED,), sample=None), base.weights)
     base_path = path.with_suffix(".safetensors")
     base_path.write_bytes(base.to_bytes())
     given = {"base": base_path, "adapt": False, "markets": MARKETS} | settings
-    with local(path, swapping(scale=0.1), **given) as replay:
+    with local(path, swapping(scale), **given) as replay:
         start = 0
         for end in swaps_at:
             replay.serve(rows[start:end])

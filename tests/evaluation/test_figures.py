@@ -136,17 +136,25 @@ def test_the_first_adapter_scores_as_in_a_store_that_kept_it(page, rows, rows_on
     assert both[0] != both[1]
 
 
-def test_a_large_store_is_served_again_only_in_part(readapted, rows, monkeypatch):
+def test_a_large_store_is_served_again_in_part_and_fairly(
+    readapted, arrivals, rows, tmp_path, monkeypatch
+):
     monkeypatch.setattr(frozen, "SERVED_AGAIN", 3_000)
     monkeypatch.setattr(frozen, "FEWEST_SERVED", 3_000)
     monkeypatch.setattr(frozen, "WARM_UP", 1_000)
     page = report(readapted)
-    assert "judged on the newest 3,000 events of each of its busiest symbols" in " ".join(
-        page.split()
-    )
+    assert "on the newest 3,000 events of each of its busiest symbols" in " ".join(page.split())
     newest = [row for row in by_symbol(rows)[desk.CALL][-2_000:] if row["scored"]]
     served, _, _, events = table(page, "frozen")["Macro-F1 (%)"]
-    assert_shows([served, events], [mean_f1(newest, "served"), len(newest)])
+    assert float(served) == pytest.approx(mean_f1(newest, "served"), abs=1)
+    assert events == f"{len(newest):,}"
+
+    # Adapters that change nothing earn nothing, however cold the start.
+    idle = desk.served(tmp_path / "idle", arrivals, (8_500, 11_000), scale=1e-9)
+    shown = table(report(idle), "frozen")
+    assert [shown[name][2] for name in ("Macro-F1 (%)", "R² at 1s (%)", "R² at 5s (%)")] == [
+        "+0.0"
+    ] * 3
 
 
 def fills(store, rows, horizon):
