@@ -1,6 +1,6 @@
-"""Each reader's time against the bare parse of the same bytes, and its memory on a file ten times larger.
+"""Each reader's time against the bare parse of the same bytes, and its memory as a file grows.
 
-python -m benchmarks.readers
+python -m benchmarks readers
 """
 
 import gzip
@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,9 +24,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from replay.files.inputs import read
-from replay.market.book_table import to_arrow
+from replay.market.book_table import from_arrow, to_arrow
 from replay.market.books import COLUMNS, concat
 from replay.simulator import simulate
+from replay.wire.encoder import encode_json
 
 DATA = Path(os.environ.get("LOB_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 ROWS = 150_000
@@ -54,9 +56,7 @@ def peak_mb() -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print(
-            f"Time as a multiple of the bare parse: median (least to most) of {ROUNDS} rounds side by side"
-        )
+        print(f"Time as a multiple of the bare parse: median (least to most) of {ROUNDS} rounds")
         for label, path, bare in _cases(folder):
             _compare(label, path, bare)
         print(f"\nPeak memory of the process in MB, at {ROWS:,} and {10 * ROWS:,} rows")
@@ -85,6 +85,10 @@ def _cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]]:
     for label, rows in (("Parquet", table), ("Parquet, levels in lists", _as_lists(table))):
         pq.write_table(rows, path := folder / "books.parquet")
         yield label, path, partial(pq.read_table, path)
+    (path := folder / "books.jsonl").write_bytes(b"\n".join(encode_json(from_arrow(table))))
+    yield "JSON Lines, our messages", path, partial(_parse_lines, path)
+    pyarrow.csv.write_csv(_changed_levels(), path := folder / "changes.csv")
+    yield "Tardis, changed levels", path, partial(pyarrow.csv.read_csv, path)
     if not DATA.exists():
         print("The real files are left out: set LOB_TEST_DATA to their folder")
         return
@@ -94,6 +98,10 @@ def _cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]]:
 def _real_cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]]:
     path = DATA / "binance/books/cm_btcusd_perp.csv.gz"
     yield "Binance table, gzip", path, partial(pyarrow.csv.read_csv, path)
+    path = DATA / "binance/raw/ethusd_perp_20240808.gz"
+    yield "Binance capture, gzip", path, partial(_parse_lines, path)
+    path = DATA / "databento/ESH4.20231225.mbo.dbn.zst"
+    yield "Databento MBO, against its decoder", path, partial(_decode_dbn, path)
     header, _, rows = next(DATA.glob("tardis/*book_snapshot*")).read_text().partition("\n")
     (path := folder / "tardis.csv").write_text(f"{header}\n" + f"{rows.strip()}\n" * 6000)
     yield "Tardis, 25 levels, repeated", path, partial(pyarrow.csv.read_csv, path)
@@ -113,6 +121,38 @@ def _real_cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]
         with archive.open(path.name) as member, path.open("wb") as file:
             shutil.copyfileobj(member, file)
     yield "FI-2010, against numpy.loadtxt", path, partial(np.loadtxt, path)
+
+
+def _parse_lines(path: Path) -> None:
+    for line in pa.input_stream(str(path)).read().splitlines():
+        msgspec.json.decode(line[line.find(b"{") :])
+
+
+def _decode_dbn(path: Path) -> object:
+    import databento_dbn
+
+    decoder = databento_dbn.DBNDecoder()
+    decoder.write(pa.input_stream(str(path)).read())
+    return decoder.decode()
+
+
+def _changed_levels() -> pa.Table:
+    """A snapshot of 99 levels, and then updates of three levels each."""
+    random = np.random.default_rng(0)
+    rows = np.arange(3 * ROWS)
+    is_bid = random.random(len(rows)) < 0.5
+    us = 1_710_000_000_000_000 + 1000 * np.maximum(rows // 3, 32)
+    columns = {
+        "exchange": pa.repeat("venue", len(rows)),
+        "symbol": pa.repeat("S0", len(rows)),
+        "timestamp": us,
+        "local_timestamp": us + 5,
+        "is_snapshot": rows < 99,
+        "side": np.where(is_bid, "bid", "ask"),
+        "price": 100 + np.where(is_bid, -0.25, 0.25) * random.integers(1, 50, len(rows)),
+        "amount": random.integers(3, size=len(rows)),
+    }
+    return pa.table(columns)
 
 
 def _books(symbols: int, rows: int) -> pa.Table:
@@ -139,9 +179,8 @@ def _compare(label: str, path: Path, bare: Callable[[], object]) -> None:
     times = [(_seconds(partial(drain, path)), _seconds(bare)) for _ in range(ROUNDS)]
     ratios = sorted(ours / theirs for ours, theirs in times)
     per_row = statistics.median(ours for ours, _ in times) / rows * 1e6
-    print(
-        f"{label:<34}{statistics.median(ratios):5.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) {per_row:6.2f} µs a book"
-    )
+    spread = f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    print(f"{label:<35}{statistics.median(ratios):5.2f} {spread} {per_row:6.2f} µs a row")
 
 
 def _seconds(work: Callable[[], object]) -> float:

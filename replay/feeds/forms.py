@@ -134,7 +134,8 @@ class Form:
                 values["bids"] = self._pairs(values["bids"])
                 values["asks"] = self._pairs(values["asks"])
         except (LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"a field is missing or of the wrong type ({error})") from None
+            which = f"`{error.args[0]}`" if isinstance(error, KeyError) else "a field"
+            raise ValueError(f"{which} is missing, unknown or of the wrong type") from None
         return msgspec.convert(values, Message, strict=False)
 
     def _pairs(self, levels: Any) -> Any:

@@ -201,7 +201,7 @@ def _reader(file: File, head: bytes, reading: Reading) -> FileReader:
 def _table(file: File, head: bytes, reading: Reading) -> Table:
     if head.startswith(columnar.MAGIC):
         return columnar.Columnar(file, reading)
-    if json_rows.START.match(head):
+    if json_rows.is_json(head):
         return json_rows.JsonTable(file, reading, changes_the_books)
     if head.startswith(dbn.MAGIC):
         file = dbn.DbnAsCsv(file.path, file.members, file.named)

@@ -12,7 +12,7 @@ from replay.files.messages import Messages, concat_messages
 from replay.files.overlap import row_checksums
 from replay.files.reader import FileReader, Role
 from replay.files.reading import Reading
-from replay.market.books import NO_TIME, Books
+from replay.market.books import Books
 
 OVERLAP = "left out {} rows that another file has too"
 
@@ -27,7 +27,7 @@ def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[Stream]:
             streams.append(group[0].stream())
         else:
             group.sort(key=lambda reader: reader.role is Role.UPDATES)  # snapshots win ties
-            start = min(map(_start, group))
+            start = min(reader.start_ns() for reader in group)
             opened = partial(_read_together, group, reading)
             streams.append(Stream(str(group[-1].file), opened, partial(int, start)))
     return streams
@@ -51,8 +51,7 @@ def _groups(readers: Sequence[FileReader]) -> list[list[FileReader]]:
 
 def _read_together(group: Sequence[FileReader], reading: Reading) -> Iterator[Books]:
     streams = [
-        Stream(str(reader.file), partial(_comparable, reader), partial(_start, reader))
-        for reader in group
+        Stream(str(reader.file), partial(_comparable, reader), reader.start_ns) for reader in group
     ]
     messages = merge(streams, partial(reading.count, OVERLAP), concat_messages)
     first_is_snapshot = all(reader.first_is_snapshot for reader in group)
@@ -68,8 +67,3 @@ def _comparable(reader: FileReader) -> Iterator[Books]:
         sums = np.diff(totals, prepend=np.uint64(0)) >> np.uint64(11)
         summary = [sums, messages.kind, messages.header["sequence"]]
         yield replace(messages, levels=np.stack(summary, axis=1, dtype=np.float64))
-
-
-def _start(reader: FileReader) -> int:
-    ts_ns = reader.first_rows().ts_ns
-    return int(ts_ns.min()) if len(ts_ns) else NO_TIME

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import timedelta
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from replay.files.file import File
 from replay.files.inference.columns import SYMBOL, VENUE, letters, rank_among
 from replay.files.inference.dates import DATE_IN_NAME, day_of
 from replay.files.inference.separation import are_interleaved_books
+from replay.files.overlap import checksums
 from replay.files.reader import FileReader, Role
 from replay.files.reading import Reading
 from replay.files.series import rows_by_symbol
@@ -89,8 +91,9 @@ def _name_files(readers: Sequence[FileReader], reading: Reading) -> None:
                 own = _subject(reader.symbol) if role is Role.TRADES else ""
                 reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
                 given[role].add(reader.symbol)
+    have_one_name = len({reader.symbol for reader in nameless}) == 1
     for reader in nameless:
-        reader.detail_is_symbol = all(other.symbol == reader.symbol for other in nameless)
+        reader.detail_is_symbol = have_one_name
 
 
 def _name_by_folders(readers: Sequence[FileReader]) -> None:
@@ -149,6 +152,9 @@ def _are_different_books(symbol: str, one: FileReader, other: FileReader, readin
     samples = [_first_books(reader, symbol) for reader in (one, other)]
     if not all(map(len, samples)):
         return False
+    both = samples[1][samples[1].ts_ns <= samples[0].ts_ns.max()]
+    if 5 * np.isin(checksums(both), checksums(samples[0])).sum() > len(both):
+        return False  # the same books, which the merge takes once
     books = concat(samples)
     source = np.repeat([0, 1], list(map(len, samples)))
     order = np.argsort(books.ts_ns, kind="stable")
@@ -213,5 +219,7 @@ def _undated(name: str) -> str:
     return _DATED.sub("", name).strip("-_. ")
 
 
+@lru_cache(2**14)
 def _subject(name: str) -> str:
+    """A name without the words that only say what a file holds."""
     return _CONTENT.sub("", name).strip("-_. ")

@@ -73,7 +73,7 @@ class NumberOrder:
             progress = self._symbols[symbol]
             progress.recent.extend(_numbered(batch, rows[-_RECENT_UPDATES:]))
             progress.sequence = progress.recent[-1].sequence
-        return replace(batch, after_loss=np.zeros(len(batch), np.bool_))
+        return _with_losses(batch, np.zeros(len(batch), np.bool_))
 
     def _one_by_one(self, batch: Messages) -> Messages:
         messages = _numbered(batch, np.arange(len(batch)))
@@ -168,7 +168,11 @@ class NumberOrder:
         gives_book = np.array([gives for _, gives, _ in taken], np.bool_)
         after_loss = np.array([lost for _, _, lost in taken], np.bool_)
         ts_ns = np.where(gives_book, arranged.ts_ns, NO_TIME)
-        return replace(arranged, ts_ns=ts_ns, after_loss=after_loss)
+        return _with_losses(replace(arranged, ts_ns=ts_ns), after_loss)
+
+
+def _with_losses(batch: Messages, lost: NDArray[np.bool_]) -> Messages:
+    return replace(batch, after_loss=lost if batch.after_loss is None else lost | batch.after_loss)
 
 
 def _numbered(batch: Messages, rows: NDArray[np.intp]) -> Iterator[_Numbered]:

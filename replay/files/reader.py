@@ -1,5 +1,6 @@
 """What every reader of one file tells about it, so that files can be read together."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from replay.files.file import File
 from replay.files.merge import Stream
 from replay.files.reading import Reading
-from replay.market.books import Books
+from replay.market.books import NO_TIME, Books
 
 
 class Role(Enum):
@@ -67,7 +68,8 @@ class FileReader(ABC):
         """The symbol of rows with this label, without its venue."""
         if not label.symbol and label.detail and self.detail_is_symbol:
             return label.detail
-        return ":".join(filter(None, [label.symbol or self.symbol, label.detail]))
+        name = ":".join(filter(None, [label.symbol or self.symbol, label.detail]))
+        return unicodedata.normalize("NFC", name)
 
     def name(self, label: Label) -> str:
         """The symbol of rows with this label. It has their venue if that tells two books apart."""
@@ -88,6 +90,11 @@ class FileReader(ABC):
         ids = [symbols.setdefault(self.name(label), len(symbols)) for label in labels]
         symbol_id = label_id if len(symbols) == len(labels) else np.array(ids, np.int32)[label_id]
         return Books(tuple(symbols), symbol_id, ts_ns, np.empty((len(ts_ns), 0)))
+
+    def start_ns(self) -> int:
+        """A time no later than the file's first row's."""
+        ts_ns = self.first_rows().ts_ns
+        return int(ts_ns.min()) if len(ts_ns) else NO_TIME
 
     def first_symbols(self) -> set[str]:
         return set(map(self.name, self.first_rows().labels))

@@ -249,3 +249,9 @@ def test_binance_futures_skip_numbers_so_without_pu_no_skip_is_a_gap(tmp_path):
     write_table(tmp_path / "A_depth_snap.csv", table_of(snapshot, header))
     write_table(tmp_path / "A_depth_update.csv", table_of(updates, header))
     assert tops(read_all(tmp_path)) == ["9x5 / 10x1", "9x22 / 10x1", "9x32 / 10x1"]
+
+
+def test_a_bad_value_in_a_file_of_snapshots_alone_is_left_for_the_sequencer(tmp_path):
+    rows = [(MS + size, "snapshot", [[9, size or np.nan]], [[10, 1]]) for size in (0, 1)]
+    books = read_all(write_table(tmp_path / "A.jsonl", table_of(rows, "ts type bids asks")))
+    assert tops(books) == ["9xnan / 10x1", "9x1 / 10x1"]

@@ -21,6 +21,9 @@ SAVED = {
     "thousands": lambda lines: (
         "\n".join(lines).replace(",", ";").replace(".", ",").replace(";1000,0", ";1.000,0")
     ),
+    "spaces between thousands": lambda lines: (
+        "\n".join(lines).replace(",", ";").replace(".", ",").replace(";1000,0", ";1\u00a0000,0")
+    ),
     "upper case": lambda lines: "\n".join([lines[0].upper(), *lines[1:]]),
     "title": lambda lines: "\n".join(["Order book, AAPL", "Exported today" + "," * 41, "", *lines]),
     "sep line": lambda lines: "\n".join(["sep=,", *lines]),

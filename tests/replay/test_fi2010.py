@@ -54,7 +54,8 @@ def test_the_official_archive_gives_each_day_once_from_noauction_decpre(tmp_path
     with zipfile.ZipFile(tmp_path / "BenchmarkDatasets.zip", "w") as archive:
         for last in (1, 2):
             for kind, days in (("Train", range(last)), ("Test", [last])):
-                name = f"{{0}}/3.{{0}}_{{1}}/{{0}}_{{1}}_{kind}ing/{kind}_Dst_{{0}}_{{1}}_CF_{last}.txt"
+                name = f"{{0}}/3.{{0}}_{{1}}/{{0}}_{{1}}_{kind}ing/"
+                name += f"{kind}_Dst_{{0}}_{{1}}_CF_{last}.txt"
                 archive.writestr(name.format("NoAuction", "DecPre"), text(fold(days)))
                 archive.writestr(name.format("NoAuction", "ZScore"), "1.0 unread")
                 archive.writestr(name.format("Auction", "DecPre"), "1.0 unread")

@@ -1,14 +1,26 @@
 """One random market, written in every layout and container, reads back as the same books."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
-from tests.replay.recordings import best_ten, names, read_all, table_of, write_lines, write_table
+from replay.errors import DataError
+from tests.replay.recordings import (
+    best_ten,
+    names,
+    read_all,
+    surveyed,
+    table_of,
+    write_lines,
+    write_table,
+)
 
 START_MS = 1_710_421_200_000
 CONTAINERS = ("csv", "json", "jsonl", "parquet", "feather")
+DAMAGES = 4
+JUNK = (b"", b"null", b"-1", b"1e999", b"9" * 25, b"[]", b"{}", b"true", b"x", b"\xff", b"\n", b'"')
 
 
 class Step(NamedTuple):
@@ -339,3 +351,24 @@ def test_snapshots_and_updates_in_files_of_their_own(tmp_path, market, layout):
     for name, is_snapshot in (("z.csv", True), ("a.parquet", False)):
         write_table(tmp_path / name, layout([s for s in market if s.is_snapshot == is_snapshot]))
     assert_books_of(market, read_all(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_any_damaged_file_gives_rows_or_an_error_of_one_line(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    market = random_market(seed, steps=6)
+    paths = [write_lines(tmp_path / each.__name__, map(each, market)) for each in CAPTURES]
+    for number, layout in enumerate(TABLES.values()):
+        suffix = CONTAINERS[(number + seed) % 3]
+        paths.append(write_table(tmp_path / f"{number}.{suffix}", layout(market)))
+    for path in paths:
+        words = re.split(rb"([^\w.]+)", path.read_bytes())
+        for _ in range(DAMAGES):
+            damaged = words.copy()
+            damaged[random.integers(len(words))] = JUNK[random.integers(len(JUNK))]
+            path.write_bytes(b"".join(damaged))
+            try:
+                surveyed(path)
+            except DataError as error:
+                assert "\n" not in str(error)

@@ -147,3 +147,12 @@ def test_the_same_market_at_two_depths_is_refused(tmp_path):
     write_table(tmp_path / "quotes.csv", dict(list(deep.items())[:6]))
     with pytest.raises(DataError, match=r"has A to 10 levels, and .* to 1 at the same times"):
         read_all(tmp_path)
+
+
+def test_two_files_of_one_busy_book_with_coarse_stamps_stay_one_book(tmp_path):
+    books = market(("A",), 900)
+    books.ts_ns = books.ts_ns[0] + np.arange(900) // 100 * 10**9
+    books.levels[:, 1::2] += (np.arange(900) // 7 % 50)[:, None]
+    write_table(tmp_path / "one" / "A.parquet", table(books[:700]))
+    write_table(tmp_path / "two" / "A.parquet", table(books[150:]))
+    assert_apart(read_all(tmp_path), A=books)

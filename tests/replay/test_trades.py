@@ -218,3 +218,18 @@ def test_any_overlapping_stretches_of_a_stream_give_each_symbol_its_rows_once(se
     for number, symbol in enumerate("ABC"):
         rows = got.levels[np.array(names(got)) == symbol, 0]
         assert rows.tolist() == np.flatnonzero(whole.symbol_id == number).tolist()
+
+
+@pytest.mark.parametrize("container", ["csv", "parquet"])
+def test_a_row_with_a_price_and_no_levels_is_a_trade(tmp_path, container):
+    rows = [("A", S, 9, 1, 10, 1, None, None, None), ("A", S, None, None, None, None, 10, 2, "buy")]
+    path = write_table(tmp_path / f"A.{container}", table_of(rows, f"{BOOK} price size side"))
+    assert tops(read_all(path)) == ["9x1 / 10x1", "buy 2 at 10"]
+
+
+def test_our_messages_keep_their_losses_and_their_recorded_times(tmp_path):
+    book = {"symbol": "A", "ts": S, "bids": [[9, 1]], "asks": [[10, 1]]}
+    lines = [book, book | {"after_loss": True, "recorded_ts": 10**18 + 1}]
+    got = read_all(write_lines(tmp_path / "feed.jsonl", lines))
+    assert got.after_loss.tolist() == [False, True]
+    assert got.source_ns.tolist() == [S * 10**9, 10**18 + 1]

@@ -31,7 +31,8 @@ class Chunk(NamedTuple):
         if kept.all():
             return self
         rows = np.flatnonzero(kept)
-        return Chunk(self.table.filter(kept), lambda row: self.place(int(rows[row])))
+        place = self.place  # so that the new chunk does not keep this one's table alive
+        return Chunk(self.table.filter(kept), lambda row: place(int(rows[row])))
 
 
 class Table(Protocol):
@@ -145,7 +146,7 @@ def cast(column: pa.ChunkedArray, kind: pa.DataType, name: str, wanted: str) -> 
 def bad_cell(column: pa.ChunkedArray, row: int, name: str, wanted: str) -> BadCell:
     value = column[row].as_py()
     subject = f"`{name}`" if name else "it"
-    shown = "empty" if value is None else repr(value)[:60]
+    shown = "empty" if value in (None, "") else repr(value)[:60]
     return BadCell(row, f"{subject} is {shown}, not {wanted}")
 
 

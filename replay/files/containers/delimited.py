@@ -21,6 +21,7 @@ from replay.files.reading import Reading
 csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep book
 
 _SNIFFED_LINES = 100
+_GROUPING = " '’\u00a0\u202f"  # marks that stand only between thousands
 _NUMBER = re.compile(r"\s*-?[\d.,]*\d([eE][+-]?\d+)?\s*")
 # A number in which this mark cannot be one that groups thousands.
 _DECIMAL = (
@@ -128,7 +129,8 @@ class Delimited:
                 row = [""] * len(self.names)
             elif len(row) != len(self.names):
                 cause = f"it has {len(row)} fields, and the other rows have {len(self.names)}"
-                if len(row) < len(self.names) and line == len(block.rstrip().splitlines()):
+                is_last = line == len(block.splitlines()) and not block.endswith((b"\n", b"\r"))
+                if is_last and len(row) < len(self.names):
                     cause += ": is it cut off?"
                 raise self.file.error(cause, f"line {self._lines_before(offset) + line}")
             writer.writerow(row)
@@ -160,7 +162,7 @@ class Delimited:
 
     def _plain_numbers(self, table: pa.Table, names: Sequence[str]) -> pa.Table:
         """Without marks between thousands, and with a decimal point."""
-        groups = "[., '’\u00a0\u202f]".replace(self.decimal, "")
+        groups = f"[.,{_GROUPING}]".replace(self.decimal, "")
         for name in names:
             column = table[name]
             grouped = pc.match_substring_regex(
@@ -266,7 +268,10 @@ def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, .
 
 
 def _decimal_mark(file: File, rows: list[list[str]]) -> str:
-    cells = [cell for row in rows for cell in row]
+    if not any("," in cell for row in rows for cell in row):
+        return "."
+    grouping = re.compile(rf"(?<=\d)[{_GROUPING}](?=\d{{3}})")
+    cells = [grouping.sub("", cell) for row in rows for cell in row]
     with_comma = next((cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)), None)
     if with_comma is None:
         return "."

@@ -17,7 +17,7 @@ from replay.files.containers.cells import SAMPLE_BYTES, SAMPLE_ROWS, Chunk
 from replay.files.file import BOM, File, NotBooks
 from replay.files.reading import Reading
 
-START = re.compile(rb'(\xef\xbb\xbf)?(\s*(#|//).*\n)*[\s\[]*\{\s*"')
+_START = re.compile(rb'(\xef\xbb\xbf)?(\s*(#|//).*\n)*[\s\[]*\{\s*"')
 MAX_DOCUMENT_BYTES = 2**28  # JSON that is not one object to a line is held whole
 _LEAST_SAMPLE_ROWS = 50
 _OPENINGS = {b"{", b"1", b"2"}  # of an object, or of the time before one
@@ -25,7 +25,16 @@ _NULL = msgspec.Raw(b"null")
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
 _COMMENTS = (b"#", b"//")
 # Among our own messages, the first that has one of these fields may come at any time.
-_MESSAGE_FIELDS = ("type", "sequence", "previous", "price", "size", "side", "recorded_ts")
+_MESSAGE_FIELDS = (
+    "type",
+    "sequence",
+    "previous",
+    "price",
+    "size",
+    "side",
+    "recorded_ts",
+    "after_loss",
+)
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 JsonObject = dict[str, msgspec.Raw]
@@ -38,8 +47,19 @@ class Records(NamedTuple):
     numbers: Sequence[int]
     unit: str  # what the numbers count
 
-    def place(self, record: int) -> str:
-        return f"{self.unit} {self.numbers[record]}" if self.numbers else ""
+    @property
+    def place(self) -> Callable[[int], str]:
+        """Says where a record is in the file, and does not keep the texts alive."""
+        _, numbers, unit = self
+        return lambda record: f"{unit} {numbers[record]}" if numbers else ""
+
+
+def is_json(head: bytes) -> bool:
+    """Whether a file that opens with these bytes is JSON, or has it on most of its lines."""
+    lines = head.splitlines()[:20]
+    return bool(_START.match(head)) or 2 * sum(line.startswith(b'{"') for line in lines) > len(
+        lines
+    )
 
 
 def records(file: File, size: int) -> Iterator[Records]:
@@ -142,7 +162,7 @@ class JsonTable:
                 rows.append(parse_object(text))
         except ValueError as error:
             cause = f"it is not a JSON object ({error})"
-            if part.texts[len(rows)].lstrip().startswith(b"{") and len(rows) + 1 == len(part.texts):
+            if text.startswith(b"{") and text is part.texts[-1] and not text.endswith(b"}"):
                 cause += ": is it cut off?"
             raise self.file.error(cause, part.place(len(rows))) from None
         return rows

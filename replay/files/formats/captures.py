@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from replay.errors import DataError
 from replay.feeds import FORMS, Message, forms
 from replay.files.building import build
 from replay.files.containers import json_rows
@@ -34,7 +36,7 @@ _KINDS = {None: WHOLE, forms.SNAPSHOT: SNAPSHOT, forms.UPDATE: UPDATE, forms.TRA
 def recognise(file: File, head: bytes, reading: Reading) -> "Capture | None":
     """The file as a capture, if its first messages are of a known exchange."""
     stamped = _STAMPED.match(head)
-    is_json = json_rows.START.match(head)
+    is_json = json_rows.is_json(head)
     if stamped or is_json:
         capture = Capture(file, reading, json_rows.first_records(file))
         if capture.is_known:
@@ -76,7 +78,9 @@ class Capture(FileReader):
     def stream(self) -> Stream:
         name = str(self.file)
         only_trades = self.role is Role.TRADES
-        return Stream(name, lambda: build(self.messages(), name, self.reading), None, only_trades)
+        return Stream(
+            name, lambda: build(self.messages(), name, self.reading), self.start_ns, only_trades
+        )
 
     def messages(self) -> Iterator[Books]:
         channels = dict(self._channels)
@@ -144,16 +148,16 @@ class Capture(FileReader):
         self, sample: Sequence[tuple[Message, bytes, int]], first: Records
     ) -> FirstRows:
         labels: dict[Label, int] = {}
-        rows = [
-            (
-                labels.setdefault(self._label(message.venue, message.symbol), len(labels)),
-                self._time(message, receipt, first, record),
-            )
-            for message, receipt, record in sample
-            if message.symbol or not self._labels
-        ]
-        label_id, ts_ns = np.array(rows, np.int64).reshape(-1, 2).T
-        return FirstRows(list(labels), label_id.astype(np.int32), ts_ns)
+        rows = []
+        for message, receipt, record in sample:
+            if message.symbol or not self._labels:
+                label = self._label(message.venue, message.symbol)
+                ts_ns = NO_TIME
+                with suppress(DataError):  # reading the message will raise it
+                    ts_ns = self._time(message, receipt, first, record)
+                rows.append((labels.setdefault(label, len(labels)), ts_ns))
+        label_id, times = np.array(rows, np.int64).reshape(-1, 2).T
+        return FirstRows(list(labels), label_id.astype(np.int32), times)
 
     def _parsed(
         self, records: Records, strict: bool = True
@@ -168,7 +172,7 @@ class Capture(FileReader):
             start = line.find(b"{")
             try:
                 messages = forms.parse_with(self._forms, line[start:])
-                if messages is None:
+                if messages is None and strict:
                     self._pass_over(line)
             except ValueError as error:
                 if strict:

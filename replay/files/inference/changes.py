@@ -29,6 +29,8 @@ class Changes:
     levels: Wide | Lists
     flags: Flags
     trades: Trades | None = None
+    # With no update to follow it, a snapshot is a whole book, whose bad values are only counted.
+    has_updates: bool = True
 
     @property
     def numeric(self) -> Sequence[str]:
@@ -56,7 +58,12 @@ class Changes:
             changes[places, 0] = side
             changes[places, 1] = listed.prices
             changes[places, 2] = listed.sizes
-        messages = as_messages(rows, kinds, asks.ends + bids.ends, changes)
+        ends = asks.ends + bids.ends
+        if not self.has_updates:
+            bad = np.flatnonzero(~np.isfinite(changes[:, 1] + changes[:, 2]))
+            spoilt = np.searchsorted(ends, bad, "right")
+            kinds[spoilt[kinds[spoilt] == SNAPSHOT]] = WHOLE
+        messages = as_messages(rows, kinds, ends, changes)
         sum_orders(messages)
         self.flags.number(messages, table)
         if (kinds == TRADE).any():
@@ -73,28 +80,29 @@ def with_changes(
     if layout == "snapshots" or not sample.num_rows:
         return levels
     sides = levels.sides(sample)
+    has_holes = _holes(sides[ASK], ASK) | _holes(sides[BID], BID)
+    if isinstance(levels, Wide) and not has_holes.any() and not layout:
+        return levels  # a flag here only says which message changed the recorder's own book
     kinds = flags.kinds(sample)
     is_update = np.isin(kinds, (UPDATE, DELETE))
-    has_holes = _holes(sides[ASK], ASK) | _holes(sides[BID], BID)
     depths = np.stack([_depths(side) for side in sides])[:, kinds != TRADE]
     look_whole = not has_holes.any() and depths.all() and (depths == depths[:, :1]).all()
     rest = [name for name in sample.column_names if name not in {*levels.numeric, *levels.other}]
     changes = Changes(levels, flags, trade_columns(rest) if flags.columns else None)
-    if is_update.any() and look_whole and not layout:
-        if isinstance(levels, Wide):  # a recorder's own book, with the message that changed it
-            return levels
-        if is_update.sum() >= _LEAST_UPDATES and depths.min() > 1:
-            raise file.error(
-                f"`{flags.names[0]}` says that its lists hold changed levels, yet they all look "
-                "like whole books; set --layout to snapshots or updates"
-            )
+    if is_update.sum() >= _LEAST_UPDATES and look_whole and depths.min() > 1 and not layout:
+        raise file.error(
+            f"`{flags.names[0]}` says that its lists hold changed levels, yet they all look like "
+            "whole books; set --layout to snapshots or updates"
+        )
     if is_update.any():
-        return levels if isinstance(levels, Wide) and not (has_holes.any() or layout) else changes
+        return changes
     if layout == "updates" and not look_whole:
         return replace(changes, flags=replace(flags, default=UPDATE))
     if has_holes.mean() > DIFF_SHARE:
         raise diffs_error(file)
-    return changes if flags.columns and isinstance(levels, Lists) else levels
+    if flags.columns and isinstance(levels, Lists):
+        return replace(changes, has_updates=False)
+    return levels
 
 
 def diffs_error(file: File) -> Exception:
@@ -128,10 +136,13 @@ def as_messages(
 def sum_orders(messages: Messages) -> None:
     """Where a snapshot lists several orders at one price, give the last their total size."""
     changes = messages.changes
-    for message in messages.header[messages.kind == SNAPSHOT]:
-        part = changes[message["start"] : message["end"]]
-        for row in np.flatnonzero((part[1:, :2] == part[:-1, :2]).all(axis=1)):
-            part[row + 1, 2] += part[row, 2]
+    snapshots = messages.header[messages.kind == SNAPSHOT]
+    if not len(snapshots):
+        return
+    rows = 1 + np.flatnonzero((np.diff(changes[:, 1]) == 0) & (np.diff(changes[:, 0]) == 0))
+    owners = snapshots[np.searchsorted(snapshots["end"], rows, "right").clip(0, len(snapshots) - 1)]
+    for row in rows[(owners["start"] < rows) & (rows < owners["end"])].tolist():
+        changes[row, 2] += changes[row - 1, 2]
 
 
 def _holes(listed: Side, side: int) -> NDArray[np.bool_]:

@@ -21,7 +21,7 @@ FLAG_NAME = re.compile(
     "(update|event|msg|message|record|data)?(type|kind)|(update)?action|e|event|(is)?snapshot"
 )
 _WORDS = {
-    SNAPSHOT: ["(book|depth|l2)?snap(shot)?|partial|full|image|init(ial)?|refresh"],
+    SNAPSHOT: ["(book|depth|l2)?snap(shot)?|partial|full|image|init(ial)?|refresh|(order)?book"],
     UPDATE: ["(book|depth|l2|price)?(update|delta|diff|change)|set|incremental|insert|new"],
     DELETE: ["delete|del|remove"],
     TRADE: ["trade"],
@@ -125,7 +125,8 @@ def _is_flag(column: pa.ChunkedArray, name: str) -> bool:
         return False
     said = {_code((cell or "").strip(), _vocabulary(name)) for cell in cells.to_pylist()}
     if is_named:  # one that is empty so far may yet flag a row
-        return UNKNOWN not in said or (UPDATE in said and _vocabulary(name) is _WORDS)
+        is_sure = UPDATE in said and letters(leaf(name)) != "snapshot"  # which may number them
+        return is_sure or UNKNOWN not in said or letters(leaf(name)) == "issnapshot"
     is_plain = any(re.search("snap|delta|diff|update", str(cell), re.I) for cell in cells)
     return is_plain and UNKNOWN not in said
 

@@ -131,7 +131,7 @@ def find_long(
     price = find(names, FIELDS[PRICE])
     size = find(names, FIELDS[SIZE])
     places = [Slot(side, field, None) for side in (ASK, BID) for field in (PRICE, SIZE)]
-    kinds = flags.kinds(sample)
+    kinds = flags.kinds(sample) if side and price else np.empty(0)
     has_updates = np.isin(kinds, (UPDATE, DELETE)).any()
     if all(place in slots for place in places) and not (side and price and (level or has_updates)):
         return Long([slots[place] for place in places], None, Flags(), level) if level else None
@@ -153,7 +153,7 @@ def find_long(
     if layout == "updates" and not is_snapshot_file:
         return replace(shape, flags=replace(flags, default=UPDATE))
     order = find(names, _ORDER)
-    if not (level or layout or is_snapshot_file):
+    if not (level or layout or is_snapshot_file) and sample.num_rows:
         sides = coded(sample, side, {0: ["bids?|asks?|offers?"]})
         error = file.error(
             f"its rows of `{side}`, `{price}` and `{size}` may be whole books, changed levels or "

@@ -20,7 +20,7 @@ from replay.files.inference.databento import find_databento, is_databento
 from replay.files.inference.flags import FLAG_NAME, Flags, find_flags
 from replay.files.inference.lists import find_lists, holds_lists
 from replay.files.inference.long import find_long
-from replay.files.inference.trades import find_trades
+from replay.files.inference.trades import find_trades, with_any_trades
 from replay.files.messages import TRADE, WHOLE
 from replay.files.options import ReadOptions
 from replay.market.book_table import optional_columns
@@ -44,7 +44,8 @@ def find_shape(sample: pa.Table, file: File, options: ReadOptions) -> tuple[Shap
     """The shape that a table's first rows show, and the columns that flag and number them."""
     names = sample.column_names
     if is_book_table(sample.schema) and not options.level_columns:
-        return wide.Wide(COLUMNS, priced=optional_columns(sample.select([]))["priced"]), Flags()
+        ours = wide.Wide(COLUMNS, priced=optional_columns(sample.select([]))["priced"])
+        return with_any_trades(ours, sample, is_ours="side" in names), Flags()
     _refuse_known(sample, file, options)
     patterns = options.level_columns
     sided = names if patterns else list(filter(is_level_column, names))
@@ -63,7 +64,8 @@ def find_shape(sample: pa.Table, file: File, options: ReadOptions) -> tuple[Shap
     if long := find_long(slots, flags, sample, file, options.layout):
         return long, long.flags
     if levels := wide.by_names(slots, sample, file) or (None if slots else wide.by_values(sample)):
-        return with_changes(levels, flags, sample, file, options.layout), flags
+        changes = with_changes(levels, flags, sample, file, options.layout)
+        return with_any_trades(levels, sample, False) if changes is levels else changes, flags
     if "\ufffd" in "".join(names):
         raise file.error("its header is not UTF-8 text; set --encoding, such as gbk or cp1252")
     raise NotBooks(f"{file}: found no bids and asks among {listed(names)}; set --level-columns")

@@ -36,10 +36,11 @@ from replay.files.messages import NO_NUMBER, TRADE, UPDATE, Messages
 from replay.files.reader import FileReader, FirstRows, Role
 from replay.files.reading import Reading
 from replay.files.series import previous_rows, with_losses
-from replay.market.book_table import filled, optional_columns, own_columns
+from replay.market.book_table import optional_columns, own_columns
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.levels import whole_books
 
+_MESSAGE_TYPES = {"recorded_ts": pa.int64(), "after_loss": pa.bool_()}
 _VENDORS = ({"exchange", "local_timestamp"}, {"instId", "action", "ts"})  # Tardis, OKX
 
 
@@ -61,7 +62,7 @@ class TableReader(FileReader):
             self._known = find_label_columns(sample, rest, self.file, reading.options)
             rest = [name for name in rest if name not in self._known.names]
             self._clock = find_clock(self._table, sample, rest, reading.options)
-        self._own = own_columns(sample.schema) or self._recorded_time(names)
+        self._own = own_columns(sample.schema) or self._message_fields(names)
         self._is_ours = is_book_table(sample.schema)
         # Vendors write in the order of receipt, so their files need no sorting.
         self._is_vendors = is_databento(names) or any(map(set(names).issuperset, _VENDORS))
@@ -69,7 +70,7 @@ class TableReader(FileReader):
         chunk = chunk.filtered(~blank(sample[self._clock.columns[0]]))
         if isinstance(self._shape, Trades):
             self.role = Role.TRADES
-        elif not (self._is_ours or self._is_vendors or reading.options.symbol_column):
+        elif not (self._is_ours or is_databento(names) or reading.options.symbol_column):
             reading.separators.update(self._find_separators(chunk))
         self._settle_role(chunk)
         kept = [*self._known.names, *self._clock.columns, *self._spare]
@@ -80,7 +81,12 @@ class TableReader(FileReader):
 
     def stream(self) -> Stream:
         self._say_columns()
-        return Stream(str(self.file), self._read, self._start, self.role is Role.TRADES)
+        return Stream(str(self.file), self._read, self.start_ns, self.role is Role.TRADES)
+
+    def start_ns(self) -> int:
+        if not self._needs_sorting():
+            return super().start_ns()
+        return min((int(rows.ts_ns.min()) for rows in self._stamps() if len(rows)), default=NO_TIME)
 
     def messages(self) -> Iterator[Books]:
         self._say_columns()
@@ -89,6 +95,8 @@ class TableReader(FileReader):
         shape = self._shape
         if isinstance(shape, Wide | Lists):
             shape = Changes(shape, replace(self._flags, columns=()))
+        elif isinstance(shape, Changes):
+            shape = replace(shape, has_updates=True)
         assert isinstance(shape, Changes | Long)
         return self._rows(replace(shape, flags=as_snapshots(shape.flags)))
 
@@ -136,20 +144,16 @@ class TableReader(FileReader):
         table = chunk.table
         with located(self.file, chunk):
             rows = self.named(*self._labels.read(table), self._clock(table))
-            if self._is_ours:
-                rows = replace(rows, **optional_columns(table.select(self._own)))
-            elif self._own and (column := table["recorded_ts"]).null_count < len(column):
-                if is_text(column.type):
-                    column = cast(text(column), pa.int64(), "recorded_ts", "a time in ns")
-                rows.recorded_ns = filled(column, NO_TIME)
+            own = table.select(self._own)
+            rows = replace(rows, **optional_columns(own if self._is_ours else _typed(own)))
             return shape.read(table, rows)
 
-    def _recorded_time(self, names: Sequence[str]) -> list[str]:
-        """Our messages and trades keep the first time of a row that was stamped anew."""
-        is_ours = self._clock.columns == ["ts"] and (
-            "bids" in names or isinstance(self._shape, Trades)
-        )
-        return ["recorded_ts"] if is_ours and "recorded_ts" in names else []
+    def _message_fields(self, names: Sequence[str]) -> list[str]:
+        """The optional columns that our messages and trades share with the book table."""
+        is_ours = "bids" in names or isinstance(self._shape, Trades)
+        if not is_ours or self._clock.columns != ["ts"]:
+            return []
+        return [name for name in _MESSAGE_TYPES if name in names]
 
     def _settle_role(self, chunk: Chunk) -> None:
         shape = self._shape
@@ -255,7 +259,7 @@ class TableReader(FileReader):
         first = self._first_rows
         names = self._labels.names
         takes_turns = np.count_nonzero(np.diff(first.label_id)) >= 2 * len(first.labels)
-        if not names or self._is_vendors or takes_turns:
+        if not names or self._is_vendors or takes_turns or self.reading.options.symbol:
             return False
         last = self._table.last_rows(names)
         if last is None:
@@ -265,9 +269,16 @@ class TableReader(FileReader):
         firsts = {name: distinct_words(self._head.table[name])[0][0] for name in names}
         return _first_change(last, firsts) >= 0
 
-    def _start(self) -> int:
-        stamps = self._stamps() if self._needs_sorting() else [self._first_rows]
-        return min((int(rows.ts_ns.min()) for rows in stamps if len(rows.ts_ns)), default=NO_TIME)
+
+def _typed(columns: pa.Table) -> pa.Table:
+    """Those of these fields of our messages that any row gives, each in its own type."""
+    typed = {}
+    for name, column in zip(columns.column_names, columns.columns, strict=True):
+        if column.null_count < len(column):
+            kind = _MESSAGE_TYPES[name]
+            is_written = is_text(column.type)
+            typed[name] = cast(text(column), kind, name, str(kind)) if is_written else column
+    return pa.table(typed)
 
 
 def _as_books(rows: Books) -> Books:

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import floats
+from replay.files.containers.cells import BadCell, floats
 from replay.files.containers.delimited import Delimited
 from replay.files.file import File, NotBooks
 from replay.files.inference.columns import FIELDS, PRICE, SIZE, find
 from replay.files.inference.flags import TRUTH, UNKNOWN, coded
+from replay.files.inference.wide import Wide
 from replay.market.books import BUY, SELL, UNKNOWN_SIDE, Books
 from replay.market.levels import WIDTH
 
@@ -68,6 +70,46 @@ class Trades:
         columns = table.select([*self.numeric, *self.other])
         only_trades = columns.take(pa.array(np.arange(len(is_trade)), mask=~is_trade))
         return np.where(is_trade[:, None], self.values(only_trades), np.nan)
+
+
+@dataclass(frozen=True)
+class BooksAndTrades:
+    """A Shape whose every row is a book or, if it has a price and no levels, a trade."""
+
+    levels: Wide
+    trades: Trades
+
+    @property
+    def numeric(self) -> list[str]:
+        return [*self.levels.numeric, *self.trades.numeric]
+
+    @property
+    def other(self) -> list[str]:
+        return self.trades.other
+
+    def __str__(self) -> str:
+        return f"{self.levels}, and {self.trades}"
+
+    def read(self, table: pa.Table, rows: Books) -> Books:
+        books = self.levels.read(table, rows)
+        books.trade = self.trades.values_at(table, self.is_trade(table, books.levels))
+        return books
+
+    def is_trade(self, table: pa.Table, levels: NDArray[np.float64]) -> NDArray[np.bool_]:
+        has_price = ~np.isnan(floats(table, self.trades.numeric[0]))
+        return np.asarray(has_price & np.isnan(levels[:, :4]).all(axis=1))
+
+
+def with_any_trades(levels: Wide, sample: pa.Table, is_ours: bool) -> Wide | BooksAndTrades:
+    """The shape of a table of books, given whether it is the book table."""
+    trades = trade_columns(sorted(set(sample.column_names) - set(levels.numeric)))
+    if trades is None:
+        return levels
+    mixed = BooksAndTrades(levels, trades)
+    with suppress(BadCell):  # the columns only look like a trade's
+        if is_ours or mixed.is_trade(sample, levels.levels(sample)).any():
+            return mixed
+    return levels
 
 
 def trade_columns(names: Sequence[str]) -> Trades | None:
