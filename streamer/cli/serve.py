@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from streamer.evaluation.scores import StoredScores
+    from streamer.evaluation.daily import StoredScores
 
 Row = dict[str, Any]
 
@@ -49,7 +49,7 @@ def replay(
 
 def show_scores(location: str | Path, as_json: bool) -> None:
     """Print a store's scores by day and symbol."""
-    from streamer.evaluation.scores import stored_scores
+    from streamer.evaluation.daily import stored_scores
     from streamer.store.store import Store
 
     store = Store.existing(location)

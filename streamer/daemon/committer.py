@@ -132,7 +132,6 @@ class Committer:
         self.writing.result()
         self.writing = None
         self._shared.uncommitted_rows -= self._in_flight.rows
-        self._shared.report(self._in_flight.verdicts)
         return True
 
     def _count(self, rows: int) -> None:
@@ -175,10 +174,12 @@ class Committer:
             store.patiently(lambda: store.placements.amend(lambda old: self._unplaced(old, draft)))
         if step:
             self._shared.meter.count_scores(step.events.symbols, step)
+        self._shared.report(buffer.verdicts)
 
     def _write_amendment(self, verdicts: Sequence[Verdict]) -> None:
         attach = {AMENDED: msgspec.msgpack.encode(self._amended)}
         self.log.commit(self._last_state, {}, verdicts, attach)
+        self._shared.report(verdicts)
 
     def _note_durable(self, draft: Draft) -> None:
         self.last_seconds = time.monotonic() - self._begun

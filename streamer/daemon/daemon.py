@@ -1,5 +1,6 @@
 """The partitions of one process, and the work that goes on between and beside their batches."""
 
+import math
 import os
 import socket
 import threading
@@ -42,7 +43,7 @@ _LOGGED = ("symbol", "outcome", "trigger", "model", "reason", "dry_run")
 _Applied = futures.Future[futures.Future[None] | None]  # gives the commit that followed, if any
 
 
-class Automation(Protocol):
+class Automating(Protocol):
     """What changes models. The package `adapt` supplies it."""
 
     def work(self) -> None:
@@ -70,7 +71,7 @@ class Daemon:
         self.base = store.load(self.policy.bases[-1])
         self.schedule = Schedule(settings.schedule, settings.schedule_timezone)
         self.snapshots = Snapshots(store)
-        self.automation: Automation | None = None
+        self.automation: Automating | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.now_ns = source.now_ns
         self.reads = source.reads
@@ -97,7 +98,7 @@ class Daemon:
         self._unusable_base = ""
         self._oldest_request_ns = 0
         self._pause_ms = 0.0  # for which the latest decision held serving up
-        self._timed_out_at = -float("inf")
+        self._timed_out_at = -math.inf
         self._ticks = Periodic(_TICK_SECONDS)
         self._reviews = Periodic(_REVIEW_SECONDS)
         self._upkeep_rounds = Periodic(_REVIEW_SECONDS)
@@ -142,19 +143,32 @@ class Daemon:
     def release(self, name: str) -> None:
         """Commit what is left of the partition, and let it go."""
         partition = self.partitions[name]
+        # Once the store has timed out, the other partitions do not wait as long again.
+        is_hopeless = time.monotonic() < self._timed_out_at + _RELEASE_SECONDS
         try:
-            self.commit(partition, final=True)
-        except (Fenced, TimeoutError):
+            self.commit(partition, final=True, seconds=0 if is_hopeless else _RELEASE_SECONDS)
+        except (Fenced, TimeoutError) as error:
+            if isinstance(error, TimeoutError) and not is_hopeless:
+                self._timed_out_at = time.monotonic()
             log.info("the next owner repeats what was not committed", partition=name)
         finally:
             self.drop(name)
 
-    def commit(self, partition: Partition, final: bool = False) -> None:
-        """Commit the partition, and wait until that is durable."""
-        self.wait_for_commit(partition)
+    def commit(self, partition: Partition, final: bool = False, seconds: float = math.inf) -> None:
+        """Commit the partition, and wait until that is durable. TimeoutError after `seconds`."""
+        deadline = time.monotonic() + seconds
+        self.wait_for_commit(partition, deadline)
         partition.commit(final=final)
-        self.wait_for_commit(partition)
+        self.wait_for_commit(partition, deadline)
         partition.commit(when_due=True)  # which collects it
+
+    def wait_for_commit(self, partition: Partition, deadline: float = math.inf) -> None:
+        """Wait until no commit of the partition is being written."""
+        while (writing := partition.committer.writing) and not writing.done():
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            futures.wait([writing], _WORK_SECONDS)
+            self.meter.beat()
 
     def drop(self, name: str) -> None:
         """Let the partition go without a commit."""
@@ -209,9 +223,7 @@ class Daemon:
         self._follow_policy()
         self._mover.work()
         if self._upkeep_rounds.elapsed():
-            self._upkeep.work(
-                [partition.committer.log for partition in list(self.partitions.values())]
-            )
+            self._upkeep.work([each.committer.log for each in list(self.partitions.values())])
             made_ns = [request.made_ns for request in self.store.requests.open()]
             self._oldest_request_ns = min(made_ns, default=0)
         if self._shared.uncommitted_rows and self._placement_reads.elapsed():
@@ -286,7 +298,8 @@ class Daemon:
                 self._unusable_base = wanted
                 log.error("the new base is not served", cause=str(error))
         for partition in list(self.partitions.values()):
-            if partition.base.id != self.base.id == wanted and not partition.is_repeating:
+            is_outdated = partition.base.id != wanted and self.base.id == wanted
+            if is_outdated and not partition.is_repeating:
                 self.decide(partition, decisions.NewBase(self.base))
 
     def _apply_decided(self) -> None:
@@ -308,17 +321,6 @@ class Daemon:
             except BaseException as error:
                 applied.set_exception(error)
                 raise
-
-    def wait_for_commit(self, partition: Partition) -> None:
-        """TimeoutError if that takes too long, or has just done so for another partition."""
-        committer = partition.committer
-        while (seconds := committer.busy_seconds) is not None and committer.writing:
-            is_hopeless = time.monotonic() < self._timed_out_at + _RELEASE_SECONDS
-            if self._background and (seconds > _RELEASE_SECONDS or is_hopeless):
-                self._timed_out_at = time.monotonic()
-                raise TimeoutError
-            futures.wait([committer.writing], _WORK_SECONDS)
-            self.meter.beat()
 
     def _watch_store(self) -> None:
         is_full = self._shared.is_full

@@ -54,11 +54,15 @@ class Arrival:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The symbol stays where it is, so its waiting rows up to `last_ns` are rejected."""
+    """The symbol stays where it is, so some of its waiting rows are rejected.
+
+    The others may belong to a later move, and wait anew.
+    """
 
     symbol: str
     lives_on: str
-    last_ns: int
+    first_rows: int  # so many are rejected,
+    before_ns: int  # and all before this time
 
 
 @dataclass(frozen=True)

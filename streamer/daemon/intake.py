@@ -6,6 +6,7 @@ from itertools import repeat
 import numpy as np
 
 from replay.market.books import Books
+from streamer.daemon.decisions import Refusal
 from streamer.daemon.moving import MovingRows, rows_of
 from streamer.daemon.rejecting import Rejecter
 from streamer.daemon.roster import Roster, short_name
@@ -63,9 +64,9 @@ class Intake:
         new = {name: 1 for name in symbols if name not in self._roster.served}
         return self._admit(self.moving.take(set(symbols)), new, spared=new)
 
-    def turn_away(self, symbol: str, lives_on: str, last_ns: int) -> None:
-        detail = f"it lives on {lives_on}; key its messages by symbol"
-        rows = self.moving.take({symbol}, last_ns)
+    def turn_away(self, refusal: Refusal) -> None:
+        detail = f"it lives on {refusal.lives_on}; key its messages by symbol"
+        rows = self.moving.take_some(refusal.symbol, refusal.first_rows, refusal.before_ns)
         self._rejecter.reject_rows(rows, repeat("other_partition"), detail)
 
     def _must_wait(self, newcomers: Sequence[str]) -> set[str]:

@@ -7,7 +7,8 @@ few stray books never take it.
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,9 +25,10 @@ from streamer.daemon.snapshots import PartitionView, Snapshots, newest_holder
 from streamer.daemon.state import Header, Symbols
 from streamer.store.commits import CommitLog
 
-_GRACE_SECONDS = 2.0  # producers and clocks disagree by up to this much about the time of a move
+# Producers disagree by up to half of this about the time of a move. A symbol that still has books
+# on its own partition in the second half has not moved.
+_GRACE_SECONDS = 3.0
 _SLOWEST_NS = 10 * 10**9
-_ALL = 2**63 - 1
 
 
 class Incumbent(NamedTuple):
@@ -38,26 +40,26 @@ class Incumbent(NamedTuple):
     has_grown: bool  # it has had books since that partition was read past the waiting ones
 
 
-class Ruling(NamedTuple):
-    """What becomes of waiting rows. With neither field set, they go on waiting."""
-
-    moves: bool = False
-    refused_up_to_ns: int | None = None
+Ruling = Literal["moves", "waits", "is_stray", "is_older"]
 
 
-def rule(wait: Wait, incumbent: Incumbent, now_ns: int, pause_ns: int, is_overdue: bool) -> Ruling:
-    """The ruling on a symbol's waiting rows, once its own partition has been read past them."""
-    if not incumbent.events or (incumbent.is_newcomer and wait.books):
-        return Ruling(moves=wait.books > 0, refused_up_to_ns=None if wait.books else _ALL)
+def rule(wait: Wait, incumbent: Incumbent, latest_ns: int, is_overdue: bool) -> Ruling:
+    """What becomes of a symbol's waiting rows, once its own partition has been read past them.
+
+    A first book up to `latest_ns` is a plausible next one.
+    """
+    if wait.books and (not incumbent.events or incumbent.is_newcomer):
+        return "moves"
     if incumbent.has_grown:
-        return Ruling(refused_up_to_ns=_ALL)
+        return "is_stray"
     if wait.first_ns < incumbent.last_ns:
-        return Ruling(refused_up_to_ns=incumbent.last_ns - 1)
+        return "is_older"
+    if not wait.books:
+        return "is_stray" if is_overdue else "waits"
     # After a gap no prediction is made before a window has filled, so waiting for one costs none.
-    is_plausible = wait.first_ns <= min(incumbent.last_ns + pause_ns, now_ns + _GRACE_SECONDS * 1e9)
-    if wait.books >= WINDOW or (wait.books and is_plausible):
-        return Ruling(moves=True)
-    return Ruling(refused_up_to_ns=_ALL if is_overdue else None)
+    if wait.first_ns <= latest_ns or wait.books >= WINDOW or is_overdue:
+        return "moves"
+    return "waits"
 
 
 def has_passed(header: Header, wait: Wait, grace_seconds: float) -> bool:
@@ -160,21 +162,25 @@ class Mover:
     ) -> list[str]:
         """Refuse the rows that are strays, and return the symbols that move."""
         pause_ns = int(self._store.policy().pause_minutes * MINUTE_NS)
+        now_ns = time.time_ns()
+        silent_ns = 1e9 * self._shared.settings.silent_seconds
         moving = []
         for symbol, wait in waits.items():
-            if not has_passed(view.header, wait, _GRACE_SECONDS):
+            if not has_passed(view.header, wait, _GRACE_SECONDS / 2):
                 continue
             incumbent = self._incumbent(partition, symbol, wait, view)
-            is_overdue = partition.is_full or (
-                not wait.books
-                and time.time_ns() - wait.since_ns > 1e9 * self._shared.settings.silent_seconds
+            if not has_passed(view.header, wait, _GRACE_SECONDS):
+                continue
+            latest_ns = min(incumbent.last_ns + pause_ns, now_ns + int(_GRACE_SECONDS * 1e9))
+            is_overdue = partition.intake.moving.is_full or (
+                not wait.books and now_ns > wait.since_ns + silent_ns
             )
-            ruling = rule(wait, incumbent, time.time_ns(), pause_ns, is_overdue)
-            if ruling.moves:
+            ruling = rule(wait, incumbent, latest_ns, is_overdue)
+            if ruling == "moves":
                 moving.append(symbol)
-            elif ruling.refused_up_to_ns is not None:
-                last_ns = min(ruling.refused_up_to_ns, wait.last_ns)
-                self._decide(partition, Refusal(symbol, lives_on, last_ns))
+            elif ruling != "waits":
+                first_rows = wait.first_rows if ruling == "is_stray" else 0
+                self._decide(partition, Refusal(symbol, lives_on, first_rows, incumbent.last_ns))
         return moving
 
     def _incumbent(
@@ -197,16 +203,7 @@ class Mover:
         if origin != partition.name:
             if own := self._partitions.get(origin):
                 self._decide(own, Answers())  # which places any that are still new there
-            self._store.placements.amend(
-                lambda old: {
-                    **old,
-                    **{
-                        symbol: (*lived_on, partition.name)
-                        for symbol in symbols
-                        if (lived_on := old.get(symbol, ("",)))[-1] == origin
-                    },
-                }
-            )
+            self._store.placements.amend(partial(_moved, symbols, origin, partition.name))
         placements = self._store.placements.cached
         placed = [
             symbol for symbol in symbols if placements.get(symbol, ("",))[-1] == partition.name
@@ -223,9 +220,8 @@ class Mover:
         stored = {name: each for name in lived_on if (each := self._snapshots.of(name))}
         by_holder: dict[str | None, list[str]] = {}
         for symbol in placed:
-            by_holder.setdefault(newest_holder(symbol, placements[symbol], stored), []).append(
-                symbol
-            )
+            holder = newest_holder(symbol, placements[symbol], stored)
+            by_holder.setdefault(holder, []).append(symbol)
         for holder, names in by_holder.items():
             held = stored[holder].symbols if holder else None
             if holder and held:
@@ -248,3 +244,10 @@ class Mover:
         self._decide(partition, Arrival(names, Symbols(records, symbols.states), adapters, holder))
         if damaged:
             self._decide(partition, Answers(damaged))
+
+
+def _moved(
+    symbols: Sequence[str], origin: str, target: str, placements: dict[str, tuple[str, ...]]
+) -> dict[str, tuple[str, ...]]:
+    still_there = (symbol for symbol in symbols if placements.get(symbol, ("",))[-1] == origin)
+    return placements | {symbol: (*placements[symbol], target) for symbol in still_there}

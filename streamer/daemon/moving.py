@@ -18,8 +18,8 @@ class Wait(NamedTuple):
 
     books: int
     first_ns: int  # the time of its first book, or of its first trade if it has no book
-    last_ns: int
-    record_ms: int  # the broker's timestamp of the batch that brought the first row
+    first_rows: int  # how many there were when the wait began
+    record_ms: int  # the broker's timestamp of the batch that began it
     since_ns: int  # the wall clock then
 
 
@@ -27,7 +27,8 @@ class MovingRows:
     """Holds rows back, so that the partition's other symbols are served meanwhile."""
 
     def __init__(self) -> None:
-        self.symbols: dict[str, tuple[int, int]] = {}  # each with its `record_ms` and `since_ns`
+        self.symbols: dict[str, tuple[int, int, int]] = {}  # each with the end of its `Wait`
+        self._record_ms = 0  # of the newest batch
         self._pieces: list[Books] = []
         self._rows = 0
 
@@ -42,23 +43,27 @@ class MovingRows:
     def add(self, books: Books, record_ms: int) -> None:
         used, symbol_id = np.unique(books.symbol_id, return_inverse=True)
         names = tuple(books.symbols[number] for number in used)
-        for name in names:
-            self.symbols.setdefault(name, (record_ms, time.time_ns()))
+        self._record_ms = record_ms
+        for name, rows in zip(names, np.bincount(symbol_id).tolist(), strict=True):
+            self.symbols.setdefault(name, (rows, record_ms, time.time_ns()))
         self._pieces.append(replace(books, symbols=names, symbol_id=symbol_id.astype(np.int32)))
         self._rows += len(books)
 
-    def take(self, symbols: Collection[str], last_ns: int | None = None) -> Books:
-        """Remove and return the symbols' rows, or those up to a time."""
+    def take(self, symbols: Collection[str]) -> Books:
+        """Remove and return the symbols' rows."""
+        for symbol in symbols:
+            self.symbols.pop(symbol, None)
+        return self._take(rows_of(self.rows(), symbols))
+
+    def take_some(self, symbol: str, first_rows: int, before_ns: int) -> Books:
+        """Remove and return the symbol's first rows and those before a time. The rest wait anew."""
         rows = self.rows()
-        taken = rows_of(rows, symbols)
-        if last_ns is not None:
-            taken &= rows.source_ns <= last_ns
-        left = rows[~taken]
-        self._pieces = [left]
-        self._rows = len(left)
-        staying = {left.symbols[number] for number in np.unique(left.symbol_id)}
-        self.symbols = {name: since for name, since in self.symbols.items() if name in staying}
-        return rows[taken]
+        own = rows_of(rows, {symbol})
+        taken = own & ((own.cumsum() <= first_rows) | (rows.source_ns < before_ns))
+        self.symbols.pop(symbol, None)
+        if left := int(own.sum() - taken.sum()):
+            self.symbols[symbol] = (left, self._record_ms, time.time_ns())
+        return self._take(taken)
 
     def waits(self) -> dict[str, Wait]:
         rows = self.rows()
@@ -70,8 +75,14 @@ class MovingRows:
             name = rows.symbols[rows.symbol_id[own[0]]]
             books = own[is_book[own]]
             times = source_ns[books if len(books) else own]
-            waits[name] = Wait(len(books), int(times[0]), int(times.max()), *self.symbols[name])
+            waits[name] = Wait(len(books), int(times[0]), *self.symbols[name])
         return waits
+
+    def _take(self, taken: NDArray[np.bool_]) -> Books:
+        rows = self.rows()
+        self._pieces = [rows[~taken]]
+        self._rows = len(self._pieces[0])
+        return rows[taken]
 
 
 def rows_of(books: Books, symbols: Collection[str]) -> NDArray[np.bool_]:

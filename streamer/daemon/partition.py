@@ -109,8 +109,8 @@ class Partition:
                     self._roster.depart(symbols)
                 case decisions.Arrival():
                     self._arrive(decision)
-                case decisions.Refusal(symbol, lives_on, last_ns):
-                    self.intake.turn_away(symbol, lives_on, last_ns)
+                case decisions.Refusal():
+                    self.intake.turn_away(decision)
                 case decisions.ScheduleServed(until_ns):
                     self._header.fired_ns = until_ns
                 case decisions.Review(policy, seconds):

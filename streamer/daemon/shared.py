@@ -26,7 +26,7 @@ class Shared:
     writers: Executor
     capacity: Capacity
     owner: str  # this process, as host and process id
-    report: Callable[[Sequence[Verdict]], None]  # hears of verdicts once they are durable
+    report: Callable[[Sequence[Verdict]], None]  # writers tell it of durable verdicts
     # Held while a partition changes, and by any other thread that reads one.
     lock: "threading.RLock" = field(default_factory=threading.RLock)
     has_work: threading.Event = field(default_factory=threading.Event)  # wakes the background

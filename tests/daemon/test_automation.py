@@ -16,7 +16,7 @@ from streamer.adapt.trainer import Trainer
 from streamer.daemon.roster import KEPT_MODELS
 from streamer.daemon.snapshots import first_adapters, stored_symbols
 from streamer.daemon.state import Attempts
-from streamer.evaluation.scores import daily_scores
+from streamer.evaluation.daily import daily_scores
 from streamer.store.requests import Verdict
 from streamer.store.store import Store
 from tests.local import InlineTrainer, ask, keeping, live, local, swapping

@@ -74,7 +74,7 @@ def swap_being_committed(path, books, monkeypatch):
             trainer.answer = judge
             tick_until(run, lambda: is_committing(run))
             yield run
-        tick_until(run, lambda: run.daemon.meter.verdicts)
+        tick_until(run, lambda: run.daemon.meter.verdicts and not run.partition().committer.writing)
 
 
 def test_a_swap_holds_up_no_prediction_and_serves_only_once_it_is_durable(tmp_path, monkeypatch):

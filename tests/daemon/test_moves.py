@@ -1,5 +1,7 @@
 """A symbol follows its books to another partition, and stray books never take it."""
 
+from dataclasses import replace
+
 import pytest
 
 from replay.market.books import Books, concat
@@ -146,6 +148,35 @@ def test_a_copy_of_a_live_feed_on_another_partition_is_rejected(tmp_path):
         run.release()
     assert_store_is_whole(tmp_path, books)
     assert rejected(tmp_path) == [("other_partition", 1)] * 20
+
+
+def test_a_second_producer_whose_clock_is_ahead_does_not_take_a_live_symbol(tmp_path):
+    books = ladder(range(100, 200))
+    with live(tmp_path) as run:
+        for second in range(10):
+            real = books[10 * second : 10 * second + 10]
+            run.serve(real, 0, written=second)
+            run.serve(replace(real, ts_ns=real.ts_ns + 600 * SECOND), 1, written=second)
+            run.settle()
+        run.release()
+    assert_store_is_whole(tmp_path, books)
+    assert set(rejected(tmp_path)) == {("other_partition", 1)}
+
+
+def test_a_stray_book_in_a_backlog_does_not_cost_the_real_move_behind_it(tmp_path):
+    books = ladder(range(100, 200))
+    with live(tmp_path) as run:
+        run.serve(books[:20], 0, written=0)
+        run.serve(ladder([100], [10**6]), 1, written=1)
+        run.serve(books[60:], 1, written=60)
+        for start in (20, 30, 40, 50):
+            run.serve(books[start : start + 10], 0, written=start, lag=1)
+            run.settle()
+        run.serve(NOTHING, 0, written=70)
+        run.settle()
+        run.release()
+    assert_store_is_whole(tmp_path, books)
+    assert rejected(tmp_path) == [("other_partition", 1)]
 
 
 def test_a_feed_that_fails_over_to_another_topic_keeps_its_adapter_and_doubles_nothing(tmp_path):

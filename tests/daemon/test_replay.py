@@ -4,14 +4,17 @@ import json
 import shutil
 import signal
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 from adapters import scores
 from adapters.spec import CLASSES
 from replay.market.books import concat
+from replay.market.trade_table import trades_to_arrow
 from streamer import joined_outcomes, load_model
 from streamer.store.store import Store
 from tests.daemons import streamer
@@ -217,3 +220,39 @@ def test_a_finished_replay_with_other_settings_is_refused_and_not_printed_as_new
     assert Store.existing(store).policy().settings["rank"] is None
     done = streamer("replay", folder / "books.parquet", "--store", store, "--json")
     assert "has nothing new" in done.stderr and json.loads(done.stdout) == table
+
+
+def test_trades_are_one_more_file_for_replay_and_train(tmp_path):
+    rows = market(("A",), 3500, trades=True)
+    pq.write_table(trades_to_arrow(rows[rows.is_trade]), tmp_path / "trades.parquet")
+    files = (saved(rows[~rows.is_trade], tmp_path / "books.parquet"), tmp_path / "trades.parquet")
+    model = tmp_path / "base.safetensors"
+    streamer("train", *files, "--out", model, "--horizons", "250ms,2s", "--layers", "8x2")
+    base = load_model(model)
+    assert [horizon.name for horizon in base.spec.horizons] == ["250ms", "2s"]
+    assert base.card.sample == "all"
+    (row,) = json.loads(streamer("replay", *files, "--store", tmp_path / "store", "--json").stdout)
+    assert list(row["r2"]) == ["100ms", "1s", "5s", "30s"] and row["r2"]["100ms"] > 0
+    assert len(stored(tmp_path / "store", "trades")) == rows.is_trade.sum()
+
+
+def test_one_command_gives_a_running_store_of_format_1_its_expected_moves(daemons, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "stores" / "format-1.zip", tmp_path / "old")
+    shutil.copytree(tmp_path / "old" / "store", daemons.store, dirs_exist_ok=True)
+    books = saved(market(("A",), 60_000)[3200:], tmp_path / "books.parquet")
+    daemon = daemons.start("replay", books, "--speed", 1)
+
+    def latest():
+        return daemon.symbols().get("A", {}).get("prediction") or {}
+
+    daemon.wait_for(lambda: latest().get("seq", 0) > 3200)
+    assert latest()["expected_bps_1s"] is None
+    daemon.command("unpin", "A")
+    daemon.command("base", "--packaged")
+    daemon.wait_for(lambda: len(verdicts(daemons.store)) >= 3)
+    daemon.stop()
+    assert [trigger for trigger, *_ in verdicts(daemons.store)[1:3]] == ["new_base", "first"]
+    assert Store.existing(daemons.store).requests.verdicts()[-3].trained_events > 2000
+    joined = joined_outcomes(daemons.store, "A")
+    assert joined["seq"].to_pylist() == list(range(9, 9 + len(joined)))
+    assert joined["expected_bps_1s"].is_null().unique().to_pylist() == [True, False]
