@@ -16,7 +16,7 @@ from streamer.adapt.queue import Task
 from streamer.daemon.activity import lookback_of
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.decisions import Answer
-from streamer.daemon.models import load_adapter
+from streamer.daemon.loading import load_adapter
 from streamer.daemon.state import SymbolRecord
 from streamer.errors import StreamerError
 from streamer.store.requests import Verdict

@@ -10,7 +10,7 @@ _MOST_COMMITS = 6  # for which it carries them
 _MOST_ATTACHMENTS = 8
 
 
-class Plan(NamedTuple):
+class AttachmentPlan(NamedTuple):
     """Where one commit puts the symbols' states."""
 
     recent: list[str]  # the symbols that go into the commit itself
@@ -38,7 +38,7 @@ class Attachments:
             members -= newer
             newer |= members
 
-    def plan(self, changed: Set[str], evicted: Set[str]) -> Plan:
+    def plan(self, changed: Set[str], evicted: Set[str]) -> AttachmentPlan:
         """Plan the next commit, given what has become of the symbols since the last one."""
         for members in self._members.values():
             members -= changed
@@ -58,7 +58,7 @@ class Attachments:
             self._members[f"quiet-{self._number}"] = quiet
             self._sizes[f"quiet-{self._number}"] = len(quiet)
         self._recent = (idle - quiet) | changed
-        return Plan(sorted(self._recent), sorted(quiet), list(self._members), dropped)
+        return AttachmentPlan(sorted(self._recent), sorted(quiet), list(self._members), dropped)
 
     def _worth_folding(self) -> list[str]:
         smallest_first = sorted(self._members, key=lambda name: len(self._members[name]))

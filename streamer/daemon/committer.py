@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from streamer.daemon.attachments import Plan
+from streamer.daemon.attachments import AttachmentPlan
 from streamer.daemon.buffer import COMMIT_ROWS, Buffer
 from streamer.daemon.shared import Shared
 from streamer.daemon.source import Position
@@ -28,7 +28,7 @@ class Draft:
     """The state that a commit writes, as the serving thread has copied it out."""
 
     snapshot: Snapshot
-    plan: Plan
+    plan: AttachmentPlan
     quiet: Symbols | None  # what goes into the plan's new attachment
     admitted: Collection[str]
     evicted: Collection[str]

@@ -9,7 +9,14 @@ from adapters.model import Model, Span
 from replay.market.sequencer import Sampling
 from streamer.daemon.activity import Activity
 from streamer.daemon.source import Message, Position
-from streamer.daemon.state import Attempts, Header, ServedModel, Snapshot, SymbolRecord, Symbols
+from streamer.daemon.state import (
+    Attempts,
+    PartitionHeader,
+    ServedModel,
+    Snapshot,
+    SymbolRecord,
+    Symbols,
+)
 from streamer.engine import Engine
 from streamer.engine.format_1 import from_format_1
 from streamer.store.partitions import topic_of
@@ -51,7 +58,7 @@ def convert(content: bytes, partition: str, load: Callable[[str], Model]) -> Sna
     """The snapshot that stands for a format 1 state. `load` gives a stored model by its id."""
     state, _, tensors = msgspec.msgpack.decode(content, type=tuple[_State, bool, bytes])
     topic, number = topic_of(partition) or (None, None)
-    header = Header(
+    header = PartitionHeader(
         state.base,
         Position(state.next_offset, state.record_offset, state.record_ms, input=state.input),
         clock_ns=state.clock_ns,

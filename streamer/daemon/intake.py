@@ -11,7 +11,7 @@ from streamer.daemon.moving import MovingRows, rows_of
 from streamer.daemon.rejecting import Rejecter
 from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import Shared
-from streamer.daemon.state import Header
+from streamer.daemon.state import PartitionHeader
 from streamer.store.partitions import topic_of
 
 
@@ -24,7 +24,7 @@ class Intake:
     def __init__(
         self,
         partition: str,
-        header: Header,
+        header: PartitionHeader,
         roster: Roster,
         rejecter: Rejecter,
         shared: Shared,

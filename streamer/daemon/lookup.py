@@ -101,7 +101,7 @@ class Lookup:
         return stored
 
     def _end_of_read(self, table: str, symbol: str, from_ns: int) -> int | None:
-        """The first stamp that is too far on for one read. After a backfill, stamps are unsorted."""
+        """The first stamp too far on for one read. After a backfill, stamps are unsorted."""
         earliest = np.empty(0, np.int64)
         for piece in self._store.scan(table, symbol=symbol, columns=["ts"], start_ns=from_ns):
             times = np.concatenate([earliest, piece["ts"].cast(pa.int64()).to_numpy()])

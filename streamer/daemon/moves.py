@@ -8,7 +8,7 @@ few stray books never take it.
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,13 +16,13 @@ from adapters.spec import WINDOW
 from replay.market.hours import MINUTE_NS
 from streamer.daemon.decisions import Answers, Arrival, Decision, Departure, Refusal
 from streamer.daemon.intake import is_same_topic
-from streamer.daemon.models import load_adapters
+from streamer.daemon.loading import load_adapters
 from streamer.daemon.moving import Wait
 from streamer.daemon.partition import Partition
 from streamer.daemon.roster import on_new_base
 from streamer.daemon.shared import Shared
 from streamer.daemon.snapshots import PartitionView, Snapshots, newest_holder
-from streamer.daemon.state import Header, Symbols
+from streamer.daemon.state import PartitionHeader, Symbols
 from streamer.store.commits import CommitLog
 
 # Producers disagree by up to half of this about the time of a move. A symbol that still has books
@@ -40,29 +40,32 @@ class Incumbent(NamedTuple):
     has_grown: bool  # it has had books since that partition was read past the waiting ones
 
 
-Ruling = Literal["moves", "waits", "is_stray", "is_older"]
+class Ruling(NamedTuple):
+    """What becomes of a symbol's waiting rows. With neither field set, they go on waiting."""
+
+    moves: bool = False
+    stray_rows: int | None = None  # so many first rows are rejected, and all that are too old
 
 
 def rule(wait: Wait, incumbent: Incumbent, latest_ns: int, is_overdue: bool) -> Ruling:
-    """What becomes of a symbol's waiting rows, once its own partition has been read past them.
+    """The ruling on a symbol's waiting rows, once its own partition has been read past them.
 
     A first book up to `latest_ns` is a plausible next one.
     """
     if wait.books and (not incumbent.events or incumbent.is_newcomer):
-        return "moves"
-    if incumbent.has_grown:
-        return "is_stray"
+        return Ruling(moves=True)
+    if incumbent.last_ns <= wait.earliest_ns < wait.first_ns - _GRACE_SECONDS * 1e9:
+        return Ruling(stray_rows=wait.rows_before_earliest)  # a real move may follow them
+    if incumbent.has_grown or (is_overdue and not wait.books):
+        return Ruling(stray_rows=wait.first_rows)
     if wait.first_ns < incumbent.last_ns:
-        return "is_older"
-    if not wait.books:
-        return "is_stray" if is_overdue else "waits"
+        return Ruling(stray_rows=0)
     # After a gap no prediction is made before a window has filled, so waiting for one costs none.
-    if wait.first_ns <= latest_ns or wait.books >= WINDOW or is_overdue:
-        return "moves"
-    return "waits"
+    is_convincing = wait.first_ns <= latest_ns or wait.books >= WINDOW or is_overdue
+    return Ruling(moves=wait.books > 0 and is_convincing)
 
 
-def has_passed(header: Header, wait: Wait, grace_seconds: float) -> bool:
+def has_passed(header: PartitionHeader, wait: Wait, grace_seconds: float) -> bool:
     """True if the partition has been read up to the time at which the waiting rows were written."""
     ahead_ms = header.position.record_ms - wait.record_ms
     if header.is_blocked and ahead_ms >= 0:
@@ -176,11 +179,11 @@ class Mover:
                 not wait.books and now_ns > wait.since_ns + silent_ns
             )
             ruling = rule(wait, incumbent, latest_ns, is_overdue)
-            if ruling == "moves":
+            if ruling.moves:
                 moving.append(symbol)
-            elif ruling != "waits":
-                first_rows = wait.first_rows if ruling == "is_stray" else 0
-                self._decide(partition, Refusal(symbol, lives_on, first_rows, incumbent.last_ns))
+            elif ruling.stray_rows is not None:
+                refusal = Refusal(symbol, lives_on, ruling.stray_rows, incumbent.last_ns)
+                self._decide(partition, refusal)
         return moving
 
     def _incumbent(

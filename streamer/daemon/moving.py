@@ -18,6 +18,8 @@ class Wait(NamedTuple):
 
     books: int
     first_ns: int  # the time of its first book, or of its first trade if it has no book
+    earliest_ns: int
+    rows_before_earliest: int
     first_rows: int  # how many there were when the wait began
     record_ms: int  # the broker's timestamp of the batch that began it
     since_ns: int  # the wall clock then
@@ -74,8 +76,15 @@ class MovingRows:
         for own in filter(len, np.split(order, np.flatnonzero(np.diff(rows.symbol_id[order])) + 1)):
             name = rows.symbols[rows.symbol_id[own[0]]]
             books = own[is_book[own]]
-            times = source_ns[books if len(books) else own]
-            waits[name] = Wait(len(books), int(times[0]), *self.symbols[name])
+            timed = books if len(books) else own
+            earliest = timed[source_ns[timed].argmin()]
+            waits[name] = Wait(
+                len(books),
+                int(source_ns[timed[0]]),
+                int(source_ns[earliest]),
+                int(np.searchsorted(own, earliest)),
+                *self.symbols[name],
+            )
         return waits
 
     def _take(self, taken: NDArray[np.bool_]) -> Books:

@@ -17,8 +17,8 @@ from streamer.daemon.activity import Activity
 from streamer.daemon.attachments import Attachments
 from streamer.daemon.committer import Committer, Draft
 from streamer.daemon.intake import Intake, is_same_topic
+from streamer.daemon.loading import load_adapters
 from streamer.daemon.lookup import Lookup
-from streamer.daemon.models import load_adapters
 from streamer.daemon.moving import Wait
 from streamer.daemon.overlaps import Overlaps
 from streamer.daemon.rejecting import Rejecter
@@ -26,7 +26,7 @@ from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
 from streamer.daemon.snapshots import PartitionView, read_snapshot
 from streamer.daemon.source import Batch, Checkpoint, Position
-from streamer.daemon.state import HEARTBEAT_SECONDS, Header, Snapshot, SymbolRecord
+from streamer.daemon.state import HEARTBEAT_SECONDS, PartitionHeader, Snapshot, SymbolRecord
 from streamer.daemon.swaps import Swaps
 from streamer.engine import Engine
 from streamer.store.commits import CommitLog
@@ -51,7 +51,7 @@ class Partition:
         commits = CommitLog(store, name)
         last = commits.claim()
         policy = store.policy()
-        snapshot = read_snapshot(store, name, last) or Snapshot(Header(policy.bases[-1]))
+        snapshot = read_snapshot(store, name, last) or Snapshot(PartitionHeader(policy.bases[-1]))
         header = _taken_over(snapshot.header, shared)
         sampling = Sampling.parse(policy.sample)
         engine = Engine(store.load(header.base), int(policy.pause_minutes * MINUTE_NS), sampling)
@@ -333,7 +333,7 @@ class Partition:
         """How many of the symbol's events are in the journal."""
         return self.committer.stored_events.get(symbol, 0)
 
-    def header(self) -> Header:
+    def header(self) -> PartitionHeader:
         """A copy of the header as it is now."""
         shared = self._shared
         with shared.lock:
@@ -366,7 +366,7 @@ class Partition:
             return self.intake.moving.waits()
 
 
-def _taken_over(last: Header, shared: Shared) -> Header:
+def _taken_over(last: PartitionHeader, shared: Shared) -> PartitionHeader:
     """The header with which a new owner begins."""
     is_taken = last.owner not in ("", shared.owner)
     return replace(

@@ -57,7 +57,7 @@ class Rejecter:
         )
 
     def reject_rows(self, rows: Books, reasons: Iterable[str], detail: str = "") -> None:
-        """Reject these rows, each for its reason. `detail` explains one that is not the engine's."""
+        """Reject each row for its reason. `detail` explains one that is not the engine's."""
         assert rows.origin is not None
         topic, number = self._place
         origins = rows.origin.tolist()

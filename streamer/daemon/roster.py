@@ -23,7 +23,7 @@ from streamer.store.store import digest
 KEPT_MODELS = 6  # the one that serves, and five to roll back to
 
 
-class Changes(NamedTuple):
+class RosterChanges(NamedTuple):
     """What has happened to a partition's symbols since its last commit."""
 
     changed: set[str]
@@ -218,13 +218,13 @@ class Roster:
                 verdicts.append(verdict)
         return verdicts
 
-    def take_changes(self) -> Changes:
+    def take_changes(self) -> RosterChanges:
         slots = self._overlaps.take_arrivals()
         self._activity.note_heard()
         self._activity.note_days(slots)
         changed = self._changed.union(self._engine.symbols[slot] for slot in slots.tolist())
         changed &= self.records.keys()
-        changes = Changes(changed, self._admitted, self._evicted - changed)
+        changes = RosterChanges(changed, self._admitted, self._evicted - changed)
         self._changed = set()
         self._admitted = set()
         self._evicted = set()

@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from adapters.model import Model
 from streamer.daemon import activity, format_1
 from streamer.daemon.activity import lookback_of
-from streamer.daemon.state import AMENDED, Header, Snapshot, SymbolRecord, Symbols, stored_records
+from streamer.daemon.state import (
+    AMENDED,
+    PartitionHeader,
+    Snapshot,
+    SymbolRecord,
+    Symbols,
+    stored_records,
+)
 from streamer.engine import Readings
 from streamer.engine.states import empty_tables
 from streamer.store.expiry import SymbolNeeds
@@ -25,7 +32,7 @@ Placements = Mapping[str, Sequence[str]]  # the partitions that each symbol has 
 class PartitionView:
     """A copy of what a partition knows of the symbols that live on it, safe in any thread."""
 
-    header: Header
+    header: PartitionHeader
     is_own: bool  # this process serves it, so the view is current
     records: Mapping[str, SymbolRecord]
     readings: Readings
@@ -44,7 +51,7 @@ class StoredPartition:
     snapshot: Snapshot
 
     @property
-    def header(self) -> Header:
+    def header(self) -> PartitionHeader:
         return self.snapshot.header
 
     @cached_property

@@ -70,7 +70,7 @@ class SymbolRecord(msgspec.Struct, frozen=True):
         return self.attempts.held_until_ns
 
 
-class Header(msgspec.Struct):
+class PartitionHeader(msgspec.Struct):
     """The part of a partition's state that belongs to no symbol."""
 
     base: str
@@ -134,7 +134,7 @@ class Snapshot:
     which are written once and cost later commits nothing.
     """
 
-    header: Header
+    header: PartitionHeader
     recent: Symbols | None = None
     quiet: Mapping[str, Symbols] = field(default_factory=dict)  # by attachment, oldest first
     amended: Mapping[str, SymbolRecord] = field(default_factory=dict)  # these override the rest
@@ -243,7 +243,7 @@ class _StoredRows(msgspec.Struct):
 
 class _StoredSnapshot(msgspec.Struct, kw_only=True):
     version: int
-    header: Header
+    header: PartitionHeader
     recent: bytes = b""
     attachments: Sequence[str] = ()
     source_state: bytes = b""
