@@ -7,25 +7,25 @@ import numpy as np
 
 from replay.simulator import simulate
 from streamer import logs
-from streamer.evaluation.scores import daily_scores
-from streamer.store.requests import Requests
+from streamer.evaluation.daily import daily_scores
 from streamer.store.store import Store
 from tests.daemons import streamer
 from tests.local import local
 from tests.shared_data import DATA
 
-DAY_EVENTS, CHANGE = 10_000, 25_000  # a simulated day is about as long as one of FI-2010
+DAY_EVENTS = 10_000  # a simulated day is about as long as one of FI-2010
+CHANGE = 25_000
 
 
 def alarms(store):
-    verdicts = Requests(Store(store)).verdicts()
+    verdicts = Store(store).requests.verdicts()
     return [each for each in reversed(verdicts) if each.trigger in ("drift", "live_score")]
 
 
 def simulated(store, symbols, events, **market):
     with local(store) as replay:
         for books in simulate(
-            [f"S{number}" for number in range(symbols)], events, batch=10**6, **market
+            [f"S{number}" for number in range(symbols)], events, batch=10**6, trades=True, **market
         ):
             replay.serve(books)
     return store
@@ -55,10 +55,8 @@ def main(folder):
         start_ns=midnight,
     )
     false_alarms("an unchanging simulated market", steady)
-    changing, delays = (
-        simulated(folder / "changing", 8, CHANGE + 6000, seed=12, regime_change_at=CHANGE),
-        {},
-    )
+    changing = simulated(folder / "changing", 8, CHANGE + 6000, seed=12, regime_change_at=CHANGE)
+    delays = {}
     for verdict in alarms(changing):
         delays.setdefault(verdict.symbol, verdict.from_seq - CHANGE)
     low, middle, high = np.percentile(list(delays.values()), [0, 50, 100])

@@ -1,196 +1,103 @@
-"""The forward pass, the engine and `replay`, against ONNX Runtime on the same events and weights."""
+"""The forward pass against ONNX Runtime on the same weights, and the engine on many symbols."""
 
-import shutil
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from numba import njit
 from numpy.lib.stride_tricks import sliding_window_view
 
-from adapters import inputs
-from adapters.serving import vectors, windows
-from adapters.serving.bank import bank_for
+from adapters.compiling import compiled
+from adapters.history import History
+from adapters.inputs import inputs_of
+from adapters.serving import kernel, packing
+from adapters.serving.kernel import GROUP, STRIDE
+from adapters.serving.vectors import LANES
+from adapters.serving.windows import KEPT
+from adapters.spec import WINDOW
 from benchmarks.peers import onnx_network
-from benchmarks.workload import compare, events, seconds, store_with_adapters, timed_command, whole
-from replay.market.book_table import write_parquet
+from benchmarks.workload import compare, events, in_turns, seconds, whole
 from streamer import load_model
-from tests.daemons import STREAMER
 from tests.markets import engine, made_up_adapter
 
-ROUNDS, BATCH, REPLAYED = 15, 4096, 3_000_000
+WINDOWS = 4096
+SIZES = (16, 32, 64, 128, 256, 512, 1024, WINDOWS)
 
 
-def ours(model, features):
+def real_inputs(model):
+    """The inputs of enough real events for WINDOWS windows."""
+    books = whole(events(WINDOWS + KEPT, 1))
+    return inputs_of(model, History("A", books.ts_ns, books.origin == 0, books.levels))
+
+
+@compiled(_nrt=False)
+def _forward(plan, weights, strip, scratch, out):
+    for first in range(0, len(out), GROUP):
+        windows = min(len(out) - first, GROUP)
+        kernel.forward(plan, weights, strip[first:], windows, scratch, out[first:])
+
+
+def our_call(model, inputs):
     """The call that gives every window of these inputs, and the array that it fills."""
-    bank, slot, seq = bank_for(model), np.zeros(len(features), np.int32), np.arange(len(features))
-    tape, full = windows.advance(
-        windows.new_state(1), windows.new_moments(1), slot, seq, 0 * seq, features
-    )
-    out = np.empty((len(features), 3), np.float32)
-    return partial(bank.forward, slot[:1], tape, full, False, out), out[9:]
+    plan, weights = packing.pack(model)
+    strip = packing.aligned(len(inputs), STRIDE)
+    strip[:, : inputs.shape[1]] = inputs
+    out = packing.aligned(len(inputs) - KEPT, LANES)
+    call = partial(_forward, plan, weights.ctypes.data, strip, packing.scratch_for(plan), out)
+    call.kept = weights
+    call()
+    return call, out
 
 
-def best_onnx(model, features, sizes, layouts=onnx_network.LAYOUTS):
-    """A function that times a window in µs, at the best layout and batch size."""
-    every, (reference, wanted) = (
-        sliding_window_view(features, (10, 40))[:, 0],
-        ours(model, features),
-    )
-    reference()
-    options = []
+def best_onnx(model, inputs, sizes):
+    """A function that times a window in µs, at the peer's best layout and batch size."""
+    windows = sliding_window_view(inputs, (WINDOW, inputs.shape[1]))[:, 0]
+    _, wanted = our_call(model, inputs)
+    timers = {}
     for size in sizes:
-        for layout in layouts:
-            call, out = onnx_network.call(model, every[:size], layout)
+        for layout in onnx_network.LAYOUTS:
+            call, out = onnx_network.call(model, windows[:size], layout)
             call()
-            np.testing.assert_allclose(out, wanted[:size], atol=1e-5)
-            options.append((partial(micros, call, size), f"{layout}, batches of {size}"))
-    timer, name = options[
-        np.min([[timer() for timer, _ in options] for _ in range(9)], axis=0).argmin()
-    ]
+            np.testing.assert_allclose(out, wanted[:size, :3], atol=1e-5)
+            timers[f"{layout}, in batches of {size}"] = partial(micros, call, size)
+    best = dict(zip(timers, map(min, in_turns(*timers.values(), rounds=7)), strict=True))
+    name = min(best, key=best.get)
     print(f"  ONNX Runtime is best with {name}")
-    return timer
+    return timers[name]
 
 
 def micros(call, windows_a_call):
     return 1e6 * seconds(call, max(20_000 // windows_a_call, 5)) / windows_a_call
 
 
-def rounds(*timers, count=ROUNDS):
-    return zip(*([timer() for timer in timers] for _ in range(count)), strict=True)
+def engine_timer(symbols, batch):
+    """A function that times an event in µs. The symbols take turns, and each has an adapter."""
+    books = whole(events(20 * 2000 + 300_000, symbols))
+    base = load_model()
+    adapters = [engine(base).prepare(made_up_adapter(base, name)) for name in books.symbols]
+    batches = [books[start : start + batch] for start in range(40_000, len(books), batch)]
 
-
-def engine_timer(books, batch, adapted):
     def timer():
-        served = engine()
-        for symbol in books.symbols if adapted else ():
-            served.swap(symbol, made_up_adapter(served.base, symbol))
-        served.process(books[:100])
-        batches = [books[start : start + batch] for start in range(100, len(books), batch)]
-        return (
-            1e6
-            * seconds(lambda: [None for each in batches if served.process(each) is None])
-            / (len(books) - 100)
-        )
+        served = engine(base)
+        for symbol, adapter in zip(books.symbols, adapters, strict=True):
+            served.swap(symbol, adapter)
+        served.process(books[:40_000])
+        return 1e6 * sum(seconds(partial(served.process, each)) for each in batches) / 300_000
 
-    timer()
     return timer
 
 
-def arithmetic(model):
-    """Floating-point operations in a window that shares its first projection, in the cheaper order of products."""
-    total, features, steps = 0, 40, 10
-    for number, layer in enumerate(model.spec.layers):
-        shortens = number and layer.kind == "bl" and layer.steps < steps
-        total += features * layer.features * (layer.steps if shortens else steps if number else 1)
-        total += (
-            steps
-            * (layer.steps + steps * (layer.kind == "tabl"))
-            * (features if shortens else layer.features)
-        )
-        features, steps = layer.features, layer.steps
-    return 2 * total
-
-
-@njit
-def _tiles(address, count):
-    for _ in range(count):
-        vectors.wide(
-            vectors.ROWS, address, address + 8192, address + 16384, 0, 64, 64, 64, np.float32(0)
-        )
-
-
-def peak():
-    """GFLOP/s of the kernel's innermost loop alone, on operands that stay in the first-level cache."""
-    room = np.zeros(20_000, np.float32)
-    call = partial(_tiles, room.ctypes.data + -room.ctypes.data % 64, 100_000)
-    return (
-        2e5
-        * vectors.ROWS
-        * 64
-        * vectors.VECTORS
-        * vectors.LANES
-        / min(seconds(call) for _ in range(9))
-        / 1e9
-    )
-
-
 def main():
-    model, books = load_model(), whole(events(BATCH + 9, 1))
-    features = inputs.step(
-        inputs.z_score(model), inputs.new_state(1), books.symbol_id, books.origin == 0, books.levels
-    )
-    one, sizes = best_onnx(model, features, [1]), [16, 32, 64, 128, 256, 512, 1024, BATCH]
-    batched = best_onnx(model, features, sizes)
-    usual = best_onnx(model, features, sizes, layouts=["batch first"])
-    compare(
-        "forward pass, one window",
-        *rounds(partial(micros, ours(model, features[:10])[0], 1), one),
-        "µs",
-        "6x",
-    )
-    in_batch = partial(micros, ours(model, features)[0], BATCH)
-    compare("forward pass, in a batch", *rounds(in_batch, batched), "µs", "3x")
-    compare(
-        "  the same, against the usual batch-first graph", *rounds(in_batch, usual), "µs", "none"
-    )
-    print(
-        f"  {arithmetic(model):,} operations a window: {arithmetic(model) / min(in_batch() for _ in range(5)) / 1e3:.0f} GFLOP/s, of {peak():.0f} at most"
-    )
-    compare(
-        "one event through the engine, with an adapter",
-        *rounds(engine_timer(whole(events(20_000)), 1, True), one),
-        "µs",
-        "1x",
-    )
-    compare(
-        "the engine in batches, with adapters",
-        *rounds(engine_timer(whole(events(200_000)), BATCH, True), batched),
-        "µs",
-        "none",
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        replays(Path(folder), batched, usual)
-
-
-def replays(folder, batched, usual):
-    peaks = {}
-
-    def replay(symbols, start):
-        shutil.rmtree(folder / "store", ignore_errors=True)
-        if start:
-            shutil.copytree(start, folder / "store")
-        command = [
-            *STREAMER,
-            "replay",
-            folder / f"{symbols}.parquet",
-            "--no-adapt",
-            "--store",
-            folder / "store",
-        ]
-        took, peaks[symbols] = timed_command(command)
-        return 1e6 * took / REPLAYED
-
-    for symbols in (5, 1000):
-        write_parquet(events(REPLAYED, symbols), folder / f"{symbols}.parquet")
-    replay(5, None)
-    taken, theirs, batch_first = rounds(partial(replay, 5, None), batched, usual, count=3)
-    compare("replay of 3 million events, start-up included", taken, theirs, "µs", "1x")
-    compare("  the same, against the usual batch-first graph", taken, batch_first, "µs", "none")
-    many, few = (
-        partial(replay, count, store_with_adapters(folder / f"start-{count}", count))
-        for count in (1000, 5)
-    )
-    compare(
-        "replay of 1,000 symbols with adapters, against 5",
-        *rounds(many, few, count=3),
-        "µs",
-        "0.5x",
-    )
-    print(
-        f"  peak memory: {peaks[1000]:.0f} MB with 1,000 symbols (target 1,000), {peaks[5]:.0f} MB with 5"
-    )
+    model = load_model()
+    inputs = real_inputs(model)
+    one = partial(micros, our_call(model, inputs[:WINDOW])[0], 1)
+    compare("forward pass, one window", *in_turns(one, best_onnx(model, inputs, [1])), "µs", "6x")
+    many = partial(micros, our_call(model, inputs)[0], WINDOWS)
+    theirs = best_onnx(model, inputs, SIZES)
+    compare("forward pass, in a batch", *in_turns(many, theirs), "µs", "3x")
+    for batch in (4096, 65_536):
+        taken = in_turns(engine_timer(2000, batch), engine_timer(5, batch), rounds=5)
+        compare(
+            f"the engine on 2,000 symbols against 5, batches of {batch:,}", *taken, "µs", "none"
+        )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ START_NS = 1_700_000_000 * 10**9
 
 
 def events(count, symbols=5, start_ns=START_NS, batch=65_536):
-    """FI-2010's books, used again and again, dealt out in turn to `symbols` symbols, a millisecond apart."""
+    """FI-2010's books, again and again, dealt out to the symbols in turn, a millisecond apart."""
     table = pq.read_table(DATA / "fi2010" / "books.parquet").sort_by(
         [("symbol", "ascending"), ("ts", "ascending")]
     )
@@ -38,12 +38,12 @@ def events(count, symbols=5, start_ns=START_NS, batch=65_536):
 
 
 def store_with_adapters(path, symbols=5):
-    """A store in which each symbol has an adapter of its own. They are made up, which changes no cost."""
+    """A store in which each symbol has an adapter. They are made up, which changes no cost."""
     logs.configure(quiet=True)
     with local(path, swapping(), adapt=False) as replay:
         for books in events(3000 * symbols, symbols, START_NS - 10**13, 10**6):
             replay.serve(books)
-        ask(replay, "adapt", *replay.partition.served)
+        ask(replay, "adapt", *books.symbols)
     return path
 
 
@@ -67,9 +67,15 @@ def seconds(function, repeats=1):
     return (time.perf_counter() - started) / repeats
 
 
+def in_turns(*timers, rounds=15):
+    """For each timer, what it gave in each round. Taking turns spreads the machine's moods evenly."""
+    return list(zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True))
+
+
 def timed_command(command, env=None):
     """Its wall time, and the peak of its and its children's memory in MB."""
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     process = psutil.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env
     )

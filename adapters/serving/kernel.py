@@ -28,7 +28,9 @@ from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW
 GROUP = 63  # windows; with the rows before them they make a whole number of tiles
 STRIDE = WIDTH + CONTEXT  # floats in a row of the strip
 _CLASSES = len(CLASSES)
-_NO_FLOOR = np.float32(-np.inf)
+_address: Any = np.intp
+_RELU: Any = np.float32(0)
+_NO_FLOOR: Any = np.float32(-np.inf)
 _NO_BIAS = 0
 
 Floats = NDArray[np.float32]
@@ -64,14 +66,14 @@ def forward(
 
     `plan` has a LAYER for each layer, and `weights` is the address of a packed model.
     """
-    x = np.intp(strip.ctypes.data)
-    hidden = np.intp(scratch.ctypes.data)
+    x = _address(strip.ctypes.data)
+    hidden = _address(scratch.ctypes.data)
     one = hidden + scratch.strides[0]
     two = one + scratch.strides[0]
     for number in range(len(plan)):
         is_last = number == len(plan) - 1
-        y = np.intp(out.ctypes.data) if is_last else hidden
-        floor = _NO_FLOOR if is_last else np.float32(0)  # the ReLU
+        y = _address(out.ctypes.data) if is_last else hidden
+        floor = _NO_FLOOR if is_last else _RELU
         if plan[number].shortens_first:
             _time_first(plan[number], weights, windows, x, y, floor, one)
         else:

@@ -93,7 +93,7 @@ def parts(spec: Spec) -> dict[str, Part]:
         "move_scores": Part(MOVE_SCORES, (horizons,), "base"),
         "watch": Part(WATCH, (len(spec.targets),), "base"),
         "clock_offset": Part(CLOCK_OFFSET, (), "stream"),
-        "latest": Part(LATEST, (), "classes"),
+        "latest": Part(LATEST, (), "stream"),
     }
 
 

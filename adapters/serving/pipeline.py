@@ -14,7 +14,7 @@ from adapters import blend, inputs, labels
 from adapters.compiling import compiled, inlined, subroutine
 from adapters.numerics import Record, Row
 from adapters.serving import clock_offset, kernel, move_scores, scoreboard, windows
-from adapters.serving.kernel import GROUP
+from adapters.serving.kernel import GROUP, STRIDE
 from adapters.serving.memory import Memory, example_memory
 from adapters.serving.pinning import Pin, Pinner
 from adapters.serving.scoreboard import BASE, FORECASTERS, NAIVE, SERVED
@@ -110,7 +110,7 @@ def serve_by_torch(
 
 
 @subroutine
-def take_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: float) -> None:
+def take_trade(pin: Pin, slot: Any, ts_ns: int, price: float, size: float, side: float) -> None:
     memory = _memory_at(pin)
     clock_offset.on_trade(memory.clock_offset[slot], ts_ns, price, side)
     if memory.rules[0].has_context:
@@ -162,7 +162,7 @@ def _take_trades(pin: Pin, batch: Batch, taken: int, slot: int, seq: int) -> int
     """Take the trades of earlier slots, and those of this slot that precede event `seq`."""
     while taken < len(batch.trade_order):
         row = batch.trade_order[taken]
-        owner = np.intp(batch.trade_slot[row])
+        owner = np.int64(batch.trade_slot[row])
         if owner > slot or (owner == slot and batch.trade_seq[row] > seq):
             break
         trade = batch.trades[row]
@@ -181,6 +181,7 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
     rules = memory.rules[0]
     board = memory.scoreboard[slot]
     delay = memory.pending.shape[1]
+    width = STRIDE if rules.has_context else WIDTH
     event = 0
     for place in range(count):
         event = batch.order[first + place]
@@ -222,7 +223,7 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
 
         # 3. The heads become expected moves, and earlier ones mature.
         close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
-        row = memory.strip[KEPT + place]
+        row = memory.strip[KEPT + place, :width]
         moment = (age == 0, age >= KEPT, source_ns, close_ns, mid, row)
         for head in range(memory.blend.shape[1]):
             horizon_ns = rules.horizons_ns[head]

@@ -11,7 +11,9 @@ class Matrix(nn.Module):
 
     def __init__(self, start):
         super().__init__()
-        self.weight, self.left, self.right = nn.Parameter(start), None, None
+        self.weight = nn.Parameter(start)
+        self.left = None
+        self.right = None
 
     def adapt(self, rank):
         rows, columns = self.weight.shape
@@ -33,22 +35,22 @@ class Bilinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(layer.features, layer.steps))
         self.attends = layer.kind == "tabl"
         if self.attends:
-            self.w, self.lam = (
-                Matrix(torch.full((steps, steps), 1 / steps)),
-                nn.Parameter(torch.tensor(0.5)),
-            )
+            self.w = Matrix(torch.full((steps, steps), 1 / steps))
+            self.lam = nn.Parameter(torch.tensor(0.5))
             self.register_buffer("eye", torch.eye(steps))
 
     def forward(self, x):
         x = self.w1() @ x
         if self.attends:
-            w, lam = self.w() * (1 - self.eye) + self.eye / len(self.eye), self.lam.clamp(0, 1)
+            w = self.w() * (1 - self.eye) + self.eye / len(self.eye)
+            lam = self.lam.clamp(0, 1)
             x = lam * x * torch.softmax(x @ w, -1) + (1 - lam) * x
         return x @ self.w2() + self.bias
 
 
 def network(layers):
-    modules, shape = [], (WIDTH, WINDOW)
+    modules = []
+    shape = (WIDTH, WINDOW)
     for layer in layers:
         modules += [Bilinear(*shape, layer), nn.ReLU()]
         shape = (layer.features, layer.steps)
@@ -56,7 +58,7 @@ def network(layers):
 
 
 def with_adapter(plain, rank):
-    """Freeze a network, and train a low-rank term on each matrix, and the biases, as our default recipe does."""
+    """Freeze a network but for its biases, and give each matrix a low-rank term, as we do."""
     for name, weight in plain.named_parameters():
         weight.requires_grad_(name.endswith("bias"))
     for module in plain.modules():

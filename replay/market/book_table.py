@@ -35,7 +35,7 @@ _FEW_ROWS = 1024  # so many books fit the second-level cache, where a transposit
 
 
 def to_arrow(books: Books, rows: NDArray[np.intp] | None = None) -> pa.Table:
-    """The book table, of these rows if any are given, with the optional columns that the batch has."""
+    """The book table of these rows, or of all, with the optional columns that the batch has."""
     levels = _level_columns(books.levels, np.arange(len(books)) if rows is None else rows)
     if rows is not None:
         books = replace(books, levels=books.levels[:, :0])[rows]

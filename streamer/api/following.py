@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from adapters.errors import ModelError
 from adapters.model import Model
+from replay.market.sequencer import Sampling
 from streamer.daemon.snapshots import StoredRecords
 from streamer.engine import Prepared
 from streamer.errors import StreamerError
@@ -89,6 +90,8 @@ class Follower:
     def _read(self, old: Models | None) -> Models:
         """The store's models now. A symbol whose new adapter is unusable keeps what it had."""
         policy = self._store.policy()
+        if old and _events_of(policy) != _events_of(old.policy):
+            raise StreamerError("the store now has another sample or pause_minutes; follow it anew")
         if old is not None and old.base.id == policy.bases[-1]:
             base = old.base
             known = old.adapters
@@ -118,3 +121,8 @@ class Follower:
         """None for an adapter of an earlier base, which its partition has yet to retire."""
         adapter = self._store.load(model_id)
         return Prepared.of(base, adapter) if adapter.card.base == base.id else None
+
+
+def _events_of(policy: Policy) -> tuple[Sampling, float]:
+    """The settings that decide what an event is, which a running engine cannot change."""
+    return Sampling.parse(policy.sample), policy.pause_minutes

@@ -3,6 +3,7 @@
 import operator
 import os
 import struct
+import threading
 import time
 import weakref
 from collections.abc import Collection
@@ -29,7 +30,7 @@ from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 if TYPE_CHECKING:
     from streamer.api.following import Follower
 
-_SIDES = {
+_SIDES: dict[object, float] = {
     **dict.fromkeys(("buy", BUY), BUY),
     **dict.fromkeys(("sell", SELL), SELL),
     **dict.fromkeys((None, UNKNOWN_SIDE), UNKNOWN_SIDE),
@@ -59,8 +60,8 @@ class _Route:
 class Forecaster:
     """Gives the predictions that the daemon gives on the same books, trades and models.
 
-    One thread at a time may use a Forecaster. Separate ones share nothing, so give each thread
-    its own. A call holds the GIL throughout and never waits for I/O.
+    Threads may share a Forecaster, as when books and trades come on two connections. Their calls
+    take turns, and none ever waits for I/O.
 
     `reason` says why the last `update` gave None, or why the last `trade` gave False.
     """
@@ -79,6 +80,7 @@ class Forecaster:
         self._engine, self._adapter = engine_for(model, pause_minutes, sample)
         self._follower: Follower | None = None
         self._changes: set[str | None] = set()
+        self._lock = threading.Lock()
         self._routes: dict[str, _Route] = {}
         self._bind()
         self._warm_up()
@@ -113,31 +115,36 @@ class Forecaster:
 
         Each side is (levels, 2): a price and a size for each level, in any order.
         """
-        if self._changes:
-            self._take_changes()
         if type(bids) is not _ARRAY or bids.dtype is not _FLOAT or bids.ndim != 2:
             bids = _side("bids", bids)
         if type(asks) is not _ARRAY or asks.dtype is not _FLOAT or asks.ndim != 2:
             asks = _side("asks", asks)
-        route = self._routes.get(symbol)
-        if route is None or type(ts_ns) is not int or not route.from_ns <= ts_ns < route.until_ns:
-            checked = self._check(symbol, ts_ns)
-            if checked is None:
-                return None
-            route, ts_ns = checked
-        code = _on_book(self._pin, route.slot, ts_ns, route.close_ns, bids, asks)
-        if code < 0:
-            code = self._settle(code, symbol, ts_ns, (bids, asks))
+        with self._lock:
+            if self._changes:
+                self._take_changes()
+            route = self._routes.get(symbol)
+            if (
+                route is None
+                or type(ts_ns) is not int
+                or not route.from_ns <= ts_ns < route.until_ns
+            ):
+                checked = self._check(symbol, ts_ns)
+                if checked is None:
+                    return None
+                route, ts_ns = checked
+            code = _on_book(self._pin, route.slot, ts_ns, route.close_ns, bids, asks)
             if code < 0:
-                return None
-        self.reason = None
-        return self._prediction(
-            symbol,
-            *_read_head(self._latest, route.offset),
-            CLASSES[code],
-            route.model,
-            *self._read_expected(self._latest, route.offset),
-        )
+                code = self._settle(code, symbol, ts_ns, (bids, asks))
+                if code < 0:
+                    return None
+            self.reason = None
+            return self._prediction(
+                symbol,
+                *_read_head(self._latest, route.offset),
+                CLASSES[code],
+                route.model,
+                *self._read_expected(self._latest, route.offset),
+            )
 
     def trade(
         self, symbol: str, ts_ns: int, price: float, size: float, side: str | int | None = None
@@ -153,20 +160,22 @@ class Forecaster:
             values = (float(price), float(size), sign)
         except (TypeError, ValueError):
             raise TypeError(f"price and size must be numbers, not {price!r}, {size!r}") from None
-        checked = self._check(symbol, ts_ns)
-        if checked is None:
-            return False
-        route, ts_ns = checked
-        code = ticks.on_trade(self._pin, route.slot, ts_ns, *values)
-        if code == ticks.UNUSUAL:
-            self._process(symbol, ts_ns, np.full((1, len(COLUMNS)), np.nan), np.array([values]))
-        self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
-        return self.reason is None
+        with self._lock:
+            checked = self._check(symbol, ts_ns)
+            if checked is None:
+                return False
+            route, ts_ns = checked
+            code = ticks.on_trade(self._pin, route.slot, ts_ns, *values)
+            if code == ticks.UNUSUAL:
+                self._process(symbol, ts_ns, np.full((1, len(COLUMNS)), np.nan), np.array([values]))
+            self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
+            return self.reason is None
 
     def forget(self, symbol: str) -> None:
         """Drop all that is known of a symbol, as after a gap in its feed or a delisting."""
-        self._routes.pop(symbol, None)
-        self._engine.drop([symbol])
+        with self._lock:
+            self._routes.pop(symbol, None)
+            self._engine.drop([symbol])
 
     @property
     def age_seconds(self) -> float | None:

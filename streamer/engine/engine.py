@@ -11,7 +11,7 @@ from adapters.serving import move_scores, pipeline, scoreboard, watch
 from adapters.serving.memory import SERVING, Memory, parts, shared_memory
 from adapters.serving.pipeline import SCORED, Batch, Forward
 from adapters.serving.prepared import Prepared
-from adapters.spec import Spec
+from adapters.spec import CLASSES, Spec
 from replay.market.books import Books
 from replay.market.hours import Market, closes
 from replay.market.sequencer import Sampling, Sequenced, Sequencer
@@ -44,6 +44,7 @@ class Engine:
         self._slots.declare("models", MODELS)
         self._slots.declare(_UNSAVED, SERVING)
         self._own_tables = {*self._tables, *parts(base.spec)}
+        self._memory: Memory | None = None
         self._take_base(base, kept=())
 
     @property
@@ -151,7 +152,9 @@ class Engine:
         Windows and waiting calls go on if the base has the input and the classes of the one
         before. Otherwise predictions resume once the windows have filled again.
         """
-        self._take_base(base, _kept_parts(self.base.id, self.base.spec, base))
+        old = self.base
+        self._take_base(base, _kept_parts(old.id, old.spec, base))
+        self._outdate_latest(list(self.slot_of.values()), old.spec)
         for slot in self.slot_of.values():
             self._serve_with(slot, self._base)
 
@@ -186,7 +189,7 @@ class Engine:
         return States(symbols, self.base.id, self.base.spec, tables)
 
     def restore(self, states: States) -> None:
-        """Add these symbols, or overwrite them. Until their adapters are swapped in, the base serves.
+        """Add these symbols, or overwrite them. The base serves them until they are swapped.
 
         Swapping in the model that a state names leaves its recent scores as they were.
         """
@@ -196,6 +199,7 @@ class Engine:
         for name in self._tables:
             is_given = name in states.tables and name not in outdated
             put(self._rows(name), slots, states[name] if is_given else _NO_TIMES)
+        self._outdate_latest(slots, states.spec)
         self._start_on_base(states.symbols)
         named = self._rows("models")["serving"][slots] != self.base.id.encode()
         self._unconfirmed.update(np.array(slots, np.intp)[named].tolist())
@@ -220,7 +224,7 @@ class Engine:
         self.base = base
         self._base = prepared
         self._shared = shared_memory(base, prepared.plan, prepared.address)
-        self._memory: Memory | None = None
+        self._memory = None
         self._adapters: dict[int, Prepared] = {}  # by slot; this keeps their weights alive
         self._planned: dict[int, tuple[int, Prepared]] = {}  # by slot, with the first `seq`
         self._unconfirmed: set[int] = set()  # restored slots whose state names another model
@@ -230,6 +234,11 @@ class Engine:
             if name not in kept:
                 self._slots.declare(name, part.record, part.shape)
         self._start_on_base(list(self.slot_of))
+
+    def _outdate_latest(self, slots: list[int], old: Spec) -> None:
+        """A prediction from before a change of horizons has no expected moves at the new ones."""
+        if old.horizons != self.base.spec.horizons:
+            self._rows("latest")["forecasts"][slots, len(CLASSES) :] = np.nan
 
     def _start_on_base(self, symbols: Sequence[str]) -> None:
         slots = [self.slot_of[symbol] for symbol in symbols]
@@ -303,10 +312,15 @@ class Engine:
         excluded = _NO_FLAGS
         if self.excluded:
             excluded = ~outside(self.excluded, self.slot_of, events.symbol_id, events.ts_ns)
-        traded: Any = pipeline.NO_TRADES.values()
-        if trades.trade is not None:
-            slot = trades.symbol_id
-            traded = (self._by_slot(slot), slot, trades.seq, trades.source_ns, trades.trade)
+        traded = pipeline.NO_TRADES
+        if trades.trade is not None and trades.seq is not None:
+            traded = {
+                "trade_order": self._by_slot(trades.symbol_id),
+                "trade_slot": trades.symbol_id,
+                "trade_seq": trades.seq,
+                "trade_ns": trades.source_ns,
+                "trades": trades.trade,
+            }
         return Batch(
             self._by_slot(events.symbol_id),
             events.symbol_id,
@@ -318,11 +332,11 @@ class Engine:
             close_ns,
             events.published_labels(spec.label.horizon) if spec.label.given else _NO_LABELS,
             excluded,
-            *traded,
-            np.empty((count, spec.outputs), np.float32),
-            np.empty((count, SCORED + 1), np.int8),
-            np.empty(count, np.int64),
-            np.empty(count, np.float32),
+            **traded,
+            forecasts=np.empty((count, spec.outputs), np.float32),
+            classes=np.empty((count, SCORED + 1), np.int8),
+            labelled_ns=np.empty(count, np.int64),
+            move_bps=np.empty(count, np.float32),
         )
 
     def _by_slot(self, slot: NDArray[np.int32]) -> NDArray[np.int64]:

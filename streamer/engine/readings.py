@@ -1,5 +1,6 @@
 """What can be read off the symbols' state, for status, metrics and the triggers of adaptation."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -130,16 +131,16 @@ class Readings:
     @property
     def r2(self) -> Figures:
         """(slots, horizons, 2) against a forecast of no move, as a share; NaN while unknown."""
-        return self._move_scores[0]
+        return self._move_scores[0, ...]
 
     @property
     def correlation(self) -> Figures:
-        return self._move_scores[1]
+        return self._move_scores[1, ...]
 
     @property
     def slope(self) -> Figures:
         """(slots, horizons, 2) of outcomes on forecasts. It is 1 where they are honest in size."""
-        return self._move_scores[2]
+        return self._move_scores[2, ...]
 
     @property
     def trades(self) -> Counts:
@@ -195,7 +196,8 @@ class Readings:
     def _latest(self, slot: int) -> Any:
         latest = {name: field[slot].tolist() for name, field in self._fields["latest"].items()}
         model = self._fields["models"]["serving" if latest["is_current"] else "earlier"][slot]
-        expected = latest["forecasts"][len(CLASSES) : self.spec.outputs]
+        moves = latest["forecasts"][len(CLASSES) : self.spec.outputs]
+        expected = [None if math.isnan(move) else move for move in moves]
         return prediction_type(self.spec)(
             self.symbols[slot],
             *(latest[name] for name in ("ts_ns", "seq", "bid", "ask")),

@@ -71,7 +71,7 @@ class States:
 
     @classmethod
     def join(cls, several: Sequence[Self]) -> Self:
-        """States of different symbols on one base as one. A table that some lack has zeros there."""
+        """States of different symbols on one base as one. A table that some lack is zero there."""
         if len({states.base for states in several}) > 1:
             raise ValueError("states of different bases cannot be joined")
         symbols = tuple(symbol for states in several for symbol in states.symbols)

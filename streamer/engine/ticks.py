@@ -29,7 +29,7 @@ WRONG_SHAPE = -3
 DROPPED = 100
 
 _RULES = np.dtype([(name, np.int64) for name in ("pause_ns", *Sampling.__annotations__)])
-_LEVELS = types.Array(types.float64, 2, "A", readonly=True)  # type: ignore[no-untyped-call]
+_LEVELS = types.Array(types.float64, 2, "A", readonly=True)
 
 
 class _Stream(NamedTuple):

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -183,6 +185,19 @@ def test_many_symbols_come_and_go_without_disturbing_one_that_stays():
         feed(forecaster, ladder([5, 6], symbol=f"passing-{row}"))
         forecaster.forget(f"passing-{row - 40}")
     assert got == feed(Forecaster(base()), books)
+
+
+def test_threads_may_share_it():
+    markets = [market([f"{name}{number}" for number in range(20)], 30) for name in "ABCD"]
+    shared = Forecaster(base())
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            got = list(pool.map(partial(feed, shared), markets))
+    finally:
+        sys.setswitchinterval(interval)
+    assert got == [feed(Forecaster(base()), books) for books in markets]
 
 
 def test_a_tick_keeps_no_memory():

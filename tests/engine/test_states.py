@@ -105,6 +105,9 @@ def test_a_new_base_takes_over_without_a_gap_unless_its_classes_differ(old, firs
     restored = engine(base())
     restored.restore(served.export())
     served.set_base(base())
+    for readings in (served.readings(), restored.readings()):
+        latest = readings.latest([0])[0]
+        assert (latest.seq, latest.expected_bps_1s, readings.has_filled[0]) == (99, None, True)
     got = records.predictions(run(served, books[100:]))
     assert got["seq"].to_pylist() == [*range(first_seq, 200)]
     assert pc.unique(got["model"]).to_pylist() == [base().id]

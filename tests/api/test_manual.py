@@ -1,0 +1,61 @@
+"""The commands and snippets of docs/python.md run."""
+
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.daemons import streamer
+from tests.engine.runs import base
+from tests.shared_data import data, lacking
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+def blocks(language):
+    page = (ROOT / "docs" / "python.md").read_text()
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_the_snippets(tmp_path, monkeypatch, capsys):
+    for line in blocks("sh")[0].splitlines():
+        streamer(*shlex.split(line)[1:], cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    ticks, tables = blocks("python")
+    names = {}
+    exec(ticks, names)
+    names["forecaster"].close()
+    printed = capsys.readouterr().out.splitlines()
+    assert [line.partition(":")[0] for line in printed[:9]] == ["held", *["warming_up"] * 8]
+    assert len(printed) == 12
+    assert re.fullmatch(r"\(-?\d\.\S+, '(base|adapter)-\w{16}'\)", printed[-1])
+    exec(tables, names)
+    printed = capsys.readouterr().out
+    assert "expected_bps_30s: float" in printed and "move_bps_1s_mean" in printed
+
+
+def test_the_market_maker(tmp_path):
+    """An untrained base stands in for the page's, which takes most of a minute to train."""
+    python = os.environ.get("LOB_TEST_HFTBACKTEST")
+    if not python:
+        lacking("needs hftbacktest; set LOB_TEST_HFTBACKTEST to the python of its environment")
+    captures = sorted(data("binance/raw").glob("ethusd_perp_*.gz"))
+    (tmp_path / "unseen.safetensors").write_bytes(base().to_bytes())
+
+    def words(line):
+        given = shlex.split(line)[1:]
+        at = given.index("ethusd_perp_*.gz")
+        return [*given[:at], *map(str, captures), *given[at + 1 :]]
+
+    _, replay, _, backtest = blocks("sh")[1].splitlines()
+    streamer(*words(replay), cwd=tmp_path)
+    script, *arguments = words(backtest)
+    printed = subprocess.check_output([python, ROOT / script, *arguments], cwd=tmp_path, text=True)
+    without, with_skew = re.findall(r"the skew: (\d+) fills, (\S+) bps a fill", printed)
+    assert without == ("553", "-1.03")  # which depends on no forecast but for its times
+    assert with_skew != without
+    assert f"{without[0]} fills" in (ROOT / "docs" / "python.md").read_text()
