@@ -19,7 +19,7 @@ from streamer.store.store import Store
 from streamer.store.verifying import verify
 from tests.broker import Broker
 from tests.daemons import Daemons, wait_for
-from tests.markets import assert_store_is_whole, market
+from tests.markets import assert_store_is_whole, market, random_model
 from tests.topics import Topics
 
 COPIES = 50
@@ -33,7 +33,9 @@ def run(folder, copies=COPIES):
     rows = market(SYMBOLS, EVENTS, trades=True)
     with Broker(folder) as broker:
         topics = Topics(broker.address, 4)
-        flags = topics.flags(commit_seconds=0.1)
+        base = folder / "base.safetensors"
+        base.write_bytes(random_model().to_bytes())  # untrained, so that adapters win
+        flags = [*topics.flags(commit_seconds=0.1), "--base", base]
         with Daemons(folder) as daemons:
             replicas = [daemons.start(*flags) for _ in range(2)]
             for replica in replicas:

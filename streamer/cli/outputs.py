@@ -32,6 +32,6 @@ def check_out(out: Path, inputs: Iterable[Path | None]) -> None:
 def _is_read_from(out: Path, path: Path) -> bool:
     if not path.is_dir():
         return path.exists() and out.samefile(path)
-    if (path / MARKER).is_file():
-        return False  # of a store, only its own files are read
+    if (path / MARKER).is_file() or out.suffix == ".safetensors":
+        return False  # of a store only its own files are read, and a model is never data
     return out.resolve().is_relative_to(path.resolve())

@@ -82,7 +82,9 @@ class CommitLog:
             # 2. The rows. No reader finds them yet.
             files = self._write_tables(tables)
             # 3. The commit, which makes them live.
-            commit, new_blobs = self._last.followed_by(state, files, attach=attach, final=final)
+            commit, new_blobs = self._last.followed_by(
+                state, files, attach=attach, final=final, documents=self._store.document_numbers()
+            )
             self._append(self._blobs, commit, new_blobs, files)
         self._store.requests.note(verdicts)
 
@@ -92,6 +94,7 @@ class CommitLog:
             last = self._last
             names = {file.name for file in old}
             changes = {} if new else _expiry_record(last.manifest, old)
+            changes["documents"] = self._store.document_numbers()
             commit, new_blobs = last.followed_by(last.state, new, names, None, **changes)
             self._append(self._blobs, commit, new_blobs, new)
         for name in names:

@@ -87,6 +87,7 @@ class Header(msgspec.Struct, frozen=True):
     removed: tuple[str, ...] = ()  # from the catalog
     attachments: dict[str, Part] = {}
     state_crc32: int = 0
+    documents: dict[str, int] = {}  # the versions of the policy and placements that it counts on
     expired_commits: dict[str, int] = {}  # by table: rows up to this commit may have expired
     expired_ns: int | None = None  # none of the journal's expired rows was later than this
 

@@ -1,6 +1,6 @@
 """The one migration: from format 1, where the names of files said what was live, to format 2.
 
-`convert` only reads, and gives the blobs that format 2 adds. A serving process writes them beside
+`_convert` only reads, and gives the blobs that format 2 adds. A serving process writes them beside
 the old ones and then changes `store.json`; until that one write, the store is whole in format 1. A
 reader instead lays the same blobs over the folder, in memory. Parquet files and models stay as they
 are, and so does the daemon's state, which has a version of its own.
@@ -38,7 +38,7 @@ from streamer.store.tears import refuse_torn_copy
 log = structlog.get_logger(__name__)
 _OLD_TABLES = ("journal", "predictions", "outcomes", "rejects")
 _NEW_FOLDERS = ("commits", "state", "placements", "policies", "closed")
-_LOCK_SECONDS = 2.0  # how long a start waits to see whether the lock's holder is migrating
+_LOCK_SECONDS = 2.0  # a start waits so long, in case the lock's holder is migrating the store
 
 
 class _OldCommit(msgspec.Struct, frozen=True):
@@ -126,9 +126,9 @@ def migrate(path: Path, marker: BinaryIO, torn: bool) -> None:
 
 def remove_leftovers(path: Path) -> None:
     """Delete what only format 1 read. `policy/` goes last, since it shows that there is more."""
-    if not (path / "policy").exists():
-        return
     folder = Folder(path)
+    if not NumberedLog(folder, "policy").latest_number():
+        return
     for name in folder.list("verdicts/"):
         if not commit_span(name):
             folder.delete(name)
@@ -158,7 +158,7 @@ def _lock(folder: Folder, marker: BinaryIO) -> bool:
         if time.monotonic() > deadline:
             raise StreamerError(
                 f"the store {folder.path} has format 1 and is in use; stop every process of the "
-                "older release, and the next start will migrate it"
+                "older release and start again, or wait if a new one is migrating it"
             )
         time.sleep(0.1)
 
@@ -224,7 +224,8 @@ def _live_files(overlay: Overlay, partition: str, number: int, old: _OldCommit) 
 
 def _described(overlay: Overlay, name: str, span: tuple[int, int], exists: bool) -> DataFile:
     """A file that is rotten or missing stays live, so that whoever needs it is told."""
-    size = written_ns = 0
+    size = 0
+    written_ns = 0
     if exists:
         status = (overlay.folder.path / overlay.drafts.get(name, name)).stat()
         size = status.st_size

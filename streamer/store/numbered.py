@@ -49,6 +49,7 @@ class Document(Generic[Value]):
     """A JSON value that any process may change, kept as a numbered log of its versions."""
 
     def __init__(self, blobs: Blobs, folder: str, kind: type[Value], initial: Value) -> None:
+        self.folder = folder
         self._blobs = blobs
         self._log = NumberedLog(blobs, folder)
         self._kind = kind
@@ -58,6 +59,11 @@ class Document(Generic[Value]):
     def cached(self) -> Value:
         """The value as this process last read or wrote it."""
         return self._last[1]
+
+    @property
+    def cached_number(self) -> int:
+        """The version of that value, from 1."""
+        return self._last[0]
 
     def read(self) -> Value:
         """Give the present value. It stays the same object for as long as it is unchanged."""

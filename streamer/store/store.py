@@ -6,7 +6,7 @@ import secrets
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -46,6 +46,7 @@ class Store(Tables):
         self.requests.on_write = self._announce
         self._policy = policy_document(self.blobs)
         self._is_followed = False  # whether a thread keeps the policy up to date
+        self._is_announced = True
         self._given_up = threading.Event()
 
     @classmethod
@@ -100,6 +101,10 @@ class Store(Tables):
             for file in manifest.files_of(table)
         ]
         return digest(repr(names))
+
+    def document_numbers(self) -> dict[str, int]:
+        """Give the versions of the policy and the placements that this process knows."""
+        return {each.folder: each.cached_number for each in (self._policy, self.placements)}
 
     def disk_usage(self) -> tuple[int, int] | None:
         """Give the free and the total bytes of the store's disk, or None on S3."""
@@ -216,14 +221,20 @@ class Store(Tables):
         def on_poll() -> None:
             self.requests.flush()
             self.requests.follow_answers()
+            if not self._is_announced:
+                self._announce()
 
         presence.start(on_change, on_poll)
         self.requests.wake = presence.wake
         self._is_followed = True
 
     def _announce(self) -> None:
+        """Tell the other processes on S3 of a change. If that fails, the next poll does it."""
         if self.folder is None:
-            announce_change(self.blobs)
+            self._is_announced = False
+            with suppress(Unavailable):
+                announce_change(self.blobs)
+                self._is_announced = True
 
 
 def model_name(model_id: str) -> str:

@@ -5,10 +5,12 @@ from typing import Literal, NamedTuple
 
 from streamer.errors import StreamerError
 from streamer.store.manifest import STATE_FOLDER, TABLES, commit_span
+from streamer.store.numbered import NumberedLog
 from streamer.store.tables import Tables
 
 _EXPLANATIONS = {
     "missing": "is missing",
+    "outdated": "is missing, although a commit counts on it",
     "ahead": "is from a later commit than the store has",
     "stray": "belongs to no commit, so a direct reader of the folder may see rows twice",
 }
@@ -17,7 +19,7 @@ _EXPLANATIONS = {
 class Tear(NamedTuple):
     """A blob that disagrees with its partition's latest commit."""
 
-    kind: Literal["missing", "ahead", "stray"]
+    kind: Literal["missing", "outdated", "ahead", "stray"]
     name: str
 
     def describe(self, store: Tables) -> str:
@@ -25,7 +27,12 @@ class Tear(NamedTuple):
 
 
 def find_tears(store: Tables) -> Iterator[Tear]:
-    """Compare one listing with the commits before and after it, so the store may be in use."""
+    """Compare a listing with the commits before and after it, so the store may be in use."""
+    for manifest in store.manifests():
+        for folder, number in manifest.header.documents.items():
+            versions = NumberedLog(store.blobs, folder)
+            if versions.latest_number() < number:
+                yield Tear("outdated", versions.name(number))
     before = _live_names(store)
     listed = {name for top in (*TABLES, STATE_FOLDER) for name in store.blobs.list(f"{top}/")}
     after = _live_names(store)
@@ -46,7 +53,7 @@ def refuse_torn_copy(store: Tables) -> None:
     A kill leaves at most strays, which the next claim removes. A rotten file fails its readers.
     """
     for tear in find_tears(store):
-        if tear.kind in ("missing", "ahead"):
+        if tear.kind != "stray":
             raise StreamerError(
                 f"the store is not whole: {tear.describe(store)}. Was it copied while in use? "
                 "Back up with `streamer copy`. `streamer verify` lists the damage, and with "

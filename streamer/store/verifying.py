@@ -18,7 +18,7 @@ from streamer.store.parquet import Selection, read_whole
 from streamer.store.requests import CLOSED, Request
 from streamer.store.store import Store, model_name
 from streamer.store.tables import SYMBOLS, Replaced
-from streamer.store.tears import Tear, find_tears
+from streamer.store.tears import find_tears
 
 Progress = Callable[[int, int], None]  # files done, files in all
 _SET_ASIDE = "lost+found/"
@@ -59,7 +59,7 @@ def verify(store: Store, needs: Needs, progress: Progress = lambda done, total: 
     if findings.problems:
         return findings  # without these, nothing says what else there should be
     _check_files(store, findings, progress)
-    _check_strays(store, findings)
+    _check_listing(store, findings)
     _check_requests(store, findings)
     symbols = needs()
     _check_models(store, symbols, findings)
@@ -71,12 +71,12 @@ def verify(store: Store, needs: Needs, progress: Progress = lambda done, total: 
 
 
 def repair(store: Store, findings: Findings) -> None:
-    """Commit that the lost files are gone. What is of no use is moved to `lost+found/`."""
+    """Commit that what is lost is gone. What is of no use is moved to `lost+found/`."""
     for name in [*findings.useless, *(file.name for file in findings.lost)]:
         with suppress(FileNotFoundError):
             store.blobs.put(_SET_ASIDE + name, store.blobs.get(name))
             store.blobs.delete(name)
-    for partition in {file.partition for file in findings.lost}:
+    for partition in store.partitions():
         lost = [file for file in findings.lost if file.partition == partition]
         CommitLog(store, partition, store.latest(partition)).replace_files(lost)
 
@@ -98,17 +98,16 @@ def _check_files(store: Store, findings: Findings, progress: Progress) -> None:
         findings.files += 1
 
 
-def _check_strays(store: Store, findings: Findings) -> None:
+def _check_listing(store: Store, findings: Findings) -> None:
     """An owner writes files before it commits them, so those may be under way in a live store."""
     served = {each.partition for each in store.manifests() if not each.header.final}
-
-    def counts(tear: Tear) -> bool:
+    for tear in find_tears(store):
         is_under_way = commit_span(tear.name) and tear.name.split("/")[1] in served
-        return tear.kind == "ahead" or (tear.kind == "stray" and not is_under_way)
-
-    for tear in filter(counts, find_tears(store)):
+        if tear.kind == "missing" or (tear.kind == "stray" and is_under_way):
+            continue  # reading the files has named the missing ones
         findings.add(tear.describe(store))
-        findings.useless.append(tear.name)
+        if tear.kind != "outdated":
+            findings.useless.append(tear.name)
 
 
 def _check_requests(store: Store, findings: Findings) -> None:

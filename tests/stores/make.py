@@ -1,6 +1,6 @@
-"""Writes a store of the present format: `python -m tests.stores.make`. Run it once a format.
+"""Writes a simulated store of this format: `python -m tests.stores.make`. Run it once a format.
 
-Beside the store, the zip has the simulated books that follow and what this release predicts of them.
+Beside the store, the zip has the books that follow and what this release predicts of them.
 """
 
 import json

@@ -70,7 +70,7 @@ def test_a_crash_at_any_step_loses_and_repeats_nothing(tmp_path, monkeypatch, sm
         with Store.serving(path, alone=True) as store:
             last = CommitLog(store, "p").claim()
             assert last.attachments == {"part": last.state}
-            whole = dict.fromkeys("AB", list(range(int(last.state))))
+            whole = {symbol: list(range(int(last.state))) for symbol in "AB"}
             assert seqs(store.scan("journal")) == whole
             assert seqs([ds.dataset(path / "journal").to_table()]) == whole
             assert len(list(path.glob("state/p/*"))) == 1

@@ -123,6 +123,13 @@ def test_what_a_killed_owner_left_half_done_is_finished(old):
     assert not list(old.rglob(".*"))
 
 
+def test_a_users_own_folders_are_not_taken_for_leftovers(store):
+    for name in ("log", "policy"):
+        store.blobs.put(f"{name}/notes.txt", b"mine")
+    with Store.serving(store.location, alone=False):
+        assert len(list(store.folder.glob("*/notes.txt"))) == 2
+
+
 def test_sampling_keeps_its_old_meaning(old):
     policy = old / "policy/000000000002"
     policy.write_text(policy.read_text().replace('"all"', '"100ms"'))

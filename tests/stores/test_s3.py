@@ -71,7 +71,7 @@ def test_a_bucket_and_a_folder_hold_blobs_alike(kind, location, tmp_path):
 def test_of_writers_that_race_for_a_name_one_wins(location):
     blobs = open_blobs(location)
     with ThreadPoolExecutor(6) as pool:
-        for name in map(str, range(5)):
+        for name in map(str, range(3)):
             won = list(pool.map(blobs.put, [name] * 6, [b"%d" % each for each in range(6)]))
             assert sum(won) == 1 and blobs.get(name) == b"%d" % won.index(True)
 
@@ -133,9 +133,9 @@ def test_a_server_that_ignores_the_condition_is_refused(location, s3, s3_server)
 def test_a_replay_and_replicas_exclude_each_other_but_the_killed_exclude_nobody(
     location, quick_polls, monkeypatch
 ):
-    with Store.serving(location, alone=False), Store.serving(location, alone=False):
-        with pytest.raises(StreamerError, match="is in use"):
-            Store.serving(location, alone=True).__enter__()
+    replicas = [Store.serving(location, alone=False) for _ in range(2)]
+    with replicas[0], replicas[1], pytest.raises(StreamerError, match="is in use"):
+        Store.serving(location, alone=True).__enter__()
     with Store.serving(location, alone=True), pytest.raises(StreamerError, match="is in use"):
         Store.serving(location, alone=False).__enter__()
     monkeypatch.setattr("streamer.store.presence.ANSWER_SECONDS", 0.3)

@@ -121,6 +121,22 @@ def test_a_copy_whose_folders_are_of_different_moments_does_not_open(stale, writ
     assert len(list(torn.glob("lost+found/journal/p/*"))) == 2 * (stale == "commits")
 
 
+@pytest.mark.parametrize("folder", ["policies", "placements"])
+def test_a_copy_that_missed_a_change_of_policy_or_a_new_symbol_does_not_open(
+    folder, writer, tmp_path
+):
+    writer.commit("C")
+    torn = shutil.copytree(writer.store.folder, tmp_path / "torn")
+    (lost := max(torn.glob(f"{folder}/*"))).unlink()
+    with pytest.raises(StreamerError, match=f"not whole: {lost} is missing"):
+        Store.serving(torn, alone=False).__enter__()
+    with Store.serving(torn, alone=True, torn=True) as store:
+        findings = verify(store, dict)
+        assert findings.problems == [f"{lost} is missing, although a commit counts on it"]
+        repair(store, findings)
+        assert verify(store, dict).problems == []
+
+
 def test_a_copy_is_whole_although_the_store_is_written_and_compacted_meanwhile(
     writer, tmp_path, small_files
 ):
@@ -136,7 +152,7 @@ def test_a_copy_is_whole_although_the_store_is_written_and_compacted_meanwhile(
     copy_store(Store.existing(writer.store.location), tmp_path / "copy", False, disturb)
     with Store.serving(tmp_path / "copy", alone=True) as copy:
         events = int(copy.latest("p").state) // 2
-        assert seqs(copy.scan("journal")) == dict.fromkeys("AB", list(range(events)))
+        assert seqs(copy.scan("journal")) == {symbol: list(range(events)) for symbol in "AB"}
         assert copy.blobs.list("journal/") == {
             file.name for file in copy.manifest("p").files_of("journal")
         }
@@ -182,4 +198,6 @@ def test_no_command_may_write_over_a_stores_file_or_its_own_input(writer, tmp_pa
             check_out(out, [None, given])
     (folder / "report.html").touch()
     check_out(folder / "report.html", [folder])
+    (model := books.with_suffix(".safetensors")).touch()
+    check_out(model, [books.parent])
     check_out(tmp_path / "data/new.parquet", [books.parent])
