@@ -120,19 +120,19 @@ class _Judge:
     def score(self, symbols: list[str]) -> list[list[BlockSums]]:
         rows = SymbolRows(self._truth.store, symbols, start_ns=self._since_ns)
         others = [each for each in self._contenders if each is not self._truth]
-        streams = [each.forecasts(symbols, self._since_ns) for each in others]
+        forecasts = [each.forecasts(symbols, self._since_ns) for each in others]
         found = []
         for symbol in symbols:
-            cursors = {
-                each.name: RowStream(next(stream), each.schema, "ts")
-                for each, stream in zip(others, streams, strict=True)
+            streams = {
+                each.name: RowStream(next(own), each.schema, "ts")
+                for each, own in zip(others, forecasts, strict=True)
             }
             sums = [class_scores.confusion_sums(self._join.spec.label, len(self._callers))]
             sums += [
                 move_scores.move_sums(key, len(names)) for key, names in self._forecasters.items()
             ]
             for events in comparable(chunk.events for chunk in self._join.chunks(rows, symbol)):
-                matched = {name: cursor.at(events.ts_ns) for name, cursor in cursors.items()}
+                matched = {name: stream.at(events.ts_ns) for name, stream in streams.items()}
                 self._add(sums, events, matched)
             found.append(sums)
         return found

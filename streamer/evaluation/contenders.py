@@ -124,11 +124,12 @@ def comparable(chunks: Iterable[Events]) -> Iterator[Events]:
     """
     latest_ns = np.iinfo(np.int64).min
     for events in chunks:
+        usable = events.scored & events.final
         passed_ns: NDArray[np.int64] = np.maximum.accumulate(
-            np.append(latest_ns, np.where(events.final, events.ts_ns, latest_ns))
+            np.append(latest_ns, np.where(usable, events.ts_ns, latest_ns))
         )
         latest_ns = passed_ns[-1]
-        kept = events.scored & events.final & (events.ts_ns > passed_ns[:-1])
+        kept = usable & (events.ts_ns > passed_ns[:-1])
         if kept.any():
             yield events if kept.all() else events[kept]
 
