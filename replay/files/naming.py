@@ -36,10 +36,12 @@ _CONTENT = re.compile(
     r"|updates?|diffs?|deltas?|data)(?![^\W_])",
     re.I,
 )
-_NO_SYMBOL_KEY = re.compile(
+# The keys of `key=value` folders that cut one book into parts.
+_PART_KEY = (
     r".*(date|day|time|year|month|week|hour|minute|type|kind)|d[st]|ts|part(ition)?|batch|bucket"
-    r"|chunk|shard|run|session|version|table|channel|schema|stream|depth|levels?"
+    r"|chunk|shard|worker|run|session|version|table|channel|schema|stream|depth|levels?"
 )
+_UNKNOWN_KEY = [f"(?!({'|'.join([_PART_KEY, *SYMBOL, *VENUE])})$).+"]
 _EXPIRY = timedelta(days=7)  # a date in a name that is this far after the books names a contract
 
 
@@ -91,6 +93,9 @@ def _name_files(readers: Sequence[FileReader], reading: Reading) -> None:
                 own = _subject(reader.symbol) if role is Role.TRADES else ""
                 reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
                 given[role].add(reader.symbol)
+    for reader in nameless:
+        if (value := _partition_value(reader.file, _UNKNOWN_KEY)) != reader.symbol:
+            reader.venue = reader.venue or value
     have_one_name = len({reader.symbol for reader in nameless}) == 1
     for reader in nameless:
         reader.detail_is_symbol = have_one_name
@@ -159,7 +164,8 @@ def _are_different_books(symbol: str, one: FileReader, other: FileReader, readin
     source = np.repeat([0, 1], list(map(len, samples)))
     order = np.argsort(books.ts_ns, kind="stable")
     depths = [int(np.isfinite(sample.levels[:, 0::4]).sum(axis=1).max()) for sample in samples]
-    if are_interleaved_books(books[order], source[order]):
+    in_two_folders = _folders(one.file) != _folders(other.file)
+    if are_interleaved_books(books[order], source[order], is_likely=in_two_folders):
         return True
     if min(depths) * 2 <= max(depths) and reading.options.check_market:
         raise one.file.error(
@@ -197,12 +203,11 @@ def _folders(file: File) -> tuple[str, ...]:
 
 def _folder_name(file: File) -> str:
     """The nearest folder that may be called after a symbol."""
+    if value := _partition_value(file, _UNKNOWN_KEY):
+        return value
     for folder in reversed(_folders(file)):
-        key, equals, value = folder.partition("=")
-        if not equals and not _NUMBERED.fullmatch(folder):
+        if not _NUMBERED.fullmatch(folder):
             return _undated(folder) or folder
-        if equals and rank_among(letters(key), [_NO_SYMBOL_KEY.pattern, *VENUE]) < 0:
-            return unquote(value)
     return ""
 
 

@@ -50,7 +50,7 @@ _LIMITS = (
         "the values are likely normalised, or changes and not levels",
     ),
     _Limit(
-        _CROSSED, 3, 0.5, 0.95, "are crossed",
+        _CROSSED, 2, 0.5, 0.95, "are crossed",
         "bids and asks are likely swapped, or deletes are missing, or a snapshot is not marked",
     ),
     _Limit(

@@ -82,7 +82,7 @@ def test_a_case_gives_its_books(name, options, wanted):
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("wide_diffs.csv", {}, "size of 0 at the best level, or between filled ones.*diffs"),
+        ("wide_diffs.csv", {}, "diffs.*size of 0 at the best level or between filled ones"),
         ("optiver", {"time_unit": "s", "date": "2024-03-11"}, "starts anew with each `time_id`"),
         ("prefixed_capture.txt", {}, "raw capture of an unsupported feed"),
         ("cn_headers_gbk.csv", {}, "not UTF-8 text; set --encoding"),

@@ -255,3 +255,26 @@ def test_a_bad_value_in_a_file_of_snapshots_alone_is_left_for_the_sequencer(tmp_
     rows = [(MS + size, "snapshot", [[9, size or np.nan]], [[10, 1]]) for size in (0, 1)]
     books = read_all(write_table(tmp_path / "A.jsonl", table_of(rows, "ts type bids asks")))
     assert tops(books) == ["9xnan / 10x1", "9x1 / 10x1"]
+
+
+def test_diffs_that_delete_nothing_are_known_by_their_few_levels(tmp_path):
+    whole = (MS, [[90 - level, 1] for level in range(9)], [[91 + level, 1] for level in range(9)])
+    rows = [whole, *((MS + step, [[85, step]], [[91, step]]) for step in range(1, 4))]
+    path = write_table(tmp_path / "A.jsonl", table_of(rows, "ts bids asks"))
+    with pytest.raises(DataError, match=r"diffs.*few levels"):
+        read_all(path)
+    assert tops(read_all(path, layout="updates"))[-1] == "90x1 / 91x3"
+
+
+def test_updates_of_numbered_orders_are_refused(tmp_path):
+    rows = [(MS, 1, "bid", 9, 1), (MS + 1, 2, "bid", 9, 4)]
+    path = write_table(tmp_path / "A.csv", table_of(rows, "ts order_id side price size"))
+    with pytest.raises(DataError, match="`order_id` shows that its rows are events of single"):
+        read_all(path, layout="updates")
+
+
+def test_the_advice_for_columns_that_differ_only_in_case_gives_their_books(tmp_path):
+    path = write_lines(tmp_path / "A.jsonl", [{"E": MS, "b": 9, "B": 1, "a": 10, "A": 2}] * 2)
+    with pytest.raises(DataError, match="--level-columns"):
+        read_all(path)
+    assert tops(read_all(path, level_columns="a,A,b,B")) == ["9x1 / 10x2"] * 2

@@ -13,6 +13,7 @@ from tests.replay.recordings import (
     names,
     read_all,
     surveyed,
+    table_of,
     write_table,
 )
 
@@ -76,7 +77,7 @@ def test_two_outcomes_of_one_market(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("every", [1, 40])
+@pytest.mark.parametrize("every", [1, 10, 100])
 def test_columns_that_follow_from_one_book_split_nothing(tmp_path, seed, every):
     books = market(("A",), 200 * every, seed=seed)[::every]
     books.levels = books.levels.copy()
@@ -105,6 +106,7 @@ def test_jumps_alone_split_nothing_and_give_a_refusal_that_can_be_overridden(tmp
     [
         (["stock_id=0/part-0.csv", "stock_id=1/part-0.csv"], ["0", "1"]),
         (["foo=p/date=2024-01-02/books.csv", "foo=q/date=2024-01-02/books.csv"], ["p", "q"]),
+        (["foo=p/BTC.csv", "foo=q/BTC.csv"], ["p:BTC", "q:BTC"]),
         (["AAPL/books.csv", "MSFT/books.csv"], ["AAPL", "MSFT"]),
         (["exchange=x/BTC.csv", "exchange=y/BTC.csv"], ["x:BTC", "y:BTC"]),
         (["okx/BTC.csv", "bybit/BTC.csv"], ["okx:BTC", "bybit:BTC"]),
@@ -156,3 +158,30 @@ def test_two_files_of_one_busy_book_with_coarse_stamps_stay_one_book(tmp_path):
     write_table(tmp_path / "one" / "A.parquet", table(books[:700]))
     write_table(tmp_path / "two" / "A.parquet", table(books[150:]))
     assert_apart(read_all(tmp_path), A=books)
+
+
+@pytest.mark.parametrize(
+    ("heading", "values", "ticks_apart", "ms_apart"),
+    [("item_id", (7, 8), 2, 1), ("foo", ("x", "y"), 0, 0), ("source", (1, 2), 0, 1)],
+)
+def test_slow_quotes_of_two_books_at_much_the_same_price(
+    tmp_path, heading, values, ticks_apart, ms_apart
+):
+    sizes = iter(np.random.default_rng(0).integers(1, 999, 240).tolist())
+    rows = [
+        (
+            1_710_421_200_000 + 1000 * step + ms_apart * book,
+            value,
+            bid,
+            next(sizes),
+            bid + 1,
+            next(sizes),
+        )
+        for step in range(60)
+        for book, value in enumerate(values)
+        for bid in [1000 + step // 9 + ticks_apart * book]
+    ]
+    path = write_table(
+        tmp_path / "A.csv", table_of(rows, f"ts {heading} bid bid_size ask ask_size")
+    )
+    assert names(read_all(path)) == list(map(str, values)) * 60

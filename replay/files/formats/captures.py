@@ -67,9 +67,13 @@ class Capture(FileReader):
         self._settle(messages)
         self._first = self._first_rows(sample, first)
         options = reading.options
-        # Plain objects with `bids` and `asks` are rows of a table too, which obeys the options.
-        self.may_be_table = all(map(_TOP_LEVEL_SIDE.match, first.texts)) or bool(
-            options.time_column or options.symbol_column or options.level_columns
+        # Read as a table, plain objects obey the options and may have their time in any field.
+        self.may_be_table = bool(
+            all(map(_TOP_LEVEL_SIDE.match, first.texts))
+            or (self._first.ts_ns == NO_TIME).all()
+            or options.time_column
+            or options.symbol_column
+            or options.level_columns
         )
 
     def first_rows(self) -> FirstRows:

@@ -19,6 +19,7 @@ from replay.market.levels import ASK, BID
 
 _LARGEST_PRICE = 1e9  # feeds fill an absent level with a greater one
 DIFF_SHARE = 0.05  # of rows with a size of 0 where whole books have none
+_HOLES = "a size of 0 at the best level or between filled ones"
 _LEAST_UPDATES = 10  # so many updates that all look like whole books are no chance
 
 
@@ -81,15 +82,16 @@ def with_changes(
         return levels
     sides = levels.sides(sample)
     has_holes = _holes(sides[ASK], ASK) | _holes(sides[BID], BID)
-    if isinstance(levels, Wide) and not has_holes.any() and not layout:
+    depths = np.stack([_depths(side) for side in sides])
+    depths = depths[:, depths.any(axis=0) | has_holes]
+    are_fragments = _are_fragments(depths)
+    if isinstance(levels, Wide) and not (has_holes.any() or are_fragments or layout):
         return levels  # a flag here only says which message changed the recorder's own book
-    kinds = flags.kinds(sample)
-    is_update = np.isin(kinds, (UPDATE, DELETE))
-    depths = np.stack([_depths(side) for side in sides])[:, kinds != TRADE]
+    is_update = np.isin(flags.kinds(sample), (UPDATE, DELETE))
     look_whole = not has_holes.any() and depths.all() and (depths == depths[:, :1]).all()
     rest = [name for name in sample.column_names if name not in {*levels.numeric, *levels.other}]
     changes = Changes(levels, flags, trade_columns(rest) if flags.columns else None)
-    if is_update.sum() >= _LEAST_UPDATES and look_whole and depths.min() > 1 and not layout:
+    if is_update.sum() >= _LEAST_UPDATES and look_whole and (depths > 1).all() and not layout:
         raise file.error(
             f"`{flags.names[0]}` says that its lists hold changed levels, yet they all look like "
             "whole books; set --layout to snapshots or updates"
@@ -100,17 +102,18 @@ def with_changes(
         return replace(changes, flags=replace(flags, default=UPDATE))
     if has_holes.mean() > DIFF_SHARE:
         raise diffs_error(file)
+    if are_fragments:
+        raise diffs_error(file, "the few levels that most rows have")
     if flags.columns and isinstance(levels, Lists):
         return replace(changes, has_updates=False)
     return levels
 
 
-def diffs_error(file: File) -> Exception:
+def diffs_error(file: File, sign: str = _HOLES) -> Exception:
     return file.error(
-        "a size of 0 at the best level, or between filled ones, shows that its rows are diffs "
-        "(changed levels) and not whole books, and no column marks a snapshot. Only if it opens "
-        "with a whole book, or that is in another file, set --layout updates; if the rows are "
-        "whole books after all, set --layout snapshots"
+        f"its rows are diffs (changed levels) and not whole books, judged by {sign}, and no column "
+        "marks a snapshot. Only if it opens with a whole book, or that is in another file, set "
+        "--layout updates; if the rows are whole books after all, set --layout snapshots"
     )
 
 
@@ -143,6 +146,17 @@ def sum_orders(messages: Messages) -> None:
     owners = snapshots[np.searchsorted(snapshots["end"], rows, "right").clip(0, len(snapshots) - 1)]
     for row in rows[(owners["start"] < rows) & (rows < owners["end"])].tolist():
         changes[row, 2] += changes[row - 1, 2]
+
+
+def _are_fragments(depths: NDArray[np.int64]) -> bool:
+    """Whether (2, rows) depths are those of changes: now one side, now the other, or tiny."""
+    if depths.shape[1] < 3:
+        return False
+    lacking = (depths == 0).mean(axis=1)
+    total = depths.sum(axis=0)
+    return bool(
+        lacking.min() >= 0.2 or (total[0] >= 16 and np.mean(4 * total[1:] <= total[0]) > 0.9)
+    )
 
 
 def _holes(listed: Side, side: int) -> NDArray[np.bool_]:

@@ -182,8 +182,13 @@ def _only(rivals: list[tuple[int, str]], file: File) -> str:
 def _by_patterns(names: Sequence[str], file: File, patterns: str) -> dict[Slot, str]:
     slots: dict[Slot, str] = {}
     for place, pattern in enumerate(map(str.strip, patterns.split(","))):
-        expression = re.compile(re.escape(pattern).replace(r"\*", r"(\d+)", 1), re.I)
-        matches = list(filter(None, map(expression.fullmatch, names)))
+        expression = re.escape(pattern).replace(r"\*", r"(\d+)", 1)
+        # Case counts where it can, as Binance has `b` for a price and `B` for its size.
+        for case in (re.NOFLAG, re.IGNORECASE):
+            if matches := [
+                found for name in names if (found := re.fullmatch(expression, name, case))
+            ]:
+                break
         if not matches:
             raise file.error(
                 f"no column fits `{pattern}` of --level-columns; they are {listed(names)}"

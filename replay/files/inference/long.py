@@ -138,6 +138,9 @@ def find_long(
     if not (side and price and size):
         return None
     _refuse_orders(sample, flags, level, file)
+    order = find(names, _ORDER)
+    if order and (has_updates or layout == "updates"):
+        raise _orders_error(file, order)
     receipt = find(names, ["localtimestamp"])
     is_tardis = {"exchange", "local_timestamp", "is_snapshot"} <= set(sample.column_names)
     shape = Long([price, size], side, flags, None, receipt, is_tardis)
@@ -152,7 +155,6 @@ def find_long(
     is_snapshot_file = "snap" in file.stem.lower() and not deletes.any()
     if layout == "updates" and not is_snapshot_file:
         return replace(shape, flags=replace(flags, default=UPDATE))
-    order = find(names, _ORDER)
     if not (level or layout or is_snapshot_file) and sample.num_rows:
         sides = coded(sample, side, {0: ["bids?|asks?|offers?"]})
         error = file.error(
@@ -184,10 +186,14 @@ def _refuse_orders(sample: pa.Table, flags: Flags, level: str | None, file: File
                 "depth does, which cannot be read; save the whole book after each change"
             )
         if (order and len(words) > 1) or any(map(_ORDER_WORDS.fullmatch, words)):
-            raise NotBooks(
-                f"{file}: `{action}` shows that its rows are events of single orders, which are "
-                "read only from Databento's MBO and LOBSTER; save each level's total size"
-            )
+            raise _orders_error(file, action)
+
+
+def _orders_error(file: File, sign: str) -> NotBooks:
+    return NotBooks(
+        f"{file}: `{sign}` shows that its rows are events of single orders, which are read only "
+        "from Databento's MBO and LOBSTER; save each level's total size"
+    )
 
 
 def _share_of_holes(

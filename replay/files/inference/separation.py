@@ -24,12 +24,16 @@ _IDENTIFIER = re.compile(
     r"(instrument|security|asset|token|contract|stock|product|market|symbol|selection|runner)id"
     r"|(instrument)?token|outcome|isin|ticker|strike(price)?|expir(y|ation)(date)?"
 )
-# Headings of what follows from a book or an event, and so may go together with its price.
+# Headings that may name a venue, so that it is enough if their rows have little in common.
+_ORIGIN = re.compile(r"(src|source|feed|publisher|provider|broker|dealer|lp|book|market)(id|name)?")
+# Words in the headings of what follows from a book or an event, and so may go with its price.
 _DERIVED = re.compile(
-    r".*(spread|mid|imbalance|price|px|volume|qty|size|amount|turnover|count|orders|depth|level"
-    r"|label|target|return|signal|flag|seq|checksum|latency).*|side|action|.*ct\d*"
+    r"(spread|mid|imbalance|price|px|volume|qty|size|amount|turnover|count|ct|orders|depth|level"
+    r"|label|target|return|signal|flag|seq|sequence|checksum|latency|side|action)s?"
 )
+_FRACTION = re.compile(r"-?\d*\.\d*[1-9]\d*(e.*)?")
 _MAX_COLUMNS = 3
+_MAX_VENUES = 16
 _COMPARED_ROWS = 200
 
 
@@ -41,19 +45,20 @@ def candidates(sample: pa.Table, names: Sequence[str]) -> list[str]:
         if _may_name_books(name)
         and not pa.types.is_nested(kind := sample[name].type)
         and (is_text(kind) or pa.types.is_primitive(kind))
-        and 2 * len(sample[name].unique()) <= sample.num_rows + 1
+        and len(sample[name].unique()) <= 0.9 * sample.num_rows
     ]
 
 
 def find_separators(books: Books, table: pa.Table) -> list[str]:
     """The columns of `table` that split the symbols of its `books` into different books."""
     found: list[str] = []
-    values = {name: distinct_words(table[name])[1] for name in table.column_names}
+    coded = {name: distinct_words(table[name]) for name in table.column_names}
+    values = {name: value for name, (_, value) in coded.items()}
     while len(found) < _MAX_COLUMNS:
         fits = [
             (_roughness(books, value), not _is_identifier(name), value.max(), name)
             for name, value in values.items()
-            if len(value) and value.max() > 0 and _separates(books, value, name)
+            if len(value) and value.max() > 0 and _separates(books, value, name, coded[name][0])
         ]
         if not fits:
             break
@@ -63,36 +68,61 @@ def find_separators(books: Books, table: pa.Table) -> list[str]:
     return found
 
 
-def are_interleaved_books(books: Books, value: NDArray[Any]) -> bool:
-    """Whether rows that take turns with different values of (rows,) are of different books."""
+def are_interleaved_books(books: Books, value: NDArray[Any], is_likely: bool = False) -> bool:
+    """Whether rows that take turns with different values of (rows,) are of different books.
+
+    If something else makes that likely, it is enough that neighbours have few levels in common.
+    """
     rows, before, own = _turns(books, value)
     if len(rows) < 2:
         return False
     mid = _mids(books)
-    quotes = books.levels[:, [ASK_PX, BID_PX]]
-    spread = np.nan_to_num(np.abs(quotes[:, 0] - quotes[:, 1]))
+    spread = np.abs(books.levels[:, ASK_PX] - books.levels[:, BID_PX])
     gap = np.abs(mid[rows] - mid[before])
-    is_far = gap > 3 * np.abs(mid[rows] - mid[own]) + 2 * np.maximum(spread[rows], spread[before])
+    move = np.abs(mid[rows] - mid[own])
+    counts = np.unique(value, return_counts=True)[1]
+    if len(counts) > 3 and not move.any() and np.ptp(counts) > 1:
+        # The values may only restate the price, which is never this far from row to row.
+        return bool(np.median(gap / mid[rows]) > 0.1)
+    is_far = gap > 3 * move + 2 * np.nan_to_num(np.maximum(spread[rows], spread[before]))
     is_enough = len(rows) >= min(8, len(books) / 4)
     if is_far.mean() >= 0.9 and (is_enough or (gap > 0.2 * mid[rows]).all()):
         return True
+    has_both_sides = np.isnan(spread[rows]).mean() <= 0.5
+    if not (is_enough and has_both_sides and len(counts) <= _MAX_VENUES):
+        return False
     # Two venues of one instrument have much the same prices, but not the same sizes.
     shared = _shared_levels(books.levels[rows], books.levels[before])
-    if not is_enough or shared > 0.25 or np.isnan(quotes[rows]).any(axis=1).mean() > 0.5:
+    if shared > 0.25:
         return False
+    if is_likely or _shared_levels(books.levels[rows], books.levels[own]) > shared + 0.3:
+        return True
+    quotes = books.levels[:, [ASK_PX, BID_PX]]
     gap = np.abs(quotes[rows] - quotes[before]).sum(axis=1)
     move = np.abs(quotes[rows] - quotes[own]).sum(axis=1)
-    is_far = gap > 3 * move + 4 * np.minimum(spread[rows], spread[before])
-    shared_with_own = _shared_levels(books.levels[rows], books.levels[own])
-    return bool(is_far.mean() >= 0.9 or shared_with_own > shared + 0.3)
+    changes_often = np.mean(value != value[previous_rows(books.symbol_id)]) >= 0.3
+    return bool(changes_often and np.mean(gap > 3 * move) >= 0.85)
 
 
-def _separates(books: Books, value: NDArray[Any], name: str) -> bool:
+def _separates(books: Books, value: NDArray[Any], name: str, words: Sequence[str]) -> bool:
     if _is_identifier(name) and len(_turns(books, value)[0]) >= 2:
         return True
+    if any(map(_FRACTION.fullmatch, words)):  # a measure, not a name
+        return False
+    # A number that comes once at each time may just count the rows of that time.
+    is_word = not any(word.lstrip("-").isdigit() for word in words)
+    is_likely = bool(_ORIGIN.fullmatch(letters(name))) or (is_word and _once_a_time(books, value))
     return _restarts(books, value) or (
-        _has_both_sides(books, value) and are_interleaved_books(books, value)
+        _has_both_sides(books, value) and are_interleaved_books(books, value, is_likely)
     )
+
+
+def _once_a_time(books: Books, value: NDArray[Any]) -> bool:
+    """Whether each value has one row at each time, as when several books are polled together."""
+    own = previous_rows(_groups(books, value))
+    is_later = (books.ts_ns > books.ts_ns[own])[own >= 0]
+    times = len(np.unique(books.ts_ns))
+    return bool(is_later.all() and len(books) >= 0.9 * times * len(np.unique(value)))
 
 
 def _restarts(books: Books, value: NDArray[Any]) -> bool:
@@ -159,5 +189,6 @@ def _is_identifier(name: str) -> bool:
 
 
 def _may_name_books(name: str) -> bool:
-    is_derived = is_level_column(name) or _DERIVED.fullmatch(letters(leaf(name)))
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", leaf(name))
+    is_derived = is_level_column(name) or any(_DERIVED.fullmatch(word.lower()) for word in words)
     return _is_identifier(name) or not is_derived

@@ -68,7 +68,10 @@ def find_shape(sample: pa.Table, file: File, options: ReadOptions) -> tuple[Shap
         return with_any_trades(levels, sample, False) if changes is levels else changes, flags
     if "\ufffd" in "".join(names):
         raise file.error("its header is not UTF-8 text; set --encoding, such as gbk or cp1252")
-    raise NotBooks(f"{file}: found no bids and asks among {listed(names)}; set --level-columns")
+    advice = "set --level-columns"
+    if any(holds_lists(sample[name]) for name in names):
+        advice = f"if it is a capture, its exchange is not supported; otherwise {advice}"
+    raise NotBooks(f"{file}: found no bids and asks among {listed(names)}; {advice}")
 
 
 def is_book_table(schema: pa.Schema) -> bool:
