@@ -132,10 +132,10 @@ class BlockSums(KeyedSums):
     def _blocks(self, ts_ns: Integers) -> Integers:
         """(events,) the block of each time, after making the blocks long enough for these too."""
         block = ts_ns // self.length_ns
-        occupied = np.union1d(self.keys, block[_starts(block)])
+        occupied = np.sort(np.concatenate([self.keys, block[_starts(block)]]), kind="stable")
         doublings = 0
-        while len(occupied) > _MOST_BLOCKS:
-            occupied = np.unique(occupied >> 1)
+        while np.count_nonzero(occupied[1:] != occupied[:-1]) >= _MOST_BLOCKS:
+            occupied >>= 1
             doublings += 1
         if doublings:
             joined = self.lengthened(self.length_ns << doublings)
