@@ -4,6 +4,7 @@ import re
 import shutil
 import tracemalloc
 import zipfile
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -21,21 +22,24 @@ from tests.evaluation import desk
 from tests.evaluation.desk import CALL, PUT
 from tests.evaluation.pages import report, rows_of, run, table, words
 from tests.evaluation.stores import MARKUP, ROOT
-from tests.local import local
+from tests.local import ask, local, swapping
 from tests.markets import market
 from tests.topics import Topics
 
 pytestmark = pytest.mark.slow
 
 
-def replayed(path, books, spec=None):
+def replayed(path, books, spec=None, swaps_at=()):
     """A store that has served these books with the packaged base, or an untrained one."""
     settings = {"adapt": False}
     if spec:
         settings["base"] = path.with_suffix(".safetensors")
         settings["base"].write_bytes(initial_model(spec, 0).to_bytes())
-    with local(path, **settings) as replay:
-        replay.serve(books)
+    with local(path, swapping(), **settings) as replay:
+        for start, end in pairwise([0, *swaps_at, len(books)]):
+            if start:
+                ask(replay, "adapt")
+            replay.serve(books[start:end])
     return path
 
 
@@ -118,15 +122,15 @@ def test_it_loads_nothing_and_a_name_stays_text(tmp_path):
 
 @pytest.mark.parametrize("priced", [True, False])
 def test_published_labels_carry_a_warning_and_unpriced_books_no_money(tmp_path, priced):
-    books = market(("A",), 3_000, rate=4)
+    books = market(("A",), 5_000, rate=4)
     books.priced = priced
     books.published = (books.ts_ns[:, None] % 3).repeat(5, axis=1).astype("i1")
     spec = Spec(input="book", label=LabelRule("published", 100), priced=priced)
-    page = report(replayed(tmp_path / "store", books, spec))
+    page = report(replayed(tmp_path / "store", books, spec, swaps_at=(3_200, 3_600)))
     assert "mostly describe the past" in words(page, "caveat")
     assert "publishes for a horizon of 100" in page and "Repeat the last move" in page
     assert [text in page for text in ("bps", "A taker", "half the spread", "R²")] == [priced] * 4
-    assert "No adapter has served" in words(page, "adapting")
+    assert table(page, "frozen")["Macro-F1 (%)"][2:] == ["+0.0", "1,390"]
 
 
 def test_a_base_without_horizons_is_judged_by_its_probabilities(tmp_path):
@@ -137,6 +141,7 @@ def test_a_base_without_horizons_is_judged_by_its_probabilities(tmp_path):
         replay.serve(market(("A",), 5_000, rate=4))
     page = report(tmp_path / "store")
     assert "This base gives no expected moves" in page
+    assert "No adapter has served" in words(page, "adapting")
     assert float(table(page, "r2")["Served"][1]) > 1
 
 
