@@ -37,7 +37,6 @@ _SIDES: dict[object, float] = {
 }
 _WARMING_UP = f"warming_up: a prediction needs {WINDOW} events of one run"
 _DROPPED = [f"{reason}: {EXPLANATIONS[reason]}" for reason in REASONS]
-_on_book = ticks.on_book
 _ARRAY = np.ndarray
 _FLOAT = np.dtype(np.float64)
 # A LATEST record opens with the fields of a prediction from `ts` to `p_up`.
@@ -82,6 +81,7 @@ class Forecaster:
         self._changes: set[str | None] = set()
         self._lock = threading.Lock()
         self._routes: dict[str, _Route] = {}
+        self._on_book, self._on_trade = ticks.entry_points()
         self._bind()
         self._warm_up()
 
@@ -132,7 +132,7 @@ class Forecaster:
                 if checked is None:
                     return None
                 route, ts_ns = checked
-            code = _on_book(self._pin, route.slot, ts_ns, route.close_ns, bids, asks)
+            code = self._on_book(self._pin, route.slot, ts_ns, route.close_ns, bids, asks)
             if code < 0:
                 code = self._settle(code, symbol, ts_ns, (bids, asks))
                 if code < 0:
@@ -165,7 +165,7 @@ class Forecaster:
             if checked is None:
                 return False
             route, ts_ns = checked
-            code = ticks.on_trade(self._pin, route.slot, ts_ns, *values)
+            code = self._on_trade(self._pin, route.slot, ts_ns, *values)
             if code == ticks.UNUSUAL:
                 self._process(symbol, ts_ns, np.full((1, len(COLUMNS)), np.nan), np.array([values]))
             self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
@@ -267,8 +267,7 @@ class Forecaster:
             self._read_expected = lambda *_: nulls
 
     def _warm_up(self) -> None:
-        """Load all compiled code now, so that no real tick waits for it."""
-        ticks.load()
+        """Load the rest of the compiled code now, so that no real tick waits for it."""
         for number in range(2):
             self.update("warm-up", EARLIEST_NS + number, [(1, 1)], [(2, 1)])
         self.forget("warm-up")

@@ -15,10 +15,11 @@ from adapters.serving.pipeline import CALL, CALLS, LABEL, SCORED
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, Spec
 from replay.market.book_table import TIME, to_arrow
-from replay.market.books import ASK_PX, BID_PX
+from replay.market.books import ASK_PX, BID_PX, Books
 from replay.market.trade_table import TRADE_TABLE, trades_to_arrow
 from streamer.engine.step import Step
 
+Rows = NDArray[np.intp]
 Columns = dict[str, NDArray[Any]]
 
 _EVENT = {"symbol": pa.string(), "ts": TIME, "seq": pa.int64()}
@@ -68,7 +69,9 @@ def prediction_type(spec: Spec, *extra: tuple[str, Any]) -> Any:
     return msgspec.defstruct("Prediction", [*fields, *expected, *extra], gc=False)
 
 
-def prediction_columns(step: Step, with_offsets: bool = False) -> Columns:
+def prediction_columns(
+    step: Step, with_offsets: bool = False, order: Rows | None = None
+) -> Columns:
     """A prediction for each event with a full window, as numbers. NaN stands for null.
 
     `symbol`, `direction` and `model` are indices into `step.events.symbols`, CLASSES and
@@ -76,7 +79,7 @@ def prediction_columns(step: Step, with_offsets: bool = False) -> Columns:
     """
     events = step.events
     assert events.seq is not None
-    rows = np.flatnonzero(step.classes[:, CALL] >= 0)
+    rows = _rows_with(step.classes[:, CALL], order)
     forecasts = step.forecasts.take(rows, axis=0).T
     expected = forecasts[len(CLASSES) :]
     if not step.spec.horizons:
@@ -120,11 +123,11 @@ def predictions(step: Step) -> pa.Table:
     return prediction_table(prediction_columns(step), step)
 
 
-def outcomes(step: Step) -> pa.Table:
+def outcomes(step: Step, order: Rows | None = None) -> pa.Table:
     """A row for each prediction whose label has arrived, with what each forecaster had called."""
     events = step.events
     assert events.seq is not None
-    rows = np.flatnonzero(step.classes[:, LABEL] >= 0)
+    rows = _rows_with(step.classes[:, LABEL], order)
     classes = step.classes.take(rows, axis=0)
     columns = {
         "symbol": pa.array(events.symbols, pa.string()).take(events.symbol_id[rows]),
@@ -141,14 +144,33 @@ def outcomes(step: Step) -> pa.Table:
     return pa.table(columns, schema=OUTCOMES)
 
 
-def journal(step: Step) -> pa.Table:
-    """The events as a book table, sorted by symbol, which costs nothing while it is transposed."""
-    events = step.events
-    rank = np.argsort(np.argsort(np.array(events.symbols, object)))
-    keys = rank.astype(np.min_scalar_type(len(rank)))[events.symbol_id]
-    return to_arrow(events, keys.argsort(kind="stable"))
-
-
 def trades(step: Step) -> pa.Table:
     """The trades in order of arrival, each with the `seq` of the event that it precedes."""
     return trades_to_arrow(step.trades) if len(step.trades) else TRADES.empty_table()
+
+
+def stored_tables(step: Step) -> dict[str, pa.Table]:
+    """All four tables by name. Events come sorted by symbol, which the store would else do."""
+    order = _by_symbol(step.events)
+    return {
+        "journal": to_arrow(step.events, order),
+        "trades": trades(step),
+        "predictions": prediction_table(prediction_columns(step, order=order), step),
+        "outcomes": outcomes(step, order),
+    }
+
+
+def journal(step: Step) -> pa.Table:
+    return to_arrow(step.events, _by_symbol(step.events))
+
+
+def _by_symbol(events: Books) -> Rows:
+    """The rows in a stable order by the symbol's name. NumPy sorts narrow keys in linear time."""
+    rank = np.argsort(np.argsort(np.array(events.symbols, object)))
+    keys = rank.astype(np.min_scalar_type(len(rank)))[events.symbol_id]
+    return keys.argsort(kind="stable")
+
+
+def _rows_with(classes: NDArray[np.int8], order: Rows | None) -> Rows:
+    """The rows that have a class, in this order or else in their own."""
+    return np.flatnonzero(classes >= 0) if order is None else order[classes[order] >= 0]

@@ -4,7 +4,6 @@ The call takes the steps that `Engine.process` takes for a batch, through the sa
 leaves the rare cases to `process`: a book that must be held or releases one, and a clock's tick.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,19 +80,19 @@ _STREAM_ROW = len(Memory._fields)
 _BATCH_ROW = _STREAM_ROW + len(_Stream._fields)
 
 
-@cache
-def load() -> None:
-    """Load or compile both calls. Arrays of any other layout then never wait for the compiler."""
-    pin = types.int64[:, ::1]
-    numbers = (types.int64,) * 2
-    reals = (types.float64,) * 3
-    signatures: dict[Any, Any] = {
-        on_book: (pin, *numbers, types.int64, _LEVELS, _LEVELS),
-        on_trade: (pin, *numbers, *reals),
-    }
-    for function, signature in signatures.items():
-        function.compile(signature)
-        function.disable_compile()
+def entry_points() -> tuple[Any, Any]:
+    """`on_book` and `on_trade`, compiled once for arrays of any layout.
+
+    They skip numba's look at the types, which is a tenth of a tick. So the caller must pass
+    integers, floats and two-dimensional arrays of float64, just as declared.
+    """
+    where = (types.int64[:, ::1], types.int64, types.int64)
+    book_call: Any = on_book
+    trade_call: Any = on_trade
+    return (
+        book_call.compile((*where, types.int64, _LEVELS, _LEVELS)),
+        trade_call.compile((*where, types.float64, types.float64, types.float64)),
+    )
 
 
 @compiled(_nrt=False)

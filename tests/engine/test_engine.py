@@ -13,11 +13,12 @@ from adapters.labels import labels_of
 from adapters.model import Model, Span
 from adapters.spec import FLAT, Spec
 from adapters.training import predict as by_torch
+from replay.market.book_table import to_arrow
 from replay.market.books import concat
 from replay.market.trade_table import trades_from_arrow
 from streamer.engine import records
 from tests.engine.runs import adapted_engine, base, run, tables
-from tests.markets import cut, engine, made_up_adapter, market, random_model
+from tests.markets import ORDER, cut, engine, made_up_adapter, market, random_model
 
 
 def rough_market(seed=0, events=700):
@@ -98,6 +99,13 @@ def test_every_form_of_a_prediction_has_the_one_schema(spec):
     assert table["expected_bps_30s"].null_count == (0 if spec.horizons else len(table))
     last = table.set_column(1, "ts", table["ts"].cast(pa.int64())).to_pylist()[-1]
     assert structs.asdict(served.readings().latest([0])[0]) == last
+
+
+def test_the_stored_tables_are_the_same_rows_sorted_by_symbol():
+    step = run(adapted_engine(), rough_market())
+    stored = records.stored_tables(step)
+    assert [stored["predictions"], stored["outcomes"]] == tables(step)
+    assert stored["journal"] == to_arrow(step.events).sort_by(ORDER)
 
 
 def scored_seqs(served, books):
