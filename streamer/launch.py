@@ -141,13 +141,13 @@ def replay(
     first_batch = recording.first_batch()  # a wrong file is refused before a store is made
     with launched(settings, alone=True, in_real_time=bool(speed)) as launch:
         store = launch.store
-        if settings.adapt and len(first_batch) >= MIN_EVENTS and not speed:
-            for trainer in launch.trainers[: len(first_batch.symbols)]:
-                trainer.warm_up()
         name = recording.fingerprint()
         earlier = store.policy_if_any()
         if earlier:
             _check_goes_on(store, earlier, settings, name, base_days)
+        if settings.adapt and len(first_batch) >= MIN_EVENTS and not speed:
+            for trainer in launch.trainers[: len(first_batch.symbols)]:
+                trainer.warm_up()
         first_base = partial(
             bases.base_for_replay, recording, settings, base_days, launch.trainers[0], launch.stop
         )

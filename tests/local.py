@@ -29,6 +29,7 @@ class InlineTrainer:
 
     def __init__(self, answer=None):
         self.jobs = []
+        self.progress = None
         self.answer = answer or (lambda job: job.run(lambda *_: None))
 
     def start(self, job, deadline_seconds):

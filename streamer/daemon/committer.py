@@ -71,6 +71,10 @@ class Committer:
         return (self.busy_seconds or 0) > _STALLED_SECONDS
 
     @property
+    def has_room(self) -> bool:
+        return self._buffer.rows < COMMIT_ROWS and not self._shared.is_full
+
+    @property
     def can_amend(self) -> bool:
         return bool(self._last_state) and not self._is_urgent
 

@@ -14,6 +14,7 @@ from typing import Protocol, Self
 import structlog
 
 from adapters.errors import ModelError
+from replay.market.books import Books
 from streamer.daemon import decisions
 from streamer.daemon.capacity import Capacity
 from streamer.daemon.intake import Intake
@@ -22,7 +23,7 @@ from streamer.daemon.moves import Mover
 from streamer.daemon.partition import Partition
 from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
 from streamer.daemon.snapshots import PartitionView, Snapshots, stored_symbols, stored_view
-from streamer.daemon.source import Source
+from streamer.daemon.source import Batch, Source
 from streamer.errors import BrokerError, Fenced
 from streamer.schedule import Periodic, Schedule
 from streamer.settings.daemon import DaemonSettings
@@ -192,6 +193,8 @@ class Daemon:
             self._apply_decided()
             for partition in list(self.partitions.values()):
                 partition.commit(when_due=True)
+                if len(partition.deferred) and partition.committer.has_room:
+                    partition.serve(Batch(Books.empty()), partition.position)
         except Fenced as fenced:
             log.warning("another process took the partition", partition=str(fenced))
             self.drop(str(fenced))

@@ -9,7 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from adapters.model import Model
-from replay.market.books import Books
+from replay.market.books import Books, concat
 from replay.market.hours import MINUTE_NS
 from replay.market.sequencer import Sampling
 from streamer.daemon import decisions
@@ -34,6 +34,7 @@ from streamer.store.partitions import REPLAY
 from streamer.store.policy import Policy
 
 log = structlog.get_logger(__name__)
+_NOTHING = Books.empty()
 _BEHIND_SECONDS = 5.0
 _SWAP_WAIT_SECONDS = 0.02
 
@@ -62,6 +63,7 @@ class Partition:
         # An owner that died may have sent predictions past its last commit. They are made again
         # with the same models, so no model changes until the partition has caught up.
         self.is_repeating = name != REPLAY and not last.final
+        self.deferred = snapshot.deferred  # rows that the next `serve` begins with
         self.committer = Committer(commits, header.position, shared)
         self._shared = shared
         self._header = header
@@ -84,10 +86,11 @@ class Partition:
             self._move_on(position, batch.lost)
             for rejected in batch.rejects:
                 self._rejecter.reject(rejected)
-            if len(batch.books):
+            books = concat([self.deferred, batch.books]) if len(self.deferred) else batch.books
+            if len(books):
                 events_before = self.events_served
                 self._rejecter.batch = batch
-                self._serve_rows(self.intake.sort(batch.books))
+                self._serve_in_portions(books)
                 self._rejecter.batch = None
                 seconds = time.perf_counter() - batch.arrived
                 self._shared.meter.time_batch(seconds, self.events_served - events_before)
@@ -147,6 +150,17 @@ class Partition:
             header.epoch = short_name(header.epoch, position)
             self._roster.open_runs(header.epoch)
             self.committer.hurry()
+
+    def _serve_in_portions(self, books: Books) -> None:
+        """Under a clock one book can give a thousand events, so the rest may wait for a commit."""
+        self.deferred = _NOTHING
+        done = 0
+        for portion in self._engine.sequencer.portions(books):
+            if done and not self.committer.has_room:
+                self.deferred = books[done:]
+                return
+            self._serve_rows(self.intake.sort(portion))
+            done += len(portion)
 
     def _serve_rows(self, books: Books) -> None:
         if len(books):
@@ -256,6 +270,7 @@ class Partition:
             self._roster.export(plan.recent),
             source_state=checkpoint.state,
             moving=moving,
+            deferred=self.deferred,
             suspect=suspect,
             messages=self._rejecter.keep(
                 self._engine.held_origins(), moving.origin, suspect.origin
@@ -323,7 +338,8 @@ class Partition:
     @property
     def is_full(self) -> bool:
         """True while the source should read no more of this partition."""
-        return self._shared.is_full or self.intake.moving.is_full or self._overlaps.is_full
+        is_holding = len(self.deferred) or self.intake.moving.is_full or self._overlaps.is_full
+        return self._shared.is_full or bool(is_holding)
 
     def record(self, symbol: str) -> SymbolRecord | None:
         """The symbol's record, if it lives here."""

@@ -140,6 +140,7 @@ class Snapshot:
     amended: Mapping[str, SymbolRecord] = field(default_factory=dict)  # these override the rest
     source_state: bytes = b""
     moving: Books = field(default_factory=Books.empty)  # rows whose symbol has yet to move here
+    deferred: Books = field(default_factory=Books.empty)  # the rest of a batch that grew too large
     suspect: Books = field(default_factory=Books.empty)  # rows that may open a repeated stretch
     messages: Mapping[int, Message] = field(default_factory=dict)  # of rows that wait, by origin
 
@@ -168,6 +169,7 @@ class Snapshot:
             attachments=attachments,
             source_state=self.source_state,
             moving=_StoredRows.of(self.moving),
+            deferred=_StoredRows.of(self.deferred),
             suspect=_StoredRows.of(self.suspect),
             messages=dict(self.messages),
         )
@@ -187,6 +189,7 @@ class Snapshot:
             amended=_amended(attachments),
             source_state=stored.source_state,
             moving=stored.moving.books() if stored.moving else Books.empty(),
+            deferred=stored.deferred.books() if stored.deferred else Books.empty(),
             suspect=stored.suspect.books() if stored.suspect else Books.empty(),
             messages=stored.messages,
         )
@@ -248,5 +251,6 @@ class _StoredSnapshot(msgspec.Struct, kw_only=True):
     attachments: Sequence[str] = ()
     source_state: bytes = b""
     moving: _StoredRows | None = None
+    deferred: _StoredRows | None = None
     suspect: _StoredRows | None = None
     messages: dict[int, Message] = {}

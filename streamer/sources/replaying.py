@@ -7,7 +7,6 @@ import structlog
 
 from replay.market.books import NO_TIME, Books
 from replay.market.hours import MINUTE_NS
-from replay.market.sequencer import Sampling
 from replay.pacing import paced
 from streamer.adapt.automation import Automation
 from streamer.daemon.buffer import COMMIT_ROWS
@@ -20,7 +19,6 @@ from streamer.store.partitions import REPLAY
 log = structlog.get_logger(__name__)
 REVIEW_ROWS = 4_096  # an unpaced replay looks at its live scores after every so many rows
 _WORK_SECONDS = 0.1
-_FEW_ROWS = 256
 _MOST_ROUNDS = 3  # of requests at one review: a withdrawal can be followed by an adaptation
 
 
@@ -82,8 +80,7 @@ class Replay:
     ) -> None:
         """Serve batches that begin at `next_row`, and whose `origin` numbers the rows."""
         daemon = self.daemon
-        if clock_ns := Sampling.parse(daemon.policy.sample).clock_ns:
-            batches = _in_few_ticks(batches, clock_ns)
+        self._catch_up()
         if speed:
             daemon.start_background()
             batches = paced(batches, speed, int(daemon.policy.pause_minutes * MINUTE_NS))
@@ -109,9 +106,14 @@ class Replay:
             self._source.clock_ns = self._source.clock_ns or int(books.ts_ns[0])
             self.next_row += len(books)
             self.partition.serve(Batch(books), Position(self.next_row, input=self._name))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Wait for commits where live serving would go on. Files can wait, and memory stays low."""
+        partition = self.partition
         self.daemon.tick()
-        if self.partition.committer.rows >= 2 * COMMIT_ROWS or self.partition.is_full:
-            self.daemon.wait_for_commit(self.partition)  # files can wait, and memory stays low
+        while len(partition.deferred) or partition.committer.rows >= 2 * COMMIT_ROWS:
+            self.daemon.wait_for_commit(partition)
             self.daemon.tick()
 
     def _cut(self, batches: Iterable[Books]) -> Iterator[Books]:
@@ -153,14 +155,3 @@ class Replay:
             self.daemon.meter.beat()
             if not self._automation.queued_symbols():
                 return
-
-
-def _in_few_ticks(batches: Iterable[Books], clock_ns: int) -> Iterator[Books]:
-    """Halve batches until each fits a commit. A clock can make a thousand events of one book."""
-    for books in filter(len, batches):
-        span_ns = int(books.source_ns.max()) - int(books.source_ns.min())
-        if len(books) <= _FEW_ROWS or span_ns // clock_ns * len(books.symbols) <= COMMIT_ROWS:
-            yield books
-        else:
-            half = len(books) // 2
-            yield from _in_few_ticks([books[:half], books[half:]], clock_ns)

@@ -4,12 +4,13 @@ import threading
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from adapters.errors import ModelError
 from streamer import load_model
-from tests.local import live, submit, swapping
-from tests.markets import assert_store_is_whole, cut, market
+from tests.local import live, local, submit, swapping
+from tests.markets import assert_store_is_whole, cut, ladder, market, stored
 
 
 @contextmanager
@@ -102,6 +103,21 @@ def test_a_swap_that_lies_ahead_at_a_crash_falls_on_the_same_event(tmp_path, mon
         run.release()
     assert run.sent() == crashed.sent()[-150:]
     assert_store_is_whole(tmp_path, books)
+
+
+def test_a_batch_that_a_clock_multiplies_is_served_a_commit_at_a_time(tmp_path, monkeypatch):
+    books = ladder(100 + np.arange(700) % 7, 10 * np.arange(700))
+    with local(tmp_path / "whole", sample="1s", adapt=False) as replay:
+        replay.serve(books)
+    monkeypatch.setattr("streamer.daemon.committer.COMMIT_ROWS", 2000)
+    with live(tmp_path / "parts", sample="1s") as run:
+        run.serve(books)
+        assert run.partition().is_full and run.partition().events_served == 2550
+        run.settle()
+    with live(tmp_path / "parts", sample="1s") as run:
+        tick_until(run, lambda: not run.partition().is_full)
+        run.release()
+    assert stored(tmp_path / "parts", "journal") == stored(tmp_path / "whole", "journal")
 
 
 def test_the_base_serves_in_place_of_a_damaged_adapter(tmp_path):

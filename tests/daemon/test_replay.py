@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,10 +17,13 @@ from adapters.spec import CLASSES
 from replay.market.books import concat
 from replay.market.trade_table import trades_to_arrow
 from streamer import joined_outcomes, load_model
+from streamer.errors import StreamerError
 from streamer.store.store import Store
 from tests.daemons import streamer
+from tests.local import InlineTrainer
 from tests.markets import assert_store_is_whole, market, saved, stored
 from tests.shared_data import data
+from tests.stores.building import command
 
 pytestmark = pytest.mark.slow
 DAY = 86_400 * 10**9
@@ -37,12 +41,29 @@ def verdicts(store):
     return [(each.trigger, each.outcome, each.from_seq, each.model, each.gain) for each in found]
 
 
+def replay(folder, *arguments):
+    """Replay into the folder's store in this process, and give the scores that were printed."""
+    return json.loads(command("replay", *arguments, "--store", folder / "store", "--json"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def in_this_process():
+    """Commands that run here leave pytest's signals alone, and train without a new interpreter."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("streamer.launch.Stop", lambda: lambda: False)
+        patch.setattr("streamer.launch.tune_interpreter", lambda: None)
+        for module in ("streamer.launch", "streamer.adapt.trainer"):
+            patch.setattr(f"{module}.Trainer", lambda in_background: nullcontext(InlineTrainer()))
+        yield
+
+
 @pytest.fixture(scope="module")
 def replayed(tmp_path_factory):
-    folder, books = tmp_path_factory.mktemp("replayed"), days(1, 2, 3, 4)
-    printed = streamer(
-        "replay", saved(books, folder / "books.parquet"), "--store", folder / "store", "--json"
-    ).stdout
+    """Four days, through the real command and its trainer process."""
+    folder = tmp_path_factory.mktemp("replayed")
+    books = days(1, 2, 3, 4)
+    file = saved(books, folder / "books.parquet")
+    printed = streamer("replay", file, "--store", folder / "store", "--json").stdout
     return folder, books, json.loads(printed)
 
 
@@ -105,50 +126,36 @@ def test_a_killed_replay_ends_as_an_unbroken_one(replayed, daemons):
         daemon.wait_for(lambda request=request: list(daemons.store.glob(request)))
         if number == signal.SIGKILL:
             daemon.process.send_signal(signal.SIGSTOP)
-            second = streamer(
-                "replay", folder / "books.parquet", "--store", daemons.store, check=False
-            )
-            assert "is in use" in second.stderr
+            with pytest.raises(StreamerError, match="is in use"):
+                command("replay", folder / "books.parquet", "--store", daemons.store)
         daemon.process.send_signal(number)
         assert daemon.process.wait() == (0 if number == signal.SIGTERM else -number)
-    for _ in range(2):
-        streamer("replay", folder / "books.parquet", "--store", daemons.store)
+    for run in (streamer, command):
+        run("replay", folder / "books.parquet", "--store", daemons.store)
     for kind in ("journal", "predictions", "outcomes"):
         assert stored(daemons.store, kind) == stored(folder / "store", kind)
     assert verdicts(daemons.store) == verdicts(folder / "store")
 
 
-def test_an_input_that_has_grown_adds_only_what_is_new(tmp_path):
+def test_an_input_that_has_grown_adds_only_what_is_new(tmp_path, capsys):
     books = market(events=300)
     for rows in (200, 600):
-        done = streamer(
-            "replay", saved(books[:rows], tmp_path / "books.parquet"), "--store", tmp_path / "store"
-        )
-    assert "passed over 200 books and trades" in done.stderr
+        replay(tmp_path, saved(books[:rows], tmp_path / "books.parquet"))
+    assert "passed over 200 books and trades" in capsys.readouterr().err
     assert_store_is_whole(tmp_path / "store", books)
 
 
 def test_a_base_from_the_journal_replaces_the_old_one_without_a_stop(replayed, daemons, tmp_path):
     folder, *_ = replayed
-    streamer(
-        "train",
-        folder / "store",
-        "--out",
-        tmp_path / "new.safetensors",
-        "--layers",
-        "16x5,tabl:8x3",
-    )
-    new, books = load_model(tmp_path / "new.safetensors"), market(("B",), 30_000)
-    assert [layer.kind for layer in new.spec.layers] == [
-        "bl",
-        "tabl",
-        "tabl",
-    ] and new.card.trained_on[0].symbol == "A"
-    daemon = daemons.start(
-        "replay", saved(books, tmp_path / "b.parquet"), "--speed", 3, "--no-adapt"
-    )
+    model = tmp_path / "new.safetensors"
+    command("train", folder / "store", "--out", model, "--layers", "16x5,tabl:8x3")
+    new = load_model(model)
+    assert [layer.kind for layer in new.spec.layers] == ["bl", "tabl", "tabl"]
+    assert new.card.trained_on[0].symbol == "A"
+    books = saved(market(("B",), 30_000), tmp_path / "b.parquet")
+    daemon = daemons.start("replay", books, "--speed", 3, "--no-adapt")
     daemon.wait_for_events(50)
-    daemon.command("base", tmp_path / "new.safetensors")
+    daemon.command("base", model)
     daemon.wait_for(lambda: daemon.symbols()["B"]["prediction"]["model"] == new.id)
     daemon.stop()
     predictions = stored(daemons.store, "predictions")
@@ -156,44 +163,24 @@ def test_a_base_from_the_journal_replaces_the_old_one_without_a_stop(replayed, d
     assert predictions["seq"].to_pylist() == list(range(9, 9 + len(predictions)))
 
 
-def test_the_cnn_on_the_raw_book_is_trained_adapted_and_served(tmp_path):
+def test_the_cnn_on_the_raw_book_is_trained_adapted_and_served(tmp_path, capsys):
     books = saved(days(1, 2, 3, events=3200)[:7000], tmp_path / "books.parquet")
-    done = streamer(
-        "replay",
-        books,
-        "--store",
-        tmp_path / "store",
-        "--network",
-        "cnn",
-        "--input",
-        "book",
-        "--json",
-    )
-    assert "training a base on the first 1 days" in done.stderr
-    assert [row["events"] for row in json.loads(done.stdout)] == [3181, 581]
-    ((_, outcome, _, _, gain),) = verdicts(tmp_path / "store")
-    assert outcome in ("kept", "swapped") and np.isfinite(gain)
+    table = replay(tmp_path, books, "--network", "cnn", "--input", "book")
+    assert "training a base on the first 1 days" in capsys.readouterr().err
+    assert [row["events"] for row in table] == [3181, 581]
+    (verdict,) = Store.existing(tmp_path / "store").requests.verdicts()
+    assert verdict.trained_events > 2000 and np.isfinite(verdict.gain)
+    assert stored(tmp_path / "store", "predictions")["model"][-1].as_py() == verdict.model
 
 
-def test_normalised_fi2010_selects_the_papers_preset(tmp_path):
+def test_normalised_fi2010_selects_the_papers_preset(tmp_path, capsys):
     file = data("fi2010/zscore/Test_Dst_NoAuction_ZScore_CF_2.txt.xz")
-    done = streamer(
-        "replay",
-        file,
-        "--store",
-        tmp_path / "store",
-        "--symbol",
-        "stock1",
-        "--layers",
-        "8x5",
-        "--json",
-    )
-    assert "selects --preset paper" in done.stderr
-    (row,) = json.loads(done.stdout)
+    (row,) = replay(tmp_path, file, "--symbol", "stock1", "--layers", "8x5")
+    assert "selects --preset paper" in capsys.readouterr().err
     assert 1900 < row["events"] < 1952 and row["last_move"]["macro_f1"] > 0.6
 
 
-def test_settings_that_contradict_the_store_are_refused(replayed, tmp_path):
+def test_settings_that_contradict_the_store_are_refused(replayed):
     folder, *_ = replayed
     adapter = next((folder / "store" / "models").glob("adapter*"))
     for flags, cause in (
@@ -202,24 +189,19 @@ def test_settings_that_contradict_the_store_are_refused(replayed, tmp_path):
         (("--base", adapter), "the store's base is"),
         (("--base-days", 1), "the store has base-"),
     ):
-        done = streamer(
-            "replay", folder / "books.parquet", "--store", folder / "store", *flags, check=False
-        )
-        assert done.returncode == 1 and cause in done.stderr
+        with pytest.raises(StreamerError, match=cause):
+            replay(folder, folder / "books.parquet", *flags)
 
 
-def test_a_finished_replay_with_other_settings_is_refused_and_not_printed_as_new(
-    replayed, tmp_path
-):
+def test_a_finished_replay_is_not_passed_off_as_one_with_other_settings(replayed, tmp_path, capsys):
     folder, books, table = replayed
     store = shutil.copytree(folder / "store", tmp_path / "store")
     for file in (folder / "books.parquet", saved(books[1000:], tmp_path / "part.parquet")):
-        done = streamer("replay", file, "--store", store, "--rank", 2, check=False)
-        assert (done.returncode, done.stdout) == (1, "")
-        assert "with the setting rank at its default, not 2" in done.stderr
+        with pytest.raises(StreamerError, match="with the setting rank at its default, not 2"):
+            replay(tmp_path, file, "--rank", 2)
     assert Store.existing(store).policy().settings["rank"] is None
-    done = streamer("replay", folder / "books.parquet", "--store", store, "--json")
-    assert "has nothing new" in done.stderr and json.loads(done.stdout) == table
+    assert replay(tmp_path, folder / "books.parquet") == table
+    assert "has nothing new" in capsys.readouterr().err
 
 
 def test_trades_are_one_more_file_for_replay_and_train(tmp_path):
@@ -227,11 +209,11 @@ def test_trades_are_one_more_file_for_replay_and_train(tmp_path):
     pq.write_table(trades_to_arrow(rows[rows.is_trade]), tmp_path / "trades.parquet")
     files = (saved(rows[~rows.is_trade], tmp_path / "books.parquet"), tmp_path / "trades.parquet")
     model = tmp_path / "base.safetensors"
-    streamer("train", *files, "--out", model, "--horizons", "250ms,2s", "--layers", "8x2")
+    command("train", *files, "--out", model, "--horizons", "250ms,2s", "--layers", "8x2")
     base = load_model(model)
     assert [horizon.name for horizon in base.spec.horizons] == ["250ms", "2s"]
     assert base.card.sample == "all"
-    (row,) = json.loads(streamer("replay", *files, "--store", tmp_path / "store", "--json").stdout)
+    (row,) = replay(tmp_path, *files, "--no-adapt")
     assert list(row["r2"]) == ["100ms", "1s", "5s", "30s"] and row["r2"]["100ms"] > 0
     assert len(stored(tmp_path / "store", "trades")) == rows.is_trade.sum()
 
