@@ -50,15 +50,7 @@ class Buffer:
         if not self.steps:
             return tables, None
         step = _join(self.steps)
-        return tables | {name: build(step) for name, build in _BUILDERS.items()}, step
-
-
-_BUILDERS = {
-    "journal": records.journal,
-    "trades": records.trades,
-    "predictions": records.predictions,
-    "outcomes": records.outcomes,
-}
+        return tables | records.stored_tables(step), step
 
 
 def _join(steps: list[Step]) -> Step:
