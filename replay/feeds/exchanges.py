@@ -7,7 +7,7 @@ from replay.feeds.forms import (
     SNAPSHOT,
     TRADE,
     UPDATE,
-    Changes,
+    ChangeList,
     Choice,
     Fields,
     Form,
@@ -146,7 +146,7 @@ _COINBASE = (
         symbol="product_id",
         ts=f"time|{_RECEIVED}",
         type=UPDATE,
-        changes=Changes("changes", side=0, price=1, size=2),
+        changes=ChangeList("changes", side=0, price=1, size=2),
     ),
     Form(
         "coinbase",
@@ -177,7 +177,7 @@ _COINBASE = (
         symbol="product_id",
         ts="timestamp",
         type=Choice("type", {"snapshot": SNAPSHOT, "update": UPDATE}),
-        changes=Changes("updates", side="side", price="price_level", size="new_quantity"),
+        changes=ChangeList("updates", side="side", price="price_level", size="new_quantity"),
     ),
     Form(
         "coinbase",

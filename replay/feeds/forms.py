@@ -53,7 +53,7 @@ class Choice(NamedTuple):
             raise ValueError(f"`{self.key}` is {str(fields.get(self.key))[:40]!r}") from None
 
 
-class Changes(NamedTuple):
+class ChangeList(NamedTuple):
     """One list of the levels of both sides, and the key or index of each item's parts."""
 
     key: str
@@ -76,7 +76,7 @@ class Form:
     bids: Place | None = None
     asks: Place | None = None
     level: tuple[str, str] | None = None  # the keys of price and size, if levels are objects
-    changes: Changes | None = None
+    changes: ChangeList | None = None
     sequence: Place | None = None
     previous: Place | None = None
     price: Place | None = None
@@ -200,7 +200,7 @@ def _getter(place: str) -> Callable[[Fields], Any]:
     return first_given
 
 
-def _by_side(fields: Fields, changes: Changes) -> tuple[list[Any], list[Any]]:
+def _by_side(fields: Fields, changes: ChangeList) -> tuple[list[Any], list[Any]]:
     sides: tuple[list[Any], list[Any]] = ([], [])
     for item in fields[changes.key]:
         sides[_BOOK_SIDES[item[changes.side]]].append((item[changes.price], item[changes.size]))

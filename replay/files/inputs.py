@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from replay.errors import DataError
 from replay.files.containers import columnar, dbn, json_rows
-from replay.files.containers.cells import Table, blank_rows, located, numbers
+from replay.files.containers.cells import FileTable, blank_rows, located, numbers
 from replay.files.containers.delimited import Delimited
 from replay.files.containers.nested import expanded
 from replay.files.file import File, NotBooks, is_hidden, natural_order
 from replay.files.formats import captures, fi2010, lobster
 from replay.files.inference.clock import find_clock
-from replay.files.inference.labels import find_label_columns
+from replay.files.inference.label_columns import find_label_columns
 from replay.files.inference.shapes import changes_the_books
 from replay.files.inference.table_reader import TableReader
 from replay.files.inference.trades import with_known_header
@@ -198,7 +198,7 @@ def _reader(file: File, head: bytes, reading: Reading) -> FileReader:
         raise
 
 
-def _table(file: File, head: bytes, reading: Reading) -> Table:
+def _table(file: File, head: bytes, reading: Reading) -> FileTable:
     if head.startswith(columnar.MAGIC):
         return columnar.Columnar(file, reading)
     if json_rows.is_json(head):

@@ -10,8 +10,8 @@ import structlog
 
 from adapters.model import Span
 from replay.files.inputs import listed_paths, read
+from replay.files.market_check import MarketCheck
 from replay.files.options import ReadOptions
-from replay.files.survey import Survey
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.hours import MINUTE_NS, Market, calendars
 from replay.market.sequencer import Sampling, Sequenced, Sequencer
@@ -68,9 +68,9 @@ class Recording:
 
         Reading to the end logs a summary. Rows that cannot be a market raise a DataError.
         """
-        survey = Survey(listed_paths(self.paths), self.options.check_market)
+        check = MarketCheck(listed_paths(self.paths), self.options.check_market)
         end = 0
-        for books in survey.watch(read(self.paths, self.options, self._say, streams_at)):
+        for books in check.watch(read(self.paths, self.options, self._say, streams_at)):
             start = end
             end += len(books)
             books.origin = np.arange(start, end)
@@ -81,7 +81,7 @@ class Recording:
                 progress(end, None)
             if rows is not None and end >= rows:
                 return
-        for line in survey.summary():
+        for line in check.summary():
             self._say(line)
 
     def first_batch(self) -> Books:

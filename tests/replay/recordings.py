@@ -10,7 +10,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 
 from replay.files.inputs import ReadOptions, read
-from replay.files.survey import Survey
+from replay.files.market_check import MarketCheck
 from replay.market.books import concat
 from replay.simulator import START_NS, simulate
 
@@ -27,13 +27,13 @@ def read_all(*paths, notes=None, **options):
     return concat(list(read([Path(path) for path in paths], ReadOptions(**options), say)))
 
 
-def surveyed(*paths, **options):
+def summarised(*paths, **options):
     """The rows as a command reads them, and all that it says."""
     notes = []
     options = ReadOptions(**options)
-    survey = Survey("input", options.check_market)
-    rows = concat(list(survey.watch(read(list(map(Path, paths)), options, notes.append))))
-    return rows, notes + survey.summary()
+    check = MarketCheck("input", options.check_market)
+    rows = concat(list(check.watch(read(list(map(Path, paths)), options, notes.append))))
+    return rows, notes + check.summary()
 
 
 def read_books(*paths, **options):

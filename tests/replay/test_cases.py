@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replay.errors import DataError
-from tests.replay.recordings import names, surveyed, tops
+from tests.replay.recordings import names, summarised, tops
 from tests.shared_data import data
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ ORDERS = {"ABC": ["20x100 / -", "20x100 / 20.02x200", "20x150 / 20.02x200", "20x
 
 
 def case(name, **options):
-    return surveyed(data(f"../cases/{name}"), **options)
+    return summarised(data(f"../cases/{name}"), **options)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ def test_a_comma_that_may_mark_decimals_or_thousands(tmp_path):
     assert [read_all(path, decimal=mark).levels[0, 0] for mark in ",."] == [1.002, 1002]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [3, 2500])
 @pytest.mark.parametrize(
     ("column", "value", "cause"),

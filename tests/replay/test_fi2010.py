@@ -50,6 +50,7 @@ def assert_days(books, days):
     assert (books.published == [2, 1, 0, 2, 2]).all()
 
 
+@pytest.mark.slow
 def test_the_official_archive_gives_each_day_once_from_noauction_decpre(tmp_path):
     with zipfile.ZipFile(tmp_path / "BenchmarkDatasets.zip", "w") as archive:
         for last in (1, 2):

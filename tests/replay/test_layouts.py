@@ -11,7 +11,7 @@ from tests.replay.recordings import (
     best_ten,
     names,
     read_all,
-    surveyed,
+    summarised,
     table_of,
     write_lines,
     write_table,
@@ -327,6 +327,7 @@ def market(request, monkeypatch):
     return random_market(request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("layout", TABLES)
 def test_a_table(tmp_path, market, layout, container):
@@ -339,6 +340,7 @@ def test_a_capture(tmp_path, market, message):
     assert_books_of(market, read_all(write_lines(tmp_path / "market.data", map(message, market))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", CAPTURES, ids=lambda message: message.__name__)
 def test_a_capture_cut_into_files_that_overlap(tmp_path, market, message):
     for number, part in enumerate((market[:30], market[25:50], market[50:])):
@@ -369,6 +371,6 @@ def test_any_damaged_file_gives_rows_or_an_error_of_one_line(tmp_path, seed):
             damaged[random.integers(len(words))] = JUNK[random.integers(len(JUNK))]
             path.write_bytes(b"".join(damaged))
             try:
-                surveyed(path)
+                summarised(path)
             except DataError as error:
                 assert "\n" not in str(error)

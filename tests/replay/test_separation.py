@@ -12,10 +12,12 @@ from tests.replay.recordings import (
     market,
     names,
     read_all,
-    surveyed,
+    summarised,
     table_of,
     write_table,
 )
+
+pytestmark = pytest.mark.slow
 
 ONE = market(("A",), 120)
 
@@ -55,7 +57,6 @@ def test_a_column_under_any_heading_tells_books_apart(tmp_path, container, order
     assert_apart(read_all(path), **{"17": ONE, "4": two})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("container", ["csv", "parquet"])
 def test_a_second_instrument_long_after_the_first_rows(tmp_path, container):
     one = market(("A",), 1500)
@@ -97,8 +98,8 @@ def test_columns_that_follow_from_one_book_split_nothing(tmp_path, seed, every):
 def test_jumps_alone_split_nothing_and_give_a_refusal_that_can_be_overridden(tmp_path):
     path = write_table(tmp_path / "day.csv", stacked([table(ONE), table(other(3))]))
     with pytest.raises(DataError, match=r"several books under one name.*--no-check-market"):
-        surveyed(path)
-    assert names(surveyed(path, check_market=False)[0]) == ["day"] * 240
+        summarised(path)
+    assert names(summarised(path, check_market=False)[0]) == ["day"] * 240
 
 
 @pytest.mark.parametrize(

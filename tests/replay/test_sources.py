@@ -39,6 +39,7 @@ def save(path, books):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", PACK)
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
 def test_format_and_compression_are_known_by_content_and_a_cut_is_reported(tmp_path, kind, codec):
@@ -61,6 +62,7 @@ def test_a_plain_file_that_is_cut_off(tmp_path, kind, place):
         read_all(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
 def test_damaged_files_give_books_or_one_line(tmp_path, kind):
     path, random = tmp_path / f"books.{kind}", np.random.default_rng(0)
@@ -112,6 +114,7 @@ def test_many_files_are_open_only_while_their_time_lasts():
     assert max(most) <= 2
 
 
+@pytest.mark.slow
 def test_long_streams_merge_like_a_stable_sort_in_bounded_batches():
     random = np.random.default_rng(1)
     parts = [
@@ -146,6 +149,7 @@ def test_a_wild_time_keeps_its_place_and_holds_nothing_up(tmp_path, row, wild):
     assert abs(np.argmax(got.ts_ns == wild) - row) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 @pytest.mark.parametrize("step", [1, -1], ids=["oldest first", "newest first"])
 @pytest.mark.parametrize("by_symbol", [True, False])

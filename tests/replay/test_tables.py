@@ -373,6 +373,7 @@ def test_rows_of_side_price_and_size_need_their_layout(as_csv):
     )
 
 
+@pytest.mark.slow
 def test_tardis_changes_equal_a_book_kept_in_dicts(as_csv, monkeypatch):
     monkeypatch.setattr("replay.files.inputs._BLOCK_BYTES", range(3000, 3001))
     random, rows, wanted, kept = np.random.default_rng(0), [], [], {}

@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
         return Chunk(self.table.filter(kept), lambda row: place(int(rows[row])))
 
 
-class Table(Protocol):
+class FileTable(Protocol):
     """A file of rows and named columns."""
 
     @property
@@ -86,6 +86,15 @@ def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Trimmed strings, null where a cell says that it is empty."""
     trimmed = pc.utf8_trim_whitespace(column.cast(pa.string()))
     return pc.if_else(pc.is_in(trimmed, pa.array(NULLS)), None, trimmed)
+
+
+def any_cell_matches(column: pa.ChunkedArray, pattern: str, marks: bytes) -> bool:
+    """Whether a cell of text fits a pattern that needs one of `marks`, which are quick to seek."""
+    cells = column if column.type == pa.string() else column.cast(pa.string())
+    data = b"".join(chunk.buffers()[2] or b"" for chunk in cells.chunks)
+    if not any(mark in data for mark in marks):
+        return False
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
 def blank(column: pa.ChunkedArray) -> NDArray[np.bool_]:

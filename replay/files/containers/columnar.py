@@ -20,7 +20,7 @@ MAGIC = (_PARQUET, *ARROW_MAGIC)
 
 @dataclass(frozen=True)
 class Columnar:
-    """A Table whose columns can be read apart."""
+    """A FileTable whose columns can be read apart."""
 
     file: File
     reading: Reading
@@ -50,7 +50,7 @@ class Columnar:
 
 @dataclass(frozen=True)
 class InMemory:
-    """A Table that is in no file. `file` only names it."""
+    """A FileTable that is in no file. `file` only names it."""
 
     file: File
     table: pa.Table

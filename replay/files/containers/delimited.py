@@ -32,7 +32,7 @@ _DECIMAL = (
 
 @dataclass(frozen=True)
 class Delimited:
-    """A Table of text. Arrow parses each block, and Python only those that Arrow cannot."""
+    """A FileTable of text. Arrow parses each block, and Python only those that Arrow cannot."""
 
     file: File
     reading: Reading
@@ -207,9 +207,11 @@ class _Split(NamedTuple):
 
 def _best_split(file: File, lines: list[str]) -> _Split:
     """That by which most rows are alike. A space separates only where nothing else does."""
-    splits = [split for separator in "\t;|, " if (split := _split(lines, separator))]
+    text = "".join(lines)
+    separators = [separator for separator in "\t;|, " if separator in text]
+    splits = [split for separator in separators if (split := _split(lines, separator))]
     if not splits:
-        cause = "it is no table of books" if "".join(lines).strip() else "it is empty"
+        cause = "it is no table of books" if text.strip() else "it is empty"
         raise NotBooks(f"{file}: {cause}")
     return min(splits, key=lambda split: (split.separator == " ", -split.share))
 
@@ -268,7 +270,7 @@ def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, .
 
 
 def _decimal_mark(file: File, rows: list[list[str]]) -> str:
-    if not any("," in cell for row in rows for cell in row):
+    if "," not in "".join(map("".join, rows)):
         return "."
     grouping = re.compile(rf"(?<=\d)[{_GROUPING}](?=\d{{3}})")
     cells = [grouping.sub("", cell) for row in rows for cell in row]

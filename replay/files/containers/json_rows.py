@@ -109,7 +109,7 @@ def field_names(rows: Sequence[JsonObject]) -> list[str]:
 
 @dataclass
 class JsonTable:
-    """A Table with a row for each object. Its sample, which is taken first, settles its columns."""
+    """A FileTable with a row for each object. Its sample, taken first, settles its columns."""
 
     file: File
     reading: Reading

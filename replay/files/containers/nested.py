@@ -8,9 +8,17 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from replay.files.containers.cells import BadCell, Chunk, Table, bad_cell, is_text, located, text
+from replay.files.containers.cells import (
+    BadCell,
+    Chunk,
+    FileTable,
+    any_cell_matches,
+    bad_cell,
+    is_text,
+    located,
+    text,
+)
 from replay.files.containers.json_rows import JsonObject, field_names, parse_object, text_columns
 from replay.files.file import File
 
@@ -23,7 +31,7 @@ _NOT_A_NUMBER = re.compile(r"(?<![\w\"'])(nan|NaN|null)(?![\w\"'])")
 _AS_JSON = str.maketrans("'()", '"[]')
 
 
-def expanded(table: Table) -> tuple[Table, Chunk]:
+def expanded(table: FileTable) -> tuple[FileTable, Chunk]:
     """The table with each such column replaced by its fields, as `column.field`; and its sample."""
     sample = table.sample()
     for _ in range(_MAX_NESTING):
@@ -59,7 +67,7 @@ def parse_literal(cell: str) -> Any:
 
 @dataclass(frozen=True)
 class _Expanded:
-    inner: Table
+    inner: FileTable
     fields: dict[str, list[str]]  # those of each column that holds objects
 
     @property
@@ -109,9 +117,7 @@ class _Expanded:
 def _holds_objects(sample: pa.Table, name: str) -> bool:
     if sample.schema.get_field_index(name) < 0:  # two columns have this name
         return False
-    first = sample[name].slice(0, 50).cast(pa.string())
-    opens = pc.any(pc.match_substring(first, "{")).as_py()
-    return bool(opens and pc.any(pc.match_substring_regex(first, _OBJECT)).as_py())
+    return any_cell_matches(sample[name], _OBJECT, b"{")
 
 
 def _objects(column: pa.ChunkedArray, name: str) -> list[JsonObject]:

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell
 from replay.files.file import File
-from replay.files.inference.flags import DELETE, DIFFERENCES, Flags
 from replay.files.inference.lists import Lists, Side
-from replay.files.inference.trades import Trades, trade_columns
+from replay.files.inference.message_kinds import DELETE, DIFFERENCES, Flags
+from replay.files.inference.trades import TradeRows, trade_columns
 from replay.files.inference.wide import Wide
 from replay.files.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 from replay.market.books import Books
@@ -29,7 +29,7 @@ class Changes:
 
     levels: Wide | Lists
     flags: Flags
-    trades: Trades | None = None
+    trades: TradeRows | None = None
     # With no update to follow it, a snapshot is a whole book, whose bad values are only counted.
     has_updates: bool = True
 
@@ -161,12 +161,14 @@ def _are_fragments(depths: NDArray[np.int64]) -> bool:
 
 def _holes(listed: Side, side: int) -> NDArray[np.bool_]:
     """(rows,) whether a price has size 0, and is not just beyond the side's filled levels."""
+    empty = (listed.sizes == 0) & (listed.prices > 0) & (listed.prices < _LARGEST_PRICE)
+    if not empty.any():
+        return np.zeros(len(listed.ends), np.bool_)
     owners = np.repeat(np.arange(len(listed.ends)), listed.lengths)
     distance = listed.prices if side == ASK else -listed.prices
     filled = listed.sizes > 0
     furthest = np.full(len(listed.ends), -np.inf)
     np.fmax.at(furthest, owners[filled], distance[filled])
-    empty = (listed.sizes == 0) & (listed.prices > 0) & (listed.prices < _LARGEST_PRICE)
     is_hole = empty & ((distance < furthest[owners]) | np.isinf(furthest[owners]))
     return np.bincount(owners[is_hole], minlength=len(listed.ends)) > 0
 

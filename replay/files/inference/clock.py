@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from replay.files.containers.cells import (
     BadCell,
-    Table,
+    FileTable,
     blank,
     first_failure,
     first_true,
@@ -127,7 +127,7 @@ class Clock:
 
 
 def find_clock(
-    table: Table, sample: pa.Table, candidates: Sequence[str], options: ReadOptions
+    table: FileTable, sample: pa.Table, candidates: Sequence[str], options: ReadOptions
 ) -> Clock:
     """The clock that the options name, or else the best that the candidate columns make."""
     file = table.file
@@ -243,7 +243,7 @@ def _written_part(name: str, value: str, options: ReadOptions) -> _Part | None:
     if clock := re.match(CLOCK, value):
         has_date = (clock["date"] or "") not in NO_DATE
         return part(_Kind.MOMENT if has_date else _Kind.TIME_OF_DAY, dated=has_date)
-    dated = is_date(value) and (not value.isdigit() or re.fullmatch(r"(19|20)\d{6}", value))
+    dated = not re.fullmatch(r"(?!(19|20)\d{6}$)\d+", value) and is_date(value)
     if dated and re.search("date|day", letters(name)):
         return part(_Kind.DATE, time_format if "%d" in (time_format or "") else None)
     if time_format and (kind := _formatted_kind(value, time_format)):
@@ -295,7 +295,7 @@ def _given_day(file: File, options: ReadOptions) -> datetime | None:
     return next(filter(None, map(day_of, reversed(file.location.parts[-3:]))), None)
 
 
-def _are_nights_ahead(clock: Clock, table: Table) -> bool:
+def _are_nights_ahead(clock: Clock, table: FileTable) -> bool:
     """Whether an evening is followed by a morning of the same trading day, and not of the next."""
     word = letters(clock.columns[0])
     if len(clock.parts) < 2 or not _TRADING_DAY.fullmatch(word):

@@ -104,6 +104,11 @@ def is_level_column(name: str) -> bool:
 
 def find(names: Iterable[str], patterns: Sequence[str]) -> str | None:
     """The name that fits the earliest pattern, as a whole or else by its part after a dot."""
+    return _find(tuple(names), tuple(patterns))
+
+
+@lru_cache(256)  # the files of one folder mostly have the same columns
+def _find(names: tuple[str, ...], patterns: tuple[str, ...]) -> str | None:
     fits = [
         (rank, part, i, name)
         for i, name in enumerate(names)

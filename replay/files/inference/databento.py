@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from replay.files.containers.cells import distinct_words, floats, is_text, text
 from replay.files.file import File
 from replay.files.inference.columns import Slot, leaf
-from replay.files.inference.flags import coded
-from replay.files.inference.trades import Trades, after_trades
+from replay.files.inference.message_kinds import coded
+from replay.files.inference.trades import TradeRows, after_trades
 from replay.files.inference.wide import Wide, by_names
 from replay.files.messages import SNAPSHOT, TRADE, UPDATE, Messages
 from replay.files.overlap import checksums
@@ -38,7 +38,7 @@ class ByPrice:
     """A Shape for MBP-1, MBP-10 and TBBO: a book at the end of each event, and the trades."""
 
     levels: Wide
-    trades: Trades
+    trades: TradeRows
     waits_for_last: bool
     book_is_before: bool  # in TBBO, a trade comes with the book that it met
 
@@ -67,7 +67,7 @@ class ByPrice:
 class ByOrder:
     """A Shape for MBO, whose rows `group` turns into the changes of levels."""
 
-    trades: Trades
+    trades: TradeRows
     has_last: bool
 
     @property
@@ -155,7 +155,7 @@ def is_databento(names: Sequence[str]) -> bool:
 
 def find_databento(
     slots: dict[Slot, str], sample: pa.Table, file: File
-) -> Wide | ByPrice | ByOrder | Trades | None:
+) -> Wide | ByPrice | ByOrder | TradeRows | None:
     """The shape of Databento's records, given the columns of their levels if they have any."""
     levels = by_names(slots, sample, file)
     names = set(sample.column_names)
@@ -166,7 +166,7 @@ def find_databento(
     levels = replace(levels, price_scale=scale) if levels else None
     if not names >= {"action", "side", "price", "size", "flags"}:
         return levels
-    trades = Trades(["price", "size"], "side", price_scale=scale)
+    trades = TradeRows(["price", "size"], "side", price_scale=scale)
     has_last = bool(_has_flag(sample, F_LAST).any())
     if levels:
         only_trades = sample.num_rows > 0 and bool((_actions(sample) == _TRADE).all())

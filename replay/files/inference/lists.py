@@ -12,7 +12,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.compiling import compiled
-from replay.files.containers.cells import BadCell, bad_cell, is_text, numbers, text
+from replay.files.containers.cells import (
+    BadCell,
+    any_cell_matches,
+    bad_cell,
+    is_text,
+    numbers,
+    text,
+)
 from replay.files.containers.nested import parse_literal
 from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find
 from replay.market.book_table import new_levels
@@ -74,8 +81,7 @@ def find_lists(slots: dict[Slot, str]) -> Lists | None:
 
 def holds_lists(column: pa.ChunkedArray) -> bool:
     if is_text(column.type):
-        cells = column.cast(pa.string())
-        return bool(pc.any(pc.match_substring_regex(cells, r"^\s*[\[{(]")).as_py())
+        return any_cell_matches(column, r"^\s*[\[{(]", b"[{(")
     return bool(pa.types.is_nested(column.type))
 
 

@@ -13,8 +13,8 @@ from replay.files.containers.cells import BadCell, distinct_words, floats
 from replay.files.file import File, NotBooks
 from replay.files.inference.changes import DIFF_SHARE, as_messages, diffs_error, sum_orders
 from replay.files.inference.columns import FIELDS, PRICE, SIDES, SIZE, Slot, find, letters
-from replay.files.inference.flags import DELETE, TRUTH, UNKNOWN, Flags, coded
-from replay.files.inference.trades import Trades
+from replay.files.inference.message_kinds import DELETE, TRUTH, UNKNOWN, Flags, coded
+from replay.files.inference.trades import TradeRows
 from replay.files.merge import MAX_TIED_ROWS
 from replay.files.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages, concat_messages
 from replay.market.books import Books
@@ -63,7 +63,7 @@ class Long:
         self.flags.number(messages, table)
         messages.origin = self._receipts(table, rows.ts_ns)
         messages.levels = self._places(table, values[0])[:, None]
-        messages.trade = Trades(self.numeric[:2], self.side).values_at(table, kinds == TRADE)
+        messages.trade = TradeRows(self.numeric[:2], self.side).values_at(table, kinds == TRADE)
         return messages
 
     def group(self, batches: Iterable[Books], file: File) -> Iterator[Books]:

@@ -17,9 +17,9 @@ from replay.files.inference.columns import (
     listed,
 )
 from replay.files.inference.databento import find_databento, is_databento
-from replay.files.inference.flags import FLAG_NAME, Flags, find_flags
 from replay.files.inference.lists import find_lists, holds_lists
 from replay.files.inference.long import find_long
+from replay.files.inference.message_kinds import FLAG_NAME, Flags, find_flags
 from replay.files.inference.trades import find_trades, with_any_trades
 from replay.files.messages import TRADE, WHOLE
 from replay.files.options import ReadOptions
@@ -97,7 +97,7 @@ def _refuse_known(sample: pa.Table, file: File, options: ReadOptions) -> None:
             f"`{yes}` and `{no}` are both bids, as Kalshi gives them; save `{no}` as asks, at the "
             "contract's payout less each price"
         )
-    is_packed = any(pa.types.is_fixed_size_binary(sample[name].type) for name in names)
+    is_packed = any(map(pa.types.is_fixed_size_binary, sample.schema.types))
     if is_packed and {"ts_init", "ts_event"} & set(names):
         raise file.error(
             "it is from NautilusTrader's catalog, which packs its numbers as bytes; export the "

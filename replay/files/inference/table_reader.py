@@ -11,7 +11,7 @@ from replay.files.building import build
 from replay.files.containers.cells import (
     SAMPLE_ROWS,
     Chunk,
-    Table,
+    FileTable,
     blank,
     blank_rows,
     cast,
@@ -25,11 +25,11 @@ from replay.files.inference import separation
 from replay.files.inference.changes import Changes
 from replay.files.inference.clock import find_clock, is_timely
 from replay.files.inference.databento import ByOrder, changed_only, is_databento
-from replay.files.inference.labels import LabelColumns, find_label_columns
+from replay.files.inference.label_columns import LabelColumns, find_label_columns
 from replay.files.inference.lists import Lists
 from replay.files.inference.long import Long, as_snapshots
 from replay.files.inference.shapes import Shape, find_shape, is_book_table
-from replay.files.inference.trades import Trades
+from replay.files.inference.trades import TradeRows
 from replay.files.inference.wide import Wide
 from replay.files.merge import Stream, by_time
 from replay.files.messages import NO_NUMBER, TRADE, UPDATE, Messages
@@ -47,7 +47,7 @@ _VENDORS = ({"exchange", "local_timestamp"}, {"instId", "action", "ts"})  # Tard
 class TableReader(FileReader):
     """Reads a table of any container, so that the same table gives the same books in each."""
 
-    def __init__(self, table: Table, reading: Reading) -> None:
+    def __init__(self, table: FileTable, reading: Reading) -> None:
         super().__init__(table.file, reading)
         self._table, chunk = expanded(table)
         names = chunk.table.column_names
@@ -68,7 +68,7 @@ class TableReader(FileReader):
         self._is_vendors = is_databento(names) or any(map(set(names).issuperset, _VENDORS))
         self._spare = [name for name in rest if name not in {*self._clock.columns, *self._own}]
         chunk = chunk.filtered(~blank(sample[self._clock.columns[0]]))
-        if isinstance(self._shape, Trades):
+        if isinstance(self._shape, TradeRows):
             self.role = Role.TRADES
         elif not (self._is_ours or is_databento(names) or reading.options.symbol_column):
             reading.separators.update(self._find_separators(chunk))
@@ -84,13 +84,13 @@ class TableReader(FileReader):
         return Stream(str(self.file), self._read, self.start_ns, self.role is Role.TRADES)
 
     def start_ns(self) -> int:
-        if not self._needs_sorting():
+        if not self._needs_sorting:
             return super().start_ns()
         return min((int(rows.ts_ns.min()) for rows in self._stamps() if len(rows)), default=NO_TIME)
 
     def messages(self) -> Iterator[Books]:
         self._say_columns()
-        if self._is_newest_first() or (self._needs_sorting() and _restarts(self._stamps())):
+        if self._is_newest_first() or (self._needs_sorting and _restarts(self._stamps())):
             raise self.file.error("its rows go with another file's, so sort it by time")
         shape = self._shape
         if isinstance(shape, Wide | Lists):
@@ -126,7 +126,7 @@ class TableReader(FileReader):
             )
         if isinstance(shape, ByOrder):
             books = changed_only(books)
-        if self._needs_sorting():
+        if self._needs_sorting:
             books = by_time(books, self._is_newest_first())
         return with_losses(books) if "run" in self._own else books
 
@@ -150,7 +150,7 @@ class TableReader(FileReader):
 
     def _message_fields(self, names: Sequence[str]) -> list[str]:
         """The optional columns that our messages and trades share with the book table."""
-        is_ours = "bids" in names or isinstance(self._shape, Trades)
+        is_ours = "bids" in names or isinstance(self._shape, TradeRows)
         if not is_ours or self._clock.columns != ["ts"]:
             return []
         return [name for name in _MESSAGE_TYPES if name in names]
@@ -252,6 +252,7 @@ class TableReader(FileReader):
         steps = (first.ts_ns - first.ts_ns[before])[before >= 0]
         return bool(np.sum(steps < 0) > 2 * np.sum(steps > 0))
 
+    @cached_property
     def _needs_sorting(self) -> bool:
         """Whether the file runs backwards, or symbol after symbol."""
         if self._is_newest_first():

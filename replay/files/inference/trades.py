@@ -13,7 +13,7 @@ from replay.files.containers.cells import BadCell, floats
 from replay.files.containers.delimited import Delimited
 from replay.files.file import File, NotBooks
 from replay.files.inference.columns import FIELDS, PRICE, SIZE, find
-from replay.files.inference.flags import TRUTH, UNKNOWN, coded
+from replay.files.inference.message_kinds import TRUTH, UNKNOWN, coded
 from replay.files.inference.wide import Wide
 from replay.market.books import BUY, SELL, UNKNOWN_SIDE, Books
 from replay.market.levels import WIDTH
@@ -36,7 +36,7 @@ _KNOWN_HEADERS = {
 
 
 @dataclass(frozen=True)
-class Trades:
+class TradeRows:
     """A Shape whose every row is a trade."""
 
     numeric: Sequence[str]  # the price and the size
@@ -77,7 +77,7 @@ class BooksAndTrades:
     """A Shape whose every row is a book or, if it has a price and no levels, a trade."""
 
     levels: Wide
-    trades: Trades
+    trades: TradeRows
 
     @property
     def numeric(self) -> list[str]:
@@ -112,19 +112,19 @@ def with_any_trades(levels: Wide, sample: pa.Table, is_ours: bool) -> Wide | Boo
     return levels
 
 
-def trade_columns(names: Sequence[str]) -> Trades | None:
+def trade_columns(names: Sequence[str]) -> TradeRows | None:
     """The columns that would hold a trade, if a row were one."""
     price = find(names, [*FIELDS[PRICE], "tradeprice"])
     size = find(names, [*FIELDS[SIZE], "trade(size|qty|volume)"])
     if not (price and size):
         return None
     if side := find(names, ["aggressor(side)?|takerside", "side|direction"]):
-        return Trades([price, size], side)
+        return TradeRows([price, size], side)
     maker = find(names, ["(is)?buyer(is)?maker|m"])
-    return Trades([price, size], maker, side_is_maker_flag=True)
+    return TradeRows([price, size], maker, side_is_maker_flag=True)
 
 
-def find_trades(sample: pa.Table, file: File, layout: str | None) -> Trades | None:
+def find_trades(sample: pa.Table, file: File, layout: str | None) -> TradeRows | None:
     """Side, price and size could be levels too, so something else must show them to be trades."""
     names = sample.column_names
     trades = trade_columns(names)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replay.errors import DataError
-from replay.files.survey import Survey
+from replay.files.market_check import MarketCheck
 from replay.market.books import Books
 from tests.replay.recordings import market
 
@@ -14,9 +14,9 @@ BOOKS = market(("A", "B"), 100)
 
 
 def summary(batches):
-    survey = Survey("input", check=True)
-    assert sum(map(len, survey.watch(batches))) == sum(map(len, batches))
-    return survey.summary()
+    check = MarketCheck("input", stops=True)
+    assert sum(map(len, check.watch(batches))) == sum(map(len, batches))
+    return check.summary()
 
 
 @pytest.mark.parametrize("size", [1, 3, 100])
@@ -59,5 +59,5 @@ def with_columns(columns):
 )
 def test_what_cannot_be_a_market_is_refused_before_any_row_is_given_out(books, cause):
     with pytest.raises(DataError, match=f"input: .*{cause}.*--no-check-market"):
-        next(Survey("input", check=True).watch([books[:50], books[50:]]))
-    assert sum(map(len, Survey("input", check=False).watch([books]))) == 200
+        next(MarketCheck("input", stops=True).watch([books[:50], books[50:]]))
+    assert sum(map(len, MarketCheck("input", stops=False).watch([books]))) == 200

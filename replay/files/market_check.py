@@ -66,12 +66,12 @@ _LIMITS = (
 )  # fmt: skip
 
 
-class Survey:
+class MarketCheck:
     """Counts what passes through `watch`. Bad books are only counted here, never changed."""
 
-    def __init__(self, name: str, check: bool) -> None:
+    def __init__(self, name: str, stops: bool) -> None:
         self._name = name
-        self._check = check
+        self._stops = stops
         self._slots: dict[str, int] = {}
         self._symbols = np.zeros(0, _SYMBOL)
         self._depths = np.zeros(DEPTH + 1, np.int64)
@@ -139,7 +139,7 @@ class Survey:
         self._last_ns = max(self._last_ns, int(books.ts_ns.max()))
 
     def _judge(self, at_end: bool) -> None:
-        if not self._check or not self._slots:
+        if not self._stops or not self._slots:
             return
         by_symbol = self._symbols["counts"]
         counts = by_symbol.sum(axis=0)
