@@ -23,6 +23,7 @@ VERSION = 2
 HEARTBEAT_SECONDS = 20.0  # an idle partition commits this often, to show that its owner lives
 AMENDED = "amended"  # the attachment with records that are newer than the commit's state
 _CODEC = "lz4"
+_PIECE = 100  # symbols encoded at a time, which bounds memory and how long serving waits its turn
 
 
 class ServedModel(msgspec.Struct, frozen=True):
@@ -115,15 +116,17 @@ class Symbols:
         return Symbols(records, States.join([group.states for group in groups]))
 
     def to_bytes(self) -> bytes:
-        states = self.states.to_bytes()
-        packed = pa.compress(states, _CODEC, asbytes=True)
-        return msgspec.msgpack.encode(_StoredSymbols(self.records, packed, len(states)))
+        pieces = []
+        for start in range(0, len(self.records), _PIECE):
+            content = self.states.select(self.states.symbols[start : start + _PIECE]).to_bytes()
+            pieces.append((pa.compress(content, _CODEC, asbytes=True), len(content)))
+        return msgspec.msgpack.encode(_StoredSymbols(self.records, pieces))
 
     @staticmethod
     def from_bytes(content: bytes) -> "Symbols":
         stored = msgspec.msgpack.decode(content, type=_StoredSymbols)
-        states = pa.decompress(stored.states, stored.size, _CODEC, asbytes=True)
-        return Symbols(stored.records, States.from_bytes(states))
+        pieces = (pa.decompress(*piece, _CODEC, asbytes=True) for piece in stored.states)
+        return Symbols(stored.records, States.join([States.from_bytes(each) for each in pieces]))
 
 
 @dataclass(frozen=True)
@@ -217,8 +220,7 @@ class _StoredRecords(msgspec.Struct):
 
 
 class _StoredSymbols(_StoredRecords):
-    states: bytes  # compressed
-    size: int  # of the states before compression
+    states: list[tuple[bytes, int]]  # compressed pieces, each with its size before
 
 
 class _StoredRows(msgspec.Struct):
