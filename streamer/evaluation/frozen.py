@@ -18,7 +18,7 @@ from replay.market.hours import MINUTE_NS
 from replay.market.sequencer import Sampling
 from replay.market.trade_table import trades_from_arrow
 from streamer.engine import Engine
-from streamer.engine.records import TRADES, prediction_columns
+from streamer.engine.records import TRADES, Columns, prediction_columns
 from streamer.evaluation.class_scores import confusion_sums, count_calls
 from streamer.evaluation.move_scores import add_errors, move_sums
 from streamer.evaluation.outcomes import Events, Join, model_starts
@@ -80,7 +80,7 @@ class Frozen:
             if scored_seq is None:
                 is_cold = books.origin[0] > 0
                 scored_seq = max(replaced_seq, books.origin[0] + WARM_UP if is_cold else 0)
-            columns = {}
+            columns: Columns = {}
             for side, engine in engines.items():
                 self._put(engine, first_model if model and side == "frozen" else model)
                 predicted = prediction_columns(engine.process(books)[0], with_offsets=True)
