@@ -23,8 +23,8 @@ def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[Stream]:
         return [reader.stream() for reader in readers]
     streams = []
     for group in _groups(readers):
-        if len(group) == 1:
-            streams.append(group[0].stream())
+        if len(group) == 1 or all(reader.may_open_with_book for reader in group):
+            streams += [reader.stream() for reader in group]
         else:
             group.sort(key=lambda reader: reader.role is Role.UPDATES)  # snapshots win ties
             start = min(reader.start_ns() for reader in group)

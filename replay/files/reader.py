@@ -44,6 +44,7 @@ class FileReader(ABC):
     can_join = True  # whether its messages may be applied together with another file's
     # Whether a symbol's first update stands for a snapshot, unless another file has given one.
     first_is_snapshot = False
+    may_open_with_book = False  # whether that update has both sides, and deletes nothing
     # For rows whose label lacks them. They are set once all files are known.
     symbol = ""
     venue = ""

@@ -278,3 +278,15 @@ def test_the_advice_for_columns_that_differ_only_in_case_gives_their_books(tmp_p
     with pytest.raises(DataError, match="--level-columns"):
         read_all(path)
     assert tops(read_all(path, level_columns="a,A,b,B")) == ["9x1 / 10x2"] * 2
+
+
+@pytest.mark.parametrize(
+    ("second_day", "wanted"),
+    [([("bid", 7, 1), ("ask", 8, 1)], "7x1 / 8x1"), ([("bid", 9, 4)], "9x4 / 10x1")],
+    ids=["a new book", "an update"],
+)
+def test_a_second_file_of_unmarked_updates(tmp_path, second_day, wanted):
+    for day, changes in enumerate(([("bid", 9, 1), ("ask", 10, 1)], second_day)):
+        rows = [(MS + day, *change) for change in changes]
+        write_table(tmp_path / f"A_part{day}.csv", table_of(rows, "ts side price size"))
+    assert tops(read_all(tmp_path, layout="updates")) == ["9x1 / 10x1", wanted]

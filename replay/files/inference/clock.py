@@ -154,9 +154,11 @@ def find_clock(
     return replace(clock, day=day)
 
 
-def is_timely(name: str) -> bool:
-    """Whether a column's name speaks of time."""
-    return bool(re.search("time|date|day|stamp|bucket|session|hour|minute|second", letters(name)))
+def names_a_period(name: str) -> bool:
+    """Whether a heading is that of a stretch of time, and not of a contract's date."""
+    word = letters(name)
+    is_timely = re.search("time|date|day|stamp|bucket|session|hour|minute|second", word)
+    return bool(is_timely and not re.search("expir|matur|settle|deliver|contract", word))
 
 
 def _rank(name: str, column: pa.ChunkedArray) -> float:

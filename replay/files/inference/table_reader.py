@@ -23,7 +23,7 @@ from replay.files.containers.cells import (
 from replay.files.containers.nested import expanded
 from replay.files.inference import separation
 from replay.files.inference.changes import Changes
-from replay.files.inference.clock import find_clock, is_timely
+from replay.files.inference.clock import find_clock, names_a_period
 from replay.files.inference.databento import ByOrder, changed_only, is_databento
 from replay.files.inference.label_columns import LabelColumns, find_label_columns
 from replay.files.inference.lists import Lists
@@ -66,6 +66,7 @@ class TableReader(FileReader):
         self._is_ours = is_book_table(sample.schema)
         # Vendors write in the order of receipt, so their files need no sorting.
         self._is_vendors = is_databento(names) or any(map(set(names).issuperset, _VENDORS))
+        # The columns that nothing reads yet, one of which may still tell books apart.
         self._spare = [name for name in rest if name not in {*self._clock.columns, *self._own}]
         chunk = chunk.filtered(~blank(sample[self._clock.columns[0]]))
         if isinstance(self._shape, TradeRows):
@@ -156,6 +157,7 @@ class TableReader(FileReader):
         return [name for name in _MESSAGE_TYPES if name in names]
 
     def _settle_role(self, chunk: Chunk) -> None:
+        """Learn from the first rows whether the file needs, or can give, another's snapshot."""
         shape = self._shape
         is_tardis = isinstance(shape, Long) and shape.is_tardis  # each day has its own snapshot
         self.can_join = isinstance(shape, Wide | Lists | Changes | Long) and not is_tardis
@@ -170,6 +172,10 @@ class TableReader(FileReader):
         opens_with_update = (rows.kind[previous_rows(rows.symbol_id) < 0] == UPDATE).any()
         is_unmarked = ((rows.kind == UPDATE) & (rows.header["sequence"] == NO_NUMBER)).all()
         self.first_is_snapshot = bool(is_unmarked and self.reading.options.layout == "updates")
+        if self.first_is_snapshot and len(rows):
+            opening = rows[rows.ts_ns == rows.ts_ns[0]].packed()[0]
+            opening = opening[opening[:, 1] != 0]
+            self.may_open_with_book = len(set(opening[:, 0])) == 2 and bool(opening[:, 2].all())
         if opens_with_update and self.can_join:
             self.role = Role.UPDATES
 
@@ -194,12 +200,9 @@ class TableReader(FileReader):
             for name in names
         }
         found = separation.find_separators(books, pa.table(columns))
-        for name in filter(is_timely, found):
-            if not name.lower().startswith("expir"):
-                raise self.file.error(
-                    f"its time, {self._clock}, starts anew with each `{name}`; save the whole "
-                    "time in one column"
-                )
+        if period := next(filter(names_a_period, found), None):
+            cause = f"its time, {self._clock}, starts anew with each `{period}`"
+            raise self.file.error(f"{cause}; save the whole time in one column")
         return found
 
     def _where_constants_change(self, sample: pa.Table, names: Sequence[str]) -> Iterator[Chunk]:
@@ -207,7 +210,9 @@ class TableReader(FileReader):
 
         A file may hold one instrument after another. Columns of 0 or 1 are not worth the search.
         """
-        words = {name: distinct_words(sample[name])[0] for name in names if not is_timely(name)}
+        words = {
+            name: distinct_words(sample[name])[0] for name in names if not names_a_period(name)
+        }
         constants = {
             name: values[0]
             for name, values in words.items()
@@ -230,9 +235,8 @@ class TableReader(FileReader):
     def _say_columns(self) -> None:
         if self._is_ours and self._labels.names == ["symbol"]:
             return
-        named_by = " and ".join(
-            f"`{name}`" for name in [*self._labels.symbol, *self._labels.details]
-        )
+        columns = [*self._labels.symbol, *self._labels.details]
+        named_by = " and ".join(f"`{name}`" for name in columns)
         symbol = named_by or ("--symbol" if self.reading.options.symbol else "its name")
         note = f"took the time from {self._clock}, the symbol from {symbol}, and {self._shape}"
         self.reading.note(self.file, note)
