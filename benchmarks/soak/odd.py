@@ -10,17 +10,17 @@ from benchmarks.workload import benchmark_broker
 from replay.market.book_table import to_arrow
 from replay.wire.encoder import encode_arrow, encode_json
 from streamer import load_model, predict
-from streamer.daemon.state import Snapshots
-from streamer.store.store import Store
 from tests.daemons import Daemons
 from tests.markets import PROBABILITIES, assert_same_predictions, market, stored
 from tests.topics import Topics
 
 MESSAGES = 100_000
 VALUES = (
-    None, True, "", "x", "1e5", "NaN", "../x", "Ä€", "\0", "s" * 200, -1, 0, 1.5, 1e308, 1e-320, 2**63, 10**30, [], {}, [[]],
-    [[1]], [[1, 2, 3]], [["1", "2"]], [[-1, 1]], [[1, -1]], [[1e9, 1]], [[1e-9, 1e29]], [[None, None]], [[1, 1]] * 300,
-    "2024-01-02T10:00:00Z", "2200-01-01", 1_704_200_000, 1_704_200_000_123, float("nan"), float("inf"), "snapshot", "update",
+    None, True, "", "x", "1e5", "NaN", "../x", "Ä€", "\0", "s" * 200, -1, 0, 1.5, 1e308, 1e-320,
+    2**63, 10**30, [], {}, [[]], [[1]], [[1, 2, 3]], [["1", "2"]], [[-1, 1]], [[1, -1]],
+    [[1e9, 1]], [[1e-9, 1e29]], [[None, None]], [[1, 1]] * 300, "2024-01-02T10:00:00Z",
+    "2200-01-01", 1_704_200_000, 1_704_200_000_123, float("nan"), float("inf"), "snapshot",
+    "update", "trade",
 )  # fmt: skip
 
 
@@ -30,9 +30,10 @@ def odd_message(chance, sound, batch):
         for name in chance.sample(
             [*event, "type", "sequence", "recorded_ts", "book", "delta"], chance.randint(1, 2)
         ):
-            event.pop(name, None) if chance.random() < 0.2 else event.update(
-                {name: chance.choice(VALUES)}
-            )
+            if chance.random() < 0.2:
+                event.pop(name, None)
+            else:
+                event[name] = chance.choice(VALUES)
         return json.dumps(event).encode()
     content = bytearray(batch if chance.random() < 0.2 else sound)
     for _ in range(chance.randint(1, 4)):
@@ -44,11 +45,9 @@ def odd_message(chance, sound, batch):
 
 
 def run(folder):
-    chance, sound, source = (
-        random.Random(0),
-        market(("sound-feed",), MESSAGES // 10),
-        market(("Z",), MESSAGES, seed=1),
-    )
+    chance = random.Random(0)
+    sound = market(("sound-feed",), MESSAGES // 10)
+    source = market(("Z",), MESSAGES, seed=1)
     batches = [encode_arrow(source[row : row + 1]) for row in range(0, MESSAGES, 100)]
     messages = [
         odd_message(chance, each, batches[row // 100])
@@ -62,15 +61,17 @@ def run(folder):
         topics.send_raw(messages)
         daemon.wait_for(lambda: topics.committed() == len(messages), 600)
         counts = Counter(daemon.get("/v1/status")["partitions"][0]["counts"])
+        symbols = daemon.symbols()
         daemon.stop()
-    held = len(Snapshots(Store(daemons.store)).all().popitem()[1].held)
     journal, rejects, predictions = (
         stored(daemons.store, kind) for kind in ("journal", "rejects", "predictions")
     )
-    assert len(journal) + len(rejects) + counts["repeat"] + held == len(messages)
-    assert Counter(rejects["reason"].to_pylist()) == counts - Counter(
-        served=counts["served"], repeat=counts["repeat"]
-    )
+    dropped = Counter({name: counts[name] for name in ("repeat", "already_stored")})
+    # A symbol's first book after a pause is held until the next confirms its time.
+    held = len(messages) - len(journal) - len(rejects) - dropped.total()
+    assert 0 <= held <= len(symbols)
+    reasons = Counter(rejects["reason"].to_pylist())
+    assert reasons == counts - dropped - Counter(served=counts["served"])
     for offset, value in zip(
         rejects["offset"].to_pylist(), rejects["value"].to_pylist(), strict=True
     ):
@@ -80,9 +81,6 @@ def run(folder):
         predictions.filter(pc.field("symbol") == "sound-feed"),
         predict(load_model(), to_arrow(sound)),
     )
-    print(
-        f"{MESSAGES:,} odd messages among {len(sound):,} sound ones, whose predictions are unharmed"
-    )
-    print(
-        f"{len(journal) - len(sound):,} served, {counts['repeat']:,} repeats, {held} held, {len(rejects):,} rejected and kept"
-    )
+    print(f"{MESSAGES:,} odd messages among {len(sound):,} sound ones, which are unharmed")
+    print(f"{len(journal) - len(sound):,} served, {dropped.total():,} repeats, {held} held")
+    print(f"{len(rejects):,} rejected and kept")

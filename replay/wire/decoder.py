@@ -15,8 +15,6 @@ from replay.market.builder import MAX_SYMBOLS, Builder, Fit
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
 from replay.market.levels import pack_levels, unpack_books, unpack_changes
 from replay.wire import events
-from replay.wire.encoder import encode_arrow as encode_arrow
-from replay.wire.encoder import encode_json as encode_json
 from replay.wire.events import Event
 from replay.wire.ipc import ARROW_MAGIC, decode_arrow
 from replay.wire.rejects import (

@@ -47,7 +47,7 @@ def values_of(settings):
     with closing(library(settings).reader(settings)) as reader:
         reader.read_from(partition, 0)
         deadline = time.monotonic() + 30
-        while not values or reader.lag(partition) != 0:
+        while not values or reader.lag(partition, 0):
             assert time.monotonic() < deadline
             for fetched in reader.poll(0.05).fetched.values():
                 values += fetched.values
@@ -210,7 +210,7 @@ def test_records_arrive_just_after_kafka_python_has_looked_for_them(brokers, mon
     slept = []
     with closing(library(settings).reader(settings)) as reader:
         reader.read_from((topics.name, 0), 0)
-        wait_for(lambda: reader.poll(0.1) and reader.lag((topics.name, 0)) == 0)
+        wait_for(lambda: reader.poll(0.1) and reader._kafka.highwater((topics.name, 0)) == 0)
         fetcher = reader._kafka._fetcher
         send_fetches = fetcher.send_fetches
 

@@ -41,7 +41,7 @@ class Logs:
     def stop_reading(self, partition):
         del self.next_offsets[partition]
 
-    def lag(self, partition):
+    def lag(self, partition, known_end=0):
         return len(self.times[partition]) - self.next_offsets[partition]
 
     def fetch(self, reading, most):

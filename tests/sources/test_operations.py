@@ -27,10 +27,11 @@ def metric(daemon, name):
     return float(re.search(rf"^{name} (.+)", daemon.get("/metrics"), re.MULTILINE)[1])
 
 
-def serve_all(daemons, topics, *flags, **options):
-    """Run a daemon until the group shows all that was sent as read."""
+def serve_all(daemons, topics, *flags, events=0, **options):
+    """Run a daemon until the group shows all that was sent as read, and it has so many events."""
     daemon = daemons.start(*flags, "--no-adapt", **options)
     daemon.wait_for(lambda: topics.committed() == topics.sent)
+    daemon.wait_for_events(events)
     daemon.stop()
     return daemon
 
@@ -46,7 +47,7 @@ def test_partitions_are_added_while_the_daemon_is_stopped_and_behind(client, bro
     topics.add_partitions(3)
     assert before != list(map(topics.partition_of, books.symbols))
     topics.send(books[1800:])
-    serve_all(daemons, topics, *topics.flags(client))
+    serve_all(daemons, topics, *topics.flags(client), events=len(books))
     predictions = assert_store_is_whole(daemons.store, books)
     assert topics.assert_output_has(predictions) == (0, 0)
     assert len({(each["symbol"], each["stream"]) for each in topics.predictions()}) == 6
@@ -64,16 +65,24 @@ def test_history_overlaps_the_topic_and_a_producer_sends_again(client, brokers, 
     assert_store_is_whole(daemons.store, books)
 
 
-def test_a_topic_is_renamed_and_the_new_one_begins_with_a_copy(brokers, daemons):
-    books = market(events=300)
+def test_a_topic_is_renamed_with_a_copy_and_then_made_anew_with_fewer_partitions(brokers, daemons):
+    """Each time the rest of the old partition may be unread, so a new run opens."""
+    books = market(("A",), 400)
     old = Topics(brokers)
     new = Topics(brokers, 2)
     new.group = old.group
-    old.send(books[:400])
+    old.send(books[:200])
     serve_all(daemons, old, *old.flags())
-    new.send(books[200:])
-    serve_all(daemons, new, *new.flags())
-    assert_store_is_whole(daemons.store, books)
+    new.send(books[100:300], partition=1)
+    serve_all(daemons, new, *new.flags(), events=300)
+    new.make_anew(new.name, 1)
+    new.send(books[300:], partition=0)
+    daemon = daemons.start(*new.flags())
+    daemon.wait_for_events(400)
+    daemon.stop()
+    journal = stored(daemons.store, "journal")
+    assert journal["ts"].cast("int64").to_pylist() == books.ts_ns.tolist()
+    assert journal["run"].unique().to_pylist() == [0, 200, 300]
 
 
 @both_clients

@@ -11,7 +11,7 @@ from streamer.engine import Step
 from streamer.errors import BrokerError, StreamerError
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import ownership, topics
-from streamer.sources.kafka.client import TIMEOUT_SECONDS
+from streamer.sources.kafka.client import TIMEOUT_SECONDS, Producer
 from streamer.sources.kafka.libraries import library
 from streamer.sources.kafka.output import Output
 
@@ -76,23 +76,27 @@ class Publisher:
             with closing(self._library.admin(settings)) as admin:
                 ownership.wait_until_alone(admin, settings, store, None, self._closed.is_set)
         with closing(self._library.producer(settings, settings.output_topic)) as producer:
-            output = self._output = Output(producer, settings.format, _give_up)
+            output = Output(producer, settings.format)
+            self._output = output
             self.outage = None
             self._has_tried.set()
             try:
-                while self._output and not self._closed.wait(_CHECK_SECONDS):
-                    output.confirmation()()
-                output.confirmation()()
+                self._watch(producer, output)
             finally:
                 with self._lock:
                     self._output = None
+
+    def _watch(self, producer: Producer, output: Output) -> None:
+        """Until the end, or until Kafka falls behind. The feed never stops, so none can wait."""
+        while self._output and not self._closed.wait(_CHECK_SECONDS):
+            sent = output.sent
+            if producer.flush(TIMEOUT_SECONDS):
+                continue
+            if producer.unconfirmed() > output.sent - sent:
+                raise BrokerError("Kafka does not confirm the predictions")
+        producer.flush(TIMEOUT_SECONDS)
 
     def _note_outage(self, error: BrokerError) -> None:
         if not self.outage or self.outage[1] != str(error):
             log.warning(f"{error}; predictions go only to the store until Kafka is back")
         self.outage = (self.outage[0] if self.outage else time.time_ns(), str(error))
-
-
-def _give_up(confirmed: bool) -> None:
-    if not confirmed:
-        raise BrokerError("Kafka does not confirm the predictions")

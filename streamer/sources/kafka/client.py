@@ -112,8 +112,8 @@ class Reader(Protocol):
 
     def poll(self, seconds: float) -> Polled: ...
 
-    def lag(self, partition: TopicPartition) -> int | None:
-        """How many messages were left to poll at the last fetch. None before the first."""
+    def lag(self, partition: TopicPartition, known_end: int) -> int:
+        """How many messages are left to poll, up to this offset or the end at the last fetch."""
 
     def close(self) -> None: ...
 

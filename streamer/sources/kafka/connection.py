@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from zoneinfo import ZoneInfo
 
 from streamer.daemon.daemon import Daemon
-from streamer.errors import BrokerError, Fenced
+from streamer.errors import Fenced
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import topics
 from streamer.sources.kafka.client import TopicPartition
@@ -63,8 +62,7 @@ class Connection:
         """Let go of every partition without a commit. Its next owner goes on from the last."""
         self.output.abandon()
         for name in list(self._daemon.partitions):
-            with suppress(BrokerError):
-                self._daemon.drop(name)
+            self._daemon.drop(name)
 
     def _fetch(self) -> None:
         full = sum(feed.partition.is_full for feed in self._queued)

@@ -46,7 +46,8 @@ class Cursor:
         self.fetched_at = time.perf_counter()
         self._clients = clients
         self._tail = position  # after all that was queued
-        self._known_end = 0
+        self._known_end = 0  # of the log, when that was last asked for
+        self._end_at_pause = 0
         self._caught_up_at = -np.inf
         self._queued_bytes = 0
         self._is_paused = False
@@ -90,6 +91,7 @@ class Cursor:
             start = gap
         self._enqueue(fetched.part(start) if start else fetched)
         if self._queued_bytes > _MAX_QUEUED_BYTES:
+            self._end_at_pause = self._tail.next_offset + self._unfetched()
             self._clients.reader.stop_reading(self.partition)
             self._is_paused = True
 
@@ -150,17 +152,16 @@ class Cursor:
         self._clients.reader.stop_reading(self.partition)
 
     def _unfetched(self) -> int:
-        lag = None if self._is_paused else self._clients.reader.lag(self.partition)
-        if lag is None:
-            return max(self._known_end - self._tail.next_offset, self._is_paused)
-        self._known_end = self._tail.next_offset + lag
-        return lag
+        if self._is_paused:
+            return max(self._end_at_pause - self._tail.next_offset, 1)
+        return self._clients.reader.lag(self.partition, self._known_end)
 
     def _start(self, first: int) -> None:
         """Begin a partition that has no offset yet: at its start, or else at the time given."""
         since_ms = self._tail.record_ms
         offset = self._first_since(since_ms) if since_ms else first
-        self.position = self._tail = Position(offset, None, since_ms)
+        self._tail = Position(offset, None, since_ms)
+        self.position = self._tail
         self._read_from(offset)
 
     def _find_by_time(self, sign: str) -> None:

@@ -1,5 +1,6 @@
 """What the log, `/readyz` and the metrics say of Kafka."""
 
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ log = structlog.get_logger(__name__)
 _UNREACHABLE = "Kafka unreachable"
 _UNCONFIRMED = "Kafka does not confirm predictions"
 _FAILING = "Kafka connection fails"
+_NO_ANSWER = re.compile("^cannot reach|^asking.*(timed out|timeout|in time)", re.IGNORECASE)
 
 
 class Health:
@@ -50,7 +52,7 @@ class Health:
         was_connected = self._trial_ends is not None
         self._next_trial_seconds = self._trial_seconds * was_connected
         self._trial_ends = None
-        cause = _UNREACHABLE if str(error).startswith("cannot reach") else _FAILING
+        cause = _UNREACHABLE if _NO_ANSWER.search(str(error)) else _FAILING
         outlook = "trying again"
         if self._stopping():
             outlook = "the next owner repeats what was not committed"

@@ -124,11 +124,12 @@ class Reader:
         fetched = {(each[0], each[1]): _fetched(own) for each, own in records.items()}
         return Polled(fetched, (), unreadable)
 
-    def lag(self, partition: TopicPartition) -> int | None:
+    def lag(self, partition: TopicPartition, known_end: int) -> int:
         asked = kafka.TopicPartition(*partition)
-        with suppress(_ERRORS):  # which includes the TypeError of an offset that is still None
-            return max(int(self._kafka.highwater(asked) - self._kafka.position(asked, 0)), 0)
-        return None
+        with broker_errors("reading", _ERRORS):
+            end = max(self._kafka.highwater(asked) or 0, known_end)
+            position = self._kafka.position(asked, 0)  # None while it is being checked
+        return 1 if position is None else max(int(end - position), 0)
 
     def close(self) -> None:
         _close_consumer(self._kafka)

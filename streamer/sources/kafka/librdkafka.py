@@ -154,14 +154,13 @@ class Reader:
             return self._handle(fetched, faults)
         return Polled(fetched)
 
-    def lag(self, partition: TopicPartition) -> int | None:
+    def lag(self, partition: TopicPartition, known_end: int) -> int:
         asked = kafka.TopicPartition(*partition)
-        with suppress(KafkaException, KeyError):
+        with broker_errors("reading", KafkaException):
             _, end = self._kafka.get_watermark_offsets(asked, cached=True)
             # Only the client's position passes the markers that end transactions.
             position = max(self._kafka.position([asked])[0].offset, self._next_offsets[partition])
-            return None if end < 0 else max(int(end - position), 0)
-        return None
+        return max(int(max(end, known_end) - position), 0)
 
     def close(self) -> None:
         _close(self._kafka)

@@ -43,10 +43,11 @@ class Output:
         self._producer = producer
         self._format = message_format
         self._waited = waited
-        self._sends = 0
-        self._confirmed_sends = 0
+        self.sent = 0  # messages
+        self._confirmed = 0
         self._rows_per_message = 1
         self._draining = threading.Lock()  # held to keep the sender back
+        self._flushing = threading.Lock()  # so that the producer is not closed under a flush
         self._is_abandoned = False
 
     def send_predictions(self, step: Step, streams: Sequence[str], partition: int) -> None:
@@ -81,11 +82,11 @@ class Output:
 
     def confirmation(self) -> Callable[[], None]:
         """A function that returns once all that has been sent by now is safe."""
-        sends = self._sends
+        sent = self.sent
 
         def confirm() -> None:
             # librdkafka's flush also waits for later messages, so a busy sender could starve it.
-            if self._confirmed_sends < sends and not self._flush():
+            if self._confirmed < sent and not self._flush():
                 with self._draining:
                     self._drain()
 
@@ -94,6 +95,8 @@ class Output:
     def abandon(self) -> None:
         """Make every wait for a confirmation fail, as the connection is about to be closed."""
         self._is_abandoned = True
+        with self._flushing:
+            pass
 
     def _drain(self) -> None:
         """Wait for as long as the client keeps trying."""
@@ -104,12 +107,13 @@ class Output:
                 self._waited(False)
 
     def _flush(self) -> bool:
-        if self._is_abandoned:
-            raise BrokerError("Kafka has not confirmed the last predictions")
-        sends = self._sends
-        if not self._producer.flush(_FLUSH_SECONDS):
-            return False
-        self._confirmed_sends = max(self._confirmed_sends, sends)
+        with self._flushing:
+            if self._is_abandoned:
+                raise BrokerError("Kafka has not confirmed the last predictions")
+            sent = self.sent
+            if not self._producer.flush(_FLUSH_SECONDS):
+                return False
+            self._confirmed = sent
         self._waited(True)
         return True
 
@@ -117,7 +121,7 @@ class Output:
         self, values: list[bytes], symbols: Sequence[str], symbol_id: NDArray[np.int32]
     ) -> None:
         self._producer.send(list(map(str.encode, _picked(symbols, symbol_id))), values)
-        self._sends += 1
+        self.sent += len(values)
 
     def _send_arrow(
         self, table: pa.Table, symbols: Sequence[str], symbol_id: NDArray[np.int32]
@@ -140,7 +144,7 @@ class Output:
         else:
             self._producer.send(keys, values)
         self._rows_per_message = len(groups) // len(values)
-        self._sends += 1
+        self.sent += len(values)
 
     def _partitions(
         self, symbols: Sequence[str], symbol_id: NDArray[np.int32]

@@ -33,13 +33,16 @@ class KafkaSource:
         self._settings = settings
         self._library = library(settings)
         self._connection: Connection
+        self._watcher: Watcher | None = None
 
     def now_ns(self) -> int:
         return time.time_ns()
 
     def reads(self, partition: str) -> bool:
         source = topic_of(partition)
-        return source is not None and topics.matches(source[0], self._settings.topic)
+        if source is None or not topics.matches(source[0], self._settings.topic):
+            return False
+        return not (self._watcher and self._watcher.is_gone(source))
 
     def send(self, partition: str, step: Step) -> None:
         feed = self._connection.feeds[partition]
@@ -87,6 +90,7 @@ class KafkaSource:
         reader = stack.enter_context(closing(self._library.reader(settings)))
         member = stack.enter_context(closing(self._library.member(settings, ownership.client_id)))
         watcher = stack.enter_context(closing(Watcher(admin, settings, ownership, health)))
+        self._watcher = watcher
         output = Output(producer, settings.format, health.waited)
         clients = Clients(member, reader, watcher.is_compacted)
         connection = Connection(daemon, settings, clients, output, watcher)

@@ -8,7 +8,7 @@ import structlog
 from streamer.errors import BrokerError, StreamerError
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import topics
-from streamer.sources.kafka.client import TIMEOUT_SECONDS, Admin
+from streamer.sources.kafka.client import TIMEOUT_SECONDS, Admin, TopicPartition
 from streamer.sources.kafka.health import Health
 from streamer.sources.kafka.ownership import Ownership
 
@@ -37,6 +37,8 @@ class Watcher:
         self._fault: StreamerError | None = None
         self._warnings: set[str] = set()
         self._compacted: dict[str, tuple[float, bool]] = {}  # by topic, with when that was asked
+        self._surveys = 0
+        self._missing_since: dict[TopicPartition, int] = {}  # the count of surveys by then
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="kafka watcher", daemon=True).start()
 
@@ -46,6 +48,17 @@ class Watcher:
             raise self._fault
         self._ownership.check_store_not_moved()
         self._health.still_connected()
+
+    def is_gone(self, partition: TopicPartition) -> bool:
+        """Whether two surveys have lacked the partition since this was first asked.
+
+        One that has only just been added must not pass for deleted.
+        """
+        topic, number = partition
+        if number < self.partition_counts.get(topic, 0):
+            self._missing_since.pop(partition, None)
+            return False
+        return self._surveys > self._missing_since.setdefault(partition, self._surveys) + 1
 
     def is_compacted(self, topic: str) -> bool:
         asked_at, was_compacted = self._compacted.get(topic, (None, False))
@@ -91,6 +104,7 @@ class Watcher:
 
     def _survey(self) -> None:
         self.partition_counts = self._admin.topics()
+        self._surveys += 1
         warnings = set(self._topic_faults())
         for warning in sorted(warnings - self._warnings):
             log.warning(warning)
