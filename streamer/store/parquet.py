@@ -102,12 +102,14 @@ class Fragment:
 
 def by_symbol(table: pa.Table) -> pa.Table:
     """Sort a table by symbol, keeping each symbol's rows in their order."""
-    encoded = table["symbol"].cast(pa.string()).combine_chunks().dictionary_encode()
+    runs = _symbol_runs(table)
+    if pc.all(pc.less(runs.values[:-1], runs.values[1:]), min_count=0).as_py():
+        return table
+    encoded = runs.values.dictionary_encode()
     ranks = pc.rank(encoded.dictionary).to_numpy()
     # NumPy sorts narrow integers by radix, several times as fast.
     keys = ranks.astype(np.min_scalar_type(len(ranks)))[encoded.indices.to_numpy()]
-    if (keys[1:] >= keys[:-1]).all():
-        return table
+    keys = keys.repeat(np.diff(runs.run_ends.to_numpy(), prepend=0))
     return table.take(np.argsort(keys, kind="stable"))
 
 
@@ -121,7 +123,7 @@ def write_file(
 ) -> DataFile:
     """Store rows as one file, and describe it for the manifest."""
     is_by_symbol = name.partition("/")[0] in EVENT_TABLES
-    symbols = pc.count_distinct(rows["symbol"]).as_py() if is_by_symbol else 1
+    symbols = len(_symbol_runs(rows).values) if is_by_symbol else 1
     group_rows = min(max(len(rows) // symbols, _SMALL_GROUP_ROWS), LARGE_GROUP_ROWS)
     sink = io.BytesIO()
     footers: list[Any] = []
@@ -130,7 +132,10 @@ def write_file(
         rows,
         sink,
         row_group_size=group_rows,
-        compression="zstd",
+        # Forecasts are float32, and hardly compress.
+        compression={
+            field.name: "none" if field.type == pa.float32() else "zstd" for field in rows.schema
+        },
         use_dictionary=[field.name for field in rows.schema if field.type == pa.string()],
         column_encoding=dict.fromkeys(_COUNTERS, "DELTA_BINARY_PACKED"),
         write_statistics=["symbol", "ts", "seq"],
@@ -228,6 +233,11 @@ def _groups(metadata: Any) -> list[_Group]:
         start = _column_start(group.column(0))
         groups.append(_Group(start, stop, first, last, times.min_raw, times.max_raw))
     return groups
+
+
+def _symbol_runs(table: pa.Table) -> Any:
+    """Give the stretches of equal symbols, which is quicker than hashing every row's."""
+    return pc.run_end_encode(table["symbol"].cast(pa.string()).combine_chunks())
 
 
 def _column_start(column: Any) -> int:
