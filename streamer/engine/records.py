@@ -160,10 +160,6 @@ def stored_tables(step: Step) -> dict[str, pa.Table]:
     }
 
 
-def journal(step: Step) -> pa.Table:
-    return to_arrow(step.events, _by_symbol(step.events))
-
-
 def _by_symbol(events: Books) -> Rows:
     """The rows in a stable order by the symbol's name. NumPy sorts narrow keys in linear time."""
     rank = np.argsort(np.argsort(np.array(events.symbols, object)))
