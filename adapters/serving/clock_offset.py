@@ -5,8 +5,9 @@ looks like skill.
 
 Both feeds show when a price level runs out. In the books the best price moves away from it. In
 the trades, the last one at that price is followed by one beyond it. Pairing the two gives a lag.
-A level can also end by cancellations after its last trade, which only ever makes a lag longer, so
-the offset is a low quantile of the latest lags.
+Waiting for the next sampled book, or for cancellations to finish a level, only makes a lag longer.
+So the offset is the edge at which the latest lags begin, found by extending their low end.
+Where one price runs out several times within the offset, the estimate is too small.
 """
 
 import numpy as np
@@ -20,23 +21,23 @@ _BOOKS, _TRADES = range(2)
 _ENDS = 8  # kept for each feed and side, until the other feed shows them
 _LAGS = 64
 _LONGEST_LAG_NS = 10 * 10**9
-_QUANTILE = 0.2
+_LOW = 4  # the ranks of the two lags from which the edge is found
+_HIGH = 16
+_MOST_FALSE_PAIRS = 24
 _TOLERANCE_MS = 5.0
 
-# A level's end took place after `after_ns` and no later than `by_ns`. A bid's price is negated, so
-# that on both sides a higher price is further away.
-_END = np.dtype([("price", np.float64), ("after_ns", np.int64), ("by_ns", np.int64)])
+# A bid's price is negated, so that on both sides a higher price is further away.
+_END = np.dtype([("price", np.float64), ("ts_ns", np.int64)])
 CLOCK_OFFSET = np.dtype(
     [
         ("trades", np.int64),  # ever
-        ("book_ns", np.int64),
         ("best", np.float64, 2),  # by side
         ("trade_ns", np.int64, 2),  # of each side's last trade
         ("traded", np.float64, 2),  # its price
         ("ends", _END, 4 * _ENDS),  # a ring for each feed and side
         ("ends_seen", np.int64, 4),
         ("pairs", np.int64),
-        ("lags_ms", np.float32, (2, _LAGS)),  # the least and the most that each lag can be
+        ("lags_ms", np.float32, _LAGS),
     ]
 )
 
@@ -46,9 +47,8 @@ def on_book(record: Record, ts_ns: int, bid: float, ask: float) -> None:
     for side in range(2):
         best = ask if side == _ASKS else -bid
         if record.trades and best > record.best[side]:
-            _note_end(record, _BOOKS, side, record.best[side], record.book_ns, ts_ns)
+            _note_end(record, _BOOKS, side, record.best[side], ts_ns)
         record.best[side] = best
-    record.book_ns = ts_ns
 
 
 @inlined
@@ -59,8 +59,7 @@ def on_trade(record: Record, ts_ns: int, price: float, aggressor: float) -> None
     side = _ASKS if lean > 0 else _BIDS
     price = price if side == _ASKS else -price
     if price > record.traded[side]:
-        ended_ns = record.trade_ns[side]
-        _note_end(record, _TRADES, side, record.traded[side], ended_ns, ended_ns)
+        _note_end(record, _TRADES, side, record.traded[side], record.trade_ns[side])
     record.traded[side] = price
     record.trade_ns[side] = ts_ns
 
@@ -68,44 +67,44 @@ def on_trade(record: Record, ts_ns: int, price: float, aggressor: float) -> None
 def offsets_ms(pairs: NDArray[np.int64], lags_ms: NDArray[np.float32]) -> NDArray[np.float64]:
     """(slots,) by how much books are stamped later than trades; NaN until enough pairs are seen.
 
-    It is 0 if the gaps between books can explain the lags.
+    It is 0 unless the lags show it clearly.
     """
+    is_known = pairs >= _LAGS
+    lags = np.sort(lags_ms[is_known])
+    rows = np.arange(len(lags))
+    # No book can show a trade before it happens, so a few negative lags are false pairs.
+    negative = (lags < -_TOLERANCE_MS).sum(axis=1)
+    are_early = negative >= _MOST_FALSE_PAIRS
+    first = np.where(are_early, 0, negative)
+    low = lags[rows, first + _LOW]
+    spread = lags[rows, first + _HIGH] - low
+    edge = low - spread * _LOW / (_HIGH - _LOW)
+    late = np.where(edge > np.maximum(spread, _TOLERANCE_MS), edge, 0)
     offset = np.full(len(pairs), np.nan)
-    known = pairs >= _LAGS
-    least, most = np.sort(lags_ms[known])[:, :, int(_QUANTILE * _LAGS)].T
-    offset[known] = np.where((least <= 0) & (most >= 0), 0, most)
+    offset[is_known] = np.where(are_early, lags[rows, negative // 4], late)
     return offset
 
 
-def is_off(offset_ms: NDArray[np.float64]) -> NDArray[np.bool_]:
-    return np.abs(offset_ms) > _TOLERANCE_MS
-
-
 @inlined
-def _note_end(
-    record: Record, feed: int, side: int, price: float, after_ns: int, by_ns: int
-) -> None:
+def _note_end(record: Record, feed: int, side: int, price: float, ts_ns: int) -> None:
     """Pair a level's end with the other feed's nearest, or keep it until that feed shows it."""
     others = (2 * (1 - feed) + side) * _ENDS
     nearest = -1
     distance = _LONGEST_LAG_NS
     for place in range(others, others + _ENDS):
         other = record.ends[place]
-        if price and other.price == price and 0 <= abs(other.by_ns - by_ns) < distance:
+        if price and other.price == price and 0 <= abs(other.ts_ns - ts_ns) < distance:
             nearest = place
-            distance = abs(other.by_ns - by_ns)
+            distance = abs(other.ts_ns - ts_ns)
     if nearest < 0:
         ring = 2 * feed + side
         end = record.ends[ring * _ENDS + record.ends_seen[ring] % _ENDS]
         end.price = price
-        end.after_ns = after_ns
-        end.by_ns = by_ns
+        end.ts_ns = ts_ns
         record.ends_seen[ring] += 1
         return
     other = record.ends[nearest]
     other.price = 0
-    least_ns = after_ns - other.by_ns if feed == _BOOKS else other.after_ns - by_ns
-    most_ns = by_ns - other.by_ns if feed == _BOOKS else other.by_ns - by_ns
-    record.lags_ms[0, record.pairs % _LAGS] = 1e-6 * least_ns
-    record.lags_ms[1, record.pairs % _LAGS] = 1e-6 * most_ns
+    lag_ns = ts_ns - other.ts_ns if feed == _BOOKS else other.ts_ns - ts_ns
+    record.lags_ms[record.pairs % _LAGS] = 1e-6 * lag_ns
     record.pairs += 1

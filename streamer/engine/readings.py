@@ -160,7 +160,7 @@ class Readings:
 
     @cached_property
     def clock_is_off(self) -> Flags:
-        return clock_offset.is_off(self.clock_offset_ms)
+        return np.abs(self.clock_offset_ms) > 0
 
     @cached_property
     def worse_than_base(self) -> Figures:
