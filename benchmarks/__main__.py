@@ -3,6 +3,13 @@
 import subprocess
 import sys
 
-for name in sys.argv[1:] or ("serving", "throughput", "latency", "training", "readers", "commands"):
+NAMES = (
+    *("serving", "serving_release", "forecaster"),
+    *("throughput", "throughput_symbols", "latency", "latency_busy"),
+    *("training", "nights", "nights_study"),
+    *("readers", "evaluation", "page", "commands"),
+)
+
+for name in sys.argv[1:] or NAMES:
     print(f"\n== {name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -2,8 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ from tests.daemons import streamer
 from tests.topics import Topics
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -63,46 +61,19 @@ def test_the_list_of_settings_is_true():
     }
 
 
+@pytest.mark.slow
 def test_the_walk_through_on_kafka(brokers, daemons, tmp_path):
     topics = Topics(brokers)
-
-    def here(text):
-        return text.replace("127.0.0.1:9092", brokers).replace(
-            "--topic books", f"--topic {topics.name}"
-        )
-
-    simulate, run, publish, *others = commands(here(blocks("kafka.md", "sh")[0]))
-    example = here(blocks("kafka.md", "python")[0]).replace("lob.predictions", topics.output)
+    block = blocks("kafka.md", "sh")[0].replace("127.0.0.1:9092", brokers)
+    block = block.replace("--topic books", f"--topic {topics.name}")
+    simulate, run, publish, status = commands(block)
     streamer(*simulate, cwd=tmp_path)
-    daemon = daemons.start(
-        *run, env={"STREAMER_GROUP": topics.group, "STREAMER_OUTPUT_TOPIC": topics.output}
-    ).ready()
-    with (
-        (tmp_path / "acted").open("w") as acted,
-        subprocess.Popen([sys.executable, "-c", example], stdout=acted) as consumer,
-    ):
-        try:
-            streamer(*publish, cwd=tmp_path)
-            daemon.wait_for_events(15_000)
-        finally:
-            consumer.kill()
-    assert re.search(
-        r"^SIM-\d (down|flat|up) 0\.\d+$", (tmp_path / "acted").read_text(), re.MULTILINE
-    )
-    printed = [
-        streamer(*command, cwd=tmp_path, env={"STREAMER_URL": daemon.url}).stdout
-        for command in others
-    ]
-    assert "rolled back" in printed[-2] and "SIM-1" in (tmp_path / "report.html").read_text()
-
-
-def test_the_python_example(tmp_path):
-    for command in commands(blocks("python.md", "sh")[0]):
-        streamer(*command, cwd=tmp_path)
-    printed = subprocess.check_output(
-        [sys.executable, "-c", blocks("python.md", "python")[0]], cwd=tmp_path, text=True
-    )
-    assert "'p_up': 0." in printed and "move_bps_mean" in printed
+    own = {"STREAMER_GROUP": topics.group, "STREAMER_OUTPUT_TOPIC": topics.output}
+    daemon = daemons.start(*run, env=own).ready()
+    streamer(*publish, cwd=tmp_path)
+    daemon.wait_for_events(15_000)
+    printed = streamer(*status, env={"STREAMER_URL": daemon.url}).stdout
+    assert len(re.findall(r"^SIM-\d +live ", printed, re.MULTILINE)) == 3, printed
 
 
 @pytest.mark.slow

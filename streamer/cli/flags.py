@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
+from streamer.cli.outputs import check_out
 from streamer.settings import load
 
 Paths = Annotated[
@@ -36,6 +37,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(function)
     def with_settings(config: Path | None, **given: Any) -> None:
+        if "out" in given and config:
+            check_out(given["out"], [config])  # the command itself never sees this input
         flags = {name: given.pop(name) for name in kind.model_fields}
         flags = {name: value for name, value in flags.items() if value not in (None, [])}
         function(settings=load(kind, config, flags), **given)

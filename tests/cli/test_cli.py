@@ -69,6 +69,7 @@ def test_an_unknown_variable_is_an_error(monkeypatch):
         ("replay books.parquet --listen {busy}", "cannot listen on {busy}: Address already in use"),
         ("replay books.parquet --no-such-flag", "No such option"),
         ("convert books.parquet --out books.parquet", "both read and written"),
+        ("simulate --config empty.toml --out empty.toml", "both read and written"),
         ("publish books.parquet --brokers {closed} --topic t", "cannot reach Kafka at {closed}"),
         ("run --brokers {closed} --topic t --kafka no_such=1", "no setting no_such"),
         ("run --brokers {closed} --topic t --kafka enable.auto.commit=true", "the daemon's own"),
@@ -79,6 +80,7 @@ def test_an_unknown_variable_is_an_error(monkeypatch):
 )
 def test_a_mistake_gets_one_line(command, cause, tmp_path):
     saved(market(events=20), tmp_path / "books.parquet")
+    (tmp_path / "empty.toml").touch()
     (tmp_path / "garbage.csv").write_text("a,b\n1,2\n")
     with socket.create_server(("127.0.0.1", 0)) as busy:
         places = {
