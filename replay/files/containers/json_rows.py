@@ -20,6 +20,7 @@ from replay.files.reading import Reading
 _START = re.compile(rb'(\xef\xbb\xbf)?(\s*(#|//).*\n)*[\s\[]*\{\s*"')
 MAX_DOCUMENT_BYTES = 2**28  # JSON that is not one object to a line is held whole
 _LEAST_SAMPLE_ROWS = 50
+_MAX_FIELDS = 25_000  # in case each object brings new ones
 _OPENINGS = {b"{", b"1", b"2"}  # of an object, or of the time before one
 _NULL = msgspec.Raw(b"null")
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
@@ -114,29 +115,30 @@ class JsonTable:
     file: File
     reading: Reading
     matters: Callable[[str], bool]  # whether a field of this name would change the books
-    _names: Sequence[str] = ()
+    _seen: Sequence[str] = ()  # the fields of the sample
+    _names: Sequence[str] = ()  # those, and the ones that are expected later
 
     def sample(self) -> Chunk:
         first = first_records(self.file)
         rows = self._rows(first)
-        self._names = field_names(rows)
+        self._names = self._seen = field_names(rows)
         if {"bids", "asks"} & set(self._names):
             self._names = list(dict.fromkeys([*self._names, "bids", "asks", *_MESSAGE_FIELDS]))
         return Chunk(text_columns(rows[:SAMPLE_ROWS], self._names), first.place)
 
     def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
         names = [*other, *numeric]
-        # A struct of the known fields decodes faster than a dict, and notices any other field.
-        attributes = {name: f"field_{number}" for number, name in enumerate(self._names)}
-        decode = _struct_decoder(attributes)
+        decoder = _StructDecoder(self._seen, numeric)
         for part in records(self.file, self.reading.block_bytes):
             try:
-                rows = list(map(decode, part.texts))
+                table = decoder.table(part.texts, names)
             except (ValueError, RecursionError):
-                yield Chunk(text_columns(self._checked_rows(part), names), part.place)
-                continue
-            cells = {name: list(map(attrgetter(attributes[name]), rows)) for name in names}
-            yield Chunk(pa.table({name: _as_text(cells[name]) for name in names}), part.place)
+                rows = self._checked_rows(part)
+                table = text_columns(rows, names)
+                decoder = _StructDecoder(
+                    [*decoder.attributes, *field_names(rows)][:_MAX_FIELDS], numeric
+                )
+            yield Chunk(table, part.place)
 
     def last_rows(self, names: Sequence[str]) -> pa.Table | None:
         if _is_document(self.file):
@@ -168,13 +170,33 @@ class JsonTable:
         return rows
 
 
-def _struct_decoder(attributes: dict[str, str]) -> Callable[[bytes], Any]:
-    """Decodes an object whose fields are all among these, each as the attribute given for it."""
-    # A struct cannot have a field with a quote in its name, so such a field counts as unknown.
-    rename = {value: name for name, value in attributes.items() if not _ESCAPED.search(name)}
-    fields = [(attribute, msgspec.Raw, _NULL) for attribute in attributes.values()]
-    row = msgspec.defstruct("Row", fields, rename=rename, forbid_unknown_fields=True, gc=False)
-    return msgspec.json.Decoder(row).decode
+class _StructDecoder:
+    """The quick way, for objects whose fields are all known. Any other raises ValueError."""
+
+    def __init__(self, fields: Sequence[str], numeric: Sequence[str]) -> None:
+        # A struct cannot have a field with a quote in its name, so such a field stays unknown.
+        known = [name for name in dict.fromkeys(fields) if not _ESCAPED.search(name)]
+        self.attributes = {name: f"field_{number}" for number, name in enumerate(known)}
+        self._numeric = set(numeric)
+        declared: list[Any] = [
+            (attribute, float | None, None) if name in numeric else (attribute, msgspec.Raw, _NULL)
+            for name, attribute in self.attributes.items()
+        ]
+        rename = {attribute: name for name, attribute in self.attributes.items()}
+        row = msgspec.defstruct(
+            "Row", declared, rename=rename, forbid_unknown_fields=True, gc=False
+        )
+        self._decode = msgspec.json.Decoder(row, strict=False).decode
+
+    def table(self, texts: Sequence[bytes], names: Sequence[str]) -> pa.Table:
+        rows = list(map(self._decode, texts))
+        columns = dict.fromkeys(names, pa.nulls(len(rows), pa.string()))
+        for name in columns.keys() & self.attributes.keys():
+            cells = list(map(attrgetter(self.attributes[name]), rows))
+            columns[name] = (
+                pa.array(cells, pa.float64()) if name in self._numeric else _as_text(cells)
+            )
+        return pa.table(columns)
 
 
 def _standard(text: bytes | str) -> bytes:
@@ -186,8 +208,8 @@ def _standard(text: bytes | str) -> bytes:
 
 
 def _as_text(cells: list[Any]) -> pa.Array:
-    if all(cell is _NULL for cell in cells):
-        return pa.nulls(len(cells), pa.string())
+    if not cells:
+        return pa.array([], pa.string())
     joined = b"\0".join(cells)
     column = pc.split_pattern(pa.array([joined]), b"\0").values.view(pa.string())
     if b"u" in joined:
@@ -197,7 +219,9 @@ def _as_text(cells: list[Any]) -> pa.Array:
     texts = [
         cell and cell.decode(errors="replace") for cell in column.view(pa.binary()).to_pylist()
     ]
-    return pa.array([json.loads(text) if text and text[0] == '"' else text for text in texts])
+    return pa.array(
+        [json.loads(text) if text and text[0] == '"' else text for text in texts], pa.string()
+    )
 
 
 def _lines(file: File, size: int) -> Iterator[Records]:
