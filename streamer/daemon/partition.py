@@ -222,11 +222,12 @@ class Partition:
             names = arrival.names
             self._roster.arrive(arrival.symbols, arrival.adapters)
             self._note_stored(names)
-            if not is_same_topic(self.name, arrival.came_from):
+            came_from = arrival.came_from
+            if not (is_same_topic(self.name, came_from) and self._shared.source.reads(came_from)):
                 self._overlaps.expect(names)
-                if REPLAY not in (self.name, arrival.came_from):
+                if REPLAY not in (self.name, came_from):
                     self._engine.open_run(names)  # books may be missing between the two feeds
-            log.info("symbols moved", symbols=names[:20], came_from=arrival.came_from, to=self.name)
+            log.info("symbols moved", symbols=names[:20], came_from=came_from, to=self.name)
         self._serve_rows(self.intake.let_in(arrival.names))
         self.committer.hurry()
 
