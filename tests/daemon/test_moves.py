@@ -9,6 +9,7 @@ from streamer.errors import Fenced
 from tests.local import ask, live, local, swapping
 from tests.markets import SECOND, assert_store_is_whole, ladder, market, stored
 
+pytestmark = pytest.mark.slow
 NOTHING = Books.empty()
 
 

@@ -26,6 +26,7 @@ def in_whole_seconds(books):
     return replace(books, ts_ns=books.ts_ns // SECOND * SECOND)
 
 
+@pytest.mark.slow
 def test_a_topic_that_holds_some_of_the_replayed_history_adds_only_the_rest(tmp_path):
     books = market(events=400, trades=True)
     with local(tmp_path, adapt=False) as replay:
@@ -40,6 +41,7 @@ def test_a_topic_that_holds_some_of_the_replayed_history_adds_only_the_rest(tmp_
     assert stored(tmp_path, "journal")["seq"].to_pylist() == 2 * list(range(400))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_batches_that_are_sent_again_are_stored_once_however_the_stream_is_cut(seed, tmp_path):
     random = np.random.default_rng(seed)
@@ -144,6 +146,7 @@ def test_a_backfill_adds_only_the_books_that_the_store_missed(tmp_path):
     assert sorted(mids(tmp_path)) == list(range(100, 200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inputs",
     [
@@ -187,6 +190,7 @@ def test_an_overlap_is_dropped_from_a_sampled_feed_too(sample, tmp_path):
     assert stored(tmp_path / "parts", "journal") == stored(tmp_path / "whole", "journal")
 
 
+@pytest.mark.slow
 def test_an_overlap_longer_than_one_read_of_the_store_is_followed_to_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr("streamer.daemon.lookup._MOST_ROWS", 50)
     books = in_whole_seconds(ladder(100 + np.arange(500), np.arange(500) / 3))

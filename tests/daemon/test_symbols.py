@@ -13,6 +13,7 @@ from streamer.daemon.snapshots import first_adapters, stored_symbols
 from tests.local import ask, live, local, submit, swapping
 from tests.markets import assert_store_is_whole, cut, ladder, market, stored
 
+pytestmark = pytest.mark.slow
 HOUR = 3600
 
 
@@ -84,7 +85,6 @@ def test_quiet_symbols_cost_a_commit_nothing_and_go_on_after_a_restart(tmp_path)
     assert_store_is_whole(tmp_path, books)
 
 
-@pytest.mark.slow
 def test_any_pattern_of_activity_and_restarts_keeps_every_symbols_state(tmp_path, monkeypatch):
     monkeypatch.setattr("streamer.daemon.attachments._MOST_IDLE", 1)
     monkeypatch.setattr("streamer.daemon.attachments._MOST_ATTACHMENTS", 3)
