@@ -87,6 +87,9 @@ class Form:
 
     def messages(self, fields: Fields) -> list[Message]:
         """Empty unless the fields are of this form. Raises ValueError if they are, but broken."""
+        if not self.each:
+            message = self._message(fields)
+            return [] if message is None else [message]
         items = [fields]
         for key in self.each:
             items = [inner for item in items for inner in _items(item, key)]

@@ -1,5 +1,6 @@
 """A summary of what was read, and a stop where that cannot be a market."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -117,6 +118,8 @@ class MarketCheck:
         traded = self._symbols["counts"][: len(self._slots), _TRADES] > 0
         if (traded & ~has_books).any():
             lines.append(f"found trades but no books of {_listed(names[traded & ~has_books])}")
+        if alike := _spelt_alike(self._slots):
+            lines.append(f"{' and '.join(map(repr, alike))} were read as different symbols")
         return lines
 
     def _add(self, books: Books) -> None:
@@ -177,6 +180,16 @@ def _moment(ts_ns: int) -> str:
 
 def _share(count: int, books: int) -> str:
     return f"{count / books:.1%} ({count:,})" if count else "0%"
+
+
+def _spelt_alike(symbols: Iterable[str]) -> list[str]:
+    """The first two symbols that may be one, typed in two ways. Tickers can differ by case."""
+    spellings: dict[str, str] = {}
+    for symbol in symbols:
+        plain = unicodedata.normalize("NFKC", symbol).casefold().rstrip(".")
+        if spellings.setdefault(plain, symbol) != symbol:
+            return [spellings[plain], symbol]
+    return []
 
 
 def _listed(symbols: NDArray[Any]) -> str:

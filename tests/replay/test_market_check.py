@@ -61,3 +61,9 @@ def test_what_cannot_be_a_market_is_refused_before_any_row_is_given_out(books, c
     with pytest.raises(DataError, match=f"input: .*{cause}.*--no-check-market"):
         next(MarketCheck("input", stops=True).watch([books[:50], books[50:]]))
     assert sum(map(len, MarketCheck("input", stops=False).watch([books]))) == 200
+
+
+@pytest.mark.parametrize("typed", ["ab", "AB.", "ＡＢ"])
+def test_symbols_that_may_be_one_are_pointed_out(typed):
+    lines = summary([replace(BOOKS, symbols=("AB", typed))])
+    assert lines[-1] == f"'AB' and '{typed}' were read as different symbols"
