@@ -1,6 +1,6 @@
 """Three replicas, three Kafka nodes and an S3 server on a faulty network, with default settings.
 
-`python -m benchmarks.soak.network [--faults N] [--events N]` runs it alone. It needs root.
+`python -m benchmarks.soak.network [--faults N] [--events N] [--minutes N]` runs it alone, as root.
 """
 
 import argparse
@@ -31,10 +31,12 @@ from tests.topics import Topics
 
 FAULTS = 100
 EVENTS = 1_000_000
+MINUTES = 60  # after which no further fault begins
 SYMBOLS = 12
 RECOVERY_SECONDS = 30  # within which predictions must have caught up with the end of a fault
 _USUAL_SECONDS = 16  # of a fault and its recovery, by which the events are spread over the run
 _MOST_SECONDS = 180  # of a fault and its recovery; then the run is given up
+_SPARE = 1.3  # so many times the events are made, for a run that takes longer than usual
 _MOST_PARTITIONS = 12
 _CLIENTS = ("librdkafka", "librdkafka", "kafka-python")
 _KINDS = (
@@ -81,7 +83,6 @@ class Traffic:
     def send(self, count):
         with self.sending:
             part = self.rows[self.sent : self.sent + count]
-            assert len(part), "the run has taken so long that its events are used up"
             self.topics.send(part)
             self.sent += len(part)
             self.books_sent.update(part.symbols[each] for each in part.symbol_id[~part.is_trade])
@@ -99,7 +100,8 @@ class Traffic:
 
     def _send(self):
         while not self._over.wait(0.1):
-            self.send(max(int(self._rate / 10), 1))
+            left = len(self.rows) - self.sent  # a run that takes long is slowed, so that they last
+            self.send(max(int(min(self._rate, left / 100) / 10), 1))
 
     def _follow(self):
         config = {"bootstrap.servers": self.topics.brokers, "group.id": "follower", "log_level": 0}
@@ -200,15 +202,16 @@ class Site:
         draft.replace(self._clock)
 
 
-def soak(folder, faults, events):
+def soak(folder, faults, events, minutes):
+    deadline = time.monotonic() + 60 * minutes
     names = [f"S{number}" for number in range(SYMBOLS)]
-    rows = market(names, 2 * events // SYMBOLS, trades=True)
+    rows = market(names, int(_SPARE * events / SYMBOLS), trades=True)
     recoveries = defaultdict(list)
     with Network(folder) as network:
         site = Site(network, folder)
         for replica in site.replicas:
             replica.ready()
-        rate = len(rows) / 2 / (faults * _USUAL_SECONDS + 60)
+        rate = len(rows) / _SPARE / (min(faults * _USUAL_SECONDS, 60 * minutes) + 60)
         with Traffic(site.topics, rows, rate) as traffic:
             traffic.seconds_to_catch_up()
             kinds = cycle(_KINDS)
@@ -227,6 +230,8 @@ def soak(folder, faults, events):
                 print(f"{stamp} {number:3} {kind}: caught up {seconds:.1f} s after", flush=True)
                 ended = [each.log for each in site.replicas if each.process.poll() is not None]
                 assert not ended, ended
+                if time.monotonic() > deadline:
+                    break
             while traffic.books_sent.total() < events:
                 traffic.send(10_000)
         wait_for(lambda: site.topics.committed() == site.topics.sent, 600)
@@ -235,22 +240,23 @@ def soak(folder, faults, events):
         streamer("verify", site.location)
         streamer("copy", site.location, site.daemons.store)
         check_outcome(site.daemons, site.topics, rows[: traffic.sent])
+    print(f"{sum(map(len, recoveries.values()))} of {faults} faults")
     for kind, seconds in recoveries.items():
         print(f"{kind}: {len(seconds)} times, caught up within {max(seconds):.1f} s")
     assert max(map(max, recoveries.values())) <= RECOVERY_SECONDS
 
 
-def run(folder, faults=FAULTS, events=EVENTS):
+def run(folder, faults=FAULTS, events=EVENTS, minutes=MINUTES):
     """Run the soak in a new network namespace, and end whatever it leaves running."""
     missing = [name for name in (*PROGRAMS, "weed") if not shutil.which(name)]
     missing += [] if _FAKETIME else ["libfaketime"]
     if missing or os.geteuid():
         sys.exit(f"error: the network soak needs {', '.join(missing) or 'root'}")
-    sizes = ["--faults", str(faults), "--events", str(events)]
+    sizes = ["--faults", str(faults), "--events", str(events), "--minutes", str(minutes)]
     command = ["unshare", "--net", sys.executable, "-m", __spec__.name, *sizes, "--inside", folder]
     process = subprocess.Popen(command, start_new_session=True)
     try:
-        assert process.wait(900 + faults * 60) == 0
+        assert process.wait(60 * minutes + 1200) == 0
     except BaseException:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -261,14 +267,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=FAULTS)
     parser.add_argument("--events", type=int, default=EVENTS)
+    parser.add_argument("--minutes", type=float, default=MINUTES)
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.inside:
-        soak(given.inside, given.faults, given.events)
+        soak(given.inside, given.faults, given.events, given.minutes)
         return
     folder = Path(tempfile.mkdtemp(prefix="soak-network-"))
     print(f"its logs and stores are in {folder}, and stay there if it fails", flush=True)
-    run(folder, given.faults, given.events)
+    run(folder, given.faults, given.events, given.minutes)
     shutil.rmtree(folder)
 
 

@@ -1,7 +1,7 @@
 """Reading Arrow IPC streams of books and trades, which may come from anyone."""
 
 import struct
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -27,6 +27,7 @@ STREAM_MAGIC = b"\xff\xff\xff\xff"
 FILE_MAGIC = b"ARROW1\0\0"
 ARROW_MAGIC = (STREAM_MAGIC, FILE_MAGIC)
 _BOOK_COLUMNS = ("symbol", "ts", "recorded_ts", "after_loss", *COLUMNS)
+_PARSING_ERRORS = (pa.ArrowException, OSError, ValueError, KeyError, IndexError, struct.error)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _NUMBERS = frozenset(
     map(pa.type_for_alias, ["f8", "f4", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1"])
@@ -39,7 +40,7 @@ def decode_arrow(value: bytes) -> Books:
         table = _read(value)
         books = from_arrow(_book_table(table))
         trade = _trades(table, books)
-    except (pa.ArrowException, OSError, ValueError, KeyError, IndexError, struct.error) as error:
+    except _PARSING_ERRORS as error:
         raise Refused("bad_arrow", " ".join(str(error).split())[:200]) from None
     for symbol in books.symbols:
         checked_symbol(symbol)
@@ -50,10 +51,22 @@ def decode_arrow(value: bytes) -> Books:
     return replace(books, levels=tidy(books.levels), trade=trade)
 
 
+def declared_rows(value: bytes) -> int:
+    """How many rows a message says that it holds, found without unpacking it."""
+    rows = 0
+    with suppress(*_PARSING_ERRORS):  # `decode_arrow` will refuse it
+        for part in _data_messages(_stream(value)):
+            header = part.metadata.to_pybytes()
+            if part.type == "record batch":
+                at = _place(header, _field(header, _word(header, 0), 2), 0)
+                rows += max(_word(header, at, "<q"), 0) if at else 0
+    return rows
+
+
 def _read(value: bytes) -> pa.Table:
     """The message's table, unless it would take more memory than the limits allow."""
-    stream = pa.py_buffer(value.removeprefix(FILE_MAGIC))  # the file format wraps a stream
-    parts = list(islice(_data_messages(stream), MAX_ARROW_PARTS + 1))
+    stream = _stream(value)
+    parts = _data_messages(stream)
     if len(parts) > MAX_ARROW_PARTS:
         raise Refused("too_large", f"the stream has over {MAX_ARROW_PARTS} record batches")
     if sum(map(_inflated_bytes, parts)) > MAX_ARROW_BYTES:
@@ -141,9 +154,14 @@ def _with_times(table: pa.Table) -> pa.Table:
     return table.set_column(1, "ts", pa.array(epoch_ns(column.to_numpy())))
 
 
-def _data_messages(stream: pa.Buffer) -> Iterator[pa.ipc.Message]:
+def _stream(value: bytes) -> pa.Buffer:
+    return pa.py_buffer(value.removeprefix(FILE_MAGIC))  # the file format wraps a stream
+
+
+def _data_messages(stream: pa.Buffer) -> list[pa.ipc.Message]:
+    """The record batches and dictionaries, up to one more than the limit."""
     messages = pa.ipc.MessageReader.open_stream(stream)
-    return (message for message in messages if message.type != "schema")
+    return list(islice((each for each in messages if each.type != "schema"), MAX_ARROW_PARTS + 1))
 
 
 def _inflated_bytes(message: pa.ipc.Message) -> int:
@@ -164,10 +182,16 @@ def _inflated_bytes(message: pa.ipc.Message) -> int:
 
 def _field(header: bytes, table: int, number: int) -> int:
     """Where the table or vector in this field of a FlatBuffers table starts; 0 if it has none."""
+    at = _place(header, table, number)
+    return at + _word(header, at) if at else 0
+
+
+def _place(header: bytes, table: int, number: int) -> int:
+    """Where this field of a FlatBuffers table lies; 0 if it is left out."""
     layout = table - _word(header, table)
     at = 4 + 2 * number
     offset = _word(header, layout + at, "<H") if at < _word(header, layout, "<H") else 0
-    return table + offset + _word(header, table + offset) if offset else 0
+    return table + offset if offset else 0
 
 
 def _word(header: bytes, at: int, kind: str = "<i") -> int:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import confluent_kafka as kafka
 import pytest
-from kafka import KafkaProducer
+from kafka import KafkaProducer, TopicPartition
 from kafka.net.transport import KafkaSSLTransport
 
 from streamer.errors import BrokerError
@@ -40,14 +40,14 @@ def joined(settings):
     return member
 
 
-def values_of(settings):
+def values_of(settings, known_end=0):
     """All that the client reads of the first partition."""
     partition = (settings.topic[0], 0)
     values = []
     with closing(library(settings).reader(settings)) as reader:
         reader.read_from(partition, 0)
         deadline = time.monotonic() + 30
-        while not values or reader.lag(partition, 0):
+        while not values or reader.lag(partition, known_end):
             assert time.monotonic() < deadline
             for fetched in reader.poll(0.05).fetched.values():
                 values += fetched.values
@@ -88,7 +88,7 @@ def test_a_batch_is_larger_than_a_fetch(client, brokers):
     with closing(kafka.Producer(config)) as producer:
         for value in values:
             producer.produce(topics.name, value)
-    assert values_of(settings_of(topics, client)) == values
+    assert values_of(settings_of(topics, client), 3) == values
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,11 @@ def test_records_arrive_just_after_kafka_python_has_looked_for_them(brokers, mon
     slept = []
     with closing(library(settings).reader(settings)) as reader:
         reader.read_from((topics.name, 0), 0)
-        wait_for(lambda: reader.poll(0.1) and reader._kafka.highwater((topics.name, 0)) == 0)
+        wait_for(
+            lambda: (
+                reader.poll(0.1) and reader._kafka.highwater(TopicPartition(topics.name, 0)) == 0
+            )
+        )
         fetcher = reader._kafka._fetcher
         send_fetches = fetcher.send_fetches
 

@@ -8,6 +8,7 @@ from collections import Counter
 from datetime import UTC, datetime
 
 import confluent_kafka as kafka
+import numpy as np
 import psutil
 import pytest
 from msgspec.structs import replace
@@ -190,7 +191,8 @@ def test_the_output_topic_refuses_predictions(client, brokers, daemons):
 def test_bad_events(brokers, daemons):
     books = market(("A",), 400)
     topics = Topics(brokers, 2)
-    messages, event = encode_json(books), json.loads(encode_json(books[199:200])[0])
+    messages = encode_json(books)
+    event = json.loads(messages[199])
     bad = {
         "bad_json": b"\xff{",
         "tombstone": None,
@@ -206,9 +208,10 @@ def test_bad_events(brokers, daemons):
     daemon.stop()
     daemon = daemons.start(*topics.flags())
     topics.send_raw(messages[300:], partition=0)
-    topics.send_raw(messages[-1:], partition=1)
+    topics.send_raw(messages[-2:-1], partition=1)
     daemon.wait_for(lambda: topics.committed() == 408)
-    assert 'streamer_rejects_total{reason="other_partition"} 1.0' in daemon.get("/metrics")
+    counted = 'streamer_rejects_total{reason="other_partition"} 1.0'
+    daemon.wait_for(lambda: counted in daemon.get("/metrics"))
     daemon.stop()
     assert_store_is_whole(daemons.store, books)
     kept = (
@@ -222,7 +225,7 @@ def test_bad_events(brokers, daemons):
     ]
     wanted += [
         ("time_jump", future, topics.name, 0, 306),
-        ("other_partition", messages[-1], topics.name, 1, 0),
+        ("other_partition", messages[-2], topics.name, 1, 0),
     ]
     assert Counter(tuple(each.values()) for each in kept) == Counter(wanted)
     assert (
@@ -230,21 +233,22 @@ def test_bad_events(brokers, daemons):
     )
 
 
-def test_a_symbol_moves_to_another_partition_for_good(brokers, daemons):
+@pytest.mark.parametrize("client", CLIENTS)
+def test_stray_books_from_the_future_do_not_take_a_quiet_symbol(client, brokers, daemons):
     books = market(("A",), 200)
+    strays = books[:2]
+    strays.ts_ns = time.time_ns() + np.array([10**15, 10**15 + 1])
     topics = Topics(brokers, 2)
-    daemon = daemons.start(*topics.flags(), "--silent-seconds", 1)
+    daemon = daemons.start(*topics.flags(client), "--silent-seconds", 1)
     topics.send(books[:100], partition=0)
     daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("state") == "silent")
+    topics.send(strays, partition=1)
+    daemon.wait_for(lambda: topics.committed() == 102)
+    time.sleep(2.5)  # after which books that were plausible would have moved the symbol
+    topics.send(books[100:], partition=0)
+    daemon.wait_for(lambda: 'reason="other_partition"} 2.0' in daemon.get("/metrics"))
     daemon.stop()
-    topics.send(books[100:], partition=1)
-    daemon = daemons.start(*topics.flags(), "--silent-seconds", 1)
-    daemon.wait_for_events(200)
-    daemon.stop()
-    journal = stored(daemons.store, "journal")
-    assert journal["seq"].to_pylist() == list(range(200)) and journal[
-        "run"
-    ].unique().to_pylist() == [0, 100]
+    assert_store_is_whole(daemons.store, books)
 
 
 def test_the_disk_is_full(brokers, daemons):

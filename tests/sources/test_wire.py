@@ -14,6 +14,7 @@ from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE, concat
 from replay.wire import decoder as decoding
 from replay.wire.decoder import Decoder
 from replay.wire.encoder import encode_arrow, encode_json
+from replay.wire.ipc import declared_rows
 from replay.wire.rejects import MAX_ARROW_SYMBOLS, MAX_DEPTH, MAX_MESSAGE_BYTES, REASONS
 from replay.wire.scanner import scan_books
 from tests.replay.recordings import assert_same, best_ten, market, names
@@ -518,3 +519,9 @@ def test_binances_own_messages_give_the_books_of_their_capture(tmp_path):
     assert_same(books, wanted[~wanted.is_trade][-len(books) :])
     assert np.flatnonzero(books.after_loss).tolist() == [0]
     assert decoded.books.is_trade.sum() == wanted.is_trade.sum()
+
+
+def test_the_rows_of_an_arrow_message_are_counted_without_unpacking_it():
+    table = with_column("symbol", pa.array(names(BOOKS)).dictionary_encode())
+    assert declared_rows(arrow(pa.concat_tables([table] * 3), compression="zstd")) == 45
+    assert declared_rows(encode_arrow(BOOKS)[:-100]) == 0

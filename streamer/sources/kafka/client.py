@@ -17,7 +17,8 @@ from streamer.settings.sources import FeedSettings, KafkaSettings
 TopicPartition = tuple[str, int]
 Result = TypeVar("Result")
 
-POLL_MESSAGES = 4_096
+# In a backlog, a large batch fetches each symbol's weights from memory less often.
+POLL_MESSAGES = 32_768
 FETCH_BYTES = 2 << 20  # a link of 100 kB/s carries this within the clients' request timeouts
 MAX_BATCH_BYTES = 100_000_000  # of one record batch once unpacked; librdkafka's own limit
 TIMEOUT_SECONDS = 5.0

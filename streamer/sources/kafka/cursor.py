@@ -2,20 +2,20 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from operator import lt
 from typing import NamedTuple
 
 import numpy as np
 
-from replay.wire.ipc import ARROW_MAGIC
+from replay.wire.ipc import ARROW_MAGIC, declared_rows
 from streamer.daemon.source import Position
 from streamer.errors import BrokerError
 from streamer.sources.kafka.client import Fetched, Member, Reader, TopicPartition
 
 _MAX_QUEUED_BYTES = 16 << 20
-_ARROW_MESSAGES = 8  # to a batch, since each may unpack to a great many books
+_ARROW_ROWS = 65_536  # to a batch, since a small message may unpack to a great many
 _CAUGHT_UP_SECONDS = 1.0
 
 
@@ -83,6 +83,7 @@ class Cursor:
         rises = isinstance(offsets, range) or all(map(lt, offsets, offsets[1:]))
         if offsets[0] < self._tail.next_offset or not rises:
             raise BrokerError(f"reading: an offset of {self.partition[0]} came a second time")
+        is_piling_up = self._queued_bytes > _MAX_QUEUED_BYTES
         start = 0
         for gap in self._compacted_gaps(fetched):
             self._enqueue(fetched.part(start, gap))
@@ -90,7 +91,7 @@ class Cursor:
             self._lose(offsets[gap], "the topic's cleanup.policy is compact", missing)
             start = gap
         self._enqueue(fetched.part(start) if start else fetched)
-        if self._queued_bytes > _MAX_QUEUED_BYTES:
+        if is_piling_up:
             self._end_at_pause = self._tail.next_offset + self._unfetched()
             self._clients.reader.stop_reading(self.partition)
             self._is_paused = True
@@ -202,16 +203,25 @@ class Cursor:
         return list(np.flatnonzero(steps > 1))
 
     def _enqueue(self, fetched: Fetched) -> None:
-        count = len(fetched.offsets)
-        if not count:
+        if not fetched.offsets:
             return
         if any(map(bytes.startswith, filter(None, fetched.values), repeat(ARROW_MAGIC))):
-            starts = range(0, count, _ARROW_MESSAGES)
-            self.queue.extend(fetched.part(start, start + _ARROW_MESSAGES) for start in starts)
+            self.queue.extend(_arrow_batches(fetched))
         else:
             self.queue.append(fetched)
         self._queued_bytes += _size(fetched)
         self._tail = _position_after(fetched)
+
+
+def _arrow_batches(fetched: Fetched) -> Iterator[Fetched]:
+    start = 0
+    rows = 0
+    for end, value in enumerate(fetched.values, 1):
+        rows += declared_rows(value) if value and value.startswith(ARROW_MAGIC) else 1
+        if rows >= _ARROW_ROWS or end == len(fetched.values):
+            yield fetched.part(start, end)
+            start = end
+            rows = 0
 
 
 def _position_after(fetched: Fetched) -> Position:
