@@ -1,1 +1,1 @@
-"""Learning on arrays: inputs, labels, networks, low-rank adapters, training, the gate and scores."""
+"""Learning on arrays: inputs, targets, networks, adapters, the blend, the gate and scores."""

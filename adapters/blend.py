@@ -37,7 +37,7 @@ _LONGEST_MEMORY = 4_000.0
 _FIRST_SLOPE = 0.6
 _STEEPEST_SLOPE = 1.1
 _LONG_PRECISION = 3.0  # of the long slope's prior, _FIRST_SLOPE
-_RECENT_PRECISION = 20.0  # of the recent slope's prior, the long slope
+_RECENT_PRECISION = 10.0  # of the recent slope's prior, the long slope
 _LONG, _RECENT = range(2)
 _OUTCOME_LIMIT = 6.0  # running sizes
 # What can be foreseen is a few steps of the mid at most, however wild the market becomes.
@@ -49,7 +49,7 @@ _RING = _BUCKETS + 2
 # On a slow feed every event has a bucket of its own, which costs more than the network does. Once
 # enough outcomes have been seen there, only one event in a few is sampled.
 _SLOW_GAP = 1 / 16  # horizons
-_ENOUGH_OUTCOMES = 2_000
+_ENOUGH_OUTCOMES = 5_000
 _THINNING = 4
 
 _PENDING = np.dtype(

@@ -102,7 +102,10 @@ def on_trade(context: Record, ts_ns: int, price: float, size: float, side: float
         side = np.sign(price - context.mid) if abs(price / context.mid - 1) > 1e-12 else 0.0
     context.trades += 1
     root = np.sqrt(size)
-    capped = min(root, 8 * context.root_size) if context.root_size else root
+    # A mean that began with a freak trade would take thousands of trades to recover.
+    if context.trades <= 2 and not root / 1_000 < context.root_size < 1_000 * root:
+        context.root_size = root
+    capped = min(root, 8 * context.root_size)
     context.root_size += warming(context.trades, 0.005) * (capped - context.root_size)
     context.unread += side * capped / context.root_size
     context.trade_count += 1

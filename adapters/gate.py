@@ -25,7 +25,6 @@ MIN_BLOCKS = 6
 HARM_ERRORS = 1.5  # standard errors by which a score must fall to stop a change of model
 _LABELS_PER_BLOCK = 5  # label horizons
 _HORIZONS_PER_BLOCK = 2  # clock horizons
-_MOVE_WEIGHT = 0.25  # of a head's squared error, beside the log-loss
 
 
 class Figures(Struct, frozen=True):
@@ -86,6 +85,7 @@ class Truth:
 
     labels: scores.Classes  # (events,)
     moves: NDArray[np.float32]  # (events, horizons) in running sizes; NaN where not judged
+    trust: Floats  # (horizons,) the weight of each head's squared error, beside the log-loss
     block: int  # the fewest events in a block
 
     @staticmethod
@@ -98,13 +98,14 @@ class Truth:
         """Leaves out a horizon that is too long for the slice, or over which nothing moved."""
         block = label_block(spec.label)
         moves = moves.copy()
-        for column, spanned in enumerate(scores.events_per_horizon(ts_ns, spec.horizons_ns)):
-            needed = int(_HORIZONS_PER_BLOCK * spanned)
+        spanned = scores.events_per_horizon(ts_ns, spec.horizons_ns)
+        for column in range(len(spec.horizons)):
+            needed = int(_HORIZONS_PER_BLOCK * spanned[column])
             if 2 * MIN_BLOCKS * needed > len(labels) or not np.nan_to_num(moves[:, column]).any():
                 moves[:, column] = np.nan
             else:
                 block = max(block, needed)
-        return Truth(labels, moves, block)
+        return Truth(labels, moves, scores.trust(spanned), block)
 
     def figures(self, forecast: Forecast) -> Figures:
         counts = scores.confusion(self.labels, forecast.calls)
@@ -140,11 +141,12 @@ class Truth:
         """Each (events,): the lead in log-loss, and that in the heads' weighted squared error."""
         losses = [scores.losses(self.labels, forecast.outputs) for forecast in (model, over)]
         moves = self._squared_errors(over) - self._squared_errors(model)
-        return losses[1] - losses[0], _MOVE_WEIGHT * moves
+        return losses[1] - losses[0], moves @ self.trust
 
     def _squared_errors(self, forecast: Forecast) -> Floats:
+        """(events, horizons)"""
         errors = np.where(np.isnan(self.moves), 0, forecast.outputs[:, 3:] - self.moves)
-        return np.asarray((errors**2).sum(1, dtype=np.float64))
+        return np.asarray(errors**2, np.float64)
 
     def _mean(self, gains: Floats) -> Lead:
         return Lead(float(gains.mean()), scores.block_error(gains, self.block))
@@ -161,7 +163,7 @@ def gap(rule: LabelRule) -> int:
 
 
 def slice_start(events: int, gate_from: int, rule: LabelRule) -> int:
-    """Where a history is cut. The candidate learns from what is before, and is judged on the rest."""
+    """Where a history is cut: the candidate learns before it, and is judged from it on."""
     fewest = max(MIN_SLICE, (MIN_BLOCKS + 2) * label_block(rule))
     return max(events - max(min(int(SHARE * events), MAX_SLICE), fewest), gate_from, 0)
 

@@ -1,4 +1,4 @@
-"""Bases and adapters as plain arrays, their safetensors form, and merging. Nothing here needs torch."""
+"""Bases and adapters as plain arrays, their safetensors form, and merging, all without torch."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ Weights = Mapping[str, NDArray[np.floating]]
 
 
 class Span(msgspec.Struct, frozen=True):
-    """The events of a symbol that a model learnt from, both ends included, with those that only fed its labels."""
+    """The events of a symbol that fed a model's inputs or targets, both ends included."""
 
     symbol: str
     first_ns: int
@@ -47,13 +47,16 @@ class Card(msgspec.Struct, frozen=True):
 class Model:
     """A base, an adapter, or the two merged.
 
-    A base's weights are float32 and have the paper's shapes. Layer i of a bilinear network has `i.w1` (D', D),
-    `i.w2` (T, T') and `i.bias` (D', T'); a TABL layer also has `i.w` (T, T), whose diagonal is 1/T, and `i.lam` (1,).
-    Every layer but the last ends in a ReLU, and the softmax of the last gives calibrated probabilities. `call` (3,)
-    weighs them for the class-balanced call. A "book" input has `input.mean` and `input.scale`, (40,) float64.
+    A base's weights are float32 and have the paper's shapes. Layer i of a bilinear network has
+    `i.w1` (D', D), `i.w2` (T, T') and `i.bias` (D', T'). A TABL layer also has `i.w` (T, T), whose
+    diagonal is 1/T, and `i.lam` (1,). `0.context` (T' * D', 24) reads any context.
 
-    An adapter has, for a base's weight `name`, either the factors `name:0`, `name:1` (and `name:2` for a
-    convolution), each (that axis, rank), or `name:delta`, which is added as it is.
+    Every layer but the last ends in a ReLU. The softmax of the first three outputs gives calibrated
+    probabilities, which `call` (3,) weighs for the class-balanced call. The other outputs are the
+    heads. A "book" input has `input.mean` and `input.scale`, (40,) float64.
+
+    For a base's weight `name`, an adapter has either `name:delta`, which is added as it is, or the
+    factors `name:0`, `name:1` (and `name:2` for a convolution), each (that axis, rank).
     """
 
     card: Card
@@ -69,7 +72,7 @@ class Model:
 
     @cached_property
     def _card_json(self) -> bytes:
-        """A loaded model keeps the text that it was stored with, so that its id outlives new fields of the card."""
+        """A loaded model keeps its stored text, so that its id outlives new fields of the card."""
         return msgspec.json.encode(self.card)
 
     @property
@@ -89,10 +92,8 @@ class Model:
             stored = msgspec.json.decode(
                 header["__metadata__"]["lob-streamer"], type=dict[str, msgspec.Raw]
             )
-            model, name = (
-                Model(msgspec.json.decode(stored["card"], type=Card), weights),
-                json.loads(bytes(stored["id"])),
-            )
+            model = Model(msgspec.json.decode(stored["card"], type=Card), weights)
+            name = json.loads(bytes(stored["id"]))
             vars(model)["_card_json"] = bytes(stored["card"])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise ModelError(f"damaged, or not a lob-streamer model ({error})") from error

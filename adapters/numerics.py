@@ -17,7 +17,7 @@ HUGE = 1e30  # no real price or size; sums and products below it cannot overflow
 
 @inlined
 def squash(row: Row, start: int, stop: int) -> None:
-    """Keep inputs within ±2.5 and linear near zero, so that a strange market stays near known ones."""
+    """Keep inputs within ±2.5, linear near zero, so that no market looks wholly strange."""
     for column in range(start, stop):
         value = np.float32(bounded(row[column], LIMIT))
         row[column] = value / np.sqrt(np.float32(1) + np.float32(0.16) * value * value)

@@ -38,13 +38,13 @@ class Recipe(Struct, frozen=True, kw_only=True):
     mirror: bool = True  # also learn from books with bids and asks swapped; needs "features"
     biases: bool = True  # an adapter also shifts the biases
     move_weight: float = 2.0  # of each head's half squared error, beside the classes' log-loss
-    noise: float = 0.8  # the deviation of the random factor on slow inputs; needs a context
+    noise: float = 0.8  # the largest deviation of the random factor on slow inputs, with a context
 
 
 DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS)
-BASE = Recipe(epochs=6, max_steps=10_000, batch=512, learning_rate=0.004, weight_decay=0.15)
+BASE = Recipe(epochs=10, max_steps=10_000, batch=512, learning_rate=0.004, weight_decay=0.15)
 ADAPTER = Recipe(
-    epochs=10,
+    epochs=7,
     min_steps=250,
     max_steps=1_500,
     batch=512,

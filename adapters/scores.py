@@ -151,6 +151,14 @@ def events_per_horizon(ts_ns: NDArray[np.int64], horizons_ns: NDArray[np.int64])
     return np.asarray((beyond - events).mean(1))
 
 
+def trust(spanned: Score) -> Score:
+    """The weight in a loss of a head whose horizon holds so many events.
+
+    A long horizon on a fast feed has few independent outcomes, which a network learns by heart.
+    """
+    return np.asarray(spanned**-0.5)
+
+
 def block_confusions(truth: Classes, call: Classes, block: int) -> NDArray[np.int64]:
     """(blocks, 3, 3) the counts of consecutive blocks of at least `block` events."""
     blocks = min(max(len(truth) // block, 1), MAX_BLOCKS)

@@ -27,7 +27,7 @@ CUTS = 3  # training ends at the plateau after the last cut
 
 
 class Descent:
-    """Trains a network on samples. The loss is the classes' log-loss plus the heads' squared error."""
+    """Trains a network to lower the classes' log-loss plus the heads' squared error."""
 
     def __init__(self, network: Network, samples: Samples, recipe: Recipe, seed: int) -> None:
         self.network = network
@@ -39,8 +39,7 @@ class Descent:
         self.steps = min(max(recipe.epochs * self.epoch, recipe.min_steps), recipe.max_steps)
         self.random = np.random.default_rng(seed)
         self.batches = self.samples.shuffled(recipe.batch, self.random)
-        windows = min(recipe.batch, len(self.samples))
-        self.variants = Variants.of(network.spec, windows, recipe, seed)
+        self.variants = Variants.of(network.spec, self.samples, recipe, seed)
         self.class_weights = _class_weights(self.samples) if recipe.balanced else None
         penalties = [
             0.0 if ".bias" in name or ".w2" in name else recipe.prior / len(samples)
@@ -80,12 +79,14 @@ class Descent:
         loss = self._loss(outputs[:, :3], labels)
         if moves.numel():
             errors = (outputs[:, 3:] - moves.nan_to_num()) * moves.isfinite()
-            loss = loss + self.recipe.move_weight * (trust * errors.square()).sum() / (2 * len(ends))
+            loss = loss + self.recipe.move_weight * (trust * errors.square()).sum() / (
+                2 * len(ends)
+            )
         parts = torch.autograd.grad(loss, self.optimizer.weights)
         return torch.cat([part.reshape(-1) for part in parts])
 
     def _dropout_factors(self, windows: int) -> NDArray[np.float32]:
-        """(windows, features) for the last hidden layer: 0 where dropped, and 1 on average.
+        """(windows, features) for the last hidden layer: 0 where dropped, 1 on average.
 
         They come from our own generator, as torch's is shared with the rest of the process.
         """

@@ -198,7 +198,7 @@ def _output_errors(
 def _back_attend(
     weights: Weights, values: Activations, errors: Activations, gradients: Weights
 ) -> None:
-    """From the errors of the outputs to those of Eq. 1. `errors.attention` ends as those of Eq. 2."""
+    """From the errors of the outputs to those of Eq. 1, by way of Eq. 2's in `attention`."""
     steps = values.x_bar.shape[1]
     share = weights.last_lam[0, 0]
     for window in range(len(values.x_bar)):

@@ -68,7 +68,7 @@ def multiply(out: Array, a: Array, b: Array, start: int, floor: np.float32) -> N
 
 @inlined
 def mix_steps(out: Array, weights: Array, x: int) -> None:
-    """out = weights @ x for one window: (steps out, features) from the address of (steps, features)."""
+    """out = weights @ x along one window's time. `x` is the address of (steps, features)."""
     steps_out, steps = weights.shape
     shape = (steps_out, steps, out.shape[1])
     _tiles(address(out), address(weights), x, NO_START, shape, steps, NO_FLOOR)

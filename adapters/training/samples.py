@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from adapters import scores
 from adapters.history import History
 from adapters.inputs import IS_SLOW, MIRROR, WITHOUT_TRADES, inputs_of
 from adapters.labels import labels_of
 from adapters.model import Model
 from adapters.recipe import Recipe
-from adapters.scores import events_per_horizon
 from adapters.spec import DOWN, NO_LABEL, UP, WINDOW, Spec
 from adapters.targets import scaled_moves_of
 
@@ -22,6 +22,7 @@ Rows = NDArray[np.int64]
 LAGS = np.arange(1 - WINDOW, 1)
 _HIDE_TRADES_EVERY = 9  # windows; odd, so that half of them are also mirrored
 _FAST_NOISE = 0.15  # of the noise on slow inputs
+_FEW_OUTCOMES = 1_000  # with more independent outcomes than this, the noise falls
 
 
 class Variants(NamedTuple):
@@ -37,14 +38,16 @@ class Variants(NamedTuple):
     mirrored: NDArray[np.bool_]  # (windows,)
 
     @staticmethod
-    def of(spec: Spec, windows: int, recipe: Recipe, seed: int) -> "Variants":
+    def of(spec: Spec, samples: "Samples", recipe: Recipe, seed: int) -> "Variants":
+        windows = min(recipe.batch, len(samples))
         mirrored = (np.arange(windows) % 2 == 1) & (recipe.mirror and spec.input == "features")
         factors = np.ones((windows, spec.width), np.float32)
         factors[mirrored] = MIRROR[: spec.width]
         factors[::_HIDE_TRADES_EVERY] *= WITHOUT_TRADES[: spec.width]
         if spec.has_context:
             noise = np.random.default_rng([seed, 1]).normal(size=factors.shape)
-            factors *= 1 + recipe.noise * np.where(IS_SLOW, 1, _FAST_NOISE) * noise
+            deviation = recipe.noise * min(_FEW_OUTCOMES / samples.outcomes, 1) ** 0.3
+            factors *= 1 + deviation * np.where(IS_SLOW, 1, _FAST_NOISE) * noise
         return Variants(factors, mirrored)
 
 
@@ -83,6 +86,11 @@ class Samples:
         """(windows,) their labels."""
         return np.asarray(self.labels[self.ends])
 
+    @property
+    def outcomes(self) -> float:
+        """About how many independent outcomes the windows have at the longest horizon."""
+        return float(np.square(self.trust[self.ends, -1]).sum())
+
     def targets(
         self, ends: Rows, variants: Variants
     ) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32]]:
@@ -119,12 +127,9 @@ def windows_at(inputs: NDArray[np.float32], ends: Rows) -> Tensor:
 
 
 def _trust(history: History, spec: Spec) -> NDArray[np.float32]:
-    """(events, horizons) a weight that falls as more events share one outcome.
-
-    A long horizon on a fast feed has few independent outcomes, which a network learns by heart.
-    """
-    spanned = events_per_horizon(history.ts_ns, spec.horizons_ns)
-    return np.tile(spanned.astype(np.float32) ** -0.5, (len(history), 1))
+    """(events, horizons) the same for all the events of one history."""
+    spanned = scores.events_per_horizon(history.ts_ns, spec.horizons_ns)
+    return np.tile(scores.trust(spanned).astype(np.float32), (len(history), 1))
 
 
 def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:

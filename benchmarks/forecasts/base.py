@@ -18,7 +18,7 @@ from adapters.recipe import BASE, DEFAULT_SPEC
 from adapters.training import train_base
 from benchmarks.forecasts import markets
 
-RECIPE = replace(BASE, min_steps=10_000, max_steps=10_000, weight_decay=0.25)
+RECIPE = replace(BASE, min_steps=10_000, max_steps=10_000, weight_decay=0.25, noise=1.6)
 STRETCH = 4_000  # events
 SECONDS_APART = (0.03, 4.0)  # the range of a stretch's mean gap between events
 IN_BURSTS = 0.4  # the share of stretches whose gaps are drawn anew

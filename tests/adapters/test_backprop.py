@@ -11,6 +11,8 @@ from adapters.training.network import AdaptedNetwork, Network
 from adapters.training.samples import Samples
 from tests.adapters.books import market
 
+pytestmark = pytest.mark.slow
+
 ODD_SIZES = replace(
     DEFAULT_SPEC,
     layers=(Layer("bl", 16, 7), Layer("bl", 80, 3), Layer("tabl", 3, 1)),

@@ -131,12 +131,11 @@ def test_no_windows_give_no_probabilities():
 )
 def test_our_adam_equals_torchs(peer, decay, penalty):
     ours, theirs = ([X[0].clone(), X[1, 0].clone()] for _ in range(2))
-    adam, optimizer = (
-        Adam(ours, decay, [penalty] * 2),
-        peer([w.requires_grad_() for w in theirs], 0.01, weight_decay=0.3),
-    )
+    adam = Adam(ours, decay, [penalty] * 2)
+    optimizer = peer([w.requires_grad_() for w in theirs], 0.01, weight_decay=0.3)
     for _ in range(20):
-        adam.step((ours[0] @ ours[1]).square().mean(), 0.01)
+        parts = torch.autograd.grad((ours[0] @ ours[1]).square().mean(), ours)
+        adam.step(torch.cat([part.flatten() for part in parts]), 0.01)
         optimizer.zero_grad()
         (theirs[0] @ theirs[1]).square().mean().backward()
         optimizer.step()

@@ -73,3 +73,22 @@ def test_the_block_error_sees_that_neighbours_are_alike():
     independent = np.random.default_rng(0).normal(size=1_000)
     assert scores.block_error(np.repeat(independent, 10)) == pytest.approx(1_000**-0.5, rel=0.3)
     assert scores.block_error(independent[:60]) == np.inf
+
+
+def test_scores_of_moves_equal_numpys():
+    f, noise = np.random.default_rng(0).normal(size=(2, 500))
+    y = 0.5 * f + noise + 0.1
+    sums = np.array([500, f.sum(), y.sum(), f @ f, f @ y, y @ y])
+    wanted = (1 - ((y - f) ** 2).sum() / (y @ y), np.corrcoef(f, y)[0, 1], (f @ y) / (f @ f))
+    np.testing.assert_allclose(scores.move_scores(sums), wanted)
+    assert np.isnan(scores.move_scores(np.zeros(6))).all()
+
+
+def test_the_best_call_is_the_best_of_all_its_options():
+    given = np.random.default_rng(0).dirichlet([1, 6, 1], 2_000)
+
+    def expected(weights):
+        return scores.macro_f1(given.T @ np.eye(3)[scores.calls(given, weights)])
+
+    options = [expected([weight, 1, weight]) for weight in np.geomspace(1 / 8, 32, 65)]
+    assert expected(scores.best_call(given)) == pytest.approx(max(options))

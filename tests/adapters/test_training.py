@@ -1,7 +1,6 @@
 import dataclasses
 import subprocess
 import sys
-from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -10,10 +9,13 @@ from msgspec.structs import replace
 from adapters import scores
 from adapters.errors import ModelError
 from adapters.labels import labels_of
-from adapters.model import Model, Span, merge
-from adapters.recipe import ADAPTER, BASE, CNN, PAPER_ADAPTER, PAPER_BASE
+from adapters.model import PACKAGED, Model, Span, merge
+from adapters.recipe import ADAPTER, BASE, CNN, DEFAULT_SPEC, PAPER_ADAPTER, PAPER_BASE
 from adapters.spec import NO_LABEL, LabelRule, Spec
 from adapters.training import fine_tune, predict, train_adapter, train_base
+from adapters.training.learn import outputs_at
+from adapters.training.network import Network
+from adapters.training.samples import Samples
 from tests.adapters.books import SMALL, market, quick, small_base
 
 
@@ -58,6 +60,7 @@ def test_lambda_and_the_diagonal_keep_their_bounds():
         assert (merged.weights[f"{index}.w"].diagonal() == np.float32(1 / steps)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [SMALL, Spec(CNN)], ids=["tabl", "cnn"])
 def test_adapting_and_fine_tuning_learn_a_new_market_and_leave_the_base_alone(spec):
     base = small_base(spec)
@@ -116,16 +119,54 @@ def test_divergence_is_an_error():
 
 
 def test_the_packaged_base_is_of_the_default_kind_and_forecasts_an_unseen_market():
-    base, history = (
-        Model.from_bytes((files("adapters") / "base.safetensors").read_bytes()),
-        market(5_000),
-    )
-    truth, given = scored(base, history)
-    assert base.spec == Spec()
+    base = Model.from_bytes(PACKAGED.read_bytes())
+    truth, given = scored(base, market(5_000))
+    assert base.spec == DEFAULT_SPEC
     assert scores.mcc(scores.confusion(truth, scores.calls(given, base.weights["call"]))) > 0.1
 
 
+def test_the_packaged_base_names_its_data_and_has_not_seen_day_10():
+    card = Model.from_bytes(PACKAGED.read_bytes()).card
+    assert [name.split(",")[0].split()[0] for name in card.data] == ["FI-2010", "Binance", "Four"]
+    stocks = [span for span in card.trained_on if span.symbol.startswith("stock")]
+    assert len(stocks) == 5
+    assert max(span.last_ns for span in stocks) < np.datetime64("2010-06-10", "ns").astype(int)
+
+
+@pytest.mark.parametrize(
+    ("samplings", "recorded"), [(["100ms", "100ms"], "100ms"), (["100ms", "all"], None)]
+)
+def test_a_model_records_the_sampling_that_all_its_histories_share(samplings, recorded):
+    histories = [dataclasses.replace(market(300), sample=sampling) for sampling in samplings]
+    base = train_base(histories, SMALL, quick(BASE, 2), 0)
+    adapter = train_adapter(base, histories, quick(ADAPTER, 2), 0)
+    assert Model.from_bytes(base.to_bytes()).card.sample == adapter.card.sample == recorded
+
+
+def head_r2(model, history):
+    """That of the raw head for 1 s."""
+    samples = Samples.of(model, [history])
+    heads = outputs_at(Network(model), samples.inputs, samples.ends)[:, 4]
+    moves = samples.moves[samples.ends, 1]
+    return 1 - np.nansum((moves - heads) ** 2) / np.nansum(moves**2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [DEFAULT_SPEC.layers, SMALL.layers], ids=["compiled", "torch"])
+def test_heads_learn_from_trades_and_still_work_without_them(layers):
+    spec = replace(DEFAULT_SPEC, layers=layers)
+    base = train_base([market(12_000, trades=True)], spec, quick(BASE, 400), 0)
+    without = head_r2(base, market(6_000, seed=1))
+    assert without > 0.05
+    assert head_r2(base, market(6_000, seed=1, trades=True)) > without + 0.05
+
+
+@pytest.mark.slow
 def test_only_training_imports_torch():
-    light = "import sys, adapters.gate, adapters.recipe; assert not {'torch', 'numba'} & set(sys.modules)"
-    code = f"{light}; import adapters.inputs, adapters.labels; assert 'torch' not in sys.modules"
+    code = (
+        "import sys, adapters.gate, adapters.recipe;"
+        "assert not {'torch', 'numba'} & set(sys.modules);"
+        "import adapters.inputs, adapters.labels, adapters.blend;"
+        "assert 'torch' not in sys.modules"
+    )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
