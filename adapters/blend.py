@@ -32,8 +32,9 @@ _TERMS = len(_PENALTIES)
 
 # The regression remembers a share of its outcomes, since a young symbol's models soon improve.
 _MEMORY_SHARE = 0.3
-_SHORTEST_MEMORY = 300.0  # independent outcomes; also the memory of the recent slope
+_SHORTEST_MEMORY = 300.0  # independent outcomes
 _LONGEST_MEMORY = 4_000.0
+_RECENT_MEMORY = 220.0
 _FIRST_SLOPE = 0.6
 _STEEPEST_SLOPE = 1.1
 _LONG_PRECISION = 3.0  # of the long slope's prior, _FIRST_SLOPE
@@ -273,7 +274,7 @@ def _follow_slope(
     blend: Record, fitted: float, outcome: float, weight: float, left: float, noise: float
 ) -> None:
     """The recent slope of outcomes on what was fitted before they were known, near the long one."""
-    for span, kept in ((_LONG, left), (_RECENT, max(1 - weight / _SHORTEST_MEMORY, 0.0))):
+    for span, kept in ((_LONG, left), (_RECENT, max(1 - weight / _RECENT_MEMORY, 0.0))):
         blend.fitted_squares[span] = kept * blend.fitted_squares[span] + weight * fitted * fitted
         blend.fitted_products[span] = kept * blend.fitted_products[span] + weight * fitted * outcome
     long_slope = _shrunk(blend, _LONG, _FIRST_SLOPE, _LONG_PRECISION * noise)

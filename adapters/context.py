@@ -74,6 +74,7 @@ CONTEXT_MEMORY = np.dtype(
         ("trade_flow", np.int64),  # NONE, FLOWING or STOPPED
         ("trades", np.float64),  # ever
         ("root_size", np.float64),  # the running mean of a trade's root size
+        ("sized", np.float64),  # the trades in that mean
         ("unread", np.float64),  # signed root sizes since the last book, against that mean
         ("trade_count", np.float64),  # faded over 3 s
         ("trade_side", np.float64),  # the mean side of the last few
@@ -101,12 +102,14 @@ def on_trade(context: Record, ts_ns: int, price: float, size: float, side: float
     if not side and context.mid:
         side = np.sign(price - context.mid) if abs(price / context.mid - 1) > 1e-12 else 0.0
     context.trades += 1
+    context.sized += 1
     root = np.sqrt(size)
     # A mean that began with a freak trade would take thousands of trades to recover.
-    if context.trades <= 2 and not root / 1_000 < context.root_size < 1_000 * root:
+    if context.sized <= 2 and not root / 1_000 < context.root_size < 1_000 * root:
         context.root_size = root
+        context.sized = 1.0
     capped = min(root, 8 * context.root_size)
-    context.root_size += warming(context.trades, 0.005) * (capped - context.root_size)
+    context.root_size += warming(context.sized, 0.005) * (capped - context.root_size)
     context.unread += side * capped / context.root_size
     context.trade_count += 1
     context.trade_side += 0.5 * (side - context.trade_side)

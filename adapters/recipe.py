@@ -46,9 +46,9 @@ BASE = Recipe(epochs=10, max_steps=10_000, batch=512, learning_rate=0.004, weigh
 ADAPTER = Recipe(
     epochs=7,
     min_steps=250,
-    max_steps=1_500,
+    max_steps=1_200,
     batch=512,
-    learning_rate=0.008,
+    learning_rate=0.012,
     prior=50.0,
     dropout=0.25,
 )

@@ -80,7 +80,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--cache", type=Path, default=Path("build/forecasts"))
+    parser.add_argument("--cache", type=Path, default=Path(".cache/forecasts"))
     parser.add_argument("--markets", nargs="+", default=[*known, "fi2010"])
     parser.add_argument("--forecasters", nargs="+", choices=FORECASTERS, default=FORECASTERS)
     parser.add_argument("--seeds", type=int, default=3)

@@ -142,7 +142,7 @@ def test_once_trades_have_stopped_the_inputs_are_those_of_a_feed_without_any():
 def test_a_wild_trade_leaves_the_inputs_bounded_and_is_soon_forgotten(wild):
     history = market(3_000, trades=True)
     values = history.trades.values.copy()
-    values[[0, 100]] = wild
+    values[[0, 2, 100]] = wild
     got = of(with_trades(history, values=values))
     assert abs(got).max() < 2.5
     assert abs(got - of(history))[-300:].mean() < 0.02
