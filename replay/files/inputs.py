@@ -22,10 +22,11 @@ from replay.files.inference.label_columns import find_label_columns
 from replay.files.inference.shapes import changes_the_books
 from replay.files.inference.table_reader import TableReader
 from replay.files.inference.trades import with_known_header
-from replay.files.joining import OVERLAP, streams_of
+from replay.files.joining import streams_of
 from replay.files.merge import BATCH, Stream, merge
 from replay.files.naming import settle_names, symbol_of
 from replay.files.options import ReadOptions
+from replay.files.overlap import OverlapScreen
 from replay.files.placing import with_trades
 from replay.files.reader import FileReader
 from replay.files.reading import Reading
@@ -119,11 +120,13 @@ def listed_paths(paths: Sequence[Path]) -> str:
 
 
 def _merged(streams: Sequence[Stream], reading: Reading) -> Iterator[Books]:
-    drop = partial(reading.count, OVERLAP)
-    books = partial(merge, [stream for stream in streams if not stream.only_trades], drop)
+    def rows_of(chosen: Sequence[Stream]) -> Iterator[Books]:
+        return merge(chosen, OverlapScreen([stream.name for stream in chosen], reading))
+
+    books = partial(rows_of, [stream for stream in streams if not stream.only_trades])
     if trades := [stream for stream in streams if stream.only_trades]:
         doubled = partial(reading.count, _DOUBLED_TRADES)
-        return with_trades(books, partial(merge, trades, drop), doubled)
+        return with_trades(books, partial(rows_of, trades), doubled)
     return books()
 
 

@@ -9,12 +9,10 @@ import numpy as np
 from replay.files.building import build
 from replay.files.merge import Stream, merge
 from replay.files.messages import Messages, concat_messages
-from replay.files.overlap import row_checksums
+from replay.files.overlap import OverlapScreen, row_checksums
 from replay.files.reader import FileReader, Role
 from replay.files.reading import Reading
 from replay.market.books import Books
-
-OVERLAP = "left out {} rows that another file has too"
 
 
 def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[Stream]:
@@ -53,7 +51,8 @@ def _read_together(group: Sequence[FileReader], reading: Reading) -> Iterator[Bo
     streams = [
         Stream(str(reader.file), partial(_comparable, reader), reader.start_ns) for reader in group
     ]
-    messages = merge(streams, partial(reading.count, OVERLAP), concat_messages)
+    screen = OverlapScreen([stream.name for stream in streams], reading)
+    messages = merge(streams, screen, concat_messages)
     first_is_snapshot = all(reader.first_is_snapshot for reader in group)
     return build(messages, streams[-1].name, reading, first_is_snapshot=first_is_snapshot)
 

@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replay.compiling import compiled
-from replay.files.overlap import Origins, without_overlap
 from replay.market.books import NO_TIME, OPTIONAL, Books, concat
 
 BATCH = 65_536
@@ -24,6 +23,18 @@ _NEVER = int(np.iinfo(np.int64).max)
 
 Keys = NDArray[np.int64]  # (rows,) the time at which each row takes its turn; it never falls
 _Join = Callable[[Sequence[Books]], Books]  # concatenates batches, which may be of a subclass
+
+
+class Origins(NamedTuple):
+    """The streams that merged rows come from."""
+
+    stream: NDArray[np.int64]  # (rows,)
+    first_ns: NDArray[np.int64]  # (streams,) when each begins
+    last_ns: NDArray[np.int64]  # (streams,) how far each has been read
+
+
+# Given rows of a batch in their merged order, gives those that stay, in their final order.
+Screen = Callable[[Books, NDArray[np.intp], Origins], NDArray[np.intp]]
 
 
 @dataclass(frozen=True)
@@ -38,12 +49,12 @@ class Stream:
 
 
 def merge(
-    streams: Sequence[Stream], drop: Callable[[int], None] | None = None, join: _Join = concat
+    streams: Sequence[Stream], screen: Screen | None = None, join: _Join = concat
 ) -> Iterator[Books]:
     """The rows of all streams by time. Ties go to the earlier stream.
 
-    Of many streams, each is open only while its time lasts. Given `drop`, a stretch that two
-    streams both hold comes once, and `drop` hears how many rows were left out.
+    Of many streams, each is open only while its time lasts. `screen` sees all the rows of a
+    time together.
     """
     if len(streams) == 1:
         yield from streams[0].open()
@@ -52,7 +63,7 @@ def merge(
     many = len(streams) > _OPEN_AT_ONCE
     due = [(_start(stream, join) if many else NO_TIME, i) for i, stream in enumerate(streams)]
     heapq.heapify(due)
-    pool = _Pool(len(streams), drop, join)
+    pool = _Pool(len(streams), screen, join)
     while due:
         number = due[0][1]
         if piece := next(readers[number], None):
@@ -105,11 +116,11 @@ def keyed(
 class _Pool:
     """Rows that may yet be overtaken. Sorting only when the pool has doubled keeps work linear."""
 
-    def __init__(self, streams: int, drop: Callable[[int], None] | None, join: _Join) -> None:
+    def __init__(self, streams: int, screen: Screen | None, join: _Join) -> None:
         self._join = join
         self._pieces: list[tuple[Books, Keys, NDArray[np.int64]]] = []
         self._wanted = BATCH // 2
-        self._drop = drop
+        self._screen = screen
         self._first_keys = np.full(streams, _NEVER)
         self._last_keys = np.full(streams, NO_TIME)
 
@@ -124,7 +135,7 @@ class _Pool:
         self._last_keys[stream] = keys[-1]
 
     def release(self, key: int) -> Iterator[Books]:
-        """The rows before this key. Those of one key leave together, to show their overlap."""
+        """The rows before this key. Those of one key leave together."""
         if not any(len(piece[0]) for piece in self._pieces):
             return
         books = self._join([piece[0] for piece in self._pieces])
@@ -138,10 +149,9 @@ class _Pool:
         self._pieces = [(books[rest], keys[rest], streams[rest])]
         self._wanted = max(BATCH // 2, len(rest) // 2)
         order = order[:ready]
-        if self._drop:
+        if self._screen:
             origins = Origins(streams, self._first_keys, self._last_keys)
-            order = without_overlap(books, order, origins)
-            self._drop(int(ready) - len(order))
+            order = self._screen(books, order, origins)
         for start in range(0, len(order), BATCH):
             yield books[order[start : start + BATCH]]
 

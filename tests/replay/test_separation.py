@@ -186,3 +186,14 @@ def test_slow_quotes_of_two_books_at_much_the_same_price(
         tmp_path / "A.csv", table_of(rows, f"ts {heading} bid bid_size ask ask_size")
     )
     assert names(read_all(path)) == list(map(str, values)) * 60
+
+
+def test_a_second_venue_whose_file_starts_later_is_refused_with_advice_that_works(tmp_path):
+    one = market(("A",), 1300)
+    two = other(books=one)[1100:]
+    for root, prefix in (("plain", ""), ("advised", "venue=")):
+        write_table(tmp_path / root / f"{prefix}x" / "A.parquet", table(one))
+        write_table(tmp_path / root / f"{prefix}y" / "A.parquet", table(two))
+    with pytest.raises(DataError, match=r"different books of the same symbol.*venue=NAME"):
+        read_all(tmp_path / "plain")
+    assert_apart(read_all(tmp_path / "advised"), **{"x:A": one, "y:A": two})
