@@ -14,16 +14,31 @@ def browser():
         yield launch_browser(playwright)
 
 
+@pytest.fixture(scope="package")
+def tab(browser):
+    """One tab for all tests, since each new one costs Chromium a second or two."""
+    page = browser.new_page(ignore_https_errors=True)
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda line: "-src" in line.text and errors.append(line.text))
+    return page, errors
+
+
 @pytest.fixture
-def page(browser):
-    """A tab in which no script fails, and nothing offends the page's security policy."""
-    with browser.new_context(ignore_https_errors=True) as context:
-        page = context.new_page()
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda line: "-src" in line.text and errors.append(line.text))
-        yield page
-        assert not errors
+def page(tab):
+    """The tab, in which no script may fail and nothing may offend the page's security policy."""
+    page, errors = tab
+    errors.clear()
+    page.set_viewport_size({"width": 1280, "height": 720})
+    page.emulate_media(color_scheme="light")
+    yield page
+    if page.url.startswith("http"):
+        # Without its token and hidden, the page asks nothing more of the daemon.
+        page.evaluate("""() => {
+            sessionStorage.clear();
+            Object.defineProperty(document, "hidden", {value: true});
+        }""")
+    assert not errors
 
 
 @pytest.fixture
