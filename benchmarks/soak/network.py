@@ -38,7 +38,7 @@ _USUAL_SECONDS = 16  # of a fault and its recovery, by which the events are spre
 _MOST_SECONDS = 180  # of a fault and its recovery; then the run is given up
 _SPARE = 1.3  # so many times the events are made, for a run that takes longer than usual
 _MOST_PARTITIONS = 12
-_CLIENTS = ("librdkafka", "librdkafka", "kafka-python")
+_CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 _KINDS = (
     "cut from Kafka",
     "cut from the store",
@@ -54,6 +54,11 @@ _KINDS = (
     "broker cut off",
 )
 _FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
+# libfaketime 0.9.10 fails the call behind time.sleep if it leaves the monotonic clock alone.
+_SLEEP_BY_SELECT = """
+import select, time
+time.sleep = lambda seconds: select.select([], [], [], seconds) and None
+"""
 
 
 class Traffic:
@@ -136,7 +141,9 @@ class Site:
         self.location = s3.new_location()
         self.daemons = network.enter_context(Daemons(folder))
         self.topics = Topics(self.cluster.address, 4)
-        self._clock = folder / "clock"
+        self._clock = folder / "faketime" / "clock"
+        self._clock.parent.mkdir()
+        self._clock.with_name("sitecustomize.py").write_text(_SLEEP_BY_SELECT)
         self._set_clock("+0")
         self.replicas = [self._start(number) for number in range(len(_CLIENTS))]
 
@@ -177,7 +184,10 @@ class Site:
                 self.topics.add_partitions(self.topics.partitions + 1)
 
     def _start(self, number):
-        """Only the first replica has a clock that can jump, and only its wall clock."""
+        """Only the first replica's wall clock can jump.
+
+        It runs kafka-python, since libfaketime does not reach the timed waits of librdkafka.
+        """
         host = self.replica_hosts[number]
         faked = {
             "LD_PRELOAD": str(_FAKETIME),
@@ -186,6 +196,7 @@ class Site:
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
             "FAKETIME_FORCE_MONOTONIC_FIX": "0",
             "NO_FAKE_STAT": "1",
+            "PYTHONPATH": os.pathsep.join([str(self._clock.parent), *sys.path]),
         }
         return self.daemons.start(
             *self.topics.default_flags(_CLIENTS[number]),

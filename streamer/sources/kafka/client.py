@@ -6,9 +6,8 @@ partitions that the group has not assigned to it.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import NamedTuple, Protocol, TypeVar
 
 from streamer.errors import BrokerError
@@ -163,16 +162,6 @@ class Library(NamedTuple):
     reader: Callable[[FeedSettings], Reader]
     producer: Callable[[KafkaSettings, str], Producer]  # for this topic
     admin: Callable[[KafkaSettings], Admin]
-
-
-@contextmanager
-def broker_errors(doing: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Turn a library's errors into one-line BrokerErrors."""
-    try:
-        yield
-    except kinds as error:
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise BrokerError(f"{doing}: {cause}") from None
 
 
 def in_time(call: Callable[[], Result]) -> Result:

@@ -61,7 +61,7 @@ class Health:
     def silent(self, since_ns: int, detail: str) -> None:
         """Kafka has given no sign of life since then."""
         self._trial_ends = None
-        self._down(_UNREACHABLE, detail, detail, since_ns)
+        self._down(_UNREACHABLE, detail, f"{detail}; trying again", since_ns)
 
     def waited(self, confirmed: bool) -> None:
         """The client tries for minutes. Meanwhile the daemon is alive, and can be stopped."""

@@ -19,7 +19,7 @@ from kafka.net.sasl.oauth import AbstractTokenProvider
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings, KafkaSettings
 from streamer.sources.kafka import client, options, tokens, topics, workarounds
-from streamer.sources.kafka.client import Assignment, Fetched, Polled, TopicPartition, broker_errors
+from streamer.sources.kafka.client import Assignment, Fetched, Polled, TopicPartition
 from streamer.sources.kafka.partitioner import partition_of
 
 _TIMEOUT_MS = int(client.TIMEOUT_SECONDS * 1000)
@@ -63,18 +63,18 @@ class Member:
     def poll(self) -> None:
         """Joining takes several round trips, which a poll that does not wait would never finish."""
         is_joining = workarounds.finish_rejoining(self._kafka)
-        with broker_errors("joining the group", _ERRORS):
+        with _broker_errors("joining the group"):
             self._kafka.poll(50 if is_joining else 0)
 
     def bounds(self, partition: TopicPartition) -> tuple[int, int]:
         asked = kafka.TopicPartition(*partition)
-        with broker_errors("asking for offsets", _ERRORS):
+        with _broker_errors("asking for offsets"):
             first = self._kafka.beginning_offsets([asked], _TIMEOUT_MS)
             return first[asked], self._kafka.end_offsets([asked], _TIMEOUT_MS)[asked]
 
     def first_since(self, partition: TopicPartition, record_ms: int) -> int | None:
         asked = kafka.TopicPartition(*partition)
-        with broker_errors("asking for offsets", _ERRORS):
+        with _broker_errors("asking for offsets"):
             found = self._kafka.offsets_for_times({asked: record_ms}, _TIMEOUT_MS)[asked]
         return found.offset if found else None
 
@@ -104,12 +104,12 @@ class Reader:
 
     def read_from(self, partition: TopicPartition, offset: int) -> None:
         wanted = kafka.TopicPartition(*partition)
-        with broker_errors("reading", _ERRORS):
+        with _broker_errors("reading"):
             self._kafka.assign([*self._kafka.assignment() | {wanted}])
             self._kafka.seek(wanted, offset)
 
     def stop_reading(self, partition: TopicPartition) -> None:
-        with broker_errors("reading", _ERRORS):
+        with _broker_errors("reading"):
             self._kafka.assign([*self._kafka.assignment() - {partition}])
 
     def poll(self, seconds: float) -> Polled:
@@ -126,7 +126,7 @@ class Reader:
 
     def lag(self, partition: TopicPartition, known_end: int) -> int:
         asked = kafka.TopicPartition(*partition)
-        with broker_errors("reading", _ERRORS):
+        with _broker_errors("reading"):
             end = max(self._kafka.highwater(asked) or 0, known_end)
             position = self._kafka.position(asked, 0)  # None while it is being checked
         return 1 if position is None else max(int(end - position), 0)
@@ -154,14 +154,14 @@ class Producer:
         self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
     ) -> None:
         count = self.partition_count()
-        with broker_errors(f"writing to {self._topic}", _ERRORS):
+        with _broker_errors(f"writing to {self._topic}"):
             for key, value in zip(keys, values, strict=True):
                 chosen = partition_of(key, count) if partition is None else partition
                 self._sent.append(self._kafka.send(self._topic, value, key, None, chosen))
 
     def partition_count(self) -> int:
         """The client would wait minutes for a partition that is gone."""
-        with broker_errors(f"writing to {self._topic}", _ERRORS):
+        with _broker_errors(f"writing to {self._topic}"):
             count = len(self._kafka.partitions_for(self._topic))
         if count < self._partition_count:
             raise BrokerError(f"writing to {self._topic}: it was made anew, with fewer partitions")
@@ -182,7 +182,7 @@ class Producer:
         with self._lock:
             wanted = self._confirmed + len(self._sent)
         with (
-            broker_errors(f"writing to {self._topic}", _ERRORS),
+            _broker_errors(f"writing to {self._topic}"),
             suppress(errors.KafkaTimeoutError),
         ):
             self._kafka.flush(seconds)
@@ -302,8 +302,17 @@ def _close_consumer(consumer: Any) -> None:
         consumer.close(autocommit=False, timeout_ms=2_000)
 
 
+@contextmanager
+def _broker_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except _ERRORS as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise BrokerError(f"{doing}: {cause}") from None
+
+
 def _ask(what: str, call: Callable[[], Any]) -> Any:
-    with broker_errors(f"asking {what}", _ERRORS):
+    with _broker_errors(f"asking {what}"):
         return client.in_time(call)
 
 

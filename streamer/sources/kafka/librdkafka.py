@@ -5,7 +5,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby, repeat
 from typing import Any
 
@@ -23,7 +23,6 @@ from streamer.sources.kafka.client import (
     Fetched,
     Polled,
     TopicPartition,
-    broker_errors,
 )
 
 _COMMON = {"socket.nagle.disable": True, "topic.metadata.refresh.interval.ms": 5_000}
@@ -85,7 +84,7 @@ class Member:
         self.assignment.revoke([(each.topic, each.partition) for each in partitions])
 
     def poll(self) -> None:
-        with broker_errors("joining the group", KafkaException):
+        with _broker_errors("joining the group"):
             message = self._kafka.poll(0)
         error = None if message is None else message.error()
         if error and error.code() not in _UNKNOWN_PARTITION:
@@ -93,7 +92,7 @@ class Member:
 
     def bounds(self, partition: TopicPartition) -> tuple[int, int]:
         asked = kafka.TopicPartition(*partition)
-        with broker_errors("asking for offsets", KafkaException):
+        with _broker_errors("asking for offsets"):
             found = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
         if not found:
             raise BrokerError("asking for offsets: no answer in time")
@@ -101,7 +100,7 @@ class Member:
 
     def first_since(self, partition: TopicPartition, record_ms: int) -> int | None:
         asked = kafka.TopicPartition(*partition, record_ms)
-        with broker_errors("asking for offsets", KafkaException):
+        with _broker_errors("asking for offsets"):
             (found,) = self._kafka.offsets_for_times([asked], TIMEOUT_SECONDS)
         return found.offset if found.offset >= 0 else None
 
@@ -130,17 +129,17 @@ class Reader:
 
     def read_from(self, partition: TopicPartition, offset: int) -> None:
         self.stop_reading(partition)
-        with broker_errors("reading", KafkaException):
+        with _broker_errors("reading"):
             self._kafka.incremental_assign(_at_offsets({partition: offset}))
         self._next_offsets[partition] = offset
 
     def stop_reading(self, partition: TopicPartition) -> None:
         if self._next_offsets.pop(partition, None) is not None:
-            with broker_errors("reading", KafkaException):
+            with _broker_errors("reading"):
                 self._kafka.incremental_unassign([kafka.TopicPartition(*partition)])
 
     def poll(self, seconds: float) -> Polled:
-        with broker_errors("reading", KafkaException):
+        with _broker_errors("reading"):
             first = self._kafka.poll(seconds)  # `consume` alone would wait for a full batch
             rest = [] if first is None else self._kafka.consume(client.POLL_MESSAGES - 1, 0)
         messages = [] if first is None else [first, *rest]
@@ -156,7 +155,7 @@ class Reader:
 
     def lag(self, partition: TopicPartition, known_end: int) -> int:
         asked = kafka.TopicPartition(*partition)
-        with broker_errors("reading", KafkaException):
+        with _broker_errors("reading"):
             _, end = self._kafka.get_watermark_offsets(asked, cached=True)
             # Only the client's position passes the markers that end transactions.
             position = max(self._kafka.position([asked])[0].offset, self._next_offsets[partition])
@@ -194,7 +193,7 @@ class Reader:
         self._kafka = self._connect(_SINGLE_BATCHES if single_until else _USUAL_FETCHES)
         _close(replaced)
         self._single_until = single_until
-        with broker_errors("reading", KafkaException):
+        with _broker_errors("reading"):
             self._kafka.incremental_assign(_at_offsets(self._next_offsets))
 
     def _connect(self, sizes: Mapping[str, object]) -> Any:
@@ -221,7 +220,7 @@ class Producer:
         self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
     ) -> None:
         chosen = () if partition is None else (repeat(partition),)
-        with broker_errors(f"writing to {self._topic}", KafkaException, BufferError):
+        with _broker_errors(f"writing to {self._topic}"):
             deque(map(self._kafka.produce, repeat(self._topic), values, keys, *chosen), 0)
             self._kafka.poll(0)  # or a flush would go through all the delivery reports at once
         self._check_deliveries()
@@ -233,7 +232,7 @@ class Producer:
         return len(self._kafka)
 
     def flush(self, seconds: float) -> bool:
-        with broker_errors(f"writing to {self._topic}", KafkaException):
+        with _broker_errors(f"writing to {self._topic}"):
             waiting = self._kafka.flush(seconds)
         self._check_deliveries()
         return not waiting
@@ -251,7 +250,7 @@ class Producer:
         """A broker that creates topics on demand first answers that this one is unknown."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
-            with broker_errors(f"asking about {self._topic}", KafkaException):
+            with _broker_errors(f"asking about {self._topic}"):
                 found = self._kafka.list_topics(self._topic, TIMEOUT_SECONDS).topics[self._topic]
             if found.partitions:
                 return len(found.partitions)
@@ -267,12 +266,12 @@ class Admin:
 
     def cluster_id(self) -> str:
         self._kafka.poll(0)  # or its log and errors would pile up
-        with broker_errors("asking about the cluster", KafkaException):
+        with _broker_errors("asking about the cluster"):
             answer = self._kafka.describe_cluster(request_timeout=TIMEOUT_SECONDS).result()
         return answer.cluster_id or ""
 
     def topics(self) -> dict[str, int]:
-        with broker_errors("asking for topics", KafkaException):
+        with _broker_errors("asking for topics"):
             found = self._kafka.list_topics(timeout=TIMEOUT_SECONDS).topics
         return {name: len(topic.partitions) for name, topic in found.items()}
 
@@ -288,7 +287,7 @@ class Admin:
         return None if entry is None else str(entry.value)
 
     def groups(self) -> list[str]:
-        with broker_errors("asking for groups", KafkaException):
+        with _broker_errors("asking for groups"):
             found = self._kafka.list_consumer_groups(request_timeout=TIMEOUT_SECONDS).result()
         empty = kafka.ConsumerGroupState.EMPTY
         return [group.group_id for group in found.valid if group.state != empty]
@@ -383,6 +382,16 @@ def _connect(
         cause = [*telling, error.args[0]][0]
         raise BrokerError(f"cannot reach Kafka at {brokers}: {cause.str()}") from None
     return made
+
+
+@contextmanager
+def _broker_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except KafkaException as error:
+        raise BrokerError(f"{doing}: {error.args[0].str()}") from None
+    except BufferError:
+        raise BrokerError(f"{doing}: the client's queue is full") from None
 
 
 def _logger(given: Mapping[str, object]) -> logging.Logger:
