@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from itertools import cycle
 from pathlib import Path
@@ -77,28 +78,28 @@ def operating(daemon, outcomes):
 
     def finish(path, body):
         request = daemon.ask(path, body)[1]["id"]
-        while (progress := daemon.get(f"/v1/adaptations/{request}"))["state"] not in (
-            "done",
-            "failed",
-        ):
+        while True:
+            progress = daemon.get(f"/v1/adaptations/{request}")
+            if progress["state"] in ("done", "failed"):
+                break
             time.sleep(0.5)
         outcomes.extend(verdict["outcome"] for verdict in progress["verdicts"])
 
     def operate():
         for symbol in cycle(daemon.symbols()):
             if daemon.symbols()[symbol]["model"].startswith("adapter"):
-                finish("/v1/rollback", {"symbol": symbol})
+                finish("/v1/rollbacks", {"symbol": symbol})
             finish("/v1/adaptations", {"symbols": [symbol]})
             if over.is_set():
                 return
 
-    operator = threading.Thread(target=operate)
-    operator.start()
-    try:
-        yield
-    finally:
-        over.set()
-        operator.join()  # so that the peer's turn is not disturbed
+    with ThreadPoolExecutor(1) as thread:
+        operator = thread.submit(operate)
+        try:
+            yield
+        finally:
+            over.set()
+            operator.result()  # so that the peer's turn is not disturbed
 
 
 def main(rate=1000):

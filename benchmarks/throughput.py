@@ -16,11 +16,12 @@ import psutil
 import pyarrow as pa
 
 from benchmarks.peers import onnx_network
-from benchmarks.workload import benchmark_broker, events, store_with_adapters
-from streamer import load_model
+from benchmarks.workload import START_NS, benchmark_broker, events
+from streamer import load_model, logs
 from streamer.settings.sources import KafkaSettings
 from streamer.sources.kafka.publish import publish
 from tests.daemons import STREAMER
+from tests.local import ask, local, swapping
 from tests.topics import Topics
 
 ROUNDS = 3
@@ -47,13 +48,13 @@ class Backlog:
         publish(events(count, symbols), settings, in_real_time=False)
         self._start = folder / f"start-{symbols}"
         if not self._start.exists():
-            store_with_adapters(self._start, symbols)
+            _store_with_adapters(self._start, symbols)
 
-    def ours(self, client="librdkafka"):
+    def ours(self, *more_flags):
         store = self._folder / "store"
         shutil.rmtree(store, ignore_errors=True)
         shutil.copytree(self._start, store)
-        flags = [*self._topics.default_flags(client), "--format", self._format]
+        flags = [*self._topics.default_flags(), "--format", self._format, *more_flags]
         flags += ["--store", store, "--listen", "127.0.0.1:0"]
         return self._run(lambda name: [*STREAMER, *flags, "--output-topic", name, "--group", name])
 
@@ -83,6 +84,15 @@ class Backlog:
         self._topics.admin.delete_topics([output])[output].result()
         assert count >= self._predictions, count
         return (last - first) / 1e3 / timed
+
+
+def _store_with_adapters(path, symbols):
+    """Made-up adapters cost what real ones do, and need no history but a window."""
+    logs.configure(quiet=True)
+    with local(path, swapping(), adapt=False) as replay:
+        for books in events(30 * symbols, symbols, START_NS - 10**13):
+            replay.serve(books)
+        assert ask(replay, "adapt", *books.symbols).outcome == "swapped"
 
 
 def _wait_until_still(reader, topic, process):
@@ -144,7 +154,7 @@ def main():
         plain = Backlog(brokers, Path(folder), "json", 400_000)
         arrow = Backlog(brokers, Path(folder), "arrow", 1_500_000)
         taken = take_turns({"json": plain.ours, "peer": plain.peer, "arrow": arrow.ours})
-        python = Backlog(brokers, Path(folder), "json", 60_000).ours("kafka-python")
+        python = Backlog(brokers, Path(folder), "json", 60_000).ours("--client", "kafka-python")
     show("JSON, against hand-batched confluent-kafka", taken["json"], taken["peer"], "µs", "2.5x")
     show("Arrow, against the same", taken["arrow"], taken["peer"], "µs", "6x")
     show("JSON with kafka-python, against the same", [python], taken["peer"], "µs", "none")

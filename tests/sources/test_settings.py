@@ -6,7 +6,7 @@ import pytest
 
 from streamer.errors import StreamerError
 from streamer.settings.sources import FeedSettings
-from streamer.sources.kafka import librdkafka, topics
+from streamer.sources.kafka import librdkafka_setup, topics
 from streamer.sources.kafka.source import KafkaSource
 
 
@@ -57,7 +57,7 @@ def test_msk_iam_gives_librdkafka_a_signed_token(monkeypatch, tmp_path):
     for name, value in variables.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     settings = settings_of(kafka=["security_protocol=SASL_SSL", "sasl_mechanism=AWS_MSK_IAM"])
-    config = librdkafka.translated(settings, "consumer")
+    config = librdkafka_setup.translated(settings, "consumer")
     token, _ = config["oauth_cb"]("")
     assert config["sasl.mechanism"] == "OAUTHBEARER"
     assert b"Credential=desk%2F" in base64.urlsafe_b64decode(token + "==")

@@ -28,6 +28,7 @@ except ModuleNotFoundError:
 log = structlog.get_logger(__name__)
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 20.0
+_LASTING_ERRORS = (ccxt.AuthenticationError, ccxt.NotSupported, ccxt.ArgumentsRequired)
 _PING_MS = 3_000  # ccxt gives a connection up after two pings without an answer
 
 
@@ -80,7 +81,12 @@ class Stream:
             began = time.monotonic()
             try:
                 await self._watch_all(exchange)
-            except (ccxt.BaseError, OSError, TimeoutError) as error:
+            except _LASTING_ERRORS as error:
+                cause = f"{self._settings.exchange} has no such public feed: {str(error)[:300]}"
+                raise StreamerError(cause) from None
+            except StreamerError:
+                raise
+            except Exception as error:  # ccxt's parsers raise the likes of KeyError too
                 self._note_outage(error)
             finally:
                 self._names = {}  # nothing more is taken from this connection

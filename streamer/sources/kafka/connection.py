@@ -124,6 +124,7 @@ class Connection:
                     self._not_before[source] = time.monotonic() + RETRY_SECONDS
 
     def _claim(self, source: TopicPartition, token: object) -> None:
+        self._daemon.meter.beat()  # hundreds of claims in a row take a while
         self._watcher.is_compacted(source[0])  # which it warns of
         partition = self._daemon.claim(kafka_partition(*source))
         zone = ZoneInfo(self._daemon.settings.timezone)

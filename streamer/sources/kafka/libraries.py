@@ -1,14 +1,14 @@
 """The choice between the two client libraries."""
 
 from streamer.settings.sources import KafkaSettings
-from streamer.sources.kafka import librdkafka
+from streamer.sources.kafka import librdkafka, librdkafka_setup
 from streamer.sources.kafka.client import Library
 
 
 def library(settings: KafkaSettings) -> Library:
     """The client that the settings name. Its own settings are checked before anything connects."""
     if settings.client == "librdkafka":
-        librdkafka.check(settings)
+        librdkafka_setup.check(settings)
         return Library(librdkafka.Member, librdkafka.Reader, librdkafka.Producer, librdkafka.Admin)
     from streamer.sources.kafka import kafka_python as python  # slow to import
 

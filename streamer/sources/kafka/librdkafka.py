@@ -1,11 +1,10 @@
 """The default client: librdkafka, through confluent-kafka. `client` describes each method."""
 
-import logging
 import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import groupby, repeat
 from typing import Any
 
@@ -15,7 +14,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[at
 
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings, KafkaSettings
-from streamer.sources.kafka import client, options, tokens, topics
+from streamer.sources.kafka import client, topics
 from streamer.sources.kafka.client import (
     FETCH_BYTES,
     TIMEOUT_SECONDS,
@@ -24,8 +23,8 @@ from streamer.sources.kafka.client import (
     Polled,
     TopicPartition,
 )
+from streamer.sources.kafka.librdkafka_setup import broker_errors, close_client, connect
 
-_COMMON = {"socket.nagle.disable": True, "topic.metadata.refresh.interval.ms": 5_000}
 _READER = {
     "auto.offset.reset": "error",
     "enable.auto.offset.store": False,
@@ -43,17 +42,6 @@ _PRODUCER = {
     "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
     "queue.buffering.max.messages": 0,  # the caller bounds it
 }
-_SIZES = ("fetch.max.bytes", "receive.message.max.bytes")
-# Defaults of ours that the client would refuse beside a setting of the user's.
-_RULED_OUT = {
-    "group.protocol=consumer": (
-        "session.timeout.ms",
-        "heartbeat.interval.ms",
-        "partition.assignment.strategy",
-    ),
-    "acks=1": ("enable.idempotence",),
-    **dict.fromkeys((*_SIZES, "message.max.bytes"), _SIZES),
-}
 _UNKNOWN_PARTITION = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION)
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION)
 
@@ -62,7 +50,7 @@ class Member:
     def __init__(self, settings: FeedSettings, client_id: str) -> None:
         self.assignment = Assignment()
         own = {"group.id": settings.group, "client.id": client_id}
-        self._kafka = _connect(kafka.Consumer, settings, "consumer", client.MEMBER, own)
+        self._kafka = connect(kafka.Consumer, settings, "consumer", client.MEMBER, own)
         regex = topics.subscription(settings.topic)
         self._kafka.subscribe(
             [regex] if regex else settings.topic, on_assign=self._assigned, on_revoke=self._revoked
@@ -84,7 +72,7 @@ class Member:
         self.assignment.revoke([(each.topic, each.partition) for each in partitions])
 
     def poll(self) -> None:
-        with _broker_errors("joining the group"):
+        with broker_errors("joining the group"):
             message = self._kafka.poll(0)
         error = None if message is None else message.error()
         if error and error.code() not in _UNKNOWN_PARTITION:
@@ -92,7 +80,7 @@ class Member:
 
     def bounds(self, partition: TopicPartition) -> tuple[int, int]:
         asked = kafka.TopicPartition(*partition)
-        with _broker_errors("asking for offsets"):
+        with broker_errors("asking for offsets"):
             found = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
         if not found:
             raise BrokerError("asking for offsets: no answer in time")
@@ -100,7 +88,7 @@ class Member:
 
     def first_since(self, partition: TopicPartition, record_ms: int) -> int | None:
         asked = kafka.TopicPartition(*partition, record_ms)
-        with _broker_errors("asking for offsets"):
+        with broker_errors("asking for offsets"):
             (found,) = self._kafka.offsets_for_times([asked], TIMEOUT_SECONDS)
         return found.offset if found.offset >= 0 else None
 
@@ -109,7 +97,7 @@ class Member:
             self._kafka.commit(offsets=_at_offsets(offsets))
 
     def close(self) -> None:
-        _close(self._kafka)
+        close_client(self._kafka)
 
 
 class Reader:
@@ -129,17 +117,17 @@ class Reader:
 
     def read_from(self, partition: TopicPartition, offset: int) -> None:
         self.stop_reading(partition)
-        with _broker_errors("reading"):
+        with broker_errors("reading"):
             self._kafka.incremental_assign(_at_offsets({partition: offset}))
         self._next_offsets[partition] = offset
 
     def stop_reading(self, partition: TopicPartition) -> None:
         if self._next_offsets.pop(partition, None) is not None:
-            with _broker_errors("reading"):
+            with broker_errors("reading"):
                 self._kafka.incremental_unassign([kafka.TopicPartition(*partition)])
 
     def poll(self, seconds: float) -> Polled:
-        with _broker_errors("reading"):
+        with broker_errors("reading"):
             first = self._kafka.poll(seconds)  # `consume` alone would wait for a full batch
             rest = [] if first is None else self._kafka.consume(client.POLL_MESSAGES - 1, 0)
         messages = [] if first is None else [first, *rest]
@@ -155,14 +143,14 @@ class Reader:
 
     def lag(self, partition: TopicPartition, known_end: int) -> int:
         asked = kafka.TopicPartition(*partition)
-        with _broker_errors("reading"):
+        with broker_errors("reading"):
             _, end = self._kafka.get_watermark_offsets(asked, cached=True)
             # Only the client's position passes the markers that end transactions.
             position = max(self._kafka.position([asked])[0].offset, self._next_offsets[partition])
         return max(int(max(end, known_end) - position), 0)
 
     def close(self) -> None:
-        _close(self._kafka)
+        close_client(self._kafka)
 
     def _handle(
         self, fetched: dict[TopicPartition, Fetched], faults: dict[TopicPartition, KafkaError]
@@ -191,16 +179,16 @@ class Reader:
     def _reconnect(self, single_until: float | None) -> None:
         replaced = self._kafka
         self._kafka = self._connect(_SINGLE_BATCHES if single_until else _USUAL_FETCHES)
-        _close(replaced)
+        close_client(replaced)
         self._single_until = single_until
-        with _broker_errors("reading"):
+        with broker_errors("reading"):
             self._kafka.incremental_assign(_at_offsets(self._next_offsets))
 
     def _connect(self, sizes: Mapping[str, object]) -> Any:
         defaults = client.READER | _READER | dict(sizes)
         # The library insists on a group, but the reader neither joins it nor commits to it.
         own = {"group.id": self._settings.group, "error_cb": self._errors.append}
-        return _connect(kafka.Consumer, self._settings, "consumer", defaults, own)
+        return connect(kafka.Consumer, self._settings, "consumer", defaults, own)
 
 
 class Producer:
@@ -209,7 +197,7 @@ class Producer:
         self._failures: deque[KafkaError] = deque(maxlen=1)
         own = {"on_delivery": lambda error, _: self._failures.append(error)}
         defaults = client.PRODUCER | _PRODUCER
-        self._kafka = _connect(kafka.Producer, settings, "producer", defaults, own)
+        self._kafka = connect(kafka.Producer, settings, "producer", defaults, own)
         try:
             self._partition_count = self._count_partitions()
         except BrokerError:
@@ -220,7 +208,7 @@ class Producer:
         self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
     ) -> None:
         chosen = () if partition is None else (repeat(partition),)
-        with _broker_errors(f"writing to {self._topic}"):
+        with broker_errors(f"writing to {self._topic}"):
             deque(map(self._kafka.produce, repeat(self._topic), values, keys, *chosen), 0)
             self._kafka.poll(0)  # or a flush would go through all the delivery reports at once
         self._check_deliveries()
@@ -232,7 +220,7 @@ class Producer:
         return len(self._kafka)
 
     def flush(self, seconds: float) -> bool:
-        with _broker_errors(f"writing to {self._topic}"):
+        with broker_errors(f"writing to {self._topic}"):
             waiting = self._kafka.flush(seconds)
         self._check_deliveries()
         return not waiting
@@ -240,7 +228,7 @@ class Producer:
     def close(self) -> None:
         with suppress(KafkaException):
             self._kafka.purge(blocking=False)
-        _close(self._kafka)
+        close_client(self._kafka)
 
     def _check_deliveries(self) -> None:
         if self._failures:
@@ -250,7 +238,7 @@ class Producer:
         """A broker that creates topics on demand first answers that this one is unknown."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
-            with _broker_errors(f"asking about {self._topic}"):
+            with broker_errors(f"asking about {self._topic}"):
                 found = self._kafka.list_topics(self._topic, TIMEOUT_SECONDS).topics[self._topic]
             if found.partitions:
                 return len(found.partitions)
@@ -262,16 +250,16 @@ class Producer:
 
 class Admin:
     def __init__(self, settings: KafkaSettings) -> None:
-        self._kafka = _connect(AdminClient, settings, "admin", client.COMMON, {})
+        self._kafka = connect(AdminClient, settings, "admin", client.COMMON, {})
 
     def cluster_id(self) -> str:
         self._kafka.poll(0)  # or its log and errors would pile up
-        with _broker_errors("asking about the cluster"):
+        with broker_errors("asking about the cluster"):
             answer = self._kafka.describe_cluster(request_timeout=TIMEOUT_SECONDS).result()
         return answer.cluster_id or ""
 
     def topics(self) -> dict[str, int]:
-        with _broker_errors("asking for topics"):
+        with broker_errors("asking for topics"):
             found = self._kafka.list_topics(timeout=TIMEOUT_SECONDS).topics
         return {name: len(topic.partitions) for name, topic in found.items()}
 
@@ -287,7 +275,7 @@ class Admin:
         return None if entry is None else str(entry.value)
 
     def groups(self) -> list[str]:
-        with _broker_errors("asking for groups"):
+        with broker_errors("asking for groups"):
             found = self._kafka.list_consumer_groups(request_timeout=TIMEOUT_SECONDS).result()
         empty = kafka.ConsumerGroupState.EMPTY
         return [group.group_id for group in found.valid if group.state != empty]
@@ -324,90 +312,6 @@ class _Timestamps(Sequence[int]):
 
     def __iter__(self) -> Iterator[int]:
         return (record_ms for _, record_ms in map(Message.timestamp, self._messages))
-
-
-def check(settings: KafkaSettings) -> None:
-    translated(settings, "consumer")
-    translated(settings, "producer")
-
-
-def translated(settings: KafkaSettings, role: options.Role) -> dict[str, Any]:
-    """The user's settings as this client takes them."""
-    given = options.given(settings, role)
-    options.check_known([name for name in given if name != tokens.PROVIDER], "librdkafka")
-    provider = (
-        tokens.from_function(given.pop(tokens.PROVIDER)) if tokens.PROVIDER in given else None
-    )
-    if given.get("sasl.mechanism") == "AWS_MSK_IAM":
-        given["sasl.mechanism"] = "OAUTHBEARER"
-        provider = tokens.from_msk()
-    if provider:
-        given["oauth_cb"] = lambda _: tuple(provider())
-    if tokens.ENDPOINT in given:
-        given.setdefault(tokens.METHOD, "oidc")
-    if "ssl.certificate.location" in given and "ssl.key.pem" not in given:
-        given.setdefault("ssl.key.location", given["ssl.certificate.location"])  # one file for both
-    return given
-
-
-def _connect(
-    kind: Any,
-    settings: KafkaSettings,
-    role: options.Role,
-    defaults: Mapping[str, object],
-    own: dict[str, Any],
-) -> Any:
-    """A client that has reached the cluster. The user's settings beat `defaults`, but not `own`."""
-    given = translated(settings, role)
-    said = [*given, *(f"{name}={value}" for name, value in given.items())]
-    ruled_out = {name for each in said for name in _RULED_OUT.get(each, ())}
-    kept = {name: value for name, value in defaults.items() if name not in ruled_out}
-    causes: deque[KafkaError] = deque(maxlen=8)
-    brokers = ",".join(settings.brokers)
-    config = (
-        _COMMON | kept | given | {"bootstrap.servers": brokers, "error_cb": causes.append} | own
-    )
-    try:
-        made = kind(config, logger=_logger(given))
-    except KafkaException as error:
-        if error.args[0].code() == KafkaError.SASL_AUTHENTICATION_FAILED:
-            raise BrokerError(f"cannot get a token for Kafka: {error.args[0].str()}") from None
-        raise options.wrong(error.args[0].str()) from None
-    try:
-        made.list_topics(timeout=TIMEOUT_SECONDS)
-    except KafkaException as error:
-        made.poll(0)
-        _close(made)
-        telling = [cause for cause in causes if cause.code() != KafkaError._ALL_BROKERS_DOWN]
-        cause = [*telling, error.args[0]][0]
-        raise BrokerError(f"cannot reach Kafka at {brokers}: {cause.str()}") from None
-    return made
-
-
-@contextmanager
-def _broker_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except KafkaException as error:
-        raise BrokerError(f"{doing}: {error.args[0].str()}") from None
-    except BufferError:
-        raise BrokerError(f"{doing}: the client's queue is full") from None
-
-
-def _logger(given: Mapping[str, object]) -> logging.Logger:
-    """The client logs every retry, so its lines are shown only to a user who asks for them."""
-    if not given.keys() & {"log_level", "debug"}:
-        return logging.getLogger("kafka")
-    logger = logging.getLogger("librdkafka")
-    logger.setLevel(logging.DEBUG)
-    return logger
-
-
-def _close(made: Any) -> None:
-    """`close` waits for answers that a broker may never give. Nothing we promise rests on it."""
-    if hasattr(made, "close"):
-        with suppress(KafkaException, BrokerError):
-            client.in_time(made.close)
 
 
 def _at_offsets(offsets: Mapping[TopicPartition, int]) -> list[kafka.TopicPartition]:
