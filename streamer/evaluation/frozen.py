@@ -27,8 +27,8 @@ from streamer.store.store import Store
 
 FirstAdapter = tuple[str, int]  # its id, and the `seq` from which it served
 
-SERVED_AGAIN = 1_500_000  # events of all symbols together
-FEWEST_SERVED = 30_000  # events of one symbol; with more symbols, only the busiest are judged
+SERVED_AGAIN = 1_000_000  # events of all symbols together
+FEWEST_SERVED = 25_000  # events of one symbol; with more symbols, only the busiest are judged
 WARM_UP = 3_000  # events that are not scored, unless the engines start where the daemon did
 SIDES = ("served", "frozen")
 _BATCH = 16_384
@@ -127,13 +127,18 @@ def _by_model(
 
 def _newest(store: Store, symbol: str, count: int) -> Iterator[Books]:
     """The symbol's last events and their trades, in order of arrival, with `seq` as `origin`."""
-    trades = RowStream(store.scan("trades", symbol=symbol, columns=_TRADES), _TRADES, "seq")
     ends = store.read("journal", pa.schema({"seq": pa.int64()}), symbol=symbol, last=1)
     first_seq = ends["seq"].to_numpy().max(initial=0) + 1 - count
+    trades = None
     for piece in store.scan("journal", symbol=symbol, last=count):
         for batch in piece.filter(piece["seq"].to_numpy() >= first_seq).to_batches(_BATCH):
+            books = from_arrow(batch)
+            if trades is None:
+                start_ns = int(books.ts_ns[0]) if first_seq > 0 else None
+                pieces = store.scan("trades", symbol=symbol, columns=_TRADES, start_ns=start_ns)
+                trades = RowStream(pieces, _TRADES, "seq")
             seq = batch["seq"].to_numpy()
-            yield _in_order(from_arrow(batch), trades.between(seq[0], seq[-1]))
+            yield _in_order(books, trades.between(seq[0], seq[-1]))
 
 
 def _in_order(books: Books, trades: pa.Table) -> Books:

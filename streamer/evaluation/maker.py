@@ -65,18 +65,18 @@ class Maker:
         filled = (position != 0) & (signalled >= 0) & events.scored[signalled]
 
         run = np.append(events.fresh, True).cumsum()
+        spread_bps = events.spread_bps[signalled]
         for place, horizon in enumerate(self._horizons):
             beyond = np.maximum(clock.searchsorted(trade_ns + horizon.ns, "right"), following + 1)
             matured = run[beyond] == run[signalled]
             against_bps = -position * self._expected_bps[signalled, place]
             counted = filled & matured & np.isfinite(against_bps)
             markout_bps = 1e4 * position * (events.mid[beyond - 1] / fill_price - 1)
-            stays = [
-                against_bps <= share * events.spread_bps[signalled] for share in PULLS.values()
-            ]
-            columns = []
-            for kept in (value, *(value * each for each in stays)):
-                columns += [kept[counted], (kept * markout_bps)[counted]]
+            stays = [against_bps <= share * spread_bps for share in PULLS.values()]
+            amounts = np.array([value, value * markout_bps]).compress(counted, axis=1)
+            columns = [*amounts]
+            for each in stays:
+                columns += [*(amounts * each[counted])]
             rows = following[counted]
             self.sums[place].add(events.ts_ns[rows], events.day[rows], columns)
 
