@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from adapters.compiling import compiled
+from adapters.model import Model
 from adapters.serving.watch import BLOCKS, RECENT_BLOCKS, WATCH, add_block
 from replay.market.books import concat
 from replay.market.hours import Market
@@ -58,6 +59,19 @@ def test_no_outcome_reaches_across_a_pause_or_a_close(gap):
     # 69 and 70 mature after it, and the second session needs no new window.
     wanted = 2 * 60 if gap == "pause" else 62 + 69
     assert served.readings().matured[0, 3] == pytest.approx(wanted, abs=4)
+
+
+def test_an_adapter_that_spoils_only_one_horizon_is_worse_than_its_base():
+    last = f"{len(base().spec.layers) - 1}.bias"
+    delta = np.zeros_like(base().weights[last])
+    delta[4] = 3  # the head for 1 s
+    served = engine(base())
+    served.swap("A", Model(made_up_adapter(base(), "A").card, {f"{last}:delta": delta}))
+    served.swap("B", Model(made_up_adapter(base(), "B").card, {f"{last}:delta": 0 * delta}))
+    run(served, market(("A", "B"), 4000, rate=10))
+    readings = served.readings()
+    assert (readings.worse_than_base > 0).tolist() == [True, False]
+    assert "squared error on moves over 1s" in readings.why_worse(0)
 
 
 def test_trades_that_stop_are_noticed_and_so_is_their_return():
