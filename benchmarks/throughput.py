@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import confluent_kafka as kafka
 import psutil
@@ -89,7 +90,8 @@ class Backlog:
 def _store_with_adapters(path, symbols):
     """Made-up adapters cost what real ones do, and need no history but a window."""
     logs.configure(quiet=True)
-    with local(path, swapping(), adapt=False) as replay:
+    short_history = mock.patch("streamer.adapt.answers.MIN_EVENTS", 1)
+    with short_history, local(path, swapping(), adapt=False) as replay:
         for books in events(30 * symbols, symbols, START_NS - 10**13):
             replay.serve(books)
         assert ask(replay, "adapt", *books.symbols).outcome == "swapped"
