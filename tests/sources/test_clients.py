@@ -292,6 +292,28 @@ def test_a_partition_is_read_again_from_where_it_is_told(client, brokers):
     assert offsets == list(range(7, 10_000))
 
 
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_join_that_ends_between_two_polls_is_not_begun_again(client, brokers):
+    """The other member answers a rebalance only while the leader is not being polled."""
+    settings = settings_of(Topics(brokers, 6), client, kafka=["heartbeat.interval.ms=100"])
+    other = settings.model_copy(update={"client": "librdkafka"})
+    with closing(joined(settings)) as leader, closing(library(other).member(other, "")) as member:
+        wait_for(lambda: leader.poll() or member.poll() or member.assignment.current)
+        with closing(library(other).member(other, "")) as third:
+            before = leader.assignment.current
+
+            def has_rejoined():
+                leader.poll()
+                for _ in range(3):
+                    time.sleep(0.1)
+                    member.poll()
+                    third.poll()
+                shares = [each.assignment.current for each in (leader, member, third)]
+                return shares[0] is not before and sum(map(len, shares)) == 6
+
+            wait_for(has_rejoined, 15)
+
+
 def test_topics_of_one_partition_are_spread_over_members_of_both_clients(brokers):
     topics = Topics(brokers, create=False)
     topics.create(*(f"{topics.name}-{number}" for number in range(6)))

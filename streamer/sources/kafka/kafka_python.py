@@ -35,15 +35,10 @@ _ERRORS = Exception  # it raises the likes of ValueError too, when a topic chang
 
 
 class _Listener(kafka.ConsumerRebalanceListener):  # type: ignore[misc]
-    def __init__(self, consumer: Any, assignment: Assignment) -> None:
-        self._consumer = consumer
+    def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
 
     def on_partitions_assigned(self, assigned: Sequence[TopicPartition]) -> None:
-        """Keep the client from fetching them, and from looking up where it would begin."""
-        for partition in assigned:
-            self._consumer.seek(partition, 0)
-        self._consumer.pause(*assigned)
         self._assignment.assign([(topic, number) for topic, number in assigned])
 
     def on_partitions_revoked(self, revoked: Sequence[TopicPartition]) -> None:
@@ -56,15 +51,19 @@ class Member:
         own = {"group_id": settings.group, "client_id": client_id}
         self._kafka = _connect_consumer(settings, client.MEMBER, own)
         regex = topics.subscription(settings.topic)
-        listener = _Listener(self._kafka, self.assignment)
+        listener = _Listener(self.assignment)
         self._kafka.subscribe(() if regex else settings.topic, regex, listener)
         self._uncommitted: dict[Any, Any] = {}
+        self._polled = threading.Event()
+        self._is_closed = False
+        self._fault: BrokerError | None = None
+        threading.Thread(target=self._keep_membership, name="kafka group", daemon=True).start()
 
     def poll(self) -> None:
-        """Joining takes several round trips, which a poll that does not wait would never finish."""
-        is_joining = workarounds.finish_rejoining(self._kafka)
-        with _broker_errors("joining the group"):
-            self._kafka.poll(50 if is_joining else 0)
+        """A join must be waited for to its end, so a thread does that while serving goes on."""
+        if self._fault:
+            raise self._fault
+        self._polled.set()
 
     def bounds(self, partition: TopicPartition) -> tuple[int, int]:
         asked = kafka.TopicPartition(*partition)
@@ -88,9 +87,21 @@ class Member:
 
     def close(self) -> None:
         """The client would not wait for the last commit."""
+        self._is_closed = True
+        self._polled.set()
         with suppress(_ERRORS):
             self._kafka.commit(self._uncommitted, 2_000)
         _close_consumer(self._kafka)
+
+    def _keep_membership(self) -> None:
+        try:
+            with _broker_errors("joining the group"):
+                while self._polled.wait() and not self._is_closed:
+                    self._polled.clear()
+                    if not workarounds.keep_membership(self._kafka):
+                        raise TimeoutError
+        except BrokerError as error:
+            self._fault = error
 
 
 class Reader:

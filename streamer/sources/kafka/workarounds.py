@@ -36,15 +36,13 @@ def obey_topic_creation(consumer: KafkaConsumer) -> None:
     consumer._cluster.config[name] = consumer.config[name]
 
 
-def finish_rejoining(consumer: KafkaConsumer) -> bool:
-    """If a poll times out during a rejoin, it never takes up the assignment that then comes.
+def keep_membership(consumer: KafkaConsumer) -> bool:
+    """Join the group if that is due, however long it takes. False if Kafka's own limit passed.
 
-    Returns whether it is joining.
+    Its `poll` throws away a join that ends after the poll's time limit, and starts another. That
+    rebalances the whole group, and can do so for ever.
     """
-    group = consumer._coordinator
-    if group.rejoining and not group.need_rejoin():
-        group.request_rejoin()
-    return bool(group.need_rejoin() or group.coordinator_unknown())
+    return bool(consumer._coordinator.poll(consumer.config["max_poll_interval_ms"]))
 
 
 def stay_awake(consumer: KafkaConsumer) -> None:
