@@ -82,9 +82,10 @@ def inputs_of(base: Model, history: History) -> Inputs:
         _z_scored(z_score(base), history.levels, inputs)
         return inputs
     trades = history.trades or NO_TRADES
-    state = (np.zeros(1, MEMORY), np.zeros(1, CONTEXT_MEMORY))
+    memories = np.zeros(1, MEMORY)
+    contexts = np.zeros(1, CONTEXT_MEMORY)
     books = (history.ts_ns, history.fresh, history.levels)
-    _describe(*state, *books, trades.before, trades.ts_ns, trades.values, inputs)
+    _describe(memories, contexts, *books, trades.before, trades.ts_ns, trades.values, inputs)
     return inputs
 
 

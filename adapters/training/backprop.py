@@ -3,9 +3,13 @@
 torch trains every other network, and the tests hold this gradient to torch's.
 """
 
-import numpy as np
+import math
 
-from adapters.serving.vectors import FLOAT, LANES
+import numpy as np
+from torch import Tensor
+
+from adapters.serving.packing import aligned
+from adapters.serving.vectors import LANES
 from adapters.spec import CONTEXT, Spec
 from adapters.training.network import AdaptedNetwork, Network
 from adapters.training.passes import CHUNK, ROW, Activations, Weights, learn, predict
@@ -26,8 +30,8 @@ class Backprop:
     def __init__(self, network: Network) -> None:
         first, second, _ = network.spec.layers
         self._outputs = network.spec.outputs
-        self._own = {name: weight.detach().numpy() for name, weight in network.own.items()}
-        self._trained = {name: weight.detach().numpy() for name, weight in network.trained.items()}
+        self._own = _views(network.own)
+        self._trained = _views(network.trained)
         self._is_adapter = isinstance(network, AdaptedNetwork)
         shapes = {name: np.atleast_2d(self._own[name]).T.shape for name in _NAMES}
         shapes |= {"2.w1": (second.features, LANES), "2.bias": (1, LANES)}
@@ -114,9 +118,10 @@ class Backprop:
         return merged[weight]
 
 
+def _views(weights: dict[str, Tensor]) -> dict[str, Array]:
+    """Arrays that share the tensors' memory, and so follow the optimiser's steps."""
+    return {name: weight.detach().numpy() for name, weight in weights.items()}
+
+
 def _aligned(*shape: int) -> Array:
-    """Zeros that start on a cache line, since a vector that straddles two is slower to load."""
-    size = int(np.prod(shape))
-    room = np.zeros(size + LANES, np.float32)
-    start = -room.ctypes.data % (LANES * FLOAT) // FLOAT
-    return room[start : start + size].reshape(shape)
+    return aligned(1, math.prod(shape)).reshape(shape)

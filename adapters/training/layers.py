@@ -47,7 +47,7 @@ def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
         return _layer(spec, index, weights, x)
     y = _layer(spec, 0, weights, x[..., :WIDTH])
     context = _along_features(x[-1, :, WIDTH:], weights["0.context"])
-    return y + context.unflatten(1, (len(y), -1)).transpose(0, 1)
+    return y + context.view(len(context), len(y), y.shape[2]).transpose(0, 1)
 
 
 def _layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
