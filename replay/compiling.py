@@ -46,7 +46,8 @@ def compiled(function: Any = None, /, **options: bool) -> Any:
     """Compile a function that Python calls, and cache it. `options` are those of `numba.njit`."""
     if function is None:
         return partial(compiled, **options)
-    dispatcher: Any = numba.jit(function, error_model="numpy", no_cfunc_wrapper=True, **options)
+    jit: Any = numba.jit  # its stubs lack `no_cfunc_wrapper`
+    dispatcher = jit(function, error_model="numpy", no_cfunc_wrapper=True, **options)
     dispatcher._cache = _ContentCache(function)
     dispatcher._compiler.compile = _collections_paused()(dispatcher._compiler.compile)
     return dispatcher
@@ -106,13 +107,16 @@ def _register_helper(function: Function, forceinline: bool) -> Function:
 
     @cache
     def compile_for(*arguments: Any) -> Any:
-        flags = compiler.Flags()
-        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags: Any = compiler.Flags()
+        flags.no_compile = True
+        flags.no_cpython_wrapper = True
+        flags.no_cfunc_wrapper = True
         flags.forceinline = forceinline
         flags.error_model = "numpy"
         flags.nrt = False
         contexts = (cpu_target.typing_context, cpu_target.target_context)
-        library = _HelperLibrary(cpu_target.target_context.codegen(), function.__qualname__)
+        generator = cpu_target.target_context.codegen()
+        library = _HelperLibrary(generator, function.__qualname__)  # type: ignore[no-untyped-call]
         with ConfigStack().enter(flags):
             return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
 
@@ -126,12 +130,12 @@ def _register_helper(function: Function, forceinline: bool) -> Function:
 
     templates.infer_global(function, types.Function(Call))
 
-    @lower_builtin(function, types.VarArg(types.Any))
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         result = compile_for(*signature.args)
         context.add_linking_libs([result.library])
         return context.call_internal(builder, result.fndesc, signature, arguments)
 
+    lower_builtin(function, types.VarArg(types.Any))(lower)
     return function
 
 

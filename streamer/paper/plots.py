@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from numpy.typing import NDArray
@@ -24,12 +25,14 @@ def draw(name: str, table: Table, trades: list[RoundTrips], path: Path) -> None:
         special = {"ranks": _ranks, "confusion": _confusion, "win-rate": _win_rate}
         canvas = special.get(name, _comparison)(table)
     canvas.suptitle(table.title)
-    legend = {}  # by label, so that a line that every panel has is listed once
+    legend: dict[str, Artist] = {}  # by label, so that a line that every panel has is listed once
     for axes in canvas.axes:
         handles, labels = axes.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
     if legend:
-        canvas.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
+        canvas.legend(
+            list(legend.values()), list(legend), loc="outside lower center", ncols=5, frameon=False
+        )
     canvas.savefig(path, dpi=_DPI)
 
 
@@ -139,4 +142,4 @@ def _values(rows: list[Row], column: str) -> tuple[NDArray[np.float64], NDArray[
     figures = [cell for row in rows if isinstance(cell := row[column], Figure)]
     means = np.array([figure.mean for figure in figures])
     deviations = np.array([figure.deviation or 0.0 for figure in figures])
-    return means, deviations, np.array([each.deviation or 0.0 for each in figures])
+    return means, deviations

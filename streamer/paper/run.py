@@ -79,7 +79,9 @@ def reproduce(
 def _spec(settings: NetworkSettings, choices: Choices, network: str, priced: bool) -> Spec:
     """The paper's spec, with the input, layers and label that the settings ask for."""
     layers = settings.layers if network == "tabl" or settings.network else None
-    own = ModelSettings(**settings.model_dump() | {"network": network, "layers": layers})
+    own = ModelSettings.model_validate(
+        settings.model_dump() | {"network": network, "layers": layers}
+    )
     return spec_for(own, priced, replace(PAPER_SPEC, label=LabelRule(choices.labels)))
 
 
@@ -132,7 +134,7 @@ def _write(report: Report, trades: list[long_only.RoundTrips], out: Path) -> Non
     (out / "results.md").write_text(report.markdown(), encoding="utf-8")
     (out / "results.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     if not find_spec("matplotlib"):
-        logs.say("no plots, as matplotlib is missing: pip install '.[plots]' and run this again")
+        logs.say("no plots, as matplotlib is missing: `pip install matplotlib` and run this again")
         return
     from streamer.paper import plots
 

@@ -33,7 +33,7 @@ def open_blobs(location: Location) -> Blobs:
         return Folder(Path(location))
     address = normalised(location)
     if find_spec("boto3") is None:
-        raise StreamerError("a store on S3 needs boto3: pip install 'lob-streamer[s3]'")
+        raise StreamerError("a store on S3 needs a library: pip install boto3")
     from streamer.store.s3 import Bucket
 
     return Bucket.at(address)

@@ -14,7 +14,9 @@ from tests.markets import market, saved
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     config = tmp_path / "streamer.toml"
     config.write_text(
-        'rank = 1\nseed = 1\ngroup = "file"\n[kafka]\na = 1\nb = 1\n[[markets]]\ntimezone = "Asia/Tokyo"'
+        'rank = 1\nseed = 1\ngroup = "file"\n'
+        "[kafka]\na = 1\nb = 1\n"
+        '[[markets]]\ntimezone = "Asia/Tokyo"'
     )
     for name, value in {"RANK": "2", "SEED": "2", "KAFKA__B": "2", "BROKERS": "a:1,b:2"}.items():
         monkeypatch.setenv(f"STREAMER_{name}", value)

@@ -296,7 +296,7 @@ def test_z_scores_of_three_days_give_tables_without_trading_and_say_so(tmp_path)
     assert "trained on days 1-2, tested on day 3" in out
     assert "No trading" in out and "Long-only" not in out
     assert "| aCNN |" in (tmp_path / "out" / "results.md").read_text()
-    assert ".[plots]" in log and not list(tmp_path.glob("out/*.png"))
+    assert "pip install matplotlib" in log and not list(tmp_path.glob("out/*.png"))
     assert "no prices" in run(folder, "--out", tmp_path / "out", "--labels", "forward")[2]
 
 

@@ -55,7 +55,7 @@ def on_host(service, text):
 
 
 class Stack:
-    """Runs a service's command with its settings. Only the addresses and the mounted paths differ."""
+    """Runs a service's command with its settings. Only addresses and mounted paths differ."""
 
     def __init__(self, folder, brokers):
         self.folder, self.port, name = folder, kafka.free_port(), uuid.uuid4().hex

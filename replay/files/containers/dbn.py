@@ -26,7 +26,7 @@ class DbnAsCsv(File):
         try:
             import databento_dbn as dbn
         except ImportError:
-            raise self.error("DBN needs the vendor's library: pip install '.[dbn]'") from None
+            raise self.error("DBN needs the vendor's library: pip install databento-dbn") from None
         try:
             data = stream.read(8)
             data += stream.read(int.from_bytes(data[4:], "little"))
