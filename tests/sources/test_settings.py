@@ -24,7 +24,7 @@ def test_the_default_client_is_librdkafka():
         ({"kafka": ["max_poll_records=9"]}, "only kafka-python has .* --client kafka-python"),
         ({"kafka": ["log_level=3"], "client": "kafka-python"}, "only librdkafka has .* log_level"),
         ({"kafka": ["producer.debug=all"], "client": "kafka-python"}, "--client librdkafka"),
-        ({"kafka": ["lingr_ms=1"]}, "librdkafka has no setting lingr.ms"),
+        ({"kafka": ["lingr_ms=1"]}, "librdkafka has no setting lingr_ms"),
         ({"kafka": ["linger_ms=soon"], "client": "kafka-python"}, "linger_ms takes a value such"),
         ({"kafka": ["consumer.enable_auto_commit=true"]}, "the daemon's own to set"),
         ({"kafka": ["request.required.acks=0"]}, "acks=0"),

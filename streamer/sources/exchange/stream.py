@@ -23,7 +23,7 @@ from streamer.sources.exchange.updates import Updates
 try:
     import ccxt.pro
 except ModuleNotFoundError:
-    raise StreamerError("--exchange needs the extra: pip install '.[exchange]'") from None
+    raise StreamerError("--exchange needs a library: pip install 'ccxt<5'") from None
 
 log = structlog.get_logger(__name__)
 _FIRST_WAIT_SECONDS = 0.5

@@ -266,7 +266,7 @@ def translated(settings: KafkaSettings, role: options.Role) -> dict[str, Any]:
     elif tokens.ENDPOINT in given:
         given[tokens.PROVIDER] = _TokenProvider(tokens.from_endpoint(given))
         given = {name: value for name, value in given.items() if name not in tokens.OIDC_SETTINGS}
-    options.check_known(list(given), "kafka-python")
+    options.check_known(list(given), settings)
     known = kafka.KafkaConsumer.DEFAULT_CONFIG | kafka.KafkaProducer.DEFAULT_CONFIG
     given = options.in_kafka_pythons_names(given)
     if given.get("partition_assignment_strategy", "range") not in _ASSIGNORS:

@@ -35,7 +35,7 @@ def check(settings: KafkaSettings) -> None:
 def translated(settings: KafkaSettings, role: options.Role) -> dict[str, Any]:
     """The user's settings as this client takes them."""
     given = options.given(settings, role)
-    options.check_known([name for name in given if name != tokens.PROVIDER], "librdkafka")
+    options.check_known([name for name in given if name != tokens.PROVIDER], settings)
     provider = (
         tokens.from_function(given.pop(tokens.PROVIDER)) if tokens.PROVIDER in given else None
     )

@@ -46,7 +46,7 @@ def given(settings: KafkaSettings, role: Role) -> dict[str, Any]:
     cluster concern what is read, so an admin client takes the consumer's.
     """
     side = "producer" if role == "producer" else "consumer"
-    named = {name.lower().replace("_", "."): value for name, value in settings.kafka.items()}
+    named = {_dotted(name): value for name, value in settings.kafka.items()}
     shared = {
         name: value
         for name, value in named.items()
@@ -89,15 +89,21 @@ def typed(name: str, value: Any, default: Any) -> Any:
         raise wrong(f"{name} takes a value such as {default}") from None
 
 
-def check_known(names: list[str], client: str) -> None:
-    """Refuse a setting that this client lacks, and name the other client if that one has it."""
+def check_known(names: list[str], settings: KafkaSettings) -> None:
+    """Refuse a setting that the chosen client lacks, and name the other if that one has it."""
+    client = settings.client
     other = next(each for each in _KNOWS if each != client)
     for name in names:
         if _KNOWS[client](name):
             continue
+        spelt = next((own for own in settings.kafka if _dotted(own).endswith(_dotted(name))), name)
         if _KNOWS[other](name):
-            raise wrong(f"only {other} has the setting {name}; drop it, or give --client {other}")
-        raise wrong(f"{client} has no setting {name}")
+            raise wrong(f"only {other} has the setting {spelt}; drop it, or give --client {other}")
+        raise wrong(f"{client} has no setting {spelt}")
+
+
+def _dotted(name: str) -> str:
+    return name.lower().replace("_", ".")
 
 
 def _librdkafka_knows(name: str) -> bool:

@@ -49,7 +49,9 @@ def from_msk() -> Callable[[], Token]:
         import boto3
         from aws_msk_iam_sasl_signer.MSKAuthTokenProvider import generate_auth_token
     except ModuleNotFoundError:
-        raise wrong("AWS_MSK_IAM needs the extra: pip install '.[msk]'") from None
+        raise wrong(
+            "AWS_MSK_IAM needs a library: pip install aws-msk-iam-sasl-signer-python"
+        ) from None
     region = boto3.Session().region_name
     if not region:
         raise wrong("AWS_MSK_IAM needs the cluster's region in AWS_DEFAULT_REGION")
