@@ -90,8 +90,8 @@ class Daemon:
 
         return wait_for(holds, seconds, lambda: self.output()[-3000:])
 
-    def ready(self):
-        self.wait_for(lambda: self.ask("/readyz")[0] == 200)
+    def ready(self, seconds=90):
+        self.wait_for(lambda: self.ask("/readyz")[0] == 200, seconds)
         return self
 
     def symbols(self):

@@ -37,6 +37,7 @@ RECOVERY_SECONDS = 30  # within which predictions must have caught up with the e
 _USUAL_SECONDS = 16  # of a fault and its recovery, by which the events are spread over the run
 _MOST_SECONDS = 180  # of a fault and its recovery; then the run is given up
 _SPARE = 1.3  # so many times the events are made, for a run that takes longer than usual
+_START_SECONDS = 300  # a first start compiles
 _MOST_PARTITIONS = 12
 _CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 _KINDS = (
@@ -175,7 +176,7 @@ class Site:
         elif kind == "rolling restart":
             for number, replica in enumerate(self.replicas):
                 replica.ready().stop()
-                self.replicas[number] = self._start(number).ready()
+                self.replicas[number] = self._start(number).ready(_START_SECONDS)
         elif kind == "broker restart":
             self.cluster.stop(self.random.choice([signal.SIGKILL, signal.SIGTERM]))
             self.cluster.start()
@@ -221,7 +222,7 @@ def soak(folder, faults, events, minutes):
     with Network(folder) as network:
         site = Site(network, folder)
         for replica in site.replicas:
-            replica.ready()
+            replica.ready(_START_SECONDS)
         rate = len(rows) / _SPARE / (min(faults * _USUAL_SECONDS, 60 * minutes) + 60)
         with Traffic(site.topics, rows, rate) as traffic:
             traffic.seconds_to_catch_up()
