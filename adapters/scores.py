@@ -18,6 +18,7 @@ Score = NDArray[np.float64]  # one per matrix; a NumPy scalar for a single one
 
 BLOCK = 50  # events; several label horizons, so that neighbouring blocks are nearly independent
 MAX_BLOCKS = 40  # a long series gets longer blocks, which also span slow changes of the market
+_FAINT = 0.02  # of the outcomes' size; a smaller forecast has no slope worth showing
 
 
 def confusion(truth: Classes, call: Classes) -> NDArray[np.int64]:
@@ -122,12 +123,14 @@ def move_scores(sums: NDArray[np.float64]) -> tuple[Score, Score, Score]:
     """R² against no move, correlation, and the slope of outcome on forecast; NaN where unknown.
 
     `sums` is (..., 6 or more): the weight, then the weighted sums of f, y, f², fy and y², for
-    forecasts f and outcomes y. The slope is through zero, as a forecast has no intercept.
+    forecasts f and outcomes y. The slope is through zero, as a forecast has no intercept. It is
+    unknown for a forecast that has shrunk to almost nothing, where it would be noise.
     """
     weight, f, y, ff, fy, yy = np.moveaxis(sums[..., :6], -1, 0)
     with np.errstate(divide="ignore", invalid="ignore"):
         spreads = np.sqrt((weight * ff - f * f) * (weight * yy - y * y))
-        figures = np.array([(2 * fy - ff) / yy, (weight * fy - f * y) / spreads, fy / ff])
+        slopes = np.where(ff >= _FAINT**2 * yy, fy / ff, np.nan)
+        figures = np.array([(2 * fy - ff) / yy, (weight * fy - f * y) / spreads, slopes])
     r2, correlation, slope = np.where(np.isfinite(figures), figures, np.nan)
     return r2, correlation, slope
 

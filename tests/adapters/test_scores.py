@@ -84,6 +84,12 @@ def test_scores_of_moves_equal_numpys():
     assert np.isnan(scores.move_scores(np.zeros(6))).all()
 
 
+@pytest.mark.parametrize(("size", "slope"), [(0.03, 1 / 0.03), (0.01, np.nan)])
+def test_a_forecast_that_has_shrunk_to_nothing_has_no_slope(size, slope):
+    sums = np.array([100, 0, 0, 100 * size**2, 100 * size, 100])
+    np.testing.assert_allclose(scores.move_scores(sums), [2 * size - size**2, 1, slope])
+
+
 def test_the_best_call_is_the_best_of_all_its_options():
     given = np.random.default_rng(0).dirichlet([1, 6, 1], 2_000)
 
