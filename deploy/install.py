@@ -53,6 +53,9 @@ def install(folder, extras, editable):
     print(f"Installing lob-streamer into {folder}.", flush=True)
     subprocess.run([*pip, *(["--editable"] if editable else []), project], check=True)
     print("Compiling the serving code, so that no start has to.", flush=True)
+    if editable:  # pip writes bytecode only for the files that it copies
+        packages = [ROOT / name for name in ("adapters", "replay", "streamer")]
+        subprocess.run([python, "-m", "compileall", "-q", *packages], check=True)
     subprocess.run([python, "-m", "streamer.api.compiling"], check=True)
 
 
