@@ -51,6 +51,7 @@ class Presence:
         if not self._failure:  # or else the stop would wait for a timeout
             with suppress(Unavailable):
                 self._blobs.delete(self._name)
+                self._blobs.delete(self._name + _QUESTION)  # one that came since the last poll
 
     def start(self, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
         """Begin to poll, and refuse the start if this process may not run beside another."""
