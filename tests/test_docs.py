@@ -20,6 +20,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def commands(block):
     lines = block.replace("\\\n", " ").replace(".venv/bin/", "").splitlines()
     return [
@@ -39,8 +44,10 @@ def test_every_command_has_its_flags_and_every_link_its_file(page, tmp_path):
             for flag in (*parameter.opts, *parameter.secondary_opts)
         }
         assert {word for word in words if word.startswith("--")} <= flags | {"--help"}
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
     for block in blocks(page, "toml"):
         (tmp_path / "streamer.toml").write_text(block)
         load(Settings, tmp_path / "streamer.toml", {})
@@ -66,14 +73,18 @@ def test_the_walk_through_on_kafka(brokers, daemons, tmp_path):
     topics = Topics(brokers)
     block = blocks("kafka.md", "sh")[0].replace("127.0.0.1:9092", brokers)
     block = block.replace("--topic books", f"--topic {topics.name}")
-    simulate, run, publish, status = commands(block)
+    simulate, run, publish, status, *others = commands(block)
     streamer(*simulate, cwd=tmp_path)
     own = {"STREAMER_GROUP": topics.group, "STREAMER_OUTPUT_TOPIC": topics.output}
     daemon = daemons.start(*run, env=own).ready()
     streamer(*publish, cwd=tmp_path)
     daemon.wait_for_events(15_000)
-    printed = streamer(*status, env={"STREAMER_URL": daemon.url}).stdout
+    here = {"cwd": tmp_path, "env": {"STREAMER_URL": daemon.url}}
+    printed = streamer(*status, **here).stdout
     assert len(re.findall(r"^SIM-\d +live ", printed, re.MULTILINE)) == 3, printed
+    *_, rollback, _ = [streamer(*command, **here).stdout for command in others]
+    assert "rolled back" in rollback
+    assert "SIM-1" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.slow

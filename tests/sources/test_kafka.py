@@ -220,9 +220,8 @@ def test_patterns_take_in_cryptofeeds_topics_as_they_appear(client, brokers, dae
     )
     topics.create(trades := f"{topics.trades}-ONE-BTC-USD")
     trade = {"exchange": "ONE", "symbol": "BTC-USD", "side": "buy", "amount": 2, "price": 101}
-    topics.send_raw(
-        [json.dumps(trade | {"timestamp": 1.7e9 + 21}).encode()], ["trades"], topic=trades
-    )
+    times = {"timestamp": 1.7e9 + 21, "receipt_timestamp": 1.7e9 + 21.01}
+    topics.send_raw([json.dumps(trade | times).encode()], ["trades"], topic=trades)
     daemon.wait_for(lambda: topics.committed(trades) == 1)
     daemon.stop()
     (row,) = stored(daemons.store, "trades").select(["symbol", "size", "side", "seq"]).to_pylist()

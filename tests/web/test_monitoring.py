@@ -183,7 +183,9 @@ def test_the_dashboards_signal_is_that_of_the_status(watched):
     r2 = {name: score["r2"] for name, score in status["moves"]["1s"].items()}
     assert shown(watched, "symbol", "R², $horizon ahead", "forecaster") == r2
     slopes = {name: scores["served"]["slope"] for name, scores in status["moves"].items()}
-    assert shown(watched, "symbol", "Slope", "horizon") == slopes
+    known = {name: slope for name, slope in slopes.items() if slope is not None}
+    assert "1s" in known
+    assert shown(watched, "symbol", "Slope", "horizon") == known
     expected = shown(watched, "overview", "Latest expected move", "symbol")
     assert expected[MARKUP] == status["prediction"]["expected_bps_1s"]
 
