@@ -13,6 +13,7 @@ from pathlib import Path
 
 from benchmarks.workload import compare, events, in_turns, timed_command
 from replay.market.book_table import write_parquet
+from tests.shared_data import DATA
 
 RELEASE = "c21ff42"
 ROOT = Path(__file__).parents[1]
@@ -36,7 +37,8 @@ print(1e6 * min(timer() for _ in range(5)) / 200_000)
 
 def python(version):
     """The command and the environment that run the code in this folder, whatever is installed."""
-    return [sys.executable, "-P"], os.environ | {"PYTHONPATH": str(version)}
+    places = {"PYTHONPATH": str(version), "LOB_TEST_DATA": str(DATA)}
+    return [sys.executable, "-P"], os.environ | places
 
 
 def time_replay(version, folder):
