@@ -14,7 +14,7 @@ from replay.files.messages import (
     Messages,
 )
 from replay.files.numbering import NumberOrder
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.files.series import rows_by_symbol
 from replay.market.books import NO_TIME, Books
 from replay.market.builder import MAX_SYMBOLS, Builder

@@ -28,8 +28,8 @@ from replay.files.naming import settle_names, symbol_of
 from replay.files.options import ReadOptions
 from replay.files.overlap import OverlapScreen
 from replay.files.placing import with_trades
+from replay.files.read_state import Reading
 from replay.files.reader import FileReader
-from replay.files.reading import Reading
 from replay.market.books import Books
 
 StreamsAt = Callable[[Path], list[Stream] | None]

@@ -10,8 +10,8 @@ from replay.files.building import build
 from replay.files.merge import Stream, merge
 from replay.files.messages import Messages, concat_messages
 from replay.files.overlap import OverlapScreen, row_checksums
+from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Role
-from replay.files.reading import Reading
 from replay.market.books import Books
 
 

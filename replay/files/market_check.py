@@ -13,9 +13,9 @@ from replay.errors import DataError
 from replay.market.books import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DEPTH, NO_TIME, Books
 from replay.market.levels import WIDTH
 
-_BOOKS, _TRADES, _CROSSED, _ONE_SIDED, _NOT_POSITIVE, _REPEATED, _BACKWARDS, _JUMPS, _FLIPS = range(
-    9
-)
+# The columns of a symbol's `counts`: its rows, then its books with each kind of fault.
+_BOOKS, _TRADES = range(2)
+_CROSSED, _ONE_SIDED, _NOT_POSITIVE, _REPEATED, _BACKWARDS, _JUMPS, _FLIPS = range(2, 9)
 _SYMBOL = np.dtype(
     [
         ("counts", "i8", 9),

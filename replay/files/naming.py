@@ -17,8 +17,8 @@ from replay.files.inference.columns import SYMBOL, VENUE, letters, rank_among
 from replay.files.inference.dates import DATE_IN_NAME, day_of
 from replay.files.inference.separation import are_interleaved_books
 from replay.files.overlap import checksums
+from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Role
-from replay.files.reading import Reading
 from replay.files.series import rows_by_symbol
 from replay.market.books import Books, concat
 from replay.market.epochs import datetime_ns

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.files.messages import FETCHED, SNAPSHOT, UPDATE, Messages, concat_messages
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.files.series import rows_by_symbol
 from replay.market.books import NO_TIME
 from replay.market.builder import Fit, fit_of

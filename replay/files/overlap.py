@@ -15,7 +15,7 @@ from replay.compiling import compiled, inlined
 from replay.errors import DataError
 from replay.files.inference.separation import are_interleaved_books
 from replay.files.merge import Origins
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.files.series import previous_rows
 from replay.market.books import Books
 from replay.market.levels import WIDTH

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from replay.files.file import File
 from replay.files.merge import Stream
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.market.books import NO_TIME, Books
 
 

@@ -69,9 +69,9 @@ def _recorded(
 def _live(settings: ExchangeSettings) -> Iterable["Books"]:
     """An unknown exchange is refused now, before Kafka is waited for."""
     from streamer import logs
-    from streamer.sources.exchange.stream import Stream
+    from streamer.sources.exchange.subscription import Subscription
 
-    stream = Stream(settings)
+    subscription = Subscription(settings)
     signals: list[int] = []
 
     def stop(number: int, _: object) -> None:
@@ -81,13 +81,13 @@ def _live(settings: ExchangeSettings) -> Iterable["Books"]:
     def batches() -> Iterator["Books"]:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
-        with stream:
+        with subscription:
             while not signals:
-                books, dropped = stream.read(0.1)
+                books, dropped = subscription.read(0.1)
                 if dropped:
                     logs.say(f"{dropped:,} updates were dropped while Kafka was slow")
                 yield books
-        yield stream.read(0)[0]
+        yield subscription.read(0)[0]
 
     return batches()
 

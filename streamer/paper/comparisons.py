@@ -11,7 +11,7 @@ from replay.files.formats.fi2010 import SYMBOLS
 from streamer.paper import published
 from streamer.paper.dataset import written
 from streamer.paper.plan import Experiment, Method
-from streamer.paper.result_table import Figure, Row, Table
+from streamer.paper.result_table import Figure, ResultTable, Row
 from streamer.paper.results import Counts, Results, on_test, validation_f1
 
 AVERAGE = "average"
@@ -23,7 +23,7 @@ _SCORES = {
 }
 
 
-def setup_1(results: Results) -> Table:
+def setup_1(results: Results) -> ResultTable:
     rows: list[Row] = []
     for place, stock in enumerate((*SYMBOLS, AVERAGE)):
         experiments = [
@@ -37,10 +37,10 @@ def setup_1(results: Results) -> Table:
         "The base learns from the four other stocks. "
         "The average is over the stocks, its deviation over the seeds."
     )
-    return Table("Setup 1: one new stock (Tables 2-3)", note, rows)
+    return ResultTable("Setup 1: one new stock (Tables 2-3)", note, rows)
 
 
-def setup_2(results: Results) -> Table:
+def setup_2(results: Results) -> ResultTable:
     experiment = results.plan.setup_2()
     printed: dict[str, Row] = {
         name: {"paper's F1": f1, "paper's parameters": count}
@@ -50,24 +50,26 @@ def setup_2(results: Results) -> Table:
         "The base learns from stocks 1-3, stocks 4 and 5 get a model each, and all five are "
         "tested. Parameters are those of the base and of what is stored beside it."
     )
-    return Table(
+    return ResultTable(
         "Setup 2: two new stocks (Tables 5-6)",
         note,
         _comparison(results, [experiment], printed, stored=True),
     )
 
 
-def online(results: Results) -> Table:
+def online(results: Results) -> ResultTable:
     experiment = results.plan.online()
     printed: dict[str, Row] = {name: {"paper's F1": f1} for name, f1 in published.ONLINE_F1.items()}
     note = (
         f"The base learns from {written(experiment.old_days)}, and one model for all five stocks "
         f"from {written(experiment.new_days)}."
     )
-    return Table("Online learning (Tables 7-8)", note, _comparison(results, [experiment], printed))
+    return ResultTable(
+        "Online learning (Tables 7-8)", note, _comparison(results, [experiment], printed)
+    )
 
 
-def ranks(results: Results) -> Table:
+def ranks(results: Results) -> ResultTable:
     rows: list[Row] = []
     for method in (method for method in results.plan.methods if method.kind == "adapter"):
         for stock in SYMBOLS:
@@ -89,10 +91,10 @@ def ranks(results: Results) -> Table:
         "Setup 1. The rank with the best mean F1 on validation is chosen. "
         f"Naive: {results.naive_name.lower()}."
     )
-    return Table("The adapter's rank (Figures 4-5)", note, rows)
+    return ResultTable("The adapter's rank (Figures 4-5)", note, rows)
 
 
-def confusion(results: Results) -> Table:
+def confusion(results: Results) -> ResultTable:
     rows: list[Row] = []
     for stock in SYMBOLS:
         for name, counts in _best_and_naive(results, stock):
@@ -102,14 +104,14 @@ def confusion(results: Results) -> Table:
                     for place, call in enumerate(CLASSES)
                 }
                 rows.append({"stock": stock, "method": name, "label": label, **called})
-    return Table(
+    return ResultTable(
         "Confusion matrices (Figure 3)",
         "Events, by the method of Setup 1 that is best on validation.",
         rows,
     )
 
 
-def win_rate(results: Results) -> Table:
+def win_rate(results: Results) -> ResultTable:
     rows: list[Row] = []
     for stock, printed in zip(SYMBOLS, published.WIN_RATE, strict=True):
         (name, counts), (_, naive) = _best_and_naive(results, stock)
@@ -126,7 +128,7 @@ def win_rate(results: Results) -> Table:
         "The share of the calls of up or down that were right, by the method of Setup 1 that is "
         f"best on validation. Naive: {results.naive_name.lower()}."
     )
-    return Table("Win rate (Table 4)", note, rows)
+    return ResultTable("Win rate (Table 4)", note, rows)
 
 
 def _comparison(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from replay.files.formats.fi2010 import SYMBOLS
 from replay.market.books import ASK_PX, BID_PX
 from streamer.evaluation.trading import trade_returns
-from streamer.paper.result_table import Figure, Row, Table
+from streamer.paper.result_table import Figure, ResultTable, Row
 from streamer.paper.results import Results
 
 
@@ -38,7 +38,7 @@ def simulate(results: Results) -> list[RoundTrips]:
     return found
 
 
-def table(simulated: list[RoundTrips]) -> Table:
+def table(simulated: list[RoundTrips]) -> ResultTable:
     rows: list[Row] = [
         {
             "stock": trades.stock,
@@ -58,7 +58,7 @@ def table(simulated: list[RoundTrips]) -> Table:
         "One share at a time, at the quotes of the event of the call, without fees. "
         "The return is the trades' sum."
     )
-    return Table("Long-only trading at the bid and ask (Eq. 26, Figure 7)", note, rows)
+    return ResultTable("Long-only trading at the bid and ask (Eq. 26, Figure 7)", note, rows)
 
 
 def _trades(

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from adapters.spec import CLASSES
 from streamer.paper.long_only import RoundTrips
-from streamer.paper.result_table import Figure, Row, Table
+from streamer.paper.result_table import Figure, ResultTable, Row
 
 _PANEL_INCHES = 3.2
 _DPI = 90
 
 
-def draw(name: str, table: Table, trades: list[RoundTrips], path: Path) -> None:
+def draw(name: str, table: ResultTable, trades: list[RoundTrips], path: Path) -> None:
     """Write the picture of the part with this name."""
     if name == "trading":
         canvas = _trading(trades)
@@ -36,7 +36,7 @@ def draw(name: str, table: Table, trades: list[RoundTrips], path: Path) -> None:
     canvas.savefig(path, dpi=_DPI)
 
 
-def _comparison(table: Table) -> Canvas:
+def _comparison(table: ResultTable) -> Canvas:
     groups = _grouped(table.rows, "stock")
     canvas, panels = _panels(list(groups), columns=3)
     for axes, (*rows, naive) in zip(panels, groups.values(), strict=True):
@@ -46,7 +46,7 @@ def _comparison(table: Table) -> Canvas:
     return canvas
 
 
-def _win_rate(table: Table) -> Canvas:
+def _win_rate(table: ResultTable) -> Canvas:
     canvas, (axes,) = _panels([""], columns=1)
     _dots(axes, table.rows, "stock", "win rate")
     naive, _ = _values(table.rows, "naive win rate")
@@ -65,7 +65,7 @@ def _dots(axes: Axes, rows: list[Row], names: str, score: str) -> None:
     axes.set(xlabel=f"{score} (%)", ylim=(len(rows) - 0.5, -0.5))
 
 
-def _ranks(table: Table) -> Canvas:
+def _ranks(table: ResultTable) -> Canvas:
     groups = _grouped(table.rows, "stock")
     canvas, panels = _panels(list(groups), columns=3)
     for axes, of_stock in zip(panels, groups.values(), strict=True):
@@ -81,7 +81,7 @@ def _ranks(table: Table) -> Canvas:
     return canvas
 
 
-def _confusion(table: Table) -> Canvas:
+def _confusion(table: ResultTable) -> Canvas:
     matrices = {}
     for stock, of_stock in _grouped(table.rows, "stock").items():
         for method, rows in _grouped(of_stock, "method").items():

@@ -31,7 +31,7 @@ Row = dict[str, Cell]
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     """One of the paper's tables. A row maps the names of its columns to its cells."""
 
     title: str

@@ -19,7 +19,7 @@ from streamer.paper.cache import TrainingCache
 from streamer.paper.choices import PARTS, Choices
 from streamer.paper.dataset import ALL_DAYS, Dataset, written
 from streamer.paper.plan import BASE_TO_ADAPTER_STEPS, Experiment, Plan
-from streamer.paper.result_table import Table
+from streamer.paper.result_table import ResultTable
 from streamer.paper.results import Results
 from streamer.settings.model import ModelSettings, NetworkSettings
 from streamer.settings.reading import ReadingSettings
@@ -41,7 +41,7 @@ class Report:
     """The tables of one run, and the conditions that their figures hold under."""
 
     conditions: list[str]
-    tables: dict[str, Table]
+    tables: dict[str, ResultTable]
 
     def markdown(self) -> str:
         conditions = "".join(f"- {line}\n" for line in self.conditions)

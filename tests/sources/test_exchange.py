@@ -15,7 +15,7 @@ from replay.wire.decoder import Decoder
 from streamer.errors import StreamerError
 from streamer.settings.sources import ExchangeSettings
 from streamer.sources.exchange import updates
-from streamer.sources.exchange.stream import Stream
+from streamer.sources.exchange.subscription import Subscription
 from streamer.sources.exchange.updates import Updates
 from tests.daemons import STREAMER, streamer, wait_for
 from tests.markets import stored
@@ -132,19 +132,22 @@ def test_a_gap_and_a_disconnect_each_open_a_run_through_publish(binance, capture
 def test_what_cannot_be_read_is_refused(given, cause, binance):
     settings = {"exchange": "binance", "symbols": "ETHUSDT"} | given
     settings["exchange_options"] = binance.options() | given.get("exchange_options", {})
-    with pytest.raises(StreamerError, match=cause), Stream(ExchangeSettings(**settings)) as stream:
-        wait_for(lambda: stream.read(0.1) is None, 30)
+    with (
+        pytest.raises(StreamerError, match=cause),
+        Subscription(ExchangeSettings(**settings)) as subscription,
+    ):
+        wait_for(lambda: subscription.read(0.1) is None, 30)
 
 
 def test_another_exchanges_class_is_heard_update_by_update(binance):
     """Bybit's handlers announce as most do. They are called directly, so nothing connects."""
     settings = ExchangeSettings(exchange="bybit", symbols="ETH/USDT")
-    stream = Stream(settings)
-    stream._names = {"ETH/USDT": "ETH/USDT"}
+    subscription = Subscription(settings)
+    subscription._names = {"ETH/USDT": "ETH/USDT"}
     market = {"id": "ETHUSDT", "symbol": "ETH/USDT", "type": "spot", "spot": True}
 
     async def play():
-        exchange = stream._new_exchange()
+        exchange = subscription._new_exchange()
         exchange.set_markets([market | {"base": "ETH", "quote": "USDT"}])
         socket = exchange.client("ws://127.0.0.1:1/v5/public/spot")
         for number, kind in enumerate(["snapshot", "delta", "delta"], 1):
@@ -158,7 +161,7 @@ def test_another_exchanges_class_is_heard_update_by_update(binance):
         await exchange.close()
 
     asyncio.run(play())
-    rows, _ = stream.read(0)
+    rows, _ = subscription.read(0)
     assert rows.levels[:3, 3].tolist() == [1, 2, 3]
     assert rows.trade[3:].tolist() == [[9, 2, SELL]] * 2
 

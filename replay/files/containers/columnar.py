@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from replay.files.containers.cells import SAMPLE_ROWS, Chunk, flattened
 from replay.files.file import File
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.wire.ipc import ARROW_MAGIC, FILE_MAGIC
 
 _PARQUET = b"PAR1"

@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from replay.files.containers.cells import NULLS, SAMPLE_BYTES, SAMPLE_ROWS, Chunk
 from replay.files.file import MAX_LINE_BYTES, File, NotBooks
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 
 csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep book
 

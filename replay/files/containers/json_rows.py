@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from replay.files.containers.cells import SAMPLE_BYTES, SAMPLE_ROWS, Chunk
 from replay.files.file import BOM, File, NotBooks
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 
 _START = re.compile(rb'(\xef\xbb\xbf)?(\s*(#|//).*\n)*[\s\[]*\{\s*"')
 MAX_DOCUMENT_BYTES = 2**28  # JSON that is not one object to a line is held whole

@@ -19,8 +19,8 @@ from replay.files.containers.json_rows import Records
 from replay.files.file import File, NotBooks
 from replay.files.merge import Stream
 from replay.files.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
+from replay.files.read_state import Reading
 from replay.files.reader import FileReader, FirstRows, Label, Role
-from replay.files.reading import Reading
 from replay.market.books import NO_TIME, Books
 from replay.market.epochs import parse_time
 from replay.market.levels import pack_levels, unpack_changes

@@ -17,7 +17,7 @@ from replay.files.containers.cells import BadCell, located, numbers
 from replay.files.containers.delimited import Delimited
 from replay.files.file import BOM, File
 from replay.files.merge import Stream
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.market.book_table import matrix
 from replay.market.books import Books
 from replay.market.epochs import datetime_ns

@@ -17,7 +17,7 @@ from replay.files.file import File
 from replay.files.inference.trades import after_trades
 from replay.files.inference.wide import Wide
 from replay.files.merge import Stream
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.market.books import DEPTH, UNKNOWN_SIDE, Books, concat
 from replay.market.epochs import datetime_ns, epoch_ns
 

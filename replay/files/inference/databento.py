@@ -17,7 +17,7 @@ from replay.files.inference.trades import TradeRows, after_trades
 from replay.files.inference.wide import Wide, by_names
 from replay.files.messages import SNAPSHOT, TRADE, UPDATE, Messages
 from replay.files.overlap import checksums
-from replay.files.reading import Reading
+from replay.files.read_state import Reading
 from replay.files.series import rows_by_symbol
 from replay.market.books import Books
 from replay.market.levels import ASK, BID

@@ -33,8 +33,8 @@ from replay.files.inference.trades import TradeRows
 from replay.files.inference.wide import Wide
 from replay.files.merge import Stream, by_time
 from replay.files.messages import NO_NUMBER, TRADE, UPDATE, Messages
+from replay.files.read_state import Reading
 from replay.files.reader import FileReader, FirstRows, Role
-from replay.files.reading import Reading
 from replay.files.series import previous_rows, with_losses
 from replay.market.book_table import optional_columns, own_columns
 from replay.market.books import NO_TIME, Books, concat

@@ -16,7 +16,7 @@ from streamer.engine import Step
 from streamer.errors import Fenced, StreamerError
 from streamer.settings.sources import FeedSettings
 from streamer.sources.exchange.publisher import Publisher
-from streamer.sources.exchange.stream import Stream
+from streamer.sources.exchange.subscription import Subscription
 
 log = structlog.get_logger(__name__)
 PARTITION = "exchange"
@@ -33,7 +33,7 @@ class ExchangeSource:
         if settings.topic:
             raise StreamerError("give --topic or --exchange, not both")
         self._name = settings.exchange
-        self._stream = Stream(settings)
+        self._subscription = Subscription(settings)
         self._publisher = Publisher(settings) if settings.brokers else None
         self._partition: Partition
 
@@ -57,7 +57,7 @@ class ExchangeSource:
         with ExitStack() as stack:
             if self._publisher:
                 stack.enter_context(closing(self._publisher)).start(daemon.store.identity())
-            stack.enter_context(self._stream)
+            stack.enter_context(self._subscription)
             while not stopping():
                 if PARTITION in daemon.partitions:
                     self._serve(daemon)
@@ -82,7 +82,7 @@ class ExchangeSource:
         if self._partition.is_full:
             time.sleep(_WAIT_SECONDS)
             return
-        books, dropped = self._stream.read(_WAIT_SECONDS)
+        books, dropped = self._subscription.read(_WAIT_SECONDS)
         daemon.report_lag(PARTITION, 0)
         if dropped:
             log.error("updates were dropped while serving waited", updates=dropped)
@@ -96,7 +96,7 @@ class ExchangeSource:
             self._partition.serve(Batch(books), position)
 
     def _report(self, daemon: Daemon) -> None:
-        if outage := self._stream.outage:
+        if outage := self._subscription.outage:
             daemon.meter.feed_down(f"Exchange {self._name} unreachable", *outage)
         elif self._publisher and (outage := self._publisher.outage):
             daemon.meter.feed_down("Kafka unreachable", *outage)

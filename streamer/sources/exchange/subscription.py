@@ -32,7 +32,7 @@ _LASTING_ERRORS = (ccxt.AuthenticationError, ccxt.NotSupported, ccxt.ArgumentsRe
 _PING_MS = 3_000  # ccxt gives a connection up after two pings without an answer
 
 
-class Stream:
+class Subscription:
     """Stays subscribed from `with` to its end, and connects again whenever it must."""
 
     def __init__(self, settings: ExchangeSettings) -> None:
