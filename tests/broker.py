@@ -48,6 +48,16 @@ def free_port():
             return listener.getsockname()[1]
 
 
+@contextmanager
+def frozen(process):
+    """Suspends a process while the block runs."""
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 def java(*arguments):
     JARS.mkdir(parents=True, exist_ok=True)
     with (JARS / "lock").open("w") as lock:
@@ -203,14 +213,9 @@ class Broker:
         self.process.send_signal(number)
         self.process.wait()
 
-    @contextmanager
     def frozen(self):
         """It keeps its connections and answers nothing, as behind a broken network."""
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return frozen(self.process)
 
     @contextmanager
     def slow_link(self, bytes_per_second):

@@ -8,10 +8,9 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
 from pathlib import Path
 
-from tests.broker import free_port
+from tests.broker import free_port, frozen
 
 STREAMER = [sys.executable, "-m", "streamer"]
 
@@ -130,13 +129,8 @@ class Daemon:
         assert self.process.wait() == 0, self.output()
         assert "Traceback" not in self.output(), self.output()
 
-    @contextmanager
     def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return frozen(self.process)
 
     def refusal(self):
         """The one-line error with which it ends by itself."""

@@ -1,6 +1,7 @@
 """Real market data and real programs, which a machine may lack."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,3 +18,8 @@ def data(name):
     if not (DATA / name).exists():
         lacking(f"needs the market data {name}; set LOB_TEST_DATA to its folder")
     return DATA / name
+
+
+def program(name):
+    """The path of a program. Debian keeps servers in /usr/sbin, which is not on a user's PATH."""
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or lacking(f"needs {name}")

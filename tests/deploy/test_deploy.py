@@ -20,8 +20,8 @@ import yaml
 from streamer import settings
 from tests import broker as kafka
 from tests.daemons import Daemon, streamer, wait_for
-from tests.evaluation.stores import DEPLOY, ROOT, held_open, program
-from tests.shared_data import lacking
+from tests.evaluation.stores import DEPLOY, ROOT, held_open
+from tests.shared_data import lacking, program
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,5 @@
 """Markets, programs and an independent F1 for the tests of this folder."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,6 @@ import pyarrow.dataset as ds
 from replay.market.book_table import write_parquet
 from replay.market.books import BID_PX, concat
 from replay.simulator import START_NS, simulate
-from tests.shared_data import lacking
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -18,10 +16,6 @@ SYMBOLS = (MARKUP, "PLAIN")
 CLASSES = ("down", "flat", "up")
 DAY_NS = 86_400 * 10**9
 LATER_NS = START_NS + 10 * DAY_NS  # than all of the fixture `store`
-
-
-def program(name):
-    return shutil.which(name) or lacking(f"needs {name} on PATH")
 
 
 def market(symbols, events, **options):

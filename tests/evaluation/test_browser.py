@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.evaluation.desk import CALL, PUT
 from tests.evaluation.pages import report, rows_of
-from tests.evaluation.stores import program
+from tests.shared_data import program
 
 pytestmark = pytest.mark.slow
 
