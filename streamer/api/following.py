@@ -15,7 +15,7 @@ from streamer.errors import StreamerError
 from streamer.store.locations import open_blobs
 from streamer.store.marker import read_marker
 from streamer.store.policy import Policy
-from streamer.store.store import Store
+from streamer.store.store import Store, naming_the_store
 
 
 class Models(NamedTuple):
@@ -47,9 +47,10 @@ class Follower:
         self._check_base = check_base
         self._stopping = threading.Event()
         self._blobs = open_blobs(self._location)
-        self._open()
-        self.read_at = time.monotonic()
-        self.models = self._read(None)
+        with naming_the_store(self._location):
+            self._open()
+            self.read_at = time.monotonic()
+            self.models = self._read(None)
 
     def start(self, poll_seconds: float) -> None:
         if not poll_seconds > 0:
@@ -63,7 +64,8 @@ class Follower:
     def _run(self, poll_seconds: float) -> None:
         while not self._stopping.wait(poll_seconds):
             try:
-                self._refresh()
+                with naming_the_store(self._location):
+                    self._refresh()
             except Exception as error:  # whatever it is, the last good models go on serving
                 self.error = str(error) or type(error).__name__
 

@@ -12,6 +12,7 @@ from streamer.errors import StreamerError
 from tests.api.ticks import as_dicts, feed
 from tests.local import ask, local, swapping
 from tests.markets import market, random_model, stored
+from tests.s3 import error, new_location
 
 POLL = 0.005
 
@@ -92,6 +93,31 @@ def test_an_unreachable_store_leaves_the_last_models_serving_with_their_age(adap
         store.with_name("away").rename(store)
         caught_up(forecaster)
         assert forecaster.store_error is None
+
+
+@pytest.mark.slow
+def test_it_follows_a_store_on_s3_through_a_swap_and_an_outage_and_only_reads(s3):
+    location = new_location()
+    with local(location, swapping(), adapt=False) as replay:
+        replay.serve(market(events=3100))
+        adapter_of_a = ask(replay, "adapt", "A").model
+        forecaster = Forecaster.follow(location, poll_seconds=POLL)
+        base = load_model().id
+        assert models_of(forecaster) == {"A": adapter_of_a, "B": base, "C": base}
+        adapter_of_b = ask(replay, "adapt", "B").model
+    with forecaster:
+        s3.requests.clear()
+        caught_up(forecaster)
+        swapped = {"A": adapter_of_a, "B": adapter_of_b, "C": base}
+        assert models_of(forecaster, 1) == swapped
+
+        s3.fault = lambda request, forward: error(403, "AccessDenied", "Access Denied")
+        assert failed(forecaster).startswith(f"the store {location} cannot be used: S3 answered")
+        assert models_of(forecaster, 2) == swapped
+        s3.fault = None
+        caught_up(forecaster)
+        assert forecaster.store_error is None
+    assert {method for method, _ in s3.requests} == {"GET"}
 
 
 def test_a_store_that_is_made_anew_is_followed(adapted):
