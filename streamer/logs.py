@@ -53,8 +53,10 @@ def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
         TextColumn("{task.completed:,.0f}"),
         TimeElapsedColumn(),
     )
+    # The log goes through this console meanwhile, which would otherwise break its lines up.
+    console = Console(stderr=True, soft_wrap=True)
     with Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+        *columns, console=console, transient=True, disable=not sys.stderr.isatty()
     ) as bar:
         task = bar.add_task(what, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -4,7 +4,7 @@ Each subcommand imports what it needs only when it runs, so that the quick ones 
 """
 
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -46,6 +46,23 @@ app = typer.Typer(
 for functions in TASKS.values():
     for function in functions:
         app.command()(command(function))
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"lob-streamer {version('lob-streamer')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

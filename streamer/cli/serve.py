@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from streamer.cli.flags import AsJson, Paths, Speed
-from streamer.cli.printing import show, show_json
+from streamer.cli.printing import printable, show, show_json
 from streamer.settings.daemon import ReplaySettings, RunSettings
 
 if TYPE_CHECKING:
@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from streamer.evaluation.daily import StoredScores
+    from streamer.evaluation.daily import DayScores
 
 Row = dict[str, Any]
+_MOST_NAMED = 5  # of the symbols without scores
 
 
 def run(settings: RunSettings) -> None:
@@ -49,14 +50,14 @@ def replay(
 
 def show_scores(location: str | Path, as_json: bool) -> None:
     """Print a store's scores by day and symbol."""
-    from streamer.evaluation.daily import stored_scores
+    from streamer.evaluation.daily import daily_scores
+    from streamer.evaluation.outcomes import prediction_counts
     from streamer.store.store import Store
 
     store = Store.existing(location)
-    label = store.load(store.policy().bases[-1]).spec.label
-    forecasters = ("served", "base", "last_move" if label.given else "naive")
-    stored = stored_scores(store)
-    rows = _rows(stored, forecasters)
+    spec = store.load(store.policy().bases[-1]).spec
+    forecasters = ("served", "base", "last_move" if spec.label.given else "naive")
+    rows = _rows(daily_scores(store), forecasters)
     if as_json:
         show_json(rows)
         return
@@ -64,30 +65,38 @@ def show_scores(location: str | Path, as_json: bool) -> None:
     names = [name.replace("_", " ") for name in forecasters]
     headings = [
         *("day", "symbol", "events>"),
-        *(f"R² {horizon}>" for horizon in stored.r2),
+        *(f"R² {horizon.name}>" for horizon in spec.horizons),
         *(f"{score} {name}>" for score in ("F1", "MCC") for name in names),
     ]
     cells = (
         [
             *(row["day"], row["symbol"] or "(mean)", f"{row['events']:,}"),
-            *("" if r2 is None else f"{100 * r2:.1f}%" for r2 in row["r2"].values()),
+            *("" if r2 is None else f"{r2:z.1%}" for r2 in row["r2"].values()),
             *(f"{100 * row[name]['macro_f1']:.1f}" for name in forecasters),
             *(f"{row[name]['mcc']:.3f}" for name in forecasters),
         ]
         for row in rows
     )
-    note = f"F1 is macro-F1. {label.caveat or 'Naive repeats the newest label.'}"
-    if stored.r2:
+    note = f"F1 is macro-F1. {spec.label.caveat or 'Naive repeats the newest label.'}"
+    if spec.horizons:
         note = f"R² is that of the expected move, against a forecast of none. {note}"
+    cause = "no label arrived for an event that the model had not trained on."
     if not rows:
-        note = "Nothing was scored: no label arrived for an event that is new to the model."
+        note = f"Nothing was scored: {cause}"
+    elif unscored := sorted(prediction_counts(store).keys() - {row["symbol"] for row in rows}):
+        note += f"\nNo scores for {_named(unscored)}: {cause}"
     show(headings, cells, note)
 
 
-def _rows(stored: "StoredScores", forecasters: tuple[str, ...]) -> list[Row]:
+def _named(symbols: list[str]) -> str:
+    more = f" and {len(symbols) - _MOST_NAMED:,} more" if len(symbols) > _MOST_NAMED else ""
+    return printable(", ".join(symbols[:_MOST_NAMED])) + more
+
+
+def _rows(days: list["DayScores"], forecasters: tuple[str, ...]) -> list[Row]:
     """A row for each day and symbol, and after each day of several symbols their mean."""
     by_day: dict[date, list[Row]] = {}
-    for symbol, day, confusion, r2 in stored.days:
+    for symbol, day, confusion, r2 in days:
         row = {"day": day, "symbol": symbol, "events": int(confusion[0].sum()), "r2": r2}
         by_day.setdefault(day, []).append(row | _class_scores(confusion, forecasters))
     rows = []

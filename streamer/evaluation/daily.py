@@ -1,4 +1,4 @@
-"""A store's scores by symbol and day, and their means over the symbols, as `replay` prints them."""
+"""A store's scores by symbol and day, as `replay` prints them."""
 
 from datetime import date, timedelta
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamer.evaluation import class_scores, move_scores
-from streamer.evaluation.intervals import BlockSums, Estimate, mean_over_symbols
+from streamer.evaluation.intervals import BlockSums
 from streamer.evaluation.outcomes import Join, prediction_counts
 from streamer.evaluation.rows import SymbolRows, in_groups
 from streamer.store.store import Store
@@ -20,16 +20,11 @@ class DayScores(NamedTuple):
     r2: dict[str, float | None]  # by the horizon's name; None if the mid never moved
 
 
-class StoredScores(NamedTuple):
-    """The means are over the symbols that have enough data, and None or empty if none has."""
+def daily_scores(store: Store) -> list[DayScores]:
+    """The scores by trading day, then by symbol.
 
-    days: list[DayScores]  # by day, then by symbol
-    classes: dict[str, Estimate]  # as `class_scores.class_figures` names them
-    r2: dict[str, Estimate | None]  # by the horizon's name
-
-
-def stored_scores(store: Store) -> StoredScores:
-    """The scores of all predictions that no model had trained on and that are not excluded."""
+    They count all predictions that no model had trained on and that are not excluded.
+    """
     join = Join(store)
     names = [horizon.name for horizon in join.horizons]
 
@@ -48,23 +43,7 @@ def stored_scores(store: Store) -> StoredScores:
             r2 = {name: each.get(day) for name, each in zip(names, r2_by_day, strict=True)}
             days.append(DayScores(symbol, day_of(day), counts, r2))
 
-    means = mean_over_symbols((confusion for _, confusion, _ in found), class_scores.class_figures)
-    mean_r2 = {}
-    for place, name in enumerate(names):
-        figures = mean_over_symbols(
-            (errors[place] for *_, errors in found), move_scores.r2_figures(["served"])
-        )
-        mean_r2[name] = figures.estimates["served"] if figures else None
-    return StoredScores(
-        sorted(days, key=lambda each: (each.day, each.symbol)),
-        means.estimates if means else {},
-        mean_r2,
-    )
-
-
-def daily_scores(store: Store) -> list[DayScores]:
-    """The scores by trading day, then by symbol."""
-    return stored_scores(store).days
+    return sorted(days, key=lambda each: (each.day, each.symbol))
 
 
 def day_of(number: int) -> date:

@@ -1,13 +1,19 @@
 """Settings, and the one line that each mistake gets."""
 
 import socket
+import sys
+from importlib.metadata import version
 
 import pytest
 
+from streamer import logs
+from streamer.cli.serve import show_scores
 from streamer.errors import StreamerError
 from streamer.settings import Settings, load
 from tests.broker import free_port
 from tests.daemons import streamer
+from tests.evaluation.pages import run
+from tests.local import local
 from tests.markets import market, saved
 
 
@@ -59,6 +65,29 @@ def test_an_unknown_variable_is_an_error(monkeypatch):
     monkeypatch.setenv("STREAMER_STROE", "x")
     with pytest.raises(StreamerError, match="STREAMER_STROE; did you mean store"):
         load(Settings, None, {})
+
+
+def test_it_tells_its_version():
+    assert run("--version") == f"lob-streamer {version('lob-streamer')}\n"
+
+
+def test_a_progress_bar_leaves_the_lines_of_the_log_whole(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    line = " ".join(["word"] * 100)
+    with logs.progress("working"):
+        print(line, file=sys.stderr)
+    assert line in capsys.readouterr().err
+
+
+def test_the_scores_name_the_symbols_that_have_none(tmp_path, capsys):
+    with local(tmp_path, adapt=False) as replay:
+        replay.serve(market(("LONG",), 100))
+        replay.serve(market(("SHORT",), 12))
+    show_scores(tmp_path, as_json=False)
+    printed = capsys.readouterr().out
+    assert " LONG " in printed
+    assert "No scores for SHORT: no label arrived" in printed
 
 
 @pytest.mark.slow

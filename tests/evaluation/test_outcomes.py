@@ -6,15 +6,16 @@ from itertools import groupby
 import numpy as np
 import pytest
 
+from adapters.scores import macro_f1
 from replay.market.hours import MINUTE_NS
 from streamer.errors import Damaged
 from streamer.evaluation import rows as reading
-from streamer.evaluation.daily import stored_scores
+from streamer.evaluation.daily import daily_scores
 from streamer.evaluation.outcomes import joined_outcomes
 from streamer.evaluation.recent import recent_peers, recent_scores
 from streamer.store.store import Store
 from tests.evaluation import desk
-from tests.evaluation.desk import CALL, HORIZONS, PUT, matured, mean_over_symbols, r2_of
+from tests.evaluation.desk import CALL, HORIZONS, PUT, matured, r2_of
 from tests.evaluation.stores import f1_of
 
 pytestmark = pytest.mark.slow
@@ -65,22 +66,19 @@ def test_restamped_events_are_judged_by_the_time_at_which_they_took_place(arriva
     assert hurried["move_bps_5s"].null_count < 50
 
 
-def test_scores_by_day_and_their_means_over_symbols(readapted, rows):
-    found = stored_scores(Store.existing(readapted))
+def test_scores_by_day_and_symbol(readapted, rows):
+    days = daily_scores(Store.existing(readapted))
     scored = [row for row in rows if row["scored"]]
-    assert len(found.days) == 4
-    for day in found.days:
+    assert len(days) == 4
+    for day in days:
         own = [row for row in scored if (row["symbol"], row["day"]) == (day.symbol, str(day.day))]
         assert day.confusion.sum((1, 2)).tolist() == [len(own)] * 3
         assert day.r2 == pytest.approx(
             {name: r2_of(matured(own, name), name) for name in HORIZONS if name != "100ms"}
             | {"100ms": None}
         )
-    for name in ("served", "base", "naive"):
-        wanted = mean_over_symbols(scored, lambda own: f1_of(own, name))  # noqa: B023
-        assert found.classes[name].value == pytest.approx(wanted)
-    wanted = mean_over_symbols(matured(rows, "5s"), lambda own: r2_of(own, "5s"))
-    assert found.r2["5s"].value == pytest.approx(wanted)
+        wanted = [f1_of(own, name) for name in ("served", "base", "naive")]
+        assert macro_f1(day.confusion).tolist() == pytest.approx(wanted)
 
 
 def test_a_recent_point_never_spans_two_models(readapted, rows):
