@@ -6,7 +6,7 @@ FROM python AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 COPY . /source
 # Torch's headers serve only to build extensions.
-RUN python /source/deploy/install.py /opt/venv --extras exchange,s3 \
+RUN python /source/deploy/install.py /opt/venv --extras dbn,exchange,msk,s3 \
     && rm -rf /opt/venv/lib/python3.11/site-packages/torch/include
 
 FROM python
