@@ -34,7 +34,7 @@ test-oldest: $(VENV)/.installed-dev
 kafka:
 	$(PYTHON) -m tests.broker $(PORT)
 
-bench: $(VENV)/.installed-dev $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
 soak: $(VENV)/.installed-dev

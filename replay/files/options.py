@@ -55,19 +55,19 @@ class ReadOptions(ZoneOption, SymbolOption):
 
     time_column: str | None = _option("The column that holds the time, or two, such as date,time.")
     time_unit: Literal["s", "ms", "us", "ns", "excel"] | None = _option(
-        "The unit of numeric times (s, ms, us, ns or excel), where their size does not tell."
+        "The unit of numeric times: s, ms, us or ns since 1970 or midnight, or excel for days."
     )
     time_format: str | None = _option(
-        "The strptime pattern of written times, where day and month could be swapped."
+        "The strptime pattern of written times, such as '%d/%m/%Y %H:%M'."
     )
     date: Annotated[str, AfterValidator(_check_date)] | None = _option(
         "The day, as YYYY-MM-DD, of a table that has only times of day."
     )
     symbol_column: str | None = _option(
-        "The column that holds the symbol, or several, such as exchange,symbol."
+        "The symbol's column, or several to be joined by a colon, such as exchange,ticker."
     )
     level_columns: Annotated[str, AfterValidator(_check_patterns)] | None = _option(
-        "Ask price, ask size, bid price and bid size columns, with * for the level."
+        "Columns of ask price and size, bid price and size, with * for the level: ap*,aq*,bp*,bq*."
     )
     layout: Literal["snapshots", "updates"] | None = _option(
         "Whether a table holds whole books (snapshots) or changes to its first book (updates)."
