@@ -79,7 +79,7 @@ def _symbol_row(each: Json) -> list[object]:
         each["prediction"] and each["prediction"]["direction"],
         f"{each['model']} (pinned)" if each["pinned"] else each["model"],
         *(f1(each["scores"].get(name)) for name in ("served", "base", "naive")),
-        _formatted(delay_ms, ",.0f" if delay_ms and delay_ms > 100 else ".2f"),
+        _formatted(delay_ms, ",.0f" if delay_ms and delay_ms >= 10 else ".2f"),
         "/".join(f"{100 * share:.0f}" for share in each["class_mix"].values()) or None,
     ]
 
@@ -104,12 +104,12 @@ def _move_rows(each: Json, peers: list[str]) -> Iterator[list[object]]:
         yield [
             each["symbol"],
             horizon,
-            _formatted(expected, "+.3f"),
-            _formatted(scores["served"]["r2"], ".1%"),
-            _formatted(scores["base"]["r2"], ".1%"),
-            _formatted(scores["served"]["correlation"], ".2f"),
-            _formatted(scores["served"]["slope"], ".2f"),
-            *(_formatted(stored.get(name, {}).get(horizon), ".1%") for name in peers),
+            _formatted(expected, "+z.3f"),
+            _formatted(scores["served"]["r2"], "z.1%"),
+            _formatted(scores["base"]["r2"], "z.1%"),
+            _formatted(scores["served"]["correlation"], "z.2f"),
+            _formatted(scores["served"]["slope"], "z.2f"),
+            *(_formatted(stored.get(name, {}).get(horizon), "z.1%") for name in peers),
         ]
 
 
