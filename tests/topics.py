@@ -4,6 +4,7 @@ import json
 import secrets
 import zlib
 from contextlib import closing, suppress
+from itertools import pairwise
 
 import confluent_kafka as kafka
 import numpy as np
@@ -87,6 +88,11 @@ class Topics:
             *("--kafka", f"session.timeout.ms={session_ms}"),
             *("--kafka", "heartbeat.interval.ms=300"),
         ]
+
+    def in_place_of_the_manuals(self, command):
+        """A command of the manual, with this broker and topic in place of those that it names."""
+        own = {"--brokers": self.brokers, "--topic": self.name}
+        return [command[0], *(own.get(flag, word) for flag, word in pairwise(command))]
 
     def partition_of(self, symbol):
         return zlib.crc32(symbol.encode()) % self.partitions

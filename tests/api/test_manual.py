@@ -4,28 +4,23 @@ import os
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.daemons import streamer
 from tests.engine.runs import base
+from tests.manual import ROOT, blocks, commands, text_of
 from tests.shared_data import data, lacking
 
-ROOT = Path(__file__).parents[2]
+PAGE = "docs/python.md"
 pytestmark = pytest.mark.slow
 
 
-def blocks(language):
-    page = (ROOT / "docs" / "python.md").read_text()
-    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
-
-
 def test_the_snippets(tmp_path, monkeypatch, capsys):
-    for line in blocks("sh")[0].splitlines():
-        streamer(*shlex.split(line)[1:], cwd=tmp_path)
+    for command in commands(PAGE):
+        streamer(*command, cwd=tmp_path)
     monkeypatch.chdir(tmp_path)
-    ticks, tables = blocks("python")
+    ticks, tables = blocks(PAGE, "python")
     names = {}
     exec(ticks, names)
     names["forecaster"].close()
@@ -51,11 +46,11 @@ def test_the_market_maker(tmp_path):
         at = given.index("ethusd_perp_*.gz")
         return [*given[:at], *map(str, captures), *given[at + 1 :]]
 
-    _, replay, _, backtest = blocks("sh")[1].splitlines()
+    _, replay, _, backtest = blocks(PAGE, "sh")[1].splitlines()
     streamer(*words(replay), cwd=tmp_path)
     script, *arguments = words(backtest)
     printed = subprocess.check_output([python, ROOT / script, *arguments], cwd=tmp_path, text=True)
     without, with_skew = re.findall(r"the skew: (\d+) fills, (\S+) bps a fill", printed)
     assert without == ("553", "-1.03")  # which depends on no forecast but for its times
     assert with_skew != without
-    assert f"{without[0]} fills" in (ROOT / "docs" / "python.md").read_text()
+    assert f"{without[0]} fills" in text_of(PAGE)

@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 import statistics
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import cache
 from unittest import mock
 
@@ -15,6 +15,8 @@ from adapters.model import Model, merge
 from adapters.training import probabilities
 from streamer.cli import main
 from streamer.paper import cache as trainings
+from tests.daemons import streamer
+from tests.manual import commands
 
 pytestmark = pytest.mark.slow
 
@@ -298,6 +300,20 @@ def test_z_scores_of_three_days_give_tables_without_trading_and_say_so(tmp_path)
     assert "| aCNN |" in (tmp_path / "out" / "results.md").read_text()
     assert "pip install matplotlib" in log and not list(tmp_path.glob("out/*.png"))
     assert "no prices" in run(folder, "--out", tmp_path / "out", "--labels", "forward")[2]
+
+
+def test_the_manuals_commands(ten_days, tmp_path):
+    """A flag that is given again replaces the first, which keeps the trainings few and short."""
+    shutil.make_archive(tmp_path / "data", "zip", ten_days)
+    (replay,) = commands("docs/paper.md")
+    printed = streamer(*replay, "--layers", "8x5", cwd=tmp_path).stdout
+    assert "F1 last move" in printed and "stock5" in printed
+    for _, *arguments in commands("docs/paper.md", 1):
+        with chdir(tmp_path):
+            code, out, log = run(*arguments, *ONLINE)
+        assert code == 0, log
+        assert "Online learning" in out
+        assert "aTABL-IS1" in (tmp_path / "results" / "results.md").read_text()
 
 
 def test_each_table_is_plotted(whole, ten_days, tmp_path):

@@ -1,8 +1,6 @@
-"""The command and the examples in docs/data-formats.md work."""
+"""The command and the examples in docs/data-formats.md work, and the form in CONTRIBUTING.md."""
 
-import re
 import shlex
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -11,13 +9,13 @@ from typer.testing import CliRunner
 
 from replay.feeds import exchanges
 from streamer.cli import app
+from tests.manual import blocks
 from tests.replay.recordings import read_all, tops, write_lines
 
-PAGE = (Path(__file__).parents[2] / "docs" / "data-formats.md").read_text("utf-8")
 
-
-def block(language):
-    return re.search(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
+def block(language, page="docs/data-formats.md"):
+    (text,) = blocks(page, language)
+    return text
 
 
 @pytest.mark.slow
@@ -34,8 +32,9 @@ def test_the_messages_convert_to_books_and_trades_with_a_summary(tmp_path, monke
 
 
 def test_the_form_of_a_new_exchange_reads_its_capture(tmp_path, monkeypatch):
-    assert len(block("python").splitlines()) < 20
-    form = eval(block("python"), vars(exchanges))
+    described = block("python", "CONTRIBUTING.md")
+    assert len(described.splitlines()) < 20
+    form = eval(described, vars(exchanges))
     monkeypatch.setattr("replay.files.formats.captures.FORMS", (form,))
     items = [
         {"kind": "full", "id": 5, "buys": [[9, 1], [8, 2]], "sells": [[10, 1]]},

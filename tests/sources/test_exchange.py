@@ -1,6 +1,7 @@
 """The real ccxt classes, against a server on loopback that plays a capture of Binance."""
 
 import asyncio
+import json
 import signal
 import subprocess
 import time
@@ -18,11 +19,13 @@ from streamer.sources.exchange import updates
 from streamer.sources.exchange.subscription import Subscription
 from streamer.sources.exchange.updates import Updates
 from tests.daemons import STREAMER, streamer, wait_for
+from tests.manual import commands
 from tests.markets import stored
 from tests.sources.binance import Binance, capture_lines
 from tests.topics import Topics
 
 pytestmark = pytest.mark.slow
+RUN, PUBLISH = commands("docs/exchange.md")
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +67,7 @@ def test_run_serves_what_convert_gives_and_publishes_it(binance, capture, broker
     topics = Topics(brokers)
     binance.answers_snapshots.clear()
     kafka = ["--brokers", brokers, "--output-topic", topics.output]
-    daemon = daemons.start("run", *binance.flags(), *kafka)
+    daemon = daemons.start(*RUN, *binance.flags(), *kafka)
     subscribed(binance, 1)
     binance.play(0, 50)
     assert daemon.ask("/readyz")[0] == 503
@@ -82,7 +85,8 @@ def test_run_serves_what_convert_gives_and_publishes_it(binance, capture, broker
 
 def test_a_gap_and_a_disconnect_each_open_a_run_through_publish(binance, capture, brokers):
     topics = Topics(brokers)
-    command = [*STREAMER, "publish", *binance.flags("ETH/USDT"), *topics.default_flags()[1:5]]
+    options = ["--exchange-options", json.dumps(binance.options())]
+    command = [*STREAMER, *topics.in_place_of_the_manuals(PUBLISH), *options]
     depth = [at for at, each in enumerate(binance.messages) if each["e"] == "depthUpdate"]
 
     def published():
