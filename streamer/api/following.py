@@ -4,13 +4,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from adapters.errors import ModelError
 from adapters.model import Model
 from replay.market.sequencer import Sampling
-from streamer.daemon.snapshots import StoredRecords
-from streamer.engine import Prepared
+from streamer.daemon.snapshots import StoredRecords, newest_states
+from streamer.engine import Prepared, States
 from streamer.errors import StreamerError
 from streamer.store.locations import open_blobs
 from streamer.store.marker import read_marker
@@ -51,6 +52,7 @@ class Follower:
             self._open()
             self.read_at = time.monotonic()
             self.models = self._read(None)
+            self.blends = self._read_blends()
 
     def start(self, poll_seconds: float) -> None:
         if not poll_seconds > 0:
@@ -105,8 +107,7 @@ class Follower:
         error = None
         for symbol, record in self._records.read().items():
             model_id = record.model
-            is_wanted = self._symbols is None or symbol in self._symbols
-            if not is_wanted or model_id in policy.bases:
+            if not self._is_wanted(symbol) or model_id in policy.bases:
                 continue
             prepared = known.get(symbol)
             if prepared is None or prepared.id != model_id:
@@ -118,6 +119,22 @@ class Follower:
                 adapters[symbol] = prepared
         self.error = error
         return Models(policy, base, adapters)
+
+    def _read_blends(self) -> dict[str, States]:
+        """Each symbol's state with nothing but its blend, which sizes its expected moves.
+
+        Learning one anew takes hours. It is all of a symbol's state that outlasts a run and shapes
+        its forecasts, apart from what is known of its feed of trades, which may not be the user's.
+        """
+        blends = {}
+        for symbols in newest_states(self._store):
+            only_blend = replace(symbols.states, tables={"blend": symbols.states["blend"]})
+            for symbol in filter(self._is_wanted, only_blend.symbols):
+                blends[symbol] = only_blend.select([symbol])
+        return blends
+
+    def _is_wanted(self, symbol: str) -> bool:
+        return self._symbols is None or symbol in self._symbols
 
     def _prepare(self, base: Model, model_id: str) -> Prepared | None:
         """None for an adapter of an earlier base, which its partition has yet to retire."""

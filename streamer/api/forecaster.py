@@ -96,7 +96,7 @@ class Forecaster:
         """Serve each symbol with its current model in a daemon's store, and keep up with it.
 
         A background thread reads the store and prepares the models. With `symbols`, it loads
-        only their adapters.
+        only their adapters. Expected moves go on from what the daemon has learnt by now.
         """
         from streamer.api.following import Follower  # only this needs the daemon's modules
 
@@ -229,7 +229,10 @@ class Forecaster:
 
     def _new_route(self, symbol: str, ts_ns: int) -> _Route:
         engine = self._engine
-        engine.swap(symbol, self._adapter_of(symbol))
+        adapter = self._adapter_of(symbol)
+        if self._follower and symbol in self._follower.blends and symbol not in engine.slot_of:
+            engine.restore(self._follower.blends[symbol])
+        engine.swap(symbol, adapter)
         if engine.pinned() is not self._memory_pin:
             self._bind()
         slot = engine.slot_of[symbol]

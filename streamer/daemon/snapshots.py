@@ -141,7 +141,7 @@ def newest_holder(
 def stored_symbols(store: Store, adapt_days: int | None = None) -> dict[str, SymbolNeeds]:
     """What each symbol of the store needs kept: the journal to adapt on, and its models."""
     needs = {}
-    for symbols in _newest_states(store):
+    for symbols in newest_states(store):
         readings = symbols.states.readings()
         day_ends = symbols.states[activity.TABLE]["day_ends"]
         for slot, record in enumerate(symbols.records):
@@ -190,7 +190,8 @@ def _records_in(commit: Commit) -> dict[str, SymbolRecord]:
     return stored_records(commit.state, commit.attachments)
 
 
-def _newest_states(store: Store) -> Iterator[Symbols]:
+def newest_states(store: Store) -> Iterator[Symbols]:
+    """Every symbol's newest committed state, in a group for each partition."""
     partitions = Snapshots(store).all()
     by_holder: dict[str, list[str]] = {}
     for symbol, lived_on in store.placements.read().items():

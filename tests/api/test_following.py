@@ -58,6 +58,24 @@ def test_it_follows_swaps_rollbacks_and_a_new_base_as_the_daemon_serves_them(tmp
     assert len({prediction["model"] for prediction in got}) == 4
 
 
+def test_its_expected_moves_go_on_from_the_daemons_also_after_it_forgets_a_symbol(tmp_path):
+    evening = market(("A", "B"), 3100)
+    morning = market(("A", "B"), 300, seed=1, start_ns=int(evening.ts_ns[-1]) + 12 * 3600 * 10**9)
+    with local(tmp_path, swapping(0.1), adapt=False) as replay:
+        replay.serve(evening)
+        ask(replay, "adapt", "A")
+        forecaster = Forecaster.follow(tmp_path)
+        replay.serve(morning)
+    wanted = [row for row in as_dicts(stored(tmp_path, "predictions")) if row["seq"] > 3100]
+    assert all(row["expected_bps_1s"] for row in wanted)
+    with forecaster:
+        for _ in range(2):
+            got = sorted(feed(forecaster, morning), key=lambda prediction: prediction["symbol"])
+            assert [row | {"seq": row["seq"] + 3100} for row in got] == wanted
+            for symbol in "AB":
+                forecaster.forget(symbol)
+
+
 @pytest.fixture
 def adapted(tmp_path):
     """A store in which A and B have adapters, and their ids."""

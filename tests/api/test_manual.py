@@ -28,6 +28,7 @@ def test_the_snippets(tmp_path, monkeypatch, capsys):
     assert [line.partition(":")[0] for line in printed[:9]] == ["held", *["warming_up"] * 8]
     assert len(printed) == 12
     assert re.fullmatch(r"\(-?\d\.\S+, '(base|adapter)-\w{16}'\)", printed[-1])
+    assert not printed[-1].startswith("(0.0,")
     exec(tables, names)
     printed = capsys.readouterr().out
     assert "expected_bps_30s: float" in printed and "move_bps_1s_mean" in printed
