@@ -8,8 +8,11 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from streamer import logs
+
 
 def main(pipe: int, parent: int, in_background: int) -> None:
+    logs.configure()
     if in_background:
         os.nice(10)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
