@@ -20,6 +20,7 @@ from streamer.store.rejects import Reject
 from streamer.store.requests import Verdict
 
 _STALLED_SECONDS = 3.0
+_FIRST_HEARTBEAT_SECONDS = 4.0
 _Placed = dict[str, tuple[str, ...]]
 
 
@@ -52,6 +53,7 @@ class Committer:
         self._last_state = b""  # of the last full commit
         self._amended: dict[str, SymbolRecord] = {}  # since then
         self._drafted = time.monotonic()
+        self._news_drafted = self._drafted  # the last commit that had news, or else the claim
         self._begun = time.monotonic()
         self._is_urgent = False
 
@@ -102,16 +104,22 @@ class Committer:
             return False
         if self._is_urgent or rows >= COMMIT_ROWS or (rows and self._shared.is_half_full):
             return True
-        has_news = rows or position != self.durable_position
-        period = self._shared.settings.commit_seconds if has_news else heartbeat_seconds
+        period = self._shared.settings.commit_seconds
+        if not self._has_news(position):
+            # A partition may have fallen quiet because its symbols are moving. Their new partition
+            # waits to see that in a commit, so heartbeats begin close together and thin out.
+            quiet_seconds = self._drafted - self._news_drafted
+            period = min(max(period, quiet_seconds, _FIRST_HEARTBEAT_SECONDS), heartbeat_seconds)
         return time.monotonic() >= self._drafted + period
 
     def begin(self, draft: Draft) -> futures.Future[None]:
         """Hand everything gathered so far to a writer. The last commit must have been collected."""
+        self._drafted = time.monotonic()
+        if self._has_news(draft.snapshot.header.position):
+            self._news_drafted = self._drafted
         self._last_buffer = self._buffer
         self._buffer = Buffer()
         self._amended = {}
-        self._drafted = time.monotonic()
         self._is_urgent = False
         return self._submit(self._last_buffer, partial(self._write, draft, self._last_buffer))
 
@@ -137,6 +145,9 @@ class Committer:
         self.writing = None
         self._shared.uncommitted_rows -= self._in_flight.rows
         return True
+
+    def _has_news(self, position: Position) -> bool:
+        return bool(self._buffer.rows) or position != self.durable_position
 
     def _count(self, rows: int) -> None:
         self._shared.uncommitted_rows += rows

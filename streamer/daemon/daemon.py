@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from types import TracebackType
 from typing import Protocol, Self
@@ -22,7 +22,13 @@ from streamer.daemon.meter import Meter
 from streamer.daemon.moves import Mover
 from streamer.daemon.partition import Partition
 from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
-from streamer.daemon.snapshots import PartitionView, Snapshots, stored_symbols, stored_view
+from streamer.daemon.snapshots import (
+    FRESH_SECONDS,
+    PartitionView,
+    Snapshots,
+    stored_symbols,
+    stored_view,
+)
 from streamer.daemon.source import Batch, Source
 from streamer.errors import BrokerError, Fenced
 from streamer.schedule import Periodic, Schedule
@@ -37,7 +43,6 @@ _TICK_SECONDS = 0.05
 _WORK_SECONDS = 0.1
 _REVIEW_SECONDS = 1.0
 _PLACEMENT_SECONDS = 5.0
-_FRESH_SECONDS = 0.5  # for so long, another replica's commit is not asked for again
 _RELEASE_SECONDS = 15.0  # for a last commit; then the next owner repeats what it held
 _WRITERS = 4
 _LOGGED = ("symbol", "outcome", "trigger", "model", "reason", "dry_run")
@@ -178,6 +183,10 @@ class Daemon:
 
     def report_lag(self, name: str, messages: int | None) -> None:
         self.partitions[name].apply(decisions.Lag(messages))
+
+    def report_topics(self, partition_counts: Mapping[str, int]) -> None:
+        """Say how many partitions each topic has, counting those of other replicas."""
+        self._shared.partition_counts = partition_counts
 
     def tick(self) -> None:
         """Apply decisions and begin the commits that are due. Called between batches."""
@@ -339,13 +348,13 @@ class Daemon:
         return [partition.intake for partition in self.partitions.values()]
 
     def _read_others(self) -> None:
-        if self.snapshots.all(list(self.partitions), _FRESH_SECONDS):
+        if self.snapshots.all(list(self.partitions), FRESH_SECONDS):
             self.store.placements.read()
 
     def _view_of(self, name: str) -> PartitionView | None:
         if partition := self.partitions.get(name):
             return partition.view()
-        stored = self.snapshots.of(name, _FRESH_SECONDS)
+        stored = self.snapshots.of(name, FRESH_SECONDS)
         placements = self.store.placements.cached
         return stored_view(name, stored, placements, self.base) if stored else None
 

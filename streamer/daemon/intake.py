@@ -72,7 +72,9 @@ class Intake:
     def _must_wait(self, newcomers: Sequence[str]) -> set[str]:
         """Those that live on another partition, or may prove to have earlier books on one."""
         intakes = list(self._intakes())
-        if any(other._is_behind(self) for other in intakes):
+        unseen = self._shared.siblings_of([self._partition]) - self._shared.caught_up
+        unseen -= {other._partition for other in intakes}
+        if unseen or any(other._is_behind(self) for other in intakes):
             return set(newcomers)
         placements = self._shared.store.placements.cached
         here = (self._partition,)

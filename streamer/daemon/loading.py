@@ -1,7 +1,6 @@
 """Loads the adapters that symbols' records name."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,10 +9,9 @@ from adapters.model import Model, merge
 from streamer.daemon.decisions import Answer
 from streamer.daemon.state import SymbolRecord
 from streamer.engine import Prepared
+from streamer.store.blobs import at_once
 from streamer.store.requests import Verdict
 from streamer.store.store import Store, digest
-
-_READERS = 8  # a remote store answers each request slowly, but many at once
 
 
 def load_adapter(store: Store, base: Model, model: str) -> Prepared | None:
@@ -43,8 +41,7 @@ def load_adapters(
     serving = {record.name: record.models[-1] for record in records}
     named = {model for served in serving.values() for model in (served.model, served.previous)}
     models = sorted(named - {"", base.id})
-    with ThreadPoolExecutor(_READERS) as readers:
-        loaded = dict(zip(models, readers.map(load, models), strict=True))
+    loaded = dict(zip(models, at_once(load, models), strict=True))
     answers = [
         _damaged(symbol, served.model, error, base)
         for symbol, served in sorted(serving.items())

@@ -15,20 +15,27 @@ from msgspec.structs import replace
 from adapters.spec import WINDOW
 from replay.market.hours import MINUTE_NS
 from streamer.daemon.decisions import Answers, Arrival, Decision, Departure, Refusal
-from streamer.daemon.intake import is_same_topic
 from streamer.daemon.loading import load_adapters
 from streamer.daemon.moving import Wait
 from streamer.daemon.partition import Partition
 from streamer.daemon.roster import on_new_base
 from streamer.daemon.shared import Shared
-from streamer.daemon.snapshots import PartitionView, Snapshots, newest_holder
-from streamer.daemon.state import PartitionHeader, Symbols
+from streamer.daemon.siblings import Siblings, has_passed, is_first
+from streamer.daemon.snapshots import (
+    FRESH_SECONDS,
+    PartitionView,
+    Placements,
+    Snapshots,
+    newest_holder,
+)
+from streamer.daemon.state import Symbols
 from streamer.store.commits import CommitLog
 
 # Producers disagree by up to half of this about the time of a move. A symbol that still has books
 # on its own partition in the second half has not moved.
 _GRACE_SECONDS = 3.0
 _SLOWEST_NS = 10 * 10**9
+_HANDOVER_SECONDS = 15.0  # for another replica to let a symbol go; then it is fenced
 
 
 class Incumbent(NamedTuple):
@@ -65,15 +72,6 @@ def rule(wait: Wait, incumbent: Incumbent, latest_ns: int, is_overdue: bool) -> 
     return Ruling(moves=wait.books > 0 and is_convincing)
 
 
-def has_passed(header: PartitionHeader, wait: Wait, grace_seconds: float) -> bool:
-    """True if the partition has been read up to the time at which the waiting rows were written."""
-    ahead_ms = header.position.record_ms - wait.record_ms
-    if header.is_blocked and ahead_ms >= 0:
-        return True  # it may be waiting for us
-    caught_up_after = (header.caught_up_ns - wait.since_ns) / 1e9
-    return ahead_ms >= 1000 * grace_seconds or caught_up_after >= grace_seconds
-
-
 class Mover:
     """Settles the waiting rows of this process's partitions. It reads and writes the store."""
 
@@ -91,13 +89,23 @@ class Mover:
         self._snapshots = snapshots
         self._view_of = view_of
         self._decide = decide
+        self._siblings = Siblings(shared, partitions, snapshots)
+        self._obeyed: dict[Partition, Placements] = {}  # those that it has been checked against
+        self._placed_at: dict[str, float] = {}  # by symbol: since when it waits to be let go
         self._looked: dict[str, tuple[int, int]] = {}  # by partition: when, and at how many books
         # The symbol's events when its partition was first seen to have passed a wait.
         self._events_at_pass: dict[tuple[str, str, int], int] = {}
 
     def work(self) -> None:
         partitions = list(self._partitions.values())
+        self._let_go(partitions)
+        self._siblings.survey()
         waits = {partition: partition.waits() for partition in partitions}
+        self._placed_at = {
+            symbol: since
+            for symbol, since in self._placed_at.items()
+            if any(symbol in waiting for waiting in waits.values())
+        }
         self._events_at_pass = {
             key: self._events_at_pass[key]
             for partition in partitions
@@ -106,7 +114,16 @@ class Mover:
         }
         for partition in partitions:
             if waits[partition] and self._is_due(partition, waits[partition]):
-                self._settle(partition, waits)
+                self._settle(partition, waits[partition])
+
+    def _let_go(self, partitions: Sequence[Partition]) -> None:
+        """Commit the last state of symbols that another partition has asked for."""
+        placements = self._store.announced_placements()
+        for partition in partitions:
+            is_checked = self._obeyed.get(partition) is placements
+            if not is_checked and (symbols := partition.displaced(placements)):
+                self._decide(partition, Departure(symbols))
+        self._obeyed = dict.fromkeys(partitions, placements)
 
     def _is_due(self, partition: Partition, waits: dict[str, Wait]) -> bool:
         """Strays may wait for hours, so the store is asked less often the older they are."""
@@ -119,46 +136,36 @@ class Mover:
         self._looked[partition.name] = (now_ns, books)
         return True
 
-    def _settle(self, partition: Partition, waits: Mapping[Partition, dict[str, Wait]]) -> None:
+    def _settle(self, partition: Partition, waits: dict[str, Wait]) -> None:
         placements = self._store.placements.read()
-        by_origin: dict[str | None, list[str]] = {}
-        for symbol in waits[partition]:
-            own = (other.name for other in waits if symbol in other.served)
-            lives_on = next(own, None) or placements.get(symbol, (None,))[-1]
-            by_origin.setdefault(lives_on, []).append(symbol)
-        for lives_on, symbols in by_origin.items():
+        by_origin: dict[str | None, dict[str, Wait]] = {}
+        for symbol, wait in waits.items():
+            by_origin.setdefault(self._lives_on(symbol, placements), {})[symbol] = wait
+        for lives_on, asking in by_origin.items():
             if lives_on is None:
-                if first_here := self._first_here(partition, symbols, waits):
-                    self._decide(partition, Arrival(first_here, None, {}, None))
+                self._admit(partition, asking)
             elif lives_on == partition.name or not self._shared.source.reads(lives_on):
-                self._move(partition, symbols, lives_on)
+                self._move(partition, list(asking), lives_on)
             elif view := self._view_of(lives_on):
-                asking = {symbol: waits[partition][symbol] for symbol in symbols}
                 self._move(partition, self._judge(partition, asking, lives_on, view), lives_on)
 
-    def _first_here(
-        self, partition: Partition, symbols: list[str], waits: Mapping[Partition, dict[str, Wait]]
-    ) -> list[str]:
-        """The new symbols of which no other partition of this process can have earlier books."""
-        others = [other for other in waits if other is not partition]
-        siblings = [other.header() for other in others if is_same_topic(partition.name, other.name)]
-        # Read after the headers, or a sibling could pass a symbol's rows unseen.
-        rivals = {other.name: other.waits() for other in others}
+    def _lives_on(self, symbol: str, placements: Placements) -> str | None:
+        """A symbol that this process has just admitted is not placed yet."""
+        own = (name for name, each in list(self._partitions.items()) if symbol in each.served)
+        return placements[symbol][-1] if symbol in placements else next(own, None)
 
-        def is_first(symbol: str, wait: Wait) -> bool:
-            order = (not wait.books, wait.first_ns, wait.record_ms, partition.name)
-            return not any(symbol in other.served for other in others) and all(
-                order < (not rival.books, rival.first_ns, rival.record_ms, name)
-                for name, theirs in rivals.items()
-                if (rival := theirs.get(symbol))
-            )
-
-        return [
+    def _admit(self, partition: Partition, waits: dict[str, Wait]) -> None:
+        """Admit the new symbols of which no other partition can have earlier rows."""
+        siblings = self._siblings.of(partition)
+        placements = self._store.placements.read()  # a sibling may have admitted some meanwhile
+        first_here = [
             symbol
-            for symbol in symbols
-            if all(has_passed(header, waits[partition][symbol], 0) for header in siblings)
-            and is_first(symbol, waits[partition][symbol])
+            for symbol, wait in waits.items()
+            if is_first(symbol, wait, partition.name, siblings)
+            and self._lives_on(symbol, placements) is None
         ]
+        if first_here:
+            self._decide(partition, Arrival(first_here, None, {}, None))
 
     def _judge(
         self, partition: Partition, waits: dict[str, Wait], lives_on: str, view: PartitionView
@@ -167,7 +174,7 @@ class Mover:
         pause_ns = int(self._store.policy().pause_minutes * MINUTE_NS)
         now_ns = time.time_ns()
         silent_ns = 1e9 * self._shared.settings.silent_seconds
-        moving = []
+        moving: dict[str, Callable[[Wait], bool]] = {}  # each with the test of its rivals
         for symbol, wait in waits.items():
             if not has_passed(view.header, wait, _GRACE_SECONDS / 2):
                 continue
@@ -180,11 +187,16 @@ class Mover:
             )
             ruling = rule(wait, incumbent, latest_ns, is_overdue)
             if ruling.moves:
-                moving.append(symbol)
+                moving[symbol] = partial(_would_move, incumbent, latest_ns)
             elif ruling.stray_rows is not None:
                 refusal = Refusal(symbol, lives_on, ruling.stray_rows, incumbent.last_ns)
                 self._decide(partition, refusal)
-        return moving
+        siblings = self._siblings.of(partition) if moving else []
+        return [
+            symbol
+            for symbol, would_move in moving.items()
+            if is_first(symbol, waits[symbol], partition.name, siblings, would_move)
+        ]
 
     def _incumbent(
         self, partition: Partition, symbol: str, wait: Wait, view: PartitionView
@@ -207,17 +219,16 @@ class Mover:
             if own := self._partitions.get(origin):
                 self._decide(own, Answers())  # which places any that are still new there
             self._store.placements.amend(partial(_moved, symbols, origin, partition.name))
+            self._store.announce()
         placements = self._store.placements.cached
         placed = [
             symbol for symbol in symbols if placements.get(symbol, ("",))[-1] == partition.name
         ]
-        # 2. Stop the old partition from serving them, so that its last commit has their last state.
-        left = {name for symbol in placed for name in placements[symbol][-2:-1]}
-        for name in left:
-            if own := self._partitions.get(name):
-                self._decide(own, Departure(placed))
-            elif self._shared.source.reads(name):
-                CommitLog(self._store, name).claim()  # its owner starts again, without them
+        # 2. Wait until their old partitions have committed their last state.
+        held_back: set[str] = set()
+        for name in {name for symbol in placed for name in placements[symbol]} - {partition.name}:
+            held_back.update(self._held_back(name, placed, placements))
+        placed = [symbol for symbol in placed if symbol not in held_back]
         # 3. Take that state.
         lived_on = {name for symbol in placed for name in placements[symbol]}
         stored = {name: each for name in lived_on if (each := self._snapshots.of(name))}
@@ -228,17 +239,45 @@ class Mover:
         for holder, names in by_holder.items():
             held = stored[holder].symbols if holder else None
             if holder and held:
-                self._bring(partition, held.select(names), holder)
+                self._bring(partition, held.select(names), holder, placements)
             else:
                 self._decide(partition, Arrival(names, None, {}, None))
 
-    def _bring(self, partition: Partition, symbols: Symbols, holder: str) -> None:
+    def _held_back(self, old: str, symbols: Sequence[str], placements: Placements) -> list[str]:
+        """Those of the symbols that the old partition may still serve.
+
+        Its owner is given time to let them go, since a fence would interrupt its other symbols.
+        """
+        if not self._shared.source.reads(old):
+            return []
+        stored = self._snapshots.of(old, FRESH_SECONDS)
+        departures = stored.departures if stored else {}
+        staying = []
+        for symbol in symbols:
+            stays = [moves for moves, name in enumerate(placements[symbol]) if name == old]
+            if stays and departures.get(symbol) != stays[-1]:
+                staying.append(symbol)
+        if not staying:
+            return []
+        now = time.monotonic()
+        since = min(self._placed_at.setdefault(symbol, now) for symbol in staying)
+        if own := self._partitions.get(old):
+            self._decide(own, Departure(staying))
+        elif now < since + _HANDOVER_SECONDS:
+            return staying
+        else:
+            CommitLog(self._store, old).claim()  # its owner starts again, without them
+        return []
+
+    def _bring(
+        self, partition: Partition, symbols: Symbols, holder: str, placements: Placements
+    ) -> None:
         now_ns = self._shared.source.now_ns()
-        placements = self._store.placements.cached
         next_seqs = symbols.states.readings().next_seq.tolist()
         records = []
         for record, seq in zip(symbols.records, next_seqs, strict=True):
-            arrived = replace(record, moves=len(placements[record.name]) - 1, arrived_seq=seq)
+            moves = len(placements[record.name]) - 1
+            arrived = replace(record, moves=moves, arrived_seq=seq, departed=False)
             if symbols.states.base != partition.base.id:
                 arrived = on_new_base(arrived, partition.base, seq, now_ns)
             records.append(arrived)
@@ -247,6 +286,10 @@ class Mover:
         self._decide(partition, Arrival(names, Symbols(records, symbols.states), adapters, holder))
         if damaged:
             self._decide(partition, Answers(damaged))
+
+
+def _would_move(incumbent: Incumbent, latest_ns: int, wait: Wait) -> bool:
+    return rule(wait, incumbent, latest_ns, is_overdue=False).moves
 
 
 def _moved(

@@ -24,7 +24,7 @@ from streamer.daemon.overlaps import Overlaps
 from streamer.daemon.rejecting import Rejecter
 from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
-from streamer.daemon.snapshots import PartitionView, read_snapshot
+from streamer.daemon.snapshots import PartitionView, Placements, read_snapshot
 from streamer.daemon.source import Batch, Checkpoint, Position
 from streamer.daemon.state import HEARTBEAT_SECONDS, PartitionHeader, Snapshot, SymbolRecord
 from streamer.daemon.swaps import Swaps
@@ -345,6 +345,11 @@ class Partition:
     def record(self, symbol: str) -> SymbolRecord | None:
         """The symbol's record, if it lives here."""
         return self._roster.records.get(symbol) if symbol in self.served else None
+
+    def displaced(self, placements: Placements) -> list[str]:
+        """The symbols that are placed on another partition, and have yet to depart."""
+        with self._shared.lock:
+            return self._roster.displaced(self.name, placements)
 
     def stored_events(self, symbol: str) -> int:
         """How many of the symbol's events are in the journal."""

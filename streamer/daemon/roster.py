@@ -106,8 +106,19 @@ class Roster:
         self._activity.assign_markets(names, restart=True)
         self.load_models(names, adapters)
 
+    def displaced(self, partition: str, placements: Placements) -> list[str]:
+        """The symbols that are placed on another partition, and have yet to depart."""
+        return [
+            name
+            for name, record in self.records.items()
+            if not record.departed and placements.get(name, (partition,))[-1] != partition
+        ]
+
     def depart(self, symbols: Iterable[str]) -> None:
-        self.served.difference_update(symbols)
+        """Stop serving these symbols. Their records tell the new partition that it may go on."""
+        for name in self.records.keys() & symbols:
+            self.served.discard(name)
+            self._set(replace(self.records[name], departed=True))
 
     def evict(self, symbols: Sequence[str]) -> None:
         """Drop all of these symbols, which have never filled a window."""

@@ -26,6 +26,7 @@ from streamer.store.manifest import Commit
 from streamer.store.store import Store
 
 Placements = Mapping[str, Sequence[str]]  # the partitions that each symbol has lived on
+FRESH_SECONDS = 0.5  # for so long, another replica's commit is not asked for again
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ class StoredPartition:
     @cached_property
     def symbols(self) -> Symbols | None:
         return self.snapshot.symbols()
+
+    @cached_property
+    def departures(self) -> dict[str, int]:
+        """The symbols that have departed, each with how often it had moved when it came."""
+        records = self.symbols.records if self.symbols else ()
+        return {record.name: record.moves for record in records if record.departed}
 
     @cached_property
     def next_seqs(self) -> dict[str, int]:

@@ -61,6 +61,7 @@ class SymbolRecord(msgspec.Struct, frozen=True):
     excluded: tuple[Span, ...] = ()  # the exclusions that its recent scores are free of
     verdict: Verdict | None = None
     forgotten: bool = False  # only its next `seq` is left
+    departed: bool = False  # it has moved away, so this is its last state here
 
     @property
     def model(self) -> str:
@@ -97,6 +98,10 @@ class PartitionHeader(msgspec.Struct):
         """True if the partition has an owner that has committed lately."""
         age_seconds = (time.time_ns() - self.written_ns) / 1e9
         return bool(self.owner) and age_seconds < 3 * self.heartbeat_seconds
+
+    def has_caught_up(self) -> bool:
+        """True if the partition has lately been read to its end."""
+        return (time.time_ns() - self.caught_up_ns) / 1e9 < 3 * self.heartbeat_seconds
 
 
 @dataclass(frozen=True)

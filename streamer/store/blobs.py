@@ -3,13 +3,17 @@
 import errno
 import os
 import secrets
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 DRAFT_SUFFIX = ".draft"
+_MOST_AT_ONCE = 8
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Unavailable(OSError):
@@ -87,6 +91,14 @@ class Folder:
 
     def where(self, name: str) -> str:
         return str(self.path / name)
+
+
+def at_once(request: Callable[[Item], Result], items: Collection[Item]) -> list[Result]:
+    """Make a request for each item. A remote store answers each slowly, but many at once."""
+    if len(items) < 2:
+        return list(map(request, items))
+    with ThreadPoolExecutor(_MOST_AT_ONCE, "request") as threads:
+        return list(threads.map(request, items))
 
 
 def make_folder(folder: Path) -> None:

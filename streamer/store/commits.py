@@ -5,12 +5,13 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
 from streamer.errors import Fenced
-from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable, at_once
 from streamer.store.manifest import (
     EVENT_TABLES,
     STATE_FOLDER,
@@ -55,8 +56,7 @@ class CommitLog:
             with suppress(Fenced):
                 self._append(blobs, *last.followed_by(last.state, final=False))
                 break
-        for name in written - self.manifest.names():
-            blobs.delete(name)
+        at_once(blobs.delete, written - self.manifest.names())
         self._store.requests.refresh(with_verdicts=True)
         return last
 
@@ -143,10 +143,10 @@ class CommitLog:
 
     def _list_written(self) -> Iterable[str]:
         """List what owners of the partition have written, leaving out the files of others."""
-        for folder in (*TABLES, STATE_FOLDER, "commits"):
-            for name in self._store.blobs.list(f"{folder}/{self.partition}/"):
-                if folder == STATE_FOLDER or commit_span(name) or name.endswith(DRAFT_SUFFIX):
-                    yield name
+        folders = [f"{top}/{self.partition}/" for top in (*TABLES, STATE_FOLDER, "commits")]
+        for name in chain.from_iterable(at_once(self._store.blobs.list, folders)):
+            if name.startswith(STATE_FOLDER) or commit_span(name) or name.endswith(DRAFT_SUFFIX):
+                yield name
 
 
 def discard(blobs: Blobs, names: Iterable[str]) -> None:

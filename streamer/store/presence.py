@@ -5,8 +5,8 @@ question next to the other's blob. A live process answers by deleting the questi
 one that stays silent was left by a kill. An idle process therefore needs to write nothing. This
 only turns a mistake into a clear refusal: it is the commits that keep the data safe.
 
-Whoever changes the policy or the requests also rewrites the blob `changed`. Reading that is the
-only request that an idle process makes.
+Whoever changes the policy or the requests, or moves a symbol, also rewrites the blob `changed`.
+Reading that is the only request that an idle process makes.
 """
 
 import secrets
@@ -108,7 +108,7 @@ class Presence:
 
 
 def announce_change(blobs: Blobs) -> None:
-    """Tell all processes on the store to read the policy and the requests again."""
+    """Tell all processes on the store to read the policy, placements and requests again."""
     blobs.delete(_CHANGED)
     blobs.put(_CHANGED, secrets.token_hex(8).encode())
 

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from adapters.gate import Figures
 from streamer.errors import Damaged
+from streamer.store.blobs import at_once
 from streamer.store.manifest import DataFile
 from streamer.store.numbered import read_json
 from streamer.store.parquet import Selection
@@ -276,11 +277,12 @@ class Requests:
         """Read the verdicts of all partitions. Each file is fetched once."""
 
         def read() -> dict[str, _VerdictFile]:
-            return {
-                file.name: self._files.get(file.name) or self._read_file(file)
-                for manifest in self._store.manifests()
-                for file in manifest.files_of("verdicts")
-            }
+            live = [file for each in self._store.manifests() for file in each.files_of("verdicts")]
+            known = dict(self._files)
+            new = [file for file in live if file.name not in known]
+            read = at_once(self._read_file, new)
+            known.update(zip((file.name for file in new), read, strict=True))
+            return {file.name: known[file.name] for file in live}
 
         files = self._files = retrying(read)
         return list(files.values())

@@ -23,6 +23,7 @@ _CONFLICT_WAITS = (0.05, 0.2, 0.5, 1.0)  # seconds before each new try after a 4
 _CONFIG = Config(
     connect_timeout=4,
     read_timeout=8,
+    max_pool_connections=32,
     retries={"mode": "standard", "total_max_attempts": 2},
     # Not every S3 server knows the newer checksum headers, and the store has checksums of its own.
     request_checksum_calculation="when_required",

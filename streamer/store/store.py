@@ -17,13 +17,13 @@ from adapters.errors import ModelError
 from adapters.model import Model
 from streamer.errors import StreamerError
 from streamer.store import migration
-from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable, make_folder
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Result, Unavailable, make_folder
 from streamer.store.locations import Location, is_remote, normalised, open_blobs
 from streamer.store.marker import FORMAT, MARKER, Marker, new_marker, read_marker
 from streamer.store.policy import Policy, policy_document
 from streamer.store.presence import Presence, announce_change, check_conditional_writes, in_use
 from streamer.store.requests import Requests
-from streamer.store.tables import Result, Tables
+from streamer.store.tables import Placements, Tables
 from streamer.store.tears import refuse_torn_copy
 
 log = structlog.get_logger(__name__)
@@ -43,7 +43,7 @@ class Store(Tables):
         self.location = normalised(location)
         self.folder = None if is_remote(location) else Path(location)
         self.requests = Requests(self)
-        self.requests.on_write = self._announce
+        self.requests.on_write = self.announce
         self._policy = policy_document(self.blobs)
         self._is_followed = False  # whether a thread keeps the policy up to date
         self._is_announced = True
@@ -154,9 +154,21 @@ class Store(Tables):
     def amend(self, change: Callable[[Policy], Policy]) -> Policy:
         """Change the policy. A conflict repeats the change, so twice must equal once."""
         policy = self._policy.amend(lambda old: change(old or self.policy()))
-        self._announce()
+        self.announce()
         assert policy is not None
         return policy
+
+    def announce(self) -> None:
+        """Tell the other processes on S3 of a change. If that fails, the next poll does it."""
+        if self.folder is None:
+            self._is_announced = False
+            with suppress(Unavailable):
+                announce_change(self.blobs)
+                self._is_announced = True
+
+    def announced_placements(self) -> Placements:
+        """Give placements that hold every announced move, without a request to S3."""
+        return self.placements.cached if self._is_followed else self.placements.read()
 
     def save(self, model: Model) -> None:
         """Store a model, in place of a damaged copy if there is one."""
@@ -212,29 +224,22 @@ class Store(Tables):
         migration.remove_leftovers(folder)
 
     def _follow(self, presence: Presence) -> None:
-        """From now on, serving reads the policy and the requests from memory."""
+        """From now on, serving reads the policy, moves and requests from memory."""
 
         def on_change() -> None:
             self._policy.read()
+            self.placements.read()
             self.requests.refresh()
 
         def on_poll() -> None:
             self.requests.flush()
             self.requests.follow_answers()
             if not self._is_announced:
-                self._announce()
+                self.announce()
 
         presence.start(on_change, on_poll)
         self.requests.wake = presence.wake
         self._is_followed = True
-
-    def _announce(self) -> None:
-        """Tell the other processes on S3 of a change. If that fails, the next poll does it."""
-        if self.folder is None:
-            self._is_announced = False
-            with suppress(Unavailable):
-                announce_change(self.blobs)
-                self._is_announced = True
 
 
 def model_name(model_id: str) -> str:

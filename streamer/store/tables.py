@@ -5,14 +5,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamer.errors import Damaged
-from streamer.store.blobs import Blobs
+from streamer.store.blobs import Blobs, Result, at_once
 from streamer.store.manifest import (
     EVENT_TABLES,
     Commit,
@@ -26,7 +26,6 @@ from streamer.store.numbered import Document
 from streamer.store.parquet import Fragment, Selection
 from streamer.store.partitions import reading_order
 
-Result = TypeVar("Result")
 Columns: TypeAlias = Sequence[str] | pa.Schema | None
 Placements = dict[str, tuple[str, ...]]
 SYMBOLS = pa.dictionary(pa.int32(), pa.string())
@@ -61,7 +60,14 @@ class Tables:
 
     def manifests(self) -> list[Manifest]:
         """Give the latest manifest of every partition."""
-        return [self._manifest(*latest) for latest in self.latest_numbers().items()]
+        numbers = self.latest_numbers()
+        known = dict(self._manifests)
+        changed = [
+            name for name in numbers if name not in known or known[name].number != numbers[name]
+        ]
+        read = at_once(lambda name: self._manifest(name, numbers[name]), changed)
+        known.update(zip(changed, read, strict=True))
+        return [known[name] for name in numbers]
 
     def manifest(self, partition: str) -> Manifest:
         """Give a partition's latest manifest."""

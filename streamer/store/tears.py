@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from streamer.errors import StreamerError
-from streamer.store.manifest import STATE_FOLDER, TABLES, commit_span
+from streamer.store.blobs import at_once
+from streamer.store.manifest import STATE_FOLDER, TABLES, Manifest, commit_span
 from streamer.store.numbered import NumberedLog
 from streamer.store.tables import Tables
 
@@ -28,15 +29,18 @@ class Tear(NamedTuple):
 
 def find_tears(store: Tables) -> Iterator[Tear]:
     """Compare a listing with the commits before and after it, so the store may be in use."""
-    for manifest in store.manifests():
-        for folder, number in manifest.header.documents.items():
-            versions = NumberedLog(store.blobs, folder)
-            if versions.latest_number() < number:
-                yield Tear("outdated", versions.name(number))
-    before = _live_names(store)
-    listed = {name for top in (*TABLES, STATE_FOLDER) for name in store.blobs.list(f"{top}/")}
-    after = _live_names(store)
-    numbers = store.latest_numbers()
+    manifests = store.manifests()
+    counted_on = {pair for each in manifests for pair in each.header.documents.items()}
+    for folder, number in dict(sorted(counted_on)).items():  # the highest of each
+        versions = NumberedLog(store.blobs, folder)
+        if versions.latest_number() < number:
+            yield Tear("outdated", versions.name(number))
+    before = _live_names(manifests)
+    folders = [f"{top}/" for top in (*TABLES, STATE_FOLDER)]
+    listed = {name for names in at_once(store.blobs.list, folders) for name in names}
+    manifests = store.manifests()
+    after = _live_names(manifests)
+    numbers = {manifest.partition: manifest.number for manifest in manifests}
     for name in sorted((before & after) - listed):
         yield Tear("missing", name)
     for name in sorted(listed - before - after):
@@ -66,5 +70,5 @@ def _is_written_ahead(name: str) -> bool:
     return name.rpartition("/")[2].count("-") > 1
 
 
-def _live_names(store: Tables) -> set[str]:
-    return {name for manifest in store.manifests() for name in manifest.names()}
+def _live_names(manifests: list[Manifest]) -> set[str]:
+    return {name for manifest in manifests for name in manifest.names()}

@@ -1,6 +1,8 @@
 """A symbol follows its books to another partition, and stray books never take it."""
 
+from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +13,18 @@ from tests.markets import SECOND, assert_store_is_whole, ladder, market, stored
 
 pytestmark = pytest.mark.slow
 NOTHING = Books.empty()
+
+
+@pytest.fixture(autouse=True)
+def always_fresh(monkeypatch):
+    """Replicas see each other's commits at once, so that no test waits."""
+    for module in ("daemon", "moves", "siblings"):
+        monkeypatch.setattr(f"streamer.daemon.{module}.FRESH_SECONDS", 0)
+
+
+def settle(*replicas):
+    for replica in replicas * 6:
+        replica.settle()
 
 
 def of(books, symbol):
@@ -86,13 +100,73 @@ def test_a_symbol_moves_between_replicas_and_its_waiting_books_outlive_a_crash(t
             new.settle()
         old.serve(NOTHING, 0, written=8)
         old.settle()
-        with live(tmp_path) as new:
-            new.partition(1)
-            new.settle()
-        with pytest.raises(Fenced):
+        for _ in range(2):  # the first asks for the symbol, and is killed
+            with live(tmp_path) as new:
+                new.partition(1)
+                new.settle()
             old.settle()
-        old.daemon.drop(old.partition(0).name)
         assert not old.partition(0).served
+    assert_store_is_whole(tmp_path, books)
+
+
+def test_replicas_that_trade_symbols_do_not_fence_each_other(tmp_path):
+    books = market(events=200)
+    with live(tmp_path) as one, live(tmp_path) as two:
+        one.serve(of(books, "A")[:100], 0)
+        two.serve(of(books, "B")[:100], 1)
+        settle(one, two)
+        one.serve(of(books, "B")[100:], 0, written=10)
+        two.serve(of(books, "A")[100:], 1, written=10)
+        one.serve(NOTHING, 0, written=14)
+        two.serve(NOTHING, 1, written=14)
+        settle(one, two)
+    assert_store_is_whole(tmp_path, books)
+
+
+def test_a_replica_that_does_not_let_a_symbol_go_is_fenced(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamer.daemon.moves._HANDOVER_SECONDS", 0)
+    books = market(("A",), 200)
+    with live(tmp_path) as frozen:
+        frozen.serve(books[:100], 0, written=8)
+        frozen.settle()
+        with live(tmp_path) as new:
+            new.serve(books[100:], 1, written=5)
+            new.settle()
+        frozen.serve(books[100:150], 0, written=9)
+        with pytest.raises(Fenced):
+            frozen.settle()
+    assert_store_is_whole(tmp_path, books)
+
+
+def test_a_partition_that_falls_quiet_soon_commits_again_and_then_seldom(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: second)
+    second = 0
+    monkeypatch.setattr("streamer.daemon.committer.time", clock)
+    committed = []
+    with live(tmp_path) as run:
+        run.serve(market(("A",), 20))
+        run.settle()
+        for second in range(80):
+            if run.partition().commit(when_due=True):
+                committed.append(second)
+                run.daemon.wait_for_commit(run.partition())
+    assert committed == [5, 10, 20, 40, 60]
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.parametrize("order", [(2, 1, 0), (0, 2, 1), (1, 2, 0)])
+def test_a_first_start_on_a_backlog_that_was_repartitioned_twice(order, replicas, tmp_path):
+    books = market(("A",), 300)
+    with ExitStack() as stack:
+        runs = [stack.enter_context(live(tmp_path)) for _ in range(replicas)]
+        for number in range(3):
+            runs[number % replicas].daemon.report_topics({"books": 3})
+            runs[number % replicas].serve(NOTHING, number, lag=100)
+        for number in order:
+            run = runs[number % replicas]
+            run.serve(books[100 * number :][:100], number, written=10 + 10 * number, lag=1)
+            run.serve(NOTHING, number, written=60, lag=1)
+            settle(*runs)
     assert_store_is_whole(tmp_path, books)
 
 

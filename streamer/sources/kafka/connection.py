@@ -97,6 +97,7 @@ class Connection:
     def _review(self) -> None:
         """All that need not be done for each batch."""
         self._watcher.check()
+        self._daemon.report_topics(self._watcher.partition_counts)
         self._clients.member.poll()
         self._follow_assignment()
         for name, feed in self.feeds.items():
