@@ -314,6 +314,32 @@ def test_a_join_that_ends_between_two_polls_is_not_begun_again(client, brokers):
             wait_for(has_rejoined, 15)
 
 
+def test_an_assignment_that_librdkafka_never_revokes_is_given_up(brokers):
+    """It hears of an added partition while its last assignment still waits to be polled."""
+    topics = Topics(brokers, 5)
+    given = ["heartbeat.interval.ms=100", "topic.metadata.refresh.interval.ms=100"]
+    settings = settings_of(topics, "librdkafka", kafka=given)
+    with closing(library(settings).member(settings, "")) as first:
+        time.sleep(1.5)
+        with closing(library(settings).member(settings, "")) as second:
+            topics.add_partitions(6)
+            time.sleep(1.5)
+
+            def shares():
+                return [each.poll() or len(each.assignment.current) for each in (first, second)]
+
+            wait_for(lambda: shares() == [3, 3], 15, shares)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_partition_that_was_just_added_has_bounds(client, brokers):
+    topics = Topics(brokers)
+    with closing(joined(settings_of(topics, client))) as member:
+        assert member.bounds((topics.name, 0)) == (0, 0)
+        topics.add_partitions(2)
+        assert member.bounds((topics.name, 1)) == (0, 0)
+
+
 def test_topics_of_one_partition_are_spread_over_members_of_both_clients(brokers):
     topics = Topics(brokers, create=False)
     topics.create(*(f"{topics.name}-{number}" for number in range(6)))

@@ -72,7 +72,11 @@ class Assignment:
     def __init__(self) -> None:
         self.current: dict[TopicPartition, object] = {}
 
-    def assign(self, partitions: Sequence[TopicPartition]) -> None:
+    def replace(self, partitions: Sequence[TopicPartition]) -> None:
+        """Take a whole assignment. When rebalances overlap, the last may not have been revoked."""
+        self.current = {partition: object() for partition in partitions}
+
+    def add(self, partitions: Sequence[TopicPartition]) -> None:
         self.current = self.current | {partition: object() for partition in partitions}
 
     def revoke(self, partitions: Sequence[TopicPartition]) -> None:

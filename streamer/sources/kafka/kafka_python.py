@@ -39,7 +39,7 @@ class _Listener(kafka.ConsumerRebalanceListener):  # type: ignore[misc]
         self._assignment = assignment
 
     def on_partitions_assigned(self, assigned: Sequence[TopicPartition]) -> None:
-        self._assignment.assign([(topic, number) for topic, number in assigned])
+        self._assignment.replace([(topic, number) for topic, number in assigned])
 
     def on_partitions_revoked(self, revoked: Sequence[TopicPartition]) -> None:
         self._assignment.revoke(revoked)

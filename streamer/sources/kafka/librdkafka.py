@@ -58,11 +58,14 @@ class Member:
 
     def _assigned(self, _: Any, partitions: list[kafka.TopicPartition]) -> None:
         """Tell the client to fetch none of them, as it otherwise would."""
+        assigned = [(each.topic, each.partition) for each in partitions]
         try:
             self._kafka.assign([])
         except KafkaException:  # the user has chosen a cooperative protocol
             self._kafka.incremental_assign([])
-        self.assignment.assign([(each.topic, each.partition) for each in partitions])
+            self.assignment.add(assigned)
+        else:
+            self.assignment.replace(assigned)
 
     def _revoked(self, _: Any, partitions: list[kafka.TopicPartition]) -> None:
         try:
@@ -79,9 +82,8 @@ class Member:
             raise BrokerError(f"joining the group: {error.str()}")
 
     def bounds(self, partition: TopicPartition) -> tuple[int, int]:
-        asked = kafka.TopicPartition(*partition)
         with broker_errors("asking for offsets"):
-            found = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
+            found = self._watermarks(partition)
         if not found:
             raise BrokerError("asking for offsets: no answer in time")
         return found[0], found[1]
@@ -98,6 +100,21 @@ class Member:
 
     def close(self) -> None:
         close_client(self._kafka)
+
+    def _watermarks(self, partition: TopicPartition) -> tuple[int, int] | None:
+        """The group's leader may have heard of an added partition before this client has."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        asked = kafka.TopicPartition(*partition)
+        while True:
+            try:
+                found: tuple[int, int] = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
+            except KafkaException as error:
+                if error.args[0].code() not in _UNKNOWN_PARTITION or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+                self._kafka.list_topics(asked.topic, TIMEOUT_SECONDS)
+            else:
+                return found
 
 
 class Reader:
