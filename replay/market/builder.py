@@ -144,6 +144,15 @@ class Builder:
             self._strangers.pop(symbol, None)
             self.waiting.discard(symbol)
 
+    def adopt(self, other: "Builder", symbols: Iterable[str]) -> None:
+        """Replace all that is known of these symbols with the books that another builder has."""
+        for symbol in symbols:
+            self.forget([symbol])
+            if symbol in other._books and self.has_room(symbol):
+                self.waiting.add(symbol)  # so that it counts as proven
+                self._add_book(symbol)
+                self._books[symbol] = other._books[symbol]
+
     def doubt(self, symbol: str | None) -> None:
         """An update of this symbol (None: of any) may be lost.
 

@@ -1,10 +1,12 @@
 """Messages as Books. A message that cannot be used gives one reject, which says why."""
 
 import math
+import time
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, tzinfo
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,10 +39,19 @@ _UNFIT = {
 }
 
 
+class Held(NamedTuple):
+    """A snapshot or an update that was not applied, because its symbol's book lies elsewhere."""
+
+    origin: int  # the message's index
+    symbol: str | None  # None if a lost message may have been any symbol's
+    is_lost: bool = False  # it was rejected, so the book may be wrong from here on
+
+
 @dataclass(slots=True)
 class Decoded:
     books: Books  # in message order; `origin` is the message's index
     rejects: list[Reject]  # in message order
+    held: list[Held] = field(default_factory=list)  # in message order
 
 
 class Decoder:
@@ -49,8 +60,19 @@ class Decoder:
     The result does not depend on how the stream is cut into calls.
     """
 
-    def __init__(self, state: bytes = b"", *, zone: tzinfo = UTC) -> None:
-        """`state` is what another decoder dumped. `zone` is that of times that give none."""
+    def __init__(
+        self,
+        state: bytes = b"",
+        *,
+        zone: tzinfo = UTC,
+        must_hold: Callable[[str], bool] = lambda symbol: False,
+    ) -> None:
+        """`state` is what another decoder dumped. `zone` is that of times that give none.
+
+        `must_hold` tells the symbols whose books another decoder may have. Their snapshots and
+        updates are left for `build`, and each gives a row without levels to stand in for it.
+        """
+        self._must_hold = must_hold
         self._builder = Builder(state)
         self._zone = zone
         # Exchanges' latest updates that lacked a snapshot. They do not outlive the process.
@@ -71,6 +93,29 @@ class Decoder:
 
     def forget(self, symbols: Collection[str]) -> None:
         self._builder.forget(symbols)
+
+    def adopt(self, state: bytes, symbols: Collection[str]) -> None:
+        """Take these symbols' books from what another decoder dumped, in place of any own."""
+        other = Builder(state)
+        self._builder.adopt(other, symbols)
+        for symbol in other.waiting.intersection(symbols):
+            self._builder.check(symbol)  # so it waits here too
+
+    def build(
+        self, symbol: str, values: Sequence[bytes | None], keys: Sequence[bytes | None]
+    ) -> Decoded:
+        """Apply the messages that were held for a symbol. None stands for one that was lost."""
+        rows = _Rows(only=symbol)
+        rejects = []
+        for index, value in enumerate(values):
+            try:
+                if value is None:
+                    self._builder.doubt(symbol)
+                else:
+                    self._add_json(rows, index, value, keys[index])
+            except Refused as refused:
+                rejects.append(Reject(index, refused.reason, refused.detail))
+        return Decoded(rows.books()[0], rejects)
 
     def decode(
         self, values: Sequence[bytes | None], keys: Sequence[bytes | None] | None = None
@@ -111,7 +156,8 @@ class Decoder:
             except Refused as refused:
                 rejects.append(Reject(index, refused.reason, refused.detail))
         books, not_finite = rows.books()
-        return Decoded(_in_message_order([*batches, books]), sorted(rejects + not_finite))
+        books = _in_message_order([*batches, books])
+        return Decoded(books, sorted(rejects + not_finite), list(rows.held))
 
     def _add_json(self, rows: "_Rows", index: int, value: bytes, key: bytes | None) -> None:
         event = events.as_event(value)
@@ -120,7 +166,10 @@ class Decoder:
                 self._add_message(rows, index, message, key, event or _NO_EVENT)
         except Refused:
             if event is None or event.may_be_update:  # without which its book would be wrong
-                self._builder.doubt(events.symbol_of(value, key))
+                symbol = events.symbol_of(value, key)
+                self._builder.doubt(symbol)
+                if symbol is None or self._must_hold(symbol):
+                    rows.held[Held(index, symbol, is_lost=True)] = None
             raise
 
     def _add_message(
@@ -131,7 +180,13 @@ class Decoder:
         symbol = message.symbol
         if symbol is None or symbol not in rows.symbols:
             symbol = _symbol(message, key)
-        if message.type == SNAPSHOT and (message.ts is None or message.fetched):
+        if rows.only not in (None, symbol):
+            return
+        gives_no_book = message.type == SNAPSHOT and (message.ts is None or message.fetched)
+        if message.type in (SNAPSHOT, UPDATE) and rows.only is None and self._must_hold(symbol):
+            rows.add_stand_in(symbol, None if gives_no_book else self._time(message.ts), index)
+            return
+        if gives_no_book:
             self._start_book(symbol, message)
             return
         ts_ns = self._time(message.ts)
@@ -193,7 +248,9 @@ class Decoder:
 class _Rows:
     """The JSON events of one call, gathered so that their arrays are made once."""
 
-    def __init__(self) -> None:
+    def __init__(self, only: str | None = None) -> None:
+        self.only = only  # the one symbol whose events are wanted
+        self.held: dict[Held, None] = {}  # in order, and each once
         self.symbols: dict[str, int] = {}
         self._numbers: list[int] = []  # five to a row, as `end_row` takes them
         self._packed = bytearray()  # each row's levels, from `pack_levels`
@@ -216,6 +273,14 @@ class _Rows:
             raise Refused("not_finite", events.NOT_FINITE)
         self._packed += _NO_LEVELS
         self._trades[len(self)] = (trade.price, trade.size, trade.side)
+
+    def add_stand_in(self, symbol: str, ts_ns: int | None, origin: int) -> None:
+        """Hold a message. A trade stands in for one without a time, since that gives no book."""
+        self.held[Held(origin, symbol)] = None
+        self._packed += _NO_LEVELS
+        if ts_ns is None:
+            self._trades[len(self)] = (0.0, 0.0, 0.0)
+        self.end_row(symbol, ts_ns or time.time_ns(), origin, NO_TIME, False)
 
     def end_row(
         self, symbol: str, ts_ns: int, origin: int, recorded_ns: int, after_loss: bool

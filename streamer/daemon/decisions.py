@@ -50,6 +50,7 @@ class Arrival:
     symbols: Symbols | None  # what they bring; a new symbol brings nothing
     adapters: Mapping[str, Prepared]  # by model id
     came_from: str | None
+    source_state: bytes = b""  # of that partition, with the books that updates apply to
 
 
 @dataclass(frozen=True)

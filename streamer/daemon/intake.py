@@ -5,12 +5,13 @@ from itertools import repeat
 
 import numpy as np
 
-from replay.market.books import Books
+from replay.market.books import Books, concat
 from streamer.daemon.decisions import Refusal
 from streamer.daemon.moving import MovingRows, rows_of
 from streamer.daemon.rejecting import Rejecter
 from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import Shared
+from streamer.daemon.source import BookBuilding, Rejected, Update
 from streamer.daemon.state import PartitionHeader
 from streamer.store.partitions import topic_of
 
@@ -32,6 +33,7 @@ class Intake:
     ) -> None:
         """`intakes` gives those of all the process's partitions."""
         self.moving = MovingRows()
+        self.builder: BookBuilding | None = None  # a source that has one sets it
         self._partition = partition
         self._header = header
         self._roster = roster
@@ -50,24 +52,88 @@ class Intake:
         if not newcomers:
             return books
         if waiting := self._must_wait(newcomers):
-            assert books.origin is not None
-            waits = rows_of(books, waiting)
-            self.moving.add(books[waits], self._header.position.record_ms)
-            self._rejecter.remember(books.origin[waits])
-            self._shared.has_work.set()
-            books = books[~waits]
+            books = self._hold_rows(books, waiting)
         new = {name: present[name] for name in newcomers if name not in waiting}
         return self._admit(books, new, spared=present)
+
+    def must_hold(self, symbol: str) -> bool:
+        """True if the symbol's snapshots and updates must wait, as its book may lie elsewhere.
+
+        This is asked before the position moves on, so any sibling with a lag may be behind.
+        """
+        if symbol in self._roster.served:
+            return False
+        return bool(self._must_wait([symbol])) or any(
+            other._header.lag != 0 and is_same_topic(self._partition, other._partition)
+            for other in self._intakes()
+            if other is not self
+        )
+
+    def hold(self, books: Books, updates: Sequence[Update]) -> Books:
+        """Keep the updates and their symbols' rows, and return the other rows."""
+        if symbols := {each.symbol for each in updates if each.symbol and each.message.value}:
+            books = self._hold_rows(books, symbols)
+        placements = self._shared.store.placements.cached
+        self.moving.add_updates(
+            each  # a lost update of a symbol that nobody knows spoils no book
+            for each in updates
+            if each.symbol is None
+            or each.symbol in self.moving.symbols
+            or each.symbol in placements
+        )
+        return books
 
     def let_in(self, symbols: Collection[str]) -> Books:
         """The waiting rows of symbols that now live here. Those without a state are admitted."""
         new = {name: 1 for name in symbols if name not in self._roster.served}
-        return self._admit(self.moving.take(set(symbols)), new, spared=new)
+        rows = self._with_books_built(self.moving.take(set(symbols)), symbols)
+        return self._admit(rows, new, spared=new) if len(rows) else rows
 
     def turn_away(self, refusal: Refusal) -> None:
+        symbol = refusal.symbol
         detail = f"it lives on {refusal.lives_on}; key its messages by symbol"
-        rows = self.moving.take_some(refusal.symbol, refusal.first_rows, refusal.before_ns)
-        self._rejecter.reject_rows(rows, repeat("other_partition"), detail)
+        rows = self.moving.take_some(symbol, refusal.first_rows, refusal.before_ns)
+        if not len(rows):
+            return
+        assert rows.origin is not None
+        origins = set(rows.origin.tolist())
+        stand_ins = []
+        for update in self.moving.take_updates(symbol):
+            if update.message.value and update.message.offset in origins:
+                stand_ins.append(update.message.offset)
+                cause = f"{symbol}: {detail}"
+                self._rejecter.reject(Rejected("other_partition", cause, update.message, symbol))
+            elif symbol in self.moving.symbols:
+                self.moving.add_updates([update])
+        others = rows[~np.isin(rows.origin, stand_ins)]
+        self._rejecter.reject_rows(others, repeat("other_partition"), detail)
+
+    def _hold_rows(self, books: Books, symbols: Collection[str]) -> Books:
+        assert books.origin is not None
+        waits = rows_of(books, symbols)
+        self.moving.add(books[waits], self._header.position.record_ms)
+        self._rejecter.remember(books.origin[waits])
+        self._shared.has_work.set()
+        return books[~waits]
+
+    def _with_books_built(self, rows: Books, symbols: Collection[str]) -> Books:
+        """The rows, with the book of each update in place of the row that stood in for it."""
+        built = []
+        offsets = []
+        for symbol in symbols:
+            if (updates := self.moving.take_updates(symbol)) and self.builder:
+                batch = self.builder.build(symbol, updates)
+                built.append(batch.books)
+                offsets += [each.message.offset for each in updates if each.message.value]
+                for rejected in batch.rejects:
+                    self._rejecter.reject(rejected)
+        if not offsets:
+            return rows
+        assert rows.origin is not None
+        place_of = {origin: place for place, origin in enumerate(rows.origin.tolist())}
+        rows = concat([rows[~np.isin(rows.origin, offsets)], *built])
+        places = [] if rows.origin is None else [place_of[each] for each in rows.origin.tolist()]
+        return rows[np.argsort(places, kind="stable")]
 
     def _must_wait(self, newcomers: Sequence[str]) -> set[str]:
         """Those that live on another partition, or may prove to have earlier books on one."""

@@ -26,6 +26,7 @@ from streamer.daemon.snapshots import (
     PartitionView,
     Placements,
     Snapshots,
+    StoredPartition,
     newest_holder,
 )
 from streamer.daemon.state import Symbols
@@ -137,7 +138,7 @@ class Mover:
         return True
 
     def _settle(self, partition: Partition, waits: dict[str, Wait]) -> None:
-        placements = self._store.placements.read()
+        placements = self._store.announced_placements()
         by_origin: dict[str | None, dict[str, Wait]] = {}
         for symbol, wait in waits.items():
             by_origin.setdefault(self._lives_on(symbol, placements), {})[symbol] = wait
@@ -191,7 +192,7 @@ class Mover:
             elif ruling.stray_rows is not None:
                 refusal = Refusal(symbol, lives_on, ruling.stray_rows, incumbent.last_ns)
                 self._decide(partition, refusal)
-        siblings = self._siblings.of(partition) if moving else []
+        siblings = self._siblings.of(partition, lives_on) if moving else []
         return [
             symbol
             for symbol, would_move in moving.items()
@@ -237,9 +238,8 @@ class Mover:
             holder = newest_holder(symbol, placements[symbol], stored)
             by_holder.setdefault(holder, []).append(symbol)
         for holder, names in by_holder.items():
-            held = stored[holder].symbols if holder else None
-            if holder and held:
-                self._bring(partition, held.select(names), holder, placements)
+            if holder:
+                self._bring(partition, names, holder, stored[holder], placements)
             else:
                 self._decide(partition, Arrival(names, None, {}, None))
 
@@ -270,8 +270,15 @@ class Mover:
         return []
 
     def _bring(
-        self, partition: Partition, symbols: Symbols, holder: str, placements: Placements
+        self,
+        partition: Partition,
+        names: list[str],
+        holder: str,
+        stored: StoredPartition,
+        placements: Placements,
     ) -> None:
+        assert stored.symbols is not None
+        symbols = stored.symbols.select(names)
         now_ns = self._shared.source.now_ns()
         next_seqs = symbols.states.readings().next_seq.tolist()
         records = []
@@ -281,9 +288,10 @@ class Mover:
             if symbols.states.base != partition.base.id:
                 arrived = on_new_base(arrived, partition.base, seq, now_ns)
             records.append(arrived)
-        names = [record.name for record in records]
         adapters, damaged = load_adapters(self._store, partition.base, records)
-        self._decide(partition, Arrival(names, Symbols(records, symbols.states), adapters, holder))
+        symbols = Symbols(records, symbols.states)
+        source_state = stored.snapshot.source_state
+        self._decide(partition, Arrival(names, symbols, adapters, holder, source_state))
         if damaged:
             self._decide(partition, Answers(damaged))
 

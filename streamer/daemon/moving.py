@@ -1,7 +1,7 @@
 """The rows of symbols that live on another partition, while it is open whether they move here."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.market.books import Books, concat
+from streamer.daemon.source import Update
 
 _MOST_ROWS = 50_000  # then the partition is read no further until some are settled
+_MOST_BYTES = 16 << 20  # of updates, likewise
 
 
 class Wait(NamedTuple):
@@ -30,13 +32,15 @@ class MovingRows:
 
     def __init__(self) -> None:
         self.symbols: dict[str, tuple[int, int, int]] = {}  # each with the end of its `Wait`
+        self.updates: dict[str, list[Update]] = {}  # by symbol; some rows stand in for these
+        self._update_bytes = 0
         self._record_ms = 0  # of the newest batch
         self._pieces: list[Books] = []
         self._rows = 0
 
     @property
     def is_full(self) -> bool:
-        return self._rows >= _MOST_ROWS
+        return self._rows >= _MOST_ROWS or self._update_bytes >= _MOST_BYTES
 
     def rows(self) -> Books:
         self._pieces = [concat(self._pieces)]
@@ -50,6 +54,19 @@ class MovingRows:
             self.symbols.setdefault(name, (rows, record_ms, time.time_ns()))
         self._pieces.append(replace(books, symbols=names, symbol_id=symbol_id.astype(np.int32)))
         self._rows += len(books)
+
+    def add_updates(self, updates: Iterable[Update]) -> None:
+        for update in updates:
+            for symbol in list(self.updates) if update.symbol is None else [update.symbol]:
+                own = self.updates.setdefault(symbol, [])
+                if update.message.value or not own or own[-1].message.value:  # one loss says it all
+                    own.append(update._replace(symbol=symbol))
+            self._update_bytes += len(update.message.value or b"")
+
+    def take_updates(self, symbol: str) -> list[Update]:
+        updates = self.updates.pop(symbol, [])
+        self._update_bytes -= sum(len(update.message.value or b"") for update in updates)
+        return updates
 
     def take(self, symbols: Collection[str]) -> Books:
         """Remove and return the symbols' rows."""

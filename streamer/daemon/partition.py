@@ -87,6 +87,8 @@ class Partition:
             for rejected in batch.rejects:
                 self._rejecter.reject(rejected)
             books = concat([self.deferred, batch.books]) if len(self.deferred) else batch.books
+            if batch.updates:
+                books = self.intake.hold(books, batch.updates)
             if len(books):
                 events_before = self.events_served
                 self._rejecter.batch = batch
@@ -223,7 +225,10 @@ class Partition:
             self._roster.arrive(arrival.symbols, arrival.adapters)
             self._note_stored(names)
             came_from = arrival.came_from
-            if not (is_same_topic(self.name, came_from) and self._shared.source.reads(came_from)):
+            goes_on = is_same_topic(self.name, came_from) and self._shared.source.reads(came_from)
+            if self.intake.builder:
+                self.intake.builder.adopt(arrival.source_state if goes_on else b"", names)
+            if not goes_on:
                 self._overlaps.expect(names)
                 if REPLAY not in (self.name, came_from):
                     self._engine.open_run(names)  # books may be missing between the two feeds
@@ -271,6 +276,7 @@ class Partition:
             self._roster.export(plan.recent),
             source_state=checkpoint.state,
             moving=moving,
+            updates=[each for own in self.intake.moving.updates.values() for each in own],
             deferred=self.deferred,
             suspect=suspect,
             messages=self._rejecter.keep(
@@ -291,6 +297,7 @@ class Partition:
         self._overlaps.undecided = snapshot.suspect
         if len(snapshot.moving):
             self.intake.moving.add(snapshot.moving, self.position.record_ms)
+        self.intake.moving.add_updates(snapshot.updates)
         self._note_stored(self.served)
         records = [self._roster.records[name] for name in self.served]
         adapters, damaged = load_adapters(store, self.base, records)

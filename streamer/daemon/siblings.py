@@ -49,7 +49,8 @@ class Siblings:
             if stored and stored.header.has_caught_up():
                 self._shared.caught_up.add(name)
 
-    def of(self, partition: Partition) -> list[Sibling]:
+    def of(self, partition: Partition, origin: str | None = None) -> list[Sibling]:
+        """Of other replicas' partitions, those that may be behind, and the symbols' `origin`."""
         own = dict(self._partitions)
         found = []
         for name, other in own.items():
@@ -57,8 +58,8 @@ class Siblings:
                 # The header is read first, or the sibling could pass a symbol's rows unseen.
                 header = other.header() if is_same_topic(partition.name, name) else None
                 found.append(Sibling(name, header, other.waits()))
-        names = self._shared.siblings_of([partition.name]) - own.keys()
-        return found + [self._stored(name) for name in names]
+        names = self._shared.siblings_of([partition.name]) - (self._shared.caught_up - {origin})
+        return found + [self._stored(name) for name in names - own.keys()]
 
     def _stored(self, name: str) -> Sibling:
         stored = self._snapshots.of(name, FRESH_SECONDS)
@@ -67,8 +68,7 @@ class Siblings:
         moving = MovingRows()
         if len(stored.snapshot.moving):
             moving.add(stored.snapshot.moving, stored.header.position.record_ms)
-        header = None if name in self._shared.caught_up else stored.header
-        return Sibling(name, header, moving.waits() if moving.symbols else {})
+        return Sibling(name, stored.header, moving.waits() if moving.symbols else {})
 
 
 def is_first(

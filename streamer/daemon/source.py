@@ -44,6 +44,14 @@ class Rejected(NamedTuple):
     symbol: str | None = None
 
 
+class Update(NamedTuple):
+    """A snapshot or an update that waits, since its symbol's book may lie on another partition."""
+
+    symbol: str | None  # None if a lost message may have been any symbol's
+    message: Message  # without a value if it was lost
+    key: bytes | None = None
+
+
 def _row(origin: int) -> Message:
     return Message(None, None, origin)
 
@@ -57,6 +65,17 @@ class Batch:
     message_at: Callable[[int], Message] = _row  # for an `origin` of this batch
     lost: bool = False  # messages of unknown symbols are missing before this batch
     arrived: float = field(default_factory=time.perf_counter)  # latency is measured from here
+    updates: Sequence[Update] = ()  # each but a lost one has a row in `books` that stands in for it
+
+
+class BookBuilding(Protocol):
+    """The part of a source that builds one partition's books from updates."""
+
+    def adopt(self, state: bytes, symbols: Collection[str]) -> None:
+        """Take the symbols' books from the `Checkpoint.state` of their old partition."""
+
+    def build(self, symbol: str, updates: Sequence[Update]) -> Batch:
+        """Apply the updates that have waited."""
 
 
 def _nothing() -> None:

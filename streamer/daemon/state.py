@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from adapters.model import Span
 from replay.market.books import OPTIONAL, Books
-from streamer.daemon.source import Message, Position
+from streamer.daemon.source import Message, Position, Update
 from streamer.engine import States
 from streamer.errors import StreamerError
 from streamer.store.requests import Verdict
@@ -148,6 +148,7 @@ class Snapshot:
     amended: Mapping[str, SymbolRecord] = field(default_factory=dict)  # these override the rest
     source_state: bytes = b""
     moving: Books = field(default_factory=Books.empty)  # rows whose symbol has yet to move here
+    updates: Sequence[Update] = ()  # those that some of these rows stand in for
     deferred: Books = field(default_factory=Books.empty)  # the rest of a batch that grew too large
     suspect: Books = field(default_factory=Books.empty)  # rows that may open a repeated stretch
     messages: Mapping[int, Message] = field(default_factory=dict)  # of rows that wait, by origin
@@ -177,6 +178,7 @@ class Snapshot:
             attachments=attachments,
             source_state=self.source_state,
             moving=_StoredRows.of(self.moving),
+            updates=self.updates,
             deferred=_StoredRows.of(self.deferred),
             suspect=_StoredRows.of(self.suspect),
             messages=dict(self.messages),
@@ -197,6 +199,7 @@ class Snapshot:
             amended=_amended(attachments),
             source_state=stored.source_state,
             moving=stored.moving.books() if stored.moving else Books.empty(),
+            updates=stored.updates,
             deferred=stored.deferred.books() if stored.deferred else Books.empty(),
             suspect=stored.suspect.books() if stored.suspect else Books.empty(),
             messages=stored.messages,
@@ -258,6 +261,7 @@ class _StoredSnapshot(msgspec.Struct, kw_only=True):
     attachments: Sequence[str] = ()
     source_state: bytes = b""
     moving: _StoredRows | None = None
+    updates: Sequence[Update] = ()
     deferred: _StoredRows | None = None
     suspect: _StoredRows | None = None
     messages: dict[int, Message] = {}

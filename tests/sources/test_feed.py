@@ -58,7 +58,8 @@ class Logs:
 
 def start(logs, served, position):
     """A feed whose partition only notes each row's time, and whether it is a trade."""
-    partition = SimpleNamespace(position=position, source_state=b"")
+    intake = SimpleNamespace(must_hold=lambda symbol: False)
+    partition = SimpleNamespace(position=position, source_state=b"", intake=intake)
 
     def serve(batch, position):
         partition.position = position

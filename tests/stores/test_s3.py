@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from streamer.errors import Fenced, StreamerError
 from streamer.settings.store import RetentionSettings
 from streamer.store.blobs import Folder, Unavailable
+from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
 from streamer.store.locations import open_blobs
+from streamer.store.manifest import TABLES
 from streamer.store.requests import Request
 from streamer.store.store import Store
 from streamer.store.upkeep import Upkeep
@@ -154,6 +156,9 @@ def test_replicas_hear_of_each_others_changes_and_idle_on_one_read(location, s3,
         eventually(lambda: other.policy().paused and other.requests.open())
         other.requests.close(request)
         eventually(lambda: not one.requests.open())
+        one.placements.amend(lambda old: old | {"A": ("p", "q")})
+        one.announce()
+        eventually(lambda: other.announced_placements().get("A") == ("p", "q"))
         upkeep = Upkeep(one, RetentionSettings(), dict)
         upkeep.run([writer.log])
 
@@ -162,11 +167,27 @@ def test_replicas_hear_of_each_others_changes_and_idle_on_one_read(location, s3,
             while len(s3.requests) < 6:
                 one.policy()
                 one.requests.open()
+                one.announced_placements()
                 upkeep.run([writer.log])
                 time.sleep(0.01)
             return set(s3.requests) == {("GET", location.removeprefix("s3:/") + "/changed")}
 
         eventually(is_idle)
+
+
+def test_a_start_and_a_claim_wait_for_the_listings_of_all_tables_at_once(location, s3):
+    together = threading.Barrier(len(TABLES), timeout=5)
+
+    def meeting(request, forward):
+        if any(f"store%2F{table}%2F" in request.path for table in TABLES):
+            together.wait()
+        return forward()
+
+    s3.fault = meeting
+    s3.requests.clear()
+    with Store.serving(location, alone=False) as store:
+        CommitLog(store, "p").claim()
+    assert sum("store%2Fjournal%2F" in path for _, path in s3.requests) == 2
 
 
 def test_in_an_outage_a_commit_waits_and_serving_does_not(location, s3, quick_polls):

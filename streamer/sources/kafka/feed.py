@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import tzinfo
 from functools import partial
@@ -14,13 +14,13 @@ import structlog
 from numpy.typing import NDArray
 
 from replay.market.books import Books, concat
-from replay.wire.decoder import Decoder
+from replay.wire.decoder import Decoded, Decoder, Held
 from replay.wire.events import symbol_of
 from replay.wire.ipc import ARROW_MAGIC
 from replay.wire.rejects import MAX_SYMBOL_LENGTH
 from streamer.daemon.meter import Meter
 from streamer.daemon.partition import Partition
-from streamer.daemon.source import Batch, Message, Position, Rejected
+from streamer.daemon.source import Batch, Message, Position, Rejected, Update
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Fetched, TopicPartition
 from streamer.sources.kafka.cursor import Clients, Cursor
 
@@ -52,7 +52,9 @@ class Feed:
         zone: tzinfo,
     ) -> None:
         self.partition = partition
-        self.decoder = Decoder(partition.source_state, zone=zone)
+        must_hold = partition.intake.must_hold
+        self.decoder = Decoder(partition.source_state, zone=zone, must_hold=must_hold)
+        partition.intake.builder = self
         self.books = Cursor(source, msgspec.structs.replace(partition.position, extra=b""), clients)
         self.trades: Cursor | None = None
         self._clients = clients
@@ -94,6 +96,22 @@ class Feed:
         self.partition.serve(batch, msgspec.structs.replace(self.books.position, extra=extra))
         return True
 
+    def adopt(self, state: bytes, symbols: Collection[str]) -> None:
+        """Take the books of symbols that have moved here."""
+        self.decoder.adopt(state, symbols)
+
+    def build(self, symbol: str, updates: Sequence[Update]) -> Batch:
+        """Apply the updates that have waited for the symbol's book."""
+        messages = [update.message for update in updates]
+        values = [message.value for message in messages]
+        built = self.decoder.build(symbol, values, [update.key for update in updates])
+        rejects = [
+            Rejected(reason, detail, messages[index], symbol)
+            for index, reason, detail in built.rejects
+        ]
+        offsets = np.array([message.offset for message in messages])
+        return Batch(replace(built.books, origin=offsets[built.books.origin]), rejects)
+
     def _next_loss(self) -> Batch | None:
         """Lost books end every symbol's run. Lost trades are only counted."""
         for cursor in self.cursors:
@@ -105,10 +123,12 @@ class Feed:
                 where = {"topic": topic, "partition": number}
                 log.error("offsets lost", **where, messages=loss.messages, detail=loss.detail)
             self._meter.count_lost(loss.messages or 1)
-            if cursor is self.books:
-                self.decoder.lose()
-            rejected = Rejected("offsets_lost", loss.detail, Message(topic, number, loss.offset))
-            return Batch(Books.empty(), [rejected], lost=cursor is self.books)
+            first = Message(topic, number, loss.offset)
+            rejects = [Rejected("offsets_lost", loss.detail, first)]
+            if cursor is not self.books:
+                return Batch(Books.empty(), rejects)
+            self.decoder.lose()
+            return Batch(Books.empty(), rejects, lost=True, updates=[Update(None, first)])
         return None
 
     def _next_messages(self) -> Batch | None:
@@ -117,14 +137,18 @@ class Feed:
             return None
         parts = []
         rejects: list[Rejected] = []
+        updates = []
         if books:
-            parts.append(_decode(self.decoder, self.books.partition, books, rejects))
+            decoded = _decode(self.decoder, self.books.partition, books, rejects)
+            parts.append(decoded.books)
+            updates = [_update(self.books.partition, books, held) for held in decoded.held]
         if trades and self.trades:
             decoded = _decode(Decoder(zone=self._zone), self.trades.partition, trades, rejects)
-            parts.append(_only_trades(decoded, self.trades.partition, trades, rejects))
+            parts.append(_only_trades(decoded.books, self.trades.partition, trades, rejects))
         rows = _in_order_of_arrival(parts, books, trades)
         arrived = max(cursor.fetched_at for cursor in self.cursors)
-        return Batch(rows, rejects, partial(self._message_at, books, trades), arrived=arrived)
+        message_at = partial(self._message_at, books, trades)
+        return Batch(rows, rejects, message_at, arrived=arrived, updates=updates)
 
     def _take(self) -> tuple[Fetched | None, Fetched | None]:
         """Books and trades, as far as neither topic can still bring earlier ones."""
@@ -150,7 +174,7 @@ def stored_trades(position: Position) -> TradePosition | None:
 
 def _decode(
     decoder: Decoder, source: TopicPartition, fetched: Fetched, rejects: list[Rejected]
-) -> Books:
+) -> Decoded:
     """The rows, whose `origin` is still the index of their message. Adds to `rejects`."""
     decoded = decoder.decode(fetched.values, fetched.keys)
     for index, reason, detail in decoded.rejects:
@@ -158,7 +182,13 @@ def _decode(
         symbol = symbol_of(value, fetched.keys[index])
         message = Message(*source, fetched.offsets[index], value)
         rejects.append(Rejected(reason, detail, message, symbol and symbol[:MAX_SYMBOL_LENGTH]))
-    return decoded.books
+    return decoded
+
+
+def _update(source: TopicPartition, fetched: Fetched, held: Held) -> Update:
+    value = None if held.is_lost else fetched.values[held.origin]
+    message = Message(*source, fetched.offsets[held.origin], value)
+    return Update(held.symbol, message, fetched.keys[held.origin])
 
 
 def _only_trades(
