@@ -8,14 +8,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.soak import chaos, copies, endurance, network, odd
+from benchmarks.soak import chaos, copies, endurance, network, odd, s3_costs
 
 RUNS = {
-    "chaos": chaos.one_broker,
-    "cluster": chaos.three_brokers,
+    "chaos": chaos.run,
     "odd": odd.run,
     "endurance": endurance.run,
     "copies": copies.run,
+    "s3_costs": s3_costs.run,
     "network": network.run,
 }
 

@@ -1,6 +1,6 @@
-"""Three replicas on both clients, under kills, freezes, departures and broker restarts.
+"""Three replicas on one folder, under kills, freezes, departures and broker restarts.
 
-Models are swapped meanwhile. So that faults can come fast, the daemons' timers are short.
+Both clients take part, and models are swapped. So that faults can come fast, the timers are short.
 """
 
 import random
@@ -9,11 +9,13 @@ import threading
 import time
 from collections import Counter
 
-from tests.broker import Broker, Cluster
+from tests.broker import Broker
 from tests.daemons import Daemons, streamer, wait_for
 from tests.markets import assert_store_is_whole, market
 from tests.topics import Topics
 
+EVENTS = 1_200_000
+FAULTS = {"kill": 100, "broker restart": 10, "freeze": 10, "departure": 10}
 SYMBOLS = 12
 PARTITIONS = 6
 CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
@@ -38,9 +40,6 @@ class Chaos:
         if fault == "broker restart":
             self.broker.stop(self.random.choice([signal.SIGKILL, signal.SIGTERM]))
             self.broker.start()
-        elif fault == "broker freeze":
-            with self.broker.frozen():
-                time.sleep(12)
         elif fault == "freeze":
             with replica.frozen():
                 time.sleep(3)
@@ -49,7 +48,7 @@ class Chaos:
             self.replicas[number] = self.start(CLIENTS[number])
 
     def let_train(self):
-        """Faults come too fast for a trainer to finish. So now and then they wait for an adapter."""
+        """Faults come too fast for a trainer, so now and then they wait for an adapter."""
         models = self.daemons.store / "models"
         known = set(models.iterdir())
         deadline = time.monotonic() + 15
@@ -63,28 +62,10 @@ class Chaos:
             time.sleep(seconds * 500 / len(books))
 
 
-def one_broker(folder):
-    run(
-        folder,
-        Broker(folder),
-        1_200_000,
-        {"kill": 100, "broker restart": 10, "freeze": 10, "departure": 10},
-    )
-
-
-def three_brokers(folder):
-    run(
-        folder,
-        Cluster(folder),
-        240_000,
-        {"kill": 6, "broker restart": 12, "broker freeze": 6, "departure": 6},
-    )
-
-
-def run(folder, kafka, events, counts):
-    books = market([f"S{number}" for number in range(SYMBOLS)], events // SYMBOLS)
-    faults = list(Counter(counts).elements())
-    with kafka as broker, Daemons(folder) as daemons:
+def run(folder):
+    books = market([f"S{number}" for number in range(SYMBOLS)], EVENTS // SYMBOLS)
+    faults = list(Counter(FAULTS).elements())
+    with Broker(folder) as broker, Daemons(folder) as daemons:
         chaos = Chaos(broker, daemons)
         chaos.random.shuffle(faults)
         for number, fault in enumerate(faults):
@@ -99,7 +80,7 @@ def run(folder, kafka, events, counts):
         for replica in chaos.replicas:
             replica.ready().stop()
         streamer("verify", daemons.store)
-        print(", ".join(f"{count} {fault}s" for fault, count in counts.items()))
+        print(", ".join(f"{count} {fault}s" for fault, count in FAULTS.items()))
         check_outcome(daemons, chaos.topics, books)
 
 

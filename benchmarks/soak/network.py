@@ -34,10 +34,11 @@ EVENTS = 1_000_000
 MINUTES = 60  # after which no further fault begins
 SYMBOLS = 12
 RECOVERY_SECONDS = 30  # within which predictions must have caught up with the end of a fault
-_USUAL_SECONDS = 16  # of a fault and its recovery, by which the events are spread over the run
+_USUAL_SECONDS = 18  # of a fault and its recovery, by which the events are spread over the run
 _MOST_SECONDS = 180  # of a fault and its recovery; then the run is given up
 _SPARE = 1.3  # so many times the events are made, for a run that takes longer than usual
 _START_SECONDS = 300  # a first start compiles
+_TRAINING_SECONDS = 90  # for which the faults rest if a whole round of them has seen no swap
 _MOST_PARTITIONS = 12
 _CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 _KINDS = (
@@ -53,6 +54,7 @@ _KINDS = (
     "rolling restart",
     "broker restart",
     "broker cut off",
+    "broker freeze",
 )
 _FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
 # libfaketime 0.9.10 fails the call behind time.sleep if it leaves the monotonic clock alone.
@@ -70,6 +72,7 @@ class Traffic:
         self.rows = rows
         self.sent = 0  # rows
         self.books_sent = Counter()  # by symbol
+        self.models = set()  # each symbol with each model that has served it
         self.sending = threading.Lock()
         self._rate = rate
         self._predicted = Counter()  # how many of each symbol's books
@@ -104,6 +107,12 @@ class Traffic:
         )
         return time.monotonic() - began
 
+    def wait_for_swap(self, known_models):
+        """A rebalance ends a training, so on a small machine the faults can outpace all of them."""
+        deadline = time.monotonic() + _TRAINING_SECONDS
+        while len(self.models) <= known_models and time.monotonic() < deadline:
+            time.sleep(0.1)
+
     def _send(self):
         while not self._over.wait(0.1):
             left = len(self.rows) - self.sent  # a run that takes long is slowed, so that they last
@@ -122,6 +131,7 @@ class Traffic:
                     if not message.error():
                         prediction = json.loads(message.value())
                         symbol = prediction["symbol"]
+                        self.models.add((symbol, prediction["model"]))
                         self._predicted[symbol] = max(
                             self._predicted[symbol], prediction["seq"] + 1
                         )
@@ -161,6 +171,7 @@ class Site:
             "loss": lambda: self.random.choice([host, self.store_host, broker_host]).lossy(2),
             "slow link": lambda: host.slow(500),
             "broker cut off": lambda: broker_host.cut_off(*self.kafka_hosts, *self.replica_hosts),
+            "broker freeze": self.cluster.frozen,
         }
         seconds = self.random.uniform(4, 22)  # either side of the session timeout
         if kind in lasting:
@@ -232,29 +243,37 @@ def soak(folder, faults, events, minutes):
                 for kind in kinds
                 if kind != "added partition" or site.topics.partitions < _MOST_PARTITIONS
             )
+            known_models = SYMBOLS
             for number, kind in enumerate(islice(possible, faults), 1):
+                if number % len(_KINDS) == 0:
+                    traffic.wait_for_swap(known_models)
+                    known_models = len(traffic.models)
                 if number % 4 == 0:  # so that swaps fall among the faults
                     symbol = site.random.choice(names)
                     site.random.choice(site.replicas).ask("/v1/adaptations", {"symbols": [symbol]})
                 site.strike(kind, traffic)
                 recoveries[kind].append(seconds := traffic.seconds_to_catch_up())
-                stamp = time.strftime("%H:%M:%S")
-                print(f"{stamp} {number:3} {kind}: caught up {seconds:.1f} s after", flush=True)
+                print(
+                    f"{time.strftime('%H:%M:%S')} {number:3} {kind}: caught up {seconds:.1f} s"
+                    f" after; {len(traffic.models) - SYMBOLS} swaps so far",
+                    flush=True,
+                )
                 ended = [each.log for each in site.replicas if each.process.poll() is not None]
                 assert not ended, ended
                 if time.monotonic() > deadline:
                     break
             while traffic.books_sent.total() < events:
                 traffic.send(10_000)
+        print(f"{sum(map(len, recoveries.values()))} of {faults} faults")
+        for kind, times in recoveries.items():
+            print(f"{kind}: {len(times)} times, caught up within {max(times):.1f} s", flush=True)
         wait_for(lambda: site.topics.committed() == site.topics.sent, 600)
         for replica in site.replicas:
             replica.ready().stop()
         streamer("verify", site.location)
         streamer("copy", site.location, site.daemons.store)
         check_outcome(site.daemons, site.topics, rows[: traffic.sent])
-    print(f"{sum(map(len, recoveries.values()))} of {faults} faults")
-    for kind, seconds in recoveries.items():
-        print(f"{kind}: {len(seconds)} times, caught up within {max(seconds):.1f} s")
+    assert sum(map(len, recoveries.values())) == faults, f"{minutes} minutes were too few"
     assert max(map(max, recoveries.values())) <= RECOVERY_SECONDS
 
 
