@@ -17,7 +17,7 @@ from adapters.context import Context
 from adapters.features import Feature
 from adapters.numerics import Floats, Record, Row, bounded
 from adapters.spec import CLASSES, DOWN, UP, WIDTH
-from adapters.targets import CLIP, SCALE, follow_scale
+from adapters.targets import CLIP, SCALE, follow_scale, head_worth
 
 # The columns of `sums`. F is a forecast and Y its outcome, in bps. GAIN and SKILL are in squared
 # running sizes: the base head's squared error less the served head's, and Y² less the blend's.
@@ -26,13 +26,13 @@ SUMS = 8
 
 # The terms of the regression, and how far from zero each one's weight is expected to lie.
 _HEAD, _BASE_HEAD, _SHORTER_HEAD, _LEAN, _IMBALANCE, _RETURN, _FLOW, _TRADED = range(8)
-_PRIOR_DEVIATIONS = np.array([0.4, 0.15, 0.2, 0.5, 0.08, 0.08, 0.08, 0.08])
+_PRIOR_DEVIATIONS = np.array([0.4, 0.15, 0.2, 0.5, 0.05, 0.05, 0.05, 0.05])
 _PENALTIES = _PRIOR_DEVIATIONS**-2
 _TERMS = len(_PENALTIES)
 
 # The regression remembers a share of its outcomes, since a young symbol's models soon improve.
 _MEMORY_SHARE = 0.3
-_SHORTEST_MEMORY = 300.0  # independent outcomes
+_SHORTEST_MEMORY = 1_000.0  # independent outcomes
 _LONGEST_MEMORY = 4_000.0
 _RECENT_MEMORY = 220.0
 _FIRST_SLOPE = 0.6
@@ -40,9 +40,6 @@ _STEEPEST_SLOPE = 1.1
 _LONG_PRECISION = 3.0  # of the long slope's prior, _FIRST_SLOPE
 _RECENT_PRECISION = 10.0  # of the recent slope's prior, the long slope
 _LONG, _RECENT = range(2)
-_OUTCOME_LIMIT = 6.0  # running sizes
-# What can be foreseen is a few steps of the mid at most, however wild the market becomes.
-_FORESEEN_STEPS = 3.0
 
 _FIRST_HEAD = len(CLASSES)  # among a network's outputs
 _BUCKETS = 8  # to a horizon
@@ -59,7 +56,6 @@ _PENDING = np.dtype(
         ("mid", np.float64),
         ("events", np.float32),  # of its bucket
         ("scale", np.float32),  # bps; the running size of moves
-        ("damping", np.float32),
         ("fitted", np.float32),  # the regression's forecast, in running sizes
         ("expected", np.float32),  # bps
         ("scored", np.float32),  # how often each of its events counts in the scores
@@ -69,8 +65,6 @@ _PENDING = np.dtype(
 BLEND = np.dtype(
     [
         ("scale", SCALE),
-        ("step", np.float64),  # bps; the running size of one move of the mid
-        ("steps", np.float64),  # how many there have been
         ("slope", np.float64),
         ("terms", np.float32, _TERMS),  # of the newest event
         ("weights", np.float32, _TERMS),
@@ -102,6 +96,7 @@ def on_event(
     ts_ns: int,
     close_ns: int,
     mid: float,
+    unit_bps: float,
     row: Row,
     served: Row,
     base: Row,
@@ -119,21 +114,16 @@ def on_event(
         blend.waiting_events = 0.0
     while blend.waiting and ts_ns - blend.pending[blend.oldest].ts_ns > horizon_ns:
         _mature(blend, sums)
-    if mid != blend.scale.mid and not fresh and blend.scale.events:
-        _follow_step(blend, abs(1e4 * (mid / blend.scale.mid - 1)))
     scale = follow_scale(blend.scale, horizon_ns, fresh, ts_ns, mid)
     if not ready:
         return np.nan
-    if not (scale > 0 and blend.step > 0):
+    if not scale > 0:
         return 0.0
 
-    _read_terms(blend, head, row, served, base)
-    foreseen = _FORESEEN_STEPS * blend.step
-    damping = foreseen / np.sqrt(foreseen * foreseen + scale * scale)
-    total = np.float32(0)
+    _read_terms(blend, head, scale, unit_bps, row, served, base)
+    fitted = np.float32(0)
     for term in range(_TERMS):
-        total += blend.weights[term] * blend.terms[term]
-    fitted = damping * total
+        fitted += blend.weights[term] * blend.terms[term]
     expected = blend.slope * fitted * scale
 
     is_thinned = blend.outcomes > _ENOUGH_OUTCOMES and blend.scale.gap > _SLOW_GAP
@@ -144,7 +134,6 @@ def on_event(
             pending.ts_ns = ts_ns
             pending.mid = mid
             pending.scale = scale
-            pending.damping = damping
             pending.fitted = fitted
             pending.expected = expected
             pending.scored = scorable * (_THINNING if is_thinned else 1)
@@ -154,24 +143,23 @@ def on_event(
 
 
 @inlined
-def _follow_step(blend: Record, move_bps: float) -> None:
-    if move_bps > 1e-7:  # less is the rounding of an unchanged mid
-        blend.steps += 1
-        capped = min(move_bps, 5 * blend.step if blend.step else 1e4)
-        blend.step += max(1 / blend.steps, 0.005) * (capped - blend.step)
-
-
-@inlined
-def _read_terms(blend: Record, head: int, row: Row, served: Row, base: Row) -> None:
-    blend.terms[_HEAD] = bounded(served[_FIRST_HEAD + head], CLIP)
-    blend.terms[_BASE_HEAD] = bounded(base[_FIRST_HEAD + head], CLIP)
-    blend.terms[_SHORTER_HEAD] = bounded(served[_FIRST_HEAD + max(head - 1, 0)], CLIP)
-    blend.terms[_LEAN] = bounded(served[UP] - served[DOWN], 1.0)
+def _read_terms(
+    blend: Record, head: int, scale: float, unit_bps: float, row: Row, served: Row, base: Row
+) -> None:
+    """The event's terms, in running sizes."""
+    worth = head_worth(unit_bps, scale)
+    blend.terms[_HEAD] = bounded(worth * served[_FIRST_HEAD + head], CLIP)
+    blend.terms[_BASE_HEAD] = bounded(worth * base[_FIRST_HEAD + head], CLIP)
+    blend.terms[_SHORTER_HEAD] = bounded(worth * served[_FIRST_HEAD + max(head - 1, 0)], CLIP)
+    # The other terms foresee about one step of the mid at most, however wild the market becomes.
+    step = blend.scale.step
+    damping = step / np.sqrt(step * step + scale * scale)
+    blend.terms[_LEAN] = damping * bounded(served[UP] - served[DOWN], 1.0)
     if len(row) > WIDTH:
-        blend.terms[_IMBALANCE] = row[Feature.BEST_IMBALANCE]
-        blend.terms[_RETURN] = row[Context.RETURN_3S]
-        blend.terms[_FLOW] = row[Context.FLOW_3S]
-        blend.terms[_TRADED] = row[Context.TRADED_3S]
+        blend.terms[_IMBALANCE] = damping * row[Feature.BEST_IMBALANCE]
+        blend.terms[_RETURN] = damping * row[Context.RETURN_3S]
+        blend.terms[_FLOW] = damping * row[Context.FLOW_3S]
+        blend.terms[_TRADED] = damping * row[Context.TRADED_3S]
 
 
 @inlined
@@ -203,9 +191,9 @@ def _mature(blend: Record, sums: Floats) -> None:
     """Score the oldest forecast against the mid that stood before this event, and learn from it."""
     pending = blend.pending[blend.oldest]
     move_bps = 1e4 * (blend.scale.mid - pending.mid) / pending.mid
-    outcome = bounded(move_bps / pending.scale, _OUTCOME_LIMIT)
+    outcome = bounded(move_bps / pending.scale, CLIP)
     if pending.scored:
-        _score(pending, move_bps, bounded(outcome, CLIP), sums)
+        _score(pending, move_bps, outcome, sums)
 
     events = pending.events
     blend.matured_events += events
@@ -254,9 +242,9 @@ def _fit(
     kept = np.float32(left)
     for one in range(_TERMS):
         # The tiny number keeps the sums of an idle term from fading into slow denormal ones.
-        term = np.float32(pending.terms[one] * pending.damping + 1e-9)
+        term = pending.terms[one] + np.float32(1e-9)
         blend.cross[one] = kept * blend.cross[one] + term * np.float32(weight * outcome)
-        weighted = term * np.float32(weight * pending.damping)
+        weighted = term * np.float32(weight)
         for other in range(_TERMS):
             product = weighted * (pending.terms[other] + np.float32(1e-9))
             blend.gram[one, other] = kept * blend.gram[one, other] + product

@@ -53,7 +53,7 @@ class Judgement(Struct, frozen=True):
 class Forecast(NamedTuple):
     """What one model said of the gate's slice."""
 
-    outputs: NDArray[np.float32]  # (events, outputs) three probabilities, then the raw heads
+    outputs: NDArray[np.float32]  # (events, outputs) probabilities, then moves in running sizes
     call: NDArray[np.floating]  # (3,) the model's `call` weights
 
     @property

@@ -22,7 +22,7 @@ from adapters.context import (
 from adapters.features import MEMORY, Feature, on_book
 from adapters.history import NO_TRADES, History
 from adapters.model import Model
-from adapters.numerics import LIMIT, Floats, Row, bounded
+from adapters.numerics import LIMIT, Floats, Record, Row, bounded
 from adapters.spec import CONTEXT, WIDTH
 
 __all__ = [
@@ -33,12 +33,14 @@ __all__ = [
     "NAMES",
     "TRADE_FLOWS",
     "WITHOUT_TRADES",
+    "inputs_and_units",
     "inputs_of",
     "on_book",
     "on_context",
     "on_raw_book",
     "on_trade",
     "trade_flow",
+    "unit_bps",
     "z_score",
 ]
 
@@ -46,7 +48,7 @@ Inputs = NDArray[np.float32]  # (events, width)
 
 NAMES = tuple(column.name.lower() for column in (*Feature, *Context))
 _COLUMNS = np.arange(WIDTH + CONTEXT)
-_ODD = (_COLUMNS < Feature.STILLNESS) | ((_COLUMNS >= WIDTH) & (_COLUMNS < Context.GAP))
+_ODD = (_COLUMNS < Feature.STILLNESS) | ((_COLUMNS >= WIDTH) & (_COLUMNS < Context.THINNER_QUEUE))
 # (64,) factors that turn an event's inputs into those with bids and asks swapped, or no trades.
 MIRROR = np.where(_ODD, -1, 1).astype(np.float32)
 WITHOUT_TRADES = np.where(np.isin(_COLUMNS, TRADE_COLUMNS), 0, 1).astype(np.float32)
@@ -57,7 +59,7 @@ IS_SLOW = np.isin(
         *(Feature.SLOW_DRIFT, Feature.SLOW_MOVE_RATE, Feature.VOLATILITY, Feature.DEEP_FLOW),
         *(Feature.DEPTH, Feature.DEPTH_IMBALANCE, Feature.MEAN_IMBALANCE),
         *(Feature.SLOPE_IMBALANCE, Feature.LARGE_COST, Context.VARIANCE_PER_EVENT),
-        *(column for column in Context if column.name.endswith(("_30S", "_300S"))),
+        *(Context.EVENTS_30S, Context.VARIANCE_30S),
     ],
 )
 
@@ -77,16 +79,28 @@ def on_raw_book(z_score: Floats, book: Floats, row: Row) -> None:
 
 def inputs_of(base: Model, history: History) -> Inputs:
     """(events, width) the inputs of a whole history."""
+    return inputs_and_units(base, history)[0]
+
+
+def inputs_and_units(base: Model, history: History) -> tuple[Inputs, Floats]:
+    """The inputs, and (events,) each book's `unit_bps`, which is 0 for a "book" input."""
     inputs = np.empty((len(history), base.spec.width), np.float32)
+    units = np.zeros(len(history))
     if base.spec.input == "book":
         _z_scored(z_score(base), history.levels, inputs)
-        return inputs
+        return inputs, units
     trades = history.trades or NO_TRADES
     memories = np.zeros(1, MEMORY)
     contexts = np.zeros(1, CONTEXT_MEMORY)
     books = (history.ts_ns, history.fresh, history.levels)
-    _describe(memories, contexts, *books, trades.before, trades.ts_ns, trades.values, inputs)
-    return inputs
+    _describe(memories, contexts, *books, trades.before, trades.ts_ns, trades.values, inputs, units)
+    return inputs, units
+
+
+@inlined
+def unit_bps(memory: Record) -> float:
+    """The unit in which heads forecast: about half the usual spread and gap between levels."""
+    return float(0.5e4 * memory.unit / memory.mid)
 
 
 @compiled
@@ -106,6 +120,7 @@ def _describe(
     trade_ns: NDArray[np.int64],
     trades: Floats,
     inputs: Inputs,
+    units: Floats,
 ) -> None:
     memory, context = memories[0], contexts[0]
     trade = 0
@@ -115,5 +130,6 @@ def _describe(
             trade += 1
         row = inputs[event]
         on_book(memory, levels[event], fresh[event], row)
+        units[event] = unit_bps(memory)
         if len(row) > WIDTH:
             on_context(context, memory, ts_ns[event], fresh[event], row)

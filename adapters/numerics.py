@@ -13,6 +13,8 @@ Record = Any  # one element of a structured array; compiled code reads its field
 
 LIMIT = 50.0  # of a z-score, and of an input before it is squashed
 HUGE = 1e30  # no real price or size; sums and products below it cannot overflow
+_BITS_OF_ONE = 127 << 23  # a float32 has 23 bits below its exponent, which is offset by 127
+_LOG_PER_BIT = float(np.log(2)) / (1 << 23)
 
 
 @inlined
@@ -39,6 +41,13 @@ def fading(ratio: float) -> float:
 def log(value: float) -> float:
     """The logarithm in single precision, which is quicker."""
     return float(np.log(np.float32(value)))
+
+
+@inlined
+def rough_log(value: float) -> float:
+    """Within 0.06 of the logarithm, and far cheaper: it is read off the bits of a float32."""
+    bits = np.float32(value).view(np.int32)
+    return float(bits - _BITS_OF_ONE) * _LOG_PER_BIT
 
 
 @inlined

@@ -3,8 +3,9 @@
 The move at horizon h goes from an event's mid to the mid of the last event at most h later. It is
 known once a still later event of the same run has come, so it never reaches across a pause.
 
-Networks learn a move divided by the running size of such moves. One head then suits calm and wild
-markets alike, and a few violent minutes do not decide what it learns.
+Errors are measured in the running size of such moves, so a few violent minutes do not decide what
+a network learns. A head forecasts in the book's own unit of price, though: what can be foreseen,
+such as a queue giving way, is a share of the spread however calm or wild the market is.
 """
 
 from typing import Any
@@ -14,12 +15,14 @@ from numpy.typing import NDArray
 
 from adapters.compiling import compiled, inlined
 from adapters.history import History
-from adapters.numerics import Floats, Record, bounded, fading
+from adapters.numerics import Floats, Record, bounded, fading, warming
 from adapters.spec import Horizon
 
 CLIP = 4.0  # running sizes; a larger move is learnt as one of this size
 _REMEMBERED_EVENTS = 2_000  # the running size goes by at least this many events,
 _REMEMBERED_HORIZONS = 40  # and by at least this many horizons
+_SMALLEST_SIZE = 0.3  # steps of the mid; where moves are rare, one step must not be clipped
+_MOST_WORTH = 30.0  # running sizes in a unit
 
 SCALE = np.dtype(
     [
@@ -29,6 +32,8 @@ SCALE = np.dtype(
         ("gap", np.float64),  # the mean time between events, in horizons
         ("drift", np.float64),  # bps; the mid less its mean over about one horizon
         ("square", np.float64),  # the running mean of the drift's square
+        ("step", np.float64),  # bps; the running size of one move of the mid
+        ("steps", np.float64),  # how many there have been
     ]
 )
 
@@ -55,9 +60,19 @@ def follow_scale(scale: Record, horizon_ns: int, fresh: bool, ts_ns: int, mid: f
     scale.drift = (scale.drift * fading(gap) if abs(scale.drift) > 1e-9 else 0.0) + move
     square = scale.drift**2
     if scale.square > 0:  # one jump must not inflate the forecasts that follow it
-        square = min(square, 400 * scale.square)
+        square = min(square, 100 * scale.square)
     scale.square += rate * (square - scale.square)
-    return float(np.sqrt(2 * scale.square))
+    if abs(move) > 1e-7:  # less is the rounding of an unchanged mid
+        scale.steps += 1
+        capped = min(abs(move), 5 * scale.step if scale.step else 1e4)
+        scale.step += warming(scale.steps, 0.005) * (capped - scale.step)
+    return float(max(np.sqrt(2 * scale.square), _SMALLEST_SIZE * scale.step))
+
+
+@inlined
+def head_worth(unit_bps: float, size_bps: float) -> float:
+    """The running sizes that a head's output of 1 stands for. Without a unit, that is one."""
+    return min(unit_bps / size_bps, _MOST_WORTH) if unit_bps > 0 and size_bps > 0 else 1.0
 
 
 @compiled(nogil=True)
@@ -107,12 +122,26 @@ def moves_of(history: History, horizons: tuple[Horizon, ...]) -> Floats:
     return moves_bps(*_stream(history, horizons))
 
 
-def scaled_moves_of(history: History, horizons: tuple[Horizon, ...]) -> NDArray[np.float32]:
-    """(events, horizons) what the heads learn: moves in running sizes, within ±CLIP, or NaN."""
+def scaled_moves_of(
+    history: History, horizons: tuple[Horizon, ...], units_bps: Floats
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Each (events, horizons): moves in running sizes, within ±CLIP or NaN, and `head_worth`."""
     stream = _stream(history, horizons)
-    scales = move_scales(*stream)
-    scaled = moves_bps(*stream) / np.where(scales > 0, scales, np.nan)
-    return np.asarray(scaled.clip(-CLIP, CLIP), np.float32)
+    return _scaled(moves_bps(*stream), move_scales(*stream), units_bps)
+
+
+@compiled(nogil=True)
+def _scaled(
+    moves: Floats, sizes: Floats, units_bps: Floats
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    scaled = np.full(moves.shape, np.nan, np.float32)
+    worths = np.empty(moves.shape, np.float32)
+    for event, column in np.ndindex(moves.shape):
+        size = sizes[event, column]
+        worths[event, column] = head_worth(units_bps[event], size)
+        if size > 0 and not np.isnan(moves[event, column]):
+            scaled[event, column] = bounded(moves[event, column] / size, CLIP)
+    return scaled, worths
 
 
 def _stream(

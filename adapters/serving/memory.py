@@ -120,6 +120,7 @@ class Memory(NamedTuple):
     scratch: Floats
     strip: Floats  # (KEPT + GROUP, STRIDE) the inputs of the group in hand
     ages: NDArray[np.int64]  # (GROUP,) how many events each one's window had before it
+    units_bps: NDArray[np.float64]  # (GROUP,) of each one's heads; 0 for a "book" input
     outputs: Floats  # (2, GROUP, LANES) of the served model and of the base
 
 
@@ -140,6 +141,7 @@ def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[
         "scratch": packing.scratch_for(plan),
         "strip": packing.aligned(KEPT + GROUP, STRIDE),
         "ages": np.zeros(GROUP, np.int64),
+        "units_bps": np.zeros(GROUP),
         "outputs": packing.aligned(2 * GROUP, LANES).reshape(2, GROUP, LANES),
     }
 

@@ -144,6 +144,7 @@ def _describe_group(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int,
             inputs.on_raw_book(memory.z_score, book, row)
         else:
             inputs.on_book(memory.features[slot], book, fresh, row)
+            memory.units_bps[count] = inputs.unit_bps(memory.features[slot])
         if memory.rules[0].has_context:
             features = memory.features[slot]
             inputs.on_context(memory.context[slot], features, batch.source_ns[event], fresh, row)
@@ -224,7 +225,7 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
         # 3. The heads become expected moves, and earlier ones mature.
         close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
         row = memory.strip[KEPT + place, :width]
-        moment = (age == 0, age >= KEPT, source_ns, close_ns, mid, row)
+        moment = (age == 0, age >= KEPT, source_ns, close_ns, mid, memory.units_bps[place], row)
         for head in range(memory.blend.shape[1]):
             horizon_ns = rules.horizons_ns[head]
             scores = memory.move_scores[slot, head]

@@ -9,7 +9,7 @@ from adapters.history import History
 from adapters.labels import last_moves
 from adapters.model import Model, merge
 from adapters.recipe import MIN_EVENTS, Recipe
-from adapters.spec import Spec
+from adapters.spec import CLASSES, Spec
 from adapters.training.learn import MIN_WINDOWS, fit_adapter, outputs_at
 from adapters.training.network import Network
 from adapters.training.samples import Samples
@@ -44,6 +44,7 @@ def adapt(
 
     def forecast(model: Model) -> Forecast:
         outputs = outputs_at(Network(model), judged.inputs, judged.ends)
+        outputs[:, len(CLASSES) :] *= judged.worths[judged.ends]
         return Forecast(outputs, model.weights["call"])
 
     moves = judged.moves[judged.ends]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from adapters import scores
 from adapters.history import History
-from adapters.inputs import IS_SLOW, MIRROR, WITHOUT_TRADES, inputs_of
+from adapters.inputs import IS_SLOW, MIRROR, WITHOUT_TRADES, inputs_and_units
 from adapters.labels import labels_of
 from adapters.model import Model
 from adapters.recipe import Recipe
@@ -58,6 +58,7 @@ class Samples:
     inputs: NDArray[np.float32]  # (events, width)
     labels: NDArray[np.int8]  # (events,)
     moves: NDArray[np.float32]  # (events, horizons) in running sizes; NaN where there is none
+    worths: NDArray[np.float32]  # (events, horizons) the running sizes in a head's output of 1
     trust: NDArray[np.float32]  # (events, horizons) the weight of each move in the loss
     ends: Rows  # (windows,) the events that have both a full window and a label
     progress: NDArray[np.float64]  # (windows,) how far into its history each one is, from 0 to 1
@@ -65,15 +66,12 @@ class Samples:
     @staticmethod
     def of(model: Model, histories: Sequence[History]) -> "Samples":
         """The histories as `model` sees them."""
-        spec = model.spec
-        labels = _joined([labels_of(history, spec.label) for history in histories])
-        moves = _joined([scaled_moves_of(history, spec.horizons) for history in histories])
-        trust = _joined([_trust(history, spec) for history in histories])
-        inputs = _joined([inputs_of(model, history) for history in histories])
+        columns = zip(*(_columns(model, history) for history in histories), strict=True)
+        inputs, labels, moves, worths, trust = map(_joined, columns)
         full = _joined([full_windows(history) for history in histories])
         ends = np.flatnonzero(full & (labels != NO_LABEL))
         progress = _joined([np.linspace(0, 1, len(history)) for history in histories])
-        return Samples(inputs, labels, moves, trust, ends, progress[ends])
+        return Samples(inputs, labels, moves, worths, trust, ends, progress[ends])
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -94,12 +92,16 @@ class Samples:
     def targets(
         self, ends: Rows, variants: Variants
     ) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32]]:
-        """The labels (windows,) of a batch, and its moves and their trust (windows, horizons)."""
+        """A batch's labels (windows,), and its heads' targets and weights (windows, horizons).
+
+        A target is in its head's unit, and its weight turns the error into running sizes.
+        """
         labels = self.labels[ends]
-        moves = self.moves.take(ends, 0)
+        worths = self.worths.take(ends, 0)
+        moves = self.moves.take(ends, 0) / worths
         np.subtract(UP + DOWN, labels, out=labels, where=variants.mirrored)
         np.negative(moves, out=moves, where=variants.mirrored[:, None])
-        return labels, moves, self.trust.take(ends, 0)
+        return labels, moves, self.trust.take(ends, 0) * worths * worths
 
     def batch(self, ends: Rows, variants: Variants) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The inputs (10, windows, width) and the targets of a batch, for torch."""
@@ -126,12 +128,20 @@ def windows_at(inputs: NDArray[np.float32], ends: Rows) -> Tensor:
     return torch.from_numpy(inputs.take(LAGS[:, None] + ends, 0))
 
 
+def _columns(model: Model, history: History) -> tuple[NDArray[Any], ...]:
+    """A history's inputs, labels, moves, worths and trust."""
+    spec = model.spec
+    inputs, units_bps = inputs_and_units(model, history)
+    moves, worths = scaled_moves_of(history, spec.horizons, units_bps)
+    return inputs, labels_of(history, spec.label), moves, worths, _trust(history, spec)
+
+
 def _trust(history: History, spec: Spec) -> NDArray[np.float32]:
     """(events, horizons) the same for all the events of one history."""
     spanned = scores.events_per_horizon(history.ts_ns, spec.horizons_ns)
     return np.tile(scores.trust(spanned).astype(np.float32), (len(history), 1))
 
 
-def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
+def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """`np.concatenate`, without its copy of a single part."""
     return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -19,7 +19,7 @@ def _follow(record, ts_ns, mids, heads, sums):
     outputs = np.zeros(4, np.float32)
     for event in range(len(mids)):
         outputs[3] = heads[event]
-        moment = (event == 0, True, ts_ns[event], 2**62, mids[event], row)
+        moment = (event == 0, True, ts_ns[event], 2**62, mids[event], 0.0, row)
         expected[event] = blend.on_event(
             record[0], SECOND, 0, *moment, outputs, outputs, True, sums
         )

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from adapters import baselines, inputs, targets
+from adapters import baselines, inputs, numerics, targets
 from adapters.context import TRADE_COLUMNS, Context
 from adapters.history import History, Trades
 from adapters.model import Card, Model
@@ -92,8 +92,40 @@ def test_scaled_moves_of_a_random_walk_have_a_size_near_one(step_bps):
     mids = np.exp(1e-4 * step_bps * np.random.default_rng(0).normal(size=20_000).cumsum())
     levels = np.tile(mids[:, None], 40)
     history = History("A", SECOND // 10 * np.arange(20_000), np.arange(20_000) == 0, levels)
-    scaled = targets.scaled_moves_of(history, parse_horizons("1s,5s"))
+    units_bps = np.full(20_000, step_bps)
+    scaled, worths = targets.scaled_moves_of(history, parse_horizons("1s,5s"), units_bps)
     np.testing.assert_allclose(np.nanstd(scaled, 0), 1, atol=0.12)
+    np.testing.assert_allclose(np.median(worths, 0), [10**-0.5, 50**-0.5], rtol=0.12)
+
+
+def test_where_moves_are_rare_one_step_of_the_mid_is_not_clipped():
+    mids = 100 + 0.01 * (np.arange(20_000) // 500)
+    levels = np.tile(mids[:, None], 40)
+    history = History("A", SECOND // 10 * np.arange(20_000), np.arange(20_000) == 0, levels)
+    scaled, worths = targets.scaled_moves_of(history, parse_horizons("100ms"), np.zeros(20_000))
+    assert 1 < np.nanmax(scaled) < targets.CLIP
+    assert (worths == 1).all()
+
+
+def test_size_that_leaves_a_best_queue_is_cancelled_unless_a_trade_took_it():
+    levels = np.array([[101.0 + level, 5, 100 - level, 5] for level in range(10)]).ravel()
+    levels = np.tile(levels, (4, 1))
+    levels[3, 1] = 2
+    books = ("A", SECOND * np.arange(4), np.arange(4) == 0, levels)
+
+    def cancelled(side):
+        trades = Trades(np.array([3]), np.array([0]), np.array([[100.5, 3, side]]))
+        return of(History(*books, trades=trades))[3, Context.CANCELLED_1S]
+
+    assert cancelled(side=1) == 0
+    assert cancelled(side=-1) > 1
+
+
+def test_the_rough_logarithm_rises_and_is_near_the_real_one():
+    values = np.geomspace(1e-6, 1e6, 1_000)
+    rough = np.array([numerics.rough_log(value) for value in values])
+    assert (np.diff(rough) > 0).all()
+    np.testing.assert_allclose(rough, np.log(values), atol=0.06)
 
 
 def test_the_window_is_the_same_with_and_without_a_context():
@@ -134,8 +166,8 @@ def test_once_trades_have_stopped_the_inputs_are_those_of_a_feed_without_any():
     never = of(dataclasses.replace(history, trades=None))
     assert np.array_equal(never, of(history) * inputs.WITHOUT_TRADES)
     assert np.array_equal(stopped[420:], never[420:])
-    assert stopped[310:350, Context.TRADE_RATE].min() > 0
-    assert len(TRADE_COLUMNS) == 9
+    assert stopped[310:350, Context.TRADE_RECENCY].min() > 0
+    assert len(TRADE_COLUMNS) == 7
 
 
 @pytest.mark.parametrize("wild", [[1e29, 1e29, 1], [1e-20, 1e-20, -1], [np.nan, np.inf, 1]])
