@@ -89,7 +89,6 @@ def parts(spec: Spec) -> dict[str, Part]:
         "scoreboard": Part(SCOREBOARD, (), "classes"),
         "context": Part(inputs.CONTEXT_MEMORY, (), "base"),
         "blend": Part(BLEND, (horizons,), "base"),
-        "base_blend": Part(BLEND, (horizons,), "base"),  # the base alone, beside an adapter
         "move_scores": Part(MOVE_SCORES, (horizons,), "base"),
         "watch": Part(WATCH, (len(spec.targets),), "base"),
         "clock_offset": Part(CLOCK_OFFSET, (), "stream"),
@@ -108,7 +107,6 @@ class Memory(NamedTuple):
     scoreboard: Records
     context: Records
     blend: Records
-    base_blend: Records
     move_scores: Records
     watch: Records
     clock_offset: Records

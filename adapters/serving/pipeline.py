@@ -226,18 +226,13 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
         close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
         row = memory.strip[KEPT + place, :width]
         moment = (age == 0, age >= KEPT, source_ns, close_ns, mid, memory.units_bps[place], row)
+        models = (served, base, serving.is_adapted, is_scorable)
         for head in range(memory.blend.shape[1]):
             horizon_ns = rules.horizons_ns[head]
             scores = memory.move_scores[slot, head]
-            for model in range(1 + serving.is_adapted):
-                record = (memory.base_blend if model else memory.blend)[slot, head]
-                outputs = base if model else served
-                sums = scores.block[model]
-                expected_bps = blend.on_event(
-                    record, horizon_ns, head, *moment, outputs, base, is_scorable, sums
-                )
-                if model == SERVED:
-                    batch.forecasts[event, _CLASSES + head] = expected_bps
+            batch.forecasts[event, _CLASSES + head] = blend.on_event(
+                memory.blend[slot, head], horizon_ns, head, *moment, *models, scores.block
+            )
             move_scores.on_event(scores, memory.watch[slot, 1 + head], horizon_ns, source_ns)
     _note_latest(memory.latest[slot], batch, event)
 

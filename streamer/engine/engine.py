@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from adapters import blend
 from adapters.model import Model, Span
 from adapters.serving import move_scores, pipeline, scoreboard, watch
 from adapters.serving.memory import SERVING, Memory, parts, shared_memory
@@ -18,7 +19,7 @@ from replay.market.sequencer import Sampling, Sequenced, Sequencer
 from replay.market.slots import Table
 from streamer.engine.readings import Readings
 from streamer.engine.spans import EARLIEST_NS, learnt, outside
-from streamer.engine.states import MODELS, States, copy_fields, put, take
+from streamer.engine.states import MODELS, States, put, take
 from streamer.engine.step import Step
 from streamer.errors import StreamerError
 
@@ -284,9 +285,8 @@ class Engine:
         models = self._rows("models")[slot]
         if models["serving"] == prepared.id.encode():
             return
-        # The base's own blend runs only beside an adapter, so it takes over from the served one.
         if models["serving"] == self.base.id.encode():
-            copy_fields(self._rows("base_blend")[slot], self._rows("blend")[slot])
+            blend.start_base(self._rows("blend")[slot])
         latest = self._rows("latest")[slot]
         if latest["is_current"]:
             models["earlier"] = models["serving"]

@@ -21,7 +21,7 @@ def _follow(record, ts_ns, mids, heads, sums):
         outputs[3] = heads[event]
         moment = (event == 0, True, ts_ns[event], 2**62, mids[event], 0.0, row)
         expected[event] = blend.on_event(
-            record[0], SECOND, 0, *moment, outputs, outputs, True, sums
+            record[0], SECOND, 0, *moment, outputs, outputs, False, True, sums
         )
     return expected
 
@@ -36,10 +36,10 @@ def walk(seed, gaps=None):
 
 def follow(ts_ns, mids, heads):
     """The expected moves, the real ones, and the sums of the live scores."""
-    sums = np.zeros(blend.SUMS)
+    sums = np.zeros((2, blend.SUMS))
     expected = _follow(np.zeros(1, blend.BLEND), ts_ns, mids, heads, sums)
     moves = targets.moves_bps(ts_ns, np.arange(len(mids)) == 0, mids, np.array([SECOND]))
-    return expected, np.nan_to_num(moves[:, 0]), sums
+    return expected, np.nan_to_num(moves[:, 0]), sums[0]
 
 
 def r2(expected, moves):
