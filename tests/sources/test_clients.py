@@ -17,7 +17,7 @@ from kafka.net.transport import KafkaSSLTransport
 
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings
-from streamer.sources.kafka import workarounds
+from streamer.sources.kafka import librdkafka, workarounds
 from streamer.sources.kafka.client import TIMEOUT_SECONDS
 from streamer.sources.kafka.libraries import library
 from streamer.sources.kafka.output import Output
@@ -250,6 +250,18 @@ def test_a_wrong_password_reaches_kafka_python_together_with_the_hang_up(own_bro
     settings = FeedSettings(brokers=own_broker.secure_address, client="kafka-python", kafka=given)
     with pytest.raises(BrokerError, match="invalid credentials"):
         library(settings).producer(settings, "any")
+
+
+def test_a_groups_coordinator_is_found_after_librdkafka_was_too_late(own_broker, monkeypatch):
+    """If the library gives the request up itself, it aborts the whole process here."""
+    topics = Topics(own_broker.address, create=False)
+    with closing(librdkafka.Admin(settings_of(topics, "librdkafka"))) as admin:
+        with own_broker.frozen(), monkeypatch.context() as patch:
+            patch.setattr(librdkafka, "TIMEOUT_SECONDS", 0.2)
+            with pytest.raises(BrokerError, match="no answer in time"):
+                admin.client_ids([topics.group])
+        time.sleep(0.5)
+        assert admin.client_ids([topics.group]) == {topics.group: []}
 
 
 def test_the_broker_is_silent_while_they_close(own_broker):

@@ -4,6 +4,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent import futures
 from contextlib import suppress
 from itertools import groupby, repeat
 from typing import Any
@@ -42,6 +43,7 @@ _PRODUCER = {
     "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
     "queue.buffering.max.messages": 0,  # the caller bounds it
 }
+_LONGEST_REQUEST_SECONDS = 3_600  # that librdkafka allows
 _UNKNOWN_PARTITION = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION)
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION)
 
@@ -267,23 +269,27 @@ class Producer:
 
 class Admin:
     def __init__(self, settings: KafkaSettings) -> None:
-        self._kafka = connect(AdminClient, settings, "admin", client.COMMON, {})
+        self._settings = settings
+        self._client: Any = None
+        self._connected()
 
     def cluster_id(self) -> str:
-        self._kafka.poll(0)  # or its log and errors would pile up
+        admin = self._connected()
+        admin.poll(0)  # or its log and errors would pile up
         with broker_errors("asking about the cluster"):
-            answer = self._kafka.describe_cluster(request_timeout=TIMEOUT_SECONDS).result()
+            answer = admin.describe_cluster(request_timeout=TIMEOUT_SECONDS).result()
         return answer.cluster_id or ""
 
     def topics(self) -> dict[str, int]:
         with broker_errors("asking for topics"):
-            found = self._kafka.list_topics(timeout=TIMEOUT_SECONDS).topics
+            found = self._connected().list_topics(timeout=TIMEOUT_SECONDS).topics
         return {name: len(topic.partitions) for name, topic in found.items()}
 
     def cleanup_policy(self, topic: str) -> str | None:
+        admin = self._connected()
         asked = ConfigResource("topic", topic)
         try:
-            answer = self._kafka.describe_configs([asked], request_timeout=TIMEOUT_SECONDS)
+            answer = admin.describe_configs([asked], request_timeout=TIMEOUT_SECONDS)
             entry = answer[asked].result().get("cleanup.policy")
         except KafkaException as error:
             if error.args[0].code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT):
@@ -292,15 +298,25 @@ class Admin:
         return None if entry is None else str(entry.value)
 
     def groups(self) -> list[str]:
+        admin = self._connected()
         with broker_errors("asking for groups"):
-            found = self._kafka.list_consumer_groups(request_timeout=TIMEOUT_SECONDS).result()
+            found = admin.list_consumer_groups(request_timeout=TIMEOUT_SECONDS).result()
         empty = kafka.ConsumerGroupState.EMPTY
         return [group.group_id for group in found.valid if group.state != empty]
 
     def client_ids(self, groups: Sequence[str]) -> dict[str, list[str]]:
-        answers = self._kafka.describe_consumer_groups(
-            list(groups), request_timeout=TIMEOUT_SECONDS
+        """librdkafka aborts the process if it finds a group's coordinator after giving up on it.
+
+        So it is never let give up. We do the waiting, and end a late request with its client.
+        See https://github.com/confluentinc/librdkafka/issues/4605.
+        """
+        admin = self._connected()
+        answers = admin.describe_consumer_groups(
+            list(groups), request_timeout=_LONGEST_REQUEST_SECONDS
         )
+        if futures.wait(answers.values(), TIMEOUT_SECONDS).not_done:
+            self._client = None
+            raise BrokerError("asking about groups: no answer in time")
         found: dict[str, list[str]] = {}
         for group, answer in answers.items():
             error = answer.exception()
@@ -311,6 +327,14 @@ class Admin:
 
     def close(self) -> None:
         """The client has no `close`, and ends with its last reference."""
+
+    def _connected(self) -> Any:
+        """The client. Hold it while waiting for an answer, since another thread may drop it."""
+        made = self._client
+        if made is None:
+            made = connect(AdminClient, self._settings, "admin", client.COMMON, {})
+            self._client = made
+        return made
 
 
 class _Timestamps(Sequence[int]):
