@@ -85,7 +85,7 @@ class Market:
                 raise ValueError(f"hours must look like 09:30-16:00, not {self.hours!r}")
             start = 60 * int(match[1]) + int(match[2])
             end = 60 * int(match[3]) + int(match[4])
-            sessions.append((start, end))
+            sessions.append((start, end or 24 * 60))  # to end at 00:00 is not to pass midnight
         return sessions
 
     def _weekdays(self) -> list[int]:

@@ -121,6 +121,7 @@ def test_wrong_cron_is_refused(cron, cause):
             "2026-01-10",
             False,
         ),
+        (Market("*", "UTC", "09:00-00:00", "mon-fri"), "2026-01-09T23:30Z", "2026-01-09", True),
     ],
 )
 def test_trading_days_and_hours(market, time, day, is_open):
