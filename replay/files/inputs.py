@@ -115,6 +115,12 @@ def read_columns(
             yield pa.table(stamps | values)
 
 
+def files_at(path: Path, is_left_out: Callable[[Path], bool]) -> list[Path]:
+    """The files that `read` finds at a path, but for those in the folders that are left out."""
+    found = _walk(path, lambda folder: [] if is_left_out(folder) else None, set(), named=True)
+    return [file.path for file in found if isinstance(file, File)]
+
+
 def listed_paths(paths: Sequence[Path]) -> str:
     return ", ".join(map(str, paths[:3])) + (" and the rest" if len(paths) > 3 else "")
 
@@ -183,10 +189,15 @@ def _walk(
 def _with_encoding(file: File, options: ReadOptions) -> tuple[File, bytes]:
     """The file, to be read in the given encoding if it is text, and its first bytes."""
     head = file.head()
-    if not options.encoding or not file.may_be_data or head.startswith(columnar.MAGIC + dbn.MAGIC):
+    if not options.encoding or head.startswith(columnar.MAGIC + dbn.MAGIC):
         return file, head
-    file = replace(file, encoding=options.encoding)
-    return file, file.head()
+    recoded = replace(file, encoding=options.encoding)
+    try:
+        return recoded, recoded.head()
+    except DataError:
+        if file.may_be_data:
+            raise
+        return file, head  # a README need not be in the data's encoding
 
 
 def _reader(file: File, head: bytes, reading: Reading) -> FileReader:

@@ -9,8 +9,9 @@ import numpy as np
 import structlog
 
 from adapters.model import Span
-from replay.files.inputs import listed_paths, read
+from replay.files.inputs import files_at, listed_paths, read
 from replay.files.market_check import MarketCheck
+from replay.files.merge import Stream
 from replay.files.options import ReadOptions
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.hours import MINUTE_NS, Market, calendars
@@ -18,6 +19,7 @@ from replay.market.sequencer import Sampling, Sequenced, Sequencer
 from streamer.engine.spans import outside
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES, EventSettings
 from streamer.settings.reading import ReadingSettings
+from streamer.settings.store import StoreSettings
 from streamer.store.journal import store_at, streams_at
 from streamer.store.store import digest
 
@@ -35,6 +37,7 @@ class Recording:
     sampling: Sampling
     markets: tuple[Market, ...]
     excluded: tuple[Span, ...]
+    written: Path | None = None  # the command's own store, which may lie in a folder that it reads
     _said: set[str] = field(default_factory=set)
 
     @classmethod
@@ -50,11 +53,12 @@ class Recording:
             Sampling.parse(events.sample or "all"),
             (*events.markets, *(market for policy in policies for market in policy.markets)),
             tuple(span for policy in policies for span in policy.excluded),
+            Path(settings.store).resolve() if isinstance(settings, StoreSettings) else None,
         )
 
     def fingerprint(self) -> str:
         """A name that changes with the files or the way of reading them, but not if they move."""
-        contents = [content for path in self.paths for content in _contents(path)]
+        contents = [content for path in self.paths for content in self._contents(path)]
         options = self.options.model_dump(exclude={"check_market"}, exclude_none=True)
         return digest(repr((contents, sorted(options.items()))))
 
@@ -70,7 +74,7 @@ class Recording:
         """
         check = MarketCheck(listed_paths(self.paths), self.options.check_market)
         end = 0
-        for books in check.watch(read(self.paths, self.options, self._say, streams_at)):
+        for books in check.watch(read(self.paths, self.options, self._say, self._streams_at)):
             start = end
             end += len(books)
             books.origin = np.arange(start, end)
@@ -115,6 +119,19 @@ class Recording:
                 break
         return starts[:most], rows
 
+    def _streams_at(self, path: Path) -> list[Stream] | None:
+        return [] if self._is_written(path) else streams_at(path)
+
+    def _is_written(self, path: Path) -> bool:
+        return path not in self.paths and path.resolve() == self.written
+
+    def _contents(self, path: Path) -> list[tuple[object, ...]]:
+        """What stands for each file at a path: its name, its size and its two ends."""
+        if store := store_at(path):
+            return [(store.id, store.version(), path.name if path.parent.name == "journal" else "")]
+        files = sorted(files_at(path, self._is_written))
+        return [(file.name, file.stat().st_size, _ends(file)) for file in files if file.is_file()]
+
     def _say(self, note: str) -> None:
         if note not in self._said:
             self._said.add(note)
@@ -128,14 +145,6 @@ def _in_order(sequenced: Sequenced) -> Books:
     rows = concat([sequenced.trades, sequenced.events])
     assert rows.seq is not None
     return rows[np.lexsort((rows.seq, rows.symbol_id))]
-
-
-def _contents(path: Path) -> list[tuple[object, ...]]:
-    """What stands for each file at a path: its name, its size and its two ends."""
-    if store := store_at(path):
-        return [(store.id, store.version(), path.name if path.parent.name == "journal" else "")]
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    return [(file.name, file.stat().st_size, _ends(file)) for file in files if file.is_file()]
 
 
 def _ends(file: Path) -> bytes:
