@@ -290,3 +290,17 @@ def test_a_second_file_of_unmarked_updates(tmp_path, second_day, wanted):
         rows = [(MS + day, *change) for change in changes]
         write_table(tmp_path / f"A_part{day}.csv", table_of(rows, "ts side price size"))
     assert tops(read_all(tmp_path, layout="updates")) == ["9x1 / 10x1", wanted]
+
+
+@pytest.mark.parametrize("container", ["csv", "jsonl", "parquet"])
+def test_databento_in_capitals_keeps_its_scale_its_events_and_its_trades(tmp_path, container):
+    header = f"{DATABENTO} bid_px_00 bid_sz_00 ask_px_00 ask_sz_00".upper()
+    rows = [
+        (MS * 10**6, MS * 10**6, 1, 1, action, "A", 9 * 10**9, 2, flags, "A", *book)
+        for action, flags, book in (
+            ("T", 0, (9 * 10**9, 3, 10**10, 1)),
+            ("C", 128, (9 * 10**9, 1, 10**10, 1)),
+        )
+    ]
+    path = write_table(tmp_path / f"export.{container}", table_of(rows, header))
+    assert tops(read_all(path)) == ["sell 2 at 9", "9x1 / 10x1"]

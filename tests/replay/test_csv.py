@@ -3,7 +3,7 @@
 import pytest
 
 from replay.errors import DataError
-from tests.replay.recordings import assert_same, columns, market, read_all, write_csv
+from tests.replay.recordings import assert_same, columns, market, read_all, sides, write_csv
 
 BOOKS = market()
 
@@ -31,6 +31,9 @@ SAVED = {
         [*lines[:4], "", "," * 41, "  ", *lines[4:], "," * 41, ""]
     ),
     "header again": lambda lines: "\n".join([*lines[:9], lines[0], *lines[9:]]),
+    "header again, with empty columns": lambda lines: (
+        ",,\n".join([*lines[:9], lines[0], *lines[9:]]) + ",,\n"
+    ),
     "padded cells": lambda lines: "\n".join([*map(padded, lines[:9]), " " + lines[9], *lines[10:]]),
     "quoted": lambda lines: "\n".join('"' + line.replace(",", '","') + '"' for line in lines),
     "R's index": lambda lines: "\n".join(
@@ -47,6 +50,27 @@ def test_a_file_as_people_save_it_equals_the_clean_one(tmp_path, save):
     books = read_all(path)
     assert_same(books, BOOKS)
     assert books.symbols == ("AAPL",)
+
+
+@pytest.mark.parametrize("kind", ["lists", "trading days"])
+def test_files_joined_end_to_end_where_some_columns_are_read_as_text(tmp_path, kind):
+    asks, bids = sides(BOOKS)
+    table = {"symbol": ["AAPL"] * 30, "ts": BOOKS.ts_ns.tolist(), "bids": bids, "asks": asks}
+    if kind == "trading days":
+        times = [moment[11:] for moment in BOOKS.ts_ns.astype("M8[ns]").astype(str)]
+        table = columns(BOOKS) | {"TradingDay": ["20240102"] * 30, "UpdateTime": times}
+        del table["timestamp"]
+    path = write_csv(tmp_path / "books.csv", table)
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([*lines[:9], "\ufeff".encode(), lines[0], *lines[9:]]))
+    assert_same(read_all(path), BOOKS)
+
+
+def test_the_encoding_holds_for_a_txt_file_in_a_folder_but_not_for_its_readme(tmp_path):
+    path = write_csv(tmp_path / "AAPL.txt", columns(BOOKS), delimiter="\t")
+    path.write_bytes(path.read_text().encode("utf-16"))
+    (tmp_path / "README.txt").write_text("Saved by a spreadsheet as Unicode text.\n")
+    assert_same(read_all(tmp_path, encoding="utf-16"), BOOKS)
 
 
 def test_bytes_that_are_not_utf8_in_a_cut_last_line(tmp_path):

@@ -126,6 +126,29 @@ def test_the_vendors_trade_files(tmp_path, name, text):
     assert (names(got), got.ts_ns[1]) == (["A"] * 3, S * 10**9 + 5 * 10**8)
 
 
+@pytest.mark.parametrize(
+    ("name", "above", "before"),
+    [
+        ("prints.csv", "Symbol,TS,Price,Size,Side", ""),
+        ("prints.csv", ",symbol,ts,price,size,side", "0,"),
+        ("prints.csv", "Trades of A, Nasdaq, March 14, 2024\nsymbol,ts,price,size,side", ""),
+        ("prints.csv", "From,2024-03-14,To,2024-03-15,\n\nsymbol,ts,price,size,side", ""),
+        ("liquidation-study/prints.csv", "symbol,ts,price,size,side", ""),
+    ],
+)
+def test_the_trade_table_as_people_save_it(tmp_path, name, above, before):
+    write_lines(tmp_path / name, [above, f"{before}A,{S + 1},9,2,sell"])
+    write_table(tmp_path / "books.csv", books((0, 1), (2, 2)))
+    assert tops(read_all(tmp_path)) == ["9x1 / 10x1", "sell 2 at 9", "9x2 / 10x1"]
+
+
+@pytest.mark.parametrize("name", ["x_liquidations_A.csv", "x_liquidations/2024/A.csv"])
+def test_liquidations_are_not_counted_as_more_trades(tmp_path, name):
+    write_table(tmp_path / name, trades((1, 2)))
+    write_table(tmp_path / "books.csv", books((0, 1)))
+    assert sizes(read_all(tmp_path)) == [1]
+
+
 def test_files_with_no_symbols_find_each_other_by_name(tmp_path):
     for symbol in ("AB", "CD"):
         for kind, table in (("books", books((0, 1))), ("trades", trades((1, 2)))):

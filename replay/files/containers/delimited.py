@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
+from itertools import islice, takewhile
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
@@ -66,7 +66,7 @@ class Delimited:
         block = next(self.file.blocks(SAMPLE_BYTES, self.start), bytearray())
         try:
             table = self._parse(block, dict.fromkeys(self.names, pa.string())).slice(0, SAMPLE_ROWS)
-            clean = self.names[-1] not in table[-1].to_pylist()  # the header may come again
+            clean = not _may_repeat_header(table)
         except pa.ArrowInvalid:
             clean = False
         if not clean:
@@ -82,7 +82,11 @@ class Delimited:
         for block in self.file.blocks(self.reading.block_bytes, self.start):
             try:
                 table = self._parse(block, types)
+                # Among numbers, a header that comes again fails by itself.
+                clean = bool(numeric) or not _may_repeat_header(table)
             except pa.ArrowInvalid:
+                clean = False
+            if not clean:
                 table = self._plain_numbers(self._as_text(block, offset, list(types)), numeric)
             yield Chunk(table, partial(self._place, offset))
             offset += len(block)
@@ -152,13 +156,16 @@ class Delimited:
             ) from None
 
     def _is_filler(self, row: list[str]) -> bool:
-        if len(row) != len(self.names):
-            return row[0].startswith("#") or not "".join(row).strip(" \t\x1a")
-        return (
-            row[-1].strip() == self.names[-1]
-            and row[-2].strip() == self.names[-2]
-            and not row[-1].isdigit()
-        )
+        if _last_words(row) == self._end_of_header:
+            return True
+        is_ragged = len(row) != len(self.names)
+        return is_ragged and (row[0].startswith("#") or not "".join(row).strip(" \t\x1a"))
+
+    @cached_property
+    def _end_of_header(self) -> list[str] | None:
+        """None where the columns have only numbers, as a row of data may end in the same."""
+        words = _last_words(self.names)
+        return None if words[0].isdigit() else words
 
     def _plain_numbers(self, table: pa.Table, names: Sequence[str]) -> pa.Table:
         """Without marks between thousands, and with a decimal point."""
@@ -237,9 +244,28 @@ def _top(rows: list[list[str]], width: int) -> int:
     filled = [
         sum(map(bool, map(str.strip, row))) if abs(len(row) - width) <= 1 else -1 for row in rows
     ]
-    return next(
-        i for i, count in enumerate(filled) if 2 * count > max(filled) or count == max(filled)
-    )
+    wide = [i for i, count in enumerate(filled) if 2 * count > max(filled) or count == max(filled)]
+    # A title with a few commas is as wide as a narrow table, whose header then has more words.
+    for i in takewhile(lambda i: _is_header(rows[i]), wide):
+        if filled[i] == _count_words(rows[i]) > _count_words(rows[wide[0]]):
+            return i
+    return wide[0]
+
+
+def _count_words(row: list[str]) -> int:
+    return sum(cell.strip()[:1].isalpha() for cell in row)
+
+
+def _last_words(row: Sequence[str]) -> list[str]:
+    """The last two cells that are filled, the very last first."""
+    return list(islice(filter(None, map(str.strip, reversed(row))), 2))
+
+
+def _may_repeat_header(table: pa.Table) -> bool:
+    """Whether a column of text holds its own name, as where files were joined end to end."""
+    name = max(table.column_names, key=lambda name: len(name.strip()))
+    cells = pc.utf8_trim(table[name], " \t\ufeff")
+    return bool(pc.any(pc.equal(cells, name.strip())).as_py())
 
 
 def _is_header(row: list[str]) -> bool:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import BadCell, located, numbers
+from replay.files.containers.cells import BadCell, blank_rows, located, numbers
 from replay.files.containers.delimited import Delimited
 from replay.files.file import BOM, File
 from replay.files.merge import Stream
@@ -194,7 +194,8 @@ def _pieces(file: File) -> Iterator[tuple[bytes, bool]]:
 def _load_csv(file: File, values: _Values, reading: Reading) -> None:
     values.by_event = True
     names = [str(number) for number in _KEPT]
-    for chunk in Delimited.sniff(file, reading).chunks(numeric=names):
+    for whole in Delimited.sniff(file, reading).chunks(numeric=names):
+        chunk = whole.filtered(~blank_rows(whole.table))
         with located(file, chunk):
             values.file.write(
                 matrix(pa.table({name: numbers(chunk.table[name], name) for name in names})).data

@@ -37,6 +37,7 @@ from replay.files.inference.dates import (
 from replay.files.inference.time_columns import elapsed, serial, since_epoch, typed, written
 from replay.files.options import ReadOptions
 from replay.market.epochs import datetime_ns, epoch_ns
+from replay.market.hours import DAY_NS
 
 _SOURCE = "(event|exch|exchange|origin|action|source|server|venue|transact|transaction)"
 _RECEIPT = r".*(local|recv|receive|receipt|arriv|capture|system|insert|ingest|record|creat|sent).*"
@@ -56,7 +57,6 @@ _MILLISECONDS = re.compile(r"(update)?(milli(sec(ond)?)?s?|msec|ms)")
 _TRADING_DAY = re.compile(r"trad(e|ing)da(y|te)|actionday")
 _PLAUSIBLE_NS = range(631_152_000 * 10**9, 4_102_444_800 * 10**9)  # 1990 to 2100
 _HOUR_NS = 3600 * 10**9
-_DAY_NS = 24 * _HOUR_NS
 _NIGHT_END_NS, _NIGHT_START_NS = 6 * _HOUR_NS, 18 * _HOUR_NS
 
 
@@ -214,7 +214,7 @@ def _choose(
 def _is_always_midnight(part: _Part, sample: pa.Table) -> bool:
     column = sample[part.name]
     given = sample.filter((text(column) if is_text(column.type) else column).is_valid())
-    return not (Clock([part], "UTC")(given) % _DAY_NS).any()
+    return not (Clock([part], "UTC")(given) % DAY_NS).any()
 
 
 def _unreadable(name: str, options: ReadOptions) -> _Part:
@@ -307,7 +307,7 @@ def _are_nights_ahead(clock: Clock, table: FileTable) -> bool:
         chunk = whole.filtered(~blank(whole.table[clock.columns[0]]))
         with located(table.file, chunk):
             times = np.append(times[-1:], clock.as_written(chunk.table).ns)
-        day, hour_ns = np.divmod(times, _DAY_NS)
+        day, hour_ns = np.divmod(times, DAY_NS)
         is_evening = hour_ns >= _NIGHT_START_NS
         is_morning = hour_ns < _NIGHT_START_NS - 2 * _HOUR_NS
         if len(mornings := np.flatnonzero(is_evening[:-1] & is_morning[1:])):
@@ -318,7 +318,7 @@ def _are_nights_ahead(clock: Clock, table: FileTable) -> bool:
 
 def _with_nights_before(ns: NDArray[np.int64]) -> NDArray[np.int64]:
     """No night session comes before a holiday, so each starts on the weekday before its date."""
-    day, hour_ns = np.divmod(ns, _DAY_NS)
+    day, hour_ns = np.divmod(ns, DAY_NS)
     eve = np.busday_offset(day.astype("M8[D]"), -1, roll="forward").astype(np.int64)
     day = np.select([hour_ns >= _NIGHT_START_NS, hour_ns < _NIGHT_END_NS], [eve, eve + 1], day)
-    return np.asarray(day * _DAY_NS + hour_ns)
+    return np.asarray(day * DAY_NS + hour_ns)

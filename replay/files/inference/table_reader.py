@@ -26,6 +26,7 @@ from replay.files.inference.changes import Changes
 from replay.files.inference.clock import find_clock, names_a_period
 from replay.files.inference.databento import ByOrder, changed_only, is_databento
 from replay.files.inference.label_columns import LabelColumns, find_label_columns
+from replay.files.inference.letter_case import in_vendors_case
 from replay.files.inference.lists import Lists
 from replay.files.inference.long import Long, as_snapshots
 from replay.files.inference.shapes import Shape, find_shape, is_book_table
@@ -49,7 +50,7 @@ class TableReader(FileReader):
 
     def __init__(self, table: FileTable, reading: Reading) -> None:
         super().__init__(table.file, reading)
-        self._table, chunk = expanded(table)
+        self._table, chunk = in_vendors_case(*expanded(table))
         names = chunk.table.column_names
         if len(set(names)) < len(names):
             raise self.file.error(f"two columns are called `{max(names, key=names.count)}`")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from replay.files.containers.cells import BadCell, floats
 from replay.files.containers.delimited import Delimited
 from replay.files.file import File, NotBooks
-from replay.files.inference.columns import FIELDS, PRICE, SIZE, find
+from replay.files.inference.columns import FIELDS, PRICE, SIZE, find, letters
 from replay.files.inference.message_kinds import TRUTH, UNKNOWN, coded
 from replay.files.inference.wide import Wide
 from replay.market.books import BUY, SELL, UNKNOWN_SIDE, Books
@@ -25,9 +25,12 @@ _AGGRESSOR = {
     2: ["|unknown|none|null|nan|na|n|0"],
 }
 _BUYER_IS_MAKER = {0: TRUTH[1], 1: TRUTH[0], 2: [""]}
-_OURS = {"symbol", "ts", "price", "size", "side"}
+_OURS = {"ts", "price", "size"}
+_BESIDE_OURS = re.compile(r"symbol|side|seq|recordedts|index(level0)?|unnamed0|")
 _TRADE_COLUMN = ["(agg)?tradeid|trdmatchid|tid|(is)?buyermaker|aggressor(side)?|takerside"]
 _TRADE_WORD = re.compile(r"trades?(?![a-z])", re.I)
+# In the file's name, or at the end of a folder's. `liquidation-study/` may hold any trades.
+_LIQUIDATIONS = re.compile(r"liquidation(s?/|[^/]*$)", re.I)
 # Binance's spot downloads have no header.
 _KNOWN_HEADERS = {
     "-trades-20": "trade_id price qty quote_qty time is_buyer_maker is_best_match",
@@ -130,7 +133,7 @@ def find_trades(sample: pa.Table, file: File, layout: str | None) -> TradeRows |
     trades = trade_columns(names)
     if trades is None or find(names, ["level|lvl|position|issnapshot|orderid"]):
         return None
-    if "liquidation" in str(file).lower():
+    if _LIQUIDATIONS.search(file.location.as_posix()):
         raise NotBooks(f"{file}: it holds liquidations, which are among the trades already")
     is_tardis = {"local_timestamp", "id"} <= set(names)
     in_path = any(map(_TRADE_WORD.search, file.location.parts[-3:]))
@@ -142,8 +145,9 @@ def find_trades(sample: pa.Table, file: File, layout: str | None) -> TradeRows |
         book_sides = coded(sample, trades.side, {0: ["bids?|asks?|offers?"], 1: [".*"]}) == 0
         if book_sides.any() or (coded(sample, trades.side, _AGGRESSOR) == UNKNOWN).any():
             return None
-    is_ours = _OURS - {"symbol", "side"} <= set(names) <= _OURS | {"seq", "recorded_ts"}
-    has_ids = "id" in names and len(sample["id"].unique()) == sample.num_rows
+    words = {letters(name): name for name in names}
+    is_ours = {word for word in words if not _BESIDE_OURS.fullmatch(word)} == _OURS
+    has_ids = "id" in words and len(sample[words["id"]].unique()) == sample.num_rows
     return trades if in_path or ((is_ours or has_ids) and not layout) else None
 
 
