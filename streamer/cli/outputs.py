@@ -23,10 +23,10 @@ def check_out(out: Path, inputs: Iterable[Path | None]) -> None:
     for target in (out.resolve(), out.absolute().parent.resolve() / out.name):
         for folder in target.parents:
             if (folder / MARKER).is_file() and target.relative_to(folder).parts[0] in OWN_NAMES:
-                raise StreamerError(f"{out} belongs to the store {folder}; give --out another name")
+                raise StreamerError(f"{out} belongs to the store {folder}; choose another name")
     for path in filter(None, inputs):
         if out.exists() and _is_read_from(out, path):
-            raise StreamerError(f"{out} is both read and written; give --out another name")
+            raise StreamerError(f"{out} is both read and written; choose another name")
 
 
 def _is_read_from(out: Path, path: Path) -> bool:

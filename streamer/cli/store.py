@@ -99,7 +99,8 @@ def copy(
         with logs.progress("copying") as progress:
             target = copy_store(store, destination, fork, progress)
     except OSError as error:
-        raise StreamerError(f"the copy failed, and is no store: {error.strerror}") from None
+        cause = error.strerror or error
+        raise StreamerError(f"the copy failed, and is no store: {cause}") from None
     print(f"{'forked' if fork else 'copied'} {store.location} to {target.location}")
 
 

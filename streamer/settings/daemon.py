@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
-from streamer.settings.fields import SettingsGroup, Zone, about
+from streamer.settings.fields import SettingsGroup, Zone, about, location
 from streamer.settings.http import ListenSettings, MonitoringSettings
 from streamer.settings.model import ModelSettings
 from streamer.settings.reading import ReadingSettings, ZoneSettings
@@ -66,7 +66,7 @@ class DaemonSettings(
 ):
     """Everything that serving needs, whatever the source."""
 
-    base: Path | None = about(
+    base: Annotated[Path, BeforeValidator(location)] | None = about(
         "The base model's file. By default the store's, or the one in the package."
     )
     max_symbols: int = about(

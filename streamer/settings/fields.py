@@ -1,6 +1,8 @@
 """What every group of settings is built from."""
 
 import json
+import os
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -25,6 +27,14 @@ def pairs(value: Any) -> Any:
             raise ValueError("each must be KEY=VALUE")
         return dict(pair.split("=", 1) for pair in value)
     return from_json(value)
+
+
+def location(value: Any) -> Any:
+    """A path as text. No shell expands the `~` of a TOML file, of a variable or of `--flag=~/x`."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str) and text.startswith("~/") and not Path(text).exists():
+        return str(Path(text).expanduser())
+    return text
 
 
 def _address(value: str) -> str:

@@ -1,8 +1,9 @@
 """What a new base is like, and which books it takes as events."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 from pydantic_settings import NoDecode
 
 from replay.market.hours import Market
@@ -26,6 +27,12 @@ def _horizons(value: str) -> str:
     return value
 
 
+def _layers(value: str) -> str:
+    if not re.fullmatch(r"((tabl:)?[1-9]\d{0,2}x[1-9]\d?(,|$)){1,8}", value):
+        raise ValueError("must be up to eight layers of at most 999x99, such as 60x10,tabl:120x5")
+    return value
+
+
 class SeedSettings(SettingsGroup):
     """The seed of everything random."""
 
@@ -36,10 +43,8 @@ class NetworkSettings(SeedSettings):
     """The network, input and labels of a new base."""
 
     network: Literal["tabl", "cnn"] | None = about("The architecture of a new base: tabl or cnn.")
-    layers: Annotated[str, Field(pattern=r"^((tabl:)?[1-9]\d{0,2}x[1-9]\d?,?){1,8}$")] | None = (
-        about(
-            "The hidden layers of a new TABL base, as features x steps, such as 60x10,tabl:120x5."
-        )
+    layers: Annotated[str, AfterValidator(_layers)] | None = about(
+        "The hidden layers of a new TABL base, as features x steps, such as 60x10,tabl:120x5."
     )
     input: Literal["features", "book"] | None = about(
         "The input of a new base: features, or the z-scored book."

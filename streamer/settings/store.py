@@ -1,21 +1,16 @@
 """Where the store is, and how much it keeps."""
 
-import os
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from streamer.settings.fields import SettingsGroup, about
-
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+from streamer.settings.fields import SettingsGroup, about, location
 
 
 class StoreSettings(SettingsGroup):
     """The store that a command works on."""
 
-    store: Annotated[str, BeforeValidator(_as_text)] = about(
+    store: Annotated[str, BeforeValidator(location)] = about(
         "Where the journal, predictions and models lie: a folder, or s3://BUCKET/PREFIX.",
         "store",
         min_length=1,

@@ -48,6 +48,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
         ('schedule = "daily"', "is not cron"),
         ('schedule_timezone = "Mars"', "is not a time zone"),
         ('sample = "often"', "must be all, changed"),
+        ('layers = "64,64"', "must be up to eight layers"),
         ('listen = "8000"', "must be HOST:PORT"),
         ('[[markets]]\nhours = "9 to 5"', "hours must look like"),
         ('[[markets]]\nzone = "UTC"', "wrong setting markets.0.zone"),
@@ -59,6 +60,15 @@ def test_a_wrong_setting_is_named(text, cause, tmp_path):
     (tmp_path / "streamer.toml").write_text(text)
     with pytest.raises(StreamerError, match=cause):
         load(Settings, tmp_path / "streamer.toml", {})
+
+
+def test_a_tilde_in_a_setting_is_the_home_unless_such_a_folder_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    settings = load(Settings, None, {"store": "~/new", "base": "~/base"})
+    assert (settings.store, settings.base) == (str(tmp_path / "home/new"), tmp_path / "home/base")
+    (tmp_path / "~/old").mkdir(parents=True)
+    assert load(Settings, None, {"store": "~/old"}).store == "~/old"
 
 
 def test_an_unknown_variable_is_an_error(monkeypatch):
