@@ -79,7 +79,7 @@ class TableContender:
         self.name = str(path)
         self.horizons: tuple[Horizon, ...] = ()
         self._parts: dict[str, list[pa.Table]] = defaultdict(list)
-        pieces = read_columns(path, lambda name: name.startswith(_PREFIX), options)
+        pieces = read_columns(path, _is_forecast, options)
         for piece in in_pieces(pieces, _SORTED_ROWS):
             names = self._named_horizons(piece.column_names)
             self.horizons = tuple(names)
@@ -104,9 +104,9 @@ class TableContender:
 
     def _named_horizons(self, columns: Sequence[str]) -> dict[Horizon, str]:
         named = {}
-        for column in filter(lambda name: name.startswith(_PREFIX), columns):
+        for column in filter(_is_forecast, columns):
             try:
-                (horizon,) = parse_horizons(column.removeprefix(_PREFIX))
+                (horizon,) = parse_horizons(column.lower().removeprefix(_PREFIX))
             except ValueError:
                 raise StreamerError(
                     f"{self.name}: the column {column} must end in a horizon, such as 250ms or 5s"
@@ -132,6 +132,10 @@ def comparable(chunks: Iterable[Events]) -> Iterator[Events]:
         kept = usable & (events.ts_ns > passed_ns[:-1])
         if kept.any():
             yield events if kept.all() else events[kept]
+
+
+def _is_forecast(column: str) -> bool:
+    return column.lower().startswith(_PREFIX)
 
 
 def _schema(horizons: Sequence[Horizon]) -> pa.Schema:

@@ -88,7 +88,7 @@ def test_a_users_own_forecasts(readapted, rows, tmp_path, form):
     path = tmp_path / f"own.{form}"
     if form == "csv":
         text = "".join(f"{name};{ts};{value}\r\n".replace(".", ",") for name, ts, value in lines)
-        path.write_text("symbol;ts;expected_bps_5s\r\n" + text, encoding="utf-8-sig")
+        path.write_text("Symbol;TS;Expected_BPS_5s\r\n" + text, encoding="utf-8-sig")
     else:
         symbol, ts, expected = zip(*lines, strict=True)
         saved(
