@@ -19,8 +19,8 @@ from replay.market.sequencer import Sampling, Sequenced, Sequencer
 from streamer.engine.spans import outside
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES, EventSettings
 from streamer.settings.reading import ReadingSettings
-from streamer.settings.store import StoreSettings
 from streamer.store.journal import store_at, streams_at
+from streamer.store.marker import MARKER
 from streamer.store.store import digest
 
 log = structlog.get_logger(__name__)
@@ -37,7 +37,6 @@ class Recording:
     sampling: Sampling
     markets: tuple[Market, ...]
     excluded: tuple[Span, ...]
-    written: Path | None = None  # the command's own store, which may lie in a folder that it reads
     _said: set[str] = field(default_factory=set)
 
     @classmethod
@@ -53,12 +52,11 @@ class Recording:
             Sampling.parse(events.sample or "all"),
             (*events.markets, *(market for policy in policies for market in policy.markets)),
             tuple(span for policy in policies for span in policy.excluded),
-            Path(settings.store).resolve() if isinstance(settings, StoreSettings) else None,
         )
 
     def fingerprint(self) -> str:
         """A name that changes with the files or the way of reading them, but not if they move."""
-        contents = [content for path in self.paths for content in self._contents(path)]
+        contents = [content for path in self.paths for content in _contents(path)]
         options = self.options.model_dump(exclude={"check_market"}, exclude_none=True)
         return digest(repr((contents, sorted(options.items()))))
 
@@ -120,17 +118,11 @@ class Recording:
         return starts[:most], rows
 
     def _streams_at(self, path: Path) -> list[Stream] | None:
-        return [] if self._is_written(path) else streams_at(path)
-
-    def _is_written(self, path: Path) -> bool:
-        return path not in self.paths and path.resolve() == self.written
-
-    def _contents(self, path: Path) -> list[tuple[object, ...]]:
-        """What stands for each file at a path: its name, its size and its two ends."""
-        if store := store_at(path):
-            return [(store.id, store.version(), path.name if path.parent.name == "journal" else "")]
-        files = sorted(files_at(path, self._is_written))
-        return [(file.name, file.stat().st_size, _ends(file)) for file in files if file.is_file()]
+        """A store within a folder is likely a replay of its files, or the one being written."""
+        if path in self.paths or not _is_store(path):
+            return streams_at(path)
+        self._say(f"passed over {path}: it is a store, which is read only if it is named")
+        return []
 
     def _say(self, note: str) -> None:
         if note not in self._said:
@@ -145,6 +137,18 @@ def _in_order(sequenced: Sequenced) -> Books:
     rows = concat([sequenced.trades, sequenced.events])
     assert rows.seq is not None
     return rows[np.lexsort((rows.seq, rows.symbol_id))]
+
+
+def _is_store(folder: Path) -> bool:
+    return (folder / MARKER).is_file()
+
+
+def _contents(path: Path) -> list[tuple[object, ...]]:
+    """What stands for each file at a path: its name, its size and its two ends."""
+    if store := store_at(path):
+        return [(store.id, store.version(), path.name if path.parent.name == "journal" else "")]
+    files = sorted(files_at(path, is_left_out=_is_store))
+    return [(file.name, file.stat().st_size, _ends(file)) for file in files if file.is_file()]
 
 
 def _ends(file: Path) -> bytes:

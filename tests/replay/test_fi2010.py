@@ -83,6 +83,7 @@ def test_the_csv_copy_equals_the_normalised_file(tmp_path):
     values[:40] = (values[:40] - values[:40].mean(axis=1, keepdims=True)).round(6)
     (tmp_path / "Test_Dst_NoAuction_ZScore_CF_9.txt").write_text(text(values))
     lines = [["", *range(149)], *([i, *row] for i, row in enumerate(values.T.tolist()))]
+    lines.insert(5, [""] * 150)  # a spreadsheet's blank row
     (tmp_path / "FI2010_test.csv").write_text(
         "".join(",".join(map(str, line)) + "\n" for line in lines)
     )

@@ -1,13 +1,13 @@
 """Which files a recording consists of, and when two recordings count as the same input."""
 
-from streamer.settings.daemon import ReplaySettings
+from streamer.settings.reading import ReadingSettings
 from streamer.sources.recording import Recording
 from tests.local import local
 from tests.markets import market, saved
 
 
-def recording(folder, **settings):
-    return Recording.of([folder], ReplaySettings(**settings))
+def recording(*paths):
+    return Recording.of(paths, ReadingSettings())
 
 
 def test_the_fingerprint_follows_linked_folders_and_ignores_hidden_files(tmp_path):
@@ -24,11 +24,12 @@ def test_the_fingerprint_follows_linked_folders_and_ignores_hidden_files(tmp_pat
     assert data.fingerprint() in fingerprints
 
 
-def test_a_replay_does_not_read_its_own_store_in_the_folder_of_its_input(tmp_path):
+def test_a_store_within_a_folder_is_read_only_if_it_is_named(tmp_path):
     saved(market(("FILE",), 20), tmp_path / "books.parquet")
-    data = recording(tmp_path, store=tmp_path / "store")
+    data = recording(tmp_path)
     before = data.fingerprint()
     with local(tmp_path / "store", adapt=False) as replay:
         replay.serve(market(("STORED",), 20))
     assert sum(map(len, data.books())) == 20
     assert data.fingerprint() == before
+    assert sum(map(len, recording(tmp_path, tmp_path / "store").books())) == 40
