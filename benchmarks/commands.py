@@ -1,13 +1,15 @@
-"""Every command and endpoint, on a small input and on one ten times the usual."""
+"""Every command, endpoint and Python call, on a small input and on one ten times the usual."""
 
 import os
-import shutil
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-import streamer as package
+import pyarrow.parquet as pq
+
+import streamer
 from benchmarks.workload import (
     benchmark_broker,
     events,
@@ -17,7 +19,6 @@ from benchmarks.workload import (
 )
 from replay.market.book_table import write_parquet
 from tests.daemons import STREAMER, Daemons
-from tests.local import local
 from tests.topics import Topics
 
 SIZES = {"small": (30_000, 5), "large": (3_000_000, 1000)}  # events and symbols
@@ -32,95 +33,74 @@ ENDPOINTS = (
 )
 
 
-def show(what, *arguments):
+def show(what, took, memory=""):
+    print(f"  {what:<32} {took:8.3f} s {memory}", flush=True)
+
+
+def time_command(what, *arguments):
     took, peak = timed_command([*STREAMER, *arguments])
-    print(f"  {what:<28} {took:7.2f} s {peak:6.0f} MB", flush=True)
+    show(what, took, f"{peak:6.0f} MB")
 
 
-def quick(what, function):
-    print(
-        f"  {what:<28} {1000 * statistics.median(seconds(function) for _ in range(5)):7.0f} ms",
-        flush=True,
-    )
+def time_call(what, function, repeats=5):
+    show(what, statistics.median(seconds(function) for _ in range(repeats)))
 
 
 def on_files(folder, brokers, count, symbols):
-    books, store = folder / "books.parquet", store_with_adapters(folder / "store", symbols)
+    books = folder / "books.parquet"
+    store = store_with_adapters(folder / "store", symbols)
     write_parquet(events(count, symbols), books)
-    show("convert", "convert", books, "--out", folder / "copy.parquet")
-    show("replay --no-adapt", "replay", books, "--no-adapt", "--store", store)
-    show("report", "report", "--store", store, "--out", folder / "report.html")
-    show("rejects", "rejects", "--store", store)
-    show("train", "train", books, "--out", folder / "base.safetensors")
-    for how in (("--format", "arrow"), ("--client", "librdkafka")):
-        show(
-            f"publish {' '.join(how)}",
-            "publish",
-            books,
-            "--brokers",
-            brokers,
-            "--topic",
-            Topics(brokers).name,
-            *how,
-        )
+    time_command("convert", "convert", books, "--out", folder / "copy.parquet")
+    time_command("replay --no-adapt", "replay", books, "--no-adapt", "--store", store)
+    time_command("report", "report", store, "--out", folder / "report.html")
+    time_command("rejects", "rejects", "--store", store)
+    time_command("verify", "verify", store)
+    time_command("copy", "copy", store, folder / "fork", "--fork")
+    time_command("compare", "compare", store, folder / "fork")
+    time_command("train", "train", books, "--out", folder / "base.safetensors")
+    for form in ("json", "arrow"):
+        where = ("--brokers", brokers, "--topic", Topics(brokers).name)
+        time_command(f"publish --format {form}", "publish", books, *where, "--format", form)
+    table = pq.read_table(books)
+    time_call("predict()", partial(streamer.predict, streamer.load_model(), table), 2)
+    time_call("joined_outcomes()", partial(streamer.joined_outcomes, store), 1)
+    time_call("Forecaster.follow()", lambda: streamer.Forecaster.follow(store).close(), 1)
 
 
 def on_a_daemon(folder, brokers, symbols):
     topics = Topics(brokers)
     with Daemons(folder) as daemons:
-        daemon = daemons.start(*topics.flags(commit_seconds=5), "--no-adapt")
+        start = partial(daemons.start, *topics.default_flags(), "--no-adapt")
+        daemon = start()
         for books in events(20 * symbols, symbols, time.time_ns()):
             topics.send(books)
         daemon.wait_for(
             lambda: [each["state"] for each in daemon.symbols().values()] == ["live"] * symbols
         )
         for path in ENDPOINTS:
-            quick(f"GET {path.partition('?')[0]}", lambda path=path: daemon.get(path))
-        for name in ("status", "models"):
-            quick(name, lambda name=name: daemon.command(name))
-        for what, command in (
-            ("adapt, trainer cold", "adapt stock1"),
-            ("adapt, trainer warm", "adapt stock2"),
-            ("rollback", "rollback stock3"),
-        ):
-            show(what, *command.split(), "--url", daemon.url)
+            time_call(f"GET {path.partition('?')[0]}", partial(daemon.get, path))
+        for command in ("status", "models", "adapt stock1", "rollback stock3"):
+            time_command(command, *command.split(), "--url", daemon.url)
         daemon.stop()
-        started, daemon = time.perf_counter(), daemons.start(*topics.flags(), "--no-adapt")
-        daemon.wait_for(lambda: '"claimed"' in daemon.output())
-        print(f"  {'restart, until it serves':<28} {time.perf_counter() - started:7.2f} s")
+        started = time.perf_counter()
+        restarted = start()
+        restarted.wait_for(lambda: '"claimed"' in restarted.output())
+        show("a restart, until it serves", time.perf_counter() - started)
 
 
 def start_up(folder, brokers):
-    """The read-only install is a copy in which no cache can be made, even by root, run with no home."""
-    for name in ("adapters", "replay", "streamer"):
-        shutil.copytree(
-            Path(package.__file__).parents[1] / name,
-            folder / name,
-            ignore=shutil.ignore_patterns("__pycache__"),
-        )
-    for module in folder.rglob("__init__.py"):
-        module.with_name("__pycache__").touch()
-    cached = {"NUMBA_CACHE_DIR": str(folder / "cache")}
-    read_only = {
-        "PYTHONPATH": str(folder),
-        "PYTHONSAFEPATH": "1",
-        "HOME": os.devnull,
-        "XDG_CACHE_HOME": os.devnull,
-    }
-    for what, env in (
-        ("cold compile cache", cached),
-        ("warm compile cache", cached),
-        ("read-only install", read_only),
-    ):
+    """A first start after a plain `pip install` finds no compiled code."""
+    time_command("--help", "--help")
+    cache = {"NUMBA_CACHE_DIR": str(folder / "cache")}
+    for what in ("the first start, compiling", "a later start"):
         with Daemons(tempfile.mkdtemp(dir=folder)) as daemons:
             started = time.perf_counter()
-            daemons.start(*Topics(brokers).flags(), env=env).ready()
-            print(f"  {what:<28} {time.perf_counter() - started:7.2f} s", flush=True)
+            daemons.start(*Topics(brokers).default_flags(), env=cache).ready()
+            show(what, time.perf_counter() - started)
 
 
 def main():
-    print("start-up")
-    quick("--help", lambda: os.system(f"{' '.join(STREAMER)} --help > {os.devnull}"))
+    print(f"start-up, on {os.cpu_count()} cores")
     with benchmark_broker() as brokers:
         with tempfile.TemporaryDirectory() as folder:
             start_up(Path(folder), brokers)
@@ -129,16 +109,6 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 on_files(Path(folder), brokers, count, symbols)
                 on_a_daemon(Path(folder), brokers, symbols)
-    with tempfile.TemporaryDirectory() as folder:
-        long_day(Path(folder))
-
-
-def long_day(folder):
-    print("one symbol's day of 10,000,000 events")
-    with local(folder, adapt=False) as replay:
-        replay.run(events(10_000_000, 1, 1_700_006_400 * 10**9), None, lambda rows: None)
-    write_parquet(events(20, 1, 1_700_100_000 * 10**9), folder / ".next-day.parquet")
-    show("the night's adaptation", "replay", folder / ".next-day.parquet", "--store", folder)
 
 
 if __name__ == "__main__":
