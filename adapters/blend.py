@@ -128,7 +128,14 @@ def on_event(
 
 @inlined
 def _forecast(
-    fit: Record, place: int, head: int, worth: float, damping: float, row: Row, own: Row, base: Row
+    fit: Record,
+    place: int,
+    head: int,
+    worth: np.float32,
+    damping: np.float32,
+    row: Row,
+    own: Row,
+    base: Row,
 ) -> float:
     """Keep the forecast from a model's `own` outputs at this place, and return it."""
     forecast = fit.forecasts[place]

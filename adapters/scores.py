@@ -113,12 +113,6 @@ def calibration(
     return table
 
 
-def calibration_error(truth: Classes, probabilities: Probabilities, bins: int = 10) -> float:
-    """The mean distance between a probability and how often it came true (class-wise ECE)."""
-    events, expected, seen = calibration(truth, probabilities, bins).T
-    return float(_ratio((events * abs(expected - seen)).sum(), events.sum()))
-
-
 def move_scores(sums: NDArray[np.float64]) -> tuple[Score, Score, Score]:
     """R² against no move, correlation, and the slope of outcome on forecast; NaN where unknown.
 

@@ -136,11 +136,11 @@ def _scaled(
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     scaled = np.full(moves.shape, np.nan, np.float32)
     worths = np.empty(moves.shape, np.float32)
-    for event, column in np.ndindex(moves.shape):
-        size = sizes[event, column]
-        worths[event, column] = head_worth(units_bps[event], size)
-        if size > 0 and not np.isnan(moves[event, column]):
-            scaled[event, column] = bounded(moves[event, column] / size, CLIP)
+    for event, unit_bps in enumerate(units_bps):
+        for column, size in enumerate(sizes[event]):
+            worths[event, column] = head_worth(unit_bps, size)
+            if size > 0 and not np.isnan(moves[event, column]):
+                scaled[event, column] = bounded(moves[event, column] / size, CLIP)
     return scaled, worths
 
 

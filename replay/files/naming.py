@@ -24,7 +24,8 @@ from replay.market.books import Books, concat
 from replay.market.epochs import datetime_ns
 
 _NUMBERED = re.compile(
-    r"(19|20)\d\d(-?\d\d(-?\d\d[\dT_-]*)?)?|\d\d?|\d{10,}|(part|data|chunk)[_-]\d.*|\w+=.*"
+    r"(19|20)\d\d(-?(0[1-9]|1[0-2])(-?\d\d[\dT_-]*)?)?"  # a year, a month or a day
+    r"|\d\d?|\d{10,}|(part|data|chunk)[_-]\d.*|\w+=.*"
 )
 _DATED = re.compile(
     rf"[-_. ]*({DATE_IN_NAME.pattern}(T\d+Z?|[T_ -][0-2]\d([-_:]\d\d){{0,2}}(?![^\W_]))?"

@@ -59,10 +59,10 @@ def base_for_replay(
     starts, rows = recording.day_starts(days + 1 if days else _ENOUGH_DAYS)
     if days and len(starts) <= days:
         raise StreamerError(
-            f"--base-days {days} leaves nothing to replay: the input has {len(starts)} days"
+            f"--base-days {days} leaves nothing to replay: the input has {_days(len(starts))}"
         )
     days = days or (_BASE_DAYS if len(starts) == _ENOUGH_DAYS else len(starts) // 2)
-    part = f"{days} days" if days else "half of the only day"
+    part = _days(days) if days else "half of the only day"
     log.info(f"training a base on the first {part}, as {reason}")
     rows = starts[days] if days else rows // 2
     return FirstBase(train(recording, rows, settings, trainer, stopping), rows)
@@ -213,3 +213,7 @@ def _check_rules(policy: Policy, settings: ModelSettings) -> None:
         raise StreamerError(
             f"the setting sample is {settings.sample}, but the store was made with {policy.sample}"
         )
+
+
+def _days(count: int) -> str:
+    return "1 day" if count == 1 else f"{count} days"

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from msgspec.structs import replace
 
+from adapters import scores
 from adapters.history import History, Trades
 from adapters.recipe import BASE
 from adapters.spec import Layer, Spec
@@ -48,3 +49,9 @@ def quick(recipe, steps=100):
 @cache
 def small_base(spec=SMALL):
     return train_base([market(12_000)], spec, quick(BASE, 200), 0)
+
+
+def calibration_error(truth, probabilities):
+    """The mean distance between a probability and how often it came true."""
+    events, expected, seen = scores.calibration(truth, probabilities, 10).T
+    return (events * abs(expected - seen)).sum() / events.sum()

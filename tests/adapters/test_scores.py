@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from adapters import scores
+from tests.adapters.books import calibration_error
 
 COUNTS = np.array([[5, 2, 1], [1, 6, 3], [0, 2, 4]])
 
@@ -63,9 +64,7 @@ def test_the_best_call_beats_the_likeliest_class_when_moves_are_rare():
 def test_overconfidence_shows_in_calibration_and_log_loss():
     given, truth = drawn(20_000, [2, 2, 2])
     sharp = given**3 / (given**3).sum(1, keepdims=True)
-    assert (
-        scores.calibration_error(truth, given) < 0.01 < 0.1 < scores.calibration_error(truth, sharp)
-    )
+    assert calibration_error(truth, given) < 0.01 < 0.1 < calibration_error(truth, sharp)
     assert scores.log_loss(truth, given) < np.log(3) < scores.log_loss(truth, sharp)
 
 

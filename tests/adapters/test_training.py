@@ -16,7 +16,7 @@ from adapters.training import fine_tune, predict, train_adapter, train_base
 from adapters.training.learn import outputs_at
 from adapters.training.network import Network
 from adapters.training.samples import Samples
-from tests.adapters.books import SMALL, market, quick, small_base
+from tests.adapters.books import SMALL, calibration_error, market, quick, small_base
 
 
 def scored(model, history):
@@ -33,7 +33,7 @@ def test_a_base_learns_and_is_calibrated():
     truth, given = scored(small_base(), market(8_000, seed=1))
     shares = np.bincount(truth) / len(truth)
     assert scores.log_loss(truth, given) < -(shares * np.log(shares)).sum() - 0.1
-    assert scores.calibration_error(truth, given) < 0.04
+    assert calibration_error(truth, given) < 0.04
 
 
 def test_a_base_records_what_it_trained_on_and_reports_progress():

@@ -166,7 +166,7 @@ def test_a_base_from_the_journal_replaces_the_old_one_without_a_stop(replayed, d
 def test_the_cnn_on_the_raw_book_is_trained_adapted_and_served(tmp_path, capsys):
     books = saved(days(1, 2, 3, events=3200)[:7000], tmp_path / "books.parquet")
     table = replay(tmp_path, books, "--network", "cnn", "--input", "book")
-    assert "training a base on the first 1 days" in capsys.readouterr().err
+    assert "training a base on the first 1 day," in capsys.readouterr().err
     assert [row["events"] for row in table] == [3181, 581]
     (verdict,) = Store.existing(tmp_path / "store").requests.verdicts()
     assert verdict.trained_events > 2000 and np.isfinite(verdict.gain)
