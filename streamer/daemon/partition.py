@@ -168,6 +168,8 @@ class Partition:
         if len(books):
             repeats = self._overlaps.sift(books, self._shared.source.now_ns(), self._predict)
             self._rejecter.count("already_stored", repeats)
+            if (undecided := self._overlaps.undecided.origin) is not None and len(undecided):
+                self._rejecter.remember(undecided)
 
     def _predict(self, books: Books) -> None:
         step, sequenced = self._engine.process(books)

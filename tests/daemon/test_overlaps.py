@@ -7,6 +7,7 @@ import pytest
 
 from replay.market.books import concat
 from replay.pacing import restamped
+from streamer.daemon.source import Batch, Message, Position
 from tests.local import live, local
 from tests.markets import SECOND, assert_store_is_whole, cut, ladder, market, stored
 
@@ -135,6 +136,21 @@ def test_one_book_out_of_time_is_rejected_and_delays_no_other(tmp_path):
                 assert run.sent()[-1]["ts"] == books.ts_ns[row]
         run.release()
     assert counts(run.daemon) == {"served": 28, "time_backwards": 1, "time_jump": 1}
+
+
+def test_a_book_that_waited_for_the_next_one_is_rejected_with_its_own_message(tmp_path):
+    books = ladder(100 + np.arange(14), [*range(12), -500, 13])
+    books.origin = np.arange(14)
+
+    def message_at(offset):
+        return Message("books", 0, offset, b"message %d" % offset)
+
+    with live(tmp_path) as run:
+        for row in range(14):
+            batch = Batch(books[row : row + 1], message_at=message_at)
+            run.partition(0).serve(batch, Position(row + 1))
+            run.settle()
+    assert stored(tmp_path, "rejects")["value"].to_pylist() == [b"message 12"]
 
 
 def test_a_backfill_adds_only_the_books_that_the_store_missed(tmp_path):
