@@ -112,7 +112,7 @@ def test_jumps_alone_split_nothing_and_give_a_refusal_that_can_be_overridden(tmp
         (["exchange=x/BTC.csv", "exchange=y/BTC.csv"], ["x:BTC", "y:BTC"]),
         (["okx/BTC.csv", "bybit/BTC.csv"], ["okx:BTC", "bybit:BTC"]),
         (["BTC-20240329.csv", "BTC-20240628.csv"], ["BTC-20240329", "BTC-20240628"]),
-        (["207940.csv", "005930.csv"], ["005930", "207940"]),
+        (["207940.csv", "005930.csv"], ["207940", "005930"]),
     ],
 )
 def test_paths_tell_books_apart(tmp_path, paths, symbols):
