@@ -44,6 +44,7 @@ class Sequenced:
     trades: Books  # each with the `seq` of the event that it precedes
     dropped: Books
     reasons: NDArray[np.int8]  # (dropped,) indices into REASONS
+    is_holding: bool = False  # some book of the batch waits for its time to be confirmed
 
 
 class Sequencer:
@@ -88,7 +89,9 @@ class Sequencer:
             result.trades = books[trades]
             result.trades.seq = trade_seq[trades]
         if events is not books and reasons.any():
-            self._hold(books[reasons == HELD])
+            waiting = books[reasons == HELD]
+            self._hold(waiting)
+            result.is_holding = len(waiting) > 0
             result.dropped = books[reasons > HELD]
             result.reasons = reasons[reasons > HELD]
         events.after_loss = None

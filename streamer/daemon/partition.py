@@ -178,7 +178,7 @@ class Partition:
         self._rejecter.count("served", len(step))
         if len(sequenced.reasons):
             self._rejecter.account(sequenced)
-        if len(step) + len(step.trades) + len(sequenced.reasons) < len(books):
+        if sequenced.is_holding:
             self._rejecter.remember(self._engine.held_origins())
 
     # Decisions

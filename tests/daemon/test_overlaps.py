@@ -138,19 +138,23 @@ def test_one_book_out_of_time_is_rejected_and_delays_no_other(tmp_path):
     assert counts(run.daemon) == {"served": 28, "time_backwards": 1, "time_jump": 1}
 
 
-def test_a_book_that_waited_for_the_next_one_is_rejected_with_its_own_message(tmp_path):
-    books = ladder(100 + np.arange(14), [*range(12), -500, 13])
-    books.origin = np.arange(14)
+@pytest.mark.parametrize(
+    "seconds", [(-500, 13, 14), (10**6, 13, 14), (2 * 10**6, 10**6, 14)], ids=str
+)
+def test_a_book_that_waited_for_the_next_one_is_rejected_with_its_own_message(seconds, tmp_path):
+    books = ladder(100 + np.arange(15), [*range(12), *seconds])
+    books.origin = np.arange(15)
 
     def message_at(offset):
-        return Message("books", 0, offset, b"message %d" % offset)
+        return Message("books", 0, offset, b"%d" % offset)
 
     with live(tmp_path) as run:
-        for row in range(14):
+        for row in range(15):
             batch = Batch(books[row : row + 1], message_at=message_at)
             run.partition(0).serve(batch, Position(row + 1))
             run.settle()
-    assert stored(tmp_path, "rejects")["value"].to_pylist() == [b"message 12"]
+    wild = [b"%d" % row for row, second in enumerate(seconds, 12) if second != row]
+    assert stored(tmp_path, "rejects")["value"].to_pylist() == wild
 
 
 def test_a_backfill_adds_only_the_books_that_the_store_missed(tmp_path):
