@@ -18,6 +18,7 @@ EVENTS = 1_200_000
 FAULTS = {"kill": 100, "broker restart": 10, "freeze": 10, "departure": 10}
 SYMBOLS = 12
 PARTITIONS = 6
+TRAINING_SECONDS = 90  # at most; a rebalance is often still under way, and ends a training
 CLIENTS = ("kafka-python", "librdkafka", "librdkafka")
 
 
@@ -51,7 +52,7 @@ class Chaos:
         """Faults come too fast for a trainer, so now and then they wait for an adapter."""
         models = self.daemons.store / "models"
         known = set(models.iterdir())
-        deadline = time.monotonic() + 15
+        deadline = time.monotonic() + TRAINING_SECONDS
         while set(models.iterdir()) <= known and time.monotonic() < deadline:
             time.sleep(0.05)
 
