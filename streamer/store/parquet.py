@@ -208,7 +208,7 @@ class _ByteRange(io.BytesIO):
         return super().tell() + self._start
 
 
-@lru_cache(256)
+@lru_cache(32)  # a large file's takes a megabyte, and is kept even once the file has gone
 def _footer(blobs: Blobs, name: str, size: int, written_ns: int) -> tuple[Any, list[_Group]]:
     """Files never change, and a night's adaptations read the same ones for every symbol."""
     tail = blobs.get(name, max(size - _TAIL_BYTES, 0), size)

@@ -51,6 +51,7 @@ class Publisher:
             try:
                 if self._output:
                     self._output.send_predictions(step, streams, 0)
+                    self._output.push()
             except BrokerError as error:
                 self._output = None
                 self._note_outage(error)

@@ -16,8 +16,7 @@ from streamer.settings.sources import FeedSettings, KafkaSettings
 TopicPartition = tuple[str, int]
 Result = TypeVar("Result")
 
-# In a backlog, a large batch fetches each symbol's weights from memory less often.
-POLL_MESSAGES = 32_768
+POLL_MESSAGES = 32_768  # at most
 FETCH_BYTES = 2 << 20  # a link of 100 kB/s carries this within the clients' request timeouts
 MAX_BATCH_BYTES = 100_000_000  # of one record batch once unpacked; librdkafka's own limit
 TIMEOUT_SECONDS = 5.0
@@ -37,7 +36,6 @@ MEMBER = _CONSUMER | {
     "partition.assignment.strategy": "roundrobin",
 }
 READER = _CONSUMER | {"fetch.max.bytes": FETCH_BYTES, "max.partition.fetch.bytes": FETCH_BYTES}
-PRODUCER = COMMON | {"linger.ms": 0}
 
 
 class Fetched(NamedTuple):
@@ -114,7 +112,7 @@ class Reader(Protocol):
 
     def stop_reading(self, partition: TopicPartition) -> None: ...
 
-    def poll(self, seconds: float) -> Polled: ...
+    def poll(self, seconds: float, most_messages: int = POLL_MESSAGES) -> Polled: ...
 
     def lag(self, partition: TopicPartition, known_end: int) -> int:
         """How many messages are left to poll, up to this offset or the end at the last fetch."""
@@ -129,6 +127,9 @@ class Producer(Protocol):
         self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
     ) -> None:
         """Queue the messages, for this partition or else for those of their keys."""
+
+    def push(self) -> None:
+        """Have what is queued sent now, as no more is about to follow."""
 
     def partition_count(self) -> int: ...
 

@@ -8,7 +8,7 @@ from streamer.daemon.daemon import Daemon
 from streamer.errors import Fenced
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import topics
-from streamer.sources.kafka.client import TopicPartition
+from streamer.sources.kafka.client import POLL_MESSAGES, TopicPartition
 from streamer.sources.kafka.cursor import Clients, Cursor
 from streamer.sources.kafka.feed import Feed, stored_trades
 from streamer.sources.kafka.output import Output
@@ -19,6 +19,9 @@ RETRY_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 _FULL_SECONDS = 0.002  # between looks at a partition that can take no more for now
 _REVIEW_SECONDS = 0.2
+_FEWEST_POLLED = 4_096  # messages
+_POLLED_PER_FEED = 1_024
+_POLLED_PER_SYMBOL = 16
 
 
 class Connection:
@@ -44,12 +47,14 @@ class Connection:
         self._not_before: dict[TopicPartition, float] = {}
         self._shown: dict[TopicPartition, int] = {}  # the offsets that the group has been told
         self._review_at = 0.0
+        self._poll_messages = _FEWEST_POLLED
 
     def run(self, stopping: Callable[[], bool]) -> None:
         while not stopping():
             if not self._serve():
                 self._fetch()
                 self._serve()
+            self.output.push()
             self._daemon.tick()
             if time.monotonic() >= self._review_at:
                 self._review()
@@ -69,7 +74,8 @@ class Connection:
         if full and full == len(self.feeds):
             time.sleep(_FULL_SECONDS)
             return
-        polled = self._clients.reader.poll(_FULL_SECONDS if full else _POLL_SECONDS)
+        seconds = _FULL_SECONDS if full else _POLL_SECONDS
+        polled = self._clients.reader.poll(seconds, self._poll_messages)
         for partition, fetched in polled.fetched.items():
             self._watcher.heard_at = time.monotonic()
             self._cursor(partition).add(fetched)
@@ -105,6 +111,16 @@ class Connection:
                 self._follow_trade_topic(feed)
                 self._daemon.report_lag(name, feed.lag())
         self._show_offsets()
+        self._size_polls()
+
+    def _size_polls(self) -> None:
+        """A small poll of a backlog stays in the processor's cache while it is served.
+
+        But each partition and each symbol in it has a cost, such as fetching an adapter's weights.
+        """
+        symbols = sum(len(feed.partition.served) for feed in self.feeds.values())
+        wanted = max(_POLLED_PER_FEED * len(self.feeds), _POLLED_PER_SYMBOL * symbols)
+        self._poll_messages = min(max(wanted, _FEWEST_POLLED), POLL_MESSAGES)
 
     def _follow_assignment(self) -> None:
         assigned = self._clients.member.assignment.current

@@ -28,8 +28,8 @@ _COMMON = {
     "metrics.enabled": False,
     "metadata.max.age.ms": 5_000,
 }
-_READER = {"auto.offset.reset": "none", "max.poll.records": client.POLL_MESSAGES}
-_PRODUCER = {"max.block.ms": _TIMEOUT_MS, "batch.size": 256 << 10}
+_READER = {"auto.offset.reset": "none"}
+_PRODUCER = {"linger.ms": 0, "max.block.ms": _TIMEOUT_MS, "batch.size": 256 << 10}
 _ASSIGNORS = {each.name: each for each in (RangePartitionAssignor, RoundRobinPartitionAssignor)}
 _ERRORS = Exception  # it raises the likes of ValueError too, when a topic changes under it
 
@@ -123,9 +123,9 @@ class Reader:
         with _broker_errors("reading"):
             self._kafka.assign([*self._kafka.assignment() - {partition}])
 
-    def poll(self, seconds: float) -> Polled:
+    def poll(self, seconds: float, most_messages: int = client.POLL_MESSAGES) -> Polled:
         try:
-            records = self._kafka.poll(int(seconds * 1000))
+            records = self._kafka.poll(int(seconds * 1000), most_messages)
         except errors.OffsetOutOfRangeError as error:
             return Polled(out_of_range=list(error.args[0]))
         except _ERRORS as error:
@@ -148,7 +148,7 @@ class Reader:
 
 class Producer:
     def __init__(self, settings: KafkaSettings, topic: str) -> None:
-        defaults = client.PRODUCER | _PRODUCER
+        defaults = client.COMMON | _PRODUCER
         self._kafka = _connect(kafka.KafkaProducer, settings, "producer", defaults, {})
         self._topic = topic
         self._sent: deque[Any] = deque()  # the futures from the first that is unconfirmed
@@ -169,6 +169,9 @@ class Producer:
             for key, value in zip(keys, values, strict=True):
                 chosen = partition_of(key, count) if partition is None else partition
                 self._sent.append(self._kafka.send(self._topic, value, key, None, chosen))
+
+    def push(self) -> None:
+        """This client does not linger."""
 
     def partition_count(self) -> int:
         """The client would wait minutes for a partition that is gone."""

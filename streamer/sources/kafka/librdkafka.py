@@ -38,12 +38,15 @@ _USUAL_FETCHES = {"receive.message.max.bytes": 2 * FETCH_BYTES}
 _SINGLE_BATCHES = {"max.partition.fetch.bytes": 1}  # a broker always returns one whole batch
 _SINGLE_BATCH_SECONDS = 5.0
 _PRODUCER = {
+    # Without it, a burst leaves in hundreds of requests, which cost more than its forecasts did.
+    "linger.ms": 2,
     "enable.idempotence": True,
     "delivery.report.only.error": True,
     "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
     "queue.buffering.max.messages": 0,  # the caller bounds it
 }
 _LONGEST_REQUEST_SECONDS = 3_600  # that librdkafka allows
+_PUSH_SECONDS = 0.001
 _UNKNOWN_PARTITION = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION)
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION)
 
@@ -145,10 +148,10 @@ class Reader:
             with broker_errors("reading"):
                 self._kafka.incremental_unassign([kafka.TopicPartition(*partition)])
 
-    def poll(self, seconds: float) -> Polled:
+    def poll(self, seconds: float, most_messages: int = client.POLL_MESSAGES) -> Polled:
         with broker_errors("reading"):
             first = self._kafka.poll(seconds)  # `consume` alone would wait for a full batch
-            rest = [] if first is None else self._kafka.consume(client.POLL_MESSAGES - 1, 0)
+            rest = [] if first is None else self._kafka.consume(most_messages - 1, 0)
         messages = [] if first is None else [first, *rest]
         faults: dict[TopicPartition, Any] = {}
         if any(map(Message.error, messages)):
@@ -215,7 +218,7 @@ class Producer:
         self._topic = topic
         self._failures: deque[KafkaError] = deque(maxlen=1)
         own = {"on_delivery": lambda error, _: self._failures.append(error)}
-        defaults = client.PRODUCER | _PRODUCER
+        defaults = client.COMMON | _PRODUCER
         self._kafka = connect(kafka.Producer, settings, "producer", defaults, own)
         try:
             self._partition_count = self._count_partitions()
@@ -231,6 +234,10 @@ class Producer:
             deque(map(self._kafka.produce, repeat(self._topic), values, keys, *chosen), 0)
             self._kafka.poll(0)  # or a flush would go through all the delivery reports at once
         self._check_deliveries()
+
+    def push(self) -> None:
+        """The client does not linger during a flush. One of no time may end before it has sent."""
+        self.flush(_PUSH_SECONDS)
 
     def partition_count(self) -> int:
         return self._partition_count

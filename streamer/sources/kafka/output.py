@@ -23,6 +23,7 @@ from streamer.sources.kafka.partitioner import partition_of
 
 MOST_UNCONFIRMED = 50_000  # rows; a slow broker then holds up reading instead of filling memory
 _ARROW_ROWS = 1_800  # to a message, which then stays under Kafka's default limit of 1 MB
+_BURST_ROWS = 1_000  # so many take longer to make than the client lingers
 _FLUSH_SECONDS = 0.05
 _DECIMALS = np.float64(10**7)
 # What a prediction has on Kafka beside the fields that it has everywhere.
@@ -44,6 +45,7 @@ class Output:
         self._format = message_format
         self._waited = waited
         self.sent = 0  # messages
+        self._unpushed_rows = 0
         self._confirmed = 0
         self._rows_per_message = 1
         self._draining = threading.Lock()  # held to keep the sender back
@@ -57,6 +59,7 @@ class Output:
         slots = columns["symbol"]
         if not len(slots):
             return
+        self._unpushed_rows += len(slots)
         if self._format == "json":
             self._send_json(_json_predictions(columns, step, streams, partition), symbols, slots)
             return
@@ -69,10 +72,17 @@ class Output:
         self._send_arrow(table, symbols, slots)
 
     def send_books(self, books: Books) -> None:
+        self._unpushed_rows += len(books)
         if self._format == "json":
             self._send_json(encode_json(books), books.symbols, books.symbol_id)
         else:
             self._send_arrow(message_table(books), books.symbols, books.symbol_id)
+
+    def push(self) -> None:
+        """Call this before waiting for input, so that a few rows do not wait for company."""
+        if 0 < self._unpushed_rows < _BURST_ROWS:
+            self._producer.push()
+        self._unpushed_rows = 0
 
     def wait_for_room(self) -> None:
         """Hold the sender back while too much is unconfirmed."""

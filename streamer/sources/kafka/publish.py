@@ -41,6 +41,7 @@ def publish(
                 )
             output.wait_for_room()
             output.send_books(books)
+            output.push()
             rows += len(books)
             trades += int(books.is_trade.sum())
             progress(rows, None)
