@@ -1,7 +1,6 @@
 """A night's adaptation of many symbols, and the pause of a swap: python -m benchmarks nights
 
-The trainers are real. By default the night covers 50 of each store's symbols, and is compared by
-the symbol. `--all` adapts every one, which takes several minutes. The swaps' adapters are made up.
+The night's trainers are real, and it is compared by the symbol. The swaps' adapters are made up.
 """
 
 import argparse
@@ -23,7 +22,6 @@ from tests.local import live, local, submit, swapping
 
 FEW = 100
 MANY = 1_000
-SOME = 50
 WARMING = 4
 RATE = 20_000  # events a second while swapping
 SWAPS = 30
@@ -45,19 +43,19 @@ def timed_night(replay, symbols):
     return seconds
 
 
-def seconds_a_symbol(path, symbols, every_one):
+def seconds_a_symbol(path, symbols):
     fill(path, symbols)
     settings = DaemonSettings(store=str(path), adapt=False)
     with launch.launched(settings, alone=True, in_real_time=False) as opened:
         replay = opened.replay("test", paced=False)
         names = sorted(replay.partition.served)
         timed_night(replay, names[:WARMING])  # which starts the trainers
-        timed = names[WARMING:] if every_one else names[WARMING:][:: symbols // SOME]
+        timed = names[WARMING:]
         return timed_night(replay, timed) / len(timed)
 
 
-def nights(folder, every_one):
-    few, many = (seconds_a_symbol(folder / str(count), count, every_one) for count in (FEW, MANY))
+def nights(folder):
+    few, many = (seconds_a_symbol(folder / str(count), count) for count in (FEW, MANY))
     print(
         f"a night's adaptation: {many:.3f} s a symbol of {MANY:,}, {few:.3f} s a symbol of {FEW}; "
         f"{many / few:.2f}x, target within 1.2x"
@@ -95,7 +93,6 @@ def swap_pauses(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true")
     parser.add_argument("--only", choices=("night", "swap"))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +100,7 @@ def main():
             swap_pauses(Path(folder))
         logs.configure(quiet=True)
         if arguments.only != "swap":
-            nights(Path(folder), arguments.all)
+            nights(Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """What an open status page costs a daemon that serves 5,000 symbols as fast as it can.
 
-Rounds with the page open in Chromium take turns with rounds in which it is closed. The source is
-in the process and sends nothing, so that serving is all that the daemon does.
+The page is opened once in Chromium. Rounds in which it is shown take turns with rounds in which its
+tab is hidden, and asks nothing. The source is in the process and sends nothing, so that serving is
+all that the daemon does. A round covers whole commits, since serving waits for those.
 """
 
 import statistics
@@ -14,14 +15,15 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.workload import events
 from streamer import logs
+from streamer.daemon.buffer import COMMIT_ROWS
 from streamer.web import server
 from tests.local import live
 from tests.web.rigs import launch_browser
 
 SYMBOLS = 5_000
 BATCH = 1_000
-PAIRS = 4
-ROUND_SECONDS = 7.0
+PAIRS = 8
+ROUND_EVENTS = 3 * COMMIT_ROWS
 
 
 def serve(source, done):
@@ -37,31 +39,42 @@ def serve(source, done):
 def events_a_second(meter):
     started = time.perf_counter()
     before = meter.books["served"]
-    time.sleep(ROUND_SECONDS)
+    while meter.books["served"] < before + ROUND_EVENTS:
+        time.sleep(0.05)
     return (meter.books["served"] - before) / (time.perf_counter() - started)
 
 
 def seconds_to_find(page, symbol):
     started = time.perf_counter()
     page.get_by_role("searchbox").fill(symbol)
-    page.wait_for_function("() => document.querySelectorAll('#symbols tbody tr').length === 1")
+    expect(page.locator("#symbols tbody tr")).to_contain_text([symbol])
+    expect(page.locator("#symbols tbody tr")).to_have_count(1)
     return time.perf_counter() - started
 
 
+def hide(page, is_hidden):
+    script = "value => Object.defineProperty(document, 'hidden', {value, configurable: true})"
+    page.evaluate(script, is_hidden)
+
+
 def measure(page, url, meter):
-    closed, opened, finding = [], [], []
+    started = time.perf_counter()
+    page.goto(url)
+    expect(page.locator("#shown")).to_contain_text(f"of {SYMBOLS:,} symbols", timeout=60_000)
+    print(f"the page shows its symbols after {time.perf_counter() - started:.1f} s")
+    closed, opened = [], []
     for pair in range(PAIRS):
-        page.goto("about:blank")
-        closed.append(events_a_second(meter))
-        page.goto(url)
-        expect(page.locator("#shown")).to_contain_text(f"of {SYMBOLS:,} symbols", timeout=60_000)
-        opened.append(events_a_second(meter))
-        finding.append(seconds_to_find(page, f"stock{SYMBOLS - pair}"))
+        for is_hidden in (False, True) if pair % 2 else (True, False):
+            hide(page, is_hidden)
+            (closed if is_hidden else opened).append(events_a_second(meter))
+    hide(page, False)
+    finding = [seconds_to_find(page, f"stock{SYMBOLS - number}") for number in range(5)]
     losses = sorted(1 - one / other for one, other in zip(opened, closed, strict=True))
-    print(f"page closed {statistics.median(closed):10,.0f} events/s")
-    print(f"page open   {statistics.median(opened):10,.0f} events/s")
-    spread = f"({losses[0]:.1%} to {losses[-1]:.1%})"
-    print(f"slower by   {statistics.median(losses):10.1%} {spread}  target 5% at most")
+    hidden, shown = map(statistics.harmonic_mean, (closed, opened))  # over all their events
+    print(f"page hidden {hidden:10,.0f} events/s")
+    print(f"page shown  {shown:10,.0f} events/s")
+    spread = f"(single pairs {losses[0]:.1%} to {losses[-1]:.1%})"
+    print(f"slower by   {1 - shown / hidden:10.1%} {spread}  target 5% at most")
     print(f"a search shows its symbol after {1000 * statistics.median(finding):.0f} ms")
 
 

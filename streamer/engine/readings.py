@@ -60,13 +60,15 @@ class Readings:
         }
         return cls(symbols, spec, fields)
 
-    def copy(self) -> Self:
-        """Readings that stay as they are while the engine goes on."""
+    def copy(self, slots: Sequence[int] | None = None) -> Self:
+        """Readings that stay as they are while the engine goes on: of all slots, or of these."""
+        rows = np.arange(len(self.symbols)) if slots is None else np.array(slots, np.intp)
         fields = {
-            table: {name: field.copy() for name, field in fields.items()}
+            table: {name: field[rows] for name, field in fields.items()}
             for table, fields in self._fields.items()
         }
-        return replace(self, symbols=tuple(self.symbols), _fields=fields)
+        symbols = self.symbols if slots is None else [self.symbols[slot] for slot in slots]
+        return replace(self, symbols=tuple(symbols), _fields=fields)
 
     @property
     def next_seq(self) -> Counts:

@@ -263,34 +263,33 @@ class Survey:
 
 def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None:
     """Fill in what the engine measures of each symbol."""
-    readings = view.readings
-    slots = [view.slot_of[status.symbol] for status in statuses]
-    confusion = readings.confusion[slots]  # (symbols, forecaster, label, call)
+    readings = view.readings.copy([view.slot_of[status.symbol] for status in statuses])
+    confusion = readings.confusion  # (symbols, forecaster, label, call)
     labels = confusion[:, SERVED].sum(axis=2)
     mix = (labels / np.maximum(labels.sum(axis=1, keepdims=True), 1e-9)).tolist()
     f1 = scores.macro_f1(confusion).tolist()
     mcc = scores.mcc(confusion).tolist()
     # (symbols, horizons, served or base, figure), with None for NaN
-    moves = np.stack([readings.r2[slots], readings.correlation[slots], readings.slope[slots]], -1)
+    moves = np.stack([readings.r2, readings.correlation, readings.slope], -1)
     moves = np.where(np.isfinite(moves), moves.astype(object), np.array(None)).tolist()
-    predictions = readings.latest(slots)
+    predictions = readings.latest(range(len(statuses)))
 
-    for place, (status, slot) in enumerate(zip(statuses, slots, strict=True)):
+    for place, status in enumerate(statuses):
         status.prediction = predictions[place]
-        status.trades = int(readings.trades[slot])
-        status.scored = int(readings.scored[slot])
-        status.horizon_ms = float(readings.label_delay_ns[slot]) / 1e6 or None
-        status.input_drift = float(readings.input_drift[slot])
-        status.clock_offset_ms = _known(readings.clock_offset_ms[slot])
+        status.trades = int(readings.trades[place])
+        status.scored = int(readings.scored[place])
+        status.horizon_ms = float(readings.label_delay_ns[place]) / 1e6 or None
+        status.input_drift = float(readings.input_drift[place])
+        status.clock_offset_ms = _known(readings.clock_offset_ms[place])
         if status.models[-1].since_seq > status.events:
             continue  # its swap lies just ahead, and the scores are still the earlier model's
-        status.recent_labels = int(readings.recent_labels[slot])
+        status.recent_labels = int(readings.recent_labels[place])
         status.moves = {
             horizon: {"served": MoveScore(*served), "base": MoveScore(*base)}
             for horizon, (served, base) in zip(readings.horizons, moves[place], strict=True)
         }
         if status.recent_labels:
-            losses = [*readings.log_loss[slot].tolist(), None]
+            losses = [*readings.log_loss[place].tolist(), None]
             figures = map(ClassScore, f1[place], mcc[place], losses)
             status.scores = dict(zip(FORECASTERS, figures, strict=True))
             status.class_mix = dict(zip(CLASSES, mix[place], strict=True))
