@@ -10,6 +10,7 @@ from replay.market.books import PUBLISHED_HORIZONS, Books
 from replay.market.sequencer import Sampling
 from replay.wire.decoder import Decoder
 from replay.wire.encoder import encode_arrow
+from replay.wire.json_rows import encode_rows
 from streamer.daemon.buffer import Buffer
 from streamer.daemon.lookup import Lookup
 from streamer.daemon.overlaps import Overlaps
@@ -41,6 +42,7 @@ def warm_up(store: Store, base: Model) -> None:
 
     Overlaps(engine, Lookup(store, list, bool), is_sampled=False).sift(books, 0, predict)
     buffer.tables()
+    encode_rows({"bid": np.ones(1), "p_up": np.ones(1, np.float32)}, {}, 1)
 
 
 def tune_interpreter() -> None:

@@ -62,11 +62,11 @@ def prediction_schema(spec: Spec) -> pa.Schema:
 
 
 @cache
-def prediction_type(spec: Spec, *extra: tuple[str, Any]) -> Any:
-    """A class with the fields of `prediction_schema`, and any more. `ts` is in nanoseconds."""
+def prediction_type(spec: Spec) -> Any:
+    """A class with the fields of `prediction_schema`. `ts` is in nanoseconds."""
     fields = [(name, _PYTHON_TYPES[kind]) for name, kind in _PREDICTION.items()]
     expected = [(name, float | None) for name in expected_fields(spec)]
-    return msgspec.defstruct("Prediction", [*fields, *expected, *extra], gc=False)
+    return msgspec.defstruct("Prediction", [*fields, *expected], gc=False)
 
 
 def prediction_columns(

@@ -3,10 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -15,8 +14,9 @@ from adapters.spec import CLASSES
 from replay.market.book_table import TIME
 from replay.market.books import Books
 from replay.wire.encoder import encode_json, encode_slices, message_table
+from replay.wire.json_rows import Picked, encode_rows
 from streamer.engine import Step
-from streamer.engine.records import prediction_columns, prediction_table, prediction_type
+from streamer.engine.records import prediction_columns, prediction_table
 from streamer.errors import BrokerError
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Producer
 from streamer.sources.kafka.partitioner import partition_of
@@ -25,10 +25,6 @@ MOST_UNCONFIRMED = 50_000  # rows; a slow broker then holds up reading instead o
 _ARROW_ROWS = 1_800  # to a message, which then stays under Kafka's default limit of 1 MB
 _BURST_ROWS = 1_000  # so many take longer to make than the client lingers
 _FLUSH_SECONDS = 0.05
-_DECIMALS = np.float64(10**7)
-# What a prediction has on Kafka beside the fields that it has everywhere.
-_KAFKA_FIELDS = (("offset", int), ("partition", int), ("emitted_ts", int), ("stream", str))
-_encode = msgspec.json.Encoder().encode
 
 
 class Output:
@@ -173,23 +169,16 @@ class Output:
 def _json_predictions(
     columns: dict[str, NDArray[Any]], step: Step, streams: Sequence[str], partition: int
 ) -> list[bytes]:
-    texts = {"symbol": step.events.symbols, "direction": CLASSES, "model": step.models}
-    fields = [
-        _picked(texts[name], column) if name in texts else _listed(column)
-        for name, column in columns.items()
-    ]
-    prediction = prediction_type(step.spec, *_KAFKA_FIELDS)
-    on_kafka = (repeat(partition), repeat(time.time_ns()), _picked(streams, columns["symbol"]))
-    return list(map(_encode, map(prediction, *fields, *on_kafka)))
+    slots = columns["symbol"]
+    texts = {
+        "symbol": Picked(step.events.symbols, slots),
+        "direction": Picked(CLASSES, columns["direction"]),
+        "model": Picked(step.models, columns["model"]),
+        "stream": Picked(streams, slots),
+    }
+    constants = {"partition": partition, "emitted_ts": time.time_ns()}
+    return encode_rows({**columns, **texts}, constants, len(slots))
 
 
 def _picked(texts: Sequence[str], numbers: NDArray[np.integer]) -> list[str]:
     return list(map(texts.__getitem__, numbers.tolist()))
-
-
-def _listed(column: NDArray[Any]) -> list[Any]:
-    """A float32 has seven digits; written as a float64 it would show seventeen."""
-    if column.dtype == np.float32:
-        column = np.rint(column * _DECIMALS) / _DECIMALS  # a third of the time of `round`
-    values: list[Any] = column.tolist()
-    return values
