@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pyarrow as pa
 import structlog
 
 from streamer.errors import Damaged, Fenced
@@ -20,6 +21,7 @@ from streamer.store.tables import Replaced
 log = structlog.get_logger(__name__)
 _HOUR_SECONDS = 3_600.0
 _COMMITS_A_COMPACTION = 4
+_TRIM_SECONDS = 20.0
 _EXPIRY_SHARE = 0.01  # expiry runs when this share of the age or size limit has been added
 _DESERTED_SECONDS = 3 * _HOUR_SECONDS  # an owner would have expired its files well within this
 
@@ -43,6 +45,7 @@ class Upkeep:
         self._grown = self._expiry_bytes  # bytes since the last expiry; the first round has one
         self._expired_at = time.monotonic()
         self._swept_at = time.monotonic()
+        self._trimmed_at = time.monotonic()
         self._unnamed: set[str] = set()
         self._overdue: dict[str, tuple[int, float]] = {}  # others' commit, and when it was seen
 
@@ -79,6 +82,10 @@ class Upkeep:
             self._swept_at = now
             with _postponing():
                 self.sweep()
+        if now >= self._trimmed_at + _TRIM_SECONDS:
+            self._trimmed_at = now
+            # Commits and merges leave holes in the C heap, which would else grow for hours.
+            pa.system_memory_pool().release_unused()
 
     def expire(self, logs: Sequence[CommitLog]) -> None:
         """Drop expired files from this process's partitions, and from those that have no owner."""
