@@ -395,3 +395,24 @@ def test_the_output_is_slow(client, own_broker):
         sending.result()
         output.confirmation()()
     assert len(topics.read(topics.name)) == 8 * 6
+
+
+def test_a_few_rows_are_pushed_out_unless_the_user_asks_them_to_linger(brokers, monkeypatch):
+    monkeypatch.setitem(librdkafka._PRODUCER, "linger.ms", 60_000)
+    topics = Topics(brokers)
+    usual = settings_of(topics, "librdkafka")
+    patient = settings_of(topics, "librdkafka", kafka=["linger_ms=60000"])
+    with (
+        closing(librdkafka.Producer(usual, topics.name)) as pushing,
+        closing(librdkafka.Producer(patient, topics.name)) as lingering,
+    ):
+        outputs = [Output(producer, "json") for producer in (lingering, pushing)]
+
+        def is_sent():
+            for output in outputs:
+                output.send_books(market(("A",), 1))
+                output.push()
+            return pushing.unconfirmed() < outputs[1].sent
+
+        wait_for(is_sent, 20)
+        assert lingering.unconfirmed() == outputs[0].sent

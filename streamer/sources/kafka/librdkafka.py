@@ -24,7 +24,7 @@ from streamer.sources.kafka.client import (
     Polled,
     TopicPartition,
 )
-from streamer.sources.kafka.librdkafka_setup import broker_errors, close_client, connect
+from streamer.sources.kafka.librdkafka_setup import broker_errors, close_client, connect, translated
 
 _READER = {
     "auto.offset.reset": "error",
@@ -217,6 +217,7 @@ class Producer:
     def __init__(self, settings: KafkaSettings, topic: str) -> None:
         self._topic = topic
         self._failures: deque[KafkaError] = deque(maxlen=1)
+        self._is_told_to_linger = "linger.ms" in translated(settings, "producer")
         own = {"on_delivery": lambda error, _: self._failures.append(error)}
         defaults = client.COMMON | _PRODUCER
         self._kafka = connect(kafka.Producer, settings, "producer", defaults, own)
@@ -237,7 +238,8 @@ class Producer:
 
     def push(self) -> None:
         """The client does not linger during a flush. One of no time may end before it has sent."""
-        self.flush(_PUSH_SECONDS)
+        if not self._is_told_to_linger:
+            self.flush(_PUSH_SECONDS)
 
     def partition_count(self) -> int:
         return self._partition_count
