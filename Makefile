@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(PYTHON) deploy/install.py $(VENV) --editable
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Many tests wait for a server, so a third worker pays even on two cores.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 .PHONY: install demo test quick lint test-oldest kafka bench soak
 
@@ -29,7 +30,7 @@ lint: $(VENV)/.installed-dev
 test-oldest: $(VENV)/.installed-dev
 	$(BIN)/uv venv --allow-existing --python $(PYTHON) .cache/oldest
 	$(BIN)/uv pip install --python .cache/oldest --resolution lowest-direct --editable '.[dev]'
-	.cache/oldest/bin/pytest --numprocesses 2 --dist worksteal
+	.cache/oldest/bin/pytest --numprocesses 3 --dist worksteal
 
 kafka:
 	$(PYTHON) -m tests.broker $(PORT)
