@@ -1,5 +1,6 @@
 """Keeps up with the models in a daemon's store, from a thread of its own."""
 
+import atexit
 import os
 import threading
 import time
@@ -17,6 +18,8 @@ from streamer.store.locations import open_blobs
 from streamer.store.marker import read_marker
 from streamer.store.policy import Policy
 from streamer.store.store import Store, naming_the_store
+
+_ENDING_SECONDS = 1.0  # a thread that takes longer is waiting for the store, which is harmless
 
 
 class Models(NamedTuple):
@@ -58,10 +61,17 @@ class Follower:
         if not poll_seconds > 0:
             raise ValueError(f"poll_seconds must be above 0, not {poll_seconds}")
         name = "lob-streamer follower"
-        threading.Thread(target=self._run, args=(poll_seconds,), name=name, daemon=True).start()
+        thread = threading.Thread(target=self._run, args=(poll_seconds,), name=name, daemon=True)
+        thread.start()
+        atexit.register(self._end, thread)
 
     def stop(self) -> None:
         self._stopping.set()
+
+    def _end(self, thread: threading.Thread) -> None:
+        """Python would cut the thread off, and inside a C++ library that aborts the process."""
+        self.stop()
+        thread.join(_ENDING_SECONDS)
 
     def _run(self, poll_seconds: float) -> None:
         while not self._stopping.wait(poll_seconds):
@@ -70,6 +80,7 @@ class Follower:
                     self._refresh()
             except Exception as error:  # whatever it is, the last good models go on serving
                 self.error = str(error) or type(error).__name__
+        atexit.unregister(self._end)
 
     def _open(self) -> None:
         self._store = Store.existing(self._location)

@@ -3,7 +3,10 @@
 Each subcommand imports what it needs only when it runs, so that the quick ones start quickly.
 """
 
+import atexit
+import os
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -66,16 +69,34 @@ def _common_flags(
 
 
 def main() -> None:
-    """Run a command. A mistake of the user's ends in one line, never in a traceback."""
+    """Run a command, and end the process without taking the interpreter apart.
+
+    While a broker is silent, a Kafka client cannot be closed in time, and its threads live on. One
+    that calls back into an interpreter that is gone crashes the process.
+    """
+    code = 1  # that of an uncaught exception
+
+    @atexit.register  # the first to be registered runs last
+    def end() -> None:
+        with suppress(OSError):  # the exit code tells of that already
+            print(end="", flush=True)
+        os._exit(code)
+
+    code = run_command()
+
+
+def run_command() -> int:
+    """Returns the exit code. A mistake of the user's ends in one line, never in a traceback."""
     try:
         code = app(sys.argv[1:] or ["--help"], prog_name="streamer", standalone_mode=False)
+        print(end="", flush=True)  # output that cannot be written is an error too
     except (StreamerError, DataError, ModelError, OSError) as error:
         code = _fail(str(error), 1)
     except typer.Abort:
         code = 130
     except typer.TyperException as error:
         code = _fail(error.format_message(), 2)
-    sys.exit(code)
+    return code or 0
 
 
 def _fail(cause: str, code: int) -> int:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import structlog
 
 from streamer.errors import Damaged, Fenced
+from streamer.schedule import Periodic
 from streamer.settings.store import RetentionSettings
 from streamer.store.blobs import Unavailable
 from streamer.store.commits import CommitLog
@@ -44,8 +45,8 @@ class Upkeep:
         self._sizes: dict[str, int] = {}  # each partition's bytes then
         self._grown = self._expiry_bytes  # bytes since the last expiry; the first round has one
         self._expired_at = time.monotonic()
-        self._swept_at = time.monotonic()
-        self._trimmed_at = time.monotonic()
+        self._sweeps = Periodic(_HOUR_SECONDS)
+        self._trims = Periodic(_TRIM_SECONDS)
         self._unnamed: set[str] = set()
         self._overdue: dict[str, tuple[int, float]] = {}  # others' commit, and when it was seen
 
@@ -78,12 +79,10 @@ class Upkeep:
             self._expired_at = now
             with _postponing():
                 self.expire(logs)
-        if now >= self._swept_at + _HOUR_SECONDS and not self._closing:
-            self._swept_at = now
+        if self._sweeps.elapsed() and not self._closing:
             with _postponing():
                 self.sweep()
-        if now >= self._trimmed_at + _TRIM_SECONDS:
-            self._trimmed_at = now
+        if self._trims.elapsed():
             # Commits and merges leave holes in the C heap, which would else grow for hours.
             pa.system_memory_pool().release_unused()
 

@@ -13,7 +13,7 @@ import pytest
 
 from adapters.model import Model, merge
 from adapters.training import probabilities
-from streamer.cli import main
+from streamer.cli import run_command
 from streamer.paper import cache as trainings
 from tests.daemons import streamer
 from tests.manual import commands
@@ -63,10 +63,9 @@ def run(*arguments, plots=False):
         mock.patch("streamer.paper.run.find_spec", lambda name: plots),
         redirect_stdout(out),
         redirect_stderr(log),
-        pytest.raises(SystemExit) as exit,
     ):
-        main()
-    return exit.value.code or 0, out.getvalue(), log.getvalue()
+        code = run_command()
+    return code, out.getvalue(), log.getvalue()
 
 
 def report_of(*arguments, **options):
@@ -329,11 +328,8 @@ def test_each_table_is_plotted(whole, ten_days, tmp_path):
 
 
 def simulated(path):
-    with (
-        mock.patch("sys.argv", ["streamer", "simulate", "--out", str(path), "--events", "50"]),
-        pytest.raises(SystemExit),
-    ):
-        main()
+    with mock.patch("sys.argv", ["streamer", "simulate", "--out", str(path), "--events", "50"]):
+        assert run_command() == 0
     return path
 
 

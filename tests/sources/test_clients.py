@@ -17,7 +17,7 @@ from kafka.net.transport import KafkaSSLTransport
 
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings
-from streamer.sources.kafka import librdkafka, workarounds
+from streamer.sources.kafka import librdkafka, librdkafka_admin, workarounds
 from streamer.sources.kafka.client import TIMEOUT_SECONDS
 from streamer.sources.kafka.libraries import library
 from streamer.sources.kafka.output import Output
@@ -255,9 +255,9 @@ def test_a_wrong_password_reaches_kafka_python_together_with_the_hang_up(own_bro
 def test_a_groups_coordinator_is_found_after_librdkafka_was_too_late(own_broker, monkeypatch):
     """If the library gives the request up itself, it aborts the whole process here."""
     topics = Topics(own_broker.address, create=False)
-    with closing(librdkafka.Admin(settings_of(topics, "librdkafka"))) as admin:
+    with closing(librdkafka_admin.Admin(settings_of(topics, "librdkafka"))) as admin:
         with own_broker.frozen(), monkeypatch.context() as patch:
-            patch.setattr(librdkafka, "TIMEOUT_SECONDS", 0.2)
+            patch.setattr(librdkafka_admin, "TIMEOUT_SECONDS", 0.2)
             with pytest.raises(BrokerError, match="no answer in time"):
                 admin.client_ids([topics.group])
         time.sleep(0.5)

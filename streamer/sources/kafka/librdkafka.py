@@ -4,14 +4,12 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent import futures
 from contextlib import suppress
-from itertools import groupby, repeat
+from itertools import repeat
 from typing import Any
 
 import confluent_kafka as kafka
 from confluent_kafka import KafkaError, KafkaException, Message
-from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings, KafkaSettings
@@ -24,6 +22,7 @@ from streamer.sources.kafka.client import (
     Polled,
     TopicPartition,
 )
+from streamer.sources.kafka.librdkafka_messages import by_partition
 from streamer.sources.kafka.librdkafka_setup import broker_errors, close_client, connect, translated
 
 _READER = {
@@ -45,7 +44,6 @@ _PRODUCER = {
     "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
     "queue.buffering.max.messages": 0,  # the caller bounds it
 }
-_LONGEST_REQUEST_SECONDS = 3_600  # that librdkafka allows
 _PUSH_SECONDS = 0.001
 _UNKNOWN_PARTITION = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION)
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION)
@@ -156,7 +154,7 @@ class Reader:
         faults: dict[TopicPartition, Any] = {}
         if any(map(Message.error, messages)):
             messages = list(_before_faults(messages, faults))
-        fetched = _by_partition(messages)
+        fetched = by_partition(messages)
         for partition, own in fetched.items():
             self._next_offsets[partition] = own.offsets[-1] + 1
         if faults or self._errors or self._single_until:
@@ -276,94 +274,6 @@ class Producer:
             time.sleep(0.1)
 
 
-class Admin:
-    def __init__(self, settings: KafkaSettings) -> None:
-        self._settings = settings
-        self._client: Any = None
-        self._connected()
-
-    def cluster_id(self) -> str:
-        admin = self._connected()
-        admin.poll(0)  # or its log and errors would pile up
-        with broker_errors("asking about the cluster"):
-            answer = admin.describe_cluster(request_timeout=TIMEOUT_SECONDS).result()
-        return answer.cluster_id or ""
-
-    def topics(self) -> dict[str, int]:
-        with broker_errors("asking for topics"):
-            found = self._connected().list_topics(timeout=TIMEOUT_SECONDS).topics
-        return {name: len(topic.partitions) for name, topic in found.items()}
-
-    def cleanup_policy(self, topic: str) -> str | None:
-        admin = self._connected()
-        asked = ConfigResource("topic", topic)
-        try:
-            answer = admin.describe_configs([asked], request_timeout=TIMEOUT_SECONDS)
-            entry = answer[asked].result().get("cleanup.policy")
-        except KafkaException as error:
-            if error.args[0].code() in (KafkaError._TIMED_OUT, KafkaError._TRANSPORT):
-                raise BrokerError(f"asking about {topic}: {error.args[0].str()}") from None
-            return None
-        return None if entry is None else str(entry.value)
-
-    def groups(self) -> list[str]:
-        admin = self._connected()
-        with broker_errors("asking for groups"):
-            found = admin.list_consumer_groups(request_timeout=TIMEOUT_SECONDS).result()
-        empty = kafka.ConsumerGroupState.EMPTY
-        return [group.group_id for group in found.valid if group.state != empty]
-
-    def client_ids(self, groups: Sequence[str]) -> dict[str, list[str]]:
-        """librdkafka aborts the process if it finds a group's coordinator after giving up on it.
-
-        So it is never let give up. We do the waiting, and end a late request with its client.
-        See https://github.com/confluentinc/librdkafka/issues/4605.
-        """
-        admin = self._connected()
-        answers = admin.describe_consumer_groups(
-            list(groups), request_timeout=_LONGEST_REQUEST_SECONDS
-        )
-        if futures.wait(answers.values(), TIMEOUT_SECONDS).not_done:
-            self._client = None
-            raise BrokerError("asking about groups: no answer in time")
-        found: dict[str, list[str]] = {}
-        for group, answer in answers.items():
-            error = answer.exception()
-            if error and error.args[0].code() == KafkaError._TIMED_OUT:
-                raise BrokerError(f"asking about the group {group}: {error.args[0].str()}")
-            found[group] = [] if error else [each.client_id for each in answer.result().members]
-        return found
-
-    def close(self) -> None:
-        """The client has no `close`, and ends with its last reference."""
-
-    def _connected(self) -> Any:
-        """The client. Hold it while waiting for an answer, since another thread may drop it."""
-        made = self._client
-        if made is None:
-            made = connect(AdminClient, self._settings, "admin", client.COMMON, {})
-            self._client = made
-        return made
-
-
-class _Timestamps(Sequence[int]):
-    """The timestamps of messages, each read on demand: it costs ten times what a value does."""
-
-    def __init__(self, messages: list[Any]) -> None:
-        self._messages = messages
-
-    def __len__(self) -> int:
-        return len(self._messages)
-
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(at, slice):
-            return _Timestamps(self._messages[at])
-        return self._messages[at].timestamp()[1]
-
-    def __iter__(self) -> Iterator[int]:
-        return (record_ms for _, record_ms in map(Message.timestamp, self._messages))
-
-
 def _at_offsets(offsets: Mapping[TopicPartition, int]) -> list[kafka.TopicPartition]:
     return [kafka.TopicPartition(*partition, offset) for partition, offset in offsets.items()]
 
@@ -387,20 +297,3 @@ def _offset_after(error: KafkaError) -> int:
     """The offset that follows a batch that could not be unpacked, if the error tells."""
     found = re.search(r"at offsets \d+-(\d+)", error.str())
     return int(found[1]) + 1 if found else 0
-
-
-def _by_partition(messages: list[Any]) -> dict[TopicPartition, Fetched]:
-    grouped: dict[TopicPartition, list[Any]] = {}
-    for topic, neighbours in groupby(messages, Message.topic):
-        for number, run in groupby(neighbours, Message.partition):
-            grouped.setdefault((topic, number), []).extend(run)  # type: ignore[arg-type]
-    return {partition: _fetched(own) for partition, own in grouped.items()}
-
-
-def _fetched(messages: list[Any]) -> Fetched:
-    offsets: Sequence[Any] = range(messages[0].offset(), messages[-1].offset() + 1)
-    if len(offsets) != len(messages):
-        offsets = list(map(Message.offset, messages))
-    keys = list(map(Message.key, messages))
-    values = list(map(Message.value, messages))
-    return Fetched(offsets, keys, values, _Timestamps(messages))
