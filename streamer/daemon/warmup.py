@@ -1,13 +1,16 @@
 """Gets a process ready for real time, so that no event waits for a compiler or a collection."""
 
 import gc
+import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
+from numba.core import event
 
 from adapters.model import Model
 from replay.market.books import PUBLISHED_HORIZONS, Books
-from replay.market.sequencer import Sampling
+from replay.market.sequencer import Sampling, Sequencer
 from replay.wire.decoder import Decoder
 from replay.wire.encoder import encode_arrow
 from replay.wire.json_rows import encode_rows
@@ -18,6 +21,7 @@ from streamer.engine import Engine
 from streamer.store.store import Store
 
 _BOOK = b'{"symbol": "x", "ts": %d, "bids": [[1, 1]], "asks": [[2, 1]]%s}'
+_PAUSE_NS = 10**10
 _KINDS = (b"", b', "type": "snapshot"', b', "type": "update"')
 _TRADE = b'{"type": "trade", "symbol": "x", "ts": 1700000020, "price": 2, "size": 1}'
 # By default a busy thread, such as a scrape, holds up the serving loop for 5 ms at a time.
@@ -27,14 +31,12 @@ _COLLECT_AFTER = 100_000  # objects; a batch makes tens of thousands, and none o
 
 def warm_up(store: Store, base: Model) -> None:
     """Send a few made-up messages the whole way, which loads or compiles all that they meet."""
-    decoder = Decoder()
-    messages = [_BOOK % (1_700_000_000 + number, _KINDS[number % 3]) for number in range(12)]
-    books = decoder.decode([*messages, _TRADE]).books
-    Decoder(decoder.dump()).decode([encode_arrow(books[:-1])])
-    Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
+    engine = Engine(base, _PAUSE_NS, Sampling.parse(store.policy().sample))
+    with closing(_SecondCompiler()) as second, event.install_listener("numba:compile", second):
+        engine.load_code()
+    books = _warm_up_around_the_engine()
     books.priced = base.spec.priced
     books.published = np.ones((len(books), len(PUBLISHED_HORIZONS)), np.int8)
-    engine = Engine(base, 10**10, Sampling.parse(store.policy().sample))
     buffer = Buffer()
 
     def predict(rows: Books) -> None:
@@ -42,10 +44,45 @@ def warm_up(store: Store, base: Model) -> None:
 
     Overlaps(engine, Lookup(store, list, bool), is_sampled=False).sift(books, 0, predict)
     buffer.tables()
-    encode_rows({"bid": np.ones(1), "p_up": np.ones(1, np.float32)}, {}, 1)
 
 
 def tune_interpreter() -> None:
     gc.freeze()
     gc.set_threshold(_COLLECT_AFTER)
     sys.setswitchinterval(_SWITCH_SECONDS)
+
+
+class _SecondCompiler(event.Listener):
+    """If the engine has to be compiled, another process compiles the rest into the cache."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def on_start(self, _: event.Event) -> None:
+        if self._process is None:
+            # Whatever goes wrong there comes up again here, where it is reported.
+            command = [sys.executable, "-P", "-m", __name__]
+            self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._process:
+            self._process.wait()
+
+
+def _warm_up_around_the_engine() -> Books:
+    """Decode, number and encode some rows. Returns them as they were decoded."""
+    decoder = Decoder()
+    messages = [_BOOK % (1_700_000_000 + number, _KINDS[number % 3]) for number in range(12)]
+    books = decoder.decode([*messages, _TRADE]).books
+    Decoder(decoder.dump()).decode([encode_arrow(books[:-1])])
+    Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
+    Sequencer(_PAUSE_NS, Sampling()).process(books)
+    encode_rows({"bid": np.ones(1), "p_up": np.ones(1, np.float32)}, {}, 1)
+    return books
+
+
+if __name__ == "__main__":
+    _warm_up_around_the_engine()

@@ -1,6 +1,7 @@
 """From books and trades to predictions and scores, for live, replay and Python alike. No I/O."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,11 @@ class Engine:
             self._serve(batch)
         results = (batch.forecasts, batch.classes, batch.labelled_ns, batch.move_bps)
         return Step(self.base.spec, events, sequenced.trades, models, model_id, *results), sequenced
+
+    def load_code(self) -> None:
+        """Load or compile the code that serves events, by serving none."""
+        nothing = replace(Books.empty(), run=_NO_TIMES, seq=_NO_TIMES)
+        self._serve(self._batch(Sequenced(nothing, nothing, nothing, np.empty(0, np.int8))))
 
     # Symbols
 
