@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from replay.compiling import compiled
 from replay.errors import DataError
-from replay.market.books import COLUMNS, NO_TIME, PUBLISHED_HORIZONS, Books
+from replay.market.books import COLUMNS, NO_TIME, PUBLISHED_HORIZONS, Books, new_levels
 
 TIME = pa.timestamp("ns", "UTC")
 PUBLISHED = tuple(f"published_{horizon}" for horizon in PUBLISHED_HORIZONS)
@@ -125,11 +125,6 @@ def matrix(table: pa.Table | pa.RecordBatch) -> NDArray[np.float64]:
                 batch.slice(start, _FEW_ROWS).to_tensor(null_to_nan=True).to_numpy()
             )
     return out
-
-
-def new_levels(rows: int, columns: int) -> NDArray[np.float64]:
-    """Like `np.empty`. Arrow's pool hands back warm pages, where NumPy would map new ones."""
-    return np.frombuffer(pa.allocate_buffer(8 * rows * columns)).reshape(rows, columns)
 
 
 def write_parquet(batches: Iterable[Books], path: Path) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from replay.errors import DataError
@@ -102,17 +103,23 @@ class Books:
         return cls((), np.empty(0, np.int32), np.empty(0, np.int64), np.empty((0, len(COLUMNS))))
 
 
+def new_levels(rows: int, columns: int) -> NDArray[np.float64]:
+    """Like `np.empty`. Arrow's pool hands back warm pages, where NumPy would map new ones."""
+    return np.frombuffer(pa.allocate_buffer(8 * rows * columns)).reshape(rows, columns)
+
+
 def concat(batches: Sequence[Books]) -> Books:
     """The batches one after another, with their symbols renumbered where they differ."""
     batches = [batch for batch in batches if len(batch)]
     if len(batches) < 2:
         return batches[0] if batches else Books.empty()
     symbols, symbol_id = concat_names([(batch.symbols, batch.symbol_id) for batch in batches])
+    levels = new_levels(len(symbol_id), batches[0].levels.shape[1])
     return Books(
         symbols,
         symbol_id,
         np.concatenate([batch.ts_ns for batch in batches]),
-        np.concatenate([batch.levels for batch in batches]),
+        np.concatenate([batch.levels for batch in batches], out=levels),
         priced=all(batch.priced for batch in batches),
         **{
             name: _joined([getattr(batch, name) for batch in batches], batches, OPTIONAL[name])

@@ -274,12 +274,13 @@ def _coded(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
 
 
 def _classes(column: pa.ChunkedArray) -> NDArray[np.int8]:
-    classes = pa.array(CLASSES)
-    codes = [
-        pc.index_in(part.dictionary, classes).cast(pa.int8()).take(part.indices)
-        for part in column.chunks
-    ]
-    return np.asarray(pa.chunked_array(codes).fill_null(NO_LABEL).to_numpy())
+    """(rows,) the place of each name in CLASSES, or NO_LABEL for null."""
+    parts = []
+    for part in column.chunks:
+        codes = np.array([*map(CLASSES.index, part.dictionary.to_pylist()), NO_LABEL], np.int8)
+        indices = part.indices.fill_null(-1) if part.null_count else part.indices
+        parts.append(codes.take(indices.to_numpy()))
+    return np.concatenate(parts)
 
 
 def _floats(rows: pa.Table, names: Sequence[str]) -> NDArray[np.float32]:

@@ -57,7 +57,7 @@ class RowStream:
     def __init__(self, pieces: Iterable[pa.Table], schema: pa.Schema, key: str) -> None:
         self._pieces = iter(pieces)
         self._key = key
-        self._held = schema.empty_table()
+        self._held = pa.Table.from_batches([], schema)
 
     def between(self, first: int, last: int) -> pa.Table:
         """The rows whose key lies from `first` to `last`. They and earlier ones are used up."""
@@ -87,7 +87,12 @@ class RowStream:
         return pa.concat_tables(rows.slice(place[start], end - start) for start, end in stretches)
 
     def _count_below(self, key: int) -> int:
-        return int(np.searchsorted(self._held[self._key].to_numpy(), key))
+        keys = self._held[self._key]
+        if not len(keys) or key <= keys[0].as_py():
+            return 0
+        if key > keys[-1].as_py():
+            return len(keys)
+        return int(keys.to_numpy().searchsorted(key))
 
 
 def by_symbol(rows: pa.Table, order: str) -> dict[str, pa.Table]:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,15 +124,14 @@ def write_file(
 ) -> DataFile:
     """Store rows as one file, and describe it for the manifest."""
     is_by_symbol = name.partition("/")[0] in EVENT_TABLES
-    symbols = len(_symbol_runs(rows).values) if is_by_symbol else 1
-    group_rows = min(max(len(rows) // symbols, _SMALL_GROUP_ROWS), LARGE_GROUP_ROWS)
-    sink = io.BytesIO()
+    symbol_ends = _symbol_runs(rows).run_ends.to_pylist() if is_by_symbol else [len(rows)]
+    symbols = len(symbol_ends)
+    sink = pa.BufferOutputStream()  # a Python file would take the interpreter's lock for each page
     footers: list[Any] = []
     # Dictionaries and statistics only where they pay: on a book's 40 columns they double the cost.
-    pq.write_table(
-        rows,
+    with pq.ParquetWriter(
         sink,
-        row_group_size=group_rows,
+        rows.schema,
         # Forecasts are float32, and hardly compress.
         compression={
             field.name: "none" if field.type == pa.float32() else "zstd" for field in rows.schema
@@ -141,8 +141,10 @@ def write_file(
         write_statistics=["symbol", "ts", "seq"],
         write_page_checksum=True,
         metadata_collector=footers,
-    )
-    content = sink.getvalue()
+    ) as writer:
+        for start, end in pairwise(_group_bounds(symbol_ends)):
+            writer.write_table(rows.slice(start, end - start))
+    content = sink.getvalue().to_pybytes()
     blobs.put(name, content)
     known = (name, *span, len(content), zlib.crc32(content), len(rows), rows.nbytes, symbols)
     return DataFile(*known, *_bounds(_groups(footers[0])), written_ns)
@@ -208,7 +210,9 @@ class _ByteRange(io.BytesIO):
         return super().tell() + self._start
 
 
-@lru_cache(32)  # a large file's takes a megabyte, and is kept even once the file has gone
+# A report goes round up to 17 files in each of three tables, so with fewer it would find none again.
+# A large file's footer takes a megabyte, and is kept even once the file has gone.
+@lru_cache(64)
 def _footer(blobs: Blobs, name: str, size: int, written_ns: int) -> tuple[Any, list[_Group]]:
     """Files never change, and a night's adaptations read the same ones for every symbol."""
     tail = blobs.get(name, max(size - _TAIL_BYTES, 0), size)
@@ -233,6 +237,17 @@ def _groups(metadata: Any) -> list[_Group]:
         start = _column_start(group.column(0))
         groups.append(_Group(start, stop, first, last, times.min_raw, times.max_raw))
     return groups
+
+
+def _group_bounds(symbol_ends: Sequence[int]) -> list[int]:
+    """Cut rows into groups that end where a symbol does, so that its reader decodes no other."""
+    bounds = [0]
+    for end in symbol_ends:
+        rows = end - bounds[-1]
+        if rows >= _SMALL_GROUP_ROWS or end == symbol_ends[-1]:
+            groups = -(-rows // LARGE_GROUP_ROWS)
+            bounds += [bounds[-1] + rows * (number + 1) // groups for number in range(groups)]
+    return bounds
 
 
 def _symbol_runs(table: pa.Table) -> Any:

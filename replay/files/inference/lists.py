@@ -22,8 +22,7 @@ from replay.files.containers.cells import (
 )
 from replay.files.containers.nested import parse_literal
 from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find
-from replay.market.book_table import new_levels
-from replay.market.books import Books
+from replay.market.books import Books, new_levels
 from replay.market.levels import ASK, BID, WIDTH, fill_side
 
 # What each byte is to a list of pairs.
