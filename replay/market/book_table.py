@@ -31,14 +31,25 @@ _TYPES = {
     "recorded_ts": TIME,
     "after_loss": pa.bool_(),
 }
+_BLOCK_ROWS = 64
 _FEW_ROWS = 1024  # so many books fit the second-level cache, where a transposition is cheap
 
 
-def to_arrow(books: Books, rows: NDArray[np.intp] | None = None) -> pa.Table:
-    """The book table of these rows, or of all, with the optional columns that the batch has."""
-    levels = _level_columns(books.levels, np.arange(len(books)) if rows is None else rows)
-    if rows is not None:
-        books = replace(books, levels=books.levels[:, :0])[rows]
+def to_arrow(books: Books) -> pa.Table:
+    """The book table, with the optional columns that the batch has."""
+    return sorted_table(books, [books.levels], None)
+
+
+def sorted_table(
+    books: Books, level_parts: Sequence[NDArray[np.float64]], order: NDArray[np.intp] | None
+) -> pa.Table:
+    """The book table with all rows in this order, and with levels that are given in parts.
+
+    Levels are most of a book, so this spares joining the parts first.
+    """
+    levels = _level_columns(level_parts, np.arange(len(books)) if order is None else order)
+    if order is not None:
+        books = replace(books, levels=books.levels[:, :0])[order]
     columns = {
         "symbol": pa.array(books.symbols, pa.string()).take(pa.array(books.symbol_id)),
         "ts": pa.array(books.ts_ns).view(TIME),
@@ -190,17 +201,25 @@ def filled(column: pa.Array | pa.ChunkedArray, absent: int, kind: str = "int64")
     return np.array((pc.fill_null(column, int(absent)) if column.null_count else column).to_numpy())
 
 
-def _level_columns(levels: NDArray[np.float64], rows: NDArray[np.intp]) -> list[pa.Array]:
-    values = new_levels(levels.shape[1], len(rows))
+def _level_columns(parts: Sequence[NDArray[np.float64]], order: NDArray[np.intp]) -> list[pa.Array]:
+    rows = len(order)
+    values = new_levels(len(COLUMNS), rows)
     columns = pa.py_buffer(values)
-    gaps = _transpose(levels, rows, values).tolist()
-    size = 8 * len(rows)
+    gaps = np.zeros(len(COLUMNS), np.bool_)
+    places = np.empty(rows, np.intp)
+    places[order] = np.arange(rows)
+    start = 0
+    for part in parts:
+        own = places[start : start + len(part)]
+        _transpose(part, own.argsort(kind="stable"), own, values, gaps)
+        start += len(part)
+    size = 8 * rows
     kind = pa.float64()
     return [
         pa.Array.from_buffers(
-            kind, len(rows), [_validity(values[i]) if gap else None, columns.slice(i * size, size)]
+            kind, rows, [_validity(values[i]) if gap else None, columns.slice(i * size, size)]
         )
-        for i, gap in enumerate(gaps)
+        for i, gap in enumerate(gaps.tolist())
     ]
 
 
@@ -217,25 +236,35 @@ def _validity(values: NDArray[np.float64]) -> pa.Buffer:
 
 @compiled(nogil=True)
 def _transpose(
-    levels: NDArray[np.float64], rows: NDArray[np.intp], columns: NDArray[np.float64]
-) -> NDArray[np.bool_]:
-    """Fill `columns` with the transpose of those rows of `levels`, and tell which hold a NaN."""
-    gaps = np.zeros(len(columns), np.bool_)
-    block = np.empty((len(columns), 64))
-    for start in range(0, len(rows), 64):
-        count = min(len(rows) - start, 64)
-        for place in range(count):
-            row = rows[start + place]
+    levels: NDArray[np.float64],
+    order: NDArray[np.intp],
+    places: NDArray[np.intp],
+    columns: NDArray[np.float64],
+    gaps: NDArray[np.bool_],
+) -> None:
+    """Put each row of `levels` at its place in `columns`, and mark the columns that get a NaN.
+
+    `order` has the rows by rising place. Those that end up as neighbours are moved as one block.
+    """
+    block = np.empty((len(columns), _BLOCK_ROWS))
+    done = 0
+    while done < len(order):
+        first = places[order[done]]
+        count = 0
+        for row in order[done : done + _BLOCK_ROWS]:
+            if places[row] != first + count:
+                break
             for column in range(len(columns)):
-                block[column, place] = levels[row, column]
+                block[column, count] = levels[row, column]
+            count += 1
         for column in range(len(columns)):
-            out = columns[column, start : start + count]
+            out = columns[column, first : first + count]
             gap = False
             for place in range(count):
                 out[place] = value = block[column, place]
                 gap |= value != value
             gaps[column] |= gap
-    return gaps
+        done += count
 
 
 @compiled(nogil=True)

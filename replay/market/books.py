@@ -109,8 +109,11 @@ def new_levels(rows: int, columns: int) -> NDArray[np.float64]:
 
 
 def concat(batches: Sequence[Books]) -> Books:
-    """The batches one after another, with their symbols renumbered where they differ."""
-    batches = [batch for batch in batches if len(batch)]
+    """The batches one after another, with their symbols renumbered where they differ.
+
+    If none has a row, the result still has the columns of the first.
+    """
+    batches = [batch for batch in batches if len(batch)] or batches[:1]
     if len(batches) < 2:
         return batches[0] if batches else Books.empty()
     symbols, symbol_id = concat_names([(batch.symbols, batch.symbol_id) for batch in batches])

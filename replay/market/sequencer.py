@@ -144,7 +144,7 @@ class Sequencer:
             done, count = tick_rows(self.numbering.allocated, accepted, rows, reasons, clock, out)
             parts.append(_ticks(books, out[0][:, :count].copy(), out[1][:count].copy()))
             accepted = accepted[done:]
-        return concat(parts) if any(map(len, parts)) else parts[0], out[2]
+        return concat(parts), out[2]
 
     def _take_held(self, books: Books) -> Books:
         """Take out the books that the symbols of this batch are holding."""

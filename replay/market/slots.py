@@ -80,6 +80,8 @@ class Slots:
 
     def missing(self, books: Books) -> list[str]:
         """The symbols that have a row in the batch but no slot, in order of arrival."""
+        if books.symbols is self.names:  # a look at each of thousands would cost more than a book
+            return []
         if books.symbols != self._seen:
             self._look_up(books.symbols)
         if self._is_complete:
@@ -92,7 +94,8 @@ class Slots:
         if self.add(self.missing(books)):
             self._look_up(books.symbols)
         optional = {name: getattr(books, name) for name in OPTIONAL}
-        slot = self._lookup.take(books.symbol_id)
+        is_numbered = books.symbols is self.names
+        slot = books.symbol_id if is_numbered else self._lookup.take(books.symbol_id)
         return Books(self.names, slot, books.ts_ns, books.levels, priced=books.priced, **optional)
 
     def _look_up(self, symbols: Sequence[str]) -> None:

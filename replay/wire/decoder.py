@@ -321,8 +321,6 @@ def _symbol(message: Message, key: bytes | None) -> str:
 
 
 def _in_message_order(batches: list[Books]) -> Books:
-    if not any(map(len, batches)):
-        return batches[-1]
     books = concat(batches)
     assert books.origin is not None
     if (np.diff(books.origin) >= 0).all():

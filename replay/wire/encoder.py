@@ -6,12 +6,12 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.feeds.forms import TRADE
 from replay.market.book_table import to_arrow
 from replay.market.books import DEPTH, NO_TIME, TRADE_PRICE, TRADE_SIDE, TRADE_SIZE, Books
-from replay.market.levels import Level
 from replay.wire.events import SIDES
 
 _SIDE_NAMES = {side: name for name, side in SIDES.items()}
@@ -21,8 +21,8 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 class _BookMessage(msgspec.Struct, gc=False, omit_defaults=True):
     symbol: str
     ts: int
-    bids: list[Level]
-    asks: list[Level]
+    bids: msgspec.Raw
+    asks: msgspec.Raw
     recorded_ts: int | None = None
     after_loss: bool = False
 
@@ -89,11 +89,21 @@ def encode_slices(table: pa.Table, edges: list[int]) -> Iterator[bytes]:
         yield b"".join([schema, *rows, _END_OF_STREAM])
 
 
-def _level_lists(side: NDArray[np.float64]) -> list[list[Level]]:
-    """The levels that are present in (books, DEPTH, 2) prices and sizes."""
-    prices = side[:, :, 0]
-    sizes = side[:, :, 1]
-    present = ~(np.isnan(prices) & np.isnan(sizes))
-    levels = list(map(Level, prices[present].tolist(), sizes[present].tolist()))
-    ends = present.sum(axis=1).cumsum().tolist()
-    return [levels[start:end] for start, end in pairwise([0, *ends])]
+def _level_lists(side: NDArray[np.float64]) -> list[msgspec.Raw]:
+    """For each book, the JSON list of the levels that are present in (books, DEPTH, 2) numbers.
+
+    Books repeat their numbers, so each distinct one is spelt once.
+    """
+    present = ~(np.isnan(side[:, :, 0]) & np.isnan(side[:, :, 1]))
+    numbers = pa.array(side[present].ravel()).dictionary_encode()
+    spellings = msgspec.json.encode(numbers.dictionary.to_numpy().tolist())[1:-1].split(b",")
+    texts = pa.array(spellings, pa.binary()).take(numbers.indices)
+    levels = _joined(texts, np.full(len(texts) // 2, 2), b",")
+    lists = _joined(levels, present.sum(axis=1), b"],[")
+    return [msgspec.Raw(b"[[%b]]" % text if text else b"[]") for text in lists.to_pylist()]
+
+
+def _joined(texts: pa.Array, counts: NDArray[np.int64], separator: bytes) -> pa.Array:
+    """The first `counts[0]` texts as one, then the next `counts[1]`, and so on."""
+    offsets = np.append(0, counts.cumsum()).astype(np.int32)
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, texts), separator)

@@ -5,23 +5,26 @@ names and blank room for the values, and each column is then filled in. JSON ign
 that a short value leaves.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.compiling import compiled
+from replay.compiling import compiled, inlined
 
 Text = NDArray[np.uint8]  # (rows, bytes)
 Integers = NDArray[np.int64]
 
+_BLOCK_ROWS = 1_024  # their text stays in the processor's cache until it has been sent
 _DECIMALS = 7  # of a float32, which has no more digits
 _LARGEST = 1e11  # with its decimals, such a number still fits an int64
 _NULL = np.iinfo(np.int64).min
 _NULL_TEXT = np.frombuffer(b"null", np.uint8)
-_ZERO, _POINT, _MINUS = b"0.-"
+_POINT, _MINUS = b".-"
+_DIGIT_PAIRS = np.array([list(b"%02d" % number) for number in range(100)], np.uint8)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -49,7 +52,7 @@ class _Numbers(NamedTuple):
 
 def encode_rows(
     columns: Mapping[str, NDArray[Any] | Picked], constants: Mapping[str, object], rows: int
-) -> list[bytes]:
+) -> Iterator[bytes]:
     """A message for each of at least one row, which ends with the constants.
 
     A float32 is rounded to seven decimals, and a float64 keeps every digit. NaN becomes null.
@@ -63,14 +66,19 @@ def encode_rows(
         template += b" " * field.width
     template += b"," + _encode(constants)[1:] if constants else b"}"
 
-    text = np.frombuffer(template * rows, np.uint8).reshape(rows, -1)
-    for start, field in zip(starts, fields, strict=True):
-        if isinstance(field, _Texts):
-            _put_texts(text, start, field.table, field.places)
-        else:
-            _put_numbers(text, start + field.width, field.digits, field.decimals)
-    messages: list[bytes] = text.view(f"V{len(template)}").ravel().tolist()
-    return messages
+    def block(first: int) -> list[bytes]:
+        count = min(rows - first, _BLOCK_ROWS)
+        own = slice(first, first + count)
+        text = np.frombuffer(template * count, np.uint8).reshape(count, -1)
+        for start, field in zip(starts, fields, strict=True):
+            if isinstance(field, _Texts):
+                _put_texts(text, start, field.table, field.places[own])
+            else:
+                _put_numbers(text, start + field.width, field.digits[own], field.decimals)
+        messages: list[bytes] = text.view(f"V{len(template)}").ravel().tolist()
+        return messages
+
+    return chain.from_iterable(map(block, range(0, rows, _BLOCK_ROWS)))
 
 
 def _field(column: NDArray[Any] | Picked) -> _Texts | _Numbers:
@@ -122,27 +130,40 @@ def _width(digits: Integers, decimals: int) -> int:
 
 @compiled
 def _put_numbers(text: Text, end: int, digits: Integers, decimals: int) -> None:
-    """Write each row's number backwards from `end`."""
-    ten = np.uint64(10)
+    """Write each row's number backwards from `end`. `decimals` is 0 or _DECIMALS."""
+    one = np.uint64(10**_DECIMALS)
     for row, number in enumerate(digits):
         line = text[row]
         if number == _NULL:
             for place, letter in enumerate(_NULL_TEXT):
                 line[end - len(_NULL_TEXT) + place] = letter
             continue
-        left = np.uint64(abs(number))
+        whole = np.uint64(abs(number))
         at = end
-        written = 0
-        while left or written <= decimals:
-            if decimals and written == decimals:
-                at -= 1
-                line[at] = _POINT
-            at -= 1
-            line[at] = _ZERO + left % ten
-            left //= ten
-            written += 1
+        if decimals:
+            # With a 1 before it, the fraction keeps its leading zeros. The point replaces that 1.
+            at = _put_digits(line, at, one + whole % one)
+            line[at] = _POINT
+            whole //= one
+        at = _put_digits(line, at, whole)
         if number < 0:
             line[at - 1] = _MINUS
+
+
+@inlined
+def _put_digits(line: Text, at: int, number: np.uint64) -> int:
+    """Write a number that ends before `at`, two digits at a time. Returns where it starts."""
+    hundred = np.uint64(100)
+    while True:
+        pair = number % hundred
+        line[np.uint64(at - 1)] = _DIGIT_PAIRS[pair, 1]  # unsigned, so not tested for a negative
+        if number < np.uint64(10):
+            return at - 1
+        line[np.uint64(at - 2)] = _DIGIT_PAIRS[pair, 0]
+        if number < hundred:
+            return at - 2
+        number //= hundred
+        at -= 2
 
 
 @compiled

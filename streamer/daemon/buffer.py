@@ -33,7 +33,7 @@ class Buffer:
             self.rows += rows
             self._small.append(step)
             if len(self._small) >= _JOINED or rows >= _JOINED:
-                self._joined.append(_join(self._small))
+                self._joined.append(Step.join(self._small))
                 self._small = []
         return rows
 
@@ -44,14 +44,7 @@ class Buffer:
         self._rejects.append(reject)
         return rows
 
-    def tables(self) -> tuple[dict[str, pa.Table], Step | None]:
-        """The store's tables, and all steps as one."""
+    def tables(self) -> dict[str, pa.Table]:
+        """The store's tables."""
         tables = {"rejects": rejects_table(self._rejects)} if self._rejects else {}
-        if not self.steps:
-            return tables, None
-        step = _join(self.steps)
-        return tables | records.stored_tables(step), step
-
-
-def _join(steps: list[Step]) -> Step:
-    return steps[0] if len(steps) == 1 else Step.join(steps)
+        return tables | records.stored_tables(self.steps) if self.steps else tables

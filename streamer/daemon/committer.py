@@ -175,7 +175,7 @@ class Committer:
             store.patiently(lambda: store.placements.amend(lambda old: self._placed(old, draft)))
 
         # 3. The tables, the state and the verdicts count together or not at all.
-        tables, step = buffer.tables()
+        tables = buffer.tables()
         attach: dict[str, bytes | None] = dict.fromkeys([*draft.plan.dropped, AMENDED])
         if draft.quiet:
             attach[draft.plan.attachments[-1]] = draft.quiet.to_bytes()
@@ -187,8 +187,8 @@ class Committer:
         # 4. What a crash may leave undone.
         if draft.evicted:
             store.patiently(lambda: store.placements.amend(lambda old: self._unplaced(old, draft)))
-        if step:
-            self._shared.meter.count_scores(step.events.symbols, step)
+        if buffer.steps:
+            self._shared.meter.count_scores(buffer.steps)
         self._shared.report(buffer.verdicts)
 
     def _write_amendment(self, verdicts: Sequence[Verdict]) -> None:

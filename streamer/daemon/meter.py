@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamer.engine import Step
+from streamer.engine.step import confusion_of
 from streamer.store.requests import Verdict
 
 LATENCY_BOUNDS_SECONDS = tuple(
@@ -84,12 +85,12 @@ class Meter:
         if not verdict.dry_run:
             self.verdicts[verdict.trigger, verdict.outcome] += 1
 
-    def count_scores(self, symbols: Sequence[str], step: Step) -> None:
-        """Count the outcomes of a step that has been committed.
+    def count_scores(self, steps: Sequence[Step]) -> None:
+        """Count the outcomes of steps that have been committed.
 
         Counting them earlier would count twice what the partition's next owner repeats.
         """
-        counts = step.confusion()
+        symbols, counts = confusion_of(steps)
         with self._lock:
             for slot in np.flatnonzero(counts.any(axis=(1, 2, 3))).tolist():
                 self._confusion[self._series_of(symbols[slot])] += counts[slot]

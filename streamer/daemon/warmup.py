@@ -80,7 +80,7 @@ def _warm_up_around_the_engine() -> Books:
     Decoder(decoder.dump()).decode([encode_arrow(books[:-1])])
     Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
     Sequencer(_PAUSE_NS, Sampling()).process(books)
-    encode_rows({"bid": np.ones(1), "p_up": np.ones(1, np.float32)}, {}, 1)
+    next(encode_rows({"bid": np.ones(1), "p_up": np.ones(1, np.float32)}, {}, 1))
     return books
 
 

@@ -3,6 +3,8 @@
 The prediction's fields are declared here alone. Kafka, the store, HTTP and Python derive theirs.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from adapters.serving.pipeline import CALL, CALLS, LABEL, SCORED
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, Spec
-from replay.market.book_table import TIME, to_arrow
+from replay.market.book_table import TIME, sorted_table
 from replay.market.books import ASK_PX, BID_PX, Books
 from replay.market.trade_table import TRADE_TABLE, trades_to_arrow
 from streamer.engine.step import Step
@@ -149,15 +151,20 @@ def trades(step: Step) -> pa.Table:
     return trades_to_arrow(step.trades) if len(step.trades) else TRADES.empty_table()
 
 
-def stored_tables(step: Step) -> dict[str, pa.Table]:
+def stored_tables(steps: Sequence[Step]) -> dict[str, pa.Table]:
     """All four tables by name. Events come sorted by symbol, which the store would else do."""
+    step = Step.join([_with_best_level(each) for each in steps])
     order = _by_symbol(step.events)
     return {
-        "journal": to_arrow(step.events, order),
+        "journal": sorted_table(step.events, [each.events.levels for each in steps], order),
         "trades": trades(step),
         "predictions": prediction_table(prediction_columns(step, order=order), step),
         "outcomes": outcomes(step, order),
     }
+
+
+def _with_best_level(step: Step) -> Step:
+    return replace(step, events=replace(step.events, levels=step.events.levels[:, : BID_PX + 1]))
 
 
 def _by_symbol(events: Books) -> Rows:

@@ -46,12 +46,21 @@ class Step:
             np.concatenate([step.move_bps for step in with_events]),
         )
 
-    def confusion(self) -> NDArray[np.int64]:
-        """(symbols, forecaster, label, call) the counts of the scored outcomes."""
-        is_scored = self.classes[:, SCORED] > 0
-        classes = self.classes[is_scored]
-        shape = (len(self.events.symbols), 3, 3, 3)
-        symbol_id = self.events.symbol_id[is_scored, None]
-        cells = (symbol_id, np.arange(3), classes[:, LABEL, None], classes[:, CALLS:SCORED])
-        counts = np.bincount(np.ravel_multi_index(cells, shape).ravel(), minlength=27 * shape[0])
-        return counts.reshape(shape)
+
+def confusion_of(steps: Sequence[Step]) -> tuple[Sequence[str], NDArray[np.int64]]:
+    """The steps' symbols, and (symbols, forecaster, label, call) the counts of scored outcomes."""
+    symbols, symbol_id = concat_names(
+        [(step.events.symbols, step.events.symbol_id) for step in steps]
+    )
+    classes = np.concatenate([step.classes for step in steps])
+    is_scored = classes[:, SCORED] > 0
+    classes = classes[is_scored]
+    shape = (len(symbols), 3, 3, 3)
+    cells = (
+        symbol_id[is_scored, None],
+        np.arange(3),
+        classes[:, LABEL, None],
+        classes[:, CALLS:SCORED],
+    )
+    counts = np.bincount(np.ravel_multi_index(cells, shape).ravel(), minlength=27 * shape[0])
+    return symbols, counts.reshape(shape)

@@ -210,7 +210,7 @@ class _ByteRange(io.BytesIO):
         return super().tell() + self._start
 
 
-# A report goes round up to 17 files in each of three tables, so with fewer it would find none again.
+# A report goes round up to 17 files in each of three tables, so fewer would never be met again.
 # A large file's footer takes a megabyte, and is kept even once the file has gone.
 @lru_cache(64)
 def _footer(blobs: Blobs, name: str, size: int, written_ns: int) -> tuple[Any, list[_Group]]:

@@ -17,6 +17,7 @@ from replay.market.book_table import to_arrow
 from replay.market.books import concat
 from replay.market.trade_table import trades_from_arrow
 from streamer.engine import records
+from streamer.engine.step import confusion_of
 from tests.engine.runs import adapted_engine, base, run, tables
 from tests.markets import ORDER, cut, engine, made_up_adapter, market, random_model
 
@@ -88,7 +89,7 @@ def test_predictions_and_scores_are_the_trainers():
     probabilities = np.where(is_full[:, None], step.forecasts[:, :3], np.nan)
     calls = scores.calls(probabilities, base().weights["call"])
     confusion = [scores.confusion(labels, call).tolist() for call in (calls, calls, naive)]
-    assert step.confusion()[0].tolist() == confusion
+    assert confusion_of([step])[1][0].tolist() == confusion
 
 
 @pytest.mark.parametrize("spec", [Spec(), base().spec])
@@ -103,9 +104,24 @@ def test_every_form_of_a_prediction_has_the_one_schema(spec):
 
 def test_the_stored_tables_are_the_same_rows_sorted_by_symbol():
     step = run(adapted_engine(), rough_market())
-    stored = records.stored_tables(step)
+    stored = records.stored_tables([step])
     assert [stored["predictions"], stored["outcomes"]] == tables(step)
     assert stored["journal"] == to_arrow(step.events).sort_by(ORDER)
+
+
+@pytest.mark.parametrize("sample", ["all", "7", "70ms"])
+def test_any_few_steps_can_be_stored_even_if_they_hold_only_trades(sample):
+    books = rough_market(events=200)
+    whole = records.stored_tables([run(engine(sample=sample), books)])
+    served = engine(sample=sample)
+    steps = [served.process(books[row : row + 1])[0] for row in range(len(books))]
+    commits = [steps[start : start + 2] for start in range(0, len(steps), 2)]
+    assert any(all(len(step.trades) and not len(step) for step in each) for each in commits)
+    for groups in (commits, [steps]):
+        stored = list(map(records.stored_tables, groups))
+        for name, table in whole.items():
+            rows = pa.concat_tables(each[name] for each in stored if len(each[name]))
+            assert rows.sort_by(ORDER) == table.sort_by(ORDER)
 
 
 def scored_seqs(served, books):

@@ -11,7 +11,7 @@ NAMES = ["A", 'a "quoted" \\ name', "€\n", "x" * 40]
 @pytest.mark.parametrize("seed", range(20))
 def test_a_json_parser_reads_back_what_the_columns_hold(seed):
     random = np.random.default_rng(seed)
-    rows = int(random.choice([1, 2, 7, 300]))
+    rows = int(random.choice([1, 2, 7, 300, 2100]))
     sizes = 10.0 ** random.uniform(-9, random.uniform(-9, 9), rows)
     columns = {
         "name": Picked(NAMES, random.integers(len(NAMES), size=rows, dtype=np.int8)),

@@ -6,7 +6,7 @@ partitions that the group has not assigned to it.
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -124,7 +124,7 @@ class Producer(Protocol):
     """Writes to one topic. One thread may flush while another sends."""
 
     def send(
-        self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
+        self, keys: Iterable[bytes], values: Iterable[bytes], partition: int | None = None
     ) -> None:
         """Queue the messages, for this partition or else for those of their keys."""
 

@@ -126,7 +126,7 @@ class Cursor:
             self.queue.appendleft(fetched.part(count))
             fetched = fetched.part(0, count)
         self.position = _position_after(fetched)
-        self._queued_bytes -= _size(fetched)
+        self._queued_bytes = self._queued_bytes - _size(fetched) if self.queue else 0
         if self._is_paused and self._queued_bytes < _MAX_QUEUED_BYTES // 2:
             self._read_from(self._tail.next_offset)
         return fetched

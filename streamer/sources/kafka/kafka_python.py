@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from typing import Any
@@ -162,7 +162,7 @@ class Producer:
             raise BrokerError(f"the topic {topic} {cause}") from None
 
     def send(
-        self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
+        self, keys: Iterable[bytes], values: Iterable[bytes], partition: int | None = None
     ) -> None:
         count = self.partition_count()
         with _broker_errors(f"writing to {self._topic}"):

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
@@ -226,7 +226,7 @@ class Producer:
             raise
 
     def send(
-        self, keys: Sequence[bytes], values: Sequence[bytes], partition: int | None = None
+        self, keys: Iterable[bytes], values: Iterable[bytes], partition: int | None = None
     ) -> None:
         chosen = () if partition is None else (repeat(partition),)
         with broker_errors(f"writing to {self._topic}"):

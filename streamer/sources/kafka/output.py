@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -124,10 +124,10 @@ class Output:
         return True
 
     def _send_json(
-        self, values: list[bytes], symbols: Sequence[str], symbol_id: NDArray[np.int32]
+        self, values: Iterable[bytes], symbols: Sequence[str], symbol_id: NDArray[np.int32]
     ) -> None:
-        self._producer.send(list(map(str.encode, _picked(symbols, symbol_id))), values)
-        self.sent += len(values)
+        self._producer.send(map(str.encode, _picked(symbols, symbol_id)), values)
+        self.sent += len(symbol_id)
 
     def _send_arrow(
         self, table: pa.Table, symbols: Sequence[str], symbol_id: NDArray[np.int32]
@@ -168,7 +168,7 @@ class Output:
 
 def _json_predictions(
     columns: dict[str, NDArray[Any]], step: Step, streams: Sequence[str], partition: int
-) -> list[bytes]:
+) -> Iterable[bytes]:
     slots = columns["symbol"]
     texts = {
         "symbol": Picked(step.events.symbols, slots),
