@@ -55,7 +55,8 @@ def our_step(spec, samples, recipe):
 
 def plain_tensors(samples):
     """Windows (n, 40, 10), contexts, labels and moves, laid out beforehand in the peer's favour."""
-    windows = windows_at(samples.inputs[:, :WIDTH], samples.ends).permute(1, 2, 0).contiguous()
+    windows = torch.from_numpy(windows_at(samples.inputs[:, :WIDTH], samples.ends))
+    windows = windows.permute(1, 2, 0).contiguous()
     contexts = torch.tensor(samples.inputs[samples.ends, WIDTH:])
     moves = torch.tensor(samples.moves[samples.ends]).nan_to_num()
     return windows, contexts, torch.tensor(samples.truth).long(), moves

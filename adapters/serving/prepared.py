@@ -29,7 +29,7 @@ class Prepared:
         named = (adapter or base, base.id, merged.weights["call"])
         if base.spec.bilinear:
             return cls(*named, *packing.pack(merged), None)
-        from adapters.training import torch_forward  # slow to import, and rarely needed
+        from adapters.training.autograd import torch_forward  # slow to import, and rarely needed
 
         return cls(*named, np.zeros(0, LAYER), np.zeros(0, np.float32), torch_forward(merged))
 

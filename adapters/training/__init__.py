@@ -1,16 +1,14 @@
-"""Everything that needs torch. The same arguments always give the same bits."""
+"""Training and adapting networks. The same arguments always give the same bits."""
 
 from adapters.training.adaptation import adapt
 from adapters.training.learn import fine_tune, predict, train_adapter, train_base
-from adapters.training.network import initial_model, probabilities, torch_forward
+from adapters.training.network import initial_model
 
 __all__ = [
     "adapt",
     "fine_tune",
     "initial_model",
     "predict",
-    "probabilities",
-    "torch_forward",
     "train_adapter",
     "train_base",
 ]

@@ -1,37 +1,60 @@
 """The optimiser."""
 
-import torch
-from torch import Tensor
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+import numpy as np
+from numpy.typing import NDArray
+
+from adapters.compiling import compiled
+
+Array = NDArray[np.float32]
+_MEAN_RATE = np.float32(0.1)
+_SQUARE_RATE = np.float32(0.001)
+_EPSILON = np.float32(1e-8)
 
 
 class Adam:
-    """AdamW with an L2 penalty for each weight. It moves the weights into one vector.
+    """AdamW with an L2 penalty for each weight.
 
     Our steps are so short that `torch.optim.AdamW`, which works tensor by tensor, would take a
-    large part of each.
+    large part of each. So this puts views of one vector in the place of the `weights`.
     """
 
-    def __init__(self, weights: list[Tensor], decay: float, penalties: list[float]) -> None:
-        self.weights = weights
-        self.decay = decay
-        self.penalty = torch.cat(
-            [torch.full((w.numel(),), each) for w, each in zip(weights, penalties, strict=True)]
-        )
-        self.vector = parameters_to_vector(weights).detach()
-        vector_to_parameters(self.vector, weights)
-        self.mean = torch.zeros_like(self.vector)
-        self.square = torch.zeros_like(self.vector)
-        self.steps = 0
-        for weight in weights:
-            weight.requires_grad_()
+    def __init__(self, weights: dict[str, Array], decay: float, penalties: list[float]) -> None:
+        sizes = [weight.size for weight in weights.values()]
+        self.vector = np.concatenate(list(weights.values()), axis=None)
+        for name, part in zip(weights, np.split(self.vector, np.cumsum(sizes)[:-1]), strict=True):
+            weights[name] = part.reshape(weights[name].shape)
+        self._decay = decay
+        self._penalties = np.repeat(np.array(penalties, np.float32), sizes)
+        self._means = np.zeros_like(self.vector)
+        self._squares = np.zeros_like(self.vector)
+        self._steps = 0
 
-    def step(self, gradient: Tensor, rate: float) -> None:
-        """Move the weights against `gradient`, one vector in their order, which is overwritten."""
-        gradient.addcmul_(self.vector, self.penalty)
-        self.steps += 1
-        self.mean.lerp_(gradient, 0.1)
-        self.square.lerp_(gradient * gradient, 0.001)
-        deviation = (self.square / (1 - 0.999**self.steps)).sqrt_().add_(1e-8)
-        self.vector.mul_(1 - rate * self.decay)
-        self.vector.addcdiv_(self.mean, deviation, value=-rate / (1 - 0.9**self.steps))
+    def step(self, gradient: Array, rate: float) -> None:
+        """Move the weights against `gradient`, which is one vector in their order."""
+        self._steps += 1
+        kept = np.float32(1 - rate * self._decay)
+        # Both running means start at zero, which these make up for.
+        stride = np.float32(rate / (1 - (1 - float(_MEAN_RATE)) ** self._steps))
+        boost = np.float32(1 / (1 - (1 - float(_SQUARE_RATE)) ** self._steps))
+        moments = (self._means, self._squares)
+        _step(self.vector, gradient, self._penalties, *moments, kept, stride, boost)
+
+
+@compiled(_nrt=False)
+def _step(
+    weights: Array,
+    gradient: Array,
+    penalties: Array,
+    means: Array,
+    squares: Array,
+    kept: np.float32,
+    stride: np.float32,
+    boost: np.float32,
+) -> None:
+    for at in range(len(weights)):
+        slope = gradient[at] + penalties[at] * weights[at]
+        mean = means[at] + _MEAN_RATE * (slope - means[at])
+        square = squares[at] + _SQUARE_RATE * (slope * slope - squares[at])
+        means[at] = mean
+        squares[at] = square
+        weights[at] = kept * weights[at] - stride * mean / (np.sqrt(boost * square) + _EPSILON)

@@ -6,7 +6,6 @@ torch trains every other network, and the tests hold this gradient to torch's.
 import math
 
 import numpy as np
-from torch import Tensor
 
 from adapters.serving.packing import aligned
 from adapters.serving.vectors import LANES
@@ -30,8 +29,8 @@ class Backprop:
     def __init__(self, network: Network) -> None:
         first, second, _ = network.spec.layers
         self._outputs = network.spec.outputs
-        self._own = _views(network.own)
-        self._trained = _views(network.trained)
+        self._own = network.own
+        self._trained = network.trained
         self._is_adapter = isinstance(network, AdaptedNetwork)
         shapes = {name: np.atleast_2d(self._own[name]).T.shape for name in _NAMES}
         shapes |= {"2.w1": (second.features, LANES), "2.bias": (1, LANES)}
@@ -116,11 +115,6 @@ class Backprop:
         if part == "1":
             return merged[weight].T @ self._trained[f"{weight}:0"]
         return merged[weight]
-
-
-def _views(weights: dict[str, Tensor]) -> dict[str, Array]:
-    """Arrays that share the tensors' memory, and so follow the optimiser's steps."""
-    return {name: weight.detach().numpy() for name, weight in weights.items()}
 
 
 def _aligned(*shape: int) -> Array:

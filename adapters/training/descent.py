@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from adapters.errors import ModelError
 from adapters.recipe import Recipe
 from adapters.training.adam import Adam
 from adapters.training.backprop import Backprop
-from adapters.training.layers import output
-from adapters.training.network import CHUNK, Network
-from adapters.training.samples import Rows, Samples, Variants, windows_at
+from adapters.training.network import Array, Network
+from adapters.training.samples import Rows, Samples, Variants
+
+if TYPE_CHECKING:
+    from adapters.training.autograd import Autograd
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 
@@ -45,15 +44,14 @@ class Descent:
             0.0 if ".bias" in name or ".w2" in name else recipe.prior / len(samples)
             for name in network.trained
         ]
-        self.optimizer = Adam(list(network.trained.values()), recipe.weight_decay, penalties)
-        is_plain = recipe.strategy == "is1" and not recipe.balanced
-        self.backprop = Backprop(network) if is_plain and Backprop.suits(network.spec) else None
+        self.optimizer = Adam(network.trained, recipe.weight_decay, penalties)
+        self.passes = passes_of(network, self.class_weights)
 
     def run(self, progress: Progress | None = None) -> None:
         schedule = self._plateau if self.recipe.schedule == "plateau" else self._one_cycle
         report = progress or (lambda done, steps: None)
         schedule(report)
-        if not all(weight.isfinite().all() for weight in self.network.trained.values()):
+        if not np.isfinite(self.optimizer.vector).all():
             raise ModelError("training diverged: a weight is NaN or infinite")
         report(self.steps, self.steps)
 
@@ -64,32 +62,15 @@ class Descent:
         self.optimizer.step(gradient, rate)
         self.network.constrain()
 
-    def gradient(self, ends: Rows) -> Tensor:
+    def gradient(self, ends: Rows) -> Array:
         """The gradient of one batch's loss, as one vector in the order of the trained weights."""
         kept = self._dropout_factors(len(ends))
-        if self.backprop:
-            arguments = (self.samples, ends, self.variants, kept, self.recipe.move_weight)
-            return torch.from_numpy(self.backprop.gradient(*arguments))
-        x, labels, moves, trust = self.samples.batch(ends, self.variants)
-        weights = self.network.weights()
-        last_hidden = self.network.hidden(weights, x)
-        if self.recipe.dropout:
-            last_hidden = last_hidden * torch.from_numpy(kept)
-        outputs = output(self.network.spec, weights, last_hidden)
-        loss = self._loss(outputs[:, :3], labels)
-        if moves.numel():
-            errors = (outputs[:, 3:] - moves.nan_to_num()) * moves.isfinite()
-            loss = loss + self.recipe.move_weight * (trust * errors.square()).sum() / (
-                2 * len(ends)
-            )
-        parts = torch.autograd.grad(loss, self.optimizer.weights)
-        return torch.cat([part.reshape(-1) for part in parts])
+        return self.passes.gradient(
+            self.samples, ends, self.variants, kept, self.recipe.move_weight
+        )
 
-    def _dropout_factors(self, windows: int) -> NDArray[np.float32]:
-        """(windows, features) for the last hidden layer: 0 where dropped, 1 on average.
-
-        They come from our own generator, as torch's is shared with the rest of the process.
-        """
+    def _dropout_factors(self, windows: int) -> Array:
+        """(windows, features) for the last hidden layer: 0 where dropped, 1 on average."""
         shape = (windows, self.network.spec.layers[-2].features)
         if not self.recipe.dropout:
             return np.ones(shape, np.float32)
@@ -97,17 +78,6 @@ class Descent:
         draws = words.view(np.uint8)[: math.prod(shape)].reshape(shape)
         dropped = round(256 * self.recipe.dropout)
         return np.multiply(draws >= dropped, np.float32(256 / (256 - dropped)), dtype=np.float32)
-
-    def _loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        """Cross-entropy, or Eq. 25.
-
-        Class weights multiply the odds that a network learns. Here they multiply its odds from
-        outside, so its own probabilities stay calibrated, and the paper's output is those
-        probabilities times the weights.
-        """
-        if self.class_weights is None:
-            return cross_entropy(logits, y)
-        return cross_entropy(logits + self.class_weights.log(), y, self.class_weights)
 
     def _one_cycle(self, report: Progress) -> None:
         for done in range(self.steps):
@@ -137,26 +107,28 @@ class Descent:
             if cuts > CUTS:
                 break
         for name, weight in self.network.trained.items():
-            weight.detach().copy_(torch.from_numpy(best[name]))
+            weight[...] = best[name]
 
     def _validation_loss(self) -> float:
         if not len(self.validation):
             raise ModelError("too little data: no labelled window is left for validation")
-        logits = logits_at(self.network, self.validation.inputs, self.validation.ends)[:, :3]
-        return self._loss(logits, torch.from_numpy(self.validation.truth).long()).item()
+        return _in_torch(self.network, self.class_weights).class_loss(self.validation)
 
 
-@torch.no_grad()
-def logits_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> Tensor:
-    """(windows, outputs) the last layer, for the windows that end at those events."""
-    chunks = [
-        network(windows_at(inputs, ends[start : start + CHUNK]))
-        for start in range(0, len(ends), CHUNK)
-    ]
-    return torch.cat(chunks) if chunks else torch.empty(0, network.spec.outputs)
+def passes_of(network: Network, class_weights: Array | None = None) -> "Backprop | Autograd":
+    """The compiled forward and backward passes where they suit, and otherwise torch's."""
+    if network.merges_first and class_weights is None and Backprop.suits(network.spec):
+        return Backprop(network)
+    return _in_torch(network, class_weights)
 
 
-def _class_weights(samples: Samples) -> Tensor:
+def _in_torch(network: Network, class_weights: Array | None) -> "Autograd":
+    from adapters.training.autograd import Autograd  # slow to import
+
+    return Autograd(network, class_weights)
+
+
+def _class_weights(samples: Samples) -> Array:
     """Eq. 25, with a mean of 1 over the windows. Its β only scales the loss, which Adam ignores."""
     counts = np.bincount(samples.truth, minlength=3).clip(1)
-    return torch.tensor(len(samples) / (3 * counts), dtype=torch.float32)
+    return np.asarray(len(samples) / (3 * counts), np.float32)

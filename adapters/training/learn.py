@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -14,15 +13,8 @@ from adapters.inputs import inputs_of
 from adapters.model import Card, Model, Span
 from adapters.recipe import Recipe
 from adapters.spec import WIDTH, Spec
-from adapters.training.backprop import Backprop
-from adapters.training.descent import Descent, Progress, logits_at
-from adapters.training.network import (
-    AdaptedNetwork,
-    Network,
-    initial_model,
-    one_thread,
-    with_probabilities,
-)
+from adapters.training.descent import Descent, Progress, passes_of
+from adapters.training.network import AdaptedNetwork, Network, initial_model, with_probabilities
 from adapters.training.samples import Rows, Samples, full_windows
 
 MIN_WINDOWS = 200
@@ -78,10 +70,7 @@ def predict(model: Model, history: History) -> NDArray[np.float32]:
 
 def outputs_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> NDArray[np.float32]:
     """(windows, outputs) the probabilities and raw heads of the windows that end at `ends`."""
-    with one_thread():
-        if Backprop.suits(network.spec):
-            return with_probabilities(torch.from_numpy(Backprop(network).forward(inputs, ends)))
-        return with_probabilities(logits_at(network, inputs, ends))
+    return with_probabilities(passes_of(network).forward(inputs, ends))
 
 
 def untrained_base(histories: Sequence[History], spec: Spec, seed: int) -> Model:
@@ -97,10 +86,9 @@ def fit(
 ) -> NDArray[np.float32]:
     """Train, and return the `call` weights. With a balanced recipe they give the paper's argmax."""
     descent = Descent(network, samples, recipe, seed)
-    with one_thread():
-        descent.run(progress)
+    descent.run(progress)
     if descent.class_weights is not None:
-        return descent.class_weights.numpy()
+        return descent.class_weights
     ends = samples.ends[:: -(-len(samples) // CALL_WINDOWS)]
     return scores.best_call(outputs_at(network, samples.inputs, ends)[:, :3])
 

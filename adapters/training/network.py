@@ -1,22 +1,15 @@
-"""Models as torch sees them: new weights, what is trained, what is frozen, and prediction."""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+"""A network's weights in training: how they start, which are trained, and which are frozen."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from adapters.errors import ModelError
 from adapters.model import Card, Model
 from adapters.numerics import Floats
 from adapters.recipe import Recipe
-from adapters.spec import CONTEXT, WIDTH, WINDOW, Layer, Spec
-from adapters.training.layers import Weight, Weights, apply_layer, output
+from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW, Layer, Spec
 
 Array = NDArray[np.float32]
-CHUNK = 512  # windows per forward pass; their activations fit the processor's cache
 
 
 def initial_model(spec: Spec, seed: int) -> Model:
@@ -79,41 +72,28 @@ def _recent_means(steps: int, steps_out: int) -> Floats:
 class Network:
     """A model's layers, with all of their weights open to training."""
 
+    merges_first = True  # an adapter's terms are added to the weights before a pass: IS1
+
     def __init__(self, model: Model) -> None:
         self.spec = model.spec
-        self.own = {
-            name: torch.tensor(model.weights[name])
+        self.own: dict[str, Array] = {
+            name: np.array(model.weights[name], np.float32, order="C")
             for name in sorted(model.weights)
             if name[0].isdigit()
         }
         self.trained = self.own
 
-    def weights(self) -> Weights:
-        return {name: Weight(weight) for name, weight in self.own.items()}
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """(windows, outputs) three logits and the heads, from (10, windows, width)."""
-        weights = self.weights()
-        return output(self.spec, weights, self.hidden(weights, x))
-
-    def hidden(self, weights: Weights, x: Tensor) -> Tensor:
-        """What the last layer is given."""
-        for index in range(len(self.spec.layers) - 1):
-            x = apply_layer(self.spec, index, weights, x).relu_()
-        return x
-
-    @torch.no_grad()
     def constrain(self) -> None:
         """After each step: λ within [0, 1], and 1/T on the diagonal of W."""
         for name, weight in self.trained.items():
             if name.endswith(".lam"):
-                weight.clamp_(0, 1)
+                weight.clip(0, 1, out=weight)
             elif name.endswith(".w"):
-                weight.fill_diagonal_(1 / len(weight))
+                np.fill_diagonal(weight, 1 / len(weight))
 
     def arrays(self) -> dict[str, NDArray[np.floating]]:
-        """What was trained, named as in a `Model`."""
-        return {name: weight.detach().numpy().copy() for name, weight in self.trained.items()}
+        """A copy of what was trained, named as in a `Model`."""
+        return {name: weight.copy() for name, weight in self.trained.items()}
 
 
 class AdaptedNetwork(Network):
@@ -124,35 +104,22 @@ class AdaptedNetwork(Network):
         if recipe.rank < 1:
             raise ModelError(f"an adapter's rank must be at least 1, not {recipe.rank}")
         random = np.random.default_rng(seed)
-        self.merge_first = recipe.strategy == "is1"
-        self.factors = {
-            name: _new_factors(weight.shape, recipe.rank, random)
+        self.merges_first = recipe.strategy == "is1"
+        self.trained = {
+            f"{name}:{axis}": factor
             for name, weight in self.own.items()
             if not name.endswith((".bias", ".lam"))
+            for axis, factor in enumerate(_new_factors(weight.shape, recipe.rank, random))
         }
-        self.shifts = {
-            name: torch.zeros_like(bias)
-            for name, bias in self.own.items()
-            if recipe.biases and name.endswith(".bias")
-        }
-        self.trained = {
-            f"{name}:{axis}": f
-            for name, factors in self.factors.items()
-            for axis, f in enumerate(factors)
-        }
-        self.trained |= {f"{name}:delta": shift for name, shift in self.shifts.items()}
+        for name, bias in self.own.items():
+            if recipe.biases and name.endswith(".bias"):
+                self.trained[f"{name}:delta"] = np.zeros_like(bias)
 
-    def weights(self) -> Weights:
-        return {name: self._adapted(name, weight) for name, weight in self.own.items()}
-
-    def _adapted(self, name: str, frozen: Tensor) -> Weight:
-        if name in self.shifts:
-            return Weight(frozen + self.shifts[name])
-        weight = Weight(frozen, self.factors.get(name, ()))
-        return weight.merged(keep_diagonal=name.endswith(".w")) if self.merge_first else weight
+    def constrain(self) -> None:
+        """An adapter leaves λ and the diagonal of W alone."""
 
 
-def _new_factors(shape: torch.Size, rank: int, random: np.random.Generator) -> tuple[Tensor, ...]:
+def _new_factors(shape: tuple[int, ...], rank: int, random: np.random.Generator) -> list[Array]:
     """The first factor is zero, so that their product is."""
     rank = min(rank, *shape) if len(shape) == 2 else rank
     first, *others = shape
@@ -160,44 +127,12 @@ def _new_factors(shape: torch.Size, rank: int, random: np.random.Generator) -> t
         np.zeros((first, rank)),
         *(random.normal(0, length**-0.5, (length, rank)) for length in others),
     ]
-    return tuple(torch.tensor(factor, dtype=torch.float32) for factor in drawn)
+    return [factor.astype(np.float32) for factor in drawn]
 
 
-def torch_forward(model: Model) -> Callable[[Array], Array]:
-    """The forward pass of a base or a merged model, in torch.
-
-    It takes (n, 10, width) windows, oldest event first, and gives (n, outputs): three
-    probabilities, then the raw heads.
-    """
-    network = Network(model)
-
-    def forward(windows: Array) -> Array:
-        result = np.empty((len(windows), model.spec.outputs), np.float32)
-        with one_thread(), torch.inference_mode():
-            for start in range(0, len(windows), CHUNK):
-                x = np.array(windows[start : start + CHUNK].swapaxes(0, 1), np.float32, order="C")
-                result[start : start + CHUNK] = with_probabilities(network(torch.from_numpy(x)))
-        return result
-
-    return forward
-
-
-def probabilities(model: Model, windows: Array) -> Array:
-    """(n, 3) from (n, 10, width) windows, oldest event first, for a base or a merged model."""
-    return torch_forward(model)(windows)[:, :3]
-
-
-def with_probabilities(outputs: Tensor) -> Array:
-    """(windows, outputs) with the three logits turned into probabilities."""
-    return torch.cat([outputs[:, :3].softmax(1), outputs[:, 3:]], 1).numpy()
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Run torch on one thread. More gain nothing on small products, and change the last bits."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+def with_probabilities(outputs: Array) -> Array:
+    """Turn the three logits of (windows, outputs) into probabilities, in place."""
+    logits = outputs[:, : len(CLASSES)].T.copy()  # NumPy is slow along a short last axis
+    powers = np.exp(logits - logits.max(0))
+    outputs[:, : len(CLASSES)] = (powers / powers.sum(0)).T
+    return outputs

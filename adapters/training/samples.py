@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from adapters import scores
 from adapters.history import History
@@ -103,12 +101,6 @@ class Samples:
         np.negative(moves, out=moves, where=variants.mirrored[:, None])
         return labels, moves, self.trust.take(ends, 0) * worths * worths
 
-    def batch(self, ends: Rows, variants: Variants) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The inputs (10, windows, width) and the targets of a batch, for torch."""
-        x = windows_at(self.inputs, ends).mul_(torch.from_numpy(variants.factors))
-        labels, moves, trust = self.targets(ends, variants)
-        return x, torch.from_numpy(labels).long(), torch.from_numpy(moves), torch.from_numpy(trust)
-
     def shuffled(self, size: int, random: np.random.Generator) -> Iterator[Rows]:
         """The ends of one batch after another, epoch after epoch."""
         while True:
@@ -123,9 +115,9 @@ def full_windows(history: History) -> NDArray[np.bool_]:
     return index - np.maximum.accumulate(np.where(history.fresh, index, 0)) >= WINDOW - 1
 
 
-def windows_at(inputs: NDArray[np.float32], ends: Rows) -> Tensor:
+def windows_at(inputs: NDArray[np.float32], ends: Rows) -> NDArray[np.float32]:
     """(10, windows, width) the windows that end at those events."""
-    return torch.from_numpy(inputs.take(LAGS[:, None] + ends, 0))
+    return inputs.take(LAGS[:, None] + ends, 0)
 
 
 def _columns(model: Model, history: History) -> tuple[NDArray[Any], ...]:

@@ -1,4 +1,4 @@
-"""What a trainer process is given to do. Only the `run` methods import torch."""
+"""What a trainer process is given to do."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from adapters.gate import Judgement
 from adapters.model import Model
 from adapters.recipe import ADAPTER, BASE, MAX_BASE_EVENTS, PAPER_ADAPTER, PAPER_BASE
 from adapters.spec import Spec
+from adapters.training import adapt, train_base
 from streamer.adapt.journal import Lookback, latest_days
 from streamer.adapt.sample import Sample
 from streamer.engine.spans import learnt
@@ -35,8 +36,6 @@ class Adaptation:
 
     def run(self, progress: Progress) -> tuple[Judgement, str | None]:
         """The judgement, and the id of the new adapter if it is to serve."""
-        from adapters.training import adapt
-
         store = _opened(self.store)
         symbol = self.lookback.symbol
         base = store.load(self.base)
@@ -73,8 +72,6 @@ class BaseTraining:
     seed: int
 
     def run(self, progress: Progress) -> bytes:
-        from adapters.training import train_base
-
         sample = Sample(MAX_BASE_EVENTS)
         for events in self.recording.usable_events(self.rows):
             sample.add(events)

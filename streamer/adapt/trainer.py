@@ -43,7 +43,7 @@ class Trainer:
         self.stop()
 
     def warm_up(self) -> None:
-        """Start the process ahead of its first job, since importing torch takes seconds."""
+        """Start the process ahead of its first job, since its imports take a second."""
         self._start_error = None
         if self._worker is None or self._worker.process.poll() is not None:
             self.stop()

@@ -16,8 +16,7 @@ def main(pipe: int, parent: int, in_background: int) -> None:
     if in_background:
         os.nice(10)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    for module in ("adapters.training", "streamer.adapt.jobs"):
-        importlib.import_module(module)  # before the first job, which may be a while coming
+    importlib.import_module("streamer.adapt.jobs")  # before the first job, which may come late
     connection = Connection(pipe)
 
     def progress(done: int, total: int) -> None:

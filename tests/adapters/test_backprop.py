@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
-import torch
 from msgspec.structs import replace
 
 from adapters.recipe import ADAPTER, DEFAULT_SPEC
 from adapters.spec import Layer, parse_horizons
 from adapters.training import initial_model, passes
-from adapters.training.descent import Descent, logits_at
+from adapters.training.autograd import Autograd
+from adapters.training.backprop import Backprop
+from adapters.training.descent import Descent
 from adapters.training.network import AdaptedNetwork, Network
 from adapters.training.samples import Samples
 from tests.adapters.books import market
@@ -27,7 +28,7 @@ def disturbed(spec, adapted, batch):
     network = AdaptedNetwork(base, recipe, 0) if adapted else Network(base)
     descent = Descent(network, Samples.of(base, [market(400, trades=True)]), recipe, 0)
     noise = np.random.default_rng(1).normal(0, 0.1, len(descent.optimizer.vector))
-    descent.optimizer.vector += torch.tensor(noise, dtype=torch.float32)
+    descent.optimizer.vector += noise.astype(np.float32)
     return descent
 
 
@@ -36,11 +37,11 @@ def disturbed(spec, adapted, batch):
 @pytest.mark.parametrize("batch", [21, 75])
 def test_the_compiled_gradient_is_torchs(spec, adapted, batch):
     ours, theirs = disturbed(spec, adapted, batch), disturbed(spec, adapted, batch)
-    assert ours.backprop
-    theirs.backprop = None
-    sizes = [weight.numel() for weight in ours.network.trained.values()]
+    assert isinstance(ours.passes, Backprop)
+    theirs.passes = Autograd(theirs.network)
+    cuts = np.cumsum([weight.size for weight in ours.network.trained.values()])[:-1]
     for ends in (ours.samples.ends[:batch], ours.samples.ends[-batch:]):
-        got, expected = (descent.gradient(ends).split(sizes) for descent in (ours, theirs))
+        got, expected = (np.split(descent.gradient(ends), cuts) for descent in (ours, theirs))
         for name, one, other in zip(ours.network.trained, got, expected, strict=True):
             if batch <= passes.CHUNK or not name.startswith("0.w2"):  # which is sampled
                 np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-3, err_msg=name)
@@ -50,5 +51,5 @@ def test_the_compiled_gradient_is_torchs(spec, adapted, batch):
 def test_the_compiled_forward_pass_is_torchs(spec):
     descent = disturbed(spec, True, 64)
     inputs, ends = descent.samples.inputs, descent.samples.ends
-    expected = logits_at(descent.network, inputs, ends)
-    np.testing.assert_allclose(descent.backprop.forward(inputs, ends), expected, atol=1e-4)
+    expected = Autograd(descent.network).forward(inputs, ends)
+    np.testing.assert_allclose(descent.passes.forward(inputs, ends), expected, atol=1e-4)

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from adapters.errors import ModelError
 from adapters.model import FORMAT, Card, Model, merge, with_horizons
 from adapters.spec import parse_horizons
-from adapters.training import initial_model, torch_forward
+from adapters.training import initial_model
+from adapters.training.autograd import torch_forward
 from tests.adapters.books import SMALL
 
 BASE = initial_model(SMALL, 0)

@@ -7,8 +7,9 @@ from adapters.errors import ModelError
 from adapters.model import Card, Model, merge
 from adapters.recipe import ADAPTER, CNN, PAPER_SPEC
 from adapters.spec import Layer, Spec
-from adapters.training import initial_model, probabilities
+from adapters.training import initial_model
 from adapters.training.adam import Adam
+from adapters.training.autograd import Autograd, torch_forward
 from adapters.training.network import AdaptedNetwork, Network
 from tests.adapters.books import SMALL
 
@@ -17,6 +18,10 @@ X = torch.from_numpy(WINDOWS).transpose(0, 1).contiguous()
 every_spec = pytest.mark.parametrize(
     "spec", [SMALL, Spec(), PAPER_SPEC, Spec(CNN)], ids=["small", "ours", "paper", "cnn"]
 )
+
+
+def probabilities(model, windows):
+    return torch_forward(model)(windows)[:, :3]
 
 
 def random_base(spec):
@@ -29,12 +34,10 @@ def random_base(spec):
 
 
 def random_adapter(base, strategy):
-    network, random = (
-        AdaptedNetwork(base, replace(ADAPTER, strategy=strategy), 0),
-        torch.Generator().manual_seed(0),
-    )
+    network = AdaptedNetwork(base, replace(ADAPTER, strategy=strategy), 0)
+    random = np.random.default_rng(0)
     for weight in network.trained.values():
-        weight.add_(0.05 * torch.randn(weight.shape, generator=random)).requires_grad_()
+        weight += 0.05 * random.standard_normal(weight.shape, np.float32)
     return network
 
 
@@ -80,7 +83,7 @@ def test_a_batch_equals_the_equations_window_by_window(spec):
 def test_an_adapter_starts_as_a_no_op(spec, strategy):
     base = random_base(spec)
     fresh = AdaptedNetwork(base, replace(ADAPTER, strategy=strategy), 0)
-    assert torch.equal(fresh(X), Network(base)(X))
+    assert torch.equal(Autograd(fresh)(X), Autograd(Network(base))(X))
 
 
 @every_spec
@@ -88,7 +91,7 @@ def test_merged_equals_unmerged(spec):
     base = random_base(spec)
     network = random_adapter(base, "is2")
     merged = probabilities(merge(base, Model(Card(spec, base=base.id), network.arrays())), WINDOWS)
-    np.testing.assert_allclose(merged, network(X).softmax(1).detach(), atol=1e-5)
+    np.testing.assert_allclose(merged, Autograd(network)(X).softmax(1).detach(), atol=1e-5)
     assert abs(merged - probabilities(base, WINDOWS)).max() > 1e-3
 
 
@@ -96,7 +99,7 @@ def test_merged_equals_unmerged(spec):
 def test_is1_and_is2_have_equal_outputs_and_gradients(spec):
     results = []
     for strategy in ("is1", "is2"):
-        network = random_adapter(random_base(spec), strategy)
+        network = Autograd(random_adapter(random_base(spec), strategy))
         logits = network(X)
         results.append(
             [logits, *torch.autograd.grad(logits.square().mean(), list(network.trained.values()))]
@@ -130,12 +133,14 @@ def test_no_windows_give_no_probabilities():
     ("peer", "decay", "penalty"), [(torch.optim.AdamW, 0.3, 0.0), (torch.optim.Adam, 0, 0.3)]
 )
 def test_our_adam_equals_torchs(peer, decay, penalty):
-    ours, theirs = ([X[0].clone(), X[1, 0].clone()] for _ in range(2))
-    adam = Adam(ours, decay, [penalty] * 2)
+    theirs = [X[0].clone(), X[1, 0].clone()]
+    arrays = {"matrix": theirs[0].numpy(), "vector": theirs[1].numpy()}
+    adam = Adam(arrays, decay, [penalty] * 2)
+    ours = [torch.from_numpy(array).requires_grad_() for array in arrays.values()]
     optimizer = peer([w.requires_grad_() for w in theirs], 0.01, weight_decay=0.3)
     for _ in range(20):
         parts = torch.autograd.grad((ours[0] @ ours[1]).square().mean(), ours)
-        adam.step(torch.cat([part.flatten() for part in parts]), 0.01)
+        adam.step(torch.cat([part.flatten() for part in parts]).numpy(), 0.01)
         optimizer.zero_grad()
         (theirs[0] @ theirs[1]).square().mean().backward()
         optimizer.step()

@@ -162,11 +162,14 @@ def test_heads_learn_from_trades_and_still_work_without_them(layers):
 
 
 @pytest.mark.slow
-def test_only_training_imports_torch():
+def test_the_default_network_adapts_without_torch():
     code = (
         "import sys, adapters.gate, adapters.recipe;"
         "assert not {'torch', 'numba'} & set(sys.modules);"
-        "import adapters.inputs, adapters.labels, adapters.blend;"
+        "import streamer, streamer.adapt.jobs, tests.adapters.books as books;"
+        "history = books.market(4_000, trades=True);"
+        "job = (streamer.load_model(), None, history, 0, adapters.recipe.ADAPTER, 0);"
+        "assert adapters.training.adapt(*job)[0].outcome != 'skipped';"
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

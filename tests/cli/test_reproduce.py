@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from adapters.model import Model, merge
-from adapters.training import probabilities
+from adapters.training.autograd import torch_forward
 from streamer.cli import run_command
 from streamer.paper import cache as trainings
 from tests.daemons import streamer
@@ -103,7 +103,7 @@ def calls_of(model, stock, day):
         made_up(stock, day)[0] / np.tile([100, 1], 20) - model.weights["input.mean"]
     ) / model.weights["input.scale"]
     windows = np.array([inputs[end - 9 : end + 1] for end in range(9, EVENTS)], np.float32)
-    return (probabilities(model, windows) * model.weights["call"]).argmax(1)
+    return (torch_forward(model)(windows) * model.weights["call"]).argmax(1)
 
 
 def pairs_of(call, stocks):

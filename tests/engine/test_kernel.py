@@ -6,7 +6,7 @@ from adapters.inputs import inputs_of
 from adapters.model import merge
 from adapters.recipe import CNN, PAPER_SPEC
 from adapters.spec import Layer, Spec, parse_horizons
-from adapters.training import torch_forward
+from adapters.training.autograd import torch_forward
 from tests.engine.runs import adapted_engine, base, run
 from tests.markets import engine, made_up_adapter, market, random_model
 
