@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from replay.market.admission import ADMISSION, admit
 from replay.market.books import COLUMNS, NO_TIME, OPTIONAL, Books, concat
-from replay.market.checks import HELD, REASONS, REJECTED, REPEAT, SERVED
+from replay.market.checks import HELD, REASONS, REJECTED, REPEAT, SERVED, TIME_BACKWARDS
 from replay.market.sampling import (
     MOST_IDLE_PERIODS,
     NUMBERING,
@@ -23,7 +23,7 @@ from replay.market.sampling import (
 from replay.market.sampling import RUN as RUN
 from replay.market.slots import Slots
 
-__all__ = ["REASONS", "REJECTED", "REPEAT", "Sampling", "Sequenced", "Sequencer"]
+__all__ = ["REASONS", "REJECTED", "REPEAT", "Sampling", "Sequenced", "Sequencer", "is_faulty"]
 
 Integers = NDArray[np.int64]
 Rows = tuple[NDArray[Any], ...]  # slot, time, levels, whether a trade, whether it opens a run
@@ -165,6 +165,23 @@ class Sequencer:
         for name in ("ts_ns", "levels", *_HELD_COLUMNS):
             column = getattr(books, name)
             rows[name][books.symbol_id] = OPTIONAL[name] if column is None else column
+
+
+def is_faulty(books: Books) -> NDArray[np.bool_]:
+    """(rows,) true for a row that is rejected for its prices or sizes, whatever came before it."""
+    # `admit` is compiled by now, whereas a kernel of its own would hold up serving at first use.
+    _, _, reasons = admit(
+        np.zeros(1, ADMISSION),
+        np.zeros(len(books), np.int32),
+        books.ts_ns,
+        books.levels,
+        _NO_TRADES if books.trade is None else books.trade,
+        _NO_FLAGS,
+        0,
+        books.priced,
+        0,
+    )
+    return np.asarray((reasons >= REJECTED) & (reasons < TIME_BACKWARDS))
 
 
 def _ticks(books: Books, noted: Integers, levels: NDArray[np.float64]) -> Books:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from replay.compiling import compiled
 from replay.market.books import Books, concat
+from replay.market.sequencer import Sampling, is_faulty
 from streamer.daemon.lookup import BOOKS, TRADES, Lookup, Stored, fingerprints
 from streamer.daemon.stretches import NEW, REPEAT, UNDECIDED, Comparison, SampledComparison
 from streamer.engine import Engine
@@ -64,12 +65,11 @@ def _note_rows(
 class Overlaps:
     """Sorts a partition's rows into new ones and repeats."""
 
-    def __init__(self, engine: Engine, lookup: Lookup, is_sampled: bool) -> None:
+    def __init__(self, engine: Engine, lookup: Lookup) -> None:
         self.undecided = _NOTHING  # rows that wait for their symbol's next one
         self._table = engine.declare("arrivals", _ROW)
         self._engine = engine
         self._lookup = lookup
-        self._is_sampled = is_sampled
         self._is_postponed = False
         self._comparisons: dict[tuple[str, int], Comparison] = {}
 
@@ -150,12 +150,17 @@ class Overlaps:
         return self._engine.numbered(concat([earlier[goes_on], rows]))
 
     def _decide_all(self, rows: Books) -> NDArray[np.int8]:
+        """Faulty rows are never stored, so they take no part: they would break up a stretch."""
         outcomes = np.full(len(rows), NEW, np.int8)
+        is_sound = ~is_faulty(rows)
         stream = 2 * rows.symbol_id.astype(np.int64) + rows.is_trade
         order = np.argsort(stream, kind="stable")
         for own in np.split(order, np.flatnonzero(np.diff(stream[order])) + 1):
             slot, kind = divmod(int(stream[own[0]]), 2)
-            outcomes[own] = self._decide(slot, kind, rows[own])
+            if len(sound := own[is_sound[own]]):
+                outcomes[sound] = self._decide(slot, kind, rows[sound])
+            # A faulty row keeps its place behind those that wait, as it may tell of a loss.
+            outcomes[own[np.logical_or.accumulate(outcomes[own] == UNDECIDED)]] = UNDECIDED
         return outcomes
 
     def _decide(self, slot: int, kind: int, rows: Books) -> list[int]:
@@ -214,8 +219,11 @@ class Overlaps:
                 raise _Undecided
             if earlier[0] < len(rows) - 1 and ts_ns[earlier[0] + 1] > end_ns:
                 return None
-        kind_of = SampledComparison if self._is_sampled and kind == BOOKS else Comparison
-        return kind_of(stored or self._read(key, from_ns), end_ns, at_new_source, kind == BOOKS)
+        stored = stored or self._read(key, from_ns)
+        sampling = self._engine.sequencer.sampling
+        if kind == BOOKS and sampling != Sampling():
+            return SampledComparison(stored, end_ns, sampling)
+        return Comparison(stored, end_ns, at_new_source, kind == BOOKS)
 
     def _compare(
         self, key: tuple[str, int], comparison: Comparison, times: list[int], prints: list[int]

@@ -73,7 +73,7 @@ class Partition:
         self._attachments = Attachments(snapshot)
         self._activity = Activity(engine, header.listened_seconds)
         lookup = Lookup(store, self.committer.recent_steps, lambda: self.committer.is_stalled)
-        self._overlaps = Overlaps(engine, lookup, is_sampled=sampling != Sampling())
+        self._overlaps = Overlaps(engine, lookup)
         self._roster = Roster(store.id, engine, self._activity, self._overlaps)
         self._rejecter = Rejecter(name, snapshot, shared.meter, self.committer.add_reject)
         self._swaps = Swaps(engine, partial(shared.source.send, name))

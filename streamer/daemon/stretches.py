@@ -2,7 +2,9 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from itertools import groupby, islice
 
+from replay.market.sampling import MOST_IDLE_PERIODS, Sampling
 from streamer.daemon.lookup import Stored
 
 NEW, REPEAT, UNDECIDED = range(3)
@@ -110,25 +112,53 @@ class Comparison:
 class SampledComparison(Comparison):
     """The same for books that were sampled, of which the journal has only some.
 
-    A stretch that holds two of the next few stored books is a repeat up to the end.
+    A stretch that holds two of the next few stored books is a repeat up to the end. One that
+    would give more than a few events before the next stored book lies in a gap, and is new.
     """
+
+    def __init__(self, stored: Stored, end_ns: int, sampling: Sampling) -> None:
+        super().__init__(stored, end_ns, at_new_source=False, are_books=True)
+        self._sampling = sampling
+        self._gap = range(0)  # times of which the journal is known to have nothing
 
     def _stretch(self, times: list[int], prints: list[int], row: int) -> list[int]:
         if times[row] > self.end_ns or (times[row] == self.end_ns and self._cursor is None):
             return [NEW]
         if self._cursor is not None:
             return [REPEAT]
+        if times[row] in self._gap:
+            return [NEW]
         first = bisect_left(self.stored.times, times[row])
-        upcoming = set(self.stored.prints[first : first + _MOST_MISSED])
+        beyond = self._beyond_upcoming(first)
+        upcoming = set(self.stored.prints[first:beyond])
         repeated: set[int] = set()
+        steps = 0  # towards events, before the first upcoming book
         for end in range(row, len(times)):
-            if times[end] > self.end_ns:
+            goes_back_again = end > row and times[end] < times[end - 1]
+            if times[end] > self.end_ns or goes_back_again:
                 is_repeat = repeated or (not upcoming and end - row > 1)
                 return [REPEAT if is_repeat else NEW] * (end - row)
             repeated |= upcoming & {prints[end]}
             if len(repeated) > 1:
                 self._cursor = 0
                 return [REPEAT] * (end + 1 - row)
-            if bisect_left(self.stored.times, times[end]) > first + _MOST_MISSED:
+            if bisect_left(self.stored.times, times[end]) > beyond:
                 return [NEW] * (end + 1 - row)
+            if upcoming and end > row and times[end] < self.stored.times[first]:
+                steps += self._is_step(times, prints, end)
+                if steps > _MOST_MISSED * self._sampling.every:
+                    self._gap = range(times[row], self.stored.times[first])
+                    return [NEW] * (end + 1 - row)
         return [UNDECIDED] * (len(times) - row)
+
+    def _beyond_upcoming(self, first: int) -> int:
+        """Where the next few stored books end. One that stood for many ticks counts once."""
+        prints = self.stored.prints[first : first + _MOST_MISSED * (MOST_IDLE_PERIODS + 1)]
+        return first + sum(len(list(same)) for _, same in islice(groupby(prints), _MOST_MISSED))
+
+    def _is_step(self, times: list[int], prints: list[int], row: int) -> bool:
+        """True if the row brings the sampling closer to an event than the one before it did."""
+        if period_ns := self._sampling.period_ns or self._sampling.clock_ns:
+            return times[row] // period_ns != times[row - 1] // period_ns
+        is_changed = prints[row] != prints[row - 1]
+        return is_changed or (not self._sampling.changed and times[row] != times[row - 1])

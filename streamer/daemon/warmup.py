@@ -42,7 +42,7 @@ def warm_up(store: Store, base: Model) -> None:
     def predict(rows: Books) -> None:
         buffer.add(engine.process(rows)[0])
 
-    Overlaps(engine, Lookup(store, list, bool), is_sampled=False).sift(books, 0, predict)
+    Overlaps(engine, Lookup(store, list, bool)).sift(books, 0, predict)
     buffer.tables()
 
 
