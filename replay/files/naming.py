@@ -1,7 +1,7 @@
 """The symbols of files that name none, and of files that give different books one name."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from datetime import timedelta
 from functools import lru_cache
@@ -34,8 +34,13 @@ _DATED = re.compile(
 # Words that say what a file holds, and not of which symbol.
 _CONTENT = re.compile(
     r"(?<![^\W_])((agg)?trades?|(order_?)?books?|lob|l2|depth|quotes?|ticks?|snap(shot)?s?"
-    r"|updates?|diffs?|deltas?|data)(?![^\W_])",
+    r"|updates?|diffs?|deltas?|data|time[-_ ]?(and|&)[-_ ]?sales)(?![^\W_])",
     re.I,
+)
+# Those of them that are left out of a symbol. Others, such as DATA and SNAP, are tickers too.
+_BOOK_WORD = r"(order[-_ ]?)?books?|depth|quotes?|snapshots?|updates?|l2|(?-i:lob|ticks?|data)"
+_AROUND_SYMBOL = re.compile(
+    rf"^(?:(?:order[-_ ]?)?books?|depth|quotes?|l2)[-_ ]+|(?:[-_. ]+(?:{_BOOK_WORD}))+$", re.I
 )
 # The keys of `key=value` folders that cut one book into parts.
 _PART_KEY = (
@@ -80,26 +85,58 @@ def _name_files(readers: Sequence[FileReader], reading: Reading) -> None:
     for reader in readers:
         first = reader.first_rows()
         first_ns = int(first.ts_ns.max(initial=0))
-        reader.symbol = reading.options.symbol or symbol_of(reader.file, first_ns)
+        reader.symbol = symbol_of(reader.file, first_ns)
         symbols = {label.symbol for label in first.labels} - {""}
         given[reader.role] |= symbols
         if not symbols:
             nameless.append(reader)
-    if not reading.options.symbol:
-        _name_by_folders([reader for reader in nameless if not _subject(reader.symbol)])
-        for role in Role:
-            # Snapshots are of the symbol of their updates, and the others of their books'.
-            symbols = given[Role.UPDATES] | (set() if role is Role.BOOKS else given[Role.BOOKS])
-            for reader in [reader for reader in nameless if reader.role is role]:
-                own = _subject(reader.symbol) if role is Role.TRADES else ""
-                reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
-                given[role].add(reader.symbol)
+    in_rows = set().union(*given.values())
+    taken = given[Role.BOOKS] | given[Role.UPDATES]
+    _name_by_folders([reader for reader in nameless if not _subject(reader.symbol)])
+    _pair_files(nameless, given)
+    _shorten_names([reader for reader in nameless if reader.symbol not in in_rows], taken)
+    if chosen := reading.options.symbol:
+        for reader in set(readers) - set(nameless):
+            reader.symbol = chosen
+        _name_as_chosen(nameless, chosen)
     for reader in nameless:
         if (value := _partition_value(reader.file, _UNKNOWN_KEY)) != reader.symbol:
             reader.venue = reader.venue or value
     have_one_name = len({reader.symbol for reader in nameless}) == 1
     for reader in nameless:
         reader.detail_is_symbol = have_one_name
+
+
+def _pair_files(nameless: Sequence[FileReader], given: dict[Role, set[str]]) -> None:
+    """Snapshots are of the symbol of their updates, and other files of their books'."""
+    for role in Role:
+        symbols = given[Role.UPDATES] | (set() if role is Role.BOOKS else given[Role.BOOKS])
+        for reader in [reader for reader in nameless if reader.role is role]:
+            own = _subject(reader.symbol) if role is Role.TRADES else ""
+            reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
+            given[role].add(reader.symbol)
+
+
+def _shorten_names(readers: Sequence[FileReader], taken: Collection[str]) -> None:
+    """`AAPL_book.csv` holds AAPL, unless that would give two books one name."""
+    of_books = [reader for reader in readers if reader.role is not Role.TRADES]
+    shorter = {name: _AROUND_SYMBOL.sub("", name) for name in {each.symbol for each in of_books}}
+    uses = Counter([*shorter.values(), *taken])
+    from_stems = {reader.symbol for reader in of_books if reader.symbol in reader.file.stem}
+    for reader in readers:
+        if reader.symbol in from_stems:
+            name = shorter[reader.symbol]
+            if uses[name] == 1 and (_subject(name) or name.isupper()):
+                reader.symbol = name
+
+
+def _name_as_chosen(readers: Sequence[FileReader], chosen: str) -> None:
+    """The setting `symbol` names these files, unless it picks one from a file for each symbol."""
+    roles = {reader.role for reader in readers if reader.symbol == chosen} - {Role.TRADES}
+    own_names = {reader.symbol for reader in readers if reader.role in roles}
+    for reader in readers:
+        if reader.symbol not in own_names:
+            reader.symbol = chosen
 
 
 def _name_by_folders(readers: Sequence[FileReader]) -> None:

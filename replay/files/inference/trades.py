@@ -28,7 +28,7 @@ _BUYER_IS_MAKER = {0: TRUTH[1], 1: TRUTH[0], 2: [""]}
 _OURS = {"ts", "price", "size"}
 _BESIDE_OURS = re.compile(r"symbol|side|seq|recordedts|index(level0)?|unnamed0|")
 _TRADE_COLUMN = ["(agg)?tradeid|trdmatchid|tid|(is)?buyermaker|aggressor(side)?|takerside"]
-_TRADE_WORD = re.compile(r"trades?(?![a-z])", re.I)
+_TRADE_WORD = re.compile(r"(trades?|time[-_ ]?(and|&)[-_ ]?sales)(?![a-z])", re.I)
 # In the file's name, or at the end of a folder's. `liquidation-study/` may hold any trades.
 _LIQUIDATIONS = re.compile(r"liquidation(s?/|[^/]*$)", re.I)
 # Binance's spot downloads have no header.
