@@ -78,13 +78,13 @@ def read(
         raise DataError(f"{inputs}: found no books{chooser.instead()}")
 
 
-def read_tables(tables: Sequence[pa.Table], options: ReadOptions = _DEFAULTS) -> Iterator[Books]:
-    """The books and trades of tables in memory, just as if each were a file."""
-    reading = Reading(options, lambda note: None)
+def read_tables(books: pa.Table, trades: pa.Table | None = None) -> Iterator[Books]:
+    """The rows of tables in memory, just as if they were the files `books` and `trades`."""
+    reading = Reading(_DEFAULTS, lambda note: None)
     readers = [
-        TableReader(columnar.InMemory(File(Path("table")), table), reading)
-        for table in tables
-        if table.num_rows
+        TableReader(columnar.InMemory(File(Path(name)), table), reading)
+        for name, table in (("books", books), ("trades", trades))
+        if table is not None and table.num_rows
     ]
     settle_names(readers, reading)
     return filter(len, _merged(streams_of(readers, reading), reading))

@@ -70,7 +70,8 @@ _LIMITS = (
 class MarketCheck:
     """Counts what passes through `watch`. Bad books are only counted here, never changed."""
 
-    def __init__(self, name: str, stops: bool) -> None:
+    def __init__(self, name: str, stops: bool, override: str = "--no-check-market") -> None:
+        self._override = override
         self._name = name
         self._stops = stops
         self._slots: dict[str, int] = {}
@@ -115,9 +116,16 @@ class MarketCheck:
             f"median depth {_middle(self._depths)} levels{spread}{interval}",
             ", ".join(f"{word} {_share(counts[at], books)}" for word, at in shares.items()),
         ]
-        traded = self._symbols["counts"][: len(self._slots), _TRADES] > 0
-        if (traded & ~has_books).any():
-            lines.append(f"found trades but no books of {_listed(names[traded & ~has_books])}")
+        return lines + self.doubts()
+
+    def doubts(self) -> list[str]:
+        """Signs that one symbol goes by two names."""
+        counts = self._symbols["counts"][: len(self._slots)]
+        only_traded = (counts[:, _TRADES] > 0) & (counts[:, _BOOKS] == 0)
+        lines = []
+        if only_traded.any():
+            names = np.array(list(self._slots), object)
+            lines.append(f"found trades but no books of {_listed(names[only_traded])}")
         if alike := _spelt_alike(self._slots):
             lines.append(f"{' and '.join(map(repr, alike))} were read as different symbols")
         return lines
@@ -158,7 +166,7 @@ class MarketCheck:
             raise self._refusal(f"all the books have the same time: {cause}")
 
     def _refusal(self, cause: str) -> DataError:
-        return DataError(f"{self._name}: {cause}. If they are right, set --no-check-market")
+        return DataError(f"{self._name}: {cause}. If they are right, set {self._override}")
 
 
 def _middle(bins: NDArray[np.int64]) -> int:

@@ -283,7 +283,10 @@ class Forecaster:
             _side("asks", sides[1])
         if code == ticks.UNUSUAL:
             code = self._process(symbol, ts_ns, self._room.batch.levels.copy(), None)
-        self.reason = _WARMING_UP if code >= ticks.NO_CALL else _DROPPED[code + ticks.DROPPED]
+        # A symbol's very first book is held too, although nothing is wrong with its time.
+        is_first = code + ticks.DROPPED == HELD and not self._engine.next_seq(symbol)
+        is_sound = is_first or code >= ticks.NO_CALL
+        self.reason = _WARMING_UP if is_sound else _DROPPED[code + ticks.DROPPED]
         return code
 
     def _process(

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 
 from adapters.model import PACKAGED, Model, merge
@@ -47,6 +48,9 @@ def engine_for(
     """
     if not isinstance(model, Model):
         raise TypeError(f"a model comes from streamer.load_model, and is no {type(model).__name__}")
+    if not isinstance(pause_minutes, Real):
+        kind = type(pause_minutes).__name__
+        raise TypeError(f"pause_minutes must be a number, not a {kind}; give trades as trades=")
     if not 0 < pause_minutes <= 10**6:
         raise ValueError(f"pause_minutes must be above 0 and at most 1000000, not {pause_minutes}")
     base = model.base if isinstance(model, Adapted) else model

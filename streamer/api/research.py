@@ -1,18 +1,24 @@
 """Predictions of whole tables, and a store's predictions with their outcomes."""
 
 import os
-from datetime import datetime
+import warnings
+from datetime import date, datetime
 
+import numpy as np
 import pyarrow as pa
 
 from adapters.model import Model
 from replay.files.inputs import read_tables
+from replay.files.market_check import MarketCheck
 from replay.market.book_table import TIME
+from replay.market.epochs import parse_time
 from streamer.api.models import engine_for
 from streamer.engine import records
 from streamer.evaluation import outcomes
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 from streamer.store.store import Store
+
+Time = date | np.datetime64 | str | float
 
 
 def predict(
@@ -22,36 +28,64 @@ def predict(
     sample: str | None = None,
     *,
     trades: object = None,
+    check_market: bool = True,
 ) -> pa.Table:
     """The predictions that a replay of these tables would make with this model.
 
     Each table is Arrow, pandas, Polars or a dict of columns, and is read as its file would be.
+    With `check_market`, books that cannot be a market, such as mostly crossed ones, raise.
     """
     engine, adapter = engine_for(model, pause_minutes, sample)
-    tables = [pa.table(table) for table in (books, trades) if table is not None]
+    given = read_tables(
+        _table("books", books), None if trades is None else _table("trades", trades)
+    )
+    check = MarketCheck("books", check_market, override="check_market=False")
     parts = [records.prediction_schema(model.spec).empty_table()]
-    for batch in read_tables(tables):
+    for batch in check.watch(given):
         for symbol in batch.symbols if adapter else ():
             if symbol not in engine.slot_of:
                 engine.swap(symbol, adapter)
         for rows in engine.sequencer.portions(batch):
             step, _ = engine.process(rows)
             parts.append(records.predictions(step))
+    for doubt in check.doubts():
+        warnings.warn(doubt, stacklevel=2)
     return pa.concat_tables(parts)
 
 
 def joined_outcomes(
     store: str | os.PathLike[str],
     symbol: str | None = None,
-    start: datetime | None = None,
-    end: datetime | None = None,
+    start: Time | None = None,
+    end: Time | None = None,
 ) -> pa.Table:
     """A store's predictions from `start` until before `end`, each with its outcomes.
 
     That adds `label`, `move_bps` and the calls `base` and `naive`, which are null until the label
     has arrived, and a `move_bps_*` for each horizon. `scored` is false where there is no label,
     where a model had trained on the event, and where the operator has excluded it.
+
+    A time is a datetime, a date, ISO text or an epoch number, in UTC unless it has a zone.
     """
-    start_ns = pa.scalar(start, TIME).value
-    end_ns = pa.scalar(end, TIME).value
+    start_ns = _ns("start", start)
+    end_ns = _ns("end", end)
     return outcomes.joined_outcomes(Store.existing(os.fspath(store)), symbol, start_ns, end_ns)
+
+
+def _table(name: str, table: object) -> pa.Table:
+    if isinstance(table, str | os.PathLike):
+        raise TypeError(f"{name} must be a table, not a path; `streamer replay` reads files")
+    return pa.table(table)
+
+
+def _ns(name: str, time: Time | None) -> int | None:
+    if time is None:
+        return None
+    if isinstance(time, datetime):
+        return int(pa.scalar(time, TIME).value)
+    if isinstance(time, np.datetime64):
+        return int(time.astype("datetime64[ns]").astype(np.int64))
+    try:
+        return parse_time(str(time))
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be {time!r}: {error}") from None

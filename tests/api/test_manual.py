@@ -25,7 +25,7 @@ def test_the_snippets(tmp_path, monkeypatch, capsys):
     exec(ticks, names)
     names["forecaster"].close()
     printed = capsys.readouterr().out.splitlines()
-    assert [line.partition(":")[0] for line in printed[:9]] == ["held", *["warming_up"] * 8]
+    assert [line.partition(":")[0] for line in printed[:9]] == ["warming_up"] * 9
     assert len(printed) == 12
     assert re.fullmatch(r"\(-?\d\.\S+, '(base|adapter)-\w{16}'\)", printed[-1])
     assert not printed[-1].startswith("(0.0,")

@@ -1,11 +1,14 @@
+from datetime import UTC, date, datetime
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from replay.errors import DataError
 from replay.market.book_table import to_arrow
 from replay.market.trade_table import trades_to_arrow
-from streamer import load_model, predict
+from streamer import joined_outcomes, load_model, predict
 from streamer.engine import records
 from streamer.settings import Settings
 from streamer.sources.recording import Recording
@@ -46,3 +49,57 @@ def test_predict_gives_what_a_replay_of_the_same_table_stores(form, tmp_path):
     got = predict(load_model(), table).sort_by(ORDER)
     assert len(got) == 2 * 91
     assert got == stored(tmp_path / "store", "predictions")
+
+
+def one_symbol():
+    rows = market(trades=True)
+    rows = rows[rows.symbol_id == 0]
+    return to_arrow(rows[~rows.is_trade]), trades_to_arrow(rows[rows.is_trade])
+
+
+@pytest.mark.parametrize("nameless", [["trades"], ["books", "trades"]])
+def test_trades_are_taken_as_trades_under_a_users_own_headings(nameless):
+    books, trades = one_symbol()
+    wanted = predict(base(), books, trades=trades).drop_columns("symbol")
+    trades = trades.drop_columns("symbol").rename_columns({"ts": "time", "size": "qty"})
+    if "books" in nameless:
+        books = books.drop_columns("symbol")
+    assert predict(base(), books, trades=trades).drop_columns("symbol") == wanted
+
+
+def test_predict_warns_of_trades_that_belong_to_no_book():
+    books, trades = one_symbol()
+    trades = trades.set_column(0, "symbol", pa.array(["OTHER"] * len(trades)))
+    with pytest.warns(UserWarning, match="trades but no books of OTHER"):
+        predict(base(), books, trades=trades)
+
+
+def test_predict_refuses_books_that_a_replay_refuses():
+    books = market(events=100)
+    books.levels[:, 2] *= 2
+    with pytest.raises(DataError, match=r"are crossed.*check_market=False"):
+        predict(base(), to_arrow(books))
+    assert not predict(base(), to_arrow(books), check_market=False)
+
+
+def test_predict_names_an_argument_that_is_of_the_wrong_kind():
+    books, trades = one_symbol()
+    with pytest.raises(TypeError, match="give trades as trades="):
+        predict(base(), books, trades)
+    with pytest.raises(TypeError, match="books must be a table, not a path"):
+        predict(base(), "books.parquet")
+
+
+def test_joined_outcomes_takes_a_time_in_any_usual_form(tmp_path):
+    books = market(events=100)
+    seconds = int(datetime(2024, 3, 14, tzinfo=UTC).timestamp())
+    books.ts_ns += seconds * 10**9 - np.sort(books.ts_ns)[-30]
+    with local(tmp_path, adapt=False) as replay:
+        replay.serve(books)
+    times = [datetime(2024, 3, 14), date(2024, 3, 14), np.datetime64("2024-03-14"), "2024-03-14"]
+    times += ["2024-03-13T20:00-04:00", seconds, float(seconds), np.int64(seconds * 10**9)]
+    for time in times:
+        assert len(joined_outcomes(tmp_path, start=time)) == 30
+        assert len(joined_outcomes(tmp_path, end=time)) == 2 * 91 - 30
+    with pytest.raises(ValueError, match="start cannot be 'noon'"):
+        joined_outcomes(tmp_path, start="noon")

@@ -149,13 +149,51 @@ def test_liquidations_are_not_counted_as_more_trades(tmp_path, name):
     assert sizes(read_all(tmp_path)) == [1]
 
 
-def test_files_with_no_symbols_find_each_other_by_name(tmp_path):
-    for symbol in ("AB", "CD"):
-        for kind, table in (("books", books((0, 1))), ("trades", trades((1, 2)))):
-            del table["symbol"]
-            write_table(tmp_path / f"{symbol}_{kind}.csv", table)
+def write_nameless(path, table):
+    del table["symbol"]
+    write_table(path, table)
+
+
+@pytest.mark.parametrize(
+    ("of_books", "of_trades"),
+    [
+        ("{}_books", "{}_trades"),
+        ("{}_orderbook_2024-03-14", "{}_trades_2024-03-14"),
+        ("quotes-{}", "trades-{}"),
+        ("{} Quotes", "{} Time and Sales"),
+        ("{}_L2_data", "{}_trades"),
+        ("books/{}", "trades/{}"),
+    ],
+)
+def test_files_with_no_symbols_find_each_other_by_name(tmp_path, of_books, of_trades):
+    symbols = ["AB", "CD.L"]
+    for symbol in symbols:
+        write_nameless(tmp_path / f"{of_books.format(symbol)}.csv", books((0, 1)))
+        write_nameless(tmp_path / f"{of_trades.format(symbol)}.csv", trades((1, 2)))
     got = read_all(tmp_path)
-    assert names(got[got.is_trade]) == ["AB_books", "CD_books"]
+    assert names(got[got.is_trade]) == names(got[~got.is_trade]) == symbols
+    assert names(read_all(tmp_path, symbol="AB")) == ["AB", "AB"]
+
+
+@pytest.mark.parametrize(
+    ("stems", "symbols"),
+    [
+        (["SNAP_book"], ["SNAP"]),
+        (["DATA-USDT", "ETH-DATA"], ["DATA-USDT", "ETH-DATA"]),
+        (["AB_book", "AB_quotes"], ["AB_book", "AB_quotes"]),
+        (["book_data"], ["book_data"]),
+    ],
+)
+def test_a_files_name_keeps_what_its_symbol_needs(tmp_path, stems, symbols):
+    for stem in stems:
+        write_nameless(tmp_path / f"{stem}.csv", books((0, 1)))
+    assert names(read_all(tmp_path)) == symbols
+
+
+def test_trades_that_name_their_symbol_find_a_file_of_books_that_does_not(tmp_path):
+    write_nameless(tmp_path / "A_book.csv", books((0, 1)))
+    write_table(tmp_path / "trades.csv", trades((1, 2)))
+    assert names(read_all(tmp_path)) == ["A", "A"]
 
 
 def test_trades_among_our_messages_keep_their_order_of_arrival(tmp_path, monkeypatch):
@@ -186,7 +224,7 @@ def test_converted_books_and_trades_read_back_the_same(tmp_path):
     assert write_tables(read(paths), *out) == (3, 2)
     assert pq.read_schema(out[0]).names == ["symbol", "ts", *COLUMNS]
     assert pq.read_schema(out[1]).names == TRADE.split()
-    in_memory = concat(list(read_tables(list(map(pa.table, tables)))))
+    in_memory = concat(list(read_tables(*map(pa.table, tables))))
     assert sizes(read_all(*out)) == sizes(in_memory) == [1, -6, 2, 3, -7]
 
 

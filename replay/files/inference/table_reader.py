@@ -238,7 +238,9 @@ class TableReader(FileReader):
             return
         columns = [*self._labels.symbol, *self._labels.details]
         named_by = " and ".join(f"`{name}`" for name in columns)
-        symbol = named_by or ("--symbol" if self.symbol == self.reading.options.symbol else "its name")
+        symbol = named_by or (
+            "--symbol" if self.symbol == self.reading.options.symbol else "its name"
+        )
         note = f"took the time from {self._clock}, the symbol from {symbol}, and {self._shape}"
         self.reading.note(self.file, note)
 
