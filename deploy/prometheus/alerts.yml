@@ -63,9 +63,9 @@ groups:
         annotations:
           summary: Some symbols get no events, while others do.
           runbook: |
-            `streamer status` names them. One in the state `no_book` gets updates and waits for a
-            snapshot. For thinly traded symbols, raise the setting `silent_seconds`. For a delisted
-            one, run `streamer forget SYMBOL`.
+            `streamer status` names them. One in the state `no_book` gets updates or trades, and
+            waits for a whole book. For thinly traded symbols, raise the setting `silent_seconds`.
+            For a delisted one, run `streamer forget SYMBOL`.
 
       - alert: StreamerTradesStopped
         expr: sum by (job) (streamer_flagged_symbols{flag="trades_stopped"}) > 0

@@ -17,7 +17,11 @@ _MOST_CLAUSES = 3
 # By state or flag: what is said of one symbol, what of several, and what to do about it.
 _OF_SYMBOLS = {
     "unserved": ("has no replica", "have no replica", "No replica owns the partition."),
-    "no_book": ("waits for a book", "wait for a book", "Updates arrive, but no snapshot has."),
+    "no_book": (
+        "waits for a book",
+        "wait for a book",
+        "Updates need a snapshot first, and trades a book under the same symbol.",
+    ),
     "silent": ("is silent", "are silent", "No event has come in trading hours. See the producer."),
     "lagging": ("is lagging", "are lagging", "Predictions are over five seconds late."),
     "worse_than_base": (

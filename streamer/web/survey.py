@@ -165,6 +165,8 @@ class Survey:
         partition_state = self._partition_state(name)
         now_ns = np.full(len(symbols), self._now_ns)
         _, is_open = calendars(self._policy.markets, symbols, np.arange(len(symbols)), now_ns)
+        is_silent = quiet_seconds >= settings.silent_seconds
+        has_only_trades = (view.readings.trades[slots] > 0) & (view.readings.last_ns[slots] <= 0)
         conditions = [
             ("dormant", quiet_seconds >= 3600 * settings.dormant_hours),
             # What a replay or an old topic has left in the store is nobody's to serve.
@@ -173,7 +175,8 @@ class Survey:
             ("no_book", np.array([symbol in waiting for symbol in symbols], bool)),
             ("lagging", view.header.behind_seconds > 0),
             ("closed", ~is_open),
-            ("silent", quiet_seconds >= settings.silent_seconds),
+            ("no_book", is_silent & has_only_trades),
+            ("silent", is_silent),
             ("live", view.readings.is_predicting[slots]),
         ]
         choices, holds = zip(*conditions, strict=True)

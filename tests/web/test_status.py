@@ -52,6 +52,16 @@ def test_the_summary_says_that_all_is_well_only_when_it_is(replay):
     assert status.partitions[0].rejects == {"crossed": 1}
 
 
+def test_a_symbol_that_has_only_trades_waits_for_a_book(replay):
+    replay.serve(books(["A"], 20))
+    rows = books(["A.O"], 200, trades=True)
+    replay.serve(rows[rows.is_trade])
+    replay.daemon.review(1)
+    replay.daemon.review(61)
+    states = {each.symbol: each.state for each in overview(replay).status.symbols}
+    assert states == {"A": "silent", "A.O": "no_book"}
+
+
 def test_in_an_outage_no_symbol_is_live_although_the_survey_is_reused(replay):
     replay.serve(books(["A", "B"], 20))
     observer = Observer(replay.daemon)
