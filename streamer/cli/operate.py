@@ -47,7 +47,8 @@ def rollback(
 ) -> None:
     """Serve the symbol's model before this one."""
     body: dict[str, object] = {"symbol": symbol, "expected_model": expected_model}
-    _await_verdicts(settings, "/v1/rollbacks", body, as_json)
+    if "skipped" in _await_verdicts(settings, "/v1/rollbacks", body, as_json):
+        raise typer.Exit(1)  # the model that was to go still serves
 
 
 def forget(
@@ -123,8 +124,11 @@ def base(
 
 def _await_verdicts(
     settings: RemoteSettings, path: str, body: dict[str, object], as_json: bool
-) -> None:
-    """Make a request, and print its verdicts as they come. Exit with 1 if any has failed."""
+) -> set[str]:
+    """Make a request, print its verdicts as they come, and return their outcomes.
+
+    Exit with 1 if any has failed.
+    """
     from streamer import logs  # structlog takes a while to import
 
     shown: set[str] = set()
@@ -139,6 +143,7 @@ def _await_verdicts(
         show_json(progress)
     if progress["state"] == "failed":
         raise typer.Exit(1)
+    return {verdict["outcome"] for verdict in progress["verdicts"]}
 
 
 def _ns(text: str) -> int:

@@ -104,7 +104,7 @@ def _check_range(flag: str, value: float, low: float, high: float) -> None:
 def _show_comparison(result: "SideBySide") -> None:
     rows: list[list[str | None]] = []
     for contest in result.scores:
-        score = contest.score.replace("macro_f1", "macro-F1").replace("r2_", "R2 ")
+        score = contest.score.replace("macro_f1", "macro-F1").replace("r2_", "R² ")
         events = f"{contest.events:,}"
         if not contest.standings:
             rows.append([score, events, None, None, None, "too little data"])
@@ -114,9 +114,9 @@ def _show_comparison(result: "SideBySide") -> None:
             )
             figures = [_percent(each.score, ""), _percent(each.difference, "+")]
             rows.append([score, events, each.name, *figures, verdict])
-    sizes = ", ".join(f"{name} has {count:,}" for name, count in result.forecasts.items())
+    sizes = ", ".join(f"{count:,} in {name}" for name, count in result.forecasts.items())
     notes = [
-        f"All scored {result.events:,} events; {sizes}.",
+        f"Compared on {result.events:,} events, one for each timestamp. Forecasts: {sizes}.",
         "Scores are means over the symbols, with 95% intervals.",
         *result.notes,
     ]

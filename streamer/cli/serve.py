@@ -80,7 +80,7 @@ def show_scores(location: str | Path, as_json: bool) -> None:
     note = f"F1 is macro-F1. {spec.label.caveat or 'Naive repeats the newest label.'}"
     if spec.horizons:
         note = f"R² is that of the expected move, against a forecast of none. {note}"
-    cause = "no label arrived for an event that the model had not trained on."
+    cause = "the base has trained on these events, or they are too few to get a label."
     if not rows:
         note = f"Nothing was scored: {cause}"
     elif unscored := sorted(prediction_counts(store).keys() - {row["symbol"] for row in rows}):

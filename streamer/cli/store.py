@@ -18,9 +18,14 @@ if TYPE_CHECKING:
 _SHOWN_BYTES = 60  # of a rejected message
 _Store = Annotated[str, typer.Argument(help="A folder, or s3://BUCKET/PREFIX.", metavar="STORE")]
 
+_OptionalStore = Annotated[
+    str | None, typer.Argument(help="The store. By default --store.", metavar="STORE")
+]
+
 
 def rejects(
     settings: StoreSettings,
+    location: _OptionalStore = None,
     reason: Annotated[str | None, typer.Option(help="Only those refused for this reason.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the newest.")] = 20,
     as_json: AsJson = False,
@@ -29,8 +34,9 @@ def rejects(
     from streamer.store.rejects import newest_rejects
     from streamer.store.store import Store, naming_the_store
 
-    with naming_the_store(settings.store):
-        found = newest_rejects(Store.existing(settings.store), reason, limit)
+    location = location or settings.store
+    with naming_the_store(location):
+        found = newest_rejects(Store.existing(location), reason, limit)
     if as_json:
         texts = [each.value and each.value.decode(errors="backslashreplace") for each in found]
         show_json(
@@ -55,9 +61,7 @@ def rejects(
 
 def verify(
     settings: StoreSettings,
-    location: Annotated[
-        str | None, typer.Argument(help="The store. By default --store.", metavar="STORE")
-    ] = None,
+    location: _OptionalStore = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="Accept the loss of missing and damaged files.")
     ] = False,

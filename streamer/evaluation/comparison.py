@@ -22,6 +22,7 @@ from streamer.evaluation.outcomes import Events, Join
 from streamer.evaluation.rows import RowStream, SymbolRows, in_groups
 
 _DEFAULTS = ReadOptions()
+_MOST_NAMED = 5  # of a contender's symbols
 
 
 class Standing(msgspec.Struct):
@@ -76,7 +77,8 @@ def compare(
     }
     if not counts:
         missing = f"forecasts of {symbol!r}" if symbol else "a symbol"
-        raise StreamerError(f"{' and '.join(locations)} do not have {missing} in common")
+        held = "; ".join(map(_symbols_held, contenders))
+        raise StreamerError(f"{' and '.join(locations)} do not have {missing} in common: {held}")
     symbols = [each for group in in_groups(counts, judge.score) for each in group]
     events = int(sum(sums[0].total()[0] for sums in symbols))
     if not events:
@@ -191,6 +193,12 @@ def _contest(
         ahead = Estimate(-behind.value, -behind.high, -behind.low) if behind else None
         standings.append(Standing(name, figures.estimates[str(number)], ahead))
     return Contest(score, figures.events, figures.symbols, standings)
+
+
+def _symbols_held(contender: Contender) -> str:
+    symbols = sorted(contender.counts)
+    more = ", ..." if len(symbols) > _MOST_NAMED else ""
+    return f"{contender.name} has {', '.join(symbols[:_MOST_NAMED]) or 'none'}{more}"
 
 
 def _labels(store: StoreContender) -> tuple[object, ...]:

@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 
 from adapters.spec import Horizon
 from replay.market.book_table import TIME
-from streamer.evaluation.intervals import BlockSums, Named, Sums
+from streamer.evaluation.intervals import (
+    BlockSums,
+    Estimate,
+    Estimates,
+    Named,
+    Sums,
+    mean_over_symbols,
+)
 from streamer.evaluation.outcomes import EventChunk, source_times
 from streamer.evaluation.rows import RowStream, SymbolRows
 
@@ -94,6 +101,19 @@ def markout_figures(sums: Sums) -> Named:
         figures[name] = markouts[..., place]
         figures[f"{name}_gain"] = markouts[..., place] - markouts[..., 0]
         figures[f"{name}_kept"] = values[..., place] / values[..., 0]
+    return figures
+
+
+def mean_markouts(symbols: Sequence[BlockSums]) -> Estimates | None:
+    """`markout_figures` as means over the symbols. A share's interval ends at 0 and at 1."""
+    figures = mean_over_symbols(symbols, markout_figures)
+    if figures is None:
+        return None
+    for name in PULLS:
+        kept = figures.estimates[f"{name}_kept"]
+        figures.estimates[f"{name}_kept"] = Estimate(
+            kept.value, max(kept.low, 0.0), min(kept.high, 1.0)
+        )
     return figures
 
 

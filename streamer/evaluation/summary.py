@@ -21,7 +21,7 @@ from streamer.evaluation.intervals import (
     means_by_key,
     over_all_symbols,
 )
-from streamer.evaluation.maker import markout_figures
+from streamer.evaluation.maker import mean_markouts
 from streamer.evaluation.peers import PEERS
 from streamer.evaluation.taker import mean_gain
 
@@ -132,7 +132,7 @@ def _at_horizon(evidence: Evidence, place: int) -> HorizonSummary:
         r2=r2,
         deciles=move_scores.deciles(evidence.pooled.histograms[place]) if r2 else None,
         frozen=mean_over_symbols(frozen, move_scores.r2_figures(SIDES)),
-        maker=Money(_total(fills), mean_over_symbols(fills, markout_figures)),
+        maker=Money(_total(fills), mean_markouts(fills)),
         taker=Money.of_trades([each.taker[place] for each in symbols]),
     )
 

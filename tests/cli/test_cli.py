@@ -97,7 +97,9 @@ def test_the_scores_name_the_symbols_that_have_none(tmp_path, capsys):
     show_scores(tmp_path, as_json=False)
     printed = capsys.readouterr().out
     assert " LONG " in printed
-    assert "No scores for SHORT: no label arrived" in printed
+    assert (
+        "No scores for SHORT: the base has trained on these events, or they are too few" in printed
+    )
 
 
 @pytest.mark.slow

@@ -111,9 +111,9 @@ def test_the_table_gives_a_verdict_for_each_score(readapted, adapted_once):
     printed = run("compare", readapted, adapted_once, "--symbol", PUT)
     figure = r"-?[\d.+]+ \(-?[\d.+]+ to -?[\d.+]+\)"
     assert re.search(
-        rf"R2 5s +[\d,]+ +{adapted_once} +{figure} +{figure} +(better|worse|unclear)", printed
+        rf"R² 5s +[\d,]+ +{adapted_once} +{figure} +{figure} +(better|worse|unclear)", printed
     )
-    assert re.search(r"R2 100ms .* too little data", printed)
+    assert re.search(r"R² 100ms .* too little data", printed)
     assert re.search(r"\nrank +- +7\n", printed)
 
 
@@ -128,7 +128,10 @@ def test_stores_of_another_sampling_have_no_macro_f1_in_common(readapted, arriva
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
-        ({"symbol": ["other"], "expected_bps_1s": [1.0]}, "do not have a symbol in common"),
+        (
+            {"symbol": ["other"], "expected_bps_1s": [1.0]},
+            "a symbol in common: .*parquet has other$",
+        ),
         ({"symbol": [PUT], "expected_bps_1s": [1.0]}, "by their exact time"),
         ({"symbol": [PUT], "forecast": [1.0]}, "expected_bps_"),
         ({"symbol": [PUT], "expected_bps_soon": [1.0]}, "expected_bps_soon must end in a horizon"),
@@ -181,12 +184,12 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     production.wait_for(lambda: topics.committed() == 3_000)
 
     printed = run(*compare_since, cwd=folder)
-    assert f"All scored {(books.ts_ns >= START_NS).sum() - 10:,} events" in printed
+    assert f"Compared on {(books.ts_ns >= START_NS).sum() - 10:,} events" in printed
     assert re.search(rf"\nbase +{base.id} +{new.id}\n", printed) and "\nrank " in printed
     run(*promote, "--url", production.url, cwd=folder)
     production.wait_for(lambda: new.id in production.get("/metrics"))
     mine = "".join(f"A,{ts_ns},0\n" for ts_ns in books.ts_ns)
     (folder / "mine.csv").write_text("symbol,ts,expected_bps_1s\n" + mine)
-    assert re.search(r"R2 1s .* mine.csv +0.00 .* worse", run(*compare_all, cwd=folder))
+    assert re.search(r"R² 1s .* mine.csv +0.00 .* worse", run(*compare_all, cwd=folder))
     run(*report, cwd=folder)
     assert "a size of 50,000 and a delay of 5 ms" in (folder / "report.html").read_text()

@@ -10,6 +10,7 @@ from adapters.spec import Horizon, LabelRule
 from replay.market.hours import DAY_NS
 from streamer.evaluation import class_scores, move_scores
 from streamer.evaluation.intervals import BlockSums, mean_over_symbols, over_all_symbols
+from streamer.evaluation.maker import mean_markouts
 from streamer.evaluation.taker import BLOCK_TRADES, mean_gain
 
 SECOND = 10**9
@@ -132,3 +133,15 @@ def test_intervals_of_profit_cover_the_truth_for_trades_that_come_in_bursts():
         sums = summed(ts_ns, gains, outcome_ns=SECOND, block_events=BLOCK_TRADES)
         covered.append(holds(over_all_symbols([sums], mean_gain), "gain", 0.1))
     assert 0.90 <= np.mean(covered) <= 0.99, np.mean(covered)
+
+
+def test_the_interval_of_the_volume_kept_stays_between_none_and_all():
+    fills = BlockSums(9, block_events=10)
+    ts_ns = np.arange(1_000) * 10**9
+    ones = np.ones(1_000)
+    rarely = (ts_ns == 0).astype(float)
+    amounts = [ones, ones, rarely, rarely, 1 - rarely, 1 - rarely, ones, ones]
+    fills.add(ts_ns, np.zeros(1_000, np.int64), amounts)
+    figures = mean_markouts([fills]).estimates
+    assert (figures["any_kept"].value, figures["any_kept"].low) == (0.001, 0)
+    assert (figures["quarter_kept"].value, figures["quarter_kept"].high) == (0.999, 1)

@@ -74,7 +74,7 @@ def test_every_command_takes_a_store_on_s3(replayed, s3):
     moved = new_location()
     command("copy", replayed, moved)
     assert joined_outcomes(moved).equals(joined_outcomes(replayed))
-    assert "refused (UTC)" in command("rejects", "--store", moved)
+    assert "refused (UTC)" in command("rejects", moved)
     command("report", moved, "--out", "report.html")
     assert "s3://" in command("compare", moved, replayed)
     # Its journal is the input of a replay that trains from S3, and writes to it.

@@ -193,6 +193,10 @@ def test_adapt_rollback_and_forget_print_their_verdicts(own_daemon, command):
         assert (adapter["serving"], first["model"]) == (True, base)
         with pytest.raises(StreamerError, match=f"{adapter['model']} serves now, not {base}"):
             command(own_daemon, "rollback", "A", "--expected-model", base)
+        command(own_daemon, "pin", "A")
+        with pytest.raises(StreamerError, match=r"A: skipped\. Its model is pinned"):
+            command(own_daemon, "rollback", "A")
+        command(own_daemon, "unpin", "A")
         assert f"{base} serves from seq" in command(own_daemon, "rollback", "A")
         assert "B: forgotten" in command(own_daemon, "forget", "B")
     assert list(own_daemon.symbols()) == ["A"]
