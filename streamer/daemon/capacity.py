@@ -44,7 +44,7 @@ class Capacity:
             and (arrived_ns <= silent_ns or (is_flood and name not in self._evicted))
         ][: max(wanted - room, 0)]
         for number, roster in enumerate(rosters):
-            roster.evict([name for name, owner in victims if owner == number])
+            roster.evict([name for name, owner in victims if owner == number], now_ns)
         self._evicted.update((name, None) for name, _ in victims)
         if len(self._evicted) > 2 * _REMEMBERED:
             self._evicted = dict.fromkeys(list(self._evicted)[-_REMEMBERED:])

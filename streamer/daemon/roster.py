@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from adapters.model import Model
 from adapters.recipe import MIN_EVENTS
+from adapters.spec import WINDOW
 from streamer.daemon.activity import Activity
 from streamer.daemon.decisions import Answer
 from streamer.daemon.overlaps import Overlaps
@@ -68,7 +69,7 @@ class Roster:
                 continue
             if not record.forgotten:
                 self.served.add(record.name)
-        self.evict(evicted)
+        self._drop(evicted)
         self._changed = set(amended)
 
     def admit(self, epochs: Mapping[str, str], now_ns: int, placements: Placements) -> None:
@@ -120,17 +121,19 @@ class Roster:
             self.served.discard(name)
             self._set(replace(self.records[name], departed=True))
 
-    def evict(self, symbols: Sequence[str]) -> None:
-        """Drop all of these symbols, which have never filled a window."""
-        if not symbols:
-            return
-        self._overlaps.forget(symbols)
-        self._engine.drop(symbols)
+    def evict(self, symbols: Sequence[str], now_ns: int) -> None:
+        """Stop serving these symbols, which have not filled a window.
+
+        One may have a history all the same, in short runs or from before it was forgotten. That
+        one keeps its `seq`, or its next events would share theirs with stored ones.
+        """
+        junk = []
         for name in symbols:
-            del self.records[name]
-        for names in (self.served, self._admitted, self._changed):
-            names.difference_update(symbols)
-        self._evicted.update(symbols)
+            if self._engine.next_seq(name) < WINDOW:
+                junk.append(name)
+            else:
+                self._forget(self.records[name], now_ns)
+        self._drop(junk)
 
     def unfilled(self) -> dict[str, int]:
         """The served symbols that have never filled a window, each with its last arrival."""
@@ -262,6 +265,18 @@ class Roster:
         slot = self._engine.slot_of[record.name]
         self.streams.extend([""] * (slot + 1 - len(self.streams)))
         self.streams[slot] = short_name(self._store_id, record.epoch)
+
+    def _drop(self, symbols: Sequence[str]) -> None:
+        """Leave nothing of these symbols, not even their `seq`."""
+        if not symbols:
+            return
+        self._overlaps.forget(symbols)
+        self._engine.drop(symbols)
+        for name in symbols:
+            del self.records[name]
+        for names in (self.served, self._admitted, self._changed):
+            names.difference_update(symbols)
+        self._evicted.update(symbols)
 
     def _forget(self, record: SymbolRecord, now_ns: int) -> None:
         """Its `seq` goes on if it returns, so that no two stored events share one."""

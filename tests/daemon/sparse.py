@@ -13,7 +13,8 @@ from prometheus_client import generate_latest
 
 import streamer
 from adapters.model import with_horizons
-from adapters.spec import parse_horizons
+from adapters.spec import Spec, parse_horizons
+from replay.files.merge import merge
 from replay.market.books import ASK_PX, BID_PX, NO_TIME, Books, concat
 from replay.market.sequencer import REASONS, REJECTED, is_faulty
 from streamer.adapt import bases
@@ -35,16 +36,17 @@ from streamer.store.verifying import verify
 from streamer.web.metrics import registry
 from streamer.web.observer import Observer
 from tests.local import live, submit, swapping
-from tests.markets import PAUSE, SECOND, START, cut, engine
+from tests.markets import PAUSE, SECOND, START, cut, engine, random_model
 
 SAMPLES = ("all", "changed", "3", "first:500ms", "500ms")
 # What a stretch of the feed can be made of, and what can happen between two stretches.
 ROWS = ("books", "mixed", "trades", "faults", "repeats", "still", "pause", "wild", "shallow")
 ROWS += ("restamped", "same_time", "after_loss", "resent")
 ACTIONS = ("commit", "restart", "crash", "adapt", "rollback", "forget", "base", "compact")
-ACTIONS += ("expire", "lost", "status")
+ACTIONS += ("expire", "lost", "status", "move")
 TABLES = ("journal", "trades", "predictions", "outcomes")
 _DAY_NS = 86_400 * SECOND
+_TRADE_ORDER = [("seq", "ascending"), ("size", "ascending")]
 
 
 def make_small(monkeypatch):
@@ -52,6 +54,8 @@ def make_small(monkeypatch):
     monkeypatch.setattr("streamer.adapt.answers.MIN_EVENTS", 1)
     monkeypatch.setattr("streamer.daemon.activity.MAX_EVENTS", 20)
     monkeypatch.setattr("streamer.store.compaction.MANY_SEGMENTS", 2)
+    for module in ("daemon", "moves", "siblings"):
+        monkeypatch.setattr(f"streamer.daemon.{module}.FRESH_SECONDS", 0)
     monkeypatch.setattr("streamer.store.upkeep.Upkeep.work", lambda *_: None)
 
 
@@ -134,12 +138,14 @@ class Scenario:
             unclear = {"wild"} if self.sample == "all" else {"wild", "same_time"}
             self.kinds = [kind for kind in self.kinds if kind not in unclear]
         self.actions = ["commit", *(action for action in actions if random.random() < 0.6)]
+        self.settings = {}
         self.done = []
         self.has_expired = False
         self.steps = []  # of the unbroken engine
         self.rejected = Counter()  # by it
         self._feed = Feed(random, 0 if is_resending else int(random.choice([0, _DAY_NS])))
-        self._topic = Books.empty()
+        self._topics = {"books": Books.empty(), "other": Books.empty()}
+        self._topic = "books"  # the one that is read
         self._fresh = Books.empty()  # the topic without what was sent again
         self._reference = engine(sample=self.sample)
         self._referred = 0  # how many of the fresh rows it has had
@@ -160,8 +166,9 @@ class Scenario:
             self.run.release()
 
     def _open(self):
+        given = {"sample": self.sample, "adapt": False, "commit_seconds": 600, **self.settings}
         self.run = self._stack.enter_context(
-            live(self.path, swapping(0.02), sample=self.sample, adapt=False, commit_seconds=600)
+            live(self.path, swapping(0.02), (self._topic,), **given)
         )
         self._serve()
 
@@ -171,15 +178,22 @@ class Scenario:
             rows = recognisable(self._fresh[self._remembered :][-count:])
         else:
             rows = self._feed.stretch(kind)
+        names = {rows.symbols[number] for number in rows.symbol_id}
+        if arriving := names - self.run.partition().served:
+            self._refer()
+            self._reference.open_run(arriving & self._reference.slot_of.keys())
+        if kind != "resent":
             self._fresh = concat([self._fresh, rows])
         self.done.append(f"{kind}:{len(rows)}")
-        self._topic = concat([self._topic, rows])
+        self._topics[self._topic] = concat([self._topics[self._topic], rows])
         self._serve()
 
     def _serve(self):
-        unread = self._topic[max(self.run.partition().position.next_offset, 0) :]
+        unread = self._topics[self._topic][max(self.run.partition().position.next_offset, 0) :]
         for batch in cut(unread, self.random, most=self.random.choice([1, 3, 50])):
             self.run.serve(_as_decoded(batch))
+        while self.run.partition().waits():
+            self._commit()
 
     def _refer(self):
         step, sequenced = self._reference.process(self._fresh[self._referred :])
@@ -197,6 +211,12 @@ class Scenario:
     def _crash(self):
         self._stack.close()
         self._open()
+
+    def _move(self):
+        """The topic is renamed, and each symbol takes its state along with its next row."""
+        self.run.release()
+        self._topic = "other" if self._topic == "books" else "books"
+        self._crash()
 
     def _ask(self, action):
         """Ask for one symbol, and let the unbroken engine follow the verdict."""
@@ -224,8 +244,9 @@ class Scenario:
         self._ask("forget")
 
     def _base(self):
-        horizons = parse_horizons(str(self.random.choice(["1s", "250ms,2s", "1s,5s"])))
-        base = with_horizons(streamer.load_model(), horizons)
+        base = random_model(Spec())  # which has no horizons and no use for trades
+        if horizons := str(self.random.choice(["", "1s", "250ms,2s", "1s,5s"])):
+            base = with_horizons(streamer.load_model(), parse_horizons(horizons))
         if base.id != self._reference.base.id:
             self._refer()
             bases.install(self.run.daemon.store, base)
@@ -239,14 +260,15 @@ class Scenario:
         store = self.run.daemon.store
         size = sum(file.size for each in store.manifests() for file in each.files.values())
         expiry = Expiry(store, 1e6, size * self.random.random(), partial(stored_symbols, store))
-        if files := expiry.expired_files(store.manifests()):
+        files = expiry.expired_files(store.manifests())
+        if files := [file for file in files if file.partition == self.run.partition().name]:
             self.run.partition().committer.log.replace_files(files)
             self.has_expired = True
             self._remembered = len(self._fresh)
 
     def _lost(self):
         self._refer()
-        self._reference.open_run()
+        self._reference.open_run(self.run.partition().served)
         self.run.serve(Books.empty(), lost=True)
         self._commit()
 
@@ -275,6 +297,8 @@ class Scenario:
                 if self.has_expired:
                     key = "size" if table == "trades" else "seq"  # trades may share a `seq`
                     rows = rows.filter(pc.is_in(rows[key], own[key].combine_chunks()))
+                if table == "trades" and "move" in self.done:  # which keeps only this much order
+                    own, rows = (each.sort_by(_TRADE_ORDER) for each in (own, rows))
                 _assert_same(own, rows, f"{table} of {symbol}")
         if not self.has_expired and "resent" not in self.kinds:
             rejects = [row for each in store.scan("rejects") for row in each["reason"].to_pylist()]
@@ -283,18 +307,20 @@ class Scenario:
     def check_store(self):
         store = Store.existing(self.path)
         for each in (store, copy_store(store, self.path.with_name("copy"), fork=True)):
-            assert verify(each, partial(stored_symbols, each)).problems == []
+            problems = verify(each, partial(stored_symbols, each)).problems
+            assert not problems, problems
 
     def check_as_input(self):
         """A replay is given each book and trade once, and each symbol's in their order."""
         store = Store.existing(self.path)
-        rows = concat([books for each in streams_at(self.path) for books in each.open()])
+        rows = concat(list(merge(streams_at(self.path))))
         names = np.array(rows.symbols, object)[rows.symbol_id]
         for table, is_own in (("journal", ~rows.is_trade), ("trades", rows.is_trade)):
             assert Counter(names[is_own]) == store.count_rows(table)
-        for symbol in set(names):
+        # Partitions are merged by time, which cannot order one stamp's rows across a move.
+        for symbol in () if "move" in self.done else set(names):
             own = rows[names == symbol]
-            assert (np.diff(2 * own.seq + ~own.is_trade) >= 0).all()
+            assert (np.diff(2 * own.seq + ~own.is_trade) >= 0).all(), symbol
 
     def check_histories(self):
         """The trainer reads the journal's books, with the trades that precede them."""
@@ -308,7 +334,7 @@ class Scenario:
             if history and len(history.ts_ns) == len(journals[symbol]):
                 seqs = journals[symbol]["seq"].to_numpy()
                 count = np.isin(trades[symbol]["seq"], seqs).sum() if symbol in trades else 0
-                assert (len(history.trades.ts_ns) if history.trades else 0) == count
+                assert len(history.trades or ()) == count * self._reference.base.spec.has_context
 
     def check_scores(self):
         store = Store.existing(self.path)

@@ -5,7 +5,7 @@ import pytest
 
 from replay.market.books import ASK_PX, BID_PX, TRADE_PRICE, concat
 from tests.daemon import sparse
-from tests.local import live, local
+from tests.local import live, local, submit
 from tests.markets import cut, ladder, market, stored
 
 
@@ -74,3 +74,23 @@ def test_a_short_stretch_and_then_a_long_one_of_a_sampled_feed_are_both_dropped(
         run.serve(concat([books[:16], books[14:16], books]))
         run.release()
     assert stored(tmp_path, "journal")["ts"].cast("int64").to_pylist() == list(books.ts_ns[::3])
+
+
+@pytest.mark.parametrize("history", ["forgotten", "short runs"])
+def test_a_symbol_with_a_history_keeps_its_seq_when_it_gives_way(history, tmp_path):
+    run_number = np.arange(30) // 5 if history == "short runs" else 0
+    books = ladder(100 + np.arange(30), np.arange(30) + 3_600 * run_number)
+    crowded = {"max_symbols": 1, "silent_seconds": 1e-9}
+    with live(tmp_path, **crowded) as run:
+        run.serve(books[:15])
+        if history == "forgotten":
+            submit(run.daemon, "forget")
+            run.settle()
+        run.serve(books[15:20])
+        run.serve(ladder([100], symbol="B"))
+        assert run.partition().served == {"B"}
+        run.release()
+    with live(tmp_path, **crowded) as run:
+        run.serve(books[20:])
+        run.release()
+    assert stored(tmp_path, "journal")["seq"].to_pylist() == list(range(30))
