@@ -66,11 +66,13 @@ class StoredPartition:
         return {record.name: record.moves for record in records if record.departed}
 
     @cached_property
-    def next_seqs(self) -> dict[str, int]:
+    def progress(self) -> dict[str, tuple[int, int]]:
+        """Each symbol's next `seq`, and how often it had moved when it came."""
         if self.symbols is None:
             return {}
-        readings = self.symbols.states.readings()
-        return dict(zip(readings.symbols, readings.next_seq.tolist(), strict=True))
+        next_seqs = self.symbols.states.readings().next_seq.tolist()
+        records = zip(self.symbols.records, next_seqs, strict=True)
+        return {record.name: (next_seq, record.moves) for record, next_seq in records}
 
 
 def read_snapshot(store: Store, partition: str, commit: Commit) -> Snapshot | None:
@@ -138,11 +140,14 @@ def stored_view(
 def newest_holder(
     symbol: str, lived_on: Sequence[str], partitions: Mapping[str, StoredPartition]
 ) -> str | None:
-    """The partition with the symbol's newest state. One that it has left keeps an older state."""
+    """The partition with the symbol's newest state. One that it has left keeps an older state.
+
+    A stay may bring no event, yet a held book, trades or another model. Then the later stay counts.
+    """
     holders = [
-        name for name in lived_on if name in partitions and symbol in partitions[name].next_seqs
+        name for name in lived_on if name in partitions and symbol in partitions[name].progress
     ]
-    return max(reversed(holders), key=lambda name: partitions[name].next_seqs[symbol], default=None)
+    return max(reversed(holders), key=lambda name: partitions[name].progress[symbol], default=None)
 
 
 def stored_symbols(store: Store, adapt_days: int | None = None) -> dict[str, SymbolNeeds]:

@@ -161,6 +161,8 @@ class Scenario:
                 else:
                     self.done.append(str(self.random.choice(self.actions)))
                     getattr(self, f"_{self.done[-1]}")()
+            while "wild" in self.kinds and len(self.run.partition()._overlaps.undecided):
+                self._send("books")  # a book out of time waits for its symbol's next one
             self._refer()
             self._status()
             self.run.release()
