@@ -113,7 +113,7 @@ class SampledComparison(Comparison):
     """The same for books that were sampled, of which the journal has only some.
 
     A stretch that holds two of the next few stored books is a repeat up to the end. One that
-    would give more than a few events before the next stored book lies in a gap, and is new.
+    would give more than a few events without passing a stored one lies in a gap, and is new.
     """
 
     def __init__(self, stored: Stored, end_ns: int, sampling: Sampling) -> None:
@@ -132,7 +132,8 @@ class SampledComparison(Comparison):
         beyond = self._beyond_upcoming(first)
         upcoming = set(self.stored.prints[first:beyond])
         repeated: set[int] = set()
-        steps = 0  # towards events, before the first upcoming book
+        passed = first  # stored events
+        steps = 0  # towards events of its own, since the last of those
         for end in range(row, len(times)):
             goes_back_again = end > row and times[end] < times[end - 1]
             if times[end] > self.end_ns or goes_back_again:
@@ -142,13 +143,14 @@ class SampledComparison(Comparison):
             if len(repeated) > 1:
                 self._cursor = 0
                 return [REPEAT] * (end + 1 - row)
-            if bisect_left(self.stored.times, times[end]) > beyond:
+            at = bisect_left(self.stored.times, times[end])
+            if at > beyond:
                 return [NEW] * (end + 1 - row)
-            if upcoming and end > row and times[end] < self.stored.times[first]:
-                steps += self._is_step(times, prints, end)
-                if steps > _MOST_MISSED * self._sampling.every:
-                    self._gap = range(times[row], self.stored.times[first])
-                    return [NEW] * (end + 1 - row)
+            steps = steps + self._is_step(times, prints, end) if end > row and at == passed else 0
+            passed = at
+            if steps > _MOST_MISSED * self._sampling.every:
+                self._gap = range(times[end], self.stored.next_after(times[end] - 1) or self.end_ns)
+                return [NEW] * (end + 1 - row)
         return [UNDECIDED] * (len(times) - row)
 
     def _beyond_upcoming(self, first: int) -> int:

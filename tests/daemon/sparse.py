@@ -137,6 +137,9 @@ class Scenario:
             # Nor can one that the sampling left out be told from a new one of the same stamp.
             unclear = {"wild"} if self.sample == "all" else {"wild", "same_time"}
             self.kinds = [kind for kind in self.kinds if kind not in unclear]
+        if self.sample != "all":
+            # After a step back its books wait to be told from repeats, and trades pass them.
+            self.kinds = [kind for kind in self.kinds if kind != "wild"] or ["trades"]
         self.actions = ["commit", *(action for action in actions if random.random() < 0.6)]
         self.settings = {}
         self.done = []
@@ -161,11 +164,16 @@ class Scenario:
                 else:
                     self.done.append(str(self.random.choice(self.actions)))
                     getattr(self, f"_{self.done[-1]}")()
-            while "wild" in self.kinds and len(self.run.partition()._overlaps.undecided):
-                self._send("books")  # a book out of time waits for its symbol's next one
+            self._end_waiting()
             self._refer()
             self._status()
             self.run.release()
+
+    def _end_waiting(self):
+        """A book out of time waits for its symbol's next ones."""
+        for _ in range(40 if "wild" in self.kinds else 0):
+            if len(self.run.partition()._overlaps.undecided):
+                self._send("books")
 
     def _open(self):
         given = {"sample": self.sample, "adapt": False, "commit_seconds": 600, **self.settings}

@@ -105,3 +105,13 @@ def test_a_symbol_that_comes_back_with_no_new_event_brings_its_newest_state(tmp_
             run.settle()
             run.release()
     assert stored(tmp_path, "journal")["ts"].cast("int64").to_pylist() == list(books.ts_ns)
+
+
+@pytest.mark.parametrize("sample", ["3", "changed", "first:1s", "1s"])
+def test_a_sampled_symbol_goes_on_after_its_clock_was_far_ahead(sample, tmp_path):
+    seconds = [*range(20), 10**6, 10**6 + 0.5, *np.arange(18.5, 80)]
+    books = ladder(100 + np.arange(len(seconds)), seconds)
+    with live(tmp_path, sample=sample) as run:
+        for batch in cut(books, seed=0, most=1):
+            run.serve(batch)
+    assert run.sent()[-1]["ts"] >= books.ts_ns[-3]
