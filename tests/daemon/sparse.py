@@ -141,7 +141,8 @@ class Scenario:
             # After a step back its books wait to be told from repeats, and trades pass them.
             self.kinds = [kind for kind in self.kinds if kind != "wild"] or ["trades"]
         self.actions = ["commit", *(action for action in actions if random.random() < 0.6)]
-        self.settings = {}
+        if "wild" in self.kinds:  # books older than an expired journal count as stored
+            self.actions = [action for action in self.actions if action != "expire"]
         self.done = []
         self.has_expired = False
         self.steps = []  # of the unbroken engine
@@ -176,7 +177,7 @@ class Scenario:
                 self._send("books")
 
     def _open(self):
-        given = {"sample": self.sample, "adapt": False, "commit_seconds": 600, **self.settings}
+        given = {"sample": self.sample, "adapt": False, "commit_seconds": 600}
         self.run = self._stack.enter_context(
             live(self.path, swapping(0.02), (self._topic,), **given)
         )
