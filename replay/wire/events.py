@@ -107,7 +107,7 @@ def _own_message(event: Event, value: bytes) -> Message:
         side = side_of(trade.side)
         return Message(symbol, ts, TRADE, price=trade.price, size=trade.size, side=side)
     if not event.has_levels:
-        raise Refused("bad_field", "`bids` and `asks` are missing")
+        raise Refused("bad_field", '`bids` and `asks` are missing; a trade needs `"type": "trade"`')
     if event.type is None and (event.bids is None or event.asks is None):
         raise Refused("bad_field", f"`{'bids' if event.bids is None else 'asks'}` is missing")
     if event.type not in (None, SNAPSHOT, UPDATE):
