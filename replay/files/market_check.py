@@ -70,8 +70,7 @@ _LIMITS = (
 class MarketCheck:
     """Counts what passes through `watch`. Bad books are only counted here, never changed."""
 
-    def __init__(self, name: str, stops: bool, override: str = "--no-check-market") -> None:
-        self._override = override
+    def __init__(self, name: str, stops: bool) -> None:
         self._name = name
         self._stops = stops
         self._slots: dict[str, int] = {}
@@ -150,8 +149,13 @@ class MarketCheck:
         self._last_ns = max(self._last_ns, int(books.ts_ns.max()))
 
     def _judge(self, at_end: bool) -> None:
-        if not self._stops or not self._slots:
-            return
+        if self._stops and (fault := self.fault(at_end)):
+            raise DataError(f"{self._name}: {fault}. If they are right, set --no-check-market")
+
+    def fault(self, at_end: bool = True) -> str | None:
+        """Why the books so far cannot be a market, if so."""
+        if not self._slots:
+            return None
         by_symbol = self._symbols["counts"]
         counts = by_symbol.sum(axis=0)
         for limit in _LIMITS:
@@ -160,13 +164,11 @@ class MarketCheck:
             if count >= limit.least and count > share * counts[_BOOKS]:
                 worst = list(self._slots)[by_symbol[:, limit.column].argmax()]
                 finding = f"{count / counts[_BOOKS]:.0%} of the books {limit.finding}"
-                raise self._refusal(f"{finding}, most of them of {worst}: {limit.cause}")
+                return f"{finding}, most of them of {worst}: {limit.cause}"
         if self._first_ns == self._last_ns and by_symbol[:, _BOOKS].max() >= 100:
             cause = "the time is likely in another column (--time-column)"
-            raise self._refusal(f"all the books have the same time: {cause}")
-
-    def _refusal(self, cause: str) -> DataError:
-        return DataError(f"{self._name}: {cause}. If they are right, set {self._override}")
+            return f"all the books have the same time: {cause}"
+        return None
 
 
 def _middle(bins: NDArray[np.int64]) -> int:

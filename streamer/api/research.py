@@ -28,18 +28,17 @@ def predict(
     sample: str | None = None,
     *,
     trades: object = None,
-    check_market: bool = True,
 ) -> pa.Table:
     """The predictions that a replay of these tables would make with this model.
 
     Each table is Arrow, pandas, Polars or a dict of columns, and is read as its file would be.
-    With `check_market`, books that cannot be a market, such as mostly crossed ones, raise.
+    Bad books get no prediction. If they cannot be a market at all, a warning says why.
     """
     engine, adapter = engine_for(model, pause_minutes, sample)
     given = read_tables(
         _table("books", books), None if trades is None else _table("trades", trades)
     )
-    check = MarketCheck("books", check_market, override="check_market=False")
+    check = MarketCheck("books", stops=False)
     parts = [records.prediction_schema(model.spec).empty_table()]
     for batch in check.watch(given):
         for symbol in batch.symbols if adapter else ():
@@ -48,7 +47,7 @@ def predict(
         for rows in engine.sequencer.portions(batch):
             step, _ = engine.process(rows)
             parts.append(records.predictions(step))
-    for doubt in check.doubts():
+    for doubt in filter(None, [check.fault(), *check.doubts()]):
         warnings.warn(doubt, stacklevel=2)
     return pa.concat_tables(parts)
 

@@ -5,7 +5,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from replay.errors import DataError
 from replay.market.book_table import to_arrow
 from replay.market.trade_table import trades_to_arrow
 from streamer import joined_outcomes, load_model, predict
@@ -74,12 +73,11 @@ def test_predict_warns_of_trades_that_belong_to_no_book():
         predict(base(), books, trades=trades)
 
 
-def test_predict_refuses_books_that_a_replay_refuses():
+def test_predict_says_why_books_that_are_no_market_get_no_predictions():
     books = market(events=100)
     books.levels[:, 2] *= 2
-    with pytest.raises(DataError, match=r"are crossed.*check_market=False"):
-        predict(base(), to_arrow(books))
-    assert not predict(base(), to_arrow(books), check_market=False)
+    with pytest.warns(UserWarning, match="100% of the books are crossed"):
+        assert not predict(base(), to_arrow(books))
 
 
 def test_predict_names_an_argument_that_is_of_the_wrong_kind():
