@@ -186,8 +186,10 @@ class Requests:
         request = present.get(OPEN + request_id)
         state: RequestState = "running" if OPEN + request_id + _RUNNING in present else "queued"
         if request is None:
+            closed = CLOSED + request_id
             try:
-                request = read_json(self._blobs, CLOSED + request_id, Request)
+                # Another thread may have closed it just now, and have yet to write that.
+                request = present.get(closed) or read_json(self._blobs, closed, Request)
             except FileNotFoundError:
                 return None
             state = "failed"  # unless it proves to be answered

@@ -313,7 +313,8 @@ def test_the_schedule_fires_while_it_is_down_and_then_the_adapter_is_damaged(bro
     cron = f"{missed[0].second},{missed[1].second} {missed[0]:%-M %-H %-d} * *"
     daemon = daemons.start(*topics.flags(), "--schedule", cron)
     daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("model", "").startswith("adapter"))
-    assert [each["trigger"] for each in daemon.get("/v1/verdicts")].count("schedule") == 1
+    verdicts = daemon.wait_for(lambda: daemon.get("/v1/verdicts"))  # once the swap is committed
+    assert [each["trigger"] for each in verdicts].count("schedule") == 1
     adapter = daemons.store / "models" / f"{daemon.symbols()['A']['model']}.safetensors"
     daemon.stop()
     adapter.write_bytes(adapter.read_bytes()[:-4] + b"\0\0\x80?")

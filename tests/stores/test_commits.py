@@ -145,6 +145,16 @@ def test_a_request_that_is_closed_unanswered_has_failed(store):
     assert store.requests.progress("night").state == "failed"
 
 
+def test_a_request_is_known_while_another_thread_closes_it(store, monkeypatch):
+    requests = store.requests
+    request = Request("night", "adapt", "operator", ("A",), 0)
+    requests.submit(request)
+    Writer(store).commit("", verdicts=[verdict("night", "A")])
+    requests.wake = lambda: None  # so the closing is noted, but not written yet
+    monkeypatch.setattr(requests, "refresh", lambda: requests.close(request))
+    assert requests.progress("night").state == "done"
+
+
 def test_a_file_that_nfs_calls_stale_counts_as_missing(tmp_path, monkeypatch):
     def stale(path, *arguments, **options):
         raise OSError(errno.ESTALE, "Stale file handle", str(path))
