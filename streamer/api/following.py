@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from streamer.store.policy import Policy
 from streamer.store.store import Store, naming_the_store
 
 _ENDING_SECONDS = 1.0  # a thread that takes longer is waiting for the store, which is harmless
+# Each follower's thread, with what stops it.
+_threads: weakref.WeakKeyDictionary[threading.Thread, threading.Event] = weakref.WeakKeyDictionary()
 
 
 class Models(NamedTuple):
@@ -63,15 +66,10 @@ class Follower:
         name = "lob-streamer follower"
         thread = threading.Thread(target=self._run, args=(poll_seconds,), name=name, daemon=True)
         thread.start()
-        atexit.register(self._end, thread)
+        _threads[thread] = self._stopping
 
     def stop(self) -> None:
         self._stopping.set()
-
-    def _end(self, thread: threading.Thread) -> None:
-        """Python would cut the thread off, and inside a C++ library that aborts the process."""
-        self.stop()
-        thread.join(_ENDING_SECONDS)
 
     def _run(self, poll_seconds: float) -> None:
         while not self._stopping.wait(poll_seconds):
@@ -80,7 +78,6 @@ class Follower:
                     self._refresh()
             except Exception as error:  # whatever it is, the last good models go on serving
                 self.error = str(error) or type(error).__name__
-        atexit.unregister(self._end)
 
     def _open(self) -> None:
         self._store = Store.existing(self._location)
@@ -151,6 +148,14 @@ class Follower:
         """None for an adapter of an earlier base, which its partition has yet to retire."""
         adapter = self._store.load(model_id)
         return Prepared.of(base, adapter) if adapter.card.base == base.id else None
+
+
+@atexit.register
+def _end_threads() -> None:
+    """At its exit Python would cut them off, and inside a C++ library that aborts the process."""
+    for thread, stopping in list(_threads.items()):
+        stopping.set()
+        thread.join(_ENDING_SECONDS)
 
 
 def _events_of(policy: Policy) -> tuple[Sampling, float]:
