@@ -1,11 +1,10 @@
 """The optimiser."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from adapters.compiling import compiled
+from adapters.training.products import Array
 
-Array = NDArray[np.float32]
 _MEAN_RATE = np.float32(0.1)
 _SQUARE_RATE = np.float32(0.001)
 _EPSILON = np.float32(1e-8)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.compiling import compiled, inlined
-from replay.errors import DataError
+from replay.errors import DataError, first_few
 from replay.market.books import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DEPTH, NO_TIME, Books
 from replay.market.levels import WIDTH
 
@@ -205,8 +205,7 @@ def _spelt_alike(symbols: Iterable[str]) -> list[str]:
 def _listed(symbols: NDArray[Any]) -> str:
     if len(symbols) == 1:
         return str(symbols[0])
-    more = ", ..." if len(symbols) > 5 else ""
-    return f"{len(symbols):,} symbols ({', '.join(symbols[:5])}{more})"
+    return f"{len(symbols):,} symbols ({first_few(symbols.tolist())})"
 
 
 @compiled(nogil=True)

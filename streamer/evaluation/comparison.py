@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from adapters.spec import NO_LABEL
+from replay.errors import first_few
 from replay.files.options import ReadOptions
 from streamer.errors import StreamerError
 from streamer.evaluation import class_scores, move_scores
@@ -22,7 +23,6 @@ from streamer.evaluation.outcomes import Events, Join
 from streamer.evaluation.rows import RowStream, SymbolRows, in_groups
 
 _DEFAULTS = ReadOptions()
-_MOST_NAMED = 5  # of a contender's symbols
 
 
 class Standing(msgspec.Struct):
@@ -196,9 +196,7 @@ def _contest(
 
 
 def _symbols_held(contender: Contender) -> str:
-    symbols = sorted(contender.counts)
-    more = ", ..." if len(symbols) > _MOST_NAMED else ""
-    return f"{contender.name} has {', '.join(symbols[:_MOST_NAMED]) or 'none'}{more}"
+    return f"{contender.name} has {first_few(sorted(contender.counts)) or 'none'}"
 
 
 def _labels(store: StoreContender) -> tuple[object, ...]:

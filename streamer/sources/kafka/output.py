@@ -68,8 +68,7 @@ class Output:
         self._send_arrow(table, symbols, slots)
 
     def send_books(self, books: Books) -> None:
-        if not len(books):
-            return
+        """The batch has at least one row."""
         self._unpushed_rows += len(books)
         if self._format == "json":
             self._send_json(encode_json(books), books.symbols, books.symbol_id)
