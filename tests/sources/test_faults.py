@@ -103,7 +103,9 @@ def test_the_broker_freezes_with_predictions_unconfirmed(own_broker, daemons, tm
         }  # a verdict is a commit
         for daemon in runs:
             daemon.wait_for(lambda daemon=daemon: daemon.ask("/readyz")[0] == 503, 20)
-            assert "does not confirm" in daemon.output() and daemon.ask("/healthz")[0] == 200
+            # The writer and the watcher both wait 5 s, so either may be the first to tell.
+            assert "does not confirm" in daemon.output() or "cannot reach" in daemon.output()
+            assert daemon.ask("/healthz")[0] == 200
             assert "streamer_connected 0.0" in daemon.get("/metrics")
     for daemon, request in requests.items():
         assert daemon.ready().finished(request)["state"] == "done"
