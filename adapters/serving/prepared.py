@@ -33,6 +33,12 @@ class Prepared:
 
         return cls(*named, np.zeros(0, LAYER), np.zeros(0, np.float32), torch_forward(merged))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy from another process needs its weights on a cache line again."""
+        weights = packing.aligned(1, len(state["weights"]))[0]
+        weights[:] = state["weights"]
+        vars(self).update(state, weights=weights)
+
     @property
     def id(self) -> str:
         return self.model.id

@@ -1,24 +1,14 @@
 """A trainer process, as the daemon sees it. Nothing waits for it unless it asks to."""
 
-import os
-import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from streamer.errors import StreamerError
+from streamer.processes import Child, spawn
 
 _IDLE_SECONDS = 300.0  # then it is stopped, and its memory is free until the next job
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-
-
-class _Worker(NamedTuple):
-    process: "subprocess.Popen[bytes]"
-    connection: Connection
 
 
 class Trainer:
@@ -28,7 +18,7 @@ class Trainer:
         """A trainer `in_background` runs at low priority, beside live serving."""
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self._in_background = in_background
-        self._worker: _Worker | None = None
+        self._worker: Child | None = None
         self._start_error: OSError | None = None
         self._started_at: float | None = None  # of the job in hand
         self._deadline_seconds = 0.0
@@ -49,7 +39,7 @@ class Trainer:
             self.stop()
             self._idle_since = time.monotonic()
             try:
-                self._worker = self._spawn()
+                self._worker = spawn("streamer.adapt.worker", int(self._in_background))
             except OSError as error:
                 self._start_error = error
 
@@ -78,12 +68,9 @@ class Trainer:
             if self._worker.connection.poll(patience):
                 return self._receive(*self._worker.connection.recv())
         except (EOFError, OSError):
-            code = self._worker.process.wait()
+            ending = self._worker.ending()
             self.stop()
-            if code < 0:
-                name = signal.Signals(-code).name
-                raise StreamerError(f"the trainer was killed by {name}") from None
-            raise StreamerError(f"the trainer ended with code {code}") from None
+            raise StreamerError(f"the trainer {ending}") from None
         if time.monotonic() > self._started_at + self._deadline_seconds:
             self.stop()
             seconds = self._deadline_seconds
@@ -97,9 +84,7 @@ class Trainer:
 
     def stop(self) -> None:
         if self._worker:
-            self._worker.process.kill()
-            self._worker.process.wait()
-            self._worker.connection.close()
+            self._worker.stop()
         self._worker = None
         self._started_at = None
 
@@ -112,20 +97,3 @@ class Trainer:
         if kind == "failed":
             raise StreamerError(content)
         return content
-
-    def _spawn(self) -> _Worker:
-        """Start a new interpreter, because a fork would share Kafka's sockets.
-
-        Its own process group keeps Ctrl-C from reaching it.
-        """
-        ours, theirs = Pipe()
-        with theirs:
-            arguments = map(str, (theirs.fileno(), os.getpid(), int(self._in_background)))
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "streamer.adapt.worker", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _ONE_THREAD,
-                process_group=0,
-            )
-        return _Worker(process, ours)

@@ -21,14 +21,14 @@ from replay.market.books import BUY, COLUMNS, SELL, UNKNOWN_SIDE, Books
 from replay.market.checks import EXPLANATIONS, HELD, REASONS, SAMPLED_OUT
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
 from replay.market.hours import MINUTE_NS, NEVER_NS, market_of
-from streamer.api.models import engine_for, load_model
+from streamer.api.models import check_servable, engine_for, load_model
 from streamer.engine import Prepared, ticks
 from streamer.engine.records import expected_fields, prediction_type
-from streamer.errors import StreamerError
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 
 if TYPE_CHECKING:
     from streamer.api.following import Follower
+    from streamer.api.model_reader import Changes
 
 _SIDES: dict[object, float] = {
     **dict.fromkeys(("buy", BUY), BUY),
@@ -78,7 +78,7 @@ class Forecaster:
         self.reason: str | None = None
         self._engine, self._adapter = engine_for(model, pause_minutes, sample)
         self._follower: Follower | None = None
-        self._changes: set[str | None] = set()
+        self._adapters: dict[str, Prepared | None] = {}  # by symbol, from a followed store
         self._lock = threading.Lock()
         self._routes: dict[str, _Route] = {}
         self._on_book, self._on_trade = ticks.entry_points()
@@ -95,18 +95,18 @@ class Forecaster:
     ) -> Self:
         """Serve each symbol with its current model in a daemon's store, and keep up with it.
 
-        A background thread reads the store and prepares the models. With `symbols`, it loads
+        A process of its own reads the store and prepares the models. With `symbols`, it loads
         only their adapters. Expected moves go on from what the daemon has learnt by now.
         """
         from streamer.api.following import Follower  # only this needs the daemon's modules
 
-        follower = Follower(store, symbols, check_servable)
-        policy = follower.models.policy
-        base = follower.models.base
+        follower = Follower(store, symbols)
+        policy = follower.followed.policy
+        base = follower.followed.base
         forecaster = cls(base, pause_minutes=policy.pause_minutes, sample=policy.sample)
+        forecaster._engine.markets = policy.markets
         forecaster._follower = follower
-        forecaster._changes = follower.changes
-        follower.start(poll_seconds)
+        follower.start(forecaster._take, poll_seconds)
         weakref.finalize(forecaster, follower.stop)
         return forecaster
 
@@ -120,8 +120,6 @@ class Forecaster:
         if type(asks) is not _ARRAY or asks.dtype is not _FLOAT or asks.ndim != 2:
             asks = _side("asks", asks)
         with self._lock:
-            if self._changes:
-                self._take_changes()
             route = self._routes.get(symbol)
             if (
                 route is None
@@ -198,14 +196,21 @@ class Forecaster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _take_changes(self) -> None:
-        """Make each symbol whose model has changed find its route again."""
-        while self._changes:
-            symbol = self._changes.pop()
-            if symbol is None:
+    def _take(self, changes: "Changes") -> None:
+        """Follow the store. Its thread calls this between two ticks, so that neither pays."""
+        engine = self._engine
+        with self._lock:
+            if changes.base:
+                engine.set_base(changes.base)
                 self._routes.clear()
-            else:
-                self._routes.pop(symbol, None)
+            if changes.policy and changes.policy.markets != engine.markets:
+                engine.markets = changes.policy.markets
+                self._routes.clear()
+            self._adapters.update(changes.adapters)
+            for symbol, adapter in changes.adapters.items():
+                if route := self._routes.get(symbol):
+                    engine.swap(symbol, adapter)
+                    route.model = engine.model_of(symbol)
 
     def _check(self, symbol: str, ts_ns: int) -> tuple[_Route, int] | None:
         """The symbol's route and the time in nanoseconds, or None if the time is impossible."""
@@ -229,10 +234,9 @@ class Forecaster:
 
     def _new_route(self, symbol: str, ts_ns: int) -> _Route:
         engine = self._engine
-        adapter = self._adapter_of(symbol)
         if self._follower and symbol in self._follower.blends and symbol not in engine.slot_of:
             engine.restore(self._follower.blends[symbol])
-        engine.swap(symbol, adapter)
+        engine.swap(symbol, self._adapters.get(symbol, self._adapter))
         if engine.pinned() is not self._memory_pin:
             self._bind()
         slot = engine.slot_of[symbol]
@@ -244,17 +248,6 @@ class Forecaster:
             route.from_ns = ts_ns - ts_ns % MINUTE_NS
             route.until_ns = min(max(route.close_ns, route.from_ns + MINUTE_NS), route.until_ns)
         return route
-
-    def _adapter_of(self, symbol: str) -> Prepared | None:
-        """The adapter that is to serve the symbol, once the engine has the followed base."""
-        if self._follower is None:
-            return self._adapter
-        models = self._follower.models
-        if models.base.id != self._engine.base.id:
-            self._engine.set_base(models.base)
-            self._routes.clear()
-        self._engine.markets = models.policy.markets
-        return models.adapters.get(symbol)
 
     def _bind(self) -> None:
         """Point at the engine's arrays, which move when they grow or the base changes."""
@@ -304,15 +297,6 @@ class Forecaster:
         if len(step):
             return int(step.classes[-1, CALL])
         return SAMPLED_OUT - ticks.DROPPED
-
-
-def check_servable(model: Model) -> None:
-    if not isinstance(model, Model):
-        raise TypeError(f"model must come from streamer.load_model, not be {model!r}")
-    if not model.spec.bilinear:
-        raise StreamerError(f"{model.id} is a CNN, which needs torch; use streamer.predict")
-    if not model.spec.live:
-        raise StreamerError(f"{model.id} needs FI-2010's own files; use streamer.predict")
 
 
 def _side(name: str, levels: ArrayLike) -> NDArray[np.float64]:

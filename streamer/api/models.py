@@ -65,3 +65,13 @@ def engine_for(
         )
     engine = Engine(base, int(pause_minutes * MINUTE_NS), sampling)
     return engine, engine.prepare(model.adapter) if isinstance(model, Adapted) else None
+
+
+def check_servable(model: Model) -> None:
+    """Refuse a model that a `Forecaster` cannot serve."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must come from streamer.load_model, not be {model!r}")
+    if not model.spec.bilinear:
+        raise StreamerError(f"{model.id} is a CNN, which needs torch; use streamer.predict")
+    if not model.spec.live:
+        raise StreamerError(f"{model.id} needs FI-2010's own files; use streamer.predict")

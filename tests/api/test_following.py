@@ -1,15 +1,21 @@
 import gc
+import pickle
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from itertools import pairwise
 
+import psutil
 import pytest
 
 from streamer import Forecaster, load_model
 from streamer.adapt import bases
+from streamer.engine import Prepared
 from streamer.errors import StreamerError
 from tests.api.ticks import as_dicts, feed
+from tests.daemons import wait_for
 from tests.local import ask, local, swapping
 from tests.markets import market, random_model, stored
 from tests.s3 import error, new_location
@@ -165,11 +171,63 @@ def test_a_folder_that_is_no_store_is_refused(tmp_path):
         Forecaster.follow(tmp_path)
 
 
-def test_its_thread_ends_with_it(adapted):
-    before = set(threading.enumerate())
+def readers(parent=None):
+    children = psutil.Process(parent).children()
+    return {each for each in children if "streamer.api.model_reader" in command_of(each)}
+
+
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
+def test_its_thread_and_its_reader_end_with_it(adapted):
+    threads = set(threading.enumerate())
+    others = readers()
     forecaster = Forecaster.follow(adapted[0])
-    (thread,) = set(threading.enumerate()) - before
+    (thread,) = set(threading.enumerate()) - threads
+    (reader,) = wait_for(lambda: readers() - others)
     del forecaster
     gc.collect()
     thread.join(30)
-    assert not thread.is_alive()
+    assert not thread.is_alive() and not reader.is_running()
+
+
+def test_a_killed_reader_is_named_and_replaced_and_no_swap_is_missed(adapted):
+    store, adapters = adapted
+    others = readers()
+    with Forecaster.follow(store, poll_seconds=POLL) as forecaster:
+        (reader,) = wait_for(lambda: readers() - others)
+        reader.suspend()
+        with local(store, swapping(), adapt=False) as replay:
+            ask(replay, "rollback", "A")
+        reader.kill()
+        assert failed(forecaster) == "the store's reader was killed by SIGKILL"
+        caught_up(forecaster)
+        base = load_model().id
+        assert models_of(forecaster) == {"A": base, "B": adapters["B"], "C": base}
+        assert forecaster.store_error is None
+
+
+def test_a_script_runs_once_and_its_reader_ends_when_it_is_killed(adapted, tmp_path):
+    script = tmp_path / "strategy.py"
+    script.write_text(
+        "import sys, streamer\n"
+        "print('started', flush=True)\n"
+        "forecaster = streamer.Forecaster.follow(sys.argv[1], poll_seconds=600)\n"
+        "sys.stdin.read()\n"
+    )
+    command = [sys.executable, script, adapted[0]]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as strategy:
+        wait_for(lambda: readers(strategy.pid))
+        strategy.kill()
+        assert strategy.stdout.read() == b"started\n"  # which waits for the reader's end too
+
+
+def test_an_adapter_from_another_process_lies_on_a_cache_line():
+    prepared = Prepared.of(load_model())
+    copies = [pickle.loads(pickle.dumps(prepared)) for _ in range(8)]
+    assert all(copy.address % 64 == 0 for copy in copies)
+    assert all((copy.weights == prepared.weights).all() for copy in copies)
