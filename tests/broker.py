@@ -14,6 +14,7 @@ import threading
 import time
 from collections import deque
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 POM = Path(__file__).parent / "kafka_jars" / "pom.xml"
@@ -38,13 +39,25 @@ def missing():
     return None
 
 
+def _own_ports():
+    """This pytest worker's share of the ports, in turn. Two runs begin at different ones."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(12_000, 32_000)[worker % workers :: workers]
+    first = secrets.randbelow(len(ports))
+    return cycle([*ports[first:], *ports[:first]])
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    """A port below the range of outgoing connections, so that none takes it before it is used."""
+    """A port that nothing takes before it is used.
+
+    It lies below the range of outgoing connections, and no other test is given the same.
+    """
     while True:
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", 12_000 + secrets.randbelow(20_000))) as listener,
-        ):
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_PORTS))) as listener:
             return listener.getsockname()[1]
 
 
