@@ -150,7 +150,9 @@ def _forget(daemon: Daemon, task: Task) -> Answer:
 
 def _restraint(daemon: Daemon, task: Task, record: SymbolRecord) -> str | None:
     by_operator = task.request.trigger == "operator"
-    return retries.restraint(record, daemon.policy, daemon.now_ns(), by_operator)
+    # The operator may have pinned or unpinned just before asking, since the daemon last looked.
+    policy = daemon.store.policy() if by_operator else daemon.policy
+    return retries.restraint(record, policy, daemon.now_ns(), by_operator)
 
 
 def _answer(

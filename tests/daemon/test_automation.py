@@ -2,6 +2,7 @@
 
 import errno
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from streamer.daemon.state import Attempts
 from streamer.evaluation.daily import daily_scores
 from streamer.store.requests import Verdict
 from streamer.store.store import Store
-from tests.local import InlineTrainer, ask, keeping, live, local, swapping
+from tests.local import InlineTrainer, ask, keeping, live, local, submit, swapping
 from tests.markets import made_up_adapter, market, stored
 
 HOUR = 3600 * 10**9
@@ -156,6 +157,19 @@ def test_a_pause_stops_automation_and_a_pin_everyone(policy, automatic, operator
         replay.serve(market(("A",), 5000, rate=0.1))
         assert {outcome for _, outcome in history(replay)} == automatic
         assert ask(replay, "adapt").outcome == operators
+
+
+def test_a_pin_or_an_unpin_holds_for_the_operators_very_next_request(tmp_path):
+    with local(tmp_path, swapping(), adapt=False) as replay:
+        daemon = replay.daemon
+        replay.serve(market(("A",), 3000))
+        ask(replay, "adapt")
+        for pinned, outcome in ((("A",), "skipped"), ((), "rolled_back")):
+            daemon.work()  # which reads the policy, just too early
+            daemon.store.amend(partial(replace, pinned=pinned))
+            submit(daemon, "rollback")
+            daemon.automation.answer()
+            assert history(replay)[-1] == ("operator", outcome)
 
 
 @pytest.mark.slow
