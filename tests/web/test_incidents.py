@@ -4,9 +4,10 @@ Two replicas read Apache Kafka, and Chromium reaches them through nginx with TLS
 prefix and with a token. The tests share all of that, and the last ones take it apart.
 """
 
+import math
 import re
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -20,7 +21,7 @@ from replay.market.books import BID_PX
 from tests.daemons import Daemons
 from tests.local import ask, local, swapping
 from tests.topics import Topics
-from tests.web.rigs import MARKUP, TOKEN, as_header, books, feeding, tls_proxy
+from tests.web.rigs import MARKUP, TOKEN, as_header, books, feeding, program, tls_proxy
 
 pytestmark = pytest.mark.slow
 # Each test that changes a model has a symbol of its own. All but SPARE have two poor adapters.
@@ -28,8 +29,36 @@ SYMBOLS = (MARKUP, "ADAPT", "BACK", "RACE", "SPARE")
 
 
 @pytest.fixture(scope="module")
-def desk(own_broker, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("desk")
+def desk_for_line(own_broker, tmp_path_factory):
+    """Gives the desk to the test on a line of this file.
+
+    A pytest worker that takes tests over from another may come back to an earlier one. That test
+    gets a new desk, since the later ones have changed the old.
+    """
+    for name in ("openssl", "nginx"):
+        program(name)  # or each test would set up a desk only to be skipped
+    desk = None
+    last_line = math.inf
+
+    def desk_for(line):
+        nonlocal desk, last_line
+        if line < last_line:
+            stack.close()
+            desk = stack.enter_context(new_desk(own_broker, tmp_path_factory.mktemp("desk")))
+        last_line = line
+        return desk
+
+    with ExitStack() as stack:
+        yield desk_for
+
+
+@pytest.fixture
+def desk(desk_for_line, request):
+    return desk_for_line(request.function.__code__.co_firstlineno)
+
+
+@contextmanager
+def new_desk(own_broker, folder):
     with local(folder / "store", swapping(scale=1.0), adapt=False) as replay:
         for hour, events in ((0, 3_100), (0.1, 100)):
             replay.serve(books(SYMBOLS, events, hour, trades=True, rate=10))
@@ -57,6 +86,7 @@ def desk(own_broker, tmp_path_factory):
                 replicas=replicas,
                 daemon=replicas[0],
                 urls=urls,
+                has_bad_messages=False,
             )
 
 
@@ -134,29 +164,34 @@ def test_a_rollback_is_refused_if_a_swap_came_after_it_was_opened(page, desk):
     assert desk.daemon.symbols()["RACE"]["verdict"] == verdict
 
 
-@contextmanager
-def owner_frozen(desk, symbol):
-    """The symbol's owner stands still for a moment. Yields the other replica's number."""
+def owner_of(desk, symbol):
+    """The number of the replica that serves the symbol."""
     pid = int(desk.daemon.symbols()[symbol]["owner"].rpartition(":")[2])
-    number = [replica.process.pid for replica in desk.replicas].index(pid)
-    with desk.replicas[number].frozen():
-        yield 1 - number
+    return [replica.process.pid for replica in desk.replicas].index(pid)
 
 
 def test_an_open_request_outlasts_another_selection_and_a_reload(page, desk):
-    with owner_frozen(desk, "ADAPT") as other:
-        visit(page, desk, "ADAPT", other)
-        act(page, "Adapt", "only if the gate finds it better")
+    owner = owner_of(desk, "ADAPT")
+    other = desk.replicas[1 - owner]
+    visit(page, desk, "ADAPT", 1 - owner)
+    page.get_by_role("button", name="Adapt", exact=True).click()
+    expect(page.locator("#consequence")).to_contain_text("only if the gate finds it better")
+    # As briefly as can be, since Kafka soon gives the owner's partition to the other replica.
+    with desk.replicas[owner].frozen():
+        page.get_by_role("dialog").get_by_role("button", name="Adapt").click()
         expect(page.locator("#answer")).to_have_text("A request to adapt is queued (operator).")
         row(page, "SPARE").click()
         expect(page.locator("#answer")).not_to_contain_text("A request")
         page.reload()
         cells = ["adapt", "operator", "ADAPT", "queued", "0 of 1", re.compile("s$")]
         expect(page.locator("#requests td")).to_have_text(cells)
+        (request,) = other.get("/v1/requests")
     expect(page.locator("#requests-note")).to_have_text("None is open.", timeout=300_000)
     row(page, "ADAPT").click()
-    expect(page.locator("#answer")).to_contain_text(re.compile(r"operator\): (swapped|reverted)"))
-    verdict = desk.daemon.symbols()["ADAPT"]["verdict"]
+    (verdict,) = other.finished(request["id"])["verdicts"]
+    assert verdict["outcome"] in ("swapped", "reverted")
+    answer = f"operator): {verdict['outcome']}. {verdict['reason']}"
+    expect(page.locator("#answer")).to_contain_text(answer)
     expect(page.locator("#verdicts tbody tr").first).to_contain_text(verdict["reason"])
 
 
@@ -197,12 +232,20 @@ def test_exclude_a_stretch_and_take_it_back(page, desk):
     assert desk.daemon.get("/v1/policy")["excluded"] == []
 
 
-def test_bad_messages_show_by_reason_and_symbol_with_examples(page, desk):
+def send_bad_messages(desk):
+    """Only once, however many of the tests that need them share the desk."""
+    if desk.has_bad_messages:
+        return
+    desk.has_bad_messages = True
     crossed = books([MARKUP], 3, hour=1)
     crossed.levels[:, BID_PX] *= 2
     with desk.feed:
         desk.topics.send(crossed)
         desk.topics.send_raw([b"<b>first", b"<b>second"])
+
+
+def test_bad_messages_show_by_reason_and_symbol_with_examples(page, desk):
+    send_bad_messages(desk)
     visit(page, desk)
     expect(page.locator("#summary")).to_contain_text("messages were rejected", ignore_case=True)
     cells = page.locator("#rejects td:nth-child(-n+3)")
@@ -213,6 +256,7 @@ def test_bad_messages_show_by_reason_and_symbol_with_examples(page, desk):
 
 @pytest.mark.parametrize(("width", "scheme"), [(390, "dark"), (1366, "light")])
 def test_nothing_is_hidden_or_hard_to_read(page, desk, width, scheme):
+    send_bad_messages(desk)
     page.set_viewport_size({"width": width, "height": 800})
     page.emulate_media(color_scheme=scheme)
     visit(page, desk, MARKUP)
@@ -290,9 +334,12 @@ def test_when_kafka_stops_the_page_the_command_and_the_metrics_say_so(page, desk
     expect(page.locator("#symbols .live")).to_have_count(len(SYMBOLS))
     with desk.feed, desk.broker.frozen():
         stopped = time.time()
-        expect(page.locator("#summary")).to_have_text(re.compile("^Kafka unreachable since "))
+        desk.daemon.wait_for(lambda: desk.daemon.ask("/readyz")[0] == 503)
+        noticed = time.time()
+        assert noticed - stopped < 10
+        unreachable = re.compile("^Kafka unreachable since ")
+        expect(page.locator("#summary")).to_have_text(unreachable, timeout=8_000)
         expect(page.locator("#symbols .disconnected")).to_have_count(len(SYMBOLS))
-        assert time.time() - stopped < 10
         assert page.locator(".live, .up, .serving").count() == 0
         assert page.title() == "(!) lob-streamer"
         assert_accessible(page, "#banner")
@@ -303,5 +350,6 @@ def test_when_kafka_stops_the_page_the_command_and_the_metrics_say_so(page, desk
         assert "streamer_connected 0.0" in metrics
         assert 'streamer_symbols{state="live"} 0.0' in metrics
         (since,) = re.findall(r'outage_start\w+{cause="Kafka unreachable".*} (\S+)', metrics)
-        assert float(since) == pytest.approx(stopped, abs=5)
+        # It dates from Kafka's last answer, unless a commit that waits in vain tells of it first.
+        assert stopped - 5 < float(since) <= noticed
     expect(page.locator("#symbols .live")).to_have_count(len(SYMBOLS), timeout=120_000)

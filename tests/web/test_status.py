@@ -4,6 +4,10 @@ import json
 import re
 import threading
 import time
+from contextlib import closing
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +15,10 @@ from msgspec.structs import replace
 
 from replay.market.books import BID_PX
 from streamer.daemon.source import Checkpoint
+from streamer.errors import BrokerError
 from streamer.evaluation.outcomes import joined_outcomes
+from streamer.sources.kafka.health import Health
+from streamer.sources.kafka.watcher import Watcher
 from streamer.sources.replaying import REVIEW_ROWS
 from streamer.web import problems
 from streamer.web.observer import Observer
@@ -62,7 +69,9 @@ def test_a_symbol_that_has_only_trades_waits_for_a_book(replay):
     assert states == {"A": "silent", "A.O": "no_book"}
 
 
-def test_in_an_outage_no_symbol_is_live_although_the_survey_is_reused(replay):
+def test_in_an_outage_no_symbol_is_live_although_the_survey_is_reused(replay, monkeypatch):
+    standing_still = SimpleNamespace(monotonic=lambda: 0.0, thread_time=count().__next__)
+    monkeypatch.setattr("streamer.web.observer.time", standing_still)
     replay.serve(books(["A", "B"], 20))
     observer = Observer(replay.daemon)
     assert observer.survey(fresh=False) is observer.survey(fresh=False)
@@ -76,6 +85,18 @@ def test_in_an_outage_no_symbol_is_live_although_the_survey_is_reused(replay):
     )
     assert [each.state for each in status.symbols] == ["disconnected"] * 2
     assert status.problems[0].detail == "timed out"
+
+
+def test_a_silence_of_kafka_is_dated_from_its_last_answer(replay):
+    admin = Mock(**{"topics.return_value": {}, "cluster_id.side_effect": BrokerError("timed out")})
+    settings = Mock(brokers=["desk:9092"])
+    health = Health(replay.daemon, settings, lambda: False)
+    with closing(Watcher(admin, settings, Mock(), health)) as watcher:
+        heard = time.time() - 600
+        watcher.heard_at -= 600
+        outage = wait_for(lambda: overview(replay).status.feed_outage)
+    assert outage.cause == "Kafka unreachable"
+    assert outage.since_ns / 1e9 == pytest.approx(heard, abs=30)
 
 
 @pytest.mark.slow
@@ -95,7 +116,7 @@ def test_among_300_symbols_those_that_need_attention_come_first(replay):
     assert (
         shown.status.summary == "2 symbols are silent; 1 symbol is served worse than by the base."
     )
-    counts = {name: count for name, count in shown.status.counts.items() if count}
+    counts = {name: number for name, number in shown.status.counts.items() if number}
     assert counts == {"live": 298, "silent": 2, "worse_than_base": 1, "pinned": 1}
     assert names(overview(replay, only="pinned")) == ["Y-PINNED"]
     assert names(overview(replay, search="z-s", only="silent")) == ["Z-SILENT"]
@@ -175,7 +196,7 @@ def test_a_commit_that_hangs_is_told_long_before_reading_waits(tmp_path, monkeyp
     monkeypatch.setattr(problems, "_SLOW_COMMIT_SECONDS", 0)
     answers = threading.Event()
     with live(tmp_path, commit_seconds=0.001) as source:
-        source.confirm = answers.wait
+        source.checkpoint = lambda partition: Checkpoint(confirm=answers.wait)
         try:
             source.serve(books(["A"], 20))
             wait_for(lambda: source.daemon.tick() or overview(source).status.commit_wait_seconds)
@@ -191,6 +212,8 @@ def test_other_replicas_symbols_are_as_their_last_commit_left_them(tmp_path, mon
         others = [each.state for each in status.replicas if not each.is_answering]
         return {each.symbol: each.state for each in status.symbols}, others
 
+    # The status waits only so long for the store, and then shows what it knew before.
+    monkeypatch.setattr("streamer.daemon.daemon._REVIEW_SECONDS", 60)
     monkeypatch.setattr("socket.gethostname", iter(["watching", "other"]).__next__)
     with live(tmp_path) as watching, live(tmp_path) as other:
         other.checkpoint = lambda partition: Checkpoint(waiting=["NEW"])
