@@ -1,5 +1,6 @@
 import pytest
 
+from streamer import logs
 from streamer.cli import app
 from streamer.errors import StreamerError
 from tests.web.rigs import launch_browser
@@ -44,6 +45,7 @@ def page(tab):
 @pytest.fixture
 def command(capsys):
     """Runs `streamer` against a daemon, in this process, and gives what it printed."""
+    logs.configure()  # or the log of a daemon in this process would be printed in between
 
     def run(daemon, *arguments):
         capsys.readouterr()

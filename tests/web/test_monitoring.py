@@ -43,12 +43,13 @@ VARIABLES = {
 class Prometheus:
     def __init__(self):
         self.address = f"127.0.0.1:{free_port()}"
+        self.moment = ""  # at which queries are evaluated; empty for the present
 
     def query(self, expression):
         """Each series' labels and value, as Grafana would ask."""
         for name, value in VARIABLES.items():
             expression = expression.replace(name, value)
-        form = urlencode({"query": expression}).encode()
+        form = urlencode({"query": expression, "time": self.moment}).encode()
         with urllib.request.urlopen(f"http://{self.address}/api/v1/query", form, 60) as answer:
             found = json.load(answer)["data"]["result"]
         return [(each["metric"], float(each["value"][1])) for each in found]
@@ -60,6 +61,21 @@ class Prometheus:
 
         since = time.time()
         wait_for(scraped)
+
+    def stay_at_a_scrape(self, condition):
+        """Evaluate all later queries at a scrape that succeeded, and at which the condition held.
+
+        A scrape that takes longer than its short interval fails, and hides every series until the
+        next one.
+        """
+
+        def holds():
+            self.moment = ""
+            if scrapes := self.query('timestamp(streamer_connected{job="$job"})'):
+                self.moment = scrapes[0][1]
+            return scrapes and self.query(condition)
+
+        wait_for(holds)
 
 
 @contextmanager
@@ -110,8 +126,10 @@ def watched(tmp_path_factory):
         daemon.serve(books(["PLAIN"], 600, 0.13, trades=True, rate=10))
         daemon.daemon.meter.count_lost(1)
         daemon.daemon.meter.store_stalled("a test")
-        prometheus.wait_for_scrapes(2)
-        wait_for(lambda: prometheus.query('ALERTS{alertstate="firing"}'))
+        prometheus.stay_at_a_scrape(
+            f"count(timestamp(streamer_connected) > {time.time()}) == 2"
+            ' and on() ALERTS{job="$job", alertstate="firing"}'
+        )
         rows = [
             row
             for symbol in SYMBOLS

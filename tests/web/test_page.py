@@ -4,7 +4,7 @@ import re
 import threading
 import zipfile
 from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 import pytest
@@ -99,7 +99,8 @@ def test_a_page_of_another_origin_can_neither_trigger_nor_read(browser, daemon, 
     frame = f'<link rel="icon" href="data:,"><iframe src="{daemon.url}/"></iframe>'
     (tmp_path / "index.html").write_text(frame)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with HTTPServer(("127.0.0.1", 0), handler) as other, browser.new_page() as page:
+    # Chromium may open a spare connection and send nothing, which would block a single thread.
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as other, browser.new_page() as page:
         threading.Thread(target=other.serve_forever, daemon=True).start()
         page.goto(f"http://127.0.0.1:{other.server_port}/")
         assert page.evaluate(attempts, daemon.url) == ["sent", "unread"]
