@@ -1,8 +1,11 @@
 """`streamer replay` and `train`, from the command line."""
 
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
@@ -27,6 +30,24 @@ from tests.stores.building import command
 
 pytestmark = pytest.mark.slow
 DAY = 86_400 * 10**9
+# `streamer`, but it suspends itself once, while it trains for the request that is named first.
+SUSPENDING = """
+import os, signal, sys
+from streamer.adapt.automation import Automation
+from streamer.cli import main
+
+request = sys.argv.pop(1)
+collect = Automation._collect
+
+def suspending(self, trainer, training, patience):
+    if training.tasks[0].request.id.startswith(request):
+        Automation._collect = collect
+        os.kill(os.getpid(), signal.SIGSTOP)
+    collect(self, trainer, training, patience)
+
+Automation._collect = suspending
+main()
+"""
 
 
 def days(*seeds, events=2000):
@@ -116,25 +137,28 @@ def test_later_events_change_no_earlier_prediction_or_adapter(replayed, tmp_path
     assert one == two and one["model"][-1].as_py().startswith("adapter")
 
 
-def test_a_killed_replay_ends_as_an_unbroken_one(replayed, daemons):
+def test_a_killed_replay_ends_as_an_unbroken_one(replayed, tmp_path):
     folder, *_ = replayed
+    store = tmp_path / "store"
+    arguments = ("replay", folder / "books.parquet", "--store", store)
     for request, number in (
-        ("requests/schedule-20240104*", signal.SIGKILL),
-        ("requests/schedule-20240105*", signal.SIGTERM),
+        ("schedule-20240104", signal.SIGKILL),
+        ("schedule-20240105", signal.SIGTERM),
     ):
-        daemon = daemons.start("replay", folder / "books.parquet")
-        daemon.wait_for(lambda request=request: list(daemons.store.glob(request)))
-        if number == signal.SIGKILL:
-            daemon.process.send_signal(signal.SIGSTOP)
-            with pytest.raises(StreamerError, match="is in use"):
-                command("replay", folder / "books.parquet", "--store", daemons.store)
-        daemon.process.send_signal(number)
-        assert daemon.process.wait() == (0 if number == signal.SIGTERM else -number)
+        with subprocess.Popen([sys.executable, "-c", SUSPENDING, request, *arguments]) as process:
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            try:
+                with pytest.raises(StreamerError, match="is in use"):
+                    command(*arguments)
+            finally:
+                process.send_signal(number)
+                process.send_signal(signal.SIGCONT)
+        assert process.returncode == (0 if number == signal.SIGTERM else -number)
     for run in (streamer, command):
-        run("replay", folder / "books.parquet", "--store", daemons.store)
+        run(*arguments)
     for kind in ("journal", "predictions", "outcomes"):
-        assert stored(daemons.store, kind) == stored(folder / "store", kind)
-    assert verdicts(daemons.store) == verdicts(folder / "store")
+        assert stored(store, kind) == stored(folder / "store", kind)
+    assert verdicts(store) == verdicts(folder / "store")
 
 
 def test_an_input_that_has_grown_adds_only_what_is_new(tmp_path, capsys):
@@ -229,8 +253,10 @@ def test_one_command_gives_a_running_store_of_format_1_its_expected_moves(daemon
 
     daemon.wait_for(lambda: latest().get("seq", 0) > 3200)
     assert latest()["expected_bps_1s"] is None
+    daemon.ask("/v1/pause", {"paused": True})  # or it might adapt between the two commands
     daemon.command("unpin", "A")
     daemon.command("base", "--packaged")
+    daemon.ask("/v1/pause", {"paused": False})
     daemon.wait_for(lambda: len(verdicts(daemons.store)) >= 3)
     daemon.stop()
     assert [trigger for trigger, *_ in verdicts(daemons.store)[1:3]] == ["new_base", "first"]

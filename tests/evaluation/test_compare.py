@@ -167,6 +167,10 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     topics.send(books[:300])
     production.wait_for(lambda: topics.committed() == 300)
 
+    def serves_new_base(daemon):
+        """A daemon loads a new base before its partitions take it up."""
+        return f'model_info{{model="{new.id}",symbol="A"}}' in daemon.get("/metrics")
+
     run(*fork, cwd=folder)
     flags = dict(zip(start[1::2], start[2::2], strict=True))
     store = folder / flags.pop("--store")
@@ -176,7 +180,7 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     challenger = daemons.start(*topics.flags(), "--no-adapt", *chain(*flags.items()), store=store)
     challenger.ready()
     run(*try_base[:-1], challenger.url, cwd=folder)
-    challenger.wait_for(lambda: new.id in challenger.get("/metrics"))
+    challenger.wait_for(lambda: serves_new_base(challenger))
     topics.send(books[300:])
     for daemon in (challenger, production):
         daemon.wait_for_events(3_000)
@@ -187,7 +191,7 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     assert f"Compared on {(books.ts_ns >= START_NS).sum() - 10:,} events" in printed
     assert re.search(rf"\nbase +{base.id} +{new.id}\n", printed) and "\nrank " in printed
     run(*promote, "--url", production.url, cwd=folder)
-    production.wait_for(lambda: new.id in production.get("/metrics"))
+    production.wait_for(lambda: serves_new_base(production))
     mine = "".join(f"A,{ts_ns},0\n" for ts_ns in books.ts_ns)
     (folder / "mine.csv").write_text("symbol,ts,expected_bps_1s\n" + mine)
     assert re.search(r"R² 1s .* mine.csv +0.00 .* worse", run(*compare_all, cwd=folder))
