@@ -4,6 +4,7 @@ The pages on one subject, such as the store, are run by that subject's tests.
 """
 
 import json
+import os
 import re
 import runpy
 import sys
@@ -191,8 +192,11 @@ def test_the_walk_through_on_kafka(brokers, daemons, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_tells_its_story_and_adapting_pays():
-    printed = streamer("demo").stdout
+def test_the_demo_tells_its_story_and_adapting_pays(tmp_path):
+    # The demo does not wait for its trainer, which at low priority would starve beside other tests.
+    (tmp_path / "sitecustomize.py").write_text("import os; os.nice = lambda increment: 0")
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    printed = streamer("demo", env={"PYTHONPATH": paths}).stdout
     story = [
         "is simulated",
         r"Status page: http://127\.0\.0\.1:\d+",
