@@ -5,11 +5,14 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from itertools import pairwise
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
+from replay.market.hours import Market
 from streamer import Forecaster, load_model
 from streamer.adapt import bases
 from streamer.engine import Prepared
@@ -26,7 +29,7 @@ POLL = 0.005
 def caught_up(forecaster):
     """Wait until a reading of the store that began after this call has succeeded."""
     asked = time.monotonic()
-    while forecaster.age_seconds > time.monotonic() - asked - 0.001:
+    while time.monotonic() - asked < forecaster.age_seconds:
         assert time.monotonic() < asked + 30, forecaster.store_error
         time.sleep(POLL)
 
@@ -80,6 +83,19 @@ def test_its_expected_moves_go_on_from_the_daemons_also_after_it_forgets_a_symbo
             assert [row | {"seq": row["seq"] + 3100} for row in got] == wanted
             for symbol in "AB":
                 forecaster.forget(symbol)
+
+
+def test_it_takes_up_the_stores_trading_hours(tmp_path):
+    """Outside the hours no outcome matures, so nothing is learnt and no move is expected."""
+    rows = market(("A", "B"), 3000)
+    closed = Market("A", days="sun")
+    assert not closed.calendar(rows.ts_ns)[1].any()
+    with local(tmp_path, adapt=False) as replay, Forecaster.follow(tmp_path) as forecaster:
+        feed(forecaster, rows[:10])
+        replay.daemon.store.amend(partial(replace, markets=(closed,)))
+        caught_up(forecaster)
+        last = {each["symbol"]: each["expected_bps_1s"] for each in feed(forecaster, rows[10:])}
+    assert last["A"] == 0 and last["B"] != 0
 
 
 @pytest.fixture

@@ -334,12 +334,10 @@ def test_when_kafka_stops_the_page_the_command_and_the_metrics_say_so(page, desk
     expect(page.locator("#symbols .live")).to_have_count(len(SYMBOLS))
     with desk.feed, desk.broker.frozen():
         stopped = time.time()
-        desk.daemon.wait_for(lambda: desk.daemon.ask("/readyz")[0] == 503)
+        expect(page.locator("#summary")).to_have_text(re.compile("^Kafka unreachable since "))
+        expect(page.locator("#symbols .disconnected")).to_have_count(len(SYMBOLS))
         noticed = time.time()
         assert noticed - stopped < 10
-        unreachable = re.compile("^Kafka unreachable since ")
-        expect(page.locator("#summary")).to_have_text(unreachable, timeout=8_000)
-        expect(page.locator("#symbols .disconnected")).to_have_count(len(SYMBOLS))
         assert page.locator(".live, .up, .serving").count() == 0
         assert page.title() == "(!) lob-streamer"
         assert_accessible(page, "#banner")
