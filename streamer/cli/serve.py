@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from streamer.evaluation.daily import DayScores
 
 Row = dict[str, Any]
-_MOST_NAMED = 5  # of the symbols without scores
 
 
 def run(settings: RunSettings) -> None:
@@ -50,6 +49,7 @@ def replay(
 
 def show_scores(location: str | Path, as_json: bool) -> None:
     """Print a store's scores by day and symbol."""
+    from replay.errors import first_few
     from streamer.evaluation.daily import daily_scores
     from streamer.evaluation.outcomes import prediction_counts
     from streamer.store.store import Store
@@ -84,13 +84,8 @@ def show_scores(location: str | Path, as_json: bool) -> None:
     if not rows:
         note = f"Nothing was scored: {cause}"
     elif unscored := sorted(prediction_counts(store).keys() - {row["symbol"] for row in rows}):
-        note += f"\nNo scores for {_named(unscored)}: {cause}"
+        note += f"\nNo scores for {printable(first_few(unscored))}: {cause}"
     show(headings, cells, note)
-
-
-def _named(symbols: list[str]) -> str:
-    more = f" and {len(symbols) - _MOST_NAMED:,} more" if len(symbols) > _MOST_NAMED else ""
-    return printable(", ".join(symbols[:_MOST_NAMED])) + more
 
 
 def _rows(days: list["DayScores"], forecasters: tuple[str, ...]) -> list[Row]:
