@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class PublishSettings(ReadingSettings, ExchangeSettings, KafkaSettings):
-    """Where books and trades come from, and the topic that they go to."""
+    """Where books and trades come from, and the topics that they go to."""
 
     pause_minutes: float | None = about(
         "With --speed, a longer pause takes no time.", gt=0, le=10**6

@@ -9,13 +9,17 @@ from streamer.settings.fields import Address, SettingsGroup, about, from_json, l
 
 
 class KafkaSettings(SettingsGroup):
-    """How to reach Kafka and a topic."""
+    """How to reach Kafka, and the topics of books and trades."""
 
     brokers: Annotated[list[Address], NoDecode, BeforeValidator(listed)] = about(
         "Kafka's HOST:PORT.", []
     )
     topic: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
         "The topic of the books. `run` takes several, and patterns such as 'book-*'.", []
+    )
+    trade_topic: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
+        "The topic of the trades, if they have their own: one for each topic, such as 'trades-*'.",
+        [],
     )
     format: Literal["json", "arrow", "arrow-mixed"] = about(
         "How to write messages: json, arrow, or arrow-mixed, which puts a partition's symbols"
@@ -45,9 +49,5 @@ class ExchangeSettings(SettingsGroup):
 class FeedSettings(ExchangeSettings, KafkaSettings):
     """The live feed of a daemon, and where its predictions go."""
 
-    trade_topic: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
-        "The topic of the trades, if they have their own: one for each topic, such as 'trades-*'.",
-        [],
-    )
     group: str = about("The consumer group of the store's replicas.", "lob-streamer", min_length=1)
     output_topic: str = about("The topic of the predictions.", "lob.predictions")

@@ -1,7 +1,7 @@
-"""Sending books and trades to a topic, from a recording or from an exchange."""
+"""Sending books and trades to Kafka, from a recording or from an exchange."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 
 from replay.market.books import Books, concat
 from streamer import logs
@@ -17,8 +17,13 @@ _ARROW_BATCH_ROWS = 200_000  # a message may have one symbol, and costs as much 
 
 def check_destination(settings: KafkaSettings) -> None:
     topics.check_topics(settings)
-    if len(settings.topic) > 1 or topics.is_pattern(settings.topic[0]):
-        raise StreamerError("wrong setting topic: publish writes to one topic, given by its name")
+    topics.check_names("trade_topic", settings.trade_topic)
+    for setting, names in (("topic", settings.topic), ("trade_topic", settings.trade_topic)):
+        if len(names) > 1 or any(map(topics.is_pattern, names)):
+            cause = "publish writes to one topic, given by its name"
+            raise StreamerError(f"wrong setting {setting}: {cause}")
+    if settings.trade_topic == settings.topic:
+        raise StreamerError("wrong setting trade_topic: it is the topic of the books; leave it out")
     library(settings)
 
 
@@ -27,26 +32,50 @@ def publish(
 ) -> tuple[int, int]:
     """Returns how many books and trades there were, once Kafka has confirmed them all."""
     gathers = settings.format != "json" and not in_real_time
+    splits = bool(settings.trade_topic)
     rows = 0
     trades = 0
-    with (
-        closing(library(settings).producer(settings, settings.topic[0])) as producer,
-        logs.progress("publishing") as progress,
-    ):
-        output = Output(producer, settings.format)
+    with _outputs(settings) as outputs, logs.progress("publishing") as progress:
         for books in filter(len, _gathered(batches) if gathers else _cut(batches)):
             if not books.priced:
                 raise StreamerError(
                     "these books are normalised and hold no prices, so they can only be replayed"
                 )
-            output.wait_for_room()
-            output.send_books(books)
-            output.push()
+            # Books go first, so that no trade is written before a book that it followed.
+            parts = [books[~books.is_trade], books[books.is_trade]] if splits else [books]
+            for output, part in zip(outputs, parts, strict=True):
+                if len(part):
+                    output.wait_for_room()
+                    output.send_books(part)
+                    output.push()
             rows += len(books)
             trades += int(books.is_trade.sum())
             progress(rows, None)
-        output.confirmation()()
+        for output in outputs:
+            output.confirmation()()
     return rows - trades, trades
+
+
+@contextmanager
+def _outputs(settings: KafkaSettings) -> Iterator[list[Output]]:
+    """The output of the books, and then that of the trades if they have a topic of their own.
+
+    A symbol's key picks the same partition of both only if they have equally many.
+    """
+    names = [*settings.topic, *settings.trade_topic]
+    with ExitStack() as stack:
+        producers = [
+            stack.enter_context(closing(library(settings).producer(settings, name)))
+            for name in names
+        ]
+        counts = [producer.partition_count() for producer in producers]
+        if counts[0] != counts[-1]:
+            raise StreamerError(
+                f"the topics differ in their number of partitions: {names[0]} has {counts[0]} and"
+                f" {names[1]} has {counts[1]}; give them the same, so that a symbol's trades are"
+                " read with its books"
+            )
+        yield [Output(producer, settings.format) for producer in producers]
 
 
 def _cut(batches: Iterable[Books]) -> Iterator[Books]:
