@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from replay.files.merge import BATCH, Stream, by_time
+from replay.files.merge import BATCH, Origins, Stream, by_time, merge
 from replay.market.book_table import from_arrow
 from replay.market.books import Books, concat
 from replay.market.trade_table import trades_from_arrow
@@ -17,6 +18,7 @@ from streamer.store.locations import is_remote
 from streamer.store.manifest import DataFile
 from streamer.store.marker import MARKER
 from streamer.store.parquet import Selection
+from streamer.store.partitions import REPLAY
 from streamer.store.store import Store, naming_the_store
 
 _BATCH_ROWS = BATCH // 4
@@ -29,16 +31,44 @@ def store_at(path: Path) -> Store | None:
 
 
 def streams_at(path: Path) -> list[Stream] | None:
-    """Give a stream for each partition of the journal at the path, or None if it is no journal."""
+    """Give the streams of the journal at the path, or None if it is no journal.
+
+    The live partitions are one stream, since symbols move among them. What was replayed is another:
+    it may hold a second recording of the same hours, which the reader of the streams must notice.
+    """
     found = _locate(path)
     if found is None:
         return None
     store = Store.existing(found[0])
-    return [
-        Stream(store.blobs.where(f"journal/{partition}"), partial(_read, store, partition))
+    streams = {
+        partition: Stream(
+            store.blobs.where(f"journal/{partition}"), partial(_read, store, partition)
+        )
         for partition in store.partitions()
         if found[1] in (None, partition)
-    ]
+    }
+    replayed = [streams.pop(REPLAY)] if REPLAY in streams else []
+    live = list(streams.values())
+    if len(live) > 1:
+        live = [Stream(store.blobs.where("journal"), partial(merge, live, _in_order_served))]
+    return replayed + live
+
+
+def _in_order_served(books: Books, order: NDArray[np.intp], origins: Origins) -> NDArray[np.intp]:
+    """Put a symbol's rows of one stamp in order of `seq`, where it has moved between partitions."""
+    assert books.seq is not None
+    stream = origins.stream[order]
+    symbol_id = books.symbol_id[order]
+    some_stream = np.zeros(len(books.symbols), np.int64)
+    some_stream[symbol_id] = stream
+    places = np.flatnonzero(np.isin(symbol_id, symbol_id[some_stream[symbol_id] != stream]))
+    rows = order[places]
+    stamp = (books.ts_ns[rows], books.symbol_id[rows])
+    # A trade has the `seq` of the book that it precedes. Among equals, the older partition leads.
+    served = (origins.first_ns[stream[places]], ~books.is_trade[rows], books.seq[rows])
+    ordered = order.copy()
+    ordered[places[np.lexsort(stamp)]] = rows[np.lexsort((*served, *stamp))]
+    return ordered
 
 
 def _locate(path: Path) -> tuple[Path, str | None] | None:

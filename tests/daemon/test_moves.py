@@ -4,10 +4,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from replay.market.books import Books, concat
 from streamer.errors import Fenced
+from streamer.settings.reading import ReadingSettings
+from streamer.sources.recording import Recording
 from tests.local import ask, live, local, swapping
 from tests.markets import SECOND, assert_store_is_whole, ladder, market, stored
 
@@ -268,3 +271,15 @@ def test_a_feed_that_fails_over_to_another_topic_keeps_its_adapter_and_doubles_n
     journal = stored(tmp_path, "journal")
     assert journal["ts"].cast("int64").to_pylist() == list(books.ts_ns)
     assert journal["run"].unique().to_pylist() == [0, 3200]
+
+
+def test_a_store_as_input_keeps_the_order_of_one_stamp_across_moves(tmp_path):
+    wanted = [100, 101, 102, 103, 104, 105, 103, 106, 107]
+    books = ladder(wanted, [0, 1, 2, 2, 2, 2, 2, 2, 3])
+    for topic, rows in (("books", books[:4]), ("other", books[4:7]), ("books", books[7:])):
+        with live(tmp_path, topics=(topic,)) as run:
+            run.serve(rows)
+            run.settle()
+            run.release()
+    read = concat(list(Recording.of([tmp_path], ReadingSettings()).books()))
+    np.testing.assert_array_equal(read.levels, books.levels)
