@@ -6,6 +6,7 @@ then compared with the journal, so a clock that really steps back is still serve
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,14 @@ from replay.compiling import compiled
 from replay.market.books import Books, concat
 from replay.market.sequencer import Sampling, is_faulty
 from streamer.daemon.lookup import BOOKS, TRADES, Lookup, Stored, fingerprints
-from streamer.daemon.stretches import NEW, REPEAT, UNDECIDED, Comparison, SampledComparison
+from streamer.daemon.stretches import (
+    NEW,
+    REPEAT,
+    UNDECIDED,
+    Comparison,
+    NewestBook,
+    SampledComparison,
+)
 from streamer.engine import Engine
 
 _ROW = np.dtype(
@@ -150,21 +158,83 @@ class Overlaps:
         return self._engine.numbered(concat([earlier[goes_on], rows]))
 
     def _decide_all(self, rows: Books) -> NDArray[np.int8]:
-        """Faulty rows are never stored, so they take no part: they would break up a stretch."""
-        outcomes = np.full(len(rows), NEW, np.int8)
+        """The outcomes for the rows, symbol by symbol."""
+        outcomes = np.full(len(rows), UNDECIDED, np.int8)
         is_sound = ~is_faulty(rows)
-        stream = 2 * rows.symbol_id.astype(np.int64) + rows.is_trade
-        order = np.argsort(stream, kind="stable")
-        for own in np.split(order, np.flatnonzero(np.diff(stream[order])) + 1):
-            slot, kind = divmod(int(stream[own[0]]), 2)
-            if len(sound := own[is_sound[own]]):
-                outcomes[sound] = self._decide(slot, kind, rows[sound])
-            # A faulty row keeps its place behind those that wait, as it may tell of a loss.
-            outcomes[own[np.logical_or.accumulate(outcomes[own] == UNDECIDED)]] = UNDECIDED
+        is_trade = rows.is_trade
+        order = np.argsort(rows.symbol_id, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(rows.symbol_id[order])) + 1):
+            slot = int(rows.symbol_id[own[0]])
+            books = own[~is_trade[own]]
+            trades = own[is_trade[own]]
+            outcomes[books] = self._decide_kind(slot, BOOKS, rows[books], is_sound[books])
+            waiting = books[outcomes[books] == UNDECIDED]
+            if len(waiting) and len(trades):
+                # Trades that went back with the books keep their place among them. Once they
+                # reach the present they wait no longer, since no further book may come.
+                is_in_past = rows.ts_ns[trades[-1]] < self._end_ns(slot, BOOKS, rows[waiting])
+                trades = trades[trades < waiting[0]] if is_in_past else trades
+            outcomes[trades] = self._decide_kind(slot, TRADES, rows[trades], is_sound[trades])
         return outcomes
 
+    def _decide_kind(
+        self, slot: int, kind: int, rows: Books, is_sound: NDArray[np.bool_]
+    ) -> NDArray[np.int8]:
+        """Faulty rows and wild stamps are never stored, and would break up a stretch."""
+        outcomes = np.full(len(rows), NEW, np.int8)
+        sound = np.flatnonzero(is_sound)
+        passed_over: list[int] = []
+        ahead: list[int] = []
+        if kind == BOOKS and len(sound):
+            passed_over, ahead = self._wild_stamps(slot, rows[sound])
+        if len(compared := np.delete(sound, passed_over + ahead)):
+            outcomes[compared] = self._decide(slot, kind, rows[compared])
+        for at in passed_over:  # it shares the outcome of the next book, and so waits for that one
+            outcomes[sound[at]] = outcomes[sound[at + 1]] if at + 1 < len(sound) else UNDECIDED
+        # A faulty row keeps its place behind those that wait, as it may tell of a loss.
+        outcomes[np.logical_or.accumulate(outcomes == UNDECIDED)] = UNDECIDED
+        if len(rows) and outcomes[-1] == UNDECIDED:
+            self._table.rows["suspect"][slot, kind] = 1
+        return outcomes
+
+    def _wild_stamps(self, slot: int, books: Books) -> tuple[list[int], list[int]]:
+        """Two lists of the books whose time the next book contradicts.
+
+        The first are those that a stretch in the past passes over, or may yet if they come last.
+        The second lie far ahead, and would make new books after them look like part of the past.
+        """
+        pause_ns = self._engine.sequencer.pause_ns
+        newest_ns = self._end_ns(slot, BOOKS, books)
+        going = self._comparisons.get((self._engine.symbols[slot], BOOKS))
+        last_ns = going.last_ns if going else newest_ns
+        times = books.ts_ns.tolist()
+        passed_over = []
+        ahead = []
+        for row, ts_ns in enumerate(times):
+            next_ns = times[row + 1] if row + 1 < len(times) else last_ns
+            is_in_time = 0 <= ts_ns - last_ns <= pause_ns or 0 <= ts_ns - newest_ns <= pause_ns
+            if last_ns < newest_ns and not is_in_time and 0 <= next_ns - last_ns <= pause_ns:
+                passed_over.append(row)
+            elif next_ns <= newest_ns + pause_ns < ts_ns and row + 1 < len(times):
+                ahead.append(row)
+            else:
+                last_ns = ts_ns
+                newest_ns = max(newest_ns, ts_ns)
+        return passed_over, ahead
+
+    def _last_ns(self, slot: int, kind: int, rows: Books) -> int:
+        """The stamp of the symbol's last book, or trade, before these."""
+        if kind == BOOKS and rows.source_ns[0] == rows.ts_ns[0]:
+            # The engine's time is the better one: no wild stamp has moved it.
+            return int(self._engine.sequencer.admission.rows["last_ns"][slot])
+        return int(self._table.rows["last_ns"][slot, kind])
+
+    def _end_ns(self, slot: int, kind: int, rows: Books) -> int:
+        """The newest such stamp, which is later while an earlier step back has not caught up."""
+        return max(self._last_ns(slot, kind, rows), int(self._table.rows["end_ns"][slot, kind]))
+
     def _decide(self, slot: int, kind: int, rows: Books) -> list[int]:
-        """The outcomes for one symbol's books, or on its trades."""
+        """The outcomes for one symbol's books, or for its trades."""
         key = (self._engine.symbols[slot], kind)
         state = self._table.rows[slot]
         times = rows.ts_ns.tolist()
@@ -174,7 +244,6 @@ class Overlaps:
             if comparison is not None:
                 outcomes = self._compare(key, comparison, times, fingerprints(rows, kind).tolist())
         except _Undecided:
-            state["suspect"][kind] = 1
             return [UNDECIDED] * len(rows)
         state["last_ns"][kind] = times[-1]
         for field in ("suspect", "end_ns", "resume_ns"):
@@ -200,12 +269,8 @@ class Overlaps:
         if going and not goes_back and ts_ns[0] >= going.last_ns:
             return going
         state = self._table.rows[slot]
-        end_ns = int(state["last_ns"][kind])
-        if kind == BOOKS and rows.source_ns[0] == ts_ns[0]:
-            # The engine's time is the better one: no wild stamp has moved it.
-            end_ns = int(self._engine.readings().last_ns[slot])
-        is_in_past = state["end_ns"][kind] > end_ns  # an earlier step back has not caught up yet
-        end_ns = max(end_ns, int(state["end_ns"][kind]))
+        end_ns = self._end_ns(slot, kind, rows)
+        is_in_past = end_ns > self._last_ns(slot, kind, rows)
         at_new_source = bool(state["suspect"][kind]) and not going and ts_ns[0] == end_ns
         earlier = np.flatnonzero(ts_ns < end_ns)
         if not (len(earlier) or goes_back or at_new_source):
@@ -213,7 +278,7 @@ class Overlaps:
         from_ns = int(ts_ns.min())
         stored = None if is_in_past else self._lookup.in_memory(symbol, kind, from_ns)
         is_lone = kind == BOOKS and len(earlier) == 1 and not (at_new_source or is_in_past)
-        if stored is None and is_lone:
+        if stored is None and is_lone and (np.diff(np.delete(ts_ns, earlier)) >= 0).all():
             # One book out of time is not worth a read of the store: the engine rejects it.
             if len(rows) == 1:
                 raise _Undecided
@@ -222,8 +287,15 @@ class Overlaps:
         stored = stored or self._read(key, from_ns)
         sampling = self._engine.sequencer.sampling
         if kind == BOOKS and sampling != Sampling():
-            return SampledComparison(stored, end_ns, sampling)
+            newest = None if is_in_past else self._newest_book(slot, rows)
+            return SampledComparison(stored, end_ns, sampling, newest)
         return Comparison(stored, end_ns, at_new_source, kind == BOOKS)
+
+    def _newest_book(self, slot: int, rows: Books) -> NewestBook:
+        sequencer = self._engine.sequencer
+        book = replace(rows[:1], levels=sequencer.admission.rows["book"][[slot]])
+        is_stored = not sequencer.numbering.rows["skipped"][slot]
+        return NewestBook(int(fingerprints(book, BOOKS)[0]), is_stored)
 
     def _compare(
         self, key: tuple[str, int], comparison: Comparison, times: list[int], prints: list[int]

@@ -3,12 +3,20 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from itertools import groupby, islice
+from typing import NamedTuple
 
 from replay.market.sampling import MOST_IDLE_PERIODS, Sampling
 from streamer.daemon.lookup import Stored
 
 NEW, REPEAT, UNDECIDED = range(3)
 _MOST_MISSED = 4  # stored events that a sampled stretch may pass without repeating two
+
+
+class NewestBook(NamedTuple):
+    """The last book that the engine accepted, which the sampling may have left out."""
+
+    fingerprint: int
+    is_stored: bool
 
 
 class Comparison:
@@ -44,7 +52,8 @@ class Comparison:
                 decided = self._stretch(times, prints, row)
             outcomes += decided
             if decided[0] == NEW:
-                self._note_new(times[row], prints[row])
+                for new in range(row, len(outcomes)):
+                    self._note_new(times[new], prints[new])
             else:
                 self.is_over = False
             if decided[0] != UNDECIDED:
@@ -114,16 +123,25 @@ class SampledComparison(Comparison):
 
     A stretch that holds two of the next few stored books is a repeat up to the end. One that
     would give more than a few events without passing a stored one lies in a gap, and is new.
+    Within the last stamp, a repeat ends with the newest book that the engine has accepted.
     """
 
-    def __init__(self, stored: Stored, end_ns: int, sampling: Sampling) -> None:
+    def __init__(
+        self, stored: Stored, end_ns: int, sampling: Sampling, newest: NewestBook | None
+    ) -> None:
+        """If the newest book is not known, all of the last stamp belongs to a repeat."""
         super().__init__(stored, end_ns, at_new_source=False, are_books=True)
         self._sampling = sampling
         self._gap = range(0)  # times of which the journal is known to have nothing
+        self._newest = newest
+        self._repeated_at_end = 0  # how many of `_known_at_end` the stretch has repeated
 
     def _stretch(self, times: list[int], prints: list[int], row: int) -> list[int]:
         if times[row] > self.end_ns or (times[row] == self.end_ns and self._cursor is None):
             return [NEW]
+        if times[row] == self.end_ns and self._newest is not None:
+            return self._within_last_stamp(times, prints, row, self._known_at_end(self._newest))
+        self._repeated_at_end = 0
         if self._cursor is not None:
             return [REPEAT]
         if times[row] in self._gap:
@@ -137,21 +155,54 @@ class SampledComparison(Comparison):
         for end in range(row, len(times)):
             goes_back_again = end > row and times[end] < times[end - 1]
             if times[end] > self.end_ns or goes_back_again:
-                is_repeat = repeated or (not upcoming and end - row > 1)
-                return [REPEAT if is_repeat else NEW] * (end - row)
+                if repeated or (not upcoming and end - row > 1):
+                    return self._confirm(times, row, end)
+                return [NEW] * (end - row)
             repeated |= upcoming & {prints[end]}
             if len(repeated) > 1:
-                self._cursor = 0
-                return [REPEAT] * (end + 1 - row)
+                return self._confirm(times, row, end + 1)
             at = bisect_left(self.stored.times, times[end])
-            if at > beyond:
-                return [NEW] * (end + 1 - row)
+            if at > beyond:  # this row may yet open a repeat
+                return [NEW] * (end - row)
             steps = steps + self._is_step(times, prints, end) if end > row and at == passed else 0
             passed = at
             if steps > _MOST_MISSED * self._sampling.every:
                 self._gap = range(times[end], self.stored.next_after(times[end] - 1) or self.end_ns)
                 return [NEW] * (end + 1 - row)
         return [UNDECIDED] * (len(times) - row)
+
+    def _confirm(self, times: list[int], row: int, end: int) -> list[int]:
+        """These rows are a repeat, but for those of the last stamp, which are decided next."""
+        self._cursor = 0
+        return [REPEAT] * (bisect_left(times, self.end_ns, row, end) - row)
+
+    def _within_last_stamp(
+        self, times: list[int], prints: list[int], row: int, known: list[int]
+    ) -> list[int]:
+        """Rows before the next known book were sampled out. If it never comes, they are new."""
+        if self._repeated_at_end == len(known):
+            return [NEW]
+        for end in range(row, len(times)):
+            if times[end] != self.end_ns:
+                return [NEW] * (end - row)
+            if prints[end] == known[self._repeated_at_end]:
+                self._repeated_at_end += 1
+                return [REPEAT] * (end + 1 - row)
+        return [UNDECIDED] * (len(times) - row)
+
+    def _known_at_end(self, newest: NewestBook) -> list[int]:
+        """The fingerprints of the books that the last stamp is known to have had, in order."""
+        if self._sampling.clock_ns:  # a tick of this stamp may hold the book of an earlier one
+            return [newest.fingerprint]
+        times = self.stored.times
+        same_stamp = slice(bisect_left(times, self.end_ns), bisect_right(times, self.end_ns))
+        known = self.stored.prints[same_stamp].tolist()
+        return known if newest.is_stored else [*known, newest.fingerprint]
+
+    def _note_new(self, ts_ns: int, fingerprint: int) -> None:
+        if ts_ns >= self.end_ns:
+            self._newest = NewestBook(fingerprint, is_stored=True)
+        super()._note_new(ts_ns, fingerprint)
 
     def _beyond_upcoming(self, first: int) -> int:
         """Where the next few stored books end. One that stood for many ticks counts once."""

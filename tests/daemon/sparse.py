@@ -132,17 +132,15 @@ class Scenario:
         self.sample = samples[seed % len(samples)]
         self.kinds = [kind for kind in kinds if random.random() < 0.5] or ["trades"]
         self.kinds += ["mixed"] * int(random.choice([0, 1, 4]))
-        if is_resending := "resent" in self.kinds:
-            # A book that was rejected for its time cannot be told from a new one if it comes again.
-            # Nor can one that the sampling left out be told from a new one of the same stamp.
-            unclear = {"wild"} if self.sample == "all" else {"wild", "same_time"}
-            self.kinds = [kind for kind in self.kinds if kind not in unclear]
-        if self.sample != "all":
-            # After a step back its books wait to be told from repeats, and trades pass them.
+        is_resending = "resent" in self.kinds
+        if is_resending or self.sample != "all":
+            # Among several wild stamps in a row, repeats cannot always be told from new books.
             self.kinds = [kind for kind in self.kinds if kind != "wild"] or ["trades"]
         self.actions = ["commit", *(action for action in actions if random.random() < 0.6)]
-        if "wild" in self.kinds:  # books older than an expired journal count as stored
-            self.actions = [action for action in self.actions if action != "expire"]
+        if "wild" in self.kinds:
+            # Books older than an expired journal count as stored, and those that wait to be told
+            # from repeats stay behind at a move.
+            self.actions = [action for action in self.actions if action not in ("expire", "move")]
         self.done = []
         self.has_expired = False
         self.steps = []  # of the unbroken engine
@@ -328,10 +326,12 @@ class Scenario:
         names = np.array(rows.symbols, object)[rows.symbol_id]
         for table, is_own in (("journal", ~rows.is_trade), ("trades", rows.is_trade)):
             assert Counter(names[is_own]) == store.count_rows(table)
-        # Partitions are merged by time, which cannot order one stamp's rows across a move.
-        for symbol in () if "move" in self.done else set(names):
+        for symbol in set(names):
             own = rows[names == symbol]
-            assert (np.diff(2 * own.seq + ~own.is_trade) >= 0).all(), symbol
+            is_in_order = np.diff(2 * own.seq + ~own.is_trade) >= 0
+            if "move" in self.done:  # partitions are merged by time, and only then by `seq`
+                is_in_order |= np.diff(own.ts_ns) != 0
+            assert is_in_order.all(), symbol
 
     def check_histories(self):
         """The trainer reads the journal's books, with the trades that precede them."""

@@ -9,7 +9,7 @@ from replay.market.books import concat
 from replay.pacing import restamped
 from streamer.daemon.source import Batch, Message, Position
 from tests.local import live, local
-from tests.markets import SECOND, assert_store_is_whole, cut, ladder, market, stored
+from tests.markets import SECOND, assert_store_is_whole, cut, engine, ladder, market, stored
 
 
 def counts(daemon):
@@ -220,3 +220,77 @@ def test_an_overlap_longer_than_one_read_of_the_store_is_followed_to_its_end(tmp
     with local(tmp_path, name="second", adapt=False) as replay:
         replay.serve(books[10:])
     assert mids(tmp_path) == list(range(100, 600))
+
+
+def journal_after(books, path, most, **given):
+    with live(path, **given) as run:
+        for batch in cut(books, seed=0, most=most):
+            run.serve(batch)
+        run.release()
+    return stored(path, "journal")
+
+
+@pytest.mark.parametrize("most", [1, 100])
+@pytest.mark.parametrize("sample", ["changed", "2", "1s"])
+@pytest.mark.parametrize("again", [slice(4, 13), slice(9, 13), slice(2, 9)], ids=str)
+def test_a_sampled_book_of_the_newest_stamp_is_served_after_a_stretch_that_is_sent_again(
+    again, sample, most, tmp_path
+):
+    wanted = [*range(100, 110), 110, 111, 110, 113, *range(114, 120)]
+    books = ladder(wanted, [*range(10), 10, 10, 10, 10, *range(11, 17)])
+    resent = concat([books[:13], books[again], books[13:]])
+    once = journal_after(books, tmp_path / "once", most, sample=sample)
+    assert journal_after(resent, tmp_path / "twice", most, sample=sample) == once
+
+
+@pytest.mark.parametrize("most", [1, 4, 100])
+@pytest.mark.parametrize("sample", ["all", "3"])
+@pytest.mark.parametrize("wild", [(10**6, 10**6 + 1), (-500, -499), (2.5, 10**6)], ids=str)
+def test_books_that_were_rejected_for_their_time_are_not_served_when_sent_again(
+    wild, sample, most, tmp_path
+):
+    books = ladder(
+        100 + np.arange(30), [*range(6), wild[0], *range(7, 16), wild[1], *range(17, 30)]
+    )
+    resent = concat([books[:20], books[5:]])
+    once = journal_after(books, tmp_path / "once", most, sample=sample)
+    assert journal_after(resent, tmp_path / "twice", most, sample=sample) == once
+
+
+@pytest.mark.parametrize("most", [1, 100])
+@pytest.mark.parametrize("sample", ["all", "changed", "2s"])
+@pytest.mark.parametrize("wild", [10**6, -500])
+def test_a_stretch_that_opens_with_a_wild_stamp_loses_and_doubles_nothing(
+    wild, sample, most, tmp_path
+):
+    books = ladder(100 + np.arange(40), [*range(14), wild, *range(15, 40)])
+    resent = concat([books[:22], books[14:30], books[24:]])
+    once = journal_after(books, tmp_path / "once", most, sample=sample)
+    assert journal_after(resent, tmp_path / "twice", most, sample=sample) == once
+
+
+def test_a_book_out_of_time_does_not_hide_a_repeat_later_in_its_batch(tmp_path):
+    books = ladder(100 + np.arange(30), [*range(5), -500, *range(6, 30)])
+    assert len(journal_after(concat([books[:20], books[10:]]), tmp_path, most=100)) == 29
+
+
+def with_a_trade_after_each(books):
+    trades = replace(books, levels=np.full_like(books.levels, np.nan))
+    trades.trade = np.column_stack([books.levels[:, 0], np.ones((len(books), 2))])
+    return concat([books, trades])[np.argsort(np.tile(np.arange(len(books)), 2), kind="stable")]
+
+
+@pytest.mark.parametrize("most", [1, 5])
+@pytest.mark.parametrize("sample", ["changed", "3", "1s"])
+def test_trades_do_not_pass_sampled_books_that_wait_after_a_step_back(sample, most, tmp_path):
+    rows = with_a_trade_after_each(ladder(100 + np.arange(50), [*range(20), *np.arange(9.5, 39)]))
+    journal_after(rows, tmp_path, most, sample=sample)
+    wanted = engine(sample=sample).process(rows)[0].trades
+    assert stored(tmp_path, "trades")["seq"].to_pylist() == wanted.seq.tolist()
+
+
+def test_new_trades_do_not_wait_for_a_book_that_went_back(tmp_path):
+    rows = with_a_trade_after_each(ladder(100 + np.arange(40)))
+    stream = concat([rows[:40], ladder([300], [9.5]), rows[41::2]])
+    journal_after(stream, tmp_path, most=1, sample="3")
+    assert len(stored(tmp_path, "trades")) == 40
