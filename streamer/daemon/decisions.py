@@ -1,9 +1,10 @@
 """Everything that changes a partition, apart from serving a batch. See `Partition.apply`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from adapters.model import Model
+from replay.market.books import Books
 from streamer.daemon.state import Attempts, Symbols
 from streamer.engine import Prepared
 from streamer.store.policy import Policy
@@ -51,6 +52,7 @@ class Arrival:
     adapters: Mapping[str, Prepared]  # by model id
     came_from: str | None
     source_state: bytes = b""  # of that partition, with the books that updates apply to
+    undecided: Books = field(default_factory=Books.empty)  # its rows that may be repeats
 
 
 @dataclass(frozen=True)

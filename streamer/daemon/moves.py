@@ -290,8 +290,8 @@ class Mover:
             records.append(arrived)
         adapters, damaged = load_adapters(self._store, partition.base, records)
         symbols = Symbols(records, symbols.states)
-        source_state = stored.snapshot.source_state
-        self._decide(partition, Arrival(names, symbols, adapters, holder, source_state))
+        unserved = (stored.snapshot.source_state, stored.snapshot.suspect)
+        self._decide(partition, Arrival(names, symbols, adapters, holder, *unserved))
         if damaged:
             self._decide(partition, Answers(damaged))
 

@@ -5,7 +5,7 @@ Only a symbol whose time goes back, or that has just changed its source, is look
 then compared with the journal, so a clock that really steps back is still served.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -97,14 +97,24 @@ class Overlaps:
         has_arrived[slots] = 0
         return slots
 
-    def take_postponed(self) -> Books:
+    def take_postponed(self, served: Container[str]) -> Books:
         """The rows that could not be compared while the store was away, to be sifted again."""
         if not (self._is_postponed and self._lookup.may_read()):
             return _NOTHING
-        rows = self._engine.numbered(self.undecided)
-        self.undecided = _NOTHING
+        is_served = _is_of(self.undecided, served)
+        rows = self._engine.numbered(self.undecided[is_served])
+        self.undecided = self.undecided[~is_served]
         self._is_postponed = False
         return rows
+
+    def take_over(self, symbols: Iterable[str], undecided: Books) -> None:
+        """These symbols arrive from a partition with such rows. Their own among them come along.
+
+        They replace any that a symbol left here when it departed, as those went along then.
+        """
+        names = set(symbols)
+        self._drop_undecided(names)
+        self.undecided = concat([self.undecided, undecided[_is_of(undecided, names)]])
 
     def expect(self, symbols: Iterable[str]) -> None:
         """These symbols have a new source, which may repeat even the rows of their last stamp."""
@@ -117,12 +127,7 @@ class Overlaps:
     def forget(self, symbols: Iterable[str]) -> None:
         names = set(symbols)
         self._table.rows[[self._engine.slot_of[symbol] for symbol in names]] = 0
-        self._comparisons = {
-            key: comparison for key, comparison in self._comparisons.items() if key[0] not in names
-        }
-        if len(self.undecided):
-            gone = np.array([symbol in names for symbol in self.undecided.symbols])
-            self.undecided = self.undecided[~gone[self.undecided.symbol_id]]
+        self._drop_undecided(names)
 
     def sift(self, books: Books, now_ns: int, serve: Callable[[Books], None]) -> int:
         """Hand the new rows to `serve`, and return how many were repeats.
@@ -147,6 +152,12 @@ class Overlaps:
         if (outcomes == NEW).any():
             serve(rows[outcomes == NEW])
         return int((outcomes == REPEAT).sum())
+
+    def _drop_undecided(self, symbols: Container[str]) -> None:
+        self._comparisons = {
+            key: each for key, each in self._comparisons.items() if key[0] not in symbols
+        }
+        self.undecided = self.undecided[~_is_of(self.undecided, symbols)]
 
     def _with_undecided(self, rows: Books) -> Books:
         """The rows, behind those of the same symbols that were left undecided."""
@@ -316,6 +327,10 @@ class Overlaps:
             self._is_postponed = True
             raise _Undecided
         return stored
+
+
+def _is_of(rows: Books, symbols: Container[str]) -> NDArray[np.bool_]:
+    return np.array([symbol in symbols for symbol in rows.symbols], np.bool_)[rows.symbol_id]
 
 
 class _Undecided(Exception):

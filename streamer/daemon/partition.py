@@ -225,6 +225,7 @@ class Partition:
         if arrival.symbols and arrival.came_from:
             names = arrival.names
             self._roster.arrive(arrival.symbols, arrival.adapters)
+            self._overlaps.take_over(names, arrival.undecided)
             self._note_stored(names)
             came_from = arrival.came_from
             goes_on = is_same_topic(self.name, came_from) and self._shared.source.reads(came_from)
@@ -245,7 +246,7 @@ class Partition:
         is_listening = not self._header.behind_seconds and self._shared.meter.feed_outage is None
         self._activity.listen(self._shared.source.now_ns(), seconds if is_listening else 0.0)
         self._swaps.note_rates()
-        self._serve_rows(self._overlaps.take_postponed())
+        self._serve_rows(self._overlaps.take_postponed(self.served))
 
     def _note_lag(self, messages: int | None) -> None:
         header = self._header

@@ -137,10 +137,8 @@ class Scenario:
             # Among several wild stamps in a row, repeats cannot always be told from new books.
             self.kinds = [kind for kind in self.kinds if kind != "wild"] or ["trades"]
         self.actions = ["commit", *(action for action in actions if random.random() < 0.6)]
-        if "wild" in self.kinds:
-            # Books older than an expired journal count as stored, and those that wait to be told
-            # from repeats stay behind at a move.
-            self.actions = [action for action in self.actions if action not in ("expire", "move")]
+        if "wild" in self.kinds:  # books older than an expired journal count as stored
+            self.actions = [action for action in self.actions if action != "expire"]
         self.done = []
         self.has_expired = False
         self.steps = []  # of the unbroken engine
@@ -169,9 +167,9 @@ class Scenario:
             self.run.release()
 
     def _end_waiting(self):
-        """A book out of time waits for its symbol's next ones."""
+        """A book out of time waits for its symbol's next ones, also on a partition that it left."""
         for _ in range(40 if "wild" in self.kinds else 0):
-            if len(self.run.partition()._overlaps.undecided):
+            if "move" in self.done or len(self.run.partition()._overlaps.undecided):
                 self._send("books")
 
     def _open(self):

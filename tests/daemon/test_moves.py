@@ -283,3 +283,19 @@ def test_a_store_as_input_keeps_the_order_of_one_stamp_across_moves(tmp_path):
             run.release()
     read = concat(list(Recording.of([tmp_path], ReadingSettings()).books()))
     np.testing.assert_array_equal(read.levels, books.levels)
+
+
+def test_books_that_wait_to_be_told_from_repeats_move_with_their_symbol(tmp_path):
+    """The clock steps back just before the move, and few of the books have been sampled."""
+    books = ladder(100 + np.arange(60), [*range(20), *np.arange(17.5, 57)])
+    with live(tmp_path / "unmoved", sample="3") as run:
+        run.serve(books)
+        run.release()
+    with live(tmp_path / "moved", sample="3") as run:
+        run.serve(books[:20], 0, written=1)
+        run.serve(books[20:22], 0, written=2)
+        run.serve(books[22:], 1, written=20)
+        run.serve(NOTHING, 0, written=30)
+        settle(run)
+        run.release()
+    assert stored(tmp_path / "moved", "journal") == stored(tmp_path / "unmoved", "journal")
