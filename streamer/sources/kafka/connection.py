@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 from streamer.daemon.daemon import Daemon
 from streamer.errors import Fenced
+from streamer.schedule import Periodic
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import topics
 from streamer.sources.kafka.client import POLL_MESSAGES, TopicPartition
@@ -19,6 +20,7 @@ RETRY_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 _FULL_SECONDS = 0.002  # between looks at a partition that can take no more for now
 _REVIEW_SECONDS = 0.2
+_SHOW_AGAIN_SECONDS = 5.0  # as often as Kafka's own consumers commit
 _FEWEST_POLLED = 4_096  # messages
 _POLLED_PER_FEED = 1_024
 _POLLED_PER_SYMBOL = 16
@@ -46,6 +48,7 @@ class Connection:
         self._tokens: dict[TopicPartition, object] = {}  # of the assignments that are served
         self._not_before: dict[TopicPartition, float] = {}
         self._shown: dict[TopicPartition, int] = {}  # the offsets that the group has been told
+        self._repeats = Periodic(_SHOW_AGAIN_SECONDS)
         self._review_at = 0.0
         self._poll_messages = _FEWEST_POLLED
 
@@ -173,7 +176,11 @@ class Connection:
         return self._daemon.partitions.get(feed.partition.name) is feed.partition
 
     def _show_offsets(self) -> None:
-        """Commit what is durable to the group, only so that Kafka's tools show the lag."""
+        """Commit what is durable to the group, only so that Kafka's tools show the lag.
+
+        The group refuses a commit during a rebalance, and nobody tells us. So offsets that stay the
+        same are repeated, or a quiet partition would show a lag until its next message.
+        """
         durable = {}
         for feed in self.feeds.values():
             position = feed.partition.durable_position
@@ -181,6 +188,6 @@ class Connection:
             if feed.trades and (trades := stored_trades(position)):
                 durable[trades.topic, feed.books.partition[1]] = trades.position.next_offset
         durable = {partition: offset for partition, offset in durable.items() if offset >= 0}
-        if durable and durable != self._shown:
+        if durable and (durable != self._shown or self._repeats.elapsed()):
             self._clients.member.commit(durable)
             self._shown = durable
