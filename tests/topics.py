@@ -2,9 +2,10 @@
 
 import json
 import secrets
+import time
 import zlib
 from contextlib import closing, suppress
-from itertools import pairwise
+from itertools import pairwise, product
 
 import confluent_kafka as kafka
 import numpy as np
@@ -16,6 +17,7 @@ from confluent_kafka.admin import (
     ConfigResource,
     NewPartitions,
     NewTopic,
+    OffsetSpec,
 )
 
 from replay.wire.encoder import encode_arrow, encode_json
@@ -43,14 +45,31 @@ class Topics:
         self._codec = codec
         self.sent = 0  # messages
         self.admin = AdminClient(self._config)
-        self._producer = self._new_producer()
         if create:
             self.create()
+        self._producer = self._new_producer()
 
-    def create(self, *names):
-        topics = [NewTopic(name, self.partitions) for name in names or (self.name, self.output)]
-        for made in self.admin.create_topics(topics, request_timeout=120).values():
-            made.result()
+    def create(self, *names, settings=None):
+        """Returns once the topics can be used. Unlike `configure`, `settings` hold by then."""
+        names = names or (self.name, self.output)
+        config = {setting: str(value) for setting, value in (settings or {}).items()}
+        topics = [NewTopic(name, self.partitions, config=config) for name in names]
+
+        def are_made():
+            """A broker that was frozen is fenced, and gets no topics until its next heartbeat."""
+            if self._listed() is None:
+                return False
+            answers = self.admin.create_topics(topics, request_timeout=120)
+            for topic in list(topics):
+                error = answers[topic.topic].exception()
+                if not error:
+                    topics.remove(topic)
+                elif error.args[0].code() != kafka.KafkaError.INVALID_REPLICATION_FACTOR:
+                    raise error
+            return not topics
+
+        wait_for(are_made)
+        self._wait_for_leaders(names, self.partitions)
 
     def configure(self, name, setting, value):
         entry = ConfigEntry(setting, str(value), incremental_operation=AlterConfigOpType.SET)
@@ -58,11 +77,55 @@ class Topics:
         self.admin.incremental_alter_configs([topic])[topic].result()
 
     def make_anew(self, name, partitions):
+        """A running daemon's producer may be the first to ask for the topic, and so make it."""
+
+        def topic_id():
+            answer = self.admin.describe_topics(kafka.TopicCollection([name]))[name]
+            return None if answer.exception() else str(answer.result().topic_id)
+
+        def is_new():
+            self.admin.create_topics([NewTopic(name, partitions)])[name].exception()
+            return topic_id() not in (None, old_id)
+
+        old_id = topic_id()
         self.admin.delete_topics([name])[name].result()
-        wait_for(
-            lambda: not self.admin.create_topics([NewTopic(name, partitions)])[name].exception()
-        )
+        wait_for(is_new)
+        self._wait_for_leaders([name], partitions)
         self._producer = self._new_producer()
+
+    def _listed(self):
+        """The topics, or None while the broker is fenced.
+
+        A client that is told of no brokers may not ask again for minutes, so it is replaced.
+        """
+        with suppress(kafka.KafkaException):
+            cluster = self.admin.list_topics(timeout=5)
+            if cluster.brokers:
+                return cluster.topics
+        self.admin = AdminClient(self._config)
+        return None
+
+    def _wait_for_leaders(self, names, partitions):
+        """The controller confirms a partition before the broker lists it, or has made its log."""
+        wanted = list(product(names, range(partitions)))
+
+        def are_led():
+            led = {
+                (name, number)
+                for name, topic in (self._listed() or {}).items()
+                for number, partition in topic.partitions.items()
+                if partition.leader >= 0
+            }
+            if not led.issuperset(wanted):
+                return False
+            asked = {kafka.TopicPartition(*each): OffsetSpec.latest() for each in wanted}
+            answers = self.admin.list_offsets(asked, request_timeout=5).values()
+            return not any(answer.exception() for answer in answers)
+
+        deadline = time.monotonic() + 120
+        while not are_led():  # it takes milliseconds, and `wait_for` would add 0.1 s to each test
+            assert time.monotonic() < deadline, f"{names} have no leader"
+            time.sleep(0.005)
 
     def _new_producer(self):
         return kafka.Producer(
@@ -70,9 +133,11 @@ class Topics:
         )
 
     def add_partitions(self, partitions, *names):
-        wanted = [NewPartitions(name, partitions) for name in names or [self.name]]
+        names = names or [self.name]
+        wanted = [NewPartitions(name, partitions) for name in names]
         for added in self.admin.create_partitions(wanted, request_timeout=120).values():
             added.result()
+        self._wait_for_leaders(names, partitions)
         self.partitions = partitions
         self._producer = self._new_producer()
 
@@ -100,6 +165,19 @@ class Topics:
     def send(self, books, partition=None, topic=None, record_ms=None):
         symbols = [books.symbols[number] for number in books.symbol_id]
         self.send_raw(encode_json(books), symbols, partition, topic, record_ms)
+
+    def trickle(self, books, until, partition=None):
+        """Send one book at a time until the condition holds, and then the rest at once."""
+        sent = 0
+
+        def holds():
+            nonlocal sent
+            self.send(books[sent : sent + 1], partition)
+            sent += 1
+            return until()
+
+        wait_for(holds)
+        self.send(books[sent:], partition)
 
     def send_arrow(self, books):
         parts = [books[books.symbol_id == number] for number in np.unique(books.symbol_id)]
