@@ -81,8 +81,8 @@ def test_messages_are_compressed(client, brokers):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_batch_is_larger_than_a_fetch(client, brokers):
-    topics = Topics(brokers)
-    topics.configure(topics.name, "max.message.bytes", 10**7)
+    topics = Topics(brokers, create=False)
+    topics.create(topics.name, settings={"max.message.bytes": 10**7})
     values = [b"before", bytes(6 << 20), b"after"]
     config = {"bootstrap.servers": brokers, "message.max.bytes": 10**7, "batch.num.messages": 1}
     with closing(kafka.Producer(config)) as producer:
@@ -350,6 +350,23 @@ def test_a_partition_that_was_just_added_has_bounds(client, brokers):
         assert member.bounds((topics.name, 0)) == (0, 0)
         topics.add_partitions(2)
         assert member.bounds((topics.name, 1)) == (0, 0)
+
+
+def test_a_new_partitions_leader_has_yet_to_make_its_log(brokers, monkeypatch):
+    topics = Topics(brokers)
+    refusals = ["NOT_LEADER_FOR_PARTITION", "UNKNOWN_LEADER_EPOCH", "LEADER_NOT_AVAILABLE"]
+
+    class Early(kafka.Consumer):
+        def get_watermark_offsets(self, *arguments):
+            if refusals:
+                code = getattr(kafka.KafkaError, refusals.pop())
+                raise kafka.KafkaException(kafka.KafkaError(code))
+            return super().get_watermark_offsets(*arguments)
+
+    monkeypatch.setattr(kafka, "Consumer", Early)
+    with closing(librdkafka.Member(settings_of(topics, "librdkafka"), "test")) as member:
+        assert member.bounds((topics.name, 0)) == (0, 0)
+    assert not refusals
 
 
 def test_topics_of_one_partition_are_spread_over_members_of_both_clients(brokers):

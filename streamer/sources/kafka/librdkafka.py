@@ -46,6 +46,12 @@ _PRODUCER = {
 }
 _PUSH_SECONDS = 0.001
 _UNKNOWN_PARTITION = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION)
+_NOT_LED_YET = (
+    *_UNKNOWN_PARTITION,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.UNKNOWN_LEADER_EPOCH,
+)
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION)
 
 
@@ -105,14 +111,17 @@ class Member:
         close_client(self._kafka)
 
     def _watermarks(self, partition: TopicPartition) -> tuple[int, int] | None:
-        """The group's leader may have heard of an added partition before this client has."""
+        """The group's leader may have heard of an added partition before this client has.
+
+        A broker also names itself as a new partition's leader before it has made the log.
+        """
         deadline = time.monotonic() + TIMEOUT_SECONDS
         asked = kafka.TopicPartition(*partition)
         while True:
             try:
                 found: tuple[int, int] = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
             except KafkaException as error:
-                if error.args[0].code() not in _UNKNOWN_PARTITION or time.monotonic() > deadline:
+                if error.args[0].code() not in _NOT_LED_YET or time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
                 self._kafka.list_topics(asked.topic, TIMEOUT_SECONDS)
