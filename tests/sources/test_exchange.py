@@ -74,12 +74,14 @@ def test_run_serves_what_convert_gives_and_publishes_it(binance, capture, broker
     binance.answers_snapshots.set()
     binance.play(50)
     daemon.wait_for_events(len(wanted))
+    trades = trades_of(binance.messages)  # which come over a socket of their own
+    daemon.wait_for(lambda: daemon.symbols()["ETHUSDT"]["trades"] >= len(trades))
     daemon.ready().stop()
     journal = stored(daemons.store, "journal")
     assert_same_books(from_arrow(journal.select(["symbol", "ts", *COLUMNS])), wanted)
     assert set(journal["symbol"].to_pylist()) == {"ETHUSDT"}
     prices = stored(daemons.store, "trades")["price"].to_pylist()
-    assert prices == [price for price, _, _ in trades_of(binance.messages)]
+    assert prices == [price for price, _, _ in trades]
     assert topics.assert_output_has(stored(daemons.store, "predictions")) == (0, 0)
 
 
@@ -105,8 +107,8 @@ def test_a_gap_and_a_disconnect_each_open_a_run_through_publish(binance, capture
             binance.play(depth[110], depth[110] + 1)
             subscribed(binance, 2)
             play_books(111, 200)
+            binance.play(depth[200], depth[220], delivered=False)  # before it can reconnect
             binance.disconnect()
-            binance.play(depth[200], depth[220], delivered=False)
             subscribed(binance, 3)
             play_books(220, 300)
         finally:

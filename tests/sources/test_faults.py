@@ -14,6 +14,7 @@ import pytest
 from msgspec.structs import replace
 
 from replay.wire.encoder import encode_json
+from streamer.daemon.snapshots import Snapshots
 from streamer.store.store import Store
 from tests.daemons import streamer, wait_for
 from tests.markets import assert_store_is_whole, market, stored
@@ -179,6 +180,7 @@ def test_the_output_topic_refuses_predictions(client, brokers, daemons):
     topics.send(books)
     daemon = daemons.start(*topics.flags(client))
     daemon.wait_for(lambda: f"writing to {topics.output}" in daemon.output())
+    daemon.wait_for(lambda: daemon.ask("/readyz")[0] == 503)
     daemon.wait_for(
         lambda: daemon.ask("/readyz")[0] == 200 or daemon.output().count('"claimed"') > 2
     )
@@ -247,8 +249,10 @@ def test_stray_books_from_the_future_do_not_take_a_quiet_symbol(client, brokers,
     topics.send(strays, partition=1)
     daemon.wait_for(lambda: topics.committed() == 102)
     time.sleep(2.5)  # after which books that were plausible would have moved the symbol
-    topics.send(books[100:], partition=0)
-    daemon.wait_for(lambda: 'reason="other_partition"} 2.0' in daemon.get("/metrics"))
+    # They are rejected once the daemon sees the symbol go on, which a single burst may not show.
+    counted = 'reason="other_partition"} 2.0'
+    topics.trickle(books[100:], lambda: counted in daemon.get("/metrics"), partition=0)
+    daemon.wait_for_events(len(books))
     daemon.stop()
     assert_store_is_whole(daemons.store, books)
 
@@ -281,9 +285,18 @@ def test_the_trainer_crashes_hangs_or_is_orphaned(brokers, daemons):
     topics.send(books[:3500])
     daemon.wait_for_events(3500)
 
+    def trainers():
+        """Those that have begun. A child that is stopped before its exec stops its parent too."""
+        children = psutil.Process(daemon.process.pid).children()
+        return [
+            child
+            for child in children
+            if "streamer.adapt.worker" in child.cmdline() and child.nice() > 0
+        ]
+
     def training():
         request = daemon.ask("/v1/adaptations", {})[1]["id"]
-        return request, wait_for(psutil.Process(daemon.process.pid).children)[0]
+        return request, wait_for(trainers)[0]
 
     for number, cause in ((signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "deadline")):
         request, trainer = training()
@@ -294,7 +307,6 @@ def test_the_trainer_crashes_hangs_or_is_orphaned(brokers, daemons):
     daemon.wait_for_events(4000)
     assert daemon.symbols()["A"]["model"].startswith("base")
     _, trainer = training()
-    wait_for(lambda: trainer.nice() > 0)
     trainer.suspend()
     daemon.kill()
     assert wait_for(
@@ -307,12 +319,22 @@ def test_the_schedule_fires_while_it_is_down_and_then_the_adapter_is_damaged(bro
     topics = Topics(brokers)
     daemon = daemons.start(*topics.flags(), "--schedule", "0 0 29 2 *")
     daemon.ready().ask("/v1/pause", {})
-    topics.send(books[:3500])
-    daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("quiet_seconds"))
+
+    def served_until_ns():
+        """Firings count as missed from this time on. It is stored with the next books."""
+        partitions = Snapshots(Store(daemons.store)).all().values()
+        return next((each.header.fired_ns for each in partitions), None)
+
+    topics.trickle(books[:3500], served_until_ns)
+    daemon.wait_for_events(3500)
     daemon.stop()
     Store(daemons.store).amend(lambda policy: replace(policy, paused=False))
-    missed = [datetime.fromtimestamp(time.time() + seconds, UTC) for seconds in (0, 1)]
-    cron = f"{missed[0].second},{missed[1].second} {missed[0]:%-M %-H %-d} * *"
+    first = served_until_ns() // 10**9 + 1
+    if first % 60 == 59:  # the two firings must share a minute
+        first += 1
+    missed = datetime.fromtimestamp(first, UTC)
+    cron = f"{missed.second},{missed.second + 1} {missed:%-M %-H %-d} * *"
+    wait_for(lambda: time.time() > first)  # a daemon first looks a second after its start
     daemon = daemons.start(*topics.flags(), "--schedule", cron)
     daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("model", "").startswith("adapter"))
     verdicts = daemon.wait_for(lambda: daemon.get("/v1/verdicts"))  # once the swap is committed

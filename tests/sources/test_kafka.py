@@ -97,6 +97,8 @@ def test_published_trades_travel_with_their_books(message_format, brokers, daemo
     assert printed == f"published 800 books and {rows.is_trade.sum():,} trades\n"
     streamer("replay", *files, "--store", tmp_path / "replayed", "--no-adapt")
     daemon.wait_for_events(800)
+    trades = rows.is_trade.sum()  # some may follow the last book
+    daemon.wait_for(lambda: sum(each["trades"] for each in daemon.symbols().values()) >= trades)
     daemon.stop()
     assert stored(daemons.store, "trades") == stored(tmp_path / "replayed", "trades")
     predictions = [stored(store, "predictions") for store in (daemons.store, tmp_path / "replayed")]
@@ -239,8 +241,8 @@ def test_sasl_ssl_with_scram_and_no_secret_shows(client, own_broker, daemons, tm
     flags = [*topics.flags(client), "--brokers", own_broker.secure_address, "--config", config]
     variable = "STREAMER_KAFKA__SASL_PLAIN_PASSWORD"
     wrong = daemons.start(*flags, env={variable: "wrong-horse"})
-    wrong.wait_for(lambda: "trying again" in wrong.output())
-    assert "authentication" in wrong.output().lower() and wrong.ask("/readyz")[0] == 503
+    wrong.wait_for(lambda: re.search("authentication.*trying again", wrong.output().lower()))
+    assert wrong.ask("/readyz")[0] == 503
     wrong.stop()
     daemon = daemons.start(*flags, env={variable: PASSWORD})
     topics.send_raw(encode_json(books))

@@ -28,7 +28,10 @@ def metric(daemon, name):
 
 
 def serve_all(daemons, topics, *flags, events=0, **options):
-    """Run a daemon until the group shows all that was sent as read, and it has so many events."""
+    """Run a daemon until the group shows all that was sent as read, and it has so many events.
+
+    Books count as read while they still wait for their symbol to be admitted or moved.
+    """
     daemon = daemons.start(*flags, "--no-adapt", **options)
     daemon.wait_for(lambda: topics.committed() == topics.sent)
     daemon.wait_for_events(events)
@@ -61,7 +64,7 @@ def test_history_overlaps_the_topic_and_a_producer_sends_again(client, brokers, 
     streamer("replay", history, "--store", daemons.store, "--no-adapt")
     for part in (books[400:800], books[700:800], books[800:]):
         topics.send(part)
-    serve_all(daemons, topics, *topics.flags(client))
+    serve_all(daemons, topics, *topics.flags(client), events=len(books))
     assert_store_is_whole(daemons.store, books)
 
 
@@ -89,11 +92,11 @@ def test_a_topic_is_renamed_with_a_copy_and_then_made_anew_with_fewer_partitions
 def test_a_second_store_neither_disturbs_production_nor_passes_for_it(client, brokers, daemons):
     books = market(("A", "D"), 100)
     topics = Topics(brokers, 2)
-    flags = topics.flags(client, session_ms=2000)
-    production = daemons.start(*flags)
+    production = daemons.start(*topics.flags(client, session_ms=4000))
     topics.send(books[:100])
     production.wait_for(lambda: topics.committed() == 100)
     streamer("copy", daemons.store, daemons.folder / "backup")
+    flags = topics.flags(client, session_ms=1000)  # a daemon waits its own session for a rival
     trials = [
         daemons.start(*flags, store=daemons.folder / "backup"),
         daemons.start(*flags, "--group", "trial", store=daemons.folder / "same-output"),
@@ -106,7 +109,7 @@ def test_a_second_store_neither_disturbs_production_nor_passes_for_it(client, br
     production.wait_for(lambda: topics.committed() == 200)
     assert production.output().count('"claimed"') == 2
     production.kill()  # so that Kafka still lists it when the store is made anew
-    anew = daemons.start(*flags, store=daemons.folder / "anew")
+    anew = daemons.start(*topics.flags(client, session_ms=30_000), store=daemons.folder / "anew")
     anew.wait_for_events(200)
     anew.stop()
     streams = [each["stream"] for each in topics.predictions() if each["symbol"] == "A"]
@@ -115,11 +118,10 @@ def test_a_second_store_neither_disturbs_production_nor_passes_for_it(client, br
 
 def test_a_store_that_slips_in_while_production_is_frozen_gives_way(brokers, daemons):
     topics = Topics(brokers)
-    flags = topics.flags(session_ms=1500)
-    production = daemons.start(*flags)
+    production = daemons.start(*topics.flags(session_ms=1500))
     production.wait_for(lambda: '"claimed"' in production.output())
     with production.frozen():
-        trial = daemons.start(*flags, store=daemons.folder / "trial")
+        trial = daemons.start(*topics.flags(session_ms=30_000), store=daemons.folder / "trial")
         trial.wait_for(lambda: '"claimed"' in trial.output())
     assert "holds the consumer group" in trial.refusal()
     topics.send(market(events=20))
@@ -144,7 +146,7 @@ def test_a_store_has_one_cluster_but_may_fail_over(own_broker, daemons, tmp_path
             first.wait_for(lambda topics=topics: topics.committed() == 200)
             assert "from the Kafka cluster" in daemons.start(*mirror.flags(client)).refusal()
             first.stop()
-            serve_all(daemons, mirror, *mirror.flags(client))
+            serve_all(daemons, mirror, *mirror.flags(client), events=len(books))
             journal = stored(daemons.store, "journal")
             assert journal["ts"].cast("int64").to_pylist() == books.ts_ns.tolist()
 
@@ -157,7 +159,8 @@ def test_a_backlog_is_read_over_a_slow_link(client, own_broker, daemons):
     padded = [message + b" " * 30_000 for message in encode_json(books)]
     topics.send_raw(padded, [books.symbols[number] for number in books.symbol_id])
     with own_broker.slow_link(500_000) as address:
-        daemon = serve_all(daemons, topics, *topics.default_flags(client), "--brokers", address)
+        flags = [*topics.default_flags(client), "--brokers", address]
+        daemon = serve_all(daemons, topics, *flags, events=len(books))
     assert daemon.output().count('"claimed"') == 2
     assert_store_is_whole(daemons.store, books)
 
@@ -187,8 +190,9 @@ def test_the_documented_consumer_outlives_a_store_that_is_made_anew(client, brok
 def test_compaction_is_noticed_and_transactions_are_not_taken_for_it(client, brokers, daemons):
     books = market(("A", "B"), 40)
     compacted, transactional = (encode_json(books[books.symbol_id == each]) for each in range(2))
-    topics = Topics(brokers)
-    topics.create(other := f"{topics.name}-transactional")
+    topics = Topics(brokers, create=False)
+    topics.create(topics.name, settings={"cleanup.policy": "compact", "segment.ms": 100})
+    topics.create(topics.output, other := f"{topics.name}-transactional")
     producer = kafka.Producer({"bootstrap.servers": brokers, "transactional.id": topics.name})
     producer.init_transactions(60)
     for part in (transactional[:20], transactional[20:]):
@@ -196,8 +200,6 @@ def test_compaction_is_noticed_and_transactions_are_not_taken_for_it(client, bro
         for message in part:
             producer.produce(other, message)
         producer.commit_transaction()
-    for setting, value in {"cleanup.policy": "compact", "segment.ms": 100}.items():
-        topics.configure(topics.name, setting, value)
     keys = [*map(str, range(15)), *["same"] * 11, *map(str, range(26, 40))]
     topics.send_raw(compacted[:30], keys[:30], partition=0)
     time.sleep(0.2)

@@ -23,9 +23,13 @@ def own_symbols(daemon):
 
 
 def share_out(one, two):
-    one.wait_for(
-        lambda: len(own_symbols(one)) == 1 and own_symbols(one) ^ own_symbols(two) == set(SYMBOLS)
-    )
+    """Wait until each serves one symbol, and give that of the second."""
+
+    def second_share():
+        first, second = own_symbols(one), own_symbols(two)
+        return len(first) == 1 and first ^ second == set(SYMBOLS) and second.pop()
+
+    return one.wait_for(second_share)
 
 
 @pytest.mark.parametrize("client", CLIENTS)
@@ -37,11 +41,11 @@ def test_a_replica_joins_freezes_wakes_and_leaves(client, brokers, daemons):
     topics.send(books[:12_000])
     one.wait_for_events(12_000)
     two = daemons.start(*flags)
-    share_out(one, two)
-    (theirs,) = own_symbols(two)
+    theirs = share_out(one, two)
     assert f'symbol="{theirs}"' not in one.get("/metrics")
     (verdict,) = json.loads(one.command("adapt", theirs, "--json").stdout)["verdicts"]
-    assert verdict["outcome"] == "swapped" and one.symbols()[theirs]["model"] == verdict["model"]
+    assert verdict["outcome"] == "swapped"
+    one.wait_for(lambda: one.symbols()[theirs]["model"] == verdict["model"])  # it caches commits
 
     topics.send(books[12_000:13_000])
     two.process.send_signal(signal.SIGSTOP)
