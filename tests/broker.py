@@ -66,6 +66,8 @@ def frozen(process):
     """Suspends a process while the block runs."""
     process.send_signal(signal.SIGSTOP)
     try:
+        with suppress(ChildProcessError):  # its threads run on for a moment after the signal
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         yield
     finally:
         process.send_signal(signal.SIGCONT)
