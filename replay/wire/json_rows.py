@@ -1,8 +1,7 @@
 """Columns as one JSON object for each row, written without a Python object for each value.
 
-All rows of a call are as long as each other. They start as copies of one template that has the
-names and blank room for the values, and each column is then filled in. JSON ignores the blanks
-that a short value leaves.
+Rows start as copies of one template that has the names and blank room for the values, and each
+column is then filled in. JSON ignores the blanks that a short value leaves.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ Text = NDArray[np.uint8]  # (rows, bytes)
 Integers = NDArray[np.int64]
 
 _BLOCK_ROWS = 1_024  # their text stays in the processor's cache until it has been sent
+FEW_ROWS = 16  # so few go through msgspec, which is done before a template would be ready
 _DECIMALS = 7  # of a float32, which has no more digits
 _LARGEST = 1e11  # with its decimals, such a number still fits an int64
 _NULL = np.iinfo(np.int64).min
@@ -57,6 +57,9 @@ def encode_rows(
 
     A float32 is rounded to seven decimals, and a float64 keeps every digit. NaN becomes null.
     """
+    if rows <= FEW_ROWS:
+        by_row = zip(*map(_values, columns.values()), strict=True)
+        return (_encode({**dict(zip(columns, row, strict=True)), **constants}) for row in by_row)
     fields = [_field(column) for column in columns.values()]
     template = bytearray()
     starts = []
@@ -79,6 +82,16 @@ def encode_rows(
         return messages
 
     return chain.from_iterable(map(block, range(0, rows, _BLOCK_ROWS)))
+
+
+def _values(column: NDArray[Any] | Picked) -> list[Any]:
+    if isinstance(column, Picked):
+        return [column.values[place] for place in column.places.tolist()]
+    values: list[Any] = column.tolist()
+    if column.dtype != np.float32:
+        return values
+    one = 10**_DECIMALS
+    return [round(value * one) / one if abs(value) < _LARGEST else None for value in values]
 
 
 def _field(column: NDArray[Any] | Picked) -> _Texts | _Numbers:

@@ -13,7 +13,7 @@ from replay.market.books import PUBLISHED_HORIZONS, Books
 from replay.market.sequencer import Sampling, Sequencer
 from replay.wire.decoder import Decoder
 from replay.wire.encoder import encode_arrow
-from replay.wire.json_rows import encode_rows
+from replay.wire.json_rows import FEW_ROWS, encode_rows
 from streamer.daemon.buffer import Buffer
 from streamer.daemon.lookup import Lookup
 from streamer.daemon.overlaps import Overlaps
@@ -80,7 +80,8 @@ def _warm_up_around_the_engine() -> Books:
     Decoder(decoder.dump()).decode([encode_arrow(books[:-1])])
     Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
     Sequencer(_PAUSE_NS, Sampling()).process(books)
-    next(encode_rows({"bid": np.ones(1), "p_up": np.ones(1, np.float32)}, {}, 1))
+    ones = np.ones(FEW_ROWS + 1)
+    next(encode_rows({"bid": ones, "p_up": ones.astype(np.float32)}, {}, len(ones)))
     return books
 
 
