@@ -82,7 +82,7 @@ class Fragment:
         self, columns: Collection[str] | None = None, dictionaries: Collection[str] = ()
     ) -> pa.Table:
         """Decode the selected rows. Of `columns`, those that the file lacks are left out."""
-        present = self._metadata.schema.names
+        present = _column_names(self._metadata)
         wanted = {*(present if columns is None else columns), "symbol"}
         if self._selection.start_ns is not None or self._selection.end_ns is not None:
             wanted.add("ts")
@@ -224,8 +224,14 @@ def _footer(blobs: Blobs, name: str, size: int, written_ns: int) -> tuple[Any, l
         return metadata, _groups(metadata)
 
 
+def _column_names(metadata: Any) -> list[str]:
+    """`metadata.schema` makes a cycle, which keeps a whole footer until a rare collection."""
+    names: list[str] = pq.ParquetSchema(metadata).names
+    return names
+
+
 def _groups(metadata: Any) -> list[_Group]:
-    names = metadata.schema.names
+    names = _column_names(metadata)
     groups = []
     for place in range(metadata.num_row_groups):
         group = metadata.row_group(place)

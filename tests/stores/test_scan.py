@@ -1,11 +1,13 @@
 """Every row once and in order, at a cost in proportion to what is asked for."""
 
+import gc
 import random
 from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 
 from streamer.errors import Damaged
@@ -133,3 +135,24 @@ def test_the_newest_rejects_of_a_reason_come_oldest_first(store, small_files):
         compact(store, writer.log, set())
     assert newest_rejects(store, "b", 7) == rejects[7::2]
     assert newest_rejects(store, None, 99) == rejects
+
+
+def test_no_footer_waits_for_the_garbage_collector(store, small_files):
+    """A daemon seldom collects, and a footer can take a megabyte."""
+
+    def footers():
+        return sum(type(each) is pq.FileMetaData for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        writer = Writer(store)
+        for _ in range(70):  # more files than have their footers cached
+            writer.commit(NAMES)
+        list(store.scan("journal"))
+        compact(store, writer.log, set())
+        left = footers()
+        gc.collect()
+        assert footers() == left > 0
+    finally:
+        gc.enable()
