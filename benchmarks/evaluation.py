@@ -4,13 +4,11 @@ The target is a minute and 2 GB each for 30 million events. Serving that many ta
 default is a tenth of them. The store has trades, and each symbol has had two adapters.
 """
 
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.workload import timed_command
 from replay.simulator import simulate
 from streamer import logs
 from streamer.store.copying import copy_store
@@ -35,15 +33,8 @@ def build(path, events, symbols):
 
 
 def measure(name, *arguments):
-    started = time.perf_counter()
-    process = subprocess.Popen([*STREAMER, name, *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, name
-    wall = time.perf_counter() - started
-    cpu = usage.ru_utime + usage.ru_stime
-    print(
-        f"{name:<8} {wall:6.1f} s  {cpu:6.1f} s of CPU  {usage.ru_maxrss / 1e3:6.0f} MB", flush=True
-    )
+    took, peak = timed_command([*STREAMER, name, *arguments])
+    print(f"{name:<8} {took:6.1f} s  {peak:6.0f} MB", flush=True)
 
 
 def main(events=3_000_000, symbols=20):
