@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from adapters.errors import ModelError
 from adapters.recipe import Recipe
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], None]  # steps done, steps in all
 
 WARM_UP = 0.1  # of a one-cycle schedule
-VALIDATION = 0.1  # of each history, under the plateau schedule
+VALIDATION = 0.1  # of the windows of each history, under the plateau schedule
 PATIENCE = 3  # epochs without a lower validation loss, after which the rate is cut
 CUT = 0.2  # what a cut leaves of the rate
 CUTS = 3  # training ends at the plateau after the last cut
@@ -31,7 +32,7 @@ class Descent:
     def __init__(self, network: Network, samples: Samples, recipe: Recipe, seed: int) -> None:
         self.network = network
         self.recipe = recipe
-        held_out = samples.progress > (1 - VALIDATION if recipe.schedule == "plateau" else 1)
+        held_out = _held_out(samples, VALIDATION if recipe.schedule == "plateau" else 0.0)
         self.samples = samples[~held_out]
         self.validation = samples[held_out]
         self.epoch = max(len(self.samples) // recipe.batch, 1)
@@ -110,8 +111,6 @@ class Descent:
             weight[...] = best[name]
 
     def _validation_loss(self) -> float:
-        if not len(self.validation):
-            raise ModelError("too little data: no labelled window is left for validation")
         return _in_torch(self.network, self.class_weights).class_loss(self.validation)
 
 
@@ -120,6 +119,14 @@ def passes_of(network: Network, class_weights: Array | None = None) -> "Backprop
     if network.merges_first and class_weights is None and Backprop.suits(network.spec):
         return Backprop(network)
     return _in_torch(network, class_weights)
+
+
+def _held_out(samples: Samples, share: float) -> NDArray[np.bool_]:
+    """(windows,) whether each lies in the last `share` of the stretch that the windows cover.
+
+    That can be less than their histories: an adaptation keeps the newest events for the gate.
+    """
+    return np.asarray(samples.progress > samples.progress.max() - share * np.ptp(samples.progress))
 
 
 def _in_torch(network: Network, class_weights: Array | None) -> "Autograd":
