@@ -6,19 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.errors import DataError
-from replay.files.messages import (
-    NO_NUMBER,
-    TRADE,
-    UPDATE,
-    WHOLE,
-    Messages,
-)
 from replay.files.numbering import NumberOrder
 from replay.files.read_state import Reading
 from replay.files.series import rows_by_symbol
 from replay.market.books import NO_TIME, Books
 from replay.market.builder import MAX_SYMBOLS, Builder
 from replay.market.levels import WIDTH, whole_books
+from replay.market.messages import (
+    NO_NUMBER,
+    TRADE,
+    UPDATE,
+    WHOLE,
+    Messages,
+)
 
 _PASSED_OVER = "passed over {} updates that had no snapshot to follow"
 _UNCROSSED = "dropped {} old levels that an update crossed, as their deletes were missing"

@@ -8,11 +8,11 @@ import numpy as np
 
 from replay.files.building import build
 from replay.files.merge import Stream, merge
-from replay.files.messages import Messages, concat_messages
 from replay.files.overlap import OverlapScreen, row_checksums
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Role
 from replay.market.books import Books
+from replay.market.messages import Messages, concat_messages
 
 
 def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[Stream]:

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.files.messages import FETCHED, SNAPSHOT, UPDATE, Messages, concat_messages
 from replay.files.read_state import Reading
 from replay.files.series import rows_by_symbol
 from replay.market.books import NO_TIME
 from replay.market.builder import Fit, fit_of
+from replay.market.messages import FETCHED, SNAPSHOT, UPDATE, Messages, concat_messages
 
 # A fetched snapshot arrives later than the updates that follow it, so these are kept a while.
 _RECENT_UPDATES = 2000

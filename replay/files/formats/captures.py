@@ -18,12 +18,12 @@ from replay.files.containers import json_rows
 from replay.files.containers.json_rows import Records
 from replay.files.file import File, NotBooks
 from replay.files.merge import Stream
-from replay.files.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, FirstRows, Label, Role
 from replay.market.books import NO_TIME, Books
 from replay.market.epochs import parse_time
 from replay.market.levels import pack_levels, unpack_changes
+from replay.market.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
 _RECEIPT = rb"\d{10,19}(?:\.\d+)?|\d{4}-\d\d-\d\d[T ][\d:.]+(?:Z|[+-][\d:]+)?"
 _STAMPED = re.compile(rb'(\xef\xbb\xbf)?(\s*#.*\n)*\s*(%b)[\s,;|]+\{\s*"' % _RECEIPT)

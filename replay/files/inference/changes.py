@@ -13,9 +13,9 @@ from replay.files.inference.lists import Lists, Side
 from replay.files.inference.message_kinds import DELETE, DIFFERENCES, Flags
 from replay.files.inference.trades import TradeRows, trade_columns
 from replay.files.inference.wide import Wide
-from replay.files.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 from replay.market.books import Books
 from replay.market.levels import ASK, BID
+from replay.market.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
 _LARGEST_PRICE = 1e9  # feeds fill an absent level with a greater one
 DIFF_SHARE = 0.05  # of rows with a size of 0 where whole books have none

@@ -15,12 +15,12 @@ from replay.files.inference.columns import Slot, leaf
 from replay.files.inference.message_kinds import coded
 from replay.files.inference.trades import TradeRows, after_trades
 from replay.files.inference.wide import Wide, by_names
-from replay.files.messages import SNAPSHOT, TRADE, UPDATE, Messages
 from replay.files.overlap import checksums
 from replay.files.read_state import Reading
 from replay.files.series import rows_by_symbol
 from replay.market.books import Books
 from replay.market.levels import ASK, BID
+from replay.market.messages import SNAPSHOT, TRADE, UPDATE, Messages
 
 F_LAST = 128  # the last record of an event; only there is the book consistent
 F_TOB = 64  # the record is a whole side, of a venue that gives only its best level

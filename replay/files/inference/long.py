@@ -16,9 +16,9 @@ from replay.files.inference.columns import FIELDS, PRICE, SIDES, SIZE, Slot, fin
 from replay.files.inference.message_kinds import DELETE, TRUTH, UNKNOWN, Flags, coded
 from replay.files.inference.trades import TradeRows
 from replay.files.merge import MAX_TIED_ROWS
-from replay.files.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages, concat_messages
 from replay.market.books import Books
 from replay.market.levels import ASK, BID
+from replay.market.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages, concat_messages
 
 _LEVEL = ["level|lvl|(book|price|depth)level|level(no|num|number|index|idx)", "position|rank"]
 _SIDE = ["side|bidask|bidorask|bookside", "(side)?is(bid|buy)", "type|direction"]

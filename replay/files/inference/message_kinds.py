@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell, cast, distinct_words, is_text, text
 from replay.files.inference.columns import find, leaf, letters, rank_among
-from replay.files.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
+from replay.market.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
 DELETE = -2  # an update that removes its level, whatever size it gives
 UNKNOWN = -1

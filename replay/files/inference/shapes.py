@@ -21,10 +21,10 @@ from replay.files.inference.lists import find_lists, holds_lists
 from replay.files.inference.long import find_long
 from replay.files.inference.message_kinds import FLAG_NAME, Flags, find_flags
 from replay.files.inference.trades import find_trades, with_any_trades
-from replay.files.messages import TRADE, WHOLE
 from replay.files.options import ReadOptions
 from replay.market.book_table import optional_columns
 from replay.market.books import COLUMNS, Books
+from replay.market.messages import TRADE, WHOLE
 
 
 class Shape(Protocol):

@@ -33,13 +33,13 @@ from replay.files.inference.shapes import Shape, find_shape, is_book_table
 from replay.files.inference.trades import TradeRows
 from replay.files.inference.wide import Wide
 from replay.files.merge import Stream, by_time
-from replay.files.messages import NO_NUMBER, TRADE, UPDATE, Messages
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, FirstRows, Role
 from replay.files.series import previous_rows, with_losses
 from replay.market.book_table import optional_columns, own_columns
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.levels import whole_books
+from replay.market.messages import NO_NUMBER, TRADE, UPDATE, Messages
 
 _MESSAGE_TYPES = {"recorded_ts": pa.int64(), "after_loss": pa.bool_()}
 _VENDORS = ({"exchange", "local_timestamp"}, {"instId", "action", "ts"})  # Tardis, OKX
