@@ -209,10 +209,12 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
             scoreboard.count_label(board, memory.watch[slot, 0], pending, label, delay)
             rate = max(0.001, 1 / (age - delay - KEPT + 1))
             board.delay_ns += rate * (batch.ts_ns[event] - pending.ts_ns - board.delay_ns)
+            board.learnt_ns = max(board.learnt_ns, source_ns)
 
         # 2. Its own calls take that place in the ring.
         is_excluded = len(batch.excluded) > 0 and batch.excluded[event]
-        is_scorable = _is_unseen(serving, source_ns) and not is_excluded
+        is_behind = source_ns < board.learnt_ns  # so the blend has learnt from its future
+        is_scorable = _is_unseen(serving, source_ns) and not (is_excluded or is_behind)
         if age >= KEPT:
             pending.ts_ns = batch.ts_ns[event]
             pending.published = batch.published[event] if rules.labels_are_given else FLAT

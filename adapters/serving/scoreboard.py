@@ -31,6 +31,7 @@ PENDING_CALL = np.dtype(
 SCOREBOARD = np.dtype(
     [
         ("scored", np.int64),  # labels, ever
+        ("learnt_ns", np.int64),  # the latest time at which an event has brought a label
         ("recent_labels", np.int64),  # since the recent scores began
         ("delay_ns", np.float64),  # the running mean time from a call to its label
         ("confusion", np.float64, (len(FORECASTERS), _CLASSES, _CLASSES)),  # recent; label, call
