@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 
 from streamer.api.model_reader import Changes, Followed, ModelReader
 from streamer.api.models import check_servable
@@ -17,6 +18,7 @@ from streamer.daemon.snapshots import newest_states
 from streamer.engine import States
 from streamer.errors import StreamerError
 from streamer.processes import spawn
+from streamer.store.locations import is_remote
 from streamer.store.store import Store, naming_the_store
 
 _READER = "streamer.api.model_reader"
@@ -29,7 +31,8 @@ class Follower:
     def __init__(self, location: str | os.PathLike[str], symbols: Collection[str] | None) -> None:
         if isinstance(symbols, str):
             raise TypeError(f"symbols must be a list of names, such as [{symbols!r}]")
-        location = os.fspath(location)
+        # The reader may have to be started again after the program has changed its directory.
+        location = os.fspath(location if is_remote(location) else Path(location).absolute())
         wanted = None if symbols is None else frozenset(symbols)
         with naming_the_store(location):
             store = Store.existing(location)

@@ -60,7 +60,7 @@ class ModelReader:
 
     def __init__(self, followed: Followed) -> None:
         self._followed = followed
-        self._blobs = open_blobs(followed.location)
+        self._blobs = open_blobs(followed.location, patient=False)
         self._marker: object = None
 
     def read(self) -> Changes:

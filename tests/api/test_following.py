@@ -227,6 +227,22 @@ def test_a_killed_reader_is_named_and_replaced_and_no_swap_is_missed(adapted):
         assert forecaster.store_error is None
 
 
+def test_a_relative_path_keeps_its_meaning_after_a_chdir(adapted, monkeypatch):
+    store, adapters = adapted
+    others = readers()
+    monkeypatch.chdir(store.parent)
+    with Forecaster.follow(store.name, poll_seconds=POLL) as forecaster:
+        monkeypatch.chdir(store / "models")
+        (reader,) = wait_for(lambda: readers() - others)
+        reader.kill()
+        failed(forecaster)
+        with local(store, swapping(), adapt=False) as replay:
+            ask(replay, "rollback", "A")
+        caught_up(forecaster)
+        base = load_model().id
+        assert models_of(forecaster) == {"A": base, "B": adapters["B"], "C": base}
+
+
 def test_a_script_runs_once_and_its_reader_ends_when_it_is_killed(adapted, tmp_path):
     script = tmp_path / "strategy.py"
     script.write_text(
