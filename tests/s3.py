@@ -129,7 +129,8 @@ class Proxy(ThreadingHTTPServer):
     """Passes requests on to a server and records them.
 
     Set `fault` to a function of the request and of `forward`. It returns the status, headers and
-    body to answer with, as `forward()` does, or None to hang up without an answer.
+    body to answer with, as `forward()` does, or None to hang up without an answer. After a body
+    that is `Cut`, it hangs up halfway.
     """
 
     daemon_threads = True
@@ -167,6 +168,9 @@ class _Forwarder(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
+        if isinstance(body, Cut):
+            body = body[: len(body) // 2]
+            self.close_connection = True
         self.wfile.write(body)
 
     do_PUT = do_DELETE = do_GET
@@ -182,6 +186,10 @@ class _Forwarder(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class Cut(bytes):
+    """A body of which only the first half arrives."""
 
 
 def error(status, code, message=""):

@@ -74,7 +74,9 @@ def verify(
     store = Store.existing(location)
     with naming_the_store(store.location):
         if repair:
-            with Store.serving(location, alone=True, torn=True) as store:
+            with Store.serving(location, alone=True, torn=True):
+                # Unlike the one that serves, this store waits for faults of S3 to pass.
+                store = Store.existing(location)
                 verifying.repair(store, _findings(store))
                 print("After the repair:")
         findings = _findings(store)
@@ -93,7 +95,10 @@ def copy(
         bool, typer.Option("--fork", help="Make another store with the same history and models.")
     ] = False,
 ) -> None:
-    """Back up a store, also one that is in use, or fork it to try other settings."""
+    """Back up a store, also one that is in use, or fork it to try other settings.
+
+    If it fails or is stopped, the same command goes on from there.
+    """
     from streamer import logs
     from streamer.store.copying import copy_store
     from streamer.store.store import Store
@@ -104,7 +109,9 @@ def copy(
             target = copy_store(store, destination, fork, progress)
     except OSError as error:
         cause = error.strerror or error
-        raise StreamerError(f"the copy failed, and is no store: {cause}") from None
+        raise StreamerError(
+            f"the copy failed, and is no store yet: {cause}; the same command goes on from there"
+        ) from None
     print(f"{'forked' if fork else 'copied'} {store.location} to {target.location}")
 
 

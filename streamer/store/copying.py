@@ -8,17 +8,21 @@ from msgspec.structs import replace
 
 from adapters.errors import ModelError
 from streamer.errors import StreamerError
+from streamer.store.blobs import at_once
 from streamer.store.locations import Location
-from streamer.store.manifest import Commit, opening_blobs
-from streamer.store.marker import MARKER, new_marker
+from streamer.store.manifest import TABLES, Commit, opening_blobs
+from streamer.store.marker import MARKER, OWN_NAMES, new_marker
 from streamer.store.parquet import read_whole
 from streamer.store.presence import check_conditional_writes
 from streamer.store.requests import CLOSED
-from streamer.store.store import Store
+from streamer.store.store import MODELS, Store, model_name
 from streamer.store.tables import Placements, Replaced
 from streamer.store.tears import refuse_torn_copy
 
 Progress = Callable[[int, int], None]  # files done, files in all
+# These two blobs lie in the target until the copy is complete.
+_SOURCE = "unfinished-copy"  # the identity of the store that is being copied
+_RUN = "unfinished-copy-run"  # a random name of the latest run, so that an earlier one stops
 
 
 def copy_store(
@@ -26,22 +30,33 @@ def copy_store(
 ) -> Store:
     """Copy a store as it was at one moment, proving each file on the way.
 
-    A fork is another store with the same history and models. It has its own id, belongs to no
-    consumer group yet, and does not take over the requests that were open.
+    A copy that was cut short is gone on with. A fork is another store with the same history and
+    models. It has its own id, belongs to no consumer group yet, and does not take over the requests
+    that were open.
     """
     target = Store(location)
     _check_target(source, target)
     refuse_torn_copy(source)
-    copied: set[str] = set()
+    run = secrets.token_hex(8).encode()
+    target.blobs.put(_SOURCE, source.identity().encode())
+    target.blobs.delete(_RUN)
+    target.blobs.put(_RUN, run)
+    copied = _keep_only_files_and_models(target)
+
+    def before_file(done: int, total: int) -> None:
+        progress(done, total)
+        _check_latest_run(target, run)
+
     is_complete = False
     # Each pass takes what compaction has changed during the one before, so the passes get shorter.
     while not is_complete:
         requests = source.requests.open()
         commits, placements = _latest_commits(source)
         requests += source.requests.open()
-        is_complete = _copy_files(source, target, commits, copied, progress)
-    for name in copied - {name for commit in commits for name in commit.manifest.files}:
-        target.blobs.delete(name)
+        is_complete = _copy_files(source, target, commits, copied, before_file)
+    _check_latest_run(target, run)
+    live = {name for commit in commits for name in commit.manifest.files}
+    at_once(target.blobs.delete, copied - live)
     for commit in commits:
         for name, content in opening_blobs(commit).items():
             target.blobs.put(name, content)
@@ -49,19 +64,17 @@ def copy_store(
     # The policy and the models are read after the commits, so that all that those name is there.
     policy = source.policy()
     target.begin(replace(policy, group=None, cluster=None) if fork else policy)
-    for model in sorted({*source.model_ids(), *policy.bases}):
-        try:
-            target.save(source.load(model))
-        except ModelError:
-            if model in (*policy.bases, *source.model_ids()):  # or else it has just expired
-                raise
+    _copy_models(source, target, policy.bases)
     for name in source.blobs.list(CLOSED):
         with suppress(FileNotFoundError):
             target.blobs.put(name, source.blobs.get(name))
     for request in () if fork else requests:
         target.requests.submit(request, wait=True)
-    # Last of all, so that a copy that was cut short is not taken for a store.
+    _check_latest_run(target, run)
+    # After all the content, so that a copy that was cut short is not taken for a store.
     target.blobs.put(MARKER, new_marker(secrets.randbits(63) if fork else int(source.id, 16)))
+    target.blobs.delete(_RUN)
+    target.blobs.delete(_SOURCE)
     return target
 
 
@@ -73,9 +86,40 @@ def _check_target(source: Store, target: Store) -> None:
     if is_inside:
         raise StreamerError(f"{target.location} lies in the store that is to be copied")
     if not target.is_vacant():
-        raise StreamerError(f"{target.location} is not empty; a copy needs a new place")
+        begun_from = _read(target, _SOURCE)
+        if begun_from is None or _read(target, MARKER) is not None:
+            raise StreamerError(f"{target.location} is not empty; a copy needs a new place")
+        if begun_from != source.identity().encode():
+            raise StreamerError(
+                f"{target.location} holds an unfinished copy of another store; "
+                "delete it, or give a new place"
+            )
     if target.folder is None:
         check_conditional_writes(target.blobs)
+
+
+def _keep_only_files_and_models(target: Store) -> set[str]:
+    """Delete the rest of what an earlier run has left, and name the tables' files that stay.
+
+    A file or a model is written whole, and its name is never used for other content. Commits, the
+    policy and requests may have changed in the source since then.
+    """
+    tops = {name: name.partition("/")[0] for name in target.blobs.list("")}
+    outdated = OWN_NAMES - {*TABLES, MODELS.rstrip("/"), MARKER}
+    at_once(target.blobs.delete, [name for name, top in tops.items() if top in outdated])
+    return {name for name, top in tops.items() if top in TABLES}
+
+
+def _check_latest_run(target: Store, run: bytes) -> None:
+    if _read(target, _RUN) != run:
+        raise StreamerError(f"another `copy` has taken over at {target.location}")
+
+
+def _read(store: Store, name: str) -> bytes | None:
+    try:
+        return store.blobs.get(name)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _latest_commits(source: Store) -> tuple[list[Commit], Placements]:
@@ -107,3 +151,16 @@ def _copy_files(
         target.blobs.put(file.name, content)
         copied.add(file.name)
     return is_complete
+
+
+def _copy_models(source: Store, target: Store, bases: Sequence[str]) -> None:
+    wanted = {*source.model_ids(), *bases}
+    copied = set(target.model_ids())
+    for model in copied - wanted:
+        target.blobs.delete(model_name(model))
+    for model in sorted(wanted - copied):
+        try:
+            target.save(source.load(model))
+        except ModelError:
+            if model in (*bases, *source.model_ids()):  # or else it has just expired
+                raise

@@ -27,8 +27,12 @@ def normalised(location: Location) -> str:
     return "s3://" + "/".join(filter(None, match[2].split("/")))
 
 
-def open_blobs(location: Location) -> Blobs:
-    """Give the blobs at the location, without reading or writing any."""
+def open_blobs(location: Location, patient: bool = True) -> Blobs:
+    """Give the blobs at the location, without reading or writing any.
+
+    Patient blobs wait half a minute for a fault of S3 to pass. A caller that has other work
+    meanwhile, such as the daemon, wants to hear of the fault at once.
+    """
     if not is_remote(location):
         return Folder(Path(location))
     address = normalised(location)
@@ -36,4 +40,4 @@ def open_blobs(location: Location) -> Blobs:
         raise StreamerError("a store on S3 needs a library: pip install boto3")
     from streamer.store.s3 import Bucket
 
-    return Bucket.at(address)
+    return Bucket.at(address, patient)

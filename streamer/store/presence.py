@@ -98,8 +98,8 @@ class Presence:
                     reread_at = time.monotonic() + _REREAD_SECONDS
                 on_poll()
                 self._failure = ""
-            except (Unavailable, StreamerError) as error:
-                failure = getattr(error, "strerror", str(error))
+            except Exception as error:  # without this thread, no request would be heard of again
+                failure = getattr(error, "strerror", None) or str(error) or type(error).__name__
                 if failure != self._failure:
                     log.warning("the policy and the requests cannot be read", cause=failure)
                 self._failure = failure

@@ -67,7 +67,7 @@ class Store(Tables):
         Replicas share a store with one another, and a replay is `alone` on it. A torn copy is
         refused, unless `torn` says that it is about to be repaired.
         """
-        store = cls(location)
+        store = cls(location, open_blobs(location, patient=False))
         with ExitStack() as stack:
             if store.folder:
                 make_folder(store.folder)

@@ -3,24 +3,31 @@
 import logging
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from structlog.testing import capture_logs
 
+from streamer import load_model
 from streamer.errors import Fenced, StreamerError
 from streamer.settings.store import RetentionSettings
 from streamer.store.blobs import Folder, Unavailable
 from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
+from streamer.store.copying import copy_store
 from streamer.store.locations import open_blobs
 from streamer.store.manifest import TABLES
+from streamer.store.presence import Presence
 from streamer.store.requests import Request
 from streamer.store.store import Store
 from streamer.store.upkeep import Upkeep
-from tests.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, error, new_location
+from streamer.store.verifying import verify
+from tests.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, Cut, error, new_location
 from tests.stores.building import Writer, seqs
 
 pytestmark = pytest.mark.slow
@@ -216,6 +223,130 @@ def test_in_an_outage_a_commit_waits_and_serving_does_not(location, s3, quick_po
         store.give_up()
         with pytest.raises(Unavailable, match=r"403 \(ExpiredToken\)"):
             writer.log.commit(b"never")
+
+
+def cut(forward):
+    status, headers, body = forward()
+    return status, headers, Cut(body)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda forward: error(503, "SlowDown"),
+        lambda forward: error(400, "RequestTimeout"),
+        lambda forward: (502, {}, b"<html>Bad Gateway</html>"),
+        lambda forward: forward() and None,
+        cut,
+    ],
+    ids=["503", "request timeout", "gateway", "answer lost", "download cut"],
+)
+def test_a_copy_and_its_check_outlast_three_faults_of_every_request(
+    fault, location, s3, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("streamer.store.s3._FIRST_WAIT_SECONDS", 0.001)
+    with Store.serving(tmp_path / "store", alone=True) as store:
+        writer = Writer(store)
+        store.save(base := load_model())
+        store.amend(lambda policy: replace(policy, bases=(base.id,)))
+        writer.commit("AB", final=True)
+    tries = Counter()
+
+    def three_times(request, forward):
+        tries[request.command, request.path] += 1
+        return fault(forward) if tries[request.command, request.path] % 4 else forward()
+
+    s3.fault = three_times
+    copy_store(store, location, fork=False)
+    assert verify(Store.existing(location), writer.needs).problems == []
+    copy_store(Store.existing(location), tmp_path / "back", fork=False)
+    assert seqs(Store.existing(tmp_path / "back").scan("journal")) == writer.expected()
+
+
+def test_a_reader_gives_up_in_the_end_and_at_once_if_it_is_refused(location, s3, monkeypatch):
+    monkeypatch.setattr("streamer.store.s3._FIRST_WAIT_SECONDS", 0.001)
+    s3.fault = lambda request, forward: error(503, "SlowDown")
+    with pytest.raises(StreamerError, match=r"503 \(SlowDown\)"):
+        Store.existing(location)
+    s3.fault = lambda request, forward: error(403, "AccessDenied")
+    s3.requests.clear()
+    with pytest.raises(StreamerError, match=r"403 \(AccessDenied\)"):
+        Store.existing(location)
+    assert len(s3.requests) == 1
+
+
+def test_a_serving_process_tries_twice_and_leaves_the_waiting_to_its_caller(location, s3):
+    with Store.serving(location, alone=False) as store:
+        s3.fault = lambda request, forward: error(503, "SlowDown")
+        with pytest.raises(Unavailable):
+            store.blobs.get("wanted")
+        s3.fault = None
+    assert sum(path.endswith("/wanted") for _, path in s3.requests) == 2
+
+
+@pytest.fixture
+def credentials_expire(monkeypatch):
+    """Keys that botocore renews from the environment at each request, as they are about to end."""
+
+    def expire(in_seconds):
+        moment = datetime.now(UTC) + timedelta(seconds=in_seconds)
+        monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", moment.isoformat())
+
+    expire(300)
+    return expire
+
+
+def test_expired_credentials_are_named(location, credentials_expire):
+    credentials_expire(-1)
+    with pytest.raises(StreamerError, match="credentials for S3 have expired"):
+        Store.existing(location)
+
+
+def test_requests_are_heard_of_after_credentials_had_expired(
+    location, credentials_expire, quick_polls
+):
+    with Store.serving(location, alone=False) as store, capture_logs() as logged:
+        Writer(store)
+        credentials_expire(-1)
+        eventually(lambda: "have expired" in str(logged))
+        credentials_expire(300)
+        Store(location).requests.submit(Request("late", "adapt", "operator", ("A",), 0))
+        eventually(store.requests.open)
+
+
+def test_a_file_of_credentials_is_read_again_once_they_have_expired(
+    location, s3, tmp_path, monkeypatch
+):
+    def renew(token):
+        keys = f"aws_access_key_id={ACCESS_KEY}\naws_secret_access_key={SECRET_KEY}"
+        (tmp_path / "keys").write_text(f"[default]\n{keys}\n{token}")
+
+    def refuse_the_old(request, forward):
+        is_old = request.headers["X-Amz-Security-Token"] == "old"
+        return error(400, "ExpiredToken") if is_old else forward()
+
+    renew("aws_session_token=old")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    s3.fault = refuse_the_old
+    blobs = open_blobs(location)
+    with pytest.raises(Unavailable, match="ExpiredToken"):
+        blobs.list("")
+    renew("")
+    assert blobs.list("") == set()
+
+
+def test_polling_outlasts_any_error(tmp_path, quick_polls):
+    errors = [None, KeyError("odd"), FileNotFoundError(2, "No such key"), MemoryError()]
+
+    def on_poll():
+        if errors and (error := errors.pop()):
+            raise error
+
+    with Presence(Folder(tmp_path), alone=False) as presence:
+        presence.start(lambda: None, on_poll)
+        eventually(lambda: not errors)
 
 
 def test_failures_name_their_cause_and_no_key(location, s3, caplog, monkeypatch):

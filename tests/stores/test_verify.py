@@ -2,6 +2,9 @@
 
 import shutil
 from collections import Counter
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import count
 
 import pyarrow as pa
 import pytest
@@ -10,8 +13,10 @@ from msgspec.structs import replace
 from streamer import load_model
 from streamer.cli.outputs import check_out
 from streamer.errors import Damaged, StreamerError
+from streamer.store.blobs import Folder
 from streamer.store.compaction import compact
 from streamer.store.copying import copy_store
+from streamer.store.marker import OWN_NAMES
 from streamer.store.requests import Request
 from streamer.store.store import Store
 from streamer.store.verifying import repair, verify
@@ -181,6 +186,89 @@ def test_a_copy_overwrites_nothing_and_copies_no_damage(writer, tmp_path):
         copy_store(source, tmp_path / "copy", fork=False)
     with pytest.raises(StreamerError, match="is not a store"):
         Store.existing(tmp_path / "copy")
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_after(changes):
+    """Ends the block once so many blobs have been written or deleted. Yields the written ones."""
+    written = []
+    left = iter(range(changes))
+
+    def counted(change):
+        def apply(folder, name, *content):
+            if next(left, None) is None:
+                raise Killed
+            written.extend([name] * len(content))
+            return change(folder, name, *content)
+
+        return apply
+
+    with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+        patch.setattr(Folder, "put", counted(Folder.put))
+        patch.setattr(Folder, "delete", counted(Folder.delete))
+        yield written
+
+
+def test_a_copy_goes_on_wherever_it_was_killed_although_the_store_has_moved_on(
+    writer, tmp_path, small_files
+):
+    source = writer.store
+    for changes in count():
+        target = tmp_path / f"copy-{changes}"
+        with killed_after(changes) as first:
+            copy_store(source, target, fork=True)
+        if "store.json" in first:
+            break
+        with pytest.raises(StreamerError, match="is not a store"):
+            Store.existing(target)
+        writer.commit("AB", state=b"%d" % changes, final=True)
+        compact(source, writer.log, set())
+        source.amend(partial(replace, base_rows=changes))
+        with killed_after(2) as second:
+            copy_store(source, target, fork=False)
+        with killed_after(10**6) as third:
+            copy_store(source, target, fork=False)
+
+        large = [name for name in first + second + third if name.endswith(("parquet", "tensors"))]
+        assert len(large) == len(set(large))
+        copy = Store.existing(target)
+        assert verify(copy, writer.needs).problems == []
+        assert seqs(copy.scan("journal")) == writer.expected()
+        assert (copy.id, copy.policy()) == (source.id, source.policy())
+        assert copy.latest("p").state == b"%d" % changes
+        assert {path.name for path in target.iterdir()} <= OWN_NAMES
+    assert changes > 12
+
+
+def test_only_an_unfinished_copy_of_the_same_store_is_gone_on_with(writer, tmp_path):
+    source = writer.store
+    fork = copy_store(source, tmp_path / "fork", fork=True)
+    with pytest.raises(StreamerError, match="is not empty"):
+        copy_store(source, fork.location, fork=True)
+    with killed_after(3):
+        copy_store(source, tmp_path / "copy", fork=False)
+    with pytest.raises(StreamerError, match="an unfinished copy of another store"):
+        copy_store(fork, tmp_path / "copy", fork=False)
+    with pytest.raises(StreamerError, match="neither empty nor a store"):
+        Store.serving(tmp_path / "copy", alone=True).__enter__()
+    (notes := tmp_path / "copy" / "notes.txt").touch()
+    copy_store(source, tmp_path / "copy", fork=False)
+    assert notes.exists()
+
+
+def test_of_two_copies_to_one_place_the_earlier_gives_way(writer, tmp_path):
+    def overtake(done, total):
+        if done == 2:
+            writer.commit("AB", final=True)
+            copy_store(writer.store, tmp_path / "copy", fork=False)
+
+    with pytest.raises(StreamerError, match="another `copy` has taken over"):
+        copy_store(writer.store, tmp_path / "copy", False, overtake)
+    assert verify(Store.existing(tmp_path / "copy"), writer.needs).problems == []
 
 
 def test_no_command_may_write_over_a_stores_file_or_its_own_input(writer, tmp_path):
