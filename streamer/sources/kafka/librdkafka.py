@@ -25,7 +25,9 @@ from streamer.sources.kafka.client import (
 from streamer.sources.kafka.librdkafka_messages import by_partition
 from streamer.sources.kafka.librdkafka_setup import broker_errors, close_client, connect, translated
 
+_SMALL_FETCH_BYTES = 256 << 10  # gzip can unpack it to a thousand times as much
 _READER = {
+    "fetch.max.bytes": _SMALL_FETCH_BYTES,
     "auto.offset.reset": "error",
     "enable.auto.offset.store": False,
     "check.crcs": True,
@@ -33,7 +35,7 @@ _READER = {
     "queued.max.messages.kbytes": 16 << 10,
     "fetch.wait.max.ms": 100,  # a partition that is added waits for the fetch under way
 }
-_USUAL_FETCHES = {"receive.message.max.bytes": 2 * FETCH_BYTES}
+_USUAL_FETCHES = {"receive.message.max.bytes": 2 * FETCH_BYTES}  # limits an unpacked zstd batch too
 _SINGLE_BATCHES = {"max.partition.fetch.bytes": 1}  # a broker always returns one whole batch
 _SINGLE_BATCH_SECONDS = 5.0
 _PRODUCER = {
@@ -130,11 +132,12 @@ class Member:
 
 
 class Reader:
-    """Fetches with a bound on what one zstd batch may unpack to.
+    """Fetches little at a time, since librdkafka unpacks a whole fetch at once.
 
-    librdkafka unpacks a whole fetch at once, and a small fetch can hold gigabytes. So it gets a low
-    limit for each batch. When a batch passes that, it is replaced for a while by a client that
-    has the full limit and fetches one batch at a time.
+    For gzip, lz4 and snappy, the size of a fetch is the only bound on what it unpacks to. zstd
+    packs so tightly that a small fetch can hold gigabytes, so each of its batches gets a low limit
+    too. When a batch passes that, the client is replaced for a while by one that has the full
+    limit and fetches one batch at a time.
     """
 
     def __init__(self, settings: FeedSettings) -> None:
@@ -215,8 +218,13 @@ class Reader:
 
     def _connect(self, sizes: Mapping[str, object]) -> Any:
         defaults = client.READER | _READER | dict(sizes)
-        # The library insists on a group, but the reader neither joins it nor commits to it.
-        own = {"group.id": self._settings.group, "error_cb": self._errors.append}
+        own = {
+            # The library insists on a group, but the reader neither joins it nor commits to it.
+            "group.id": self._settings.group,
+            # This limits only what a producer sends, but the library refuses a fetch below it.
+            "message.max.bytes": _SMALL_FETCH_BYTES,
+            "error_cb": self._errors.append,
+        }
         return connect(kafka.Consumer, self._settings, "consumer", defaults, own)
 
 

@@ -23,7 +23,7 @@ _RULED_OUT = {
         "partition.assignment.strategy",
     ),
     "acks=1": ("enable.idempotence",),
-    **dict.fromkeys((*_SIZES, "message.max.bytes"), _SIZES),
+    **dict.fromkeys(_SIZES, _SIZES),
 }
 
 
