@@ -7,6 +7,7 @@ where any other daemon can see them.
 
 import re
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ from streamer.sources.kafka.client import SESSION_TIMEOUT_MS, Admin
 log = structlog.get_logger(__name__)
 _CLIENT_ID = re.compile(r".*/store=(\w+)/since=(\d+)/output=(.+)")
 _BROKER_SESSION_MS = 45_000  # under group.protocol=consumer the broker decides; this is its default
+_GROUPS_AT_ONCE = 200  # that a cluster can describe well within the time limit of one request
+_SEARCH_SECONDS = 30.0  # the longest that other people's groups may hold up a start
+_RETRY_SECONDS = 0.5
 _ADVICE = "to run a second store, give it a --group and an --output-topic of its own"
 
 
@@ -133,16 +137,14 @@ def wait_until_alone(
     Kafka lists a member that was killed until its session has run out, so that long is waited.
     """
 
-    def rivals() -> list[_Peer]:
-        groups = list(filter(None, {group, *admin.groups()}))
-        return [
-            peer
-            for peer in _peers(admin, groups)
-            if peer.store != store
-            and (peer.group == group or peer.output_topic == settings.output_topic)
-        ]
+    def is_rival(peer: _Peer) -> bool:
+        shares = peer.group == group or peer.output_topic == settings.output_topic
+        return shares and peer.store != store
 
-    if not rivals():
+    peers = _peers_in_other_groups(admin, group, stopping)
+    peers += _peers(admin, [group] if group else [])
+    contested = sorted({peer.group for peer in peers if is_rival(peer)})
+    if not contested:
         return
     log.info("another store's daemon is listed; waiting to see whether it still runs")
     given = options.given(settings, "consumer")
@@ -150,12 +152,12 @@ def wait_until_alone(
         _BROKER_SESSION_MS if given.get("group.protocol") == "consumer" else SESSION_TIMEOUT_MS
     )
     deadline = time.monotonic() + int(given.get("session.timeout.ms", usual_ms)) / 1000 + 1
-    while found := rivals():
+    while found := list(filter(is_rival, _peers(admin, contested))):
         if time.monotonic() > deadline:
             raise _refusal(found[0], group)
         if stopping():
             raise BrokerError("another store's daemon is still listed")
-        time.sleep(0.5)
+        time.sleep(_RETRY_SECONDS)
 
 
 def _refusal(rival: _Peer, group: str | None) -> StreamerError:
@@ -168,6 +170,34 @@ def _refusal(rival: _Peer, group: str | None) -> StreamerError:
     else:
         cause = f"another program, or an older release, holds the consumer group {group}"
     return StreamerError(f"{cause}; {_ADVICE}")
+
+
+def _peers_in_other_groups(
+    admin: Admin, own_group: str | None, stopping: Callable[[], bool]
+) -> list[_Peer]:
+    """The members of all other groups, of which a shared cluster has thousands.
+
+    They are described a portion at a time, and a portion that fails is tried again last. What is
+    left when the time is up goes unchecked, since a stranger's group must not keep a daemon down.
+    """
+    left = deque(sorted(group for group in admin.groups() if group and group != own_group))
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    peers = []
+    while left and time.monotonic() < deadline:
+        if stopping():
+            raise BrokerError("stopped while looking for another store's daemon")
+        portion = [left.popleft() for _ in range(min(len(left), _GROUPS_AT_ONCE))]
+        try:
+            peers += _peers(admin, portion)
+        except BrokerError:
+            left.extend(portion)
+            time.sleep(_RETRY_SECONDS)
+    if left:
+        log.warning(
+            f"{len(left):,} consumer groups could not be described within {_SEARCH_SECONDS:g} s;"
+            " if another store's daemon in one of them has this output topic, it goes unnoticed"
+        )
+    return peers
 
 
 def _peers(admin: Admin, groups: list[str]) -> list[_Peer]:
