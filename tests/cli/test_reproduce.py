@@ -301,6 +301,16 @@ def test_z_scores_of_three_days_give_tables_without_trading_and_say_so(tmp_path)
     assert "no prices" in run(folder, "--out", tmp_path / "out", "--labels", "forward")[2]
 
 
+def test_without_a_budget_every_kind_of_model_follows_the_papers_schedule(ten_days, tmp_path):
+    few = ("--network", "tabl", "--layers", "8x5", "--seeds", "1", "--ranks", "20")
+    report = report_of(ten_days, "--out", tmp_path, *few, "--only", "online")
+    assert "cut on a plateau" in " ".join(report["conditions"])
+    made = [json.loads(path.read_text())["training"] for path in (tmp_path / "scores").iterdir()]
+    assert {(each["kind"], each["recipe"]["schedule"]) for each in made} == {
+        (kind, "plateau") for kind in ("base", "fine-tuned", "adapter")
+    }
+
+
 def test_the_manuals_commands(ten_days, tmp_path):
     """A flag that is given again replaces the first, which keeps the trainings few and short."""
     shutil.make_archive(tmp_path / "data", "zip", ten_days)
