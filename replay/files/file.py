@@ -8,7 +8,6 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -56,6 +55,10 @@ class NotBooks(DataError):
     """The file holds something else. Among others in a folder, it is passed over."""
 
 
+class NoRows(NotBooks):
+    """The table has only a header. Among other files it is passed over, even if it is named."""
+
+
 @dataclass(frozen=True)
 class File:
     """A file on disk, or a member of a zip or a tar. Each read opens it anew."""
@@ -82,20 +85,15 @@ class File:
         is_prose = self.location.suffix.lower() in (".txt", ".log")
         return self.named or (self.stem != self.location.name and not is_prose)
 
+    def no_books(self, cause: str) -> NotBooks:
+        return NotBooks(f"{self}: {cause}")
+
     def error(self, cause: object, place: str = "") -> DataError:
         return DataError(f"{self}{place and ', '}{place}: {' '.join(str(cause).split())}")
 
     def head(self, size: int = 4096) -> bytes:
         with self.open() as stream:
             return stream.read(size)
-
-    def tail(self, size: int, skip: int = 0) -> bytes:
-        """The last whole lines, about `size` bytes of them, after the first `skip` bytes."""
-        with self.open() as stream:
-            if self._is_plain(stream):
-                stream.seek(max(skip, stream.seek(0, io.SEEK_END) - size))
-            text = b"".join(deque(iter(partial(stream.read, size), b""), 2))
-        return text[text.find(b"\n") + 1 :]
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -125,6 +123,7 @@ class File:
             else:
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(stream, copy)
+                copy.seek(0)
                 yield copy
 
     def blocks(self, size: int, skip: int = 0, quoted: bool = True) -> Iterator[bytearray]:
@@ -136,10 +135,10 @@ class File:
                 block = bytearray(len(rest) + size)
                 block[: len(rest)] = rest
                 filled = stream.readinto(memoryview(block)[len(rest) :])  # type: ignore[attr-defined]
-                if not filled:
-                    break
                 del block[len(rest) + filled :]
-                end = _last_line_end(block, quoted)
+                if filled < size:
+                    break
+                end = last_line_end(block, len(block), quoted)
                 rest = block[end:]
                 if len(rest) > MAX_LINE_BYTES:
                     cause = f"a line is longer than {MAX_LINE_BYTES} bytes"
@@ -148,8 +147,8 @@ class File:
                 if block:
                     skip += len(block)
                     yield block
-            if rest:
-                yield rest
+            if block:
+                yield block
 
     def unpacked(self) -> list[Self]:
         """The files within, if this is an archive, or else itself."""
@@ -253,8 +252,9 @@ class Pieces(io.RawIOBase):
         return count
 
 
-def _last_line_end(block: bytearray, quoted: bool) -> int:
-    last = block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
+def last_line_end(block: bytearray, size: int, quoted: bool = True) -> int:
+    """Where the last whole line ends within the first `size` bytes, or 0."""
+    last = block.rfind(b"\n", 0, size) + 1 or block.rfind(b"\r", 0, size - 1) + 1
     if not quoted or block.find(b'"', 0, last) < 0 or not block.count(b'"', 0, last) % 2:
         return last
     end = last

@@ -1,49 +1,38 @@
 """Files, folders and archives as one stream of books and trades."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from replay.errors import DataError
 from replay.files.containers import columnar, dbn, json_rows
-from replay.files.containers.cells import FileTable, blank_rows, located, numbers
+from replay.files.containers.cells import numbers
 from replay.files.containers.delimited import Delimited
-from replay.files.containers.nested import expanded
-from replay.files.file import File, NotBooks, is_hidden, natural_order
+from replay.files.containers.table import Table
+from replay.files.file import File, NoRows, NotBooks, is_hidden, natural_order
 from replay.files.formats import captures, fi2010, lobster
-from replay.files.inference.clock import find_clock
-from replay.files.inference.label_columns import find_label_columns
-from replay.files.inference.shapes import changes_the_books
+from replay.files.inference.infer import changes_the_books, find_stamps
+from replay.files.inference.shape import Shape
 from replay.files.inference.table_reader import TableReader
 from replay.files.inference.trades import with_known_header
 from replay.files.joining import streams_of
 from replay.files.merge import BATCH, Stream, merge
 from replay.files.naming import settle_names, symbol_of
 from replay.files.options import ReadOptions
-from replay.files.overlap import OverlapScreen
+from replay.files.overlap import overlap_screen
 from replay.files.placing import with_trades
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader
+from replay.files.turning import with_sides_turned
 from replay.market.books import Books
 
 StreamsAt = Callable[[Path], list[Stream] | None]
 
-
-class _Format(Protocol):
-    """A format whose files depend on each other. Every other file is a table or a capture."""
-
-    def recognises(self, file: File, head: bytes) -> bool: ...
-
-    def streams(self, files: Sequence[File], reading: Reading) -> list[Stream]: ...
-
-
-_FORMATS: tuple[_Format, ...] = (lobster, fi2010)
 _DEFAULTS = ReadOptions()
 _BLOCK_BYTES = range(2**17, 2**22 + 1)  # the more files there are, the less is read of each at once
 _DOUBLED_TRADES = "left out {} trades, as the file of their books has trades at those times too"
@@ -82,12 +71,11 @@ def read_tables(books: pa.Table, trades: pa.Table | None = None) -> Iterator[Boo
     """The rows of tables in memory, just as if they were the files `books` and `trades`."""
     reading = Reading(_DEFAULTS, lambda note: None)
     readers = [
-        TableReader(columnar.InMemory(File(Path(name)), table), reading)
+        TableReader(Table(columnar.Columnar(File(Path(name)), reading, table), reading), reading)
         for name, table in (("books", books), ("trades", trades))
         if table is not None and table.num_rows
     ]
-    settle_names(readers, reading)
-    return filter(len, _merged(streams_of(readers, reading), reading))
+    return filter(len, _merged(streams_of(settle_names(readers, reading), reading), reading))
 
 
 def read_columns(
@@ -96,23 +84,24 @@ def read_columns(
     """Any table's `symbol`, its time as `ts` in int64 ns, and each wanted column as float64."""
     reading = Reading(options, lambda note: None)
     for member in File(path, named=True).unpacked():
-        file, head = _with_encoding(member, options)
-        table, sample = expanded(_table(file, head, reading))
-        names = list(filter(wanted, sample.table.column_names))
-        rest = [name for name in sample.table.column_names if name not in names]
-        with located(file, sample):
-            columns = replace(find_label_columns(sample.table, rest, file, options), venue=None)
-            rest = [name for name in rest if name not in columns.names]
-            clock = find_clock(table, sample.table, rest, options)
-        for whole in table.chunks([*columns.names, *clock.columns], names):
-            chunk = whole.filtered(~blank_rows(whole.table))
-            with located(file, chunk):
-                labels, label_id = columns.read(chunk.table)
-                symbols = [label.symbol or options.symbol or symbol_of(file) for label in labels]
-                stamps = {"symbol": pa.array(symbols, pa.string()).take(label_id)}
-                stamps["ts"] = pa.array(clock(chunk.table))
-                values = {name: numbers(chunk.table[name], name) for name in names}
-            yield pa.table(stamps | values)
+        with suppress(NoRows):
+            yield from _columns(_table(*_with_encoding(member, options), reading), wanted, options)
+
+
+def _columns(
+    table: Table, wanted: Callable[[str], bool], options: ReadOptions
+) -> Iterator[pa.Table]:
+    names = list(filter(wanted, table.sample.column_names))
+    with table.placing_faults():
+        layout = find_stamps(table, Shape(None), options, taken=names)
+
+    def convert(chunk: pa.Table) -> pa.Table:
+        labels, label_id, ts_ns = layout.stamps(chunk)
+        symbols = [label.symbol or options.symbol or symbol_of(table.file) for label in labels]
+        stamps = {"symbol": pa.array(symbols, pa.string()).take(label_id), "ts": ts_ns}
+        return pa.table(stamps | {name: numbers(chunk[name], name) for name in names})
+
+    return table.read(convert, [*layout.stamp_names, *names], names)
 
 
 def files_at(path: Path, is_left_out: Callable[[Path], bool]) -> list[Path]:
@@ -126,14 +115,12 @@ def listed_paths(paths: Sequence[Path]) -> str:
 
 
 def _merged(streams: Sequence[Stream], reading: Reading) -> Iterator[Books]:
-    def rows_of(chosen: Sequence[Stream]) -> Iterator[Books]:
-        return merge(chosen, OverlapScreen([stream.name for stream in chosen], reading))
-
-    books = partial(rows_of, [stream for stream in streams if not stream.only_trades])
-    if trades := [stream for stream in streams if stream.only_trades]:
-        doubled = partial(reading.count, _DOUBLED_TRADES)
-        return with_trades(books, partial(rows_of, trades), doubled)
-    return books()
+    books = [stream for stream in streams if not stream.only_trades]
+    trades = [stream for stream in streams if stream.only_trades]
+    opened = [partial(merge, each, overlap_screen(reading)) for each in (books, trades)]
+    doubled = partial(reading.count, _DOUBLED_TRADES)
+    rows = with_trades(opened[0], opened[1], doubled) if trades else opened[0]()
+    return with_sides_turned(rows, reading) if reading.trade_tables else rows
 
 
 def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> list[Stream]:
@@ -145,28 +132,30 @@ def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> 
     reading.block_bytes = min(max(2**24 // max(len(files), 1), _BLOCK_BYTES[0]), _BLOCK_BYTES[-1])
     reading.few_files = len(files) <= 4
     streams = [item for item in found.values() if isinstance(item, Stream)]
-    groups: dict[_Format, list[File]] = defaultdict(list)
+    lobster_files = []  # the files of these two formats depend on each other
+    fi2010_files = []
     readers = []
     refusals = []
     for file, head in (_with_encoding(file, reading.options) for file in files):
-        if kind := next((kind for kind in _FORMATS if kind.recognises(file, head)), None):
-            groups[kind].append(file)
-            continue
         try:
-            readers.append(_reader(file, head, reading))
+            if lobster.recognises(file):
+                lobster_files.append(file)
+            elif fi2010.recognises(file, head):
+                fi2010_files.append(file)
+            else:
+                readers.append(_reader(file, head, reading))
         except DataError as error:
-            if file.named or (file.may_be_data and not isinstance(error, NotBooks)):
+            may_pass = NoRows if file.named else NotBooks
+            if file.may_be_data and not isinstance(error, may_pass):
                 raise
             refusals.append((not file.may_be_data, error))
-    if refusals and not (readers or groups or streams):
+    if refusals and not (readers or lobster_files or fi2010_files or streams):
         raise min(refusals, key=lambda refusal: refusal[0])[1]
     for _, refusal in refusals:
         reading.say(f"passed over {refusal}")
-    settle_names(readers, reading)
-    streams += streams_of(readers, reading)
-    for kind, group in groups.items():
-        streams += kind.streams(group, reading)
-    return streams
+    streams += streams_of(settle_names(readers, reading), reading)
+    streams += lobster.streams(lobster_files, reading)
+    return streams + (fi2010.streams(fi2010_files, reading) if fi2010_files else [])
 
 
 def _walk(
@@ -212,14 +201,14 @@ def _reader(file: File, head: bytes, reading: Reading) -> FileReader:
         raise
 
 
-def _table(file: File, head: bytes, reading: Reading) -> FileTable:
+def _table(file: File, head: bytes, reading: Reading) -> Table:
     if head.startswith(columnar.MAGIC):
-        return columnar.Columnar(file, reading)
+        return Table(columnar.Columnar(file, reading), reading)
     if json_rows.is_json(head):
-        return json_rows.JsonTable(file, reading, changes_the_books)
+        return Table(json_rows.JsonTable(file, changes_the_books, reading.block_bytes), reading)
     if head.startswith(dbn.MAGIC):
         file = dbn.DbnAsCsv(file.path, file.members, file.named)
-    return with_known_header(Delimited.sniff(file, reading))
+    return Table(with_known_header(Delimited.sniff(file, reading)), reading)
 
 
 class _Chooser:

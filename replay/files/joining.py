@@ -8,7 +8,7 @@ import numpy as np
 
 from replay.files.building import build
 from replay.files.merge import Stream, merge
-from replay.files.overlap import OverlapScreen, row_checksums
+from replay.files.overlap import overlap_screen, row_checksums
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Role
 from replay.market.books import Books
@@ -33,7 +33,7 @@ def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[Stream]:
 
 def _groups(readers: Sequence[FileReader]) -> list[list[FileReader]]:
     """Files belong together if they share a symbol that one of them opens with an update of."""
-    symbols = {reader: reader.first_symbols() for reader in readers}
+    symbols = {reader: set(map(reader.name, reader.labels)) for reader in readers}
     updated = set().union(*(symbols[each] for each in readers if each.role is Role.UPDATES))
     groups: list[tuple[set[str], list[FileReader]]] = []
     for reader in readers:
@@ -51,8 +51,7 @@ def _read_together(group: Sequence[FileReader], reading: Reading) -> Iterator[Bo
     streams = [
         Stream(str(reader.file), partial(_comparable, reader), reader.start_ns) for reader in group
     ]
-    screen = OverlapScreen([stream.name for stream in streams], reading)
-    messages = merge(streams, screen, concat_messages)
+    messages = merge(streams, overlap_screen(reading), concat_messages)
     first_is_snapshot = all(reader.first_is_snapshot for reader in group)
     return build(messages, streams[-1].name, reading, first_is_snapshot=first_is_snapshot)
 

@@ -29,6 +29,7 @@ class Origins(NamedTuple):
     """The streams that merged rows come from."""
 
     stream: NDArray[np.int64]  # (rows,)
+    key: Keys
     first_ns: NDArray[np.int64]  # (streams,) when each begins
     last_ns: NDArray[np.int64]  # (streams,) how far each has been read
 
@@ -59,7 +60,7 @@ def merge(
     if len(streams) == 1:
         yield from streams[0].open()
         return
-    readers = [keyed(stream.open, join) for stream in streams]
+    readers = [_keyed(stream, join) for stream in streams]
     many = len(streams) > _OPEN_AT_ONCE
     due = [(_start(stream, join) if many else NO_TIME, i) for i, stream in enumerate(streams)]
     heapq.heapify(due)
@@ -94,13 +95,11 @@ def by_time(batches: Iterable[Books], newest_first: bool = False) -> Iterator[Bo
         yield from merge(streams)
 
 
-def keyed(
-    open_stream: Callable[[], Iterator[Books]], join: _Join = concat
-) -> Iterator[tuple[Books, Keys]]:
+def _keyed(stream: Stream, join: _Join) -> Iterator[tuple[Books, Keys]]:
     """A stream's rows with their keys, so that one wild time holds nothing up."""
     held = Books.empty()
     key = NO_TIME
-    for batch in open_stream():
+    for batch in stream.open():
         books = join([held, batch])
         del batch
         ready = max(len(books) - _WITNESSES, 0)
@@ -150,7 +149,7 @@ class _Pool:
         self._wanted = max(BATCH // 2, len(rest) // 2)
         order = order[:ready]
         if self._screen:
-            origins = Origins(streams, self._first_keys, self._last_keys)
+            origins = Origins(streams, keys, self._first_keys, self._last_keys)
             order = self._screen(books, order, origins)
         for start in range(0, len(order), BATCH):
             yield books[order[start : start + BATCH]]
@@ -199,7 +198,7 @@ class _Spill:
 def _start(stream: Stream, join: _Join) -> int:
     if stream.start:
         return stream.start()
-    return next((int(keys[0]) for _, keys in keyed(stream.open, join)), NO_TIME)
+    return next((int(keys[0]) for _, keys in _keyed(stream, join)), NO_TIME)
 
 
 @compiled

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from itertools import pairwise
@@ -11,17 +11,18 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
 
 from replay.files.file import File
 from replay.files.inference.columns import SYMBOL, VENUE, letters, rank_among
 from replay.files.inference.dates import DATE_IN_NAME, day_of
-from replay.files.inference.separation import are_interleaved_books
+from replay.files.inference.separation import are_interleaved_books, find_separators
 from replay.files.overlap import checksums
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Role
 from replay.files.series import rows_by_symbol
-from replay.market.books import Books, concat
-from replay.market.epochs import datetime_ns
+from replay.market.books import NO_TIME, Books, concat
+from replay.market.epochs import LATEST_NS, datetime_ns
 
 _NUMBERED = re.compile(
     r"(19|20)\d\d(-?(0[1-9]|1[0-2])(-?\d\d[\dT_-]*)?)?"  # a year, a month or a day
@@ -29,7 +30,7 @@ _NUMBERED = re.compile(
 )
 _DATED = re.compile(
     rf"[-_. ]*({DATE_IN_NAME.pattern}(T\d+Z?|[T_ -][0-2]\d([-_:]\d\d){{0,2}}(?![^\W_]))?"
-    r"|(?<![^\W_])20\d\d-(0[1-9]|1[0-2])$|(?<![^\W_])(part|chunk)[-_]?\d+$)"
+    r"|(?<![^\W_])20\d\d-(0[1-9]|1[0-2])$|(?<![^\W_])((part|chunk)[-_]?\d+|latest|current)$)"
 )
 # Words that say what a file holds, and not of which symbol.
 _CONTENT = re.compile(
@@ -48,23 +49,30 @@ _PART_KEY = (
     r"|chunk|shard|worker|run|session|version|table|channel|schema|stream|depth|levels?"
 )
 _UNKNOWN_KEY = [f"(?!({'|'.join([_PART_KEY, *SYMBOL, *VENUE])})$).+"]
+_COMPARED_BOOKS = 1000
 _EXPIRY = timedelta(days=7)  # a date in a name that is this far after the books names a contract
 
 
-class _Span(NamedTuple):
+class _Start(NamedTuple):
+    """The times of a symbol's rows among a file's first."""
+
     first_ns: int
     last_ns: int
     reader: FileReader
 
 
-def settle_names(readers: Sequence[FileReader], reading: Reading) -> None:
-    """Give each reader the symbol and the venue of its rows that name none."""
+def settle_names(readers: Sequence[FileReader], reading: Reading) -> list[FileReader]:
+    """Give each reader the symbol and the venue of its rows that name none.
+
+    Returns the readers without those that have only fewer levels of other files' books.
+    """
     for reader in readers:
         reader.venue = _partition_value(reader.file, VENUE)
     _name_files(readers, reading)
     _note_venues(readers, reading)
-    if _tell_files_apart(readers, reading):
-        _note_venues(readers, reading)
+    kept = _tell_files_apart(readers, reading)
+    _note_venues(kept, reading)
+    return kept
 
 
 def symbol_of(file: File, first_ns: int = 0) -> str:
@@ -80,31 +88,43 @@ def symbol_of(file: File, first_ns: int = 0) -> str:
 
 
 def _name_files(readers: Sequence[FileReader], reading: Reading) -> None:
+    given: dict[Role, set[str]] = defaultdict(set)  # the symbols that rows name
     nameless = []
-    given: dict[Role, set[str]] = defaultdict(set)
     for reader in readers:
-        first = reader.first_rows()
-        first_ns = int(first.ts_ns.max(initial=0))
-        reader.symbol = symbol_of(reader.file, first_ns)
-        symbols = {label.symbol for label in first.labels} - {""}
+        reader.symbol = symbol_of(reader.file, int(reader.first_rows().ts_ns.max(initial=0)))
+        symbols = {label.symbol for label in reader.first_rows().labels} - {""}
         given[reader.role] |= symbols
         if not symbols:
             nameless.append(reader)
-    in_rows = set().union(*given.values())
-    taken = given[Role.BOOKS] | given[Role.UPDATES]
     _name_by_folders([reader for reader in nameless if not _subject(reader.symbol)])
+    _shorten_names([reader for reader in nameless if reader.role is not Role.TRADES], given)
     _pair_files(nameless, given)
-    _shorten_names([reader for reader in nameless if reader.symbol not in in_rows], taken)
     if chosen := reading.options.symbol:
         for reader in set(readers) - set(nameless):
             reader.symbol = chosen
         _name_as_chosen(nameless, chosen)
-    for reader in nameless:
-        if (value := _partition_value(reader.file, _UNKNOWN_KEY)) != reader.symbol:
-            reader.venue = reader.venue or value
     have_one_name = len({reader.symbol for reader in nameless}) == 1
     for reader in nameless:
         reader.detail_is_symbol = have_one_name
+        if (value := _partition_value(reader.file, _UNKNOWN_KEY)) != reader.symbol:
+            reader.venue = reader.venue or value
+
+
+def _shorten_names(readers: Sequence[FileReader], given: dict[Role, set[str]]) -> None:
+    """`AAPL_book.csv` holds AAPL, unless that would give two books one name.
+
+    A name such as `BTC_USD` is spelt as the trades spell it, which may be `BTC/USD`.
+    """
+    shorter = {reader: _AROUND_SYMBOL.sub("", reader.symbol) for reader in readers}
+    names = {reader.symbol: shorter[reader] for reader in readers if reader.role is Role.BOOKS}
+    uses = Counter([*names.values(), *given[Role.BOOKS]])
+    traded = {letters(symbol): symbol for symbol in given[Role.TRADES]}
+    for reader, name in shorter.items():
+        is_subject = _subject(name) or name.isupper()
+        if reader.symbol in reader.file.stem and uses[name] <= 1 and is_subject:
+            reader.symbol = name
+        if reader.symbol not in given[Role.TRADES]:
+            reader.symbol = traded.get(letters(reader.symbol), reader.symbol)
 
 
 def _pair_files(nameless: Sequence[FileReader], given: dict[Role, set[str]]) -> None:
@@ -115,19 +135,6 @@ def _pair_files(nameless: Sequence[FileReader], given: dict[Role, set[str]]) -> 
             own = _subject(reader.symbol) if role is Role.TRADES else ""
             reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
             given[role].add(reader.symbol)
-
-
-def _shorten_names(readers: Sequence[FileReader], taken: Collection[str]) -> None:
-    """`AAPL_book.csv` holds AAPL, unless that would give two books one name."""
-    of_books = [reader for reader in readers if reader.role is not Role.TRADES]
-    shorter = {name: _AROUND_SYMBOL.sub("", name) for name in {each.symbol for each in of_books}}
-    uses = Counter([*shorter.values(), *taken])
-    from_stems = {reader.symbol for reader in of_books if reader.symbol in reader.file.stem}
-    for reader in readers:
-        if reader.symbol in from_stems:
-            name = shorter[reader.symbol]
-            if uses[name] == 1 and (_subject(name) or name.isupper()):
-                reader.symbol = name
 
 
 def _name_as_chosen(readers: Sequence[FileReader], chosen: str) -> None:
@@ -151,8 +158,8 @@ def _partner(name: str, symbols: Collection[str]) -> str | None:
     """The one symbol that a file of this name is about, as `AAPL_trades` is about `AAPL_books`."""
     if name in symbols:
         return name
-    subject = _subject(name).lower()
-    fits = [symbol for symbol in symbols if _subject(symbol).lower() == subject]
+    subject = letters(_subject(name))
+    fits = [symbol for symbol in symbols if letters(_subject(symbol)) == subject]
     if not fits and not subject:
         fits = list(symbols)
     return fits[0] if len(fits) == 1 else None
@@ -161,64 +168,105 @@ def _partner(name: str, symbols: Collection[str]) -> str | None:
 def _note_venues(readers: Sequence[FileReader], reading: Reading) -> None:
     reading.venues.clear()
     for reader in readers:
-        for label in reader.first_rows().labels if reader.role is not Role.TRADES else ():
+        for label in reader.labels if reader.role is not Role.TRADES else ():
             if venue := label.venue or reader.venue:
                 first_venue = reading.venues.setdefault(reader.bare_name(label), venue)
                 reading.names_venues |= first_venue != venue
 
 
-def _tell_files_apart(readers: Sequence[FileReader], reading: Reading) -> bool:
-    """Where two files have different books of one symbol at once, their paths name their venues."""
-    spans = defaultdict(list)
+def _tell_files_apart(readers: Sequence[FileReader], reading: Reading) -> list[FileReader]:
+    """Where two files have different books of one symbol, what differs between them names these.
+
+    That is a column with one value in each, or else a part of their paths. Each is judged once.
+    """
+    judged = set()
+    columns: set[str] = set()
+    venues: set[str] = set()
+    shallow: set[str] = set()
+    for symbol, one, other, overlap in _neighbours(readers):
+        parts = _differing_parts(one.file, other.file)
+        values = {
+            name: [value, other.constants[name]]
+            for name, value in one.constants.items()
+            if other.constants.get(name, value) != value
+        }
+        if (*values, overlap and parts) in judged or not (overlap or values):
+            continue
+        judged.add((*values, overlap and parts))
+        later = _books_from(other, symbol, NO_TIME)
+        earlier = _books_from(one, symbol, int(later.ts_ns.min(initial=LATEST_NS)))
+        both = later[later.ts_ns <= earlier.ts_ns.max(initial=NO_TIME)]
+        is_shared = 5 * np.isin(checksums(both), checksums(earlier)).sum() > len(both)
+        if is_shared or not (len(earlier) and len(later)):
+            continue  # the merge takes the same books once
+        books = concat([earlier, later])
+        source = np.repeat([0, 1], [len(earlier), len(later)])
+        order = np.argsort(books.ts_ns, kind="stable")
+        depths = [np.isfinite(each.levels[:, 0::4]).sum(axis=1).max() for each in (earlier, later)]
+        in_two_folders = _folders(one.file) != _folders(other.file)
+        if values and (found := find_separators(books, pa.table(values).take(source))):
+            columns.add(found[0])
+        elif overlap and are_interleaved_books(books[order], source[order], in_two_folders):
+            venues.update(parts)
+        elif overlap and 2 * min(depths) <= max(depths):
+            shallow.add(parts[int(np.argmin(depths))])
+    for reader in readers:
+        reader.detail = ":".join(
+            reader.constants[name] for name in reader.constants if name in columns
+        )
+        if part := next((part for part in _path_parts(reader.file)[::-1] if part in venues), None):
+            reader.venue = unquote(part.rpartition("=")[2])
+    return _without_shallow(readers, shallow, reading)
+
+
+def _neighbours(
+    readers: Sequence[FileReader],
+) -> Iterator[tuple[str, FileReader, FileReader, bool]]:
+    """Each symbol's files of books, two by two in order of time, and whether they overlap."""
+    starts = defaultdict(list)
     for reader in readers:
         if reader.role is Role.BOOKS:
             first = reader.named(*reader.first_rows())
             for symbol, rows in rows_by_symbol(first):
                 ts_ns = first.ts_ns[rows]
-                spans[symbol].append(_Span(int(ts_ns.min()), int(ts_ns.max()), reader))
-    judged = set()
-    parts: set[str] = set()
-    for symbol, of_symbol in spans.items():
-        for one, other in pairwise(sorted(of_symbol, key=lambda span: span.first_ns)):
-            pair = _differing_parts(one.reader.file, other.reader.file)
-            if other.first_ns < one.last_ns and pair not in judged:
-                judged.add(pair)
-                if _are_different_books(symbol, one.reader, other.reader, reading):
-                    parts.update(pair)
-    for reader in readers:
-        if part := next((part for part in _path_parts(reader.file)[::-1] if part in parts), None):
-            reader.venue = unquote(part.rpartition("=")[2])
-    return bool(parts)
+                starts[symbol].append(_Start(int(ts_ns.min()), int(ts_ns.max()), reader))
+    for symbol, of_symbol in starts.items():
+        for one, other in pairwise(sorted(of_symbol, key=lambda start: start.first_ns)):
+            # Paths that differ only in numbers are one series, whose ends are not worth a search.
+            shapes = {re.sub(r"\d+", "", str(start.reader.file)) for start in (one, other)}
+            end_ns = one.last_ns if len(shapes) == 1 else one.reader.end_ns()
+            yield symbol, one.reader, other.reader, other.first_ns < end_ns
 
 
-def _are_different_books(symbol: str, one: FileReader, other: FileReader, reading: Reading) -> bool:
-    samples = [_first_books(reader, symbol) for reader in (one, other)]
-    if not all(map(len, samples)):
-        return False
-    both = samples[1][samples[1].ts_ns <= samples[0].ts_ns.max()]
-    if 5 * np.isin(checksums(both), checksums(samples[0])).sum() > len(both):
-        return False  # the same books, which the merge takes once
-    books = concat(samples)
-    source = np.repeat([0, 1], list(map(len, samples)))
-    order = np.argsort(books.ts_ns, kind="stable")
-    depths = [int(np.isfinite(sample.levels[:, 0::4]).sum(axis=1).max()) for sample in samples]
-    in_two_folders = _folders(one.file) != _folders(other.file)
-    if are_interleaved_books(books[order], source[order], is_likely=in_two_folders):
-        return True
-    if min(depths) * 2 <= max(depths) and reading.options.check_market:
-        raise one.file.error(
-            f"it has {symbol} to {depths[0]} levels, and {other.file} has it to {depths[1]} at "
-            "the same times; give only one of them"
-        )
-    return False
-
-
-def _first_books(reader: FileReader, symbol: str) -> Books:
+def _books_from(reader: FileReader, symbol: str, start_ns: int) -> Books:
+    """A symbol's first books from this time on, or its last ones if it ends before."""
     counts = reader.reading.counts.copy()
-    books = next(filter(len, reader.stream().open()), Books.empty())
+    books = Books.empty()
+    for batch in reader.stream().open():
+        if symbol in batch.symbols:
+            is_wanted = (batch.symbol_id == batch.symbols.index(symbol)) & ~batch.is_trade
+            books = concat([books[-_COMPARED_BOOKS:], batch[is_wanted]])
+        if np.count_nonzero(books.ts_ns >= start_ns) >= _COMPARED_BOOKS:
+            break
     reader.reading.counts = counts
-    rows = dict(rows_by_symbol(books)).get(symbol, np.empty(0, np.intp))
-    return books[rows[~books.is_trade[rows]][:1000]]
+    later = books[books.ts_ns >= start_ns]
+    return later[:_COMPARED_BOOKS] if len(later) else books[-_COMPARED_BOOKS:]
+
+
+def _without_shallow(
+    readers: Sequence[FileReader], parts: set[str], reading: Reading
+) -> list[FileReader]:
+    """A file with such a part in its path goes. If it has symbols of its own, it is named apart."""
+    part_of = {reader: parts.intersection(_path_parts(reader.file)) for reader in readers}
+    kept = [reader for reader in readers if not part_of[reader] or reader.role is not Role.BOOKS]
+    deep = {each.name(label) for each in kept if each.role is Role.BOOKS for label in each.labels}
+    for reader in [reader for reader in readers if part_of[reader] and reader not in kept]:
+        if deep.issuperset(map(reader.name, reader.labels)):
+            reading.say(f"passed over {reader.file}: another file has its books to more levels")
+        else:
+            reader.detail = min(part_of[reader])
+            kept.append(reader)
+    return kept
 
 
 def _differing_parts(one: File, other: File) -> tuple[str, str]:

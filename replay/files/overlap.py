@@ -5,78 +5,34 @@ earlier state among them. So a row goes only as part of a stretch that repeats, 
 that another file has for that symbol and time, up to the end of either.
 """
 
-from collections.abc import Sequence
-from pathlib import PurePath
-
 import numpy as np
 from numpy.typing import NDArray
 
 from replay.compiling import compiled, inlined
-from replay.errors import DataError
-from replay.files.inference.separation import are_interleaved_books
-from replay.files.merge import Origins
+from replay.files.merge import Origins, Screen
 from replay.files.read_state import Reading
-from replay.files.series import previous_rows
 from replay.market.books import Books
-from replay.market.levels import WIDTH
-
-OVERLAP = "left out {} rows that another file has too"
-_LEAST_TURNS = 8
 
 
-class OverlapScreen:
-    """Takes the shared rows of files once, and notices files that give two books one name.
+def overlap_screen(reading: Reading) -> Screen:
+    """Takes the rows that files share once, and counts the others."""
 
-    Files that overlap from their first rows on have been told apart before; see `naming`.
-    """
-
-    def __init__(self, names: Sequence[str], reading: Reading) -> None:
-        self._names = names
-        self._reading = reading
-        self._judged: set[tuple[int, int]] = set()
-
-    def __call__(self, books: Books, order: NDArray[np.intp], origins: Origins) -> NDArray[np.intp]:
-        stream = origins.stream[order]
-        symbol_id = books.symbol_id[order]
-        some_stream = np.zeros(len(books.symbols), np.int64)
-        some_stream[symbol_id] = stream
-        if (some_stream[symbol_id] == stream).all():
-            return order
+    def screen(books: Books, order: NDArray[np.intp], origins: Origins) -> NDArray[np.intp]:
         kept = without_overlap(books, order, origins)
-        self._reading.count(OVERLAP, len(order) - len(kept))
-        if books.levels.shape[1] == WIDTH:
-            self._judge(books, kept[~books.is_trade[kept]], origins.stream)
+        reading.count("left out {} rows that another file has too", len(order) - len(kept))
         return kept
 
-    def _judge(self, books: Books, rows: NDArray[np.intp], stream: NDArray[np.int64]) -> None:
-        """Look at the two files whose books of one symbol take turns most often."""
-        before = previous_rows(books.symbol_id[rows])
-        turns = np.stack([stream[rows], stream[rows[before]]], axis=1)[before >= 0]
-        turns = np.sort(turns[turns[:, 0] != turns[:, 1]], axis=1)
-        pairs, counts = np.unique(turns, axis=0, return_counts=True)
-        if counts.max(initial=0) < _LEAST_TURNS:
-            return
-        one, other = pairs[counts.argmax()].tolist()
-        if (one, other) in self._judged:
-            return
-        self._judged.add((one, other))
-        rows = rows[np.isin(stream[rows], (one, other))]
-        paths = [PurePath(self._names[number]) for number in (one, other)]
-        in_two_folders = paths[0].parent != paths[1].parent
-        differ = are_interleaved_books(books[rows], stream[rows], is_likely=in_two_folders)
-        if differ and self._reading.options.check_market:
-            raise DataError(
-                f"{paths[0]}: {paths[1]} has different books of the same symbol at the same times; "
-                "put each in a folder called venue=NAME, or set --no-check-market to merge them"
-            )
-        note = "another file has its symbols at the same times, and the books of both are taken"
-        self._reading.note(str(paths[0]), note)
+    return screen
 
 
 def without_overlap(books: Books, order: NDArray[np.intp], origins: Origins) -> NDArray[np.intp]:
     """These rows of `books`, in this order, without those that repeat another stream's."""
     stream = origins.stream[order]
     symbol_id = books.symbol_id[order]
+    some_stream = np.zeros(len(books.symbols), np.int64)
+    some_stream[symbol_id] = stream
+    if (some_stream[symbol_id] == stream).all():  # no symbol is in two streams
+        return order
     ts_ns = books.ts_ns[order]
     places = np.lexsort((stream, origins.first_ns[stream], ts_ns, symbol_id))
     rows = order[places]
@@ -145,8 +101,11 @@ def _kept(
         repeats = _repeats(sums, kept, first, count, start, end)
         if repeats == 1 and opening_trade[start] and closing_trade[kept[first + count - 1]]:
             repeats = 0  # one file ends where the next begins, and two trades may well be equal
-        if repeats < count and _holds_all(sums, kept, first, count, start, end):
-            count = repeats = 0
+        # The part may hold all the kept rows, in order, after other rows of its own.
+        for row in range(start + 1, end - count + 1 if count > max(repeats, 1) else 0):
+            if _are_equal(sums, kept, first, row, count):
+                count = repeats = 0
+                break
         for row in range(start + repeats, end):
             kept[first + count] = row
             count += 1
@@ -163,17 +122,6 @@ def _repeats(
         if _are_equal(sums, kept, first + offset, start, length):
             return length
     return 0
-
-
-@inlined
-def _holds_all(
-    sums: NDArray[np.uint64], kept: NDArray[np.int64], first: int, count: int, start: int, end: int
-) -> bool:
-    """Whether a part holds all the kept rows, in order, after other rows of its own."""
-    found = False
-    for row in range(start + 1, end - count + 1):
-        found = found or _are_equal(sums, kept, first, row, count)
-    return found and count > 1
 
 
 @inlined

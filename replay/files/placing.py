@@ -5,13 +5,14 @@ symbol's last book of that stamp, which is the first book that is sure to show i
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.files.merge import MAX_TIED_ROWS, Keys, keyed
+from replay.files.merge import Keys, Origins, Stream, merge
 from replay.files.series import rows_by_symbol
-from replay.market.books import Books, concat
+from replay.market.books import Books
 
 
 def with_trades(
@@ -23,43 +24,15 @@ def with_trades(
 
     Where the books' own file has trades too, those stand, and `drop` hears how many others went.
     """
-    coming = keyed(open_trades)
-    trades = Books.empty()
-    trade_keys: Keys = np.empty(0, np.int64)
-    for books, keys in _cut_between_times(keyed(open_books)):
-        while (not len(trades) or trade_keys[-1] <= keys[-1]) and (piece := next(coming, None)):
-            if len(trades) and trade_keys[-1] < keys[0]:
-                yield trades
-                trades = trades[:0]
-                trade_keys = trade_keys[:0]
-            trades = concat([trades, piece[0]])
-            trade_keys = np.append(trade_keys, piece[1])
-        due = np.searchsorted(trade_keys, keys[-1], "right")
-        places = _places(books, keys, trades[:due], trade_keys[:due])
+
+    def place(rows: Books, order: NDArray[np.intp], origins: Origins) -> NDArray[np.intp]:
+        books, trades = (order[origins.stream[order] == stream] for stream in range(2))
+        bare = replace(rows, levels=rows.levels[:, :0])  # so that no levels are copied
+        places = _places(bare[books], origins.key[books], bare[trades], origins.key[trades])
         drop(int(np.count_nonzero(places < 0)))
-        yield _inserted(books, trades[:due][places >= 0], places[places >= 0])
-        trades = trades[due:]
-        trade_keys = trade_keys[due:]
-    yield trades
-    yield from (rest for rest, _ in coming)
+        return np.insert(books, places[places >= 0], trades[places >= 0])
 
-
-def _cut_between_times(pieces: Iterator[tuple[Books, Keys]]) -> Iterator[tuple[Books, Keys]]:
-    """The same rows, with those of one key in one piece."""
-    books = Books.empty()
-    keys: Keys = np.empty(0, np.int64)
-    for more_books, more_keys in pieces:
-        books = concat([books, more_books])
-        keys = np.append(keys, more_keys)
-        ready = int(np.searchsorted(keys, keys[-1]))
-        if len(keys) - ready > MAX_TIED_ROWS:
-            ready = len(keys)
-        if ready:
-            yield books[:ready], keys[:ready]
-        books = books[ready:]
-        keys = keys[ready:]
-    if len(books):
-        yield books, keys
+    return merge([Stream("books", open_books), Stream("trades", open_trades)], place)
 
 
 def _places(books: Books, keys: Keys, trades: Books, trade_keys: Keys) -> NDArray[np.intp]:
@@ -84,10 +57,3 @@ def _places(books: Books, keys: Keys, trades: Books, trade_keys: Keys) -> NDArra
             covered = (own_trades_ns.min() <= trade_ns) & (trade_ns <= own_trades_ns.max())
             places[these[covered]] = -1
     return places
-
-
-def _inserted(books: Books, trades: Books, places: NDArray[np.intp]) -> Books:
-    if not len(trades):
-        return books
-    turns = np.append(2 * np.arange(len(books)) + 1, 2 * places)
-    return concat([books, trades])[np.argsort(turns, kind="stable")]

@@ -23,6 +23,7 @@ class Reading:
     venues: dict[str, str] = field(default_factory=dict)  # each symbol's first venue
     names_venues: bool = False  # whether symbols are written VENUE:SYMBOL, as some trade on two
     separators: set[str] = field(default_factory=set)  # columns found to tell books apart
+    trade_tables: dict[int, str] = field(default_factory=dict)  # whose sides may be turned
     counts: Counter[str] = field(default_factory=Counter)  # by a sentence with {} for the count
     _said: set[str] = field(default_factory=set)
 

@@ -4,6 +4,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,11 +49,13 @@ class FileReader(ABC):
     # For rows whose label lacks them. They are set once all files are known.
     symbol = ""
     venue = ""
+    detail = ""
     detail_is_symbol = False
 
     def __init__(self, file: File, reading: Reading) -> None:
         self.file = file
         self.reading = reading
+        self.constants: dict[str, str] = {}  # columns with one value, which may name its books
 
     @abstractmethod
     def first_rows(self) -> FirstRows: ...
@@ -65,11 +68,16 @@ class FileReader(ABC):
     def messages(self) -> Iterator[Books]:
         """The file's Messages, to be applied together with other files'."""
 
+    @cached_property
+    def labels(self) -> Sequence[Label]:
+        """Those that are known before the file is read."""
+        return self.first_rows().labels
+
     def bare_name(self, label: Label) -> str:
         """The symbol of rows with this label, without its venue."""
-        if not label.symbol and label.detail and self.detail_is_symbol:
-            return label.detail
-        name = ":".join(filter(None, [label.symbol or self.symbol, label.detail]))
+        detail = label.detail or self.detail
+        symbol = label.symbol or ("" if detail and self.detail_is_symbol else self.symbol)
+        name = ":".join(filter(None, [symbol, detail]))
         return unicodedata.normalize("NFC", name)
 
     def name(self, label: Label) -> str:
@@ -97,5 +105,6 @@ class FileReader(ABC):
         ts_ns = self.first_rows().ts_ns
         return int(ts_ns.min()) if len(ts_ns) else NO_TIME
 
-    def first_symbols(self) -> set[str]:
-        return set(map(self.name, self.first_rows().labels))
+    def end_ns(self) -> int:
+        """The latest time that is known before the file is read."""
+        return int(self.first_rows().ts_ns.max(initial=NO_TIME))

@@ -89,13 +89,43 @@ def test_a_case_gives_its_books(name, options, wanted):
         ("kalshi_yes_no.csv", {}, "both bids, as Kalshi gives them"),
         ("ib_depth.csv", {"layout": "updates"}, "inserts and deletes by `position`"),
         ("nautilus_quotes.parquet", {}, "NautilusTrader"),
-        ("no_sizes.csv", {}, "no column holds the ask size"),
+        ("no_sizes.csv", {}, "no column holds the ask size$"),
+        ("json_array_rows", {}, "its rows are JSON lists, which have no column names"),
+        ("numeric_side", {}, "set --layout to snapshots"),
+        ("tick_prints", {}, "found no books, only trades"),
+        ("negative_spread_prices", {}, "prices must be above zero$"),
         ("time_between_blocks.csv", {}, "line 2: it has 2 fields, and the other rows have 4$"),
     ],
 )
 def test_a_case_is_refused_with_its_cause(name, options, cause):
     with pytest.raises(DataError, match=cause):
         case(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "symbol", "books", "trades"),
+    [
+        ("maker_side_table", "ABC", 6, ["buy 2 at 50.1", "sell 2 at 50"] * 20),
+        ("signed_trade_sizes", "ABC", 6, ["sell 2 at 50", "buy 3 at 50.1"] * 3),
+        ("trade_partition", "abc", 4, ["unknown 2 at 50.1"] * 3),
+        ("slash_symbol", "ABC/USD", 4, ["buy 2 at 50.1"] * 3),
+    ],
+)
+def test_a_case_gives_its_trades_among_its_books(name, symbol, books, trades):
+    rows, notes = case(name)
+    assert names(rows) == [symbol] * (books + len(trades))
+    assert tops(rows[rows.is_trade]) == trades
+    assert any("turned the trades' sides" in note for note in notes) == ("maker" in name)
+
+
+def test_the_advice_for_sides_in_numbers_gives_each_book_of_a_minute():
+    books, _ = case("numeric_side", layout="snapshots")
+    assert len(books) == 6
+    assert books.levels[0, :8].tolist() == [505, 4, 500, 5, 506, 6, 499, 3]
+
+
+def test_a_column_of_codes_in_two_blocks_names_two_symbols():
+    assert names(case("unknown_symbol_column")[0]) == ["0011"] * 20 + ["7722"] * 20
 
 
 def test_lists_win_over_the_best_quotes():

@@ -97,7 +97,7 @@ def test_columns_that_follow_from_one_book_split_nothing(tmp_path, seed, every):
 
 def test_jumps_alone_split_nothing_and_give_a_refusal_that_can_be_overridden(tmp_path):
     path = write_table(tmp_path / "day.csv", stacked([table(ONE), table(other(3))]))
-    with pytest.raises(DataError, match=r"several books under one name.*--no-check-market"):
+    with pytest.raises(DataError, match=r"over 5% from the book before.*--no-check-market"):
         summarised(path)
     assert names(summarised(path, check_market=False)[0]) == ["day"] * 240
 
@@ -138,19 +138,97 @@ def test_daily_files_are_one_symbol(tmp_path, name):
     assert_apart(read_all(tmp_path), AAPL=ONE)
 
 
-def test_a_venue_that_comes_late_gets_a_name_of_its_own(tmp_path):
-    books = market(("A",), 1100)
-    venues = ["x"] * 1098 + ["y", "x"]
-    path = write_table(tmp_path / "day.parquet", table(books, symbol=["A"] * 1100, venue=venues))
-    assert names(read_all(path))[-3:] == ["A", "y:A", "A"]
+@pytest.mark.parametrize("container", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("row", [10, 1500])
+def test_symbols_do_not_depend_on_the_row_in_which_a_second_venue_first_shows(
+    tmp_path, container, row
+):
+    venues = ["x"] * row + ["y"] + ["x"] * (1999 - row)
+    columns = table(market(("A",), 2000), symbol=["A"] * 2000, venue=venues)
+    got = read_all(write_table(tmp_path / f"day.{container}", columns))
+    assert names(got) == [f"{venue}:A" for venue in venues]
 
 
-def test_the_same_market_at_two_depths_is_refused(tmp_path):
+@pytest.mark.parametrize("container", ["csv", "parquet"])
+@pytest.mark.parametrize("rows", [20, 1200])
+@pytest.mark.parametrize(("heading", "scale"), [("foo", 2), ("issue_code", 1.1)])
+def test_instruments_in_blocks_of_times_that_go_on(tmp_path, container, rows, heading, scale):
+    whole = market(("A",), 2 * rows)
+    one, two = whole[:rows], other(scale, books=whole[rows:])
+    parts = [table(books, **{heading: [code] * rows}) for code, books in (("07", one), ("x", two))]
+    path = write_table(tmp_path / f"day.{container}", stacked(parts))
+    assert_apart(read_all(path), **{"07": one, "x": two})
+
+
+@pytest.mark.parametrize(("heading", "days"), [("run", 30), ("session", 0)])
+def test_a_price_may_leap_between_sessions_or_over_days(tmp_path, heading, days):
+    later = other(2, books=ONE[60:])
+    later.ts_ns += days * 86_400 * 10**9
+    parts = [table(ONE[:60], **{heading: ["a"] * 60}), table(later, **{heading: ["b"] * 60})]
+    rows, notes = summarised(write_table(tmp_path / "A.csv", stacked(parts)))
+    assert set(names(rows)) == {"A"}
+    assert notes[-1] == "1 books lie over 5% from the book before, in A"
+
+
+@pytest.mark.parametrize(
+    ("heading", "scale", "later_s"),
+    [("market_type", 1, 0), ("market_type", 1, 60), ("foo", 1, 0), ("foo", 2, 60)],
+)
+def test_two_files_that_differ_in_a_column(tmp_path, heading, scale, later_s):
+    two = other(scale)
+    two.ts_ns += later_s * 10**9
+    for name, kind, books in (("1", "spot", ONE), ("2", "swap", two)):
+        columns = table(books, symbol=["A"] * 120, **{heading: [kind] * 120})
+        write_table(tmp_path / f"{name}.csv", columns)
+    assert_apart(read_all(tmp_path), **{"A:spot": ONE, "A:swap": two})
+
+
+def test_files_of_one_book_that_differ_in_a_column_stay_one_book(tmp_path):
+    for host, books in (("a", ONE[:50]), ("b", ONE[30:90]), ("c", ONE[90:])):
+        columns = table(books, symbol=["A"] * len(books), host=[host] * len(books))
+        write_table(tmp_path / f"{host}.csv", columns)
+    assert_apart(read_all(tmp_path), A=ONE)
+
+
+@pytest.mark.parametrize("name", ["_latest.csv", "latest.csv", "A_latest.csv"])
+def test_the_latest_file_in_a_symbols_folder_is_of_that_symbol(tmp_path, name):
+    write_table(tmp_path / "A" / "2024-01-02.csv", table(ONE[:90]))
+    write_table(tmp_path / "A" / name, table(ONE[80:]))
+    assert_apart(read_all(tmp_path), A=ONE)
+
+
+@pytest.mark.parametrize("kept", ["ask_px_1 bid_px_1", "ask_px_1 ask_sz_1 bid_px_1 bid_sz_1"])
+def test_a_side_file_of_quotes_is_passed_over(tmp_path, kept):
     deep = table(ONE, symbol=["A"] * 120)
-    write_table(tmp_path / "depth.csv", deep)
-    write_table(tmp_path / "quotes.csv", dict(list(deep.items())[:6]))
-    with pytest.raises(DataError, match=r"has A to 10 levels, and .* to 1 at the same times"):
-        read_all(tmp_path)
+    write_table(tmp_path / "depth_A.csv", deep)
+    write_table(
+        tmp_path / "prices_A.csv", {name: deep[name] for name in f"time symbol {kept}".split()}
+    )
+    notes = []
+    assert_apart(read_all(tmp_path, notes=notes), A=ONE)
+    assert sum(note.startswith(f"passed over {tmp_path}/prices_A.csv") for note in notes) == 1
+
+
+def test_a_side_file_of_quotes_keeps_the_symbols_that_it_alone_has(tmp_path):
+    write_table(tmp_path / "depth.csv", table(ONE, symbol=["A"] * 120))
+    quotes = stacked([table(ONE, symbol=["A"] * 120), table(other(2), symbol=["B"] * 120)])
+    write_table(tmp_path / "quotes.csv", dict(list(quotes.items())[:6]))
+    assert set(names(read_all(tmp_path))) == {"A", "A:quotes", "B:quotes"}
+
+
+def test_a_chain_of_thin_options_whose_books_mostly_have_one_side(tmp_path):
+    rows = []
+    for step in range(20):
+        for strike in range(10):
+            ask = (None, None) if strike < 3 else (2 + strike, 5)
+            bid = (None, None) if strike > 4 - step // 15 else (1 + strike, 1 + step)
+            rows.append((1_710_421_200 + step, f"C{strike}", *bid, *ask))
+    path = write_table(
+        tmp_path / "chain.csv", table_of(rows, "ts symbol bid bid_size ask ask_size")
+    )
+    books, notes = summarised(path)
+    assert len(books) == 200
+    assert "one-sided 82.5% (165)" in notes[-1]
 
 
 def test_two_files_of_one_busy_book_with_coarse_stamps_stay_one_book(tmp_path):
@@ -189,12 +267,9 @@ def test_slow_quotes_of_two_books_at_much_the_same_price(
     assert names(read_all(path)) == list(map(str, values)) * 60
 
 
-def test_a_second_venue_whose_file_starts_later_is_refused_with_advice_that_works(tmp_path):
+def test_a_second_venue_whose_file_starts_later(tmp_path):
     one = market(("A",), 1300)
     two = other(books=one)[1100:]
-    for root, prefix in (("plain", ""), ("advised", "venue=")):
-        write_table(tmp_path / root / f"{prefix}x" / "A.parquet", table(one))
-        write_table(tmp_path / root / f"{prefix}y" / "A.parquet", table(two))
-    with pytest.raises(DataError, match=r"different books of the same symbol.*venue=NAME"):
-        read_all(tmp_path / "plain")
-    assert_apart(read_all(tmp_path / "advised"), **{"x:A": one, "y:A": two})
+    write_table(tmp_path / "x" / "A.parquet", table(one))
+    write_table(tmp_path / "y" / "A.parquet", table(two))
+    assert_apart(read_all(tmp_path), **{"x:A": one, "y:A": two})

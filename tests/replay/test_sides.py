@@ -5,6 +5,10 @@ import pytest
 
 from replay.market.books import BUY, SELL, Books
 from replay.market.sides import AGGRESSOR, MAKER, SideCheck
+from tests.replay.recordings import names, summarised, table_of, tops, write_lines, write_table
+
+S = 1_710_421_200
+RIGHT = ["buy 2 at 10", "sell 2 at 9"] * 20
 
 
 def rows_of(*rows):
@@ -44,3 +48,68 @@ def test_a_stream_of_makers_sides_is_warned_of_once(size, wrong_in_ten, warnings
     said = [line for at in range(0, 100, size) for line in check.warnings(rows[at : at + size])]
     assert len(said) == warnings
     assert all(line.startswith("the trades of A name the maker's side") for line in said)
+
+
+def write_market(folder, heading, buy, sell, symbol="A"):
+    """Books of 9 / 10, and trades at the ask and the bid by turns, with these words for them."""
+    books = [(symbol, S + second, 9, 1, 10, 1 + second) for second in range(41)]
+    write_table(folder / "books.csv", table_of(books, "symbol ts bid bid_size ask ask_size"))
+    trades = [
+        (symbol, S + 0.5 + step, 10 - step % 2, 2, (buy, sell)[step % 2]) for step in range(40)
+    ]
+    for day, part in enumerate((trades[:38], trades[38:])):
+        write_table(folder / f"trades-{day}.csv", table_of(part, f"symbol ts price size {heading}"))
+
+
+def said(notes, words):
+    return sum(words in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("heading", "buy", "sell", "is_turned"),
+    [
+        ("side", "buy", "sell", False),
+        ("side", "sell", "buy", True),
+        ("side", "ask", "bid", True),
+        ("maker_side", "sell", "buy", False),
+        ("is_buy", "true", "false", False),
+        ("BSFlag", "B", "S", False),
+        ("type", "Sell", "Buy", True),
+    ],
+)
+def test_a_table_gives_the_aggressor_whichever_side_it_names(
+    tmp_path, heading, buy, sell, is_turned
+):
+    write_market(tmp_path, heading, buy, sell)
+    rows, notes = summarised(tmp_path)
+    assert tops(rows[rows.is_trade]) == RIGHT
+    assert (said(notes, "turned the trades' sides"), said(notes, "maker's side")) == (is_turned, 0)
+
+
+def test_each_table_is_judged_apart(tmp_path):
+    write_market(tmp_path / "one", "side", "buy", "sell", "A")
+    write_market(tmp_path / "two", "side", "sell", "buy", "B")
+    rows, _ = summarised(tmp_path)
+    for symbol in "AB":
+        assert tops(rows[rows.is_trade & (np.array(names(rows)) == symbol)]) == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("heading", "buy", "sell"), [("side", 0, 1), ("side", 1, 2), ("foo", "x", "y")]
+)
+def test_a_column_that_may_hold_the_side_in_a_code_of_its_own_is_named(
+    tmp_path, heading, buy, sell
+):
+    write_market(tmp_path, heading, buy, sell)
+    rows, notes = summarised(tmp_path)
+    assert set(rows.trade[rows.is_trade, 2]) == {0}
+    assert said(notes, f"with no side (`{heading}` may hold it") == 1
+
+
+def test_messages_keep_their_sides_as_they_do_in_kafka_and_draw_a_warning(tmp_path):
+    book = {"symbol": "A", "ts": S, "bids": [[9, 1]], "asks": [[10, 1]]}
+    trade = {"type": "trade", "symbol": "A", "price": 10, "size": 2, "side": "sell"}
+    trades = [trade | {"ts": S + 1 + step} for step in range(40)]
+    rows, notes = summarised(write_lines(tmp_path / "feed.jsonl", [book, *trades]))
+    assert tops(rows[1:]) == ["sell 2 at 10"] * 40
+    assert notes[-1].startswith("the trades of A name the maker's side")

@@ -17,7 +17,15 @@ from replay.files.merge import BATCH, Stream, merge
 from replay.market.book_table import from_arrow, to_arrow, write_parquet
 from replay.market.books import NO_TIME, Books, concat
 from replay.wire.encoder import encode_json
-from tests.replay.recordings import assert_same, columns, market, names, read_all, write_csv
+from tests.replay.recordings import (
+    assert_same,
+    columns,
+    market,
+    names,
+    read_all,
+    summarised,
+    write_csv,
+)
 
 BOOKS = market(("A", "B", "C"), 40)
 PACK = {
@@ -157,6 +165,25 @@ def test_any_usual_order_of_rows_comes_out_by_time(tmp_path, kind, step, by_symb
     books = market(("A", "B"), 1500)
     order = np.argsort(books.symbol_id, kind="stable") if by_symbol else np.arange(len(books))
     assert_same(read_all(save(tmp_path / f"books.{kind}", books[order[::step]])), books)
+
+
+@pytest.mark.parametrize("by_symbol", [True, False])
+def test_books_that_are_stamped_a_little_behind_keep_their_place(tmp_path, by_symbol):
+    books = market(("A", "B"), 200)
+    books.ts_ns -= np.random.default_rng(0).integers(1000, size=400) * 10**6
+    order = np.argsort(books.symbol_id, kind="stable") if by_symbol else np.arange(400)
+    save(tmp_path / "other.csv", market(("C",), 200))
+    save(tmp_path / "books.csv", books[order])
+    got, _ = summarised(tmp_path)
+    for number, symbol in enumerate("AB"):
+        assert_same(got[np.array(names(got)) == symbol], books[books.symbol_id == number])
+
+
+def test_a_table_with_only_a_header_is_passed_over_among_others(tmp_path):
+    empty = save(tmp_path / "empty.csv", BOOKS[:0])
+    assert_same(read_all(empty, save(tmp_path / "books.csv", BOOKS)), BOOKS)
+    with pytest.raises(DataError, match="it has no rows"):
+        read_all(empty)
 
 
 def test_the_symbol_option_selects_or_names(tmp_path):

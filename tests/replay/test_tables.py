@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from replay.errors import DataError
+from replay.files.inputs import read
 from tests.replay.recordings import (
     assert_same,
     best_ten,
@@ -38,11 +39,11 @@ def as_csv(tmp_path):
 
 @pytest.fixture
 def as_parquet(tmp_path):
-    def read(table, **options):
+    def saved(table, **options):
         pq.write_table(pa.table(table), tmp_path / "AAPL.parquet")
         return read_all(tmp_path / "AAPL.parquet", **options)
 
-    return read
+    return saved
 
 
 def written(form):
@@ -60,6 +61,8 @@ def written(form):
         "ask{},ask{}_volume,bid{},bid{}_volume",
         "ask{},asize{},bid{},bsize{}",
         "ap{},av{},bp{},bv{}",
+        "OfferPrice{},OfferOrderQty{},BidPrice{},BidOrderQty{}",
+        "SaleOrderPrice{},SaleOrderVolume{},BuyOrderPrice{},BuyOrderVolume{}",
         "sp{},sv{},bp{},bv{}",
         "a{}_p,a{}_v,b{}_p,b{}_v",
         "L{}-AskPrice,L{}-AskSize,L{}-BidPrice,L{}-BidSize",
@@ -83,6 +86,8 @@ def test_derived_columns_are_not_taken_for_levels_and_the_choice_is_said(as_csv)
         "best_bid",
         "best_ask",
         "bid_ct_1",
+        "bid_orders_1",
+        "bid_order_qty_1",
         "bid_amount_1",
         "cum_bid_sz_1",
         "buys",
@@ -300,6 +305,28 @@ def test_levels_in_lists(as_parquet, as_csv, spell):
         assert_same(as_csv(table), BOOKS)
 
 
+@pytest.mark.skipif(not hasattr(pa, "json_"), reason="this pyarrow has no JSON type")
+def test_levels_in_columns_of_arrows_json_type(as_parquet):
+    def typed(cells):
+        return pa.array(list(map(json.dumps, cells)), pa.json_())
+
+    assert_same(as_parquet(TIME | {"bids": typed(BIDS), "asks": typed(ASKS)}), BOOKS)
+    whole = typed({"bids": bids, "asks": asks} for bids, asks in zip(BIDS, ASKS, strict=True))
+    assert_same(as_parquet(TIME | {"book": whole}), BOOKS)
+
+
+def test_the_layout_is_printed_before_any_row_is_read(tmp_path):
+    table = columns(BOOKS[::-1]) | {"exchange": ["x"] * 30, "note": ["a"] * 30}
+    notes = []
+    next(read([write_csv(tmp_path / "a.csv", table)], say=notes.append))
+    assert notes == [
+        f"{tmp_path}/a.csv: took the time from `timestamp`; the symbol from `symbol`; the venue "
+        "from `exchange`; levels to a depth of 10, the first from `ask_px_1`, `ask_sz_1`, "
+        "`bid_px_1`, `bid_sz_1` (ask price and size, bid price and size); sorted the rows by "
+        "time; did not read `note`"
+    ]
+
+
 def test_levels_in_maps(as_parquet):
     kind = pa.map_(pa.float64(), pa.float64())
     table = {
@@ -321,7 +348,7 @@ def test_prices_and_sizes_in_lists_of_their_own(as_parquet, as_csv):
 
 def test_lists_of_changed_levels_are_not_taken_for_books(as_parquet):
     table = TIME | {"type": ["snapshot"] + ["delta"] * 29, "bids": BIDS, "asks": ASKS}
-    with pytest.raises(DataError, match="`type` says that its lists hold changed levels"):
+    with pytest.raises(DataError, match="`type` says that its rows hold changed levels"):
         as_parquet(table)
     assert_same(as_parquet(table, layout="snapshots"), BOOKS)
 

@@ -1,8 +1,8 @@
 """Tables in chunks, and their cells as numbers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,28 +27,16 @@ class Chunk(NamedTuple):
     table: pa.Table
     place: Callable[[int], str]  # where a row is in the file
 
-    def filtered(self, kept: NDArray[np.bool_]) -> "Chunk":
-        if kept.all():
-            return self
-        rows = np.flatnonzero(kept)
+    def filled(self) -> "Chunk":
+        """Without the rows whose every cell is blank."""
+        is_blank = np.ones(self.table.num_rows, np.bool_)
+        for column in self.table.columns[::-1]:  # numbers come last, and are the quickest to test
+            is_blank &= blank(column)
+            if not is_blank.any():
+                return self
+        rows = np.flatnonzero(~is_blank)
         place = self.place  # so that the new chunk does not keep this one's table alive
-        return Chunk(self.table.filter(kept), lambda row: place(int(rows[row])))
-
-
-class FileTable(Protocol):
-    """A file of rows and named columns."""
-
-    @property
-    def file(self) -> File: ...
-
-    def sample(self) -> Chunk:
-        """The first rows, with every column."""
-
-    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
-        """All rows of these columns. The `numeric` ones are fit for `numbers`."""
-
-    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
-        """These columns of the last rows, or None if reading all rows costs little more."""
+        return Chunk(self.table.take(rows), lambda row: place(int(rows[row])))
 
 
 class BadCell(Exception):
@@ -60,26 +48,24 @@ class BadCell(Exception):
 
 
 @contextmanager
-def located(file: File, chunk: Chunk) -> Iterator[None]:
+def located(file: File, place: Callable[[int], str]) -> Iterator[None]:
     try:
         yield
     except BadCell as bad:
-        raise file.error(bad.cause, chunk.place(bad.row)) from None
+        raise file.error(bad.cause, place(bad.row)) from None
     except pa.ArrowException as error:
-        raise file.error(error, f"from {chunk.place(0)}") from error
-
-
-def flattened(table: pa.Table) -> pa.Table:
-    """The fields of a struct count as columns, named `struct.field`."""
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return table
+        raise file.error(error, f"from {place(0)}") from error
 
 
 def is_text(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         return is_text(kind.value_type)
     return kind.id in _TEXT_TYPES
+
+
+def is_plain(kind: pa.DataType) -> bool:
+    """Whether cells of this type can be read as words."""
+    return is_text(kind) or bool(pa.types.is_primitive(kind))
 
 
 def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -98,22 +84,11 @@ def any_cell_matches(column: pa.ChunkedArray, pattern: str, marks: bytes) -> boo
 
 
 def blank(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+    is_blank = column.is_null()
     if is_text(column.type):
-        column = pc.fill_null(
-            pc.equal(pc.ascii_trim_whitespace(column.cast(pa.string())), ""), True
-        )
-    else:
-        column = column.is_null()
-    return np.asarray(column.to_numpy(zero_copy_only=False), np.bool_)
-
-
-def blank_rows(table: pa.Table) -> NDArray[np.bool_]:
-    rows = np.full(table.num_rows, bool(table[-1].null_count or is_text(table[-1].type)))
-    for column in table.itercolumns():
-        if not rows.any():
-            break
-        rows &= blank(column)
-    return rows
+        is_empty = pc.equal(pc.ascii_trim_whitespace(column.cast(pa.string())), "")
+        is_blank = pc.or_kleene(is_blank, is_empty)
+    return np.asarray(is_blank.to_numpy(zero_copy_only=False), np.bool_)
 
 
 def numbers(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
@@ -128,6 +103,14 @@ def numbers(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
         raise BadCell(0, f"`{name}` holds {column.type}, not numbers") from None
     except pa.ArrowInvalid:
         return cast(text(column), pa.float64(), name, "a number")
+
+
+def is_numeric(column: pa.ChunkedArray) -> bool:
+    try:
+        is_time = pa.types.is_temporal(column.type)
+        return not is_time and numbers(column, "").null_count < len(column)
+    except BadCell:
+        return False
 
 
 def floats(table: pa.Table, name: str) -> NDArray[np.float64]:
@@ -173,17 +156,10 @@ def first_failure(column: pa.ChunkedArray, attempt: Callable[[pa.ChunkedArray], 
     return low
 
 
-def first_true(mask: pa.ChunkedArray) -> int:
-    return int(pc.index(mask, True).as_py())
-
-
 def _from_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Arrow's own cast can miss the nearest float, so 0.3 in two files would be two prices."""
-    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    if pa.types.is_decimal128(array.type) and 0 <= array.type.scale <= 22 and len(array):
-        halves = np.frombuffer(array.buffers()[1], np.int64).reshape(-1, 2)
-        low, high = halves[array.offset : array.offset + len(array)].T
-        if np.all((high == low >> 63) & (np.abs(low) < 2**53)):
-            nulls = array.is_null().to_numpy(zero_copy_only=False)
-            return pa.array(low / 10.0**array.type.scale, mask=nulls)
-    return array.cast(pa.string()).cast(pa.float64())
+    scale = 10.0**column.type.scale
+    units = pc.round(pc.multiply(column.cast(pa.float64()), scale))
+    if 1 <= scale <= 1e22 and (pc.max(pc.abs(units)).as_py() or 0) < 2**50:
+        return pc.divide(units, scale)  # both are exact, so this is the nearest float
+    return column.cast(pa.string()).cast(pa.float64())

@@ -1,98 +1,60 @@
-"""Parquet and Arrow (Feather) files."""
+"""Parquet and Arrow (Feather) files, and Arrow tables in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.files.containers.cells import SAMPLE_ROWS, Chunk, flattened
+from replay.files.containers.cells import SAMPLE_ROWS, Chunk
 from replay.files.file import File
 from replay.files.read_state import Reading
 from replay.wire.ipc import ARROW_MAGIC, FILE_MAGIC
 
 _PARQUET = b"PAR1"
-_ROWS_IN_MEMORY = 2**15
 MAGIC = (_PARQUET, *ARROW_MAGIC)
 
 
 @dataclass(frozen=True)
 class Columnar:
-    """A FileTable whose columns can be read apart."""
+    """A Container whose columns can be read apart, so that it has no need to thin its rows."""
 
     file: File
     reading: Reading
+    in_memory: pa.Table | None = None  # then `file` only names it
 
     def sample(self) -> Chunk:
-        return next(self._chunks(None, SAMPLE_ROWS))
+        return next(self._chunks(None, SAMPLE_ROWS), Chunk(pa.table({}), str))
 
-    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
-        return self._chunks([*other, *numeric], self.reading.block_bytes // 128)
-
-    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
-        return None
+    def chunks(self, names: list[str], numeric: Collection[str], thinned: bool) -> Iterator[Chunk]:
+        return self._chunks(names, self.reading.block_bytes // 128)
 
     def _chunks(self, names: list[str] | None, rows: int) -> Iterator[Chunk]:
         first = 0
+        for table in self._tables(names, rows):
+            chosen = table if names is None else table.select(names)
+            for start in range(0, table.num_rows, rows):
+                yield Chunk(chosen.slice(start, rows), partial(_place, first + start))
+            first += table.num_rows
+
+    def _tables(self, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
+        if self.in_memory is not None:
+            yield self.in_memory
+            return
+        magic = self.file.head(len(FILE_MAGIC))
         with self.file.random_access() as source:
-            source.seek(0)
-            magic = source.read(len(FILE_MAGIC))
-            source.seek(0)
-            is_parquet = magic.startswith(_PARQUET)
-            for table in _parquet(source, names, rows) if is_parquet else _arrow(source, rows):
-                flat = flattened(table)
-                chosen = flat if names is None else flat.select(list(dict.fromkeys(names)))
-                yield Chunk(chosen, partial(_place, first))
-                first += table.num_rows
-
-
-@dataclass(frozen=True)
-class InMemory:
-    """A FileTable that is in no file. `file` only names it."""
-
-    file: File
-    table: pa.Table
-
-    def sample(self) -> Chunk:
-        return Chunk(flattened(self.table.slice(0, SAMPLE_ROWS)), partial(_place, 0))
-
-    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
-        table = flattened(self.table).select([*other, *numeric])
-        for first in range(0, table.num_rows, _ROWS_IN_MEMORY):
-            yield Chunk(table.slice(first, _ROWS_IN_MEMORY), partial(_place, first))
-
-    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
-        return None
-
-
-def _parquet(source: Any, names: list[str] | None, rows: int) -> Iterator[pa.Table]:
-    file = pq.ParquetFile(source, buffer_size=2**18, pre_buffer=False)
-    if names is not None:
-        names = [
-            top
-            for top in file.schema_arrow.names
-            if any(f"{name}.".startswith(f"{top}.") for name in names)
-        ]
-    if not file.metadata.num_rows:
-        yield file.schema_arrow.empty_table()
-    for batch in file.iter_batches(rows, columns=names):
-        yield pa.Table.from_batches([batch])
-
-
-def _arrow(source: Any, rows: int) -> Iterator[pa.Table]:
-    is_file = source.read(len(FILE_MAGIC)) == FILE_MAGIC
-    source.seek(0)
-    reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
-    empty = True
-    for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-        batch.validate(full=True)
-        for start in range(0, batch.num_rows, rows):
-            empty = False
-            yield pa.Table.from_batches([batch.slice(start, rows)])
-    if empty:
-        yield reader.schema.empty_table()
+            if magic.startswith(_PARQUET):
+                file = pq.ParquetFile(source, buffer_size=2**18, pre_buffer=False)
+                batches = file.iter_batches(rows, columns=names)
+            elif magic == FILE_MAGIC:
+                file = pa.ipc.open_file(source)
+                batches = map(file.get_batch, range(file.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(source)
+            for batch in batches:
+                batch.validate(full=not magic.startswith(_PARQUET))
+                yield pa.Table.from_batches([batch])
 
 
 def _place(first: int, row: int) -> str:

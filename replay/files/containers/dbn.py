@@ -33,7 +33,7 @@ class DbnAsCsv(File):
             # A recording of a live session names no schema, and may mix several.
             schema = dbn.Schema(str(dbn.Metadata.decode(data).schema or "mbp-10"))
             if not _SCHEMAS.fullmatch(str(schema)):
-                raise NotBooks(f"{self}: its schema is {schema}, which has no books or trades")
+                raise self.no_books(f"its schema is {schema}, which has no books or trades")
             text = io.BytesIO()
             transcoder = dbn.Transcoder(
                 text, dbn.Encoding("csv"), dbn.Compression("none"), pretty_ts=False, schema=schema

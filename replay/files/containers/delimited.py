@@ -4,23 +4,26 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice, takewhile
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from replay.files.containers.cells import NULLS, SAMPLE_BYTES, SAMPLE_ROWS, Chunk
-from replay.files.file import MAX_LINE_BYTES, File, NotBooks
+from replay.files.file import MAX_LINE_BYTES, File, last_line_end
 from replay.files.read_state import Reading
 
 csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep book
 
 _SNIFFED_LINES = 100
+_THINNED_BYTES = 2**14
+_JSON_LIST = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*(\[|[\d."]+\s*,)')
 _GROUPING = " '’\u00a0\u202f"  # marks that stand only between thousands
 _NUMBER = re.compile(r"\s*-?[\d.,]*\d([eE][+-]?\d+)?\s*")
 # A number in which this mark cannot be one that groups thousands.
@@ -32,7 +35,7 @@ _DECIMAL = (
 
 @dataclass(frozen=True)
 class Delimited:
-    """A FileTable of text. Arrow parses each block, and Python only those that Arrow cannot."""
+    """A Container of text. Arrow parses each block, and Python only those that Arrow cannot."""
 
     file: File
     reading: Reading
@@ -47,9 +50,9 @@ class Delimited:
         if head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise file.error("it is UTF-16 text; set --encoding utf-16, or save it as UTF-8")
         if b"\0" in head[:1024] or head.startswith(b"PK"):
-            raise NotBooks(
-                f"{file}: it is in no format that can be read; save it as CSV or Parquet"
-            )
+            raise file.no_books("it is in no format that can be read; save it as CSV or Parquet")
+        if _JSON_LIST.match(head):
+            raise file.no_books("its rows are JSON lists, which have no column names; save objects")
         lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
         texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
         separator, rows, starts, width = _best_split(file, texts)
@@ -64,71 +67,54 @@ class Delimited:
 
     def sample(self) -> Chunk:
         block = next(self.file.blocks(SAMPLE_BYTES, self.start), bytearray())
-        try:
-            table = self._parse(block, dict.fromkeys(self.names, pa.string())).slice(0, SAMPLE_ROWS)
-            clean = not _may_repeat_header(table)
-        except pa.ArrowInvalid:
-            clean = False
-        if not clean:
-            table = self._as_text(block, self.start, self.names, SAMPLE_ROWS)
+        table, place = self._chunk(block, self.start, self.names, ())
         if self.separator != "," or re.search(rb"[\"' \x80-\xff]", block):
-            table = self._plain_numbers(table, self.names)
-        return Chunk(table, partial(self._place, self.start))
+            table = self._plain_numbers(table.slice(0, SAMPLE_ROWS), set(self.names))
+        return Chunk(table, place)
 
-    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
-        types = dict.fromkeys(other, pa.string()) | dict.fromkeys(numeric, pa.float64())
+    def chunks(self, names: list[str], numeric: Collection[str], thinned: bool) -> Iterator[Chunk]:
         offset = self.start
-        ended = True
         for block in self.file.blocks(self.reading.block_bytes, self.start):
-            try:
-                table = self._parse(block, types)
-                # Among numbers, a header that comes again fails by itself.
-                clean = bool(numeric) or not _may_repeat_header(table)
-            except pa.ArrowInvalid:
-                clean = False
-            if not clean:
-                table = self._plain_numbers(self._as_text(block, offset, list(types)), numeric)
-            yield Chunk(table, partial(self._place, offset))
+            if not block.endswith((b"\n", b"\r")):
+                note = "the last line has no line end, so its last value may be cut off"
+                self.reading.note(self.file, note)
+            skip = last_line_end(block, max(len(block) - _THINNED_BYTES, 1)) if thinned else 0
+            yield self._chunk(block[skip:] if skip else block, offset + skip, names, numeric)
             offset += len(block)
-            ended = block.endswith((b"\n", b"\r"))
-        if not ended:
-            self.reading.note(
-                self.file, "the last line has no line end, so its last value may be cut off"
-            )
 
-    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
-        tail = self.file.tail(SAMPLE_BYTES, self.start).decode(errors="replace").encode() + b"\n"
-        return self._parse(tail, dict.fromkeys(names, pa.string()), lambda row: "skip")
+    def _chunk(
+        self, block: bytearray, offset: int, names: Sequence[str], numeric: Collection[str]
+    ) -> Chunk:
+        place = partial(self._place, offset)
+        with suppress(pa.ArrowInvalid):
+            table = self._parse(block, names, numeric, 2**20)
+            # Among numbers, a header that comes again fails by itself.
+            if pa.float64() in table.schema.types or not _may_repeat_header(table):
+                return Chunk(table, place)
+        table = self._parse(self._cleaned(block, offset), names, (), 2 * MAX_LINE_BYTES)
+        return Chunk(self._plain_numbers(table, numeric), place)
 
     def _parse(
-        self, block: bytes | bytearray, types: dict[str, pa.DataType], on_ragged: Any = None
+        self, block: bytes | bytearray, names: Sequence[str], numeric: Collection[str], step: int
     ) -> pa.Table:
-        quoted = b'"' in block
+        """Arrow parses `step` bytes at a time, and no row may be longer."""
         return pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(block)),
-            pyarrow.csv.ReadOptions(
-                column_names=self.names,
-                use_threads=not on_ragged,
-                block_size=2**26 if on_ragged else 2**20,
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.separator, newlines_in_values=quoted, invalid_row_handler=on_ragged
-            ),
+            pyarrow.csv.ReadOptions(column_names=self.names, block_size=step),
+            pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=b'"' in block),
             pyarrow.csv.ConvertOptions(
-                column_types=types,
-                include_columns=list(types),
+                column_types={name: "float64" if name in numeric else "string" for name in names},
+                include_columns=names,
                 null_values=NULLS,
                 decimal_point=self.decimal,
             ),
         )
 
-    def _as_text(
-        self, block: bytearray, offset: int, names: Sequence[str], rows: int | None = None
-    ) -> pa.Table:
-        """The slow way: it skips blank rows, comments and repeated headers, and places a fault."""
+    def _cleaned(self, block: bytearray, offset: int) -> bytes:
+        """The slow way: it blanks comments and repeated headers, and places a fault."""
         kept = io.StringIO()
         writer = csv.writer(kept, delimiter=self.separator)
-        for line, row in islice(self._rows(block), rows):
+        for line, row in self._rows(block):
             if self._is_filler(row):
                 row = [""] * len(self.names)
             elif len(row) != len(self.names):
@@ -138,22 +124,17 @@ class Delimited:
                     cause += ": is it cut off?"
                 raise self.file.error(cause, f"line {self._lines_before(offset) + line}")
             writer.writerow(row)
-        return self._parse(
-            kept.getvalue().encode() + b"\n", dict.fromkeys(names, pa.string()), lambda row: "error"
-        )
+        return kept.getvalue().encode() + b"\n"
 
     def _rows(self, block: bytes | bytearray) -> Iterator[tuple[int, list[str]]]:
         """The rows that Arrow counts, each with its line in the block."""
-        reader = csv.reader(
-            io.StringIO(block.decode("utf-8-sig", errors="replace"), newline=""),
-            delimiter=self.separator,
-        )
+        lines = io.StringIO(block.decode("utf-8-sig", errors="replace"), newline="")
+        reader = csv.reader(lines, delimiter=self.separator)
         try:
             yield from ((reader.line_num, row) for row in reader if row)
         except csv.Error as error:
-            raise self.file.error(
-                f"a quote is not closed, or a cell is too long ({error})"
-            ) from None
+            cause = f"a quote is not closed, or a cell is too long ({error})"
+            raise self.file.error(cause) from None
 
     def _is_filler(self, row: list[str]) -> bool:
         if _last_words(row) == self._end_of_header:
@@ -167,22 +148,21 @@ class Delimited:
         words = _last_words(self.names)
         return None if words[0].isdigit() else words
 
-    def _plain_numbers(self, table: pa.Table, names: Sequence[str]) -> pa.Table:
-        """Without marks between thousands, and with a decimal point."""
+    def _plain_numbers(self, table: pa.Table, numeric: Collection[str]) -> pa.Table:
+        """These columns without marks between thousands, and with a decimal point."""
         groups = f"[.,{_GROUPING}]".replace(self.decimal, "")
-        for name in names:
-            column = table[name]
-            grouped = pc.match_substring_regex(
-                column, rf"^\s*-?\d{{1,3}}({groups}\d{{3}})+([{self.decimal}]\d*)?\s*$"
-            )
-            if pc.any(grouped).as_py():
-                column = pc.if_else(grouped, pc.replace_substring_regex(column, groups, ""), column)
+        grouped = rf"^\s*-?\d{{1,3}}({groups}\d{{3}})+([{self.decimal}]\d*)?\s*$"
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        for name in columns.keys() & numeric:
+            cells = columns[name]
+            if pc.any(is_grouped := pc.match_substring_regex(cells, grouped)).as_py():
+                cells = pc.if_else(is_grouped, pc.replace_substring_regex(cells, groups, ""), cells)
             if self.decimal == ",":
-                column = pc.replace_substring_regex(
-                    column, r"^(\s*-?\d*),(\d+([eE].*)?\s*)$", r"\1.\2"
+                cells = pc.replace_substring_regex(
+                    cells, r"^(\s*-?\d*),(\d+([eE].*)?\s*)$", r"\1.\2"
                 )
-            table = table.set_column(table.schema.get_field_index(name), name, column)
-        return table
+            columns[name] = cells
+        return pa.table(columns)
 
     def _place(self, offset: int, row: int) -> str:
         block = next(self.file.blocks(max(self.reading.block_bytes, SAMPLE_BYTES) * 2, offset), b"")
@@ -218,8 +198,7 @@ def _best_split(file: File, lines: list[str]) -> _Split:
     separators = [separator for separator in "\t;|, " if separator in text]
     splits = [split for separator in separators if (split := _split(lines, separator))]
     if not splits:
-        cause = "it is no table of books" if text.strip() else "it is empty"
-        raise NotBooks(f"{file}: {cause}")
+        raise file.no_books("it is no table of books" if text.strip() else "it is empty")
     return min(splits, key=lambda split: (split.separator == " ", -split.share))
 
 

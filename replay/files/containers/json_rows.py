@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from operator import attrgetter, itemgetter
@@ -14,8 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from replay.files.containers.cells import SAMPLE_BYTES, SAMPLE_ROWS, Chunk
-from replay.files.file import BOM, File, NotBooks
-from replay.files.read_state import Reading
+from replay.files.file import BOM, File
 
 _START = re.compile(rb'(\xef\xbb\xbf)?(\s*(#|//).*\n)*[\s\[]*\{\s*"')
 MAX_DOCUMENT_BYTES = 2**28  # JSON that is not one object to a line is held whole
@@ -24,18 +22,9 @@ _MAX_FIELDS = 25_000  # in case each object brings new ones
 _OPENINGS = {b"{", b"1", b"2"}  # of an object, or of the time before one
 _NULL = msgspec.Raw(b"null")
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
-_COMMENTS = (b"#", b"//")
+_RECORD = re.compile(rb"[ \t\x1a]*+(?!#|//).")  # a line that is neither blank nor a comment
 # Among our own messages, the first that has one of these fields may come at any time.
-_MESSAGE_FIELDS = (
-    "type",
-    "sequence",
-    "previous",
-    "price",
-    "size",
-    "side",
-    "recorded_ts",
-    "after_loss",
-)
+_MESSAGE_FIELDS = "bids asks type sequence previous price size side recorded_ts after_loss"
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 JsonObject = dict[str, msgspec.Raw]
@@ -58,9 +47,8 @@ class Records(NamedTuple):
 def is_json(head: bytes) -> bool:
     """Whether a file that opens with these bytes is JSON, or has it on most of its lines."""
     lines = head.splitlines()[:20]
-    return bool(_START.match(head)) or 2 * sum(line.startswith(b'{"') for line in lines) > len(
-        lines
-    )
+    objects = sum(line.startswith(b'{"') for line in lines)
+    return bool(_START.match(head)) or 2 * objects > len(lines)
 
 
 def records(file: File, size: int) -> Iterator[Records]:
@@ -71,7 +59,7 @@ def records(file: File, size: int) -> Iterator[Records]:
     items = _document_items(file)
     step = max(size * len(items) // (sum(map(len, items)) + 1), 1)
     for start in range(0, len(items), step):
-        yield Records(items[start : start + step], range(start + 1, len(items) + 1), "item")
+        yield Records(items[start : start + step], range(start + 1, start + step + 1), "item")
 
 
 def first_records(file: File) -> Records:
@@ -110,11 +98,11 @@ def field_names(rows: Sequence[JsonObject]) -> list[str]:
 
 @dataclass
 class JsonTable:
-    """A FileTable with a row for each object. Its sample, taken first, settles its columns."""
+    """A Container with a row for each object. Its sample, taken first, settles its columns."""
 
     file: File
-    reading: Reading
     matters: Callable[[str], bool]  # whether a field of this name would change the books
+    block_bytes: int
     _seen: Sequence[str] = ()  # the fields of the sample
     _names: Sequence[str] = ()  # those, and the ones that are expected later
 
@@ -123,39 +111,30 @@ class JsonTable:
         rows = self._rows(first)
         self._names = self._seen = field_names(rows)
         if {"bids", "asks"} & set(self._names):
-            self._names = list(dict.fromkeys([*self._names, "bids", "asks", *_MESSAGE_FIELDS]))
+            self._names = list(dict.fromkeys([*self._names, *_MESSAGE_FIELDS.split()]))
         return Chunk(text_columns(rows[:SAMPLE_ROWS], self._names), first.place)
 
-    def chunks(self, other: Sequence[str] = (), numeric: Sequence[str] = ()) -> Iterator[Chunk]:
-        names = [*other, *numeric]
-        decoder = _StructDecoder(self._seen, numeric)
-        for part in records(self.file, self.reading.block_bytes):
+    def chunks(self, names: list[str], numeric: Collection[str], thinned: bool) -> Iterator[Chunk]:
+        fields = list(self._seen)
+        decode = _quick_decoder(fields, names, numeric)
+        for texts, numbers, unit in records(self.file, self.block_bytes):
+            skip = max(len(texts) - _LEAST_SAMPLE_ROWS, 0) if thinned else 0
+            part = Records(texts[skip:], numbers[skip:], unit)
             try:
-                table = decoder.table(part.texts, names)
+                table = decode(part.texts)
             except (ValueError, RecursionError):
-                rows = self._checked_rows(part)
+                rows = self._rows(part)
+                self._refuse_late_fields(rows, part)
                 table = text_columns(rows, names)
-                decoder = _StructDecoder(
-                    [*decoder.attributes, *field_names(rows)][:_MAX_FIELDS], numeric
-                )
+                fields = list(dict.fromkeys([*fields, *field_names(rows)]))[:_MAX_FIELDS]
+                decode = _quick_decoder(fields, names, numeric)
             yield Chunk(table, part.place)
 
-    def last_rows(self, names: Sequence[str]) -> pa.Table | None:
-        if _is_document(self.file):
-            return None
-        rows = []
-        for line in self.file.tail(SAMPLE_BYTES).splitlines():
-            with suppress(ValueError):
-                rows.append(parse_object(line))
-        return text_columns(rows, names) if rows else None
-
-    def _checked_rows(self, part: Records) -> list[JsonObject]:
-        rows = self._rows(part)
+    def _refuse_late_fields(self, rows: Sequence[JsonObject], part: Records) -> None:
         for name in filter(self.matters, set().union(*rows) - set(self._names)):
             place = part.place(next(i for i, row in enumerate(rows) if name in row))
             cause = f"`{name}` first appears here; give the first objects that field too"
             raise self.file.error(cause, place)
-        return rows
 
     def _rows(self, part: Records) -> list[JsonObject]:
         rows: list[JsonObject] = []
@@ -170,33 +149,29 @@ class JsonTable:
         return rows
 
 
-class _StructDecoder:
-    """The quick way, for objects whose fields are all known. Any other raises ValueError."""
+def _quick_decoder(
+    fields: Sequence[str], names: Sequence[str], numeric: Collection[str]
+) -> Callable[[Sequence[bytes]], pa.Table]:
+    """Reads the columns `names` from objects with no other than these fields. Raises ValueError."""
+    # A struct cannot have a field with a quote in its name, so such a field stays unknown.
+    known = {name: f"field_{i}" for i, name in enumerate(fields) if not _ESCAPED.search(name)}
+    declared: list[Any] = [
+        (attribute, float | None, None) if name in numeric else (attribute, msgspec.Raw, _NULL)
+        for name, attribute in known.items()
+    ]
+    rename = {attribute: name for name, attribute in known.items()}
+    row = msgspec.defstruct("Row", declared, rename=rename, forbid_unknown_fields=True, gc=False)
+    decode_row = msgspec.json.Decoder(row, strict=False).decode
 
-    def __init__(self, fields: Sequence[str], numeric: Sequence[str]) -> None:
-        # A struct cannot have a field with a quote in its name, so such a field stays unknown.
-        known = [name for name in dict.fromkeys(fields) if not _ESCAPED.search(name)]
-        self.attributes = {name: f"field_{number}" for number, name in enumerate(known)}
-        self._numeric = set(numeric)
-        declared: list[Any] = [
-            (attribute, float | None, None) if name in numeric else (attribute, msgspec.Raw, _NULL)
-            for name, attribute in self.attributes.items()
-        ]
-        rename = {attribute: name for name, attribute in self.attributes.items()}
-        row = msgspec.defstruct(
-            "Row", declared, rename=rename, forbid_unknown_fields=True, gc=False
-        )
-        self._decode = msgspec.json.Decoder(row, strict=False).decode
-
-    def table(self, texts: Sequence[bytes], names: Sequence[str]) -> pa.Table:
-        rows = list(map(self._decode, texts))
+    def decode(texts: Sequence[bytes]) -> pa.Table:
+        rows = list(map(decode_row, texts))
         columns = dict.fromkeys(names, pa.nulls(len(rows), pa.string()))
-        for name in columns.keys() & self.attributes.keys():
-            cells = list(map(attrgetter(self.attributes[name]), rows))
-            columns[name] = (
-                pa.array(cells, pa.float64()) if name in self._numeric else _as_text(cells)
-            )
+        for name in columns.keys() & known.keys():
+            cells = list(map(attrgetter(known[name]), rows))
+            columns[name] = pa.array(cells, pa.float64()) if name in numeric else _as_text(cells)
         return pa.table(columns)
+
+    return decode
 
 
 def _standard(text: bytes | str) -> bytes:
@@ -216,12 +191,9 @@ def _as_text(cells: list[Any]) -> pa.Array:
         column = pc.if_else(pc.equal(column, "null"), None, column)
     if b"\\" not in joined and joined.isascii():
         return pc.ascii_trim(column, '"') if b'"' in joined else column
-    texts = [
-        cell and cell.decode(errors="replace") for cell in column.view(pa.binary()).to_pylist()
-    ]
-    return pa.array(
-        [json.loads(text) if text and text[0] == '"' else text for text in texts], pa.string()
-    )
+    texts = [cell and cell.decode(errors="replace") for cell in column.view("binary").to_pylist()]
+    unquoted = [json.loads(text) if text and text[0] == '"' else text for text in texts]
+    return pa.array(unquoted, pa.string())
 
 
 def _lines(file: File, size: int) -> Iterator[Records]:
@@ -231,16 +203,11 @@ def _lines(file: File, size: int) -> Iterator[Records]:
         numbers: Sequence[int] = range(first, first + len(lines))
         texts = lines
         if not set(map(itemgetter(slice(1)), lines)) <= _OPENINGS:
-            numbers = [number for number in numbers if _is_record(lines[number - first])]
+            numbers = [number for number in numbers if _RECORD.match(lines[number - first])]
             texts = [lines[number - first] for number in numbers]
         if texts:
             yield Records(texts, numbers, "line")
         first += len(lines)
-
-
-def _is_record(line: bytes) -> bool:
-    text = line.strip(b" \t\x1a")
-    return bool(text) and not text.startswith(_COMMENTS)
 
 
 def _is_document(file: File) -> bool:
@@ -270,7 +237,7 @@ def _document_items(file: File) -> list[bytes]:
         raise file.error("its text is not UTF-8; set --encoding") from None
     except (ValueError, RecursionError) as error:
         if "Extra data" in str(error):
-            raise NotBooks(f"{file}: its JSON is not one object to a line") from None
+            raise file.no_books("its JSON is not one object to a line") from None
         raise file.error(f"it is not JSON ({error}): is it cut off?") from None
 
 

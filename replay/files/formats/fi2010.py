@@ -1,24 +1,23 @@
 """FI-2010: 149 values an event, stock after stock, in files that overlap and have no times."""
 
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import BadCell, blank_rows, located, numbers
+from replay.files.containers.cells import BadCell, numbers
 from replay.files.containers.delimited import Delimited
+from replay.files.containers.table import Table
 from replay.files.file import BOM, File
+from replay.files.inference.wide import column_values
 from replay.files.merge import Stream
 from replay.files.read_state import Reading
-from replay.market.book_table import matrix
 from replay.market.books import Books
 from replay.market.epochs import datetime_ns
 
@@ -43,6 +42,7 @@ _FOLDS = [range(last) for last in range(1, 10)] + [range(day, day + 1) for day i
 _SESSION_NS = 27_000 * 10**9  # 07:30 to 15:00 UTC
 _VALUES = 149
 _KEPT = (*range(40), *range(144, _VALUES))  # the book and the labels
+_NORMALISED = "its values are normalised, not prices; the DecPre files have the prices"
 _SCALINGS = ("decpre", "zscore", "minmax")
 _NAME = re.compile(
     r"(train|test)_dst_(noauction|auction)_(decpre|zscore|minmax)_cf_([1-9])(?!\d)", re.I
@@ -99,108 +99,50 @@ def _days(kind: str, fold: int) -> range:
 def _read(folds: Sequence[_Fold], reading: Reading) -> Iterator[Books]:
     done: set[int] = set()
     for fold in folds:
-        with tempfile.TemporaryFile() as scratch:
-            values = _Values(scratch)
-            if _CSV_HEADER.match(fold.file.head()):
-                _load_csv(fold.file, values, reading)
-            else:
-                _load_matrix(fold.file, values)
-            priced = _is_priced(values.read(0, min(values.events, 1000)))
-            if not priced:
-                reading.note(
-                    fold.file,
-                    "its values are normalised, not prices; the DecPre files have the prices",
-                )
-            days, counts = _layout(fold, values, priced, reading)
-            starts = (counts.T.cumsum() - counts.T.ravel()).reshape(counts.T.shape).T
-            for day, day_starts, day_counts in zip(days, starts, counts, strict=True):
-                if day not in done:
-                    done.add(day)
-                    yield _day(fold.file, day, values, day_starts, day_counts, priced)
+        # A day's events lie all over the file, so it is held whole: 130 MB for the largest.
+        is_csv = _CSV_HEADER.match(fold.file.head())
+        values = _csv_values(fold.file, reading) if is_csv else _matrix_values(fold.file)
+        priced = _is_priced(values[:1000])
+        if not priced:
+            reading.note(fold.file, _NORMALISED)
+        days, counts = _layout(fold, values, priced, reading)
+        parts = np.split(values, counts.T.cumsum()[:-1])  # stock after stock, and day after day
+        for number, day in enumerate(days):
+            if day not in done:
+                done.add(day)
+                yield _day(fold.file, day, parts[number :: len(days)], priced)
 
 
-class _Values:
-    """The 45 values kept of each event, in a temporary file, as a day's lie all over the fold."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.events = 0
-        self.by_event = False
-
-    def read(self, start: int, count: int) -> NDArray[np.float64]:
-        """(count, 45) the book and the labels of the events from `start` on."""
-        if self.by_event:
-            return self._at(start * len(_KEPT), count * len(_KEPT)).reshape(count, len(_KEPT))
-        return np.stack([self._at(row * self.events + start, count) for row in range(len(_KEPT))]).T
-
-    def _at(self, start: int, count: int) -> NDArray[np.float64]:
-        self.file.seek(8 * start)
-        return np.frombuffer(self.file.read(8 * count))
-
-
-def _load_matrix(file: File, values: _Values) -> None:
-    line = count = 0
-    for text, ends_line in _pieces(file):
-        if line >= _VALUES:
+def _matrix_values(file: File) -> NDArray[np.float64]:
+    """(events, 45) the book and the labels, from a file with a line for each of the 149 values."""
+    values = np.empty((len(_KEPT), 0))
+    blocks = file.blocks(2**22, quoted=False)
+    lines = (line for block in blocks for line in bytes(block).removeprefix(BOM).split(b"\n"))
+    number = 0
+    for number, line in enumerate(filter(None, map(bytes.strip, lines)), 1):
+        if number > _VALUES:
             raise file.error(f"FI-2010 has {_VALUES} lines, and this has more")
-        if line in _KEPT and text:
-            words = pc.ascii_split_whitespace(
-                pa.array([text.strip()], pa.binary()).view(pa.string())
-            ).values
-            try:
-                values.file.write(numbers(words, "").to_numpy(zero_copy_only=False).data)
-            except BadCell as bad:
-                raise file.error(
-                    bad.cause, f"line {line + 1}, value {count + bad.row + 1}"
-                ) from None
-            count += len(words)
-        if ends_line:
-            values.events = values.events or count
-            if line in _KEPT and count != values.events:
-                raise file.error(
-                    f"it has {count} values, and line 1 has {values.events}: is it cut off?",
-                    f"line {line + 1}",
-                )
-            line += 1
-            count = 0
-    if line < _VALUES:
-        raise file.error(f"it is cut off: FI-2010 has {_VALUES} lines", f"line {line}")
+        if number - 1 not in _KEPT:
+            continue
+        words = pc.ascii_split_whitespace(pa.array([line]).view(pa.string())).values
+        if number == 1:
+            values = np.empty((len(_KEPT), len(words)))
+        if len(words) != values.shape[1]:
+            cause = f"it has {len(words)} values, and line 1 has {values.shape[1]}: is it cut off?"
+            raise file.error(cause, f"line {number}")
+        try:
+            values[_KEPT.index(number - 1)] = numbers(words, "").to_numpy(zero_copy_only=False)
+        except BadCell as bad:
+            raise file.error(bad.cause, f"line {number}, value {bad.row + 1}") from None
+    if number < _VALUES:
+        raise file.error(f"it is cut off: FI-2010 has {_VALUES} lines", f"line {number}")
+    return values.T
 
 
-def _pieces(file: File) -> Iterator[tuple[bytes, bool]]:
-    """The lines that are not blank, in pieces that split no number, and if each ends its line."""
-    rest = b""
-    begun = False
-    with file.open() as stream:
-        while block := stream.read(2**20):
-            block = rest + block.removeprefix(BOM)
-            start = 0
-            while end := block.find(b"\n", start) + 1:
-                text = block[start:end].strip()
-                if text or begun:
-                    yield text, True
-                start = end
-                begun = False
-            end = max(block.rfind(b" ", start), block.rfind(b"\t", start), start)
-            if len(rest := block[end:]) > 1000:
-                raise file.error("its values are not set apart by spaces")
-            if text := block[start:end].strip():
-                yield text, False
-                begun = True
-    if begun or rest.strip():
-        yield rest.strip(), True
-
-
-def _load_csv(file: File, values: _Values, reading: Reading) -> None:
-    values.by_event = True
+def _csv_values(file: File, reading: Reading) -> NDArray[np.float64]:
     names = [str(number) for number in _KEPT]
-    for whole in Delimited.sniff(file, reading).chunks(numeric=names):
-        chunk = whole.filtered(~blank_rows(whole.table))
-        with located(file, chunk):
-            values.file.write(
-                matrix(pa.table({name: numbers(chunk.table[name], name) for name in names})).data
-            )
-        values.events += chunk.table.num_rows
+    table = Table(Delimited.sniff(file, reading), reading)
+    return np.concatenate(list(table.read(partial(column_values, names=names), names, names)))
 
 
 def _is_priced(values: NDArray[np.float64]) -> bool:
@@ -212,51 +154,36 @@ def _is_priced(values: NDArray[np.float64]) -> bool:
 
 
 def _layout(
-    fold: _Fold, values: _Values, priced: bool, reading: Reading
+    fold: _Fold, values: NDArray[np.float64], priced: bool, reading: Reading
 ) -> tuple[range, NDArray[np.int64]]:
     """The file's days, and its (days, stocks) counts of events."""
     for days in _FOLDS if fold.days is None else [fold.days]:
-        if EVENTS[days].sum() == values.events:
+        if EVENTS[days].sum() == len(values):
             return days, EVENTS[days]
     days = fold.days or range(1)
-    if len(days) > 1 or values.events > 2 * EVENTS.sum(axis=1).max():
+    if len(days) > 1 or len(values) > 2 * EVENTS.sum(axis=1).max():
         raise fold.file.error(
-            f"its {values.events} events are not those of a whole NoAuction file, so its days "
+            f"its {len(values)} events are not those of a whole NoAuction file, so its days "
             "cannot be told apart; give the NoAuction files, or files of one day each"
         )
-    best_asks = values.read(0, values.events)[:, 0]
     euro = 0.01 if priced else 0.1
-    cuts = np.flatnonzero(np.abs(np.diff(best_asks)) > euro) + 1
+    cuts = np.flatnonzero(np.abs(np.diff(values[:, 0])) > euro) + 1
     if len(cuts) >= len(SYMBOLS):
-        raise fold.file.error(
-            f"its price jumps {len(cuts)} times, so its five stocks cannot be told apart"
-        )
-    reading.note(
-        fold.file,
-        f"no whole NoAuction file; taken as day {days[0] + 1} of {len(cuts) + 1} stocks, "
-        "split where the price jumps",
-    )
-    return days, np.diff([0, *cuts, values.events])[None]
+        cause = f"its price jumps {len(cuts)} times, so its five stocks cannot be told apart"
+        raise fold.file.error(cause)
+    taken = f"taken as day {days[0] + 1} of {len(cuts) + 1} stocks, split where the price jumps"
+    reading.note(fold.file, f"no whole NoAuction file; {taken}")
+    return days, np.diff([0, *cuts, len(values)])[None]
 
 
-def _day(
-    file: File,
-    day: int,
-    values: _Values,
-    starts: NDArray[np.int64],
-    counts: NDArray[np.int64],
-    priced: bool,
-) -> Books:
+def _day(file: File, day: int, stocks: Sequence[NDArray[np.float64]], priced: bool) -> Books:
+    """A day's books, from each stock's (events, 45) values."""
     opening = datetime_ns(datetime(2010, 6, _DATES[day], 7, 30, tzinfo=UTC))
-    ts_ns = np.concatenate(
-        [opening + np.arange(count) * (_SESSION_NS // count) for count in counts]
-    )
+    counts = list(map(len, stocks))
+    ts_ns = opening + np.concatenate([np.arange(n) * (_SESSION_NS // n) for n in counts])
     order = np.argsort(ts_ns, kind="stable")
-    rows = np.empty((len(ts_ns), len(_KEPT)))
-    np.concatenate(
-        [values.read(start, count) for start, count in zip(starts, counts, strict=True)], out=rows
-    )
-    levels = rows[order, :40]
+    rows = np.concatenate(stocks)
+    levels = np.ascontiguousarray(rows[order, :40])
     labels = rows[order, 40:]
     if not np.isin(labels, (1, 2, 3)).all():
         raise file.error("a label is not 1, 2 or 3", "values 145 to 149")
@@ -265,6 +192,5 @@ def _day(
         np.rint(levels, out=levels)
         levels /= np.tile([100.0, 1.0], 20)
     symbol_id = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
-    return Books(
-        SYMBOLS, symbol_id, ts_ns[order], levels, (3 - labels).astype(np.int8), priced=priced
-    )
+    published = (3 - labels).astype(np.int8, order="C")
+    return Books(SYMBOLS, symbol_id, ts_ns[order], levels, published, priced=priced)

@@ -9,10 +9,11 @@ from itertools import chain
 from zoneinfo import ZoneInfo
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
-from replay.files.containers.cells import bad_cell, blank_rows, floats, located
+from replay.files.containers.cells import bad_cell, floats
 from replay.files.containers.delimited import Delimited
+from replay.files.containers.table import Table
 from replay.files.file import File
 from replay.files.inference.trades import after_trades
 from replay.files.inference.wide import Wide
@@ -31,7 +32,7 @@ _VISIBLE_EXECUTION, _HIDDEN_EXECUTION = 4, 5
 _HIDDEN_SIDES_END = date(2014, 7, 14)  # since then Nasdaq reports every hidden order as a buy
 
 
-def recognises(file: File, head: bytes) -> bool:
+def recognises(file: File) -> bool:
     return _NAME.fullmatch(file.stem) is not None
 
 
@@ -68,25 +69,21 @@ def _partners(file: File) -> list[File]:
 
 
 def _read(messages: File, orderbook: File, reading: Reading) -> Iterator[Books]:
-    table = Delimited.sniff(orderbook, reading)
-    if len(table.names) % 4:
-        raise orderbook.error(f"it has {len(table.names)} columns, not four for each level")
-    shape = Wide(table.names[: 4 * DEPTH], price_scale=_PRICE_SCALE)
-    coming = reading.ahead(_message_rows(messages, reading))
+    table = Table(Delimited.sniff(orderbook, reading), reading)
+    names = table.sample.column_names
+    if len(names) % 4:
+        raise orderbook.error(f"it has {len(names)} columns, not four for each level")
+    wide = Wide(names[: 4 * DEPTH], price_scale=_PRICE_SCALE)
+    coming = _message_rows(messages, reading)
     rows = Books.empty()
     count = 0
-    for chunk in reading.ahead(table.chunks(numeric=shape.numeric)):
-        with located(orderbook, chunk):
-            levels = shape.levels(chunk.table)
-        if (blank := blank_rows(chunk.table)).any():
-            levels = levels[~blank]
+    for levels in table.read(wide.books, wide.names, wide.names):
         while len(rows) < len(levels):
             if (more := next(coming, None)) is None:
                 cause = "it is cut off: the orderbook file goes on"
                 raise messages.error(cause, f"after row {count + len(rows)}")
             rows = concat([rows, more])
-        if len(levels):
-            yield after_trades(replace(rows[: len(levels)], levels=levels))
+        yield after_trades(replace(rows[: len(levels)], levels=levels))
         rows = rows[len(levels) :]
         count += len(levels)
     if len(rows) or any(map(len, coming)):
@@ -94,38 +91,28 @@ def _read(messages: File, orderbook: File, reading: Reading) -> Iterator[Books]:
 
 
 def _message_rows(messages: File, reading: Reading) -> Iterator[Books]:
-    """Each message's time and, if it is an execution, its trade."""
     try:
         day = date.fromisoformat(_parts(messages)["date"])
     except ValueError as error:
         raise messages.error(f"the date in its name is wrong: {error}") from None
-    midnight_ns = datetime_ns(datetime.combine(day, time(), _ZONE))
-    table = Delimited.sniff(messages, reading)
-    if len(table.names) <= _DIRECTION:
-        raise messages.error(f"it has {len(table.names)} columns, and LOBSTER's messages have six")
-    names = [table.names[column] for column in (_TIME, _TYPE, _SIZE, _PRICE, _DIRECTION)]
-    for whole in table.chunks(numeric=names):
-        chunk = whole.filtered(~blank_rows(whole.table))
-        with located(messages, chunk):
-            seconds, *others = (floats(chunk.table, name) for name in names)
-            if (wrong := ~np.isfinite(seconds)).any():
-                raise bad_cell(chunk.table[0], int(wrong.argmax()), "time", "a count of seconds")
-        yield Books(
-            (_parts(messages)["symbol"],),
-            np.zeros(len(seconds), np.int32),
-            midnight_ns + epoch_ns(seconds, "s"),
-            np.empty((len(seconds), 0)),
-            trade=_trades(day, *others),
-        )
+    table = Table(Delimited.sniff(messages, reading), reading)
+    names = table.sample.column_names
+    if len(names) <= _DIRECTION:
+        raise messages.error(f"it has {len(names)} columns, and LOBSTER's messages have six")
+    names = [names[column] for column in (_TIME, _TYPE, _SIZE, _PRICE, _DIRECTION)]
+    return table.read(partial(_rows, _parts(messages)["symbol"], day), names, names)
 
 
-def _trades(day: date, *columns: NDArray[np.float64]) -> NDArray[np.float64]:
-    """(messages, 3), NaN but for executions. `direction` is the side of the resting order."""
-    kind, size, price, direction = columns
-    rows = np.flatnonzero((kind == _VISIBLE_EXECUTION) | (kind == _HIDDEN_EXECUTION))
-    side = np.nan_to_num(-np.sign(direction[rows]))
+def _rows(symbol: str, day: date, table: pa.Table) -> Books:
+    """Each message's time and, if it is an execution, its trade."""
+    seconds, kind, size, price, resting_side = (floats(table, name) for name in table.column_names)
+    if (wrong := ~np.isfinite(seconds)).any():
+        raise bad_cell(table[0], int(wrong.argmax()), "time", "a count of seconds")
+    ts_ns = datetime_ns(datetime.combine(day, time(), _ZONE)) + epoch_ns(seconds, "s")
+    side = np.nan_to_num(-np.sign(resting_side))
     if day >= _HIDDEN_SIDES_END:
-        side[kind[rows] == _HIDDEN_EXECUTION] = UNKNOWN_SIDE
-    trade = np.full((len(kind), 3), np.nan)
-    trade[rows] = np.stack([price[rows] / _PRICE_SCALE, size[rows], side], axis=1)
-    return trade
+        side[kind == _HIDDEN_EXECUTION] = UNKNOWN_SIDE
+    trade = np.stack([price / _PRICE_SCALE, size, side], axis=1)
+    trade[(kind != _VISIBLE_EXECUTION) & (kind != _HIDDEN_EXECUTION)] = np.nan
+    no_levels = np.empty((len(ts_ns), 0))
+    return Books((symbol,), np.zeros(len(ts_ns), np.int32), ts_ns, no_levels, trade=trade)

@@ -13,7 +13,7 @@ from replay.market.levels import ASK, BID
 
 PRICE, SIZE, DISTANCE, NOTIONAL = range(4)
 # In each pattern's list, a later spelling yields to an earlier one where a table has both.
-SIDES = {ASK: ("asks?|offers?|ofr|a", "sells?|s|o"), BID: ("bids?|b", "buys?")}
+SIDES = {ASK: ("asks?|offers?|ofr|a", "sells?|sale|s|o"), BID: ("bids?|b", "buys?")}
 FIELDS = {
     PRICE: ("prices?|pxs?|prc|pr|p", "rates?"),
     SIZE: (
@@ -48,8 +48,10 @@ _SHORT_NAMES = ("a", "b", "ap", "as", "bp", "bs", "av", "bv", "aq", "bq")
 _NOISE = "(?:level|lvl|lv|l|best|top)?"
 _SIDE = "|".join(spelling for spellings in SIDES.values() for spelling in spellings)
 _FIELD = "|".join(spelling for spellings in FIELDS.values() for spelling in spellings)
+# As in BidOrderQty. A whole word must follow, since `bid_orders` is a count and no size.
+_FILLER = "(?P<filler>(?:order|quote|limit|entry)(?=[a-z]{2}))?"
 _ORDERS = (
-    re.compile(f"{_NOISE}(?P<side>{_SIDE}){_NOISE}(?P<field>{_FIELD})?{_NOISE}"),
+    re.compile(f"{_NOISE}(?P<side>{_SIDE}){_NOISE}{_FILLER}(?P<field>{_FIELD})?{_NOISE}"),
     re.compile(f"{_NOISE}(?P<field>{_FIELD}){_NOISE}(?P<side>{_SIDE}){_NOISE}"),
 )
 
@@ -146,7 +148,7 @@ def _english(name: str) -> str:
     return _CHINESE_WORD.sub(lambda word: f" {_CHINESE[word[0]]} ", name)
 
 
-@lru_cache(4096)
+@lru_cache(2**15)
 def _meaning(name: str) -> _Meaning | None:
     without_unit = re.sub(r"(?<=\w) *\([a-zA-Z$€]+\)$", "", _english(name))
     words = re.findall(r"[^\W_]+", without_unit.lower())
@@ -165,7 +167,8 @@ def _meaning(name: str) -> _Meaning | None:
             field = digits.pop()  # as in bids[3][0]
         if len(digits) < 2:
             slot = Slot(side, field, digits[0] if digits else None)
-            return _Meaning("_".join(words[:skipped]), slot, 10 * side_rank + field_rank)
+            rank = 10 * side_rank + field_rank + 5 * bool(match.groupdict().get("filler"))
+            return _Meaning("_".join(words[:skipped]), slot, rank)
     return None
 
 

@@ -1,9 +1,11 @@
 """Dates and times of day, as people write them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +30,7 @@ _FORMATS = (
     "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%d%b%Y",
     "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%a, %d %b %Y",
 )  # fmt: skip
-_WANTED = "a time; if it is one, set --time-format"
+NO_YEAR = 1900  # as strptime gives it
 
 
 class Times(NamedTuple):
@@ -36,115 +38,101 @@ class Times(NamedTuple):
     zoned: NDArray[np.bool_] | bool  # where the time is UTC, and not that of a wall clock
 
 
+@dataclass(frozen=True)
 class WrittenTimes:
-    """Reads one column of written times.
+    """Reads one column of written times. The order of day and month is never guessed."""
 
-    The order of day and month is never guessed: it is what the dates so far leave possible.
-    """
+    name: str
+    dated: bool
+    formats: Sequence[str] = _FORMATS  # those that a date may have
+    whole_format: str | None = None  # of the whole time, where its clock is not H:M:S
 
-    def __init__(self, name: str, time_format: str | None, dated: bool = True) -> None:
-        self._name = name
-        self._dated = dated
-        self._formats = list(_FORMATS)
-        self._whole_format = None
-        if not time_format:
-            return
-        if _has_clock(time_format) and not re.search("%[HI]:%M", time_format):
-            self._whole_format = time_format
-        elif date := time_format.replace("%I", "%H").split("%H")[0].rstrip(" TD_,-"):
-            self._formats = [date, "%Y-%m-%d"] if date != "%Y-%d-%m" else [date]
+    @classmethod
+    def of(cls, name: str, time_format: str | None, dated: bool) -> Self:
+        given = time_format or ""
+        if re.search("%[HIMS]", given) and not re.search("%[HI]:%M", given):
+            return cls(name, dated, whole_format=given)
+        if date := re.split("%[HI]", given)[0].rstrip(" TD_,-"):
+            return cls(name, dated, [date] if date == "%Y-%d-%m" else [date, "%Y-%m-%d"])
+        return cls(name, dated)
+
+    def fitted_to(self, column: pa.Array) -> Self:
+        """With only the formats that these times leave possible."""
+        formats = self.formats
+        written = pc.struct_field(pc.extract_regex(_with_clocks(column), CLOCK), "date")
+        for date in written.drop_null().unique().to_pylist():
+            formats = [form for form in formats if parsed(date, form)] or formats
+        return replace(self, formats=formats)
 
     def __call__(self, column: pa.Array) -> Times:
-        if self._whole_format:
-            return Times(self._each(column, self._formatted), "%z" in self._whole_format)
-        for kind in _ISO if self._dated and "%Y-%m-%d" in self._formats else ():
-            try:
-                column.slice(0, 1).cast(kind)
+        if self.whole_format:
+            return Times(_each(column, self._formatted), "%z" in self.whole_format)
+        for kind in _ISO if self.dated and "%Y-%m-%d" in self.formats else ():
+            with suppress(pa.ArrowInvalid):
+                column.slice(0, 1).cast(kind)  # a failure costs time for every row
                 return Times(column.cast(kind).view(pa.int64()).to_numpy(), kind.tz is not None)
-            except pa.ArrowInvalid:
-                continue
-        return self._by_parts(pc.utf8_trim_whitespace(column))
+        column = pc.utf8_trim_whitespace(column)
+        return (self.fitted_to(column) if len(self.formats) == 2 else self)._by_parts(column)
 
     def _by_parts(self, column: pa.Array) -> Times:
         parts = pc.extract_regex(column, CLOCK)
         if parts.null_count:
             parts = pc.extract_regex(_with_clocks(column), CLOCK)
-        if parts.null_count:
-            raise bad_cell(column, pc.index(parts.is_null(), True).as_py(), self._name, _WANTED)
-        hour, minute, second = (
-            _integers(parts.field(part)) for part in ("hour", "minute", "second")
-        )
-        half = self._each(
-            parts.field("half"), lambda half: {"": -1, "am": 0, "pm": 12}[half.lower()]
-        )
+        hour, minute, second = (_integers(parts.field(at)) for at in ("hour", "minute", "second"))
+        half = _each(parts.field("half"), lambda half: {"": -1, "am": 0, "pm": 12}[half.lower()])
         wrong = (hour > 23) | (minute > 59) | (second > 60) | ((half >= 0) & (hour > 12))
-        if wrong.any():
-            raise bad_cell(column, int(wrong.argmax()), self._name, _WANTED)
+        if (wrong := wrong | parts.is_null().to_numpy(zero_copy_only=False)).any():
+            raise bad_cell(column, int(wrong.argmax()), self.name, "a time")
         hour = np.where(half < 0, hour, hour % 12 + half)
-        fraction = _integers(
-            pc.utf8_rpad(pc.utf8_slice_codeunits(parts.field("fraction"), 0, 9), 9, "0")
-        )
-        seconds = (
-            3600 * hour + 60 * minute + second - self._each(parts.field("zone"), _offset_seconds)
-        )
-        zoned = pc.not_equal(parts.field("zone"), "").to_numpy(zero_copy_only=False)
-        return Times(self._dates(parts.field("date")) + seconds * 10**9 + fraction, zoned)
-
-    def _dates(self, column: pa.Array) -> NDArray[np.int64]:
-        self._each(column, self._narrow)
-        return self._each(column, self._date)
-
-    def _narrow(self, date: str) -> int:
-        if (date in NO_DATE) == self._dated:
-            raise ValueError(
-                f"`{self._name}` has {'no' if self._dated else 'a'} date, unlike the other rows"
-            )
-        if self._dated:
-            if not (formats := [form for form in self._formats if _parsed(date, form)]):
-                raise ValueError(f"`{self._name}` has {date[:40]!r}, which is not {_WANTED}")
-            self._formats = formats
-        return 0
+        seconds = 3600 * hour + 60 * minute + second - _each(parts.field("zone"), _offset_seconds)
+        fraction = pc.utf8_rpad(pc.utf8_slice_codeunits(parts.field("fraction"), 0, 9), 9, "0")
+        ns = _each(parts.field("date"), self._date) + seconds * 10**9 + _integers(fraction)
+        return Times(ns, pc.not_equal(parts.field("zone"), "").to_numpy(zero_copy_only=False))
 
     def _date(self, date: str) -> int:
-        if date in NO_DATE:
+        if (date in NO_DATE) == self.dated:
+            has = "no" if self.dated else "a"
+            raise ValueError(f"`{self.name}` has {has} date, unlike the other rows")
+        if not self.dated:
             return 0
-        days = {_parsed(date, form) for form in self._formats}
+        days = {day: form for form in self.formats if (day := parsed(date, form))}
+        if not days:
+            advice = "; if it is one, set --time-format" * (len(self.formats) > 2)
+            raise ValueError(f"`{self.name}` has {date[:40]!r}, which is not a date{advice}")
         if len(days) > 1:
-            examples = " or ".join(f"'{form}'" for form in self._formats)
-            raise ValueError(
-                f"{date!r} may have the day or the month first; set --time-format to {examples}"
-            )
-        return _ns(days.pop() or datetime.min)
+            examples = " or ".join(f"'{form}'" for form in days.values())
+            cause = f"{date!r} may have the day or the month first"
+            raise ValueError(f"{cause}; set --time-format to {examples}")
+        return _ns(*days)
 
     def _formatted(self, value: str) -> int:
-        assert self._whole_format
-        if not (moment := _parsed(value.strip(), self._whole_format)):
-            raise ValueError(f"`{self._name}` is {value[:40]!r}, which does not fit --time-format")
-        has_date = moment.year != 1900  # strptime's year where there is none
-        return _ns(moment if has_date else moment.replace(1970))
+        assert self.whole_format
+        if not (moment := parsed(value.strip(), self.whole_format)):
+            raise ValueError(f"`{self.name}` is {value[:40]!r}, which does not fit --time-format")
+        return _ns(moment.replace(1970) if moment.year == NO_YEAR else moment)
 
-    @staticmethod
-    def _each(column: pa.Array, convert: Callable[[str], int]) -> NDArray[np.int64]:
-        """Converts each distinct value once."""
-        coded = column.dictionary_encode()
-        values = []
-        for value in coded.dictionary.to_pylist():
-            try:
-                values.append(convert(value))
-            except ValueError as error:
-                raise BadCell(pc.index(column, value).as_py(), str(error)) from None
-        converted: NDArray[np.int64] = np.array(values, np.int64)[coded.indices.to_numpy()]
-        return converted
+
+def _each(column: pa.Array, convert: Callable[[str], int]) -> NDArray[np.int64]:
+    """Converts each distinct value once."""
+    coded = column.dictionary_encode()
+    values = []
+    for value in coded.dictionary.to_pylist():
+        try:
+            values.append(convert(value))
+        except ValueError as error:
+            raise BadCell(pc.index(column, value).as_py(), str(error)) from None
+    converted: NDArray[np.int64] = np.array(values, np.int64)[coded.indices.to_numpy()]
+    return converted
 
 
 def is_date(value: str) -> bool:
-    return len(value) >= 6 and any(_parsed(value, form) for form in _FORMATS)
+    return len(value) >= 6 and any(parsed(value, form) for form in _FORMATS)
 
 
 def day_of(name: str) -> datetime | None:
     """The midnight, in UTC, of the date in a file's or a folder's name."""
     match = DATE_IN_NAME.search(name)
-    day = _parsed("".join(match.groups()), "%Y%m%d") if match else None
+    day = parsed("".join(match.groups()), "%Y%m%d") if match else None
     return day.replace(tzinfo=UTC) if day else None
 
 
@@ -154,11 +142,7 @@ def _with_clocks(column: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(column, r"^([^:]{6,})$", r"\1 0:00")
 
 
-def _has_clock(time_format: str) -> bool:
-    return any(code in time_format for code in ("%H", "%I", "%M", "%S"))
-
-
-def _parsed(value: str, time_format: str) -> datetime | None:
+def parsed(value: str, time_format: str) -> datetime | None:
     try:
         return datetime.strptime(value, time_format)
     except (ValueError, re.error):

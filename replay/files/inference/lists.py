@@ -1,7 +1,7 @@
 """Tables whose levels lie in lists, or in text that spells lists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,11 +20,13 @@ from replay.files.containers.cells import (
     numbers,
     text,
 )
-from replay.files.containers.nested import parse_literal
-from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find
-from replay.market.books import Books, new_levels
+from replay.files.containers.table import parse_literal
+from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find, listed
+from replay.market.books import new_levels
 from replay.market.levels import ASK, BID, WIDTH, fill_side
 
+# JSON, Python, NumPy, Postgres and ClickHouse differ only in brackets and commas.
+_PUNCTUATION = r"""Decimal|np\.\w+|[\[\]{}(),;'"]"""
 # What each byte is to a list of pairs.
 _PART_OF_NUMBER, _BETWEEN, _OPENING, _CLOSING, _FOREIGN = range(5)
 _BYTES = np.full(256, _PART_OF_NUMBER, np.uint8)
@@ -41,41 +43,46 @@ class Side(NamedTuple):
     prices: NDArray[np.float64]  # (levels,)
     sizes: NDArray[np.float64]  # (levels,)
 
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self.ends, prepend=0)
-
 
 @dataclass(frozen=True)
 class Lists:
-    """A Shape whose every row is a whole book."""
+    """The Levels of a table that has each side of a book in one cell, or in two."""
 
     # For asks and for bids: one column of levels, or one of prices and one of sizes.
     columns: Sequence[Sequence[str]]
     numeric: Sequence[str] = ()
 
     @property
-    def other(self) -> list[str]:
+    def names(self) -> list[str]:
         return [name for side in self.columns for name in side]
 
     def __str__(self) -> str:
-        return "levels from the lists in " + ", ".join(f"`{name}`" for name in self.other)
+        return f"levels from the lists in {listed(self.names)}"
 
-    def read(self, table: pa.Table, rows: Books) -> Books:
+    def books(self, table: pa.Table) -> NDArray[np.float64]:
         levels = new_levels(table.num_rows, WIDTH)
-        for side, listed in enumerate(self.sides(table)):
-            fill_side(levels, side, *listed)
-        return replace(rows, levels=levels)
+        for side, names in enumerate(self.columns):
+            fill_side(levels, side, *_side(table, names))
+        return levels
 
-    def sides(self, table: pa.Table) -> list[Side]:
-        return [_side(table, names) for names in self.columns]
+    def changes(self, table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        asks, bids = (_side(table, names) for names in self.columns)
+        changes = np.empty((len(asks.prices) + len(bids.prices), 3))
+        bids_before = np.append(0, bids.ends[:-1])
+        for side, own, others_before in ((ASK, asks, bids_before), (BID, bids, asks.ends)):
+            shifts = np.repeat(others_before, np.diff(own.ends, prepend=0))
+            places = np.arange(len(shifts)) + shifts
+            changes[places, 0] = side
+            changes[places, 1] = own.prices
+            changes[places, 2] = own.sizes
+        return asks.ends + bids.ends, changes
 
 
 def find_lists(slots: dict[Slot, str]) -> Lists | None:
-    """The shape that these columns of lists make, if both sides are among them."""
+    """The levels that these columns of lists make, if both sides are among them."""
     wanted = [[Slot(side, field, None) for field in (PRICE, SIZE)] for side in (ASK, BID)]
     columns = [[slots[slot] for slot in side if slot in slots] for side in wanted]
-    return Lists(columns) if all(columns) else None
+    return Lists([list(dict.fromkeys(side)) for side in columns]) if all(columns) else None
 
 
 def holds_lists(column: pa.ChunkedArray) -> bool:
@@ -96,17 +103,14 @@ def _side(table: pa.Table, names: Sequence[str]) -> Side:
 def _flat(column: pa.Array, name: str) -> tuple[NDArray[np.int64], pa.Array]:
     """Where each row's list ends, and the items."""
     if is_text(column.type):
-        # JSON, Python, NumPy, Postgres and ClickHouse differ only in brackets and commas.
-        spaced = pc.replace_substring_regex(
-            text(column), r"""Decimal|np\.\w+|[\[\]{}(),;'"]""", " "
-        )
+        spaced = pc.replace_substring_regex(text(column), _PUNCTUATION, " ")
         words = pc.utf8_trim_whitespace(spaced)
         column = pc.utf8_split_whitespace(pc.if_else(pc.equal(words, ""), None, words))
     elif pa.types.is_map(column.type):
         pair = pa.struct([("key", column.type.key_type), ("value", column.type.item_type)])
         column = column.cast(pa.list_(pair))
     elif not hasattr(column.type, "value_type"):
-        raise BadCell(0, f"`{name}` holds {column.type}, not lists of levels; set --level-columns")
+        raise BadCell(0, f"`{name}` holds {column.type}, not lists of levels")
     lengths = pc.fill_null(pc.list_value_length(column), 0).to_numpy()
     return lengths.cumsum(dtype=np.int64), pc.list_flatten(column)
 

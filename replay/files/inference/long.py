@@ -1,7 +1,7 @@
 """Tables with one row for each level: of whole books, or of snapshots and changes."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +9,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import BadCell, distinct_words, floats
-from replay.files.file import File, NotBooks
-from replay.files.inference.changes import DIFF_SHARE, as_messages, diffs_error, sum_orders
-from replay.files.inference.columns import FIELDS, PRICE, SIDES, SIZE, Slot, find, letters
-from replay.files.inference.message_kinds import DELETE, TRUTH, UNKNOWN, Flags, coded
-from replay.files.inference.trades import TradeRows
+from replay.files.containers.cells import distinct_words, floats
+from replay.files.file import File
+from replay.files.inference.columns import FIELDS, PRICE, SIDES, SIZE, Slot, find, letters, listed
+from replay.files.inference.message_kinds import DELETE, TRUTH, UNKNOWN, Flags, coded, plain
+from replay.files.inference.shape import Shape, with_orders_summed
+from replay.files.inference.trades import NO_SIDE, TradeColumns
+from replay.files.inference.wide import Wide
 from replay.files.merge import MAX_TIED_ROWS
+from replay.files.read_state import Reading
 from replay.market.books import Books
-from replay.market.levels import ASK, BID
+from replay.market.levels import ASK, BID, whole_books
 from replay.market.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages, concat_messages
 
 _LEVEL = ["level|lvl|(book|price|depth)level|level(no|num|number|index|idx)", "position|rank"]
@@ -25,68 +27,89 @@ _SIDE = ["side|bidask|bidorask|bookside", "(side)?is(bid|buy)", "type|direction"
 _ORDER = ["order(id|ref|no|number|reference)|oid"]
 _ACTION = [".*action|operation|op|event|(event|msg|message|update)?type"]
 _ORDER_WORDS = re.compile("add(ed)?|cancel(l?ed)?|fill(ed)?|execut.*|created|open|done|[acmf]")
-_IS_BID = {BID: TRUTH[1], ASK: TRUTH[0]}
+_TARDIS = {"exchange", "local_timestamp", "is_snapshot"}
+_NEITHER = 2
 
 
 @dataclass(frozen=True)
-class Long:
-    """A Shape whose rows are parts of Messages, which `group` puts together."""
+class OneLevel:
+    """The Levels of a table whose every row has a side, a price and a size."""
 
-    numeric: Sequence[str]  # a price and a size; or, with no `side`, the ask's and the bid's
-    side: str | None
-    flags: Flags
+    side: str
+    numeric: Sequence[str]
+    words: Mapping[int, Sequence[str]]  # those of each side
+
+    @property
+    def names(self) -> list[str]:
+        return [self.side, *self.numeric]
+
+    def __str__(self) -> str:
+        bid = f", where {self.words[BID][0]} is the bid" if self.words[BID][0].isdigit() else ""
+        return f"a level in each row, from {listed(self.names)}{bid}"
+
+    def books(self, table: pa.Table) -> NDArray[np.float64]:
+        ends, changes = self.changes(table)
+        return whole_books(changes, ends)
+
+    def changes(self, table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        sides = coded(table, self.side, {**self.words, _NEITHER: [NO_SIDE]}, "bid or ask")
+        changes = np.stack([sides, *(floats(table, name) for name in self.numeric)], axis=1)
+        changes[sides == _NEITHER, :2] = ASK, np.nan  # only a trade may lack its side
+        return np.arange(1, len(sides) + 1), changes
+
+
+@dataclass(frozen=True)
+class Long(Shape):
+    """Each row is a part of a message."""
+
     level: str | None = None  # numbers the levels, or the orders, of a whole book
     receipt: str | None = None  # equal in the rows of one message
     is_tardis: bool = False
 
     @property
-    def other(self) -> list[str]:
-        return [*filter(None, [self.side, self.level, self.receipt]), *self.flags.names]
+    def names(self) -> list[str]:
+        return [*filter(None, [self.level, self.receipt]), *super().names]
 
-    def __str__(self) -> str:
-        names = ", ".join(f"`{name}`" for name in (*self.other, *self.numeric))
-        is_whole = self.flags.default == WHOLE and not self.flags.columns
-        return f"{'books' if is_whole else 'changed levels'} from {names}, one row for each level"
-
-    def read(self, table: pa.Table, rows: Books) -> Books:
+    def read(self, table: pa.Table, rows: Books) -> Messages:
         """A message for each row. `origin` tells its message, and `levels` its place in a book."""
         kinds = self.flags.kinds(table)
-        values = [floats(table, name) for name in self.numeric]
-        columns: list[Any]
-        if self.side:
-            columns = [self._sides(table, self.side, kinds != TRADE), *values]
-        else:
-            columns = [ASK, *values[:2], BID, *values[2:]]
-        changes = np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.float64).reshape(-1, 3)
-        ends = np.arange(1, len(rows) + 1) * (1 if self.side else 2)
-        messages = as_messages(rows, kinds, ends, changes)
-        self.flags.number(messages, table)
+        messages = self.read_messages(table, rows, kinds)
         messages.origin = self._receipts(table, rows.ts_ns)
-        messages.levels = self._places(table, values[0])[:, None]
-        messages.trade = TradeRows(self.numeric[:2], self.side).values_at(table, kinds == TRADE)
+        sides, places = messages.changes[messages.header["start"], :2].T
+        if self.level and self.flags.default != UPDATE:
+            words, ids = distinct_words(table[self.level])
+            places = np.array([hash(word) % 2**52 for word in words], np.float64)[ids]
+        messages.levels = np.stack([sides, places], axis=1)
         return messages
 
-    def group(self, batches: Iterable[Books], file: File) -> Iterator[Books]:
-        """The messages that the rows make, in the order of their last rows."""
-        for batch in _cut_between_messages(batches, file):
-            order = np.argsort(batch.symbol_id, kind="stable")
-            rows = batch.taken(order)
-            changes, ends = rows.packed()
-            lasts = np.append(self._starts(rows, changes)[1:], len(rows)) - 1
-            messages = replace(rows[lasts], changes=changes, origin=None)
-            messages.header["end"] = ends[lasts]
-            messages.header["start"] = np.append(0, ends[lasts[:-1]])
-            if not self.is_tardis:
-                sum_orders(messages)
-            yield messages.taken(np.argsort(order[lasts], kind="stable"))
+    def as_whole_books(self, table: pa.Table, rows: Books) -> Messages:
+        return self._joined(replace(self, flags=Flags(), trades=None).read(table, rows))
 
-    def _sides(self, table: pa.Table, name: str, is_level: NDArray[np.bool_]) -> NDArray[Any]:
-        sides = coded(table, name, _IS_BID if "isb" in letters(name) else SIDES)
-        if (unknown := (sides == UNKNOWN) & is_level).any():
-            row = int(unknown.argmax())
-            word = str(table[name][row].as_py())[:40]
-            raise BadCell(row, f"`{name}` is {word!r}, which does not say bid or ask")
-        return sides.clip(ASK, BID)
+    def grouped(self, batches: Iterator[Books], file: File, reading: Reading) -> Iterator[Books]:
+        held = concat_messages([])
+        for batch in batches:
+            rows = concat_messages([held, batch])
+            assert rows.origin is not None
+            ready = np.flatnonzero(rows.origin != rows.origin[-1]).max(initial=-1) + 1
+            held = rows[ready:]
+            if len(held) > MAX_TIED_ROWS:
+                raise file.error(f"over {MAX_TIED_ROWS} rows on end have the same time")
+            if ready:
+                yield self._joined(rows[:ready])
+        yield self._joined(held)
+
+    def _joined(self, batch: Messages) -> Messages:
+        """The messages that these rows make, in the order of their last rows."""
+        order = np.argsort(batch.symbol_id, kind="stable")
+        rows = batch.taken(order)
+        changes, ends = rows.packed()
+        lasts = np.append(self._starts(rows)[1:], len(rows)) - 1
+        messages = replace(rows[lasts], changes=changes, origin=None)
+        messages.header["end"] = ends[lasts]
+        messages.header["start"] = np.append(0, ends[lasts[:-1]])
+        if not self.is_tardis:
+            with_orders_summed(messages)
+        return messages.taken(np.argsort(order[lasts], kind="stable"))
 
     def _receipts(self, table: pa.Table, ts_ns: NDArray[np.int64]) -> Any:
         try:
@@ -94,13 +117,7 @@ class Long:
         except pa.ArrowException:
             return ts_ns
 
-    def _places(self, table: pa.Table, prices: NDArray[np.float64]) -> NDArray[np.float64]:
-        if self.level is None:
-            return prices
-        words, ids = distinct_words(table[self.level])
-        return np.array([hash(word) % 2**52 for word in words], np.float64)[ids]
-
-    def _starts(self, rows: Messages, changes: NDArray[np.float64]) -> NDArray[np.intp]:
+    def _starts(self, rows: Messages) -> NDArray[np.intp]:
         """Where each message starts, among rows that come symbol after symbol."""
         assert rows.origin is not None
         new = np.append(True, (rows.kind[1:] == TRADE))
@@ -110,12 +127,16 @@ class Long:
             return np.flatnonzero(new)
         # Two whole books of one time show in that the first row's place comes again.
         first = np.flatnonzero(new)[new.cumsum() - 1]
-        places = rows.levels[:, 0] + 1j * (changes[:, 0] if self.side else 0)
-        again = places == places[first]
-        if self.side:  # and not as one more order at the best price
+        again = (rows.levels == rows.levels[first]).all(axis=1)
+        if isinstance(self.levels, OneLevel):  # and not as one more order at the best price
             again &= ~np.roll(again, 1)
         if self.level is None:  # a price may come again by chance, but hardly two in a row
-            again &= np.roll(places, -1) == np.roll(places, -1)[first]
+            following = np.roll(rows.levels, -1, axis=0)
+            again &= (following == following[first]).all(axis=1)
+            sides = rows.levels[:, 0]
+            turns = np.flatnonzero(new | (sides != np.roll(sides, 1)))
+            if (np.diff(turns, append=len(sides)) > 1).all():  # each side is listed in one piece
+                again[turns] = sides[turns] == sides[first[turns]]
         return np.flatnonzero(new | again)
 
 
@@ -126,100 +147,69 @@ def find_long(
     if any(slot.level is not None for slot in slots):
         return None
     names = [name for name in sample.column_names if name not in flags.columns]
-    level = find(names, _LEVEL)
-    side = find(names, _SIDE)
-    price = find(names, FIELDS[PRICE])
-    size = find(names, FIELDS[SIZE])
-    places = [Slot(side, field, None) for side in (ASK, BID) for field in (PRICE, SIZE)]
+    level, side, order = (find(names, patterns) for patterns in (_LEVEL, _SIDE, _ORDER))
+    price, size = (find(names, FIELDS[field]) for field in (PRICE, SIZE))
     kinds = flags.kinds(sample) if side and price else np.empty(0)
-    has_updates = np.isin(kinds, (UPDATE, DELETE)).any()
-    if all(place in slots for place in places) and not (side and price and (level or has_updates)):
-        return Long([slots[place] for place in places], None, Flags(), level) if level else None
+    has_updates = UPDATE in kinds or DELETE in kinds
+    both = [slots.get(Slot(side, field, None)) for side in (ASK, BID) for field in (PRICE, SIZE)]
+    if all(both) and not (side and price and (level or has_updates)):
+        return Long(Wide(both), level=level) if level else None
     if not (side and price and size):
         return None
-    _refuse_orders(sample, flags, level, file)
-    order = find(names, _ORDER)
-    if order and (has_updates or layout == "updates"):
-        raise _orders_error(file, order)
-    receipt = find(names, ["localtimestamp"])
-    is_tardis = {"exchange", "local_timestamp", "is_snapshot"} <= set(sample.column_names)
-    shape = Long([price, size], side, flags, None, receipt, is_tardis)
-    deletes = (floats(sample, size) == 0) & (floats(sample, price) > 0) | (kinds == DELETE)
-    if level and has_updates and not deletes.any() and not layout and sample.num_rows > 100:
-        raise file.error(
-            f"`{flags.names[0]}` says that its rows are changed levels, yet they are numbered and "
-            "none deletes a level; set --layout to snapshots or updates"
-        )
-    if (kinds != WHOLE).any() and (layout != "snapshots" or deletes.any() or is_tardis):
-        return shape
-    is_snapshot_file = "snap" in file.stem.lower() and not deletes.any()
-    if layout == "updates" and not is_snapshot_file:
-        return replace(shape, flags=replace(flags, default=UPDATE))
-    if not (level or layout or is_snapshot_file) and sample.num_rows:
-        sides = coded(sample, side, {0: ["bids?|asks?|offers?"]})
-        error = file.error(
-            f"its rows of `{side}`, `{price}` and `{size}` may be whole books, changed levels or "
+    _refuse_orders(sample, flags, level, file, has_updates or layout == "updates")
+    if not (words := _side_words(sample, side, price)):
+        return None
+    if not (level or layout or "snap" in file.stem.lower()) and (kinds == WHOLE).all():
+        cause = (
+            f"its rows of {listed([side, price, size])} may be whole books, changed levels or "
             "trades; set --layout to snapshots or updates, or put `trades` in the file's name"
         )
-        raise error if deletes.any() or (sides == 0).any() else NotBooks(str(error))
-    if level and not layout and _share_of_holes(sample, side, level, size, deletes) > DIFF_SHARE:
-        raise diffs_error(file)
-    return replace(shape, flags=replace(flags, columns=(), default=WHOLE), level=order or level)
-
-
-def as_snapshots(flags: Flags) -> Flags:
-    """The same flags, by which a whole book starts the book that later updates change."""
-    return replace(flags, default=SNAPSHOT) if flags.default == WHOLE else flags
-
-
-def _refuse_orders(sample: pa.Table, flags: Flags, level: str | None, file: File) -> None:
-    """What happens to single orders, or to places in a list, is no new size of a price level."""
-    names = sample.column_names
-    actions = [name for name in names if find([name], _ACTION) and name != find(names, _SIDE)]
-    order = find(names, _ORDER)
-    for action in actions:
-        words = set(map(letters, distinct_words(sample[action])[0]))
-        is_whole = action in flags.columns and (flags.kinds(sample) <= SNAPSHOT).all()
-        if level and find([action], [".*action|operation"]) and not is_whole:
-            raise NotBooks(
-                f"{file}: `{action}` inserts and deletes by `{level}`, as Interactive Brokers' "
-                "depth does, which cannot be read; save the whole book after each change"
-            )
-        if (order and len(words) > 1) or any(map(_ORDER_WORDS.fullmatch, words)):
-            raise _orders_error(file, action)
-
-
-def _orders_error(file: File, sign: str) -> NotBooks:
-    return NotBooks(
-        f"{file}: `{sign}` shows that its rows are events of single orders, which are read only "
-        "from Databento's MBO and LOBSTER; save each level's total size"
+        says_book = coded(sample, side, {0: ["bids?|asks?|offers?"]}) == 0
+        is_book = says_book.any() or (floats(sample, size) == 0).any()
+        raise file.error(cause) if is_book else file.no_books(cause)
+    return Long(
+        OneLevel(side, [price, size], words),
+        TradeColumns(price, size, side) if flags.columns else None,
+        flags,
+        level if has_updates else order or level,
+        find(names, ["localtimestamp"]),
+        is_tardis={name.lower() for name in sample.column_names} >= _TARDIS,
     )
 
 
-def _share_of_holes(
-    sample: pa.Table, side: str, level: str, size: str, empty: NDArray[np.bool_]
-) -> float:
-    """The rows of size 0 at the best level or before a filled one, for each row of a best level."""
-    if not empty.any():
-        return 0.0
-    order = np.argsort(distinct_words(sample[side])[1], kind="stable")
-    levels = floats(sample, level)[order]
-    is_best = levels == np.nanmin(levels)
-    before_filled = np.append((np.diff(levels) > 0) & (floats(sample, size)[order][1:] > 0), False)
-    return float(np.sum(empty[order] & (is_best | before_filled)) / is_best.sum())
+def _side_words(sample: pa.Table, side: str, price: str) -> Mapping[int, Sequence[str]] | None:
+    """The words for ask and bid. Of two unknown ones, such as 0 and 1, the prices tell which."""
+    known = {BID: TRUTH[1], ASK: TRUTH[0]} if "isb" in letters(side) else SIDES
+    if (coded(sample, side, known) != UNKNOWN).any():
+        return known
+    words, ids = distinct_words(sample[side])
+    if len(words) != 2:
+        return None
+    # Near neighbours count most, since a far one may be of another symbol.
+    rises = np.diff(floats(sample, price)) * np.diff(ids)
+    bid = int(np.nansum(1 / rises[rises != 0]) < 0)
+    return {BID: [plain(words[bid])], ASK: [plain(words[1 - bid])]}
 
 
-def _cut_between_messages(batches: Iterable[Books], file: File) -> Iterator[Messages]:
-    held = concat_messages([])
-    for batch in filter(len, batches):
-        rows = concat_messages([held, batch])
-        assert rows.origin is not None
-        others = np.flatnonzero(rows.origin != rows.origin[-1])
-        ready = others[-1] + 1 if len(others) else 0
-        held = rows[ready:]
-        if len(held) > MAX_TIED_ROWS:
-            raise file.error(f"over {MAX_TIED_ROWS} rows on end have the same time")
-        if ready:
-            yield rows[:ready]
-    if len(held):
-        yield held
+def _refuse_orders(
+    sample: pa.Table, flags: Flags, level: str | None, file: File, has_updates: bool
+) -> None:
+    """What happens to single orders, or to places in a list, is no new size of a price level."""
+    names = sample.column_names
+    order = find(names, _ORDER)
+    sign = order if has_updates else None
+    for action in [name for name in names if find([name], _ACTION) and name != find(names, _SIDE)]:
+        words = set(map(letters, distinct_words(sample[action])[0]))
+        is_whole = action in flags.columns and (flags.kinds(sample) <= SNAPSHOT).all()
+        if level and find([action], [".*action|operation"]) and not is_whole:
+            raise file.no_books(
+                f"`{action}` inserts and deletes by `{level}`, as Interactive Brokers' depth "
+                "does, which cannot be read; save the whole book after each change"
+            )
+        if (order and len(words) > 1) or any(map(_ORDER_WORDS.fullmatch, words)):
+            sign = action
+    if sign:
+        raise file.no_books(
+            f"`{sign}` shows that its rows are events of single orders, which are read only from "
+            "Databento's MBO and LOBSTER; save each level's total size"
+        )

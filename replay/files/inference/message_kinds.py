@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell, cast, distinct_words, is_text, text
-from replay.files.inference.columns import find, leaf, letters, rank_among
+from replay.files.inference.columns import find, leaf, letters, listed, rank_among
 from replay.market.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
 DELETE = -2  # an update that removes its level, whatever size it gives
@@ -41,11 +41,17 @@ class Flags:
     previous: str | None = None
     first: str | None = None  # an update's first number, where that is one after `previous`
     fetched: bool = False  # whether snapshots were asked for apart from the updates
+    only_snapshots: bool = False  # whether the first rows have no update
 
     @property
     def names(self) -> list[str]:
         numbers = (self.sequence, self.previous, self.first)
         return list(dict.fromkeys([*self.columns, *filter(None, numbers)]))
+
+    def __str__(self) -> str:
+        if self.columns or self.sequence:
+            return f"snapshots and updates by {listed(self.names)}"
+        return "each row as a change" if self.default == UPDATE else ""
 
     def kinds(self, table: pa.Table) -> NDArray[Any]:
         """(rows,) each kind of message, or DELETE."""
@@ -67,8 +73,8 @@ class Flags:
         implied = _integers(table, self.first) - 1 if self.first else 0
         previous = _integers(table, self.previous) if self.previous else NO_NUMBER
         header["previous"] = np.where(previous == NO_NUMBER, implied, previous)
-        if self.fetched and "update_type" in self.columns:  # as in Binance's depth files
-            is_delta = coded(table, "update_type", {1: ["delta"]}) == 1
+        if self.fetched and (name := find(self.columns, ["updatetype"])):  # in Binance's files
+            is_delta = coded(table, name, {1: ["delta"]}) == 1
             if is_delta.any():
                 raise BadCell(int(is_delta.argmax()), f"the row is a `delta`, so {DIFFERENCES}")
         if self.fetched:
@@ -79,18 +85,20 @@ def find_flags(sample: pa.Table, names: Sequence[str]) -> Flags:
     """Flags are known by their words, under any heading. Numbers are known by their headings."""
     columns = [name for name in names if _is_flag(sample[name], name)]
     exact = {leaf(name): name for name in names}
+    update_type = find(columns, ["updatetype"])
     first = exact.get("U") or find(names, ["firstupdateid"])
     last = find(names, ["(last|final)updateid"]) or (exact.get("u") if first else None)
     if last:  # Binance's
         default = UPDATE if first else WHOLE
-        is_spot = first and "update_type" not in names and _mostly_follow(sample, first, last)
+        is_spot = first and not update_type and _mostly_follow(sample, first, last)
         previous = find(names, ["pu"])
         return Flags(columns, default, last, previous, first if is_spot else None, fetched=True)
     if "seqId" in exact and "prevSeqId" in exact:  # OKX's
         return Flags(columns, WHOLE, exact["seqId"], exact["prevSeqId"])
     if "type" in columns and "sequence" in names and "bids" in sample.column_names:  # ours
         previous = "previous" if "previous" in names else None
-        if _has_values(sample, previous) or _mostly_follow(sample, "sequence", "sequence"):
+        has_previous = previous and sample[previous].null_count < sample.num_rows
+        if has_previous or _mostly_follow(sample, "sequence", "sequence"):
             return Flags(columns, WHOLE, "sequence", previous, "sequence")
     return Flags(columns)
 
@@ -107,9 +115,13 @@ def coded(
     return meanings
 
 
+def plain(word: str) -> str:
+    """A cell without case and punctuation, as patterns spell it."""
+    return "minus1" if word in ("-1", "-1.0") else letters(word.removesuffix(".0"))
+
+
 def _code(word: str, codes: Mapping[int, Sequence[str]]) -> int:
-    plain = "minus1" if word == "-1" else letters(word.removesuffix(".0"))
-    return next((code for code in codes if rank_among(plain, codes[code]) >= 0), UNKNOWN)
+    return next((code for code in codes if rank_among(plain(word), codes[code]) >= 0), UNKNOWN)
 
 
 def _vocabulary(name: str) -> Mapping[int, Sequence[str]]:
@@ -129,10 +141,6 @@ def _is_flag(column: pa.ChunkedArray, name: str) -> bool:
         return is_sure or UNKNOWN not in said or letters(leaf(name)) == "issnapshot"
     is_plain = any(re.search("snap|delta|diff|update", str(cell), re.I) for cell in cells)
     return is_plain and UNKNOWN not in said
-
-
-def _has_values(sample: pa.Table, name: str | None) -> bool:
-    return name is not None and sample[name].null_count < sample.num_rows
 
 
 def _mostly_follow(sample: pa.Table, first: str, last: str) -> bool:

@@ -2,28 +2,38 @@
 
 One book changes little from row to row. So where a column's value changes, and the row is like
 the last with the same value but unlike the one just before, the values name different books.
-Prices that jump with no such column split nothing, as real markets jump too.
+Values that come in blocks do so if each block goes over the same times again, or if the price
+leaps between them. Prices that jump with no such column split nothing, as real markets jump too.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import distinct_words, is_text
+from replay.files.containers.cells import SAMPLE_ROWS, distinct_words, is_plain
+from replay.files.containers.table import Table
+from replay.files.inference.clock import names_a_period
 from replay.files.inference.columns import is_level_column, leaf, letters
+from replay.files.inference.layout import Layout
 from replay.files.series import previous_rows
-from replay.market.books import ASK_PX, BID_PX, DEPTH, Books
+from replay.market.books import ASK_PX, BID_PX, DEPTH, Books, concat
+from replay.market.hours import DAY_NS
 
 # Headings that name an instrument, so that it is enough if their values take turns.
 _IDENTIFIER = re.compile(
     r"(instrument|security|asset|token|contract|stock|product|market|symbol|selection|runner)id"
+    r"|(securit(y|ies)|instrument|issue|stock|product|contract)(code|name)"
     r"|(instrument)?token|outcome|isin|ticker|strike(price)?|expir(y|ation)(date)?"
 )
+# Headings that name a kind of instrument, so that it is enough if they have two values.
+_KIND = re.compile(r"(market|inst|instrument|contract|product|security|option)type")
 # Headings that may name a venue, so that it is enough if their rows have little in common.
 _ORIGIN = re.compile(r"(src|source|feed|publisher|provider|broker|dealer|lp|book|market)(id|name)?")
 # Words in the headings of what follows from a book or an event, and so may go with its price.
@@ -32,21 +42,52 @@ _DERIVED = re.compile(
     r"|label|target|return|signal|flag|seq|sequence|checksum|latency|side|action)s?"
 )
 _FRACTION = re.compile(r"-?\d*\.\d*[1-9]\d*(e.*)?")
+_LEAST_LEAP = {False: 0.2, True: 0.02}  # of the price, by whether the heading names an instrument
 _MAX_COLUMNS = 3
 _MAX_VENUES = 16
 _COMPARED_ROWS = 200
 
 
-def candidates(sample: pa.Table, names: Sequence[str]) -> list[str]:
-    """The columns that could name books: those whose values come again."""
-    return [
-        name
-        for name in names
-        if _may_name_books(name)
-        and not pa.types.is_nested(kind := sample[name].type)
-        and (is_text(kind) or pa.types.is_primitive(kind))
-        and len(sample[name].unique()) <= 0.9 * sample.num_rows
-    ]
+def separators_in(table: Table, layout: Layout) -> list[str]:
+    """The spare columns that split a table's symbols into different books."""
+    names = _candidates(table.sample, layout.spare)
+    if not names:
+        return []
+
+    def rows_of(chunk: pa.Table) -> tuple[Books, pa.Table]:
+        assert layout.shape.levels
+        books = replace(layout.unnamed(chunk), levels=layout.shape.levels.books(chunk))
+        return books, pa.table({name: chunk[name].cast(pa.string()) for name in names})
+
+    # A file may hold one instrument after another, so look where a constant first changes too.
+    parts = [rows_of(table.sample)]
+    constants = constants_in(table.sample, names)
+    change = partial(_first_change, constants)
+    if constants and any(row >= 0 for row in table.read(change, list(constants), thinned=True)):
+
+        def near_change(chunk: pa.Table) -> tuple[Books, pa.Table] | None:
+            start = max((row := change(chunk)) - SAMPLE_ROWS // 2, 0)
+            return rows_of(chunk.slice(start, SAMPLE_ROWS)) if row >= 0 else None
+
+        later = table.read(near_change, [*names, *layout.names], layout.shape.numeric)
+        parts += islice(filter(None, later), 1)
+    books, columns = zip(*parts, strict=True)
+    found = find_separators(concat(books), pa.concat_tables(columns))
+    if period := next(filter(names_a_period, found), None):
+        cause = f"its time, {layout.clock}, starts anew with each `{period}`"
+        raise table.file.error(f"{cause}; save the whole time in one column")
+    return found
+
+
+def constants_in(sample: pa.Table, names: Sequence[str]) -> dict[str, str]:
+    """The columns that could name books and have one value. Those of 0 or 1 are mostly flags."""
+    words = {name: distinct_words(sample[name])[0] for name in _candidates(sample, names)}
+    return {
+        name: values[0]
+        for name, values in words.items()
+        if len(values) == 1 and not names_a_period(name)
+        if values[0] not in ("", "0", "1") or name.lower().endswith("id")
+    }
 
 
 def find_separators(books: Books, table: pa.Table) -> list[str]:
@@ -104,7 +145,24 @@ def are_interleaved_books(books: Books, value: NDArray[Any], is_likely: bool = F
     return bool(changes_often and np.mean(gap > 3 * move) >= 0.85)
 
 
+def _candidates(sample: pa.Table, names: Sequence[str]) -> list[str]:
+    """The columns that could name books: those whose values come again."""
+    plain = [name for name in names if _may_name_books(name) and is_plain(sample[name].type)]
+    return [name for name in plain if len(sample[name].unique()) <= 0.9 * sample.num_rows]
+
+
+def _first_change(constants: dict[str, str], table: pa.Table) -> int:
+    """The first row in which one of these columns is filled with another value, or -1."""
+    changed = np.zeros(table.num_rows, np.bool_)
+    for name, value in constants.items():
+        words, ids = distinct_words(table[name])
+        changed |= np.array([word not in ("", value) for word in words], np.bool_)[ids]
+    return int(changed.argmax()) if changed.any() else -1
+
+
 def _separates(books: Books, value: NDArray[Any], name: str, words: Sequence[str]) -> bool:
+    if _KIND.fullmatch(letters(leaf(name))) and all(words):
+        return True
     if _is_identifier(name) and len(_turns(books, value)[0]) >= 2:
         return True
     if any(map(_FRACTION.fullmatch, words)):  # a measure, not a name
@@ -112,9 +170,9 @@ def _separates(books: Books, value: NDArray[Any], name: str, words: Sequence[str
     # A number that comes once at each time may just count the rows of that time.
     is_word = not any(word.lstrip("-").isdigit() for word in words)
     is_likely = bool(_ORIGIN.fullmatch(letters(name))) or (is_word and _once_a_time(books, value))
-    return _restarts(books, value) or (
-        _has_both_sides(books, value) and are_interleaved_books(books, value, is_likely)
-    )
+    if _are_blocks(books, value, name):
+        return True
+    return _has_both_sides(books, value) and are_interleaved_books(books, value, is_likely)
 
 
 def _once_a_time(books: Books, value: NDArray[Any]) -> bool:
@@ -125,8 +183,8 @@ def _once_a_time(books: Books, value: NDArray[Any]) -> bool:
     return bool(is_later.all() and len(books) >= 0.9 * times * len(np.unique(value)))
 
 
-def _restarts(books: Books, value: NDArray[Any]) -> bool:
-    """Whether the values come one after another, each going over the same times again."""
+def _are_blocks(books: Books, value: NDArray[Any], name: str) -> bool:
+    """Whether the values come one after another, each at the same times or at another price."""
     order = np.argsort(books.symbol_id, kind="stable")
     groups = _groups(books, value)[order]
     ts_ns = books.ts_ns[order]
@@ -138,7 +196,13 @@ def _restarts(books: Books, value: NDArray[Any]) -> bool:
     same_symbol = np.diff(books.symbol_id[order][starts]) == 0
     goes_back = earliest[1:] < earliest[:-1] + (latest[:-1] - earliest[:-1]) // 2
     overlaps = goes_back & (latest[1:] > earliest[:-1])
-    return bool(same_symbol.any() and overlaps[same_symbol].mean() >= 0.5)
+    steps = np.abs(np.diff(np.log(np.abs(_mids(books)[order]) + 1e-30), prepend=np.nan))
+    least = max(_LEAST_LEAP[_is_identifier(name)], 5 * np.fmax.reduce(np.delete(steps, starts)))
+    is_soon = earliest[1:] - latest[:-1] < DAY_NS  # given longer, any price may have gone far
+    leaps = (
+        (steps[starts[1:]] > least) & (is_soon | _is_identifier(name)) & (not names_a_period(name))
+    )
+    return bool(same_symbol.any() and (overlaps | leaps)[same_symbol].mean() >= 0.5)
 
 
 def _turns(books: Books, value: NDArray[Any]) -> tuple[NDArray[np.intp], ...]:

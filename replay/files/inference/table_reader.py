@@ -1,316 +1,190 @@
-"""From any table to its books: a look at the first rows settles how all are read."""
+"""From any table to its books: its layout is settled first, and then all rows are read by it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from replay.files.building import build
-from replay.files.containers.cells import (
-    SAMPLE_ROWS,
-    Chunk,
-    FileTable,
-    blank,
-    blank_rows,
-    cast,
-    distinct_words,
-    is_text,
-    located,
-    text,
-)
-from replay.files.containers.nested import expanded
-from replay.files.inference import separation
-from replay.files.inference.changes import Changes
-from replay.files.inference.clock import find_clock, names_a_period
-from replay.files.inference.databento import ByOrder, changed_only, is_databento
-from replay.files.inference.label_columns import LabelColumns, find_label_columns
-from replay.files.inference.letter_case import in_vendors_case
-from replay.files.inference.lists import Lists
-from replay.files.inference.long import Long, as_snapshots
-from replay.files.inference.shapes import Shape, find_shape, is_book_table
-from replay.files.inference.trades import TradeRows
-from replay.files.inference.wide import Wide
+from replay.files.containers.table import Table
+from replay.files.inference.databento import ByOrder, ByPrice, changed_only
+from replay.files.inference.infer import infer, is_book_table
+from replay.files.inference.layout import Layout
+from replay.files.inference.long import Long
+from replay.files.inference.separation import constants_in
 from replay.files.merge import Stream, by_time
 from replay.files.read_state import Reading
-from replay.files.reader import FileReader, FirstRows, Role
+from replay.files.reader import FileReader, FirstRows, Label, Role
 from replay.files.series import previous_rows, with_losses
-from replay.market.book_table import optional_columns, own_columns
-from replay.market.books import NO_TIME, Books, concat
-from replay.market.levels import whole_books
-from replay.market.messages import NO_NUMBER, TRADE, UPDATE, Messages
+from replay.files.turning import marked
+from replay.market.books import Books
+from replay.market.messages import NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
-_MESSAGE_TYPES = {"recorded_ts": pa.int64(), "after_loss": pa.bool_()}
-_VENDORS = ({"exchange", "local_timestamp"}, {"instId", "action", "ts"})  # Tardis, OKX
+_VENDOR_ROWS = 10_000  # a vendor's venues are all busy, and its files are too large to read twice
+
+
+class _Survey(NamedTuple):
+    """What the labels and times of a file show."""
+
+    labels: list[Label]
+    start_ns: int
+    end_ns: int
+    restarts: bool  # whether time ever goes back where the label changes
 
 
 class TableReader(FileReader):
     """Reads a table of any container, so that the same table gives the same books in each."""
 
-    def __init__(self, table: FileTable, reading: Reading) -> None:
+    def __init__(self, table: Table, reading: Reading) -> None:
         super().__init__(table.file, reading)
-        self._table, chunk = in_vendors_case(*expanded(table))
-        names = chunk.table.column_names
-        if len(set(names)) < len(names):
-            raise self.file.error(f"two columns are called `{max(names, key=names.count)}`")
-        chunk = chunk.filtered(~blank_rows(chunk.table))
-        sample = chunk.table
-        with located(self.file, chunk):
-            self._shape, self._flags = find_shape(sample, self.file, reading.options)
-            taken = {*self._shape.numeric, *self._shape.other}
-            rest = [name for name in names if name not in taken]
-            self._known = find_label_columns(sample, rest, self.file, reading.options)
-            rest = [name for name in rest if name not in self._known.names]
-            self._clock = find_clock(self._table, sample, rest, reading.options)
-        self._own = own_columns(sample.schema) or self._message_fields(names)
-        self._is_ours = is_book_table(sample.schema)
-        # Vendors write in the order of receipt, so their files need no sorting.
-        self._is_vendors = is_databento(names) or any(map(set(names).issuperset, _VENDORS))
-        # The columns that nothing reads yet, one of which may still tell books apart.
-        self._spare = [name for name in rest if name not in {*self._clock.columns, *self._own}]
-        chunk = chunk.filtered(~blank(sample[self._clock.columns[0]]))
-        if isinstance(self._shape, TradeRows):
-            self.role = Role.TRADES
-        elif not (self._is_ours or is_databento(names) or reading.options.symbol_column):
-            reading.separators.update(self._find_separators(chunk))
-        self._settle_role(chunk)
-        kept = [*self._known.names, *self._clock.columns, *self._spare]
-        self._head = Chunk(chunk.table.select(list(dict.fromkeys(kept))), chunk.place)
+        self._table = table
+        self._is_ours = is_book_table(table.sample.schema)
+        with table.placing_faults():
+            self._draft = draft = infer(table, reading.options)
+            self._settle_role(draft.shape.read(table.sample, draft.unnamed(table.sample)))
+        reading.separators.update(draft.labels.details)
+        self.constants = constants_in(table.sample, draft.spare)
+        # There may be thousands of files, so each keeps only what may yet name its rows.
+        table.sample = table.sample.select(list(dict.fromkeys([*draft.stamp_names, *draft.spare])))
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Ask for it once all files are known: what tells books apart in one does so in all."""
+        first = self.first_rows()
+        before = previous_rows(first.label_id)
+        steps = (first.ts_ns - first.ts_ns[before])[before >= 0]
+        if np.sum(steps < 0) > 2 * np.sum(steps > 0) and steps.sum() < 0:
+            return replace(self._labelled, is_newest_first=True, needs_sorting=True)
+        takes_turns = np.count_nonzero(np.diff(first.label_id)) >= 2 * len(first.labels)
+        is_moot = self._draft.is_vendors or self.reading.options.symbol
+        if takes_turns or is_moot or len(self.labels) < 2:
+            return self._labelled
+        return replace(self._labelled, needs_sorting=self._ends.restarts or self._whole.restarts)
 
     def first_rows(self) -> FirstRows:
         return self._first_rows
 
-    def stream(self) -> Stream:
-        self._say_columns()
-        return Stream(str(self.file), self._read, self.start_ns, self.role is Role.TRADES)
+    @cached_property
+    def labels(self) -> list[Label]:
+        """A venue changes the names of all rows, so one that comes late is looked for first."""
+        layout = self._labelled
+        if layout.labels.venue and layout.is_vendors:
+            return _survey(self._table.read(layout.stamps, layout.stamp_names), _VENDOR_ROWS).labels
+        if layout.labels.venue:
+            return self._whole.labels
+        is_known = len(self._first_rows.labels) > 1 or not layout.labels.names
+        return list(self._first_rows.labels) if is_known else self._ends.labels
 
     def start_ns(self) -> int:
-        if not self._needs_sorting:
-            return super().start_ns()
-        return min((int(rows.ts_ns.min()) for rows in self._stamps() if len(rows)), default=NO_TIME)
+        return self._whole.start_ns if self.layout.needs_sorting else super().start_ns()
+
+    def end_ns(self) -> int:
+        return self._ends.end_ns
+
+    def stream(self) -> Stream:
+        self._say_layout()
+        opened = self._read
+        trades = self.layout.shape.trades
+        is_message = self.layout.shape.flags.columns  # these mean in a file what they do in Kafka
+        if trades and not (self.layout.is_vendors or is_message):
+            opened = marked(opened, self.file, self.reading)
+        return Stream(str(self.file), opened, self.start_ns, self.role is Role.TRADES)
 
     def messages(self) -> Iterator[Books]:
-        self._say_columns()
-        if self._is_newest_first() or (self._needs_sorting and _restarts(self._stamps())):
+        self._say_layout()
+        if self.layout.needs_sorting:
             raise self.file.error("its rows go with another file's, so sort it by time")
-        shape = self._shape
-        if isinstance(shape, Wide | Lists):
-            shape = Changes(shape, replace(self._flags, columns=()))
-        elif isinstance(shape, Changes):
-            shape = replace(shape, has_updates=True)
-        assert isinstance(shape, Changes | Long)
-        return self._rows(replace(shape, flags=as_snapshots(shape.flags)))
-
-    @cached_property
-    def _labels(self) -> LabelColumns:
-        """A column that tells books apart in one file does so in all, once all have been seen."""
-        details = [name for name in self._spare if name in self.reading.separators]
-        return replace(self._known, details=details)
-
-    @cached_property
-    def _first_rows(self) -> FirstRows:
-        with located(self.file, self._head):
-            return FirstRows(*self._labels.read(self._head.table), self._clock(self._head.table))
+        shape = self.layout.shape
+        default = SNAPSHOT if shape.flags.default == WHOLE else shape.flags.default
+        flags = replace(shape.flags, default=default, only_snapshots=False)
+        return self._rows(replace(self.layout, shape=replace(shape, flags=flags)))
 
     def _read(self) -> Iterator[Books]:
-        shape = self._shape
-        books = self._rows(shape)
-        if isinstance(shape, Changes | Long | ByOrder):
-            if self._has_updates and self._is_newest_first():
-                raise self.file.error("its changes run from newest to oldest; sort it by time")
-            books = build(
-                books,
-                str(self.file),
-                self.reading,
-                uncross=isinstance(shape, Long) and shape.is_tardis,
-                first_is_snapshot=self.first_is_snapshot,
-            )
-        if isinstance(shape, ByOrder):
+        layout = self.layout
+        if self._has_updates and layout.is_newest_first:
+            raise self.file.error("its changes run from newest to oldest; sort it by time")
+        books = build(
+            self._rows(layout),
+            str(self.file),
+            self.reading,
+            uncross=isinstance(layout.shape, Long) and layout.shape.is_tardis,
+            first_is_snapshot=self.first_is_snapshot,
+        )
+        if isinstance(layout.shape, ByOrder):
             books = changed_only(books)
-        if self._needs_sorting:
-            books = by_time(books, self._is_newest_first())
-        return with_losses(books) if "run" in self._own else books
+        if layout.needs_sorting:
+            books = by_time(books, layout.is_newest_first)
+        return with_losses(books) if "run" in layout.own else books
 
-    def _rows(self, shape: Shape) -> Iterator[Books]:
+    def _rows(self, layout: Layout) -> Iterator[Books]:
         """The table's books, or the messages that will make them."""
-        others = [*self._clock.columns, *self._labels.names, *shape.other, *self._own]
-        chunks = self.reading.ahead(self._table.chunks(list(dict.fromkeys(others)), shape.numeric))
-        filled = (chunk.filtered(~blank_rows(chunk.table)) for chunk in chunks)
-        rows = (self._read_chunk(chunk, shape) for chunk in filled if chunk.table.num_rows)
-        if isinstance(shape, ByOrder):
-            return shape.group(rows, self.file, self.reading)
-        return shape.group(rows, self.file) if isinstance(shape, Long) else rows
+        rows = self._table.read(
+            partial(layout.read, self.named), layout.names, layout.shape.numeric
+        )
+        return layout.shape.grouped(rows, self.file, self.reading)
 
-    def _read_chunk(self, chunk: Chunk, shape: Shape) -> Books:
-        table = chunk.table
-        with located(self.file, chunk):
-            rows = self.named(*self._labels.read(table), self._clock(table))
-            own = table.select(self._own)
-            rows = replace(rows, **optional_columns(own if self._is_ours else _typed(own)))
-            return shape.read(table, rows)
+    def _say_layout(self) -> None:
+        if not self._is_ours or self.layout.labels.names != ["symbol"]:
+            self.reading.note(self.file, str(self.layout))
 
-    def _message_fields(self, names: Sequence[str]) -> list[str]:
-        """The optional columns that our messages and trades share with the book table."""
-        is_ours = "bids" in names or isinstance(self._shape, TradeRows)
-        if not is_ours or self._clock.columns != ["ts"]:
-            return []
-        return [name for name in _MESSAGE_TYPES if name in names]
-
-    def _settle_role(self, chunk: Chunk) -> None:
+    def _settle_role(self, rows: Books) -> None:
         """Learn from the first rows whether the file needs, or can give, another's snapshot."""
-        shape = self._shape
+        shape = self._draft.shape
+        self.role = Role.BOOKS if shape.levels or isinstance(shape, ByOrder) else Role.TRADES
         is_tardis = isinstance(shape, Long) and shape.is_tardis  # each day has its own snapshot
-        self.can_join = isinstance(shape, Wide | Lists | Changes | Long) and not is_tardis
-        self._has_updates = False
-        if not isinstance(shape, Changes | Long):
-            return
-        rows = self._sample_rows(chunk)
-        if not isinstance(rows, Messages):
+        self.can_join = bool(shape.levels) and not (is_tardis or isinstance(shape, ByPrice))
+        self._has_updates = isinstance(rows, Messages) and UPDATE in rows.kind
+        if not (isinstance(rows, Messages) and self._has_updates):
             return
         rows = rows[rows.kind != TRADE]
-        self._has_updates = bool((rows.kind == UPDATE).any())
-        opens_with_update = (rows.kind[previous_rows(rows.symbol_id) < 0] == UPDATE).any()
+        if self.can_join and UPDATE in rows.kind[previous_rows(rows.symbol_id) < 0]:
+            self.role = Role.UPDATES
         is_unmarked = ((rows.kind == UPDATE) & (rows.header["sequence"] == NO_NUMBER)).all()
         self.first_is_snapshot = bool(is_unmarked and self.reading.options.layout == "updates")
-        if self.first_is_snapshot and len(rows):
+        if self.first_is_snapshot:
             opening = rows[rows.ts_ns == rows.ts_ns[0]].packed()[0]
             opening = opening[opening[:, 1] != 0]
             self.may_open_with_book = len(set(opening[:, 0])) == 2 and bool(opening[:, 2].all())
-        if opens_with_update and self.can_join:
-            self.role = Role.UPDATES
-
-    def _sample_rows(self, chunk: Chunk) -> Books:
-        """One row for each of the chunk's, under the labels that the headings alone give."""
-        with located(self.file, chunk):
-            labels, label_id = self._known.read(chunk.table)
-            ts_ns = self._clock(chunk.table)
-            rows = Books(tuple(map(str, labels)), label_id, ts_ns, np.empty((len(ts_ns), 0)))
-            return self._shape.read(chunk.table, rows)
-
-    def _find_separators(self, sample: Chunk) -> list[str]:
-        names = separation.candidates(sample.table, self._spare)
-        if not names:
-            return []
-        chunks = [sample, *self._where_constants_change(sample.table, names)]
-        books = concat([_as_books(self._sample_rows(chunk)) for chunk in chunks])
-        columns = {
-            name: pa.chunked_array(
-                [chunk.table[name].cast(pa.string()).combine_chunks() for chunk in chunks]
-            )
-            for name in names
-        }
-        found = separation.find_separators(books, pa.table(columns))
-        if period := next(filter(names_a_period, found), None):
-            cause = f"its time, {self._clock}, starts anew with each `{period}`"
-            raise self.file.error(f"{cause}; save the whole time in one column")
-        return found
-
-    def _where_constants_change(self, sample: pa.Table, names: Sequence[str]) -> Iterator[Chunk]:
-        """The rows around the first change of a column that has one value in the sample.
-
-        A file may hold one instrument after another. Columns of 0 or 1 are not worth the search.
-        """
-        words = {
-            name: distinct_words(sample[name])[0] for name in names if not names_a_period(name)
-        }
-        constants = {
-            name: values[0]
-            for name, values in words.items()
-            if len(values) == 1 and (values[0] not in ("", "0", "1") or name.lower().endswith("id"))
-        }
-        if not constants:
-            return
-        last = self._table.last_rows(list(constants))
-        rest = (chunk.table for chunk in self._table.chunks(list(constants)))
-        if all(_first_change(table, constants) < 0 for table in (rest if last is None else [last])):
-            return
-        others = [*self._clock.columns, *self._known.names, *self._shape.other, *names]
-        for whole in self._table.chunks(list(dict.fromkeys(others)), self._shape.numeric):
-            chunk = whole.filtered(~blank_rows(whole.table))
-            if (row := _first_change(chunk.table, constants)) >= 0:
-                distance = np.abs(np.arange(chunk.table.num_rows) - row)
-                yield chunk.filtered(distance < SAMPLE_ROWS // 2)
-                return
-
-    def _say_columns(self) -> None:
-        if self._is_ours and self._labels.names == ["symbol"]:
-            return
-        columns = [*self._labels.symbol, *self._labels.details]
-        named_by = " and ".join(f"`{name}`" for name in columns)
-        symbol = named_by or (
-            "--symbol" if self.symbol == self.reading.options.symbol else "its name"
-        )
-        note = f"took the time from {self._clock}, the symbol from {symbol}, and {self._shape}"
-        self.reading.note(self.file, note)
-
-    def _stamps(self) -> Iterator[Books]:
-        """The symbols and times of all rows."""
-        columns = list(dict.fromkeys([*self._clock.columns, *self._labels.names]))
-        for whole in self._table.chunks(columns):
-            chunk = whole.filtered(~blank(whole.table[columns[0]]))
-            with located(self.file, chunk):
-                rows = self.named(*self._labels.read(chunk.table), self._clock(chunk.table))
-            yield rows
-
-    def _is_newest_first(self) -> bool:
-        first = self._first_rows
-        before = previous_rows(first.label_id)
-        steps = (first.ts_ns - first.ts_ns[before])[before >= 0]
-        return bool(np.sum(steps < 0) > 2 * np.sum(steps > 0))
 
     @cached_property
-    def _needs_sorting(self) -> bool:
-        """Whether the file runs backwards, or symbol after symbol."""
-        if self._is_newest_first():
-            return True
-        first = self._first_rows
-        names = self._labels.names
-        takes_turns = np.count_nonzero(np.diff(first.label_id)) >= 2 * len(first.labels)
-        if not names or self._is_vendors or takes_turns or self.reading.options.symbol:
-            return False
-        last = self._table.last_rows(names)
-        if last is None:
-            return _restarts(self._stamps())
-        if len(first.labels) > 1:
-            return True
-        firsts = {name: distinct_words(self._head.table[name])[0][0] for name in names}
-        return _first_change(last, firsts) >= 0
+    def _labelled(self) -> Layout:
+        details = [name for name in self._draft.spare if name in self.reading.separators]
+        return replace(self._draft, labels=replace(self._draft.labels, details=details))
+
+    @cached_property
+    def _first_rows(self) -> FirstRows:
+        with self._table.placing_faults():
+            return self._labelled.stamps(self._table.sample)
+
+    @cached_property
+    def _ends(self) -> _Survey:
+        """A quick survey, which may see only the first rows and the end of each block."""
+        layout = self._labelled
+        ends = self._table.read(layout.stamps, layout.stamp_names, thinned=True)
+        return _survey(chain([self._first_rows], ends))
+
+    @cached_property
+    def _whole(self) -> _Survey:
+        layout = self._labelled
+        return _survey(self._table.read(layout.stamps, layout.stamp_names))
 
 
-def _typed(columns: pa.Table) -> pa.Table:
-    """Those of these fields of our messages that any row gives, each in its own type."""
-    typed = {}
-    for name, column in zip(columns.column_names, columns.columns, strict=True):
-        if column.null_count < len(column):
-            kind = _MESSAGE_TYPES[name]
-            is_written = is_text(column.type)
-            typed[name] = cast(text(column), kind, name, str(kind)) if is_written else column
-    return pa.table(typed)
-
-
-def _as_books(rows: Books) -> Books:
-    """Each message's own levels as if they were a book, which is enough to compare prices."""
-    if not isinstance(rows, Messages):
-        return rows
-    return replace(rows.with_levels(whole_books(*rows.packed())), origin=None)
-
-
-def _first_change(table: pa.Table, values: dict[str, str]) -> int:
-    """The first row in which one of these columns is filled with another value, or -1."""
-    changed = np.zeros(table.num_rows, np.bool_)
-    for name, value in values.items():
-        words, ids = distinct_words(table[name])
-        changed |= np.array([word not in ("", value) for word in words], np.bool_)[ids]
-    return int(changed.argmax()) if changed.any() else -1
-
-
-def _restarts(batches: Iterable[Books]) -> bool:
-    """Whether time ever goes back where the symbol changes."""
-    last = Books.empty()
-    for batch in filter(len, batches):
-        rows = concat([last, batch])
-        if np.any((np.diff(rows.symbol_id) != 0) & (np.diff(rows.ts_ns) < 0)):
-            return True
-        last = rows[-1:]
-    return False
+def _survey(chunks: Iterable[FirstRows], most_rows: float = np.inf) -> _Survey:
+    labels: dict[Label, None] = {}
+    times = []
+    restarts = False
+    last = None
+    for rows in chunks:
+        labels |= dict.fromkeys(rows.labels)
+        times += [int(rows.ts_ns.min()), int(rows.ts_ns.max())]
+        restarts |= bool(np.any((np.diff(rows.label_id) != 0) & (np.diff(rows.ts_ns) < 0)))
+        if last and last[0] != rows.labels[rows.label_id[0]]:
+            restarts |= bool(rows.ts_ns[0] < last[1])
+        last = rows.labels[rows.label_id[-1]], rows.ts_ns[-1]
+        most_rows -= len(rows.ts_ns)
+        if most_rows <= 0:
+            break
+    return _Survey(list(labels), min(times), max(times), restarts)

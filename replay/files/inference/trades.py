@@ -1,33 +1,37 @@
-"""Tables with one row for each trade."""
+"""The columns of a trade, and tables with one row for each trade."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import BadCell, floats
+from replay.files.containers.cells import distinct_words, floats, is_numeric, is_plain
 from replay.files.containers.delimited import Delimited
-from replay.files.file import File, NotBooks
-from replay.files.inference.columns import FIELDS, PRICE, SIZE, find, letters
-from replay.files.inference.message_kinds import TRUTH, UNKNOWN, coded
-from replay.files.inference.wide import Wide
+from replay.files.file import File
+from replay.files.inference.columns import FIELDS, PRICE, SIZE, SYMBOL, VENUE, find, letters, listed
+from replay.files.inference.message_kinds import TRUTH, UNKNOWN, coded, plain
 from replay.market.books import BUY, SELL, UNKNOWN_SIDE, Books
-from replay.market.levels import WIDTH
 
+NO_SIDE = "|unknown|none|null|nan|na|n"
 _SIDES = np.array([SELL, BUY, UNKNOWN_SIDE])
-_AGGRESSOR = {
-    0: ["sell|seller|sold|s|a|ask|minus1"],
-    1: ["buy|buyer|bought|b|bid|1"],
-    2: ["|unknown|none|null|nan|na|n|0"],
+_SELL, _BUY = "sell|seller|sold|s", "buy|buyer|bought|b"
+_AGGRESSOR = {0: [_SELL, "a|ask|minus1"], 1: [_BUY, "bid|1"], 2: [NO_SIDE, "0"]}
+# The headings of a side, the best first, each with its words for sell, buy and unknown.
+_SIDE_COLUMNS: dict[str, Mapping[int, Sequence[str]]] = {
+    "aggressor(side)?|takerside": _AGGRESSOR,
+    "makerside": {0: _AGGRESSOR[1], 1: _AGGRESSOR[0], 2: _AGGRESSOR[2]},
+    "side|direction": _AGGRESSOR,
+    "(is)?buyer(is)?maker|m": {0: TRUTH[1], 1: TRUTH[0], 2: [""]},
+    "isbuy": {0: TRUTH[0], 1: TRUTH[1], 2: [""]},
 }
-_BUYER_IS_MAKER = {0: TRUTH[1], 1: TRUTH[0], 2: [""]}
 _OURS = {"ts", "price", "size"}
 _BESIDE_OURS = re.compile(r"symbol|side|seq|recordedts|index(level0)?|unnamed0|")
-_TRADE_COLUMN = ["(agg)?tradeid|trdmatchid|tid|(is)?buyermaker|aggressor(side)?|takerside"]
+_TRADE_COLUMN = [
+    "(agg)?tradeid|trdmatchid|tid|tradeprice|(is)?buyermaker|aggressor(side)?|takerside"
+]
 _TRADE_WORD = re.compile(r"(trades?|time[-_ ]?(and|&)[-_ ]?sales)(?![a-z])", re.I)
 # In the file's name, or at the end of a folder's. `liquidation-study/` may hold any trades.
 _LIQUIDATIONS = re.compile(r"liquidation(s?/|[^/]*$)", re.I)
@@ -39,113 +43,94 @@ _KNOWN_HEADERS = {
 
 
 @dataclass(frozen=True)
-class TradeRows:
-    """A Shape whose every row is a trade."""
-
-    numeric: Sequence[str]  # the price and the size
-    side: str | None
-    side_is_maker_flag: bool = False  # whether `side` says if the buyer was the maker
+class TradeColumns:
+    price: str
+    size: str
+    side: str | None = None
+    words: Mapping[int, Sequence[str]] = field(default_factory=lambda: _AGGRESSOR)
+    is_signed: bool = False  # whether a sell has a negative size
+    unread_sides: Sequence[str] = ()  # columns that may hold the side, in a code that is not known
     price_scale: float = 1.0
 
     @property
-    def other(self) -> list[str]:
-        return [self.side] if self.side else []
+    def numeric(self) -> list[str]:
+        return [self.price, self.size]
+
+    @property
+    def names(self) -> list[str]:
+        return [*filter(None, [self.side]), *self.numeric]
 
     def __str__(self) -> str:
-        return "trades from " + ", ".join(f"`{name}`" for name in (*self.numeric, *self.other))
-
-    def read(self, table: pa.Table, rows: Books) -> Books:
-        return replace(rows, levels=np.full((len(rows), WIDTH), np.nan), trade=self.values(table))
+        side = "the size's sign as the side" if self.is_signed else "no side"
+        if self.side:
+            side = f"the side from `{self.side}`"
+        elif self.unread_sides:
+            side += f" ({listed(self.unread_sides)} may hold it: write buy or sell there)"
+        return f"trades from {listed(self.numeric)}, with {side}"
 
     def values(self, table: pa.Table) -> NDArray[np.float64]:
         """(rows, 3) price, size and the aggressor's side."""
         price, size = (floats(table, name) for name in self.numeric)
-        side = np.full(len(price), UNKNOWN_SIDE)
+        side = np.nan_to_num(np.sign(size)) if self.is_signed else np.full(len(size), UNKNOWN_SIDE)
         if self.side:
-            words = _BUYER_IS_MAKER if self.side_is_maker_flag else _AGGRESSOR
-            side = _SIDES[coded(table, self.side, words, "buy or sell")]
+            side = _SIDES[coded(table, self.side, self.words, "buy or sell")]
+        size = np.abs(size) if self.is_signed else size
         return np.stack([price / self.price_scale, size, side], axis=1)
 
     def values_at(self, table: pa.Table, is_trade: NDArray[np.bool_]) -> NDArray[np.float64] | None:
         """(rows, 3) with NaN in the rows that are no trades, or None if none is one."""
         if not is_trade.any():
             return None
-        columns = table.select([*self.numeric, *self.other])
-        only_trades = columns.take(pa.array(np.arange(len(is_trade)), mask=~is_trade))
-        return np.where(is_trade[:, None], self.values(only_trades), np.nan)
+        rows = pa.array(np.arange(len(is_trade)), mask=~is_trade)
+        return np.where(is_trade[:, None], self.values(table.select(self.names).take(rows)), np.nan)
 
 
-@dataclass(frozen=True)
-class BooksAndTrades:
-    """A Shape whose every row is a book or, if it has a price and no levels, a trade."""
-
-    levels: Wide
-    trades: TradeRows
-
-    @property
-    def numeric(self) -> list[str]:
-        return [*self.levels.numeric, *self.trades.numeric]
-
-    @property
-    def other(self) -> list[str]:
-        return self.trades.other
-
-    def __str__(self) -> str:
-        return f"{self.levels}, and {self.trades}"
-
-    def read(self, table: pa.Table, rows: Books) -> Books:
-        books = self.levels.read(table, rows)
-        books.trade = self.trades.values_at(table, self.is_trade(table, books.levels))
-        return books
-
-    def is_trade(self, table: pa.Table, levels: NDArray[np.float64]) -> NDArray[np.bool_]:
-        has_price = ~np.isnan(floats(table, self.trades.numeric[0]))
-        return np.asarray(has_price & np.isnan(levels[:, :4]).all(axis=1))
-
-
-def with_any_trades(levels: Wide, sample: pa.Table, is_ours: bool) -> Wide | BooksAndTrades:
-    """The shape of a table of books, given whether it is the book table."""
-    trades = trade_columns(sorted(set(sample.column_names) - set(levels.numeric)))
-    if trades is None:
-        return levels
-    mixed = BooksAndTrades(levels, trades)
-    with suppress(BadCell):  # the columns only look like a trade's
-        if is_ours or mixed.is_trade(sample, levels.levels(sample)).any():
-            return mixed
-    return levels
-
-
-def trade_columns(names: Sequence[str]) -> TradeRows | None:
-    """The columns that would hold a trade, if a row were one."""
+def trade_columns(sample: pa.Table, names: Sequence[str]) -> TradeColumns | None:
+    """Those of these columns that would hold a trade, if a row were one."""
     price = find(names, [*FIELDS[PRICE], "tradeprice"])
     size = find(names, [*FIELDS[SIZE], "trade(size|qty|volume)"])
     if not (price and size):
         return None
-    if side := find(names, ["aggressor(side)?|takerside", "side|direction"]):
-        return TradeRows([price, size], side)
-    maker = find(names, ["(is)?buyer(is)?maker|m"])
-    return TradeRows([price, size], maker, side_is_maker_flag=True)
+    sizes = floats(sample, size) if is_numeric(sample[size]) else np.empty(0)
+    trades = TradeColumns(price, size, is_signed=bool(20 * (sizes < 0).sum() > (sizes > 0).sum()))
+    others = [name for name in names if name not in (price, size) and is_plain(sample[name].type)]
+    words = {name: set(map(plain, distinct_words(sample[name])[0][:9])) - {""} for name in others}
+    for heading, meanings in _SIDE_COLUMNS.items():
+        if side := find(names, [heading]):
+            said = words.get(side, set())
+            # 0 and 1, or 1 and 2, mean buy and sell in one feed and the opposite in another.
+            if heading != "side|direction" or len(said) < 2 or not all(map(str.isdigit, said)):
+                return replace(trades, side=side, words=meanings)
+    few = [name for name in others if 2 <= len(words[name]) <= 3]
+    for name in few:  # under any other heading, the words must be beyond doubt
+        if {0, 1} <= set(coded(sample, name, {0: [_SELL], 1: [_BUY], 2: [NO_SIDE]})) <= {0, 1, 2}:
+            return replace(trades, side=name)
+    unread = [name for name in few if not find([name], [*SYMBOL, *VENUE, ".*(time|date|id)|ts"])]
+    return replace(trades, unread_sides=() if trades.is_signed else unread)
 
 
-def find_trades(sample: pa.Table, file: File, layout: str | None) -> TradeRows | None:
+def find_trades(sample: pa.Table, file: File, layout: str | None) -> TradeColumns | None:
     """Side, price and size could be levels too, so something else must show them to be trades."""
     names = sample.column_names
-    trades = trade_columns(names)
-    if trades is None or find(names, ["level|lvl|position|issnapshot|orderid"]):
+    trades = trade_columns(sample, names)
+    if trades is None or find(names, ["level|lvl|position|issnapshot"]):
+        return None
+    if find(names, ["orderid"]) and not _TRADE_WORD.search(file.stem):
         return None
     if _LIQUIDATIONS.search(file.location.as_posix()):
-        raise NotBooks(f"{file}: it holds liquidations, which are among the trades already")
-    is_tardis = {"local_timestamp", "id"} <= set(names)
-    in_path = any(map(_TRADE_WORD.search, file.location.parts[-3:]))
+        raise file.no_books("it holds liquidations, which are among the trades already")
+    words = {letters(name): name for name in names}
+    is_tardis = {"localtimestamp", "id"} <= words.keys()
     if is_tardis or find(names, _TRADE_COLUMN) or _TRADE_WORD.search(file.stem):
         return trades
-    if (floats(sample, trades.numeric[1]) == 0).any():
+    if (floats(sample, trades.size) == 0).any():
         return None
-    if trades.side and not trades.side_is_maker_flag:
-        book_sides = coded(sample, trades.side, {0: ["bids?|asks?|offers?"], 1: [".*"]}) == 0
-        if book_sides.any() or (coded(sample, trades.side, _AGGRESSOR) == UNKNOWN).any():
+    if trades.side:
+        says_book = coded(sample, trades.side, {0: ["bids?|asks?|offers?"]}) == 0
+        if says_book.any() or (coded(sample, trades.side, trades.words) == UNKNOWN).any():
             return None
-    words = {letters(name): name for name in names}
+    parts = file.location.parts
+    in_path = any(_TRADE_WORD.search(part) for part in parts if "=" in part or part in parts[-3:])
     is_ours = {word for word in words if not _BESIDE_OURS.fullmatch(word)} == _OURS
     has_ids = "id" in words and len(sample[words["id"]].unique()) == sample.num_rows
     return trades if in_path or ((is_ours or has_ids) and not layout) else None

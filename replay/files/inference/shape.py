@@ -1,0 +1,123 @@
+"""What a table's rows hold: whole books, snapshots and changed levels, or trades."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from replay.files.containers.cells import BadCell, floats
+from replay.files.file import File
+from replay.files.inference.message_kinds import DELETE, DIFFERENCES, Flags
+from replay.files.inference.trades import TradeColumns
+from replay.files.read_state import Reading
+from replay.market.books import Books
+from replay.market.levels import WIDTH
+from replay.market.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
+
+
+class Levels(Protocol):
+    """The columns that hold a table's prices and sizes."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    @property
+    def numeric(self) -> Sequence[str]: ...
+
+    def books(self, table: pa.Table) -> NDArray[np.float64]:
+        """(rows, 40) each row's best levels, as if it were a whole book."""
+
+    def changes(self, table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """Where each row's levels end, and (levels, 3) their sides, prices and sizes."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Each row is one book, message or trade. Subclasses join several rows to one message."""
+
+    levels: Levels | None
+    trades: TradeColumns | None = None
+    flags: Flags = field(default_factory=Flags)
+
+    @property
+    def names(self) -> list[str]:
+        parts = (self.flags, self.trades, self.levels)
+        return [name for part in parts if part for name in part.names]
+
+    @property
+    def numeric(self) -> Sequence[str]:
+        """The columns that have a number in every row, or nothing."""
+        part = self.levels or self.trades
+        return part.numeric if part else ()
+
+    def __str__(self) -> str:
+        parts = (self.levels, str(self.flags), self.trades)
+        return "; ".join(str(part) for part in parts if part)
+
+    def read(self, table: pa.Table, rows: Books) -> Books:
+        """`rows`, which have only their symbols and times, with what these columns hold."""
+        kinds = self.flags.kinds(table)
+        if (kinds != WHOLE).any():
+            return self.read_messages(table, rows, kinds)
+        levels = self.levels.books(table) if self.levels else np.full((len(rows), WIDTH), np.nan)
+        books = replace(rows, levels=levels)
+        if self.trades and not self.levels:
+            books.trade = self.trades.values(table)
+        elif self.trades and not self.flags.columns:  # a row with a price and no levels is a trade
+            has_price = ~np.isnan(floats(table, self.trades.price))
+            books.trade = self.trades.values_at(table, has_price & np.isnan(levels[:, :4]).all(1))
+        return books
+
+    def read_messages(self, table: pa.Table, rows: Books, kinds: NDArray[np.int64]) -> Messages:
+        """A message for each row. A bad change is an error, as it would spoil all later books."""
+        assert self.levels
+        ends, changes = self.levels.changes(table)
+        if (kinds == DELETE).any():
+            changes[np.repeat(kinds == DELETE, np.diff(ends, prepend=0)), 2] = 0
+            kinds[kinds == DELETE] = UPDATE
+        bad = np.flatnonzero(~np.isfinite(changes[:, 1] + changes[:, 2]))
+        is_absent = ~(changes[bad, 1] > 0) & ~(changes[bad, 2] > 0)
+        changes[bad[is_absent], 1:] = 0
+        spoilt = np.searchsorted(ends, bad[~is_absent], "right")
+        if self.flags.only_snapshots:  # no update builds on these, so they are only bad books
+            kinds[spoilt[kinds[spoilt] == SNAPSHOT]] = WHOLE
+        _refuse(spoilt[~np.isin(kinds[spoilt], (WHOLE, TRADE))], "a price or size is not finite")
+        negative = np.searchsorted(ends, np.flatnonzero(changes[:, 2] < 0), "right")
+        _refuse(negative[kinds[negative] == UPDATE], f"a size is negative, so {DIFFERENCES}")
+        messages = Messages.of(rows, kinds, ends, changes)
+        self.flags.number(messages, table)
+        if self.trades:
+            messages.trade = self.trades.values_at(table, kinds == TRADE)
+        else:
+            _refuse(np.flatnonzero(kinds == TRADE), "the trade has no price or size")
+        return messages
+
+    def as_whole_books(self, table: pa.Table, rows: Books) -> Messages:
+        """The levels of these rows as they stand, whatever the flags say."""
+        assert self.levels
+        return Messages.of(rows, WHOLE, *self.levels.changes(table))
+
+    def grouped(self, batches: Iterator[Books], file: File, reading: Reading) -> Iterator[Books]:
+        """The books and messages that all the rows of a file make, given what `read` gave."""
+        return map(with_orders_summed, batches)
+
+
+def with_orders_summed(messages: Books) -> Books:
+    """Where a snapshot lists several orders at one price, the last gets their total size."""
+    if not isinstance(messages, Messages) or SNAPSHOT not in messages.kind:
+        return messages
+    changes = messages.changes
+    snapshots = messages.header[messages.kind == SNAPSHOT]
+    rows = 1 + np.flatnonzero((np.diff(changes[:, 1]) == 0) & (np.diff(changes[:, 0]) == 0))
+    owners = snapshots[np.searchsorted(snapshots["end"], rows, "right").clip(0, len(snapshots) - 1)]
+    for row in rows[(owners["start"] < rows) & (rows < owners["end"])].tolist():
+        changes[row, 2] += changes[row - 1, 2]
+    return messages
+
+
+def _refuse(rows: NDArray[np.intp], cause: str) -> None:
+    if len(rows):
+        raise BadCell(int(rows[0]), cause)
