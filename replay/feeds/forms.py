@@ -8,10 +8,10 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from replay.market.books import UNKNOWN_SIDE
-from replay.market.levels import ASK, BID, Level
+from replay.market.books import NO_TIME, UNKNOWN_SIDE
+from replay.market.levels import ASK, BID
+from replay.market.messages import TRADE, WHOLE
 
-SNAPSHOT, UPDATE, TRADE = "snapshot", "update", "trade"
 # The fields of an object under one of these keys count as the message's own.
 _ENVELOPES = ("message", "msg", "raw", "arg", "data")
 _BOOK_SIDES = {"ask": ASK, "offer": ASK, "sell": ASK, "bid": BID, "buy": BID}
@@ -22,22 +22,30 @@ Place = str | Callable[[Fields], Any]
 _Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
+class Level(msgspec.Struct, array_like=True, gc=False):
+    """A level as JSON writes it. Further items, such as a count of orders, are skipped."""
+
+    price: float
+    size: float
+
+
 class Message(msgspec.Struct, gc=False):
-    """A whole book (with no `type`), a snapshot, an update or a trade, in our own terms."""
+    """A whole book, a snapshot, an update or a trade, in our own terms."""
 
     symbol: str | None = None
     ts: int | float | str | None = None  # as the exchange wrote it
-    type: str | None = None
+    type: int = WHOLE  # one of the kinds in `replay.market.messages`
     bids: list[Level] = []
     asks: list[Level] = []
     sequence: _Number | None = None
     previous: _Number | None = None  # the `sequence` that an update follows
-    price: float | None = None
-    size: float | None = None
+    recorded_ns: int = NO_TIME
+    after_loss: bool = False
+    price: float = 0
+    size: float = 0
     side: float = UNKNOWN_SIDE
     venue: str = ""
     channel: str | None = None  # tells apart two streams of one symbol, such as two depths
-    fetched: bool = False
 
 
 class Choice(NamedTuple):
@@ -64,26 +72,25 @@ class ChangeList(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
-    """One kind of message. It has `bids` and `asks`, or `changes`, or a trade's `price`."""
+    """One kind of message. It has `bids` and `asks`, or `changes`, or a trade's `side`."""
 
     venue: str
     mark: bytes  # text that every such message holds, so that others need no parsing
     when: Mapping[str, str]  # the pattern that each of these fields fits; a missing one is ""
     symbol: Place
     ts: Place
-    type: str | Choice | None = None
+    type: int | Choice = WHOLE
     each: Sequence[str] = ()  # lists, one within another, whose every item is a message
-    bids: Place | None = None
-    asks: Place | None = None
+    bids: Place = "bids"
+    asks: Place = "asks"
     level: tuple[str, str] | None = None  # the keys of price and size, if levels are objects
     changes: ChangeList | None = None
     sequence: Place | None = None
     previous: Place | None = None
-    price: Place | None = None
-    size: Place | None = None
+    price: Place = "price"
+    size: Place = "size"
     side: Choice | None = None  # of the aggressor
     channel: Place | None = None
-    fetched: bool = False  # a snapshot asked for apart from the updates, so it may come late
 
     def messages(self, fields: Fields) -> list[Message]:
         """Empty unless the fields are of this form. Raises ValueError if they are, but broken."""
@@ -96,20 +103,12 @@ class Form:
         return list(filter(None, map(self._message, items)))
 
     @cached_property
-    def _places(self) -> tuple[Fields, dict[str, str], dict[str, Callable[[Fields], Any]]]:
-        """Message's fields by how they are found: constants, plain keys and all others."""
-        constants = {"venue": self.venue, "fetched": self.fetched}
-        if not callable(self.type):
-            constants["type"] = self.type
-        keys = {}
-        getters = {}
-        for name in set(Message.__struct_fields__) - constants.keys():
-            place = getattr(self, name)
-            if isinstance(place, str) and place.isidentifier():
-                keys[name] = place
-            elif place is not None:
-                getters[name] = place if callable(place) else _getter(place)
-        return constants, keys, getters
+    def _places(self) -> list[tuple[str, Any, Callable[[Fields], Any] | None]]:
+        """Each of Message's fields that such a message gives, with its place and its getter."""
+        names = ["symbol", "ts", "type", "sequence", "previous", "channel"]
+        names += ["price", "size", "side"] if self.side else ["bids", "asks"]
+        places = ((name, getattr(self, name)) for name in names)
+        return [(name, at, _getter(at)) for name, at in places if callable(at) or type(at) is str]
 
     @cached_property
     def _patterns(self) -> list[tuple[str, Callable[[str], object]]]:
@@ -119,16 +118,13 @@ class Form:
         for key, fullmatch in self._patterns:
             if not fullmatch(str(fields.get(key, ""))):
                 return None
-        constants, keys, getters = self._places
-        values = constants.copy()
-        for name, key in keys.items():
-            values[name] = fields.get(key)
+        values: Fields = {"venue": self.venue, "type": TRADE if self.side else self.type}
         try:
-            for name, getter in getters.items():
-                values[name] = getter(fields)
+            for name, key, getter in self._places:
+                values[name] = getter(fields) if getter else fields.get(key)
             if self.changes:
                 values["asks"], values["bids"] = _by_side(fields, self.changes)
-            elif self.price:
+            elif self.side:
                 if values["price"] is None or values["size"] is None:
                     raise ValueError(f"the trade has no `{self.price}` or no `{self.size}`")
             elif values["bids"] is None and values["asks"] is None:
@@ -150,15 +146,15 @@ class Form:
         return levels or ()
 
 
-def parse_with(forms: Iterable[Form], value: bytes) -> list[Message] | None:
-    """The messages in one JSON text, by the first form that fits. None if none does."""
+def parse(forms: Iterable[Form], value: bytes) -> list[Message]:
+    """The messages in one JSON text, by the first form that fits. Raises ValueError if broken."""
     fields = None
     for form in forms:
-        if form.mark in value:
+        if value.find(form.mark) >= 0:  # quicker than `in`, which first tries the mark as a number
             fields = _unwrapped(value) if fields is None else fields
             if messages := form.messages(fields):
                 return messages
-    return None
+    return []
 
 
 def _unwrapped(value: bytes) -> Fields:
@@ -182,7 +178,10 @@ def _items(fields: Fields, key: str) -> list[Fields]:
     return [fields | item for item in items if isinstance(item, dict)]
 
 
-def _getter(place: str) -> Callable[[Fields], Any]:
+def _getter(place: Place) -> Callable[[Fields], Any] | None:
+    """None for a plain key, which is looked up sooner without a call."""
+    if callable(place) or place.isidentifier():
+        return place if callable(place) else None
     paths = [
         [int(step) if step.isdigit() else step for step in path.split(".")]
         for path in place.split("|")

@@ -1,338 +1,253 @@
-"""The book builder: full books kept up to date from snapshots and changed levels."""
+"""The one way from snapshots and updates to books, for files and for Kafka.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from enum import Enum
+1. A whole book or a trade stands alone.
+2. A snapshot starts its symbol's book, and each update changes it. After a gap, the symbol waits
+   for a snapshot.
+3. A fetched snapshot comes apart from the updates, early or late, and only its number places it.
+   Once an update has passed that number, the book starts anew from the snapshot, and the updates
+   since are applied again.
+4. Where a symbol comes over several channels, only one of them gives rows.
+
+Each batch is first judged message by message, and then each book's levels are changed in one call.
+"""
+
+from collections.abc import Collection
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from replay.compiling import compiled, inlined
 from replay.errors import DataError
-from replay.market.books import DEPTH
-from replay.market.levels import ASK, BID, WIDTH
+from replay.market.books import NO_TIME, Books
+from replay.market.exchange_rules import Channel, ConnectionCount
+from replay.market.following import Book, Plan, Recent, Step
+from replay.market.ladder import Ladder
+from replay.market.messages import (
+    COUNT,
+    FETCHED,
+    LOST,
+    NO_NUMBER,
+    SNAPSHOT,
+    TRADE,
+    UPDATE,
+    WHOLE,
+    Messages,
+    concat_messages,
+)
 
 MAX_SYMBOLS = 10_000
-MAX_LEVELS = 20_000  # a side; past this the builder forgets the level furthest from the best
 _PROVING_MESSAGES = 10  # a symbol with fewer has not filled a window, and may be junk
-_MAX_STRANGERS = 256  # waiting symbols that never proved themselves; the oldest is forgotten
+_MAX_STRANGERS = 256  # waiting symbols that are listed though they never had a snapshot
+_FEW_MESSAGES = 64  # which a loop judges sooner than NumPy does
+_MARK = "\0"  # a book's name is its symbol, or its symbol, this mark and its channel
 
 
-class Fit(Enum):
-    """How an update stands to the book that it is meant for."""
-
-    FOLLOWS = "follows"
-    NO_SNAPSHOT = "no_snapshot"
-    GAP = "sequence_gap"
-    STALE = "stale_update"
-
-
-def fit_of(held: int | None, previous: int | None, sequence: int | None) -> Fit:
-    """How the update from `previous` to `sequence` stands to a book that is at number `held`."""
-    if held is None or previous is None or sequence is None or previous == held:
-        return Fit.FOLLOWS
-    if sequence <= held:
-        return Fit.STALE
-    # Sizes are absolute, so the part of an update that the book already holds does no harm.
-    return Fit.FOLLOWS if previous < held else Fit.GAP
-
-
-@dataclass(slots=True)
-class _Book:
-    # (2, capacity, 2): each side's rank and size. The rank is a bid's price or an ask's negated.
-    # It rises, so that the best level comes last and the common change near it moves little.
-    ladder: NDArray[np.float64] = field(default_factory=lambda: np.empty((2, 0, 2)))
-    counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(2, np.int64))
-    sequence: int | None = None
-
-
-class _SavedBuilder(msgspec.Struct, array_like=True):
-    books: dict[str, tuple[int | None, bytes, bytes]]  # sequence, asks, bids
-    waiting: list[str]
-    unproven: dict[str, int] = {}
-    strangers: list[str] = []
+class _Saved(msgspec.Struct, array_like=True):
+    books: dict[str, tuple[int | None, bytes, bytes]] = {}  # sequence, asks, bids
+    waiting: list[str] = []
+    unproven: dict[str, int] = {}  # how many messages each has had
+    strangers: list[str] = []  # unused, but older stores have it
+    channels: dict[str, Channel] = {}
+    count: ConnectionCount = msgspec.field(default_factory=ConnectionCount)
 
 
 class Builder:
     """Keeps each symbol's book while it is known to be right. Otherwise the symbol is `waiting`.
 
-    Junk symbols cannot lock real ones out: an update alone takes no room, and when the builder is
-    full, the oldest book that has had only a few messages gives way.
+    Junk symbols cannot lock real ones out: when the builder is full, the oldest book that is lost
+    or has had only a few messages gives way.
     """
 
-    def __init__(self, state: bytes = b"", *, uncross: bool = False) -> None:
-        """With `uncross`, an old level goes when an update crosses it: its delete was missed."""
-        self.waiting: set[str] = set()
-        self.uncrossed = 0  # how many levels went that way
+    def __init__(self, state: bytes = b"", uncross: bool = False, opens: bool = False) -> None:
+        """With `opens`, a symbol's first update stands for a snapshot. For `uncross` see Ladder."""
+        self.uncrossed = 0  # levels
+        self.recovered = 0  # updates that gave their books late
         self._uncross = uncross
-        self._books: dict[str, _Book] = {}
-        self._unproven: dict[str, int] = {}  # each young book's count of messages, oldest first
-        self._strangers: dict[str, None] = {}  # oldest first
-        if state:
-            self._restore(state)
+        self._opens = opens
+        self._books: dict[str, Book] = {}
+        self._unproven: dict[str, None] = {}  # the books that may give way, oldest first
+        self._channels: dict[str, Channel] = {}  # by symbol, and with _MARK after it for trades
+        self._count = ConnectionCount()
+        self._recent = Recent()
+        self.adopt(state)
 
-    def has_room(self, symbol: str) -> bool:
-        """Whether a snapshot of this symbol may be applied."""
-        return symbol in self._books or len(self._books) < MAX_SYMBOLS or bool(self._unproven)
+    def __len__(self) -> int:
+        return len(self._books)
 
-    def check(self, symbol: str, previous: int | None = None, sequence: int | None = None) -> Fit:
-        """How the update from `previous` to `sequence` fits. One after a gap loses the book."""
-        book = self._books.get(symbol)
-        if book is None:
-            if symbol not in self.waiting:
-                self._add_stranger(symbol)
-            return Fit.NO_SNAPSHOT
-        fit = fit_of(book.sequence, previous, sequence)
-        if fit is Fit.GAP:
-            self.lose(symbol)
-        return fit
+    @property
+    def waiting(self) -> set[str]:
+        return set(map(_symbol_of, self._waiting()))
 
-    def apply(
-        self,
-        symbol: str,
-        changes: NDArray[np.float64],
-        ends: NDArray[np.int64],
-        snapshots: NDArray[np.bool_],
-        sequence: int | None = None,
-    ) -> NDArray[np.float64]:
-        """The (messages, 40) books after each of a symbol's messages.
+    def make(self, messages: Messages) -> tuple[Books, dict[int, str]]:
+        """The books and trades that the messages give, and why each other row could not be used.
 
-        `changes` is (levels, 3): side, price, size. Message i holds those up to `ends[i]`. The
-        first message is a snapshot, or follows the book.
+        An update that lacked a snapshot may yet give its book, when a fetched snapshot comes late.
         """
-        book = self._books.get(symbol) or self._add_book(symbol)
-        if symbol in self._unproven:
-            self._unproven[symbol] += len(ends)
-            if self._unproven[symbol] >= _PROVING_MESSAGES:
-                del self._unproven[symbol]
-        out = np.empty((len(ends), WIDTH))
-        while (
-            dropped := _apply(
-                book.ladder, book.counts, changes, ends, snapshots, self._uncross, out
-            )
-        ) < 0:
-            book.ladder = np.pad(book.ladder, ((0, 0), (0, book.ladder.shape[1] + 64), (0, 0)))
-        self.uncrossed += dropped
-        book.sequence = sequence
-        return out
+        plan = Plan(messages)
+        if not (is_plain := self._plan_at_once(plan, messages)):
+            self._recent.advance(len(messages.changes))
+            self._plan_each(plan, messages)
+        if len(plan.parts) > 1:
+            self.recovered += sum(row >= len(messages) for row in plan.given)
+            messages = concat_messages(plan.parts)
+        books = messages.with_levels(messages.own_books())
+        for book, rows in plan.applied.items():
+            self.uncrossed += book.ladder.apply(messages, rows, self._uncross, books.levels)
+        if plan.after_loss:
+            lost = np.zeros(len(books), np.bool_)
+            lost[plan.after_loss] = True
+            books.after_loss = lost if books.after_loss is None else lost | books.after_loss
+        if not is_plain and plan.given != list(range(len(books))):
+            books = books[np.array(plan.given, np.intp)]
+        return books, plan.unused
 
-    def apply_one(
-        self, symbol: str, changes: NDArray[np.float64], snapshot: bool, sequence: int | None
-    ) -> NDArray[np.float64]:
-        """The (1, 40) book after one message."""
-        return self.apply(symbol, changes, np.array([len(changes)]), np.array([snapshot]), sequence)
+    def lose(self) -> None:
+        """Messages were lost, so every symbol waits for a snapshot."""
+        for name, book in self._books.items():
+            book.lose()
+            self._unproven[name] = None
 
-    def lose(self, symbol: str) -> None:
-        """Forget the symbol's book, so that it waits for a snapshot."""
-        if self._books.pop(symbol, None) is None:
-            return
-        if self._unproven.pop(symbol, None) is None:
-            self.waiting.add(symbol)
-        else:
-            self._add_stranger(symbol)
-
-    def lose_all(self) -> None:
-        for symbol in list(self._books):
-            self.lose(symbol)
-
-    def forget(self, symbols: Iterable[str]) -> None:
+    def forget(self, symbols: Collection[str]) -> None:
         """Drop all that is known of these symbols."""
-        for symbol in symbols:
-            self._books.pop(symbol, None)
-            self._unproven.pop(symbol, None)
-            self._strangers.pop(symbol, None)
-            self.waiting.discard(symbol)
-
-    def adopt(self, other: "Builder", symbols: Iterable[str]) -> None:
-        """Replace all that is known of these symbols with the books that another builder has."""
-        for symbol in symbols:
-            self.forget([symbol])
-            if symbol in other._books and self.has_room(symbol):
-                self.waiting.add(symbol)  # so that it counts as proven
-                self._add_book(symbol)
-                self._books[symbol] = other._books[symbol]
-
-    def doubt(self, symbol: str | None) -> None:
-        """An update of this symbol (None: of any) may be lost.
-
-        A numbered book stays, as its next update will tell.
-        """
-        for name in list(self._books) if symbol is None else [symbol]:
-            if name in self._books and self._books[name].sequence is None:
-                self.lose(name)
+        for known in (self._books, self._unproven, self._channels):
+            for name in [name for name in known if _symbol_of(name) in symbols]:
+                del known[name]
 
     def dump(self) -> bytes:
-        """The whole state, which is empty as long as no incremental message has come."""
-        if not self._books and not self.waiting:
-            return b""
-        books = {
-            symbol: (book.sequence, _side_bytes(book, ASK), _side_bytes(book, BID))
-            for symbol, book in self._books.items()
-        }
-        saved = _SavedBuilder(books, sorted(self.waiting), self._unproven, list(self._strangers))
-        return msgspec.msgpack.encode(saved)
+        """The state from which another builder goes on. It lacks what is kept for step 3."""
+        saved = _Saved(waiting=self._waiting(), channels=self._channels, count=self._count)
+        for name, book in self._books.items():
+            if book.is_known:
+                saved.books[name] = (book.sequence, *book.ladder.saved())
+        for name in (*saved.books, *saved.waiting):
+            if name in self._unproven:
+                saved.unproven[name] = self._books[name].applied
+        return b"" if saved == _Saved() else msgspec.msgpack.encode(saved)
 
-    def _add_book(self, symbol: str) -> _Book:
-        if len(self._books) >= MAX_SYMBOLS and self._unproven:
-            self.lose(next(iter(self._unproven)))
-        if symbol not in self.waiting or symbol in self._strangers:
-            self._unproven[symbol] = 0
-        self.waiting.discard(symbol)
-        self._strangers.pop(symbol, None)
-        return self._books.setdefault(symbol, _Book())
-
-    def _add_stranger(self, symbol: str) -> None:
-        self.waiting.add(symbol)
-        self._strangers[symbol] = None
-        if len(self._strangers) > _MAX_STRANGERS:
-            oldest = next(iter(self._strangers))
-            del self._strangers[oldest]
-            self.waiting.discard(oldest)
-
-    def _restore(self, state: bytes) -> None:
+    def adopt(self, state: bytes, symbols: Collection[str] | None = None) -> None:
+        """Take these symbols, or all, from what a builder dumped, in place of what is known."""
         try:
-            saved = msgspec.msgpack.decode(state, type=_SavedBuilder)
-            for symbol, (sequence, asks, bids) in saved.books.items():
-                sides = [np.frombuffer(side).reshape(-1, 2) for side in (asks, bids)]
-                counts = np.array([len(side) for side in sides])
-                ladder = np.zeros((2, counts.max(), 2))
-                for side, levels in enumerate(sides):
-                    ladder[side, : len(levels)] = levels
-                self._books[symbol] = _Book(ladder, counts, sequence)
+            saved = msgspec.msgpack.decode(state, type=_Saved) if state else _Saved()
+            books = {
+                name: Book(Ladder(asks, bids), True, NO_NUMBER if sequence is None else sequence)
+                for name, (sequence, asks, bids) in saved.books.items()
+            }
         except ValueError as error:
             raise DataError(f"the book builder's saved state is damaged: {error}") from error
-        self.waiting.update(saved.waiting)
-        self._unproven = saved.unproven
-        self._strangers = dict.fromkeys(saved.strangers)
+        for name in saved.waiting:
+            books.setdefault(name, Book()).has_lost = True
+        self.forget(symbols or ())
+        for name, book in books.items():
+            book.depth = len(book.ladder)
+            book.applied = saved.unproven.get(name, _PROVING_MESSAGES)
+            if symbols is None or _symbol_of(name) in symbols:
+                self._admit(name, book)
+        for name, channel in saved.channels.items():
+            if symbols is None or _symbol_of(name) in symbols:
+                self._channels[name] = channel
+        self._count = saved.count if symbols is None else self._count
 
+    def _waiting(self) -> list[str]:
+        lost = [name for name, book in self._books.items() if book.has_lost]
+        strangers = [name for name in lost if not self._books[name].applied]
+        return sorted(set(lost) - set(strangers[:-_MAX_STRANGERS]))
 
-def _side_bytes(book: _Book, side: int) -> bytes:
-    return book.ladder[side, : book.counts[side]].tobytes()
-
-
-@compiled(nogil=True)
-def _apply(
-    ladder: NDArray[np.float64],
-    counts: NDArray[np.int64],
-    changes: NDArray[np.float64],
-    ends: NDArray[np.int64],
-    snapshots: NDArray[np.bool_],
-    uncross: bool,
-    out: NDArray[np.float64],
-) -> int:
-    """Returns how many crossed levels went; or -1, with nothing changed, for a longer ladder."""
-    if ladder.shape[1] < min(max(counts[ASK], counts[BID]) + len(changes), MAX_LEVELS):
-        return -1
-    start = dropped = 0
-    for message, end in enumerate(ends):
-        if snapshots[message]:
-            counts[ASK] = counts[BID] = 0
-        # Feeds list the best level first. In that order each would move all those before it.
-        backwards = snapshots[message] and _is_best_first(changes, start, end)
-        for step in range(end - start):
-            row = end - 1 - step if backwards else start + step
-            side = int(changes[row, 0])
-            rank = (2 * side - 1) * changes[row, 1]
-            counts[side] = _set_level(ladder, side, counts[side], rank, changes[row, 2])
-        if uncross and not snapshots[message]:
-            dropped += _drop_crossed(ladder, counts, changes, start, end)
-        _copy_best(ladder, counts, out, message)
-        start = end
-    return dropped
-
-
-@inlined
-def _is_best_first(changes: NDArray[np.float64], start: int, end: int) -> bool:
-    """Whether each side runs strictly away from the best, so that no price comes twice."""
-    ask = -np.inf
-    bid = np.inf
-    for row in range(start, end):
-        price = changes[row, 1]
-        if changes[row, 0] == ASK and price > ask:
-            ask = price
-        elif changes[row, 0] == BID and price < bid:
-            bid = price
-        else:
+    def _plan_at_once(self, plan: Plan, messages: Messages) -> bool:
+        """The usual batch of a table has nothing to judge: it has no numbers, and books exist."""
+        if len(messages) < _FEW_MESSAGES or messages.header["channel"].any():
             return False
-    return True
+        if (messages.header["sequence"] != NO_NUMBER).any() or NO_TIME in messages.ts_ns:
+            return False
+        rows = np.flatnonzero((messages.kind != WHOLE) & (messages.kind != TRADE))
+        rows = rows[messages.symbol_id[rows].argsort(kind="stable")]
+        groups = np.split(rows, np.flatnonzero(np.diff(messages.symbol_id[rows])) + 1)
+        by_name = {messages.symbols[messages.symbol_id[own[0]]]: own for own in groups if len(own)}
+        if any(name not in self._books or name in self._unproven for name in by_name):
+            return False
+        for name, own in by_name.items():
+            plan.applied[self._books[name]] = own.tolist()
+            self._books[name].sequence = NO_NUMBER
+        return True
 
+    def _plan_each(self, plan: Plan, messages: Messages) -> None:
+        columns = (messages.symbol_id.tolist(), messages.ts_ns.tolist(), messages.header.tolist())
+        for row, (symbol_id, ts_ns, header) in enumerate(zip(*columns, strict=True)):
+            symbol = messages.symbols[symbol_id]
+            kind, previous, sequence, start, end, channel = header
+            if kind >= LOST:
+                if kind != COUNT or self._count.skips(sequence, flags=previous):
+                    self._doubt([symbol] if kind == LOST else list(self._books))
+                continue
+            step = Step(kind, previous, sequence, end - start, ts_ns, messages, row)
+            if kind in (WHOLE, TRADE):
+                is_chosen = not channel or self._is_chosen(plan, symbol, channel, step, None)
+                if is_chosen and ts_ns != NO_TIME:
+                    plan.given.append(row)
+                continue
+            name = f"{symbol}{_MARK}{channel}" if channel > 0 else symbol
+            if not (book := self._books.get(name) or self._new_book(name, step)):
+                plan.unused[row] = "too_many_symbols"
+                continue
+            if channel and not self._is_chosen(plan, symbol, channel, step, book):
+                step.ts_ns = NO_TIME  # so it only keeps its own book up to date
+            book.follow(step, plan, self._recent)
+            if not book.is_known or name in self._unproven:
+                self._note_proof(name, book)
 
-@inlined
-def _set_level(ladder: NDArray[np.float64], side: int, count: int, rank: float, size: float) -> int:
-    """Set or delete one level, and return the side's new count."""
-    at = _find_rank(ladder, side, count, rank)
-    if at < count and ladder[side, at, 0] == rank:
-        ladder[side, at, 1] = size
-        return _remove_level(ladder, side, count, at) if size == 0 else count
-    if size == 0 or (count == MAX_LEVELS and at == 0):
-        return count
-    if count == MAX_LEVELS:
-        count = _remove_level(ladder, side, count, 0)
-        at -= 1
-    for level in range(count, at, -1):
-        ladder[side, level, 0] = ladder[side, level - 1, 0]
-        ladder[side, level, 1] = ladder[side, level - 1, 1]
-    ladder[side, at, 0] = rank
-    ladder[side, at, 1] = size
-    return count + 1
+    def _doubt(self, names: list[str]) -> None:
+        """An update may be lost here. A numbered book stays, as its next update will tell."""
+        for name in names:
+            if (book := self._books.get(name)) and book.is_known and book.sequence == NO_NUMBER:
+                book.lose()
+                self._note_proof(name, book)
 
+    def _is_chosen(
+        self, plan: Plan, symbol: str, number: int, step: Step, book: Book | None
+    ) -> bool:
+        """Step 4. A book that changes its channel opens a run."""
+        subject = symbol + _MARK if step.kind == TRADE else symbol
+        chosen = self._channels.get(subject)
+        if step.ts_ns == NO_TIME:
+            return True
+        if chosen and chosen.number == number:
+            chosen.last_ns = step.ts_ns
+            return True
+        depth = book.depth if book and step.kind == UPDATE else step.levels
+        channel = Channel(number, (step.kind in (SNAPSHOT, UPDATE), depth), step.ts_ns)
+        if chosen and not chosen.yields_to(channel):
+            if step.kind != FETCHED:  # which still serves the updates
+                plan.unused[step.row] = "second_channel"
+            return False
+        if chosen and step.kind != TRADE:
+            plan.after_loss.append(step.row)
+        self._channels[subject] = channel
+        if len(self._channels) > 2 * MAX_SYMBOLS:
+            del self._channels[next(iter(self._channels))]
+        return True
 
-@inlined
-def _find_rank(ladder: NDArray[np.float64], side: int, count: int, rank: float) -> int:
-    """The first level whose rank is no lower."""
-    low = 0
-    high = count
-    while low < high:
-        middle = (low + high) // 2
-        if ladder[side, middle, 0] < rank:
-            low = middle + 1
+    def _new_book(self, name: str, step: Step) -> Book | None:
+        book = Book(is_known=self._opens and step.kind == UPDATE)
+        if (symbol := _symbol_of(name)) not in self._channels:
+            book = self._books.pop(symbol, book)  # an older store holds it without its channel
+            self._unproven.pop(symbol, None)
+        return self._admit(name, book)
+
+    def _admit(self, name: str, book: Book) -> Book | None:
+        """None if there is no room."""
+        if len(self._books) >= MAX_SYMBOLS:
+            if not self._unproven:
+                return None
+            oldest = next(iter(self._unproven))
+            del self._unproven[oldest], self._books[oldest]
+        self._books[name] = book
+        self._note_proof(name, book)
+        return book
+
+    def _note_proof(self, name: str, book: Book) -> None:
+        if book.is_known and book.applied >= _PROVING_MESSAGES and not book.has_lost:
+            self._unproven.pop(name, None)
         else:
-            high = middle
-    return low
+            self._unproven[name] = None
 
 
-@inlined
-def _remove_level(ladder: NDArray[np.float64], side: int, count: int, at: int) -> int:
-    for level in range(at, count - 1):
-        ladder[side, level, 0] = ladder[side, level + 1, 0]
-        ladder[side, level, 1] = ladder[side, level + 1, 1]
-    return count - 1
-
-
-@inlined
-def _drop_crossed(
-    ladder: NDArray[np.float64],
-    counts: NDArray[np.int64],
-    changes: NDArray[np.float64],
-    start: int,
-    end: int,
-) -> int:
-    """While the best levels meet, drop the one that this update did not set, and count those."""
-    dropped = 0
-    while counts[ASK] and counts[BID]:
-        ask = -ladder[ASK, counts[ASK] - 1, 0]
-        bid = ladder[BID, counts[BID] - 1, 0]
-        if bid < ask:
-            break
-        new_ask = new_bid = False
-        for row in range(start, end):
-            new_ask |= changes[row, 0] == ASK and changes[row, 1] == ask
-            new_bid |= changes[row, 0] == BID and changes[row, 1] == bid
-        if new_ask == new_bid:  # nothing tells which of them is out of date
-            break
-        counts[BID if new_ask else ASK] -= 1
-        dropped += 1
-    return dropped
-
-
-@inlined
-def _copy_best(
-    ladder: NDArray[np.float64], counts: NDArray[np.int64], out: NDArray[np.float64], book: int
-) -> None:
-    for side in range(2):
-        for level in range(DEPTH):
-            at = counts[side] - 1 - level
-            column = 4 * level + 2 * side
-            out[book, column] = (2 * side - 1) * ladder[side, at, 0] if at >= 0 else np.nan
-            out[book, column + 1] = ladder[side, at, 1] if at >= 0 else np.nan
+def _symbol_of(name: str) -> str:
+    return name.partition(_MARK)[0]

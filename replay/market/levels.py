@@ -4,7 +4,6 @@ A level is absent if its size is 0, or if it has no size and no price. Several o
 are one level, of their total size. Bad values pass through, for the sequencer to count.
 """
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,20 +12,6 @@ from replay.market.books import DEPTH
 
 ASK, BID = 0, 1
 WIDTH = 4 * DEPTH
-# In MessagePack a level is a pair's marker, then a marker and eight bytes for each number.
-_PACKED_LEVEL_BYTES = 19
-
-
-class Level(msgspec.Struct, array_like=True, gc=False):
-    """A level as JSON writes it. Further items, such as a count of orders, are skipped."""
-
-    price: float
-    size: float
-
-
-# Packs `(asks, bids)`, two lists of Level. MessagePack lays the floats out at fixed places, where
-# compiled code reads them with no Python for each level.
-pack_levels = msgspec.msgpack.Encoder().encode
 
 
 @compiled(nogil=True)
@@ -79,59 +64,24 @@ def fill_side(
 def whole_books(changes: NDArray[np.float64], ends: NDArray[np.int64]) -> NDArray[np.float64]:
     """(books, 40) from (levels, 3) side, price and size. Book i holds those up to `ends[i]`."""
     out = np.empty((len(ends), WIDTH))
-    counts = np.zeros(2, np.int64)
-    start = 0
     for book, end in enumerate(ends):
-        counts[ASK] = counts[BID] = 0
-        for at in range(start, end):
-            side = int(changes[at, 0])
-            counts[side] = _insert(out, book, side, counts[side], changes[at, 1], changes[at, 2])
-        for side in range(2):
-            _pad(out, book, side, counts[side])
-        start = end
+        fill_book(out, book, changes, ends[book - 1] if book else 0, end)
     return out
 
 
-@compiled(nogil=True)
-def unpack_books(packed: bytearray, out: NDArray[np.float64]) -> list[int]:
-    """Fill (books, 40) from packed levels, book after book. Returns the books not finite."""
-    spoilt = []
-    at = 0
-    for book in range(len(out)):
-        at += 1
-        finite = True
-        for side in range(2):
-            length, at = _array_length(packed, at)
-            count = 0
-            for _ in range(length):
-                price = _float(packed, at + 2)
-                size = _float(packed, at + 11)
-                finite &= np.isfinite(price) and np.isfinite(size)
-                count = _insert(out, book, side, count, price, size)
-                at += _PACKED_LEVEL_BYTES
-            _pad(out, book, side, count)
-        if not finite:
-            spoilt.append(book)
-    return spoilt
-
-
-@compiled
-def unpack_changes(packed: bytes, out: NDArray[np.float64]) -> bool:
-    """Fill (levels, 3) with side, price and size from packed messages. Tells if all are finite."""
-    row = at = 0
-    finite = True
-    while at < len(packed):
-        at += 1
-        for side in range(2):
-            length, at = _array_length(packed, at)
-            for _ in range(length):
-                out[row, 0] = side
-                out[row, 1] = _float(packed, at + 2)
-                out[row, 2] = _float(packed, at + 11)
-                finite &= np.isfinite(out[row, 1]) and np.isfinite(out[row, 2])
-                row += 1
-                at += _PACKED_LEVEL_BYTES
-    return finite
+@inlined
+def fill_book(
+    out: NDArray[np.float64], book: int, changes: NDArray[np.float64], start: int, end: int
+) -> None:
+    """Fill one row of (books, 40) from these rows of (levels, 3) side, price and size."""
+    asks = bids = 0
+    for at in range(start, end):
+        if changes[at, 0] == ASK:
+            asks = _insert(out, book, ASK, asks, changes[at, 1], changes[at, 2])
+        else:
+            bids = _insert(out, book, BID, bids, changes[at, 1], changes[at, 2])
+    _pad(out, book, ASK, asks)
+    _pad(out, book, BID, bids)
 
 
 @inlined
@@ -173,23 +123,3 @@ def _insert(
 def _pad(out: NDArray[np.float64], book: int, side: int, count: int) -> None:
     for at in range(4 * count + 2 * side, WIDTH, 4):
         out[book, at] = out[book, at + 1] = np.nan
-
-
-@inlined
-def _array_length(packed: bytes | bytearray, at: int) -> tuple[int, int]:
-    """The length of the MessagePack array that starts here, and where its first item is."""
-    if packed[at] < 0xDC:
-        return int(packed[at] & 0x0F), at + 1
-    width = 2 if packed[at] == 0xDC else 4
-    length = 0
-    for offset in range(width):
-        length = length * 256 + packed[at + 1 + offset]
-    return length, at + 1 + width
-
-
-@inlined
-def _float(packed: bytes | bytearray, at: int) -> float:
-    bits = np.uint64(0)
-    for offset in range(8):
-        bits = bits << np.uint64(8) | np.uint64(packed[np.uint64(at + offset)])
-    return float(np.uint64(bits).view(np.float64))

@@ -1,21 +1,32 @@
-"""Snapshots and changed levels in columns: what files hold before their books are built."""
+"""Snapshots, changed levels and trades in columns: what there is before books are built."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from replay.compiling import compiled
 from replay.market.books import Books, concat
+from replay.market.levels import WIDTH, fill_book
 
 # The kinds of message. A WHOLE book stands alone, and a SNAPSHOT starts the book that each UPDATE
 # changes. A FETCHED snapshot was asked for apart from the updates, so only its number places it.
 WHOLE, SNAPSHOT, FETCHED, UPDATE, TRADE = range(5)
+# These only tell of others: an update of this symbol, or of any, could not be read; or the next
+# message has this `sequence` in its connection's count, and says the flags in `previous`.
+LOST, LOST_ANY, COUNT = range(5, 8)
 NO_NUMBER = -1
-_HEADER = np.dtype(
-    [("kind", "i8"), ("previous", "i8"), ("sequence", "i8"), ("start", "i8"), ("end", "i8")]
+# An update leads from number `previous` to `sequence`. `start` and `end` are rows of `changes`.
+# `channel` tells apart an exchange's streams of one symbol, and is 0 for all other messages. One
+# above 0 keeps a book of its own.
+HEADER = np.dtype(
+    [(name, "i8") for name in ("kind", "previous", "sequence", "start", "end", "channel")]
 )
+_AS_BYTES = f"V{HEADER.itemsize}"  # as which headers are copied far quicker
+_book_fields = attrgetter(*(each.name for each in fields(Books)))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -25,7 +36,7 @@ class Messages(Books):
     A message whose time is NO_TIME changes the book, and gives no row of its own.
     """
 
-    header: NDArray[Any]  # (messages,) kind, previous, sequence, and start and end in `changes`
+    header: NDArray[Any]  # (messages,) of HEADER
     changes: NDArray[np.float64]  # (levels, 3) side, price and size
 
     @classmethod
@@ -33,20 +44,20 @@ class Messages(Books):
         cls, rows: Books, kind: ArrayLike, ends: ArrayLike, changes: NDArray[np.float64]
     ) -> Self:
         """Messages with the symbols and times of `rows`. Each holds the changes up to its end."""
-        header = np.empty(len(rows), _HEADER)
+        header = np.zeros(len(rows), HEADER)
         header["kind"] = kind
         header["previous"] = header["sequence"] = NO_NUMBER
         header["end"] = ends
         header["start"] = np.append(0, header["end"])[:-1]
-        return cls(**_book_fields(rows), header=header, changes=changes)
+        return cls(*_book_fields(rows), header=header, changes=changes)
 
     @property
     def kind(self) -> NDArray[np.int64]:
         return self.header["kind"]
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
-        header = self.header.view(f"V{_HEADER.itemsize}")[rows]  # as bytes, it copies far quicker
-        return replace(Books.__getitem__(self, rows), header=header.view(_HEADER))
+        header = self.header.view(_AS_BYTES)[rows].view(HEADER)
+        return replace(Books.__getitem__(self, rows), header=header)
 
     def taken(self, rows: NDArray[np.intp]) -> Self:
         """These rows, with no copy if they are all the rows in order."""
@@ -63,8 +74,14 @@ class Messages(Books):
             return self.changes[starts[0] if len(self) else 0 :][: lengths.sum()], ends
         return self.changes[np.repeat(shifts, lengths) + np.arange(ends[-1])], ends
 
+    def own_books(self) -> NDArray[np.float64]:
+        """(messages, 40) the book that each whole book or fetched snapshot is, and else NaN."""
+        return _own_books(self.header, self.changes)
+
     def with_levels(self, levels: NDArray[np.float64]) -> Books:
-        return replace(Books(**_book_fields(self)), levels=levels)
+        books = Books(*_book_fields(self))
+        books.levels = levels
+        return books
 
 
 def concat_messages(batches: Sequence[Any]) -> Messages:
@@ -72,15 +89,18 @@ def concat_messages(batches: Sequence[Any]) -> Messages:
     filled = [batch for batch in batches if len(batch)]
     if len(filled) < 2:
         return filled[0] if filled else Messages.of(Books.empty(), WHOLE, 0, np.empty((0, 3)))
-    as_bytes = [batch.header.view(f"V{_HEADER.itemsize}") for batch in filled]
-    header = np.concatenate(as_bytes).view(_HEADER)
+    header = np.concatenate([batch.header.view(_AS_BYTES) for batch in filled]).view(HEADER)
     changes = np.concatenate([batch.packed()[0] for batch in filled])
-    ends = (header["end"] - header["start"]).cumsum()
-    joined = Messages.of(concat(filled), header["kind"], ends, changes)
-    joined.header["previous"] = header["previous"]
-    joined.header["sequence"] = header["sequence"]
-    return joined
+    lengths = header["end"] - header["start"]
+    header["end"] = lengths.cumsum()
+    header["start"] = header["end"] - lengths
+    return Messages(*_book_fields(concat(filled)), header=header, changes=changes)
 
 
-def _book_fields(books: Books) -> dict[str, Any]:
-    return {each.name: getattr(books, each.name) for each in fields(Books)}
+@compiled(nogil=True)
+def _own_books(header: NDArray[Any], changes: NDArray[np.float64]) -> NDArray[np.float64]:
+    levels = np.empty((len(header), WIDTH))
+    for row in range(len(header)):
+        end = header[row]["end"] if header[row]["kind"] in (WHOLE, FETCHED) else 0
+        fill_book(levels, row, changes, header[row]["start"], end)
+    return levels

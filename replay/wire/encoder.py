@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.feeds.forms import TRADE
 from replay.market.book_table import to_arrow
 from replay.market.books import DEPTH, NO_TIME, TRADE_PRICE, TRADE_SIDE, TRADE_SIZE, Books
 from replay.wire.events import SIDES
@@ -27,7 +26,7 @@ class _BookMessage(msgspec.Struct, gc=False, omit_defaults=True):
     after_loss: bool = False
 
 
-class _TradeMessage(msgspec.Struct, gc=False, omit_defaults=True, tag=TRADE):
+class _TradeMessage(msgspec.Struct, gc=False, omit_defaults=True, tag="trade"):
     symbol: str
     ts: int
     price: float

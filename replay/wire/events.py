@@ -5,15 +5,16 @@ from typing import Annotated, Any
 
 import msgspec
 
-from replay import feeds
-from replay.feeds.forms import SNAPSHOT, TRADE, UPDATE, Message
+from replay.feeds.exchanges import FORMS
+from replay.feeds.forms import Level, Message, parse
 from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE
-from replay.market.levels import Level
+from replay.market.messages import FETCHED, SNAPSHOT, TRADE, UPDATE, WHOLE
 from replay.wire.rejects import Refused
 
 NOT_FINITE = "a price or size is NaN or infinite"
 SIDES = {"buy": BUY, "sell": SELL, None: UNKNOWN_SIDE}
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_KINDS = {None: WHOLE, "snapshot": SNAPSHOT, "update": UPDATE, "trade": TRADE}
 _CRYPTOFEED_KEY = b"book"
 _LITERAL = re.compile(rb"[\[,:]\s*-?(NaN|nan|Infinity|inf)\s*[\],}]")
 
@@ -31,6 +32,8 @@ class Event(msgspec.Struct, gc=False):
     previous: Int64 | None = None
     recorded_ts: Int64 = NO_TIME
     after_loss: bool = False  # the sender knows that earlier books of the symbol are missing
+    sequence_num: Any = None  # of Coinbase's messages
+    lastUpdateId: Any = None  # of Binance's snapshot, to which a recorder has added symbol and time
 
     @property
     def has_levels(self) -> bool:
@@ -38,7 +41,8 @@ class Event(msgspec.Struct, gc=False):
 
     @property
     def may_be_update(self) -> bool:
-        return self.type != TRADE and not (self.type is None and self.has_levels)
+        """False for a whole book, a trade, and the likes of a heartbeat."""
+        return self.type == "update" or (self.has_levels and self.type not in (None, "trade"))
 
 
 class _Trade(msgspec.Struct, gc=False):
@@ -72,9 +76,9 @@ def messages_of(value: bytes, event: Event | None) -> list[Message]:
     """What a JSON text holds. An exchange's forms are tried unless `event` is plainly our own."""
     try:
         is_named = event and event.symbol is not None and (event.ts or event.timestamp)
-        if event and is_named and (event.has_levels or event.type == TRADE):
+        if event and is_named and (event.has_levels or event.type == "trade"):
             return [_own_message(event, value)]
-        return feeds.parse(value) or [_own_message(event or _decode_event(value), value)]
+        return parse(FORMS, value) or [_own_message(event or _decode_event(value), value)]
     except (ValueError, RecursionError) as error:
         raise _refusal(error, value) from None
 
@@ -100,26 +104,35 @@ def symbol_of(value: bytes | None, key: bytes | None) -> str | None:
 
 
 def _own_message(event: Event, value: bytes) -> Message:
-    symbol = None if event.symbol is None else str(event.symbol)
-    ts = event.timestamp if event.ts is None else event.ts
-    if event.type == TRADE:
+    message = Message(
+        None if event.symbol is None else str(event.symbol),
+        event.timestamp if event.ts is None else event.ts,
+        _KINDS.get(event.type, WHOLE),
+        event.bids or [],
+        event.asks or [],
+        event.sequence,
+        event.previous,
+        event.recorded_ts,
+        event.after_loss,
+    )
+    if message.type == TRADE:
         trade = _decode_trade(value)
-        side = side_of(trade.side)
-        return Message(symbol, ts, TRADE, price=trade.price, size=trade.size, side=side)
-    if not event.has_levels:
+        message.price, message.size, message.side = trade.price, trade.size, side_of(trade.side)
+    elif event.bids is None and event.asks is None:
         raise Refused("bad_field", '`bids` and `asks` are missing; a trade needs `"type": "trade"`')
-    if event.type is None and (event.bids is None or event.asks is None):
+    elif event.type is None and (event.bids is None or event.asks is None):
         raise Refused("bad_field", f"`{'bids' if event.bids is None else 'asks'}` is missing")
-    if event.type not in (None, SNAPSHOT, UPDATE):
+    elif event.type not in _KINDS:
         given = str(event.type)[:40]
         raise Refused("bad_field", f"`type` is {given!r}, not 'snapshot', 'update' or 'trade'")
-    if ts is None:
+    if message.ts is None:
         raise Refused("bad_time", "`ts` is missing")
-    previous = event.previous
-    if previous is None and event.sequence is not None:
-        previous = event.sequence - 1
-    levels = (event.bids or [], event.asks or [])
-    return Message(symbol, ts, event.type, *levels, event.sequence, previous)
+    if event.previous is None and event.sequence is not None:
+        message.previous = max(event.sequence, 0) - 1
+    number = event.lastUpdateId
+    if type(number) is int and message.type == WHOLE and 0 <= number < 2**63:
+        message.type, message.sequence, message.venue = FETCHED, number, "binance"
+    return message
 
 
 def _refusal(error: Exception, value: bytes) -> Refused:

@@ -24,6 +24,7 @@ REASONS = (
     "no_snapshot",
     "sequence_gap",
     "stale_update",
+    "second_channel",
 )
 
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from replay.errors import DataError
-from replay.feeds import parse
+from replay.feeds.exchanges import FORMS
+from replay.feeds.forms import parse
 from replay.market.books import BUY, SELL
-from replay.market.builder import Builder, Fit
+from replay.market.messages import TRADE
 from tests.replay.recordings import names, read_all, table_of, tops, write_lines, write_table
 
 MS = 1_710_421_200_000
@@ -130,21 +131,6 @@ def test_binance_polls_take_their_time_from_the_line_or_the_name(tmp_path):
         read_all(write_lines(tmp_path / "timeless.jsonl", polls))
 
 
-def test_of_two_channels_of_one_symbol_the_deeper_is_read(tmp_path):
-    def message(depth, number):
-        bids = [[str(9 - level), str(depth)] for level in range(depth)]
-        data = {"s": "AB", "b": bids, "a": [["10", "1"]], "u": number}
-        return {
-            "topic": f"orderbook.{depth}.AB",
-            "type": "snapshot",
-            "ts": MS + number,
-            "data": data,
-        }
-
-    lines = [message(1, 1), message(5, 2), message(1, 3)]
-    assert tops(read_all(write_lines(tmp_path / "capture", lines))) == ["9x5 / 10x1"]
-
-
 def test_databento_gives_a_book_only_at_the_end_of_an_event_and_its_trades(tmp_path):
     records = [
         ("A", "B", 0, 128, 5),
@@ -200,38 +186,23 @@ TRADES = {
 
 @pytest.mark.parametrize("venue", TRADES)
 def test_each_exchange_gives_the_aggressor_of_a_trade(venue):
-    [trade] = parse(json.dumps(TRADES[venue]).encode())
-    assert (trade.venue, trade.type, trade.symbol, trade.ts) == (venue, "trade", "AB", MS)
+    [trade] = parse(FORMS, json.dumps(TRADES[venue]).encode())
+    assert (trade.venue, trade.type, trade.symbol, trade.ts) == (venue, TRADE, "AB", MS)
     assert (trade.price, trade.size, trade.side) == (9.5, 2, BUY)
 
 
 def test_a_trade_of_cryptofeed():
     message = {"exchange": "X", "symbol": "AB", "side": "sell", "amount": 2, "price": 9.5}
-    [trade] = parse(json.dumps(message | {"timestamp": None, "receipt_timestamp": 5.5}).encode())
+    [trade] = parse(
+        FORMS, json.dumps(message | {"timestamp": None, "receipt_timestamp": 5.5}).encode()
+    )
     assert (trade.symbol, trade.ts, trade.side) == ("X:AB", 5.5, SELL)
 
 
-def test_a_message_of_no_known_form_is_none_and_a_broken_one_names_its_fault():
-    assert parse(b'{"event": "subscribe", "arg": {"instId": "AB"}}') is None
+def test_a_message_of_no_known_form_gives_none_and_a_broken_one_names_its_fault():
+    assert parse(FORMS, b'{"event": "subscribe", "arg": {"instId": "AB"}}') == []
     with pytest.raises(ValueError, match=r"\$\.bids\[0\]"):
-        parse(json.dumps(depth_update(1, [["9"]])).encode())
-
-
-def test_junk_symbols_neither_lock_a_real_one_out_nor_grow_the_saved_state(monkeypatch):
-    monkeypatch.setattr("replay.market.builder.MAX_SYMBOLS", 3)
-    builder = Builder()
-    level = np.array([[0.0, 10, 1]])
-    for message in range(10):
-        builder.apply_one("real", level, message == 0, None)
-    for number in range(20_000):
-        assert builder.check(f"junk-{number}") is Fit.NO_SNAPSHOT
-    assert len(builder.dump()) < 6000
-    builder = Builder(builder.dump())
-    for symbol in ["junk-1", "junk-2", "junk-3", "new"]:
-        assert builder.has_room(symbol)
-        builder.apply_one(symbol, level, True, None)
-    fits = [builder.check(symbol) for symbol in ("real", "new", "junk-2")]
-    assert fits == [Fit.FOLLOWS, Fit.FOLLOWS, Fit.NO_SNAPSHOT]
+        parse(FORMS, json.dumps(depth_update(1, [["9"]])).encode())
 
 
 @pytest.mark.parametrize(("kind", "size"), [("delta", 2), ("set", -2)])

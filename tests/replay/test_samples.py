@@ -64,7 +64,7 @@ def test_binance_table(name):
 def test_the_builder_turns_binance_captures_into_their_tables(capture, table):
     built = read_books(*data("binance/raw").glob(f"{capture}_2*"))
     assert built.symbols == (capture.upper(),)
-    assert not built.after_loss.any()
+    assert not built.after_loss[1:].any()  # updates came before the first snapshot
     assert_same(built, read_books(data(f"binance/books/{table}.csv.gz")), symbols=False)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from replay.errors import DataError
 from replay.files.inputs import read
-from replay.market import builder
+from replay.market import builder, ladder
 from replay.market.book_table import to_arrow
 from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE, concat
 from replay.wire import decoder as decoding
@@ -259,7 +259,7 @@ def test_updates_equal_a_book_kept_in_dicts_across_restarts():
 def test_the_builder_keeps_to_its_limits(monkeypatch):
     monkeypatch.setattr(builder, "MAX_SYMBOLS", 1)
     decoder = Decoder()
-    depth = builder.MAX_LEVELS
+    depth = ladder.MAX_LEVELS
     deep = snapshot(asks=[[10 + i, 1] for i in range(depth + 500)])
     found = outcomes(decoder, [deep, *[update()] * 10, snapshot(symbol="B"), event(symbol="B")])
     assert found == [False] * 11 + ["too_many_symbols", False]
@@ -488,6 +488,23 @@ def test_junk_symbols_lock_no_real_one_out(kind, monkeypatch):
     assert outcomes(decoder, [update(), snapshot(symbol="B"), update(symbol="B")]) == [False] * 3
 
 
+def test_updates_of_junk_symbols_do_not_grow_the_saved_state():
+    decoder = Decoder()
+    decoder.decode([update(symbol=f"junk-{number}") for number in range(3000)])
+    assert len(decoder.dump()) < 6000
+
+
+def test_parsing_tells_whose_the_messages_are_and_changes_no_book():
+    decoder = Decoder()
+    messages = [snapshot(), event(symbol="B"), encode_arrow(BOOKS[:1]), trade(), update(), b"{}"]
+    parsed = decoder.parse(messages)
+    assert names(parsed.rows) == ["A", "B", "BTC/USD", "A", "A"]
+    assert parsed.rows.origin.tolist() == [0, 1, 2, 3, 4]
+    assert parsed.rows.is_trade.tolist() == [False, False, False, True, False]
+    assert decoder.dump() == b""
+    assert_same(decoder.apply(parsed).books, Decoder().decode(messages).books)
+
+
 def test_a_known_loss_travels_with_its_book():
     books = replace(BOOKS, after_loss=np.arange(15) == 4)
     for messages in (encode_json(books), [encode_arrow(books)]):
@@ -515,8 +532,7 @@ def test_binances_own_messages_give_the_books_of_their_capture(tmp_path):
     decoded = Decoder().decode(messages, [b"ETHUSDT"] * len(messages))
     books = decoded.books[~decoded.books.is_trade]
     assert {reject.reason for reject in decoded.rejects} == {"no_snapshot"}
-    assert len(books) == sum(b"depthUpdate" in message for message in messages[41:])
-    assert_same(books, wanted[~wanted.is_trade][-len(books) :])
+    assert_same(books, wanted[~wanted.is_trade])
     assert np.flatnonzero(books.after_loss).tolist() == [0]
     assert decoded.books.is_trade.sum() == wanted.is_trade.sum()
 

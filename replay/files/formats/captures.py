@@ -1,18 +1,20 @@
 """Captures of an exchange's messages: one to a line, which may open with the time of receipt."""
 
 import re
-from collections import defaultdict
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from replay.errors import DataError
-from replay.feeds import FORMS, Message, forms
+from replay.feeds.exchanges import BOOK_TICKER, FORMS
+from replay.feeds.forms import Form, Message, parse
+from replay.feeds.gathering import COUNTED, Gathered
 from replay.files.building import build
 from replay.files.containers import json_rows
 from replay.files.containers.json_rows import Records
@@ -22,15 +24,14 @@ from replay.files.read_state import Reading
 from replay.files.reader import FileReader, FirstRows, Label, Role
 from replay.market.books import NO_TIME, Books
 from replay.market.epochs import parse_time
-from replay.market.levels import pack_levels, unpack_changes
-from replay.market.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
+from replay.market.messages import FETCHED, SNAPSHOT, TRADE, UPDATE, WHOLE
 
 _RECEIPT = rb"\d{10,19}(?:\.\d+)?|\d{4}-\d\d-\d\d[T ][\d:.]+(?:Z|[+-][\d:]+)?"
 _STAMPED = re.compile(rb'(\xef\xbb\xbf)?(\s*#.*\n)*\s*(%b)[\s,;|]+\{\s*"' % _RECEIPT)
 _LOGGED = re.compile(rb'[^{",;\t]{1,100}\{\s*".*')  # a message after any other text
 _TOP_LEVEL_SIDE = re.compile(rb'\s*\{[^{}]*"(bids|asks)"\s*:')
 _EPOCH_IN_NAME = re.compile(r"(?<!\d)1\d{9}(\d{3}){0,3}(?!\d)")
-_KINDS = {None: WHOLE, forms.SNAPSHOT: SNAPSHOT, forms.UPDATE: UPDATE, forms.TRADE: TRADE}
+_OPENING_LINES = 200
 
 
 def recognise(file: File, head: bytes, reading: Reading) -> "Capture | None":
@@ -57,9 +58,11 @@ class Capture(FileReader):
     def __init__(self, file: File, reading: Reading, first: Records) -> None:
         super().__init__(file, reading)
         self._zone = ZoneInfo(reading.options.timezone)
-        self._forms: Sequence[forms.Form] = FORMS
-        self._whole_updates = self._has_updates = False
-        sample = list(self._parsed(first, strict=False))
+        self._forms: Sequence[Form] = FORMS
+        self._skips_tickers = False
+        self._is_counted = any(COUNTED in text for text in first.texts)
+        lines = self._parsed(first, strict=False)
+        sample = [(each, receipt, record) for record, receipt, found in lines for each in found]
         messages = [message for message, _, _ in sample]
         venues = {message.venue for message in messages}
         self._forms = [form for form in FORMS if form.venue in venues]
@@ -87,63 +90,43 @@ class Capture(FileReader):
         )
 
     def messages(self) -> Iterator[Books]:
-        channels = dict(self._channels)
-        kinds = _KINDS | {forms.UPDATE: WHOLE} if self._whole_updates else _KINDS
+        ts_ns = NO_TIME
+        name_of = cache(lambda venue, symbol: self.name(self._label(venue, symbol)))
         for records in self.reading.ahead(json_rows.records(self.file, self.reading.block_bytes)):
-            labels: dict[tuple[str, str | None], int] = {}
-            rows: list[int] = []  # the seven columns of each message, end to end
-            trades = []
-            packed = bytearray()
-            end = 0
-            for message, receipt, record in self._parsed(records):
-                is_trade = message.type == forms.TRADE
-                subject = (message.venue, message.symbol, is_trade)
-                if channels.setdefault(subject, message.channel) != message.channel:
-                    self.reading.count("passed over {} messages of a second channel", 1)
-                    continue
-                if is_trade:
-                    trades.append((message.price, message.size, message.side))
-                else:
-                    packed += pack_levels((message.asks, message.bids))
-                    end += len(message.asks) + len(message.bids)
-                rows += (
-                    labels.setdefault(subject[:2], len(labels)),
-                    self._time(message, receipt, records, record),
-                    FETCHED if message.fetched else kinds[message.type],
-                    end,
-                    NO_NUMBER if message.previous is None else message.previous,
-                    NO_NUMBER if message.sequence is None else message.sequence,
-                    record,
-                )
-            if rows:
-                named = [self._label(*label) for label in labels]
-                yield self._as_messages(
-                    named,
-                    np.fromiter(rows, np.int64).reshape(-1, 7).T.copy(),
-                    packed,
-                    trades,
-                    records,
-                )
+            gathered = Gathered()
+            for record, receipt, messages in self._parsed(records):
+                if self._is_counted:  # at the time before, since files are merged by time
+                    gathered.add_count(records.texts[record], ts_ns, record)
+                for message in messages:
+                    ts_ns = self._time(message, receipt, records, record)
+                    if self._whole_updates and message.type == UPDATE:
+                        message.type = WHOLE
+                    if ts_ns != NO_TIME or message.type != WHOLE:
+                        gathered.add(name_of(message.venue, message.symbol), message, ts_ns, record)
+            batch, spoilt = gathered.messages()
+            places, batch.origin = batch.origin, None
+            if spoilt and places is not None:
+                place = records.place(places[spoilt[0]])
+                raise self.file.error("a price or size is not finite", place)
+            yield from filter(len, [batch])
 
     def _settle(self, messages: Sequence[Message]) -> None:
         """Learn from the first messages what the file holds."""
-        by_channel = defaultdict(list)
-        for message in messages:
-            by_channel[_subject(message), message.channel].append(message)
-        # Two channels of one symbol would be one book twice, so the richest alone is read.
-        ranked = sorted(by_channel, key=lambda channel: _richness(by_channel[channel]))
-        self._channels = dict(ranked)
-        taken = [each for channel in self._channels.items() for each in by_channel[channel]]
-        updates = [message for message in taken if message.type == forms.UPDATE]
-        self._has_updates = bool(updates)
+        updates = [message for message in messages if message.type == UPDATE]
+        self._updated = {name for message in updates for name in (message.symbol, None)}
+        books = [message for message in messages if message.type != TRADE]
+        deeper = {each.symbol for each in books if each.channel != "bookTicker"}
+        self._skips_tickers = all(each.symbol in deeper for each in books)
         self._whole_updates = self.reading.options.layout == "snapshots" and all(
             message.bids and all(level.size for level in message.bids + message.asks)
             for message in updates
         )
-        openings = [by_channel[channel][0].type for channel in self._channels.items()]
-        if forms.UPDATE in openings and not self._whole_updates:
+        openings = {
+            (each.symbol, each.channel, each.type == TRADE): each.type for each in messages[::-1]
+        }
+        if UPDATE in openings.values() and not self._whole_updates:
             self.role = Role.UPDATES
-        elif set(openings) == {forms.TRADE}:
+        elif set(openings.values()) == {TRADE}:
             self.role = Role.TRADES
             self.can_join = False
         self._labels = {Label(each.venue, each.symbol) for each in messages if each.symbol}
@@ -165,25 +148,27 @@ class Capture(FileReader):
 
     def _parsed(
         self, records: Records, strict: bool = True
-    ) -> Iterator[tuple[Message, bytes, int]]:
-        """Each known message, with the text before it and the number of its record."""
+    ) -> Iterator[tuple[int, bytes, list[Message]]]:
+        """Each record's number, the text before its JSON, and the known messages in that."""
         # Most lines may be of other channels, so only those that need a look get any Python.
-        marks = [re.escape(form.mark.decode()) for form in self._forms]
-        pattern = "|".join([*marks, '"bids"', r"[^}\]\s]\s*$"])
+        # Best quotes beside a deeper channel can give a book only before that has begun.
+        skipped = BOOK_TICKER if self._skips_tickers else None
+        marks = [re.escape(form.mark.decode()) for form in self._forms if form is not skipped]
+        pattern = "|".join([*marks, COUNTED.decode(), '"bids"', r"[^}\]\s]\s*$"])
         wanted = pc.match_substring_regex(pa.array(records.texts, pa.large_binary()), pattern)
-        for record in pc.indices_nonzero(wanted).to_pylist():
+        first = range(min(bisect(records.numbers, _OPENING_LINES), len(records.texts)))
+        for record in sorted({*first, *pc.indices_nonzero(wanted).to_pylist()}):
             line = records.texts[record]
             start = line.find(b"{")
             try:
-                messages = forms.parse_with(self._forms, line[start:])
-                if messages is None and strict:
+                messages = parse(self._forms, line[start:])
+                if strict and not messages:
                     self._pass_over(line)
             except ValueError as error:
                 if strict:
                     raise self.file.error(error, records.place(record)) from None
                 continue
-            for message in messages or ():
-                yield message, line[:start], record
+            yield record, line[:start], messages
 
     def _pass_over(self, line: bytes) -> None:
         """A line of no known form is a heartbeat, a ticker or the like, unless it is damaged."""
@@ -203,9 +188,9 @@ class Capture(FileReader):
         return next(iter(self._labels))
 
     def _time(self, message: Message, receipt: bytes, records: Records, record: int) -> int:
-        """NO_TIME for a snapshot that only starts the book: its own clock is not the updates'."""
-        is_snapshot = message.type == forms.SNAPSHOT
-        if is_snapshot and self._has_updates and (message.fetched or message.ts is None):
+        """NO_TIME for a book without a time among updates, whose clock is not that of receipt."""
+        is_book = message.type <= FETCHED
+        if is_book and message.ts is None and message.symbol in self._updated:
             return NO_TIME
         time = message.ts or receipt.strip(b" \t,;|").decode(errors="replace")
         if (
@@ -214,43 +199,10 @@ class Capture(FileReader):
             and len(records.texts) == 1
         ):
             time = match[0]
-        if not time and is_snapshot:
+        if not time and message.type in (SNAPSHOT, FETCHED):
             return NO_TIME
         try:
             return parse_time(time, self._zone)
         except ValueError as error:
             cause = f"the time is {str(time)[:40]!r}: {error}" if time else "it has no time"
             raise self.file.error(cause, records.place(record)) from None
-
-    def _as_messages(
-        self,
-        labels: Sequence[Label],
-        columns: NDArray[np.int64],
-        packed: bytearray,
-        trades: Sequence[tuple[float | None, ...]],
-        records: Records,
-    ) -> Messages:
-        label_id, ts_ns, kind, ends, previous, sequence, record = columns
-        changes = np.empty((ends[-1], 3))
-        if not unpack_changes(bytes(packed), changes):
-            level = np.isfinite(changes).all(axis=1).argmin()
-            place = records.place(record[np.searchsorted(ends, level, "right")])
-            raise self.file.error("a price or size is not finite", place)
-        rows = self.named(labels, label_id.astype(np.int32), ts_ns)
-        messages = Messages.of(rows, kind, ends, changes)
-        messages.header["previous"] = previous
-        messages.header["sequence"] = sequence
-        if trades:
-            messages.trade = np.full((len(messages), 3), np.nan)
-            messages.trade[kind == TRADE] = trades
-        return messages
-
-
-def _subject(message: Message) -> tuple[str, str | None, bool]:
-    return message.venue, message.symbol, message.type == forms.TRADE
-
-
-def _richness(messages: Sequence[Message]) -> tuple[bool, int, int]:
-    """Updates keep a whole book. Otherwise the deeper or busier channel has more."""
-    has_updates = any(message.type == forms.UPDATE for message in messages)
-    return has_updates, max(len(message.bids) for message in messages), len(messages)

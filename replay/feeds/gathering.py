@@ -1,0 +1,102 @@
+"""Parsed messages gathered into columns, from a capture's lines or from Kafka's."""
+
+import math
+import re
+import zlib
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+
+from replay.feeds.forms import Message
+from replay.market.books import NO_TIME
+from replay.market.exchange_rules import HEARTBEAT, HEARTBEATS_ASKED
+from replay.market.messages import COUNT, FETCHED, HEADER, NO_NUMBER, TRADE, Messages
+
+COUNTED = b'"sequence_num"'
+_COUNT = re.compile(COUNTED + rb"\s*:\s*(\d{1,18})")
+# MessagePack lays levels out at fixed places, where NumPy reads them with no Python for each.
+_pack = msgspec.msgpack.Encoder().encode
+_PACKED = np.dtype([("", "V2"), ("price", ">f8"), ("", "V1"), ("size", ">f8")])
+
+
+class Gathered:
+    """The messages of one batch, kept in lists so that their arrays are made once."""
+
+    def __init__(self) -> None:
+        self.symbols: dict[str, int] = {}
+        self._header: list[int] = []  # the fields of HEADER, message after message
+        self._columns: list[int] = []  # the symbol, time and origin of each
+        self._trades: list[float] = []  # the price, size and side of each trade
+        self._levels = bytearray()  # as _PACKED
+        self._sides = bytearray()  # a byte for each level
+        self._own: dict[int, tuple[int, bool]] = {}  # `recorded_ns` and `after_loss`, by row
+
+    def __len__(self) -> int:
+        return len(self._columns) // 3
+
+    def add(self, symbol: str | None, message: Message, ts_ns: int, origin: int) -> None:
+        """A message that only tells of others needs no symbol."""
+        start = len(self._sides)
+        if message.type == TRADE:
+            self._trades += (message.price, message.size, message.side)
+        elif levels := message.asks + message.bids:
+            self._levels += _pack(levels)[-_PACKED.itemsize * len(levels) :]
+            self._sides += b"\0" * len(message.asks) + b"\1" * len(message.bids)
+        if message.after_loss or message.recorded_ns != NO_TIME:
+            self._own[len(self)] = (message.recorded_ns, message.after_loss)
+        self._header += (
+            message.type,
+            NO_NUMBER if message.previous is None else message.previous,
+            NO_NUMBER if message.sequence is None else message.sequence,
+            start,
+            len(self._sides),
+            _channel(message.venue, message.channel, message.type) if message.venue else 0,
+        )
+        symbol_id = 0 if symbol is None else self.symbols.setdefault(symbol, len(self.symbols))
+        self._columns += (symbol_id, ts_ns, origin)
+
+    def add_count(self, text: bytes, ts_ns: int, origin: int) -> None:
+        """Note a text's place in its connection's count, if it has one."""
+        if found := _COUNT.search(text):
+            flags = HEARTBEATS_ASKED * (text.find(b"heartbeats") >= 0)
+            flags |= HEARTBEAT * (text.find(b"heartbeat_counter") >= 0)
+            self.add(
+                None, Message(type=COUNT, sequence=int(found[1]), previous=flags), ts_ns, origin
+            )
+
+    def messages(self) -> tuple[Messages, list[int]]:
+        """The columns, and the rows in which a price or size is not finite."""
+        symbol_id, ts_ns, origin = np.array(self._columns, np.int64).reshape(-1, 3).T.copy()
+        rows = (tuple(self.symbols) or ("",), symbol_id.astype(np.int32), ts_ns)
+        header = np.array(self._header, np.int64).view(HEADER)
+        changes = np.empty((len(self._sides), 3))
+        messages = Messages(*rows, np.empty((len(self), 0)), header=header, changes=changes)
+        messages.origin = origin
+        spoilt = []
+        if self._sides:
+            levels = np.frombuffer(self._levels, _PACKED)
+            changes[:, 0] = self._sides
+            changes[:, 1] = levels["price"]
+            changes[:, 2] = levels["size"]
+            if len(bad := (~np.isfinite(changes)).ravel().nonzero()[0]):
+                spoilt += header["end"].searchsorted(bad // 3, "right").tolist()
+        if self._trades:
+            trades = (messages.kind == TRADE).nonzero()[0]
+            messages.trade = np.full((len(self), 3), np.nan)
+            messages.trade[trades] = np.array(self._trades).reshape(-1, 3)
+            if not all(map(math.isfinite, self._trades)):
+                spoilt += trades[~np.isfinite(messages.trade[trades]).all(axis=1)].tolist()
+        if self._own:
+            own = np.full((2, len(self)), [[NO_TIME], [False]])
+            own.T[list(self._own)] = list(self._own.values())
+            messages.recorded_ns = own[0] if (own[0] != NO_TIME).any() else None
+            messages.after_loss = own[1] != 0
+        return messages, sorted(set(spoilt))
+
+
+@lru_cache(4096)
+def _channel(venue: str, name: str | None, kind: int) -> int:
+    """As HEADER has it. Only a channel with a name has a book of its own."""
+    number = 1 + zlib.crc32(f"{venue} {name} {kind == FETCHED}".encode())
+    return number if name else -number

@@ -1,0 +1,162 @@
+"""How one book follows its snapshots and updates: steps 2 and 3 of the builder."""
+
+from bisect import insort
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+import msgspec
+
+from replay.market.books import NO_TIME
+from replay.market.ladder import Ladder
+from replay.market.messages import FETCHED, NO_NUMBER, UPDATE, Messages
+
+NO_SNAPSHOT, GAP, STALE = "no_snapshot", "sequence_gap", "stale_update"
+_MAX_FETCHED = 64  # snapshots of one book that wait for its updates
+_RECENT_UPDATES = 10_000
+_RECENT_LEVELS = 2**20
+
+
+class Step(msgspec.Struct, gc=False):
+    """One message, and where it lies."""
+
+    kind: int
+    previous: int
+    sequence: int
+    levels: int  # how many it holds
+    ts_ns: int
+    batch: Messages
+    row: int
+
+
+class Plan:
+    """What one batch comes to, by row. A message that is applied again gets a further row."""
+
+    def __init__(self, messages: Messages) -> None:
+        self.parts = [messages]
+        self.applied: dict[Book, list[int]] = defaultdict(list)
+        self.given: list[int] = []
+        self.after_loss: list[int] = []
+        self.unused: dict[int, str] = {}  # the first reason for which each gave no row
+
+    def again(self, step: Step, place: int) -> int:
+        """A new row for this message, with the `origin` of the row at `place`."""
+        origin = self.parts[0][place : place + 1].origin
+        self.parts.append(replace(step.batch[step.row : step.row + 1], origin=origin))
+        return len(self.parts[0]) + len(self.parts) - 2
+
+
+class Recent:
+    """The latest updates of all books. Each holds on to its batch, so levels limit them too."""
+
+    def __init__(self) -> None:
+        self.updates: deque[tuple[int, Book, Step]] = deque(maxlen=_RECENT_UPDATES)
+        self.levels_seen = 0  # an update's first item is this count at its time
+
+    def advance(self, levels: int) -> None:
+        while self.updates and self.updates[0][0] < self.levels_seen - _RECENT_LEVELS:
+            self.updates.popleft()
+        self.levels_seen += levels
+
+
+@dataclass(slots=True, eq=False)
+class Book:
+    """A full book, and how far its messages have come."""
+
+    ladder: Ladder = field(default_factory=Ladder)
+    is_known: bool = False  # whether the ladder is right
+    sequence: int = NO_NUMBER  # of the last message applied
+    depth: int = 0  # the levels in its last snapshot
+    has_lost: bool = False  # whether updates are missing since the last row that it gave
+    applied: int = 0  # messages
+    newest: int = NO_NUMBER  # the last update's number, whether or not it was applied
+    fetched: list[Step] = field(default_factory=list)  # snapshots that wait, by number
+
+    def lose(self) -> None:
+        self.is_known = False
+        self.has_lost = True
+
+    def follow(self, step: Step, plan: Plan, recent: Recent) -> None:
+        if step.kind == UPDATE:
+            self._update(step, plan, recent)
+        elif step.kind == FETCHED and self._is_out_of_step(step):
+            self._keep_for_later(step, plan)
+        else:
+            self._take(step, step.row, plan)
+        while self.fetched and self.fetched[0].sequence < self.newest:
+            self._restart(self.fetched.pop(0), step.row, plan, recent)
+
+    def _update(self, step: Step, plan: Plan, recent: Recent) -> None:
+        self.newest = step.sequence
+        if step.sequence != NO_NUMBER:
+            recent.updates.append((recent.levels_seen, self, step))
+        reason = _misfit(self.sequence, step) if self.is_known else NO_SNAPSHOT
+        if reason is None:
+            self._take(step, step.row, plan)
+            return
+        if reason != STALE:
+            self.lose()
+        plan.unused.setdefault(step.row, reason)
+
+    def _take(self, step: Step, row: int, plan: Plan, gives_book: bool = True) -> None:
+        plan.applied[self].append(row)
+        self.is_known = True
+        self.sequence = step.sequence
+        self.applied += 1
+        if step.kind != UPDATE:
+            self.depth = step.levels
+        if gives_book and step.ts_ns != NO_TIME:
+            plan.given.append(row)
+            if self.has_lost:
+                plan.after_loss.append(row)
+            self.has_lost = False
+
+    def _is_out_of_step(self, snapshot: Step) -> bool:
+        """Whether a fetched snapshot must wait. Timed polls without updates need not."""
+        if snapshot.sequence == NO_NUMBER:
+            return False
+        if not self.is_known or self.sequence == NO_NUMBER:
+            return snapshot.sequence < self.newest
+        is_poll = self.newest == NO_NUMBER and snapshot.ts_ns != NO_TIME
+        return not is_poll or snapshot.sequence < self.sequence
+
+    def _keep_for_later(self, snapshot: Step, plan: Plan) -> None:
+        """Meanwhile it is a whole book, if it has a time and is not late."""
+        row = snapshot.row
+        if snapshot.ts_ns != NO_TIME and snapshot.sequence >= self.newest:
+            plan.given.append(row)
+        elif self.newest == NO_NUMBER:
+            plan.unused.setdefault(row, "bad_time")
+        alone = snapshot.batch[row : row + 1]
+        alone = Messages.of(alone, FETCHED, snapshot.levels, alone.packed()[0].copy())
+        kept = msgspec.structs.replace(snapshot, batch=alone, row=0)
+        insort(self.fetched, kept, key=attrgetter("sequence"))
+        del self.fetched[:-_MAX_FETCHED]
+
+    def _restart(self, snapshot: Step, place: int, plan: Plan, recent: Recent) -> None:
+        """Go back to a fetched snapshot, if the updates since are all there.
+
+        Even a book that is up to date gains by it: the levels beyond its first snapshot are known
+        only where they have changed since.
+        """
+        steps = [snapshot]
+        for _, book, update in recent.updates:
+            if book is self and update.sequence > steps[-1].sequence:
+                if _misfit(steps[-1].sequence, update):
+                    return
+                steps.append(update)
+        was_known = self.is_known
+        if steps[-1].sequence >= max(self.newest, self.sequence if was_known else 0):
+            for step in steps:
+                is_news = not was_known and step is not snapshot
+                self._take(step, plan.again(step, place), plan, gives_book=is_news)
+
+
+def _misfit(held: int, update: Step) -> str | None:
+    """Why the update cannot be applied to a book that is at number `held`, if it cannot."""
+    if update.previous == held or NO_NUMBER in (held, update.previous, update.sequence):
+        return None
+    if update.sequence <= held:
+        return STALE
+    # Sizes are absolute, so the part of an update that the book already holds does no harm.
+    return None if update.previous < held else GAP
