@@ -1,5 +1,6 @@
 """The commands that are the daemon."""
 
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,8 +17,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from streamer.evaluation.daily import DayScores
+    from streamer.store.requests import Verdict
 
 Row = dict[str, Any]
+_MOST_REASONS = 5  # for failed adaptations, in a replay's summary
 
 
 def run(settings: RunSettings) -> None:
@@ -39,10 +42,13 @@ def replay(
 ) -> None:
     """Serve recorded books and trades, then print the scores."""
     from streamer import launch, logs
+    from streamer.store.store import Store
 
     logs.configure()
     if launch.replay(paths, settings, base_days, speed):
         show_scores(settings.store, as_json)
+        for line in _about_adaptations(Store.existing(settings.store).requests.verdicts()):
+            (logs.say if as_json else print)(line)  # the JSON must stay alone on standard output
     else:
         logs.say("stopped; the same command goes on from here")
 
@@ -86,6 +92,26 @@ def show_scores(location: str | Path, as_json: bool) -> None:
     elif unscored := sorted(prediction_counts(store).keys() - {row["symbol"] for row in rows}):
         note += f"\nNo scores for {printable(first_few(unscored))}: {cause}"
     show(headings, cells, note)
+
+
+def _about_adaptations(verdicts: list["Verdict"]) -> list[str]:
+    """How many had each outcome, and why any failed: the scores alone would not show it."""
+    from replay.errors import first_few
+
+    verdicts = [each for each in verdicts if not each.dry_run]
+    if not verdicts:
+        return []
+    outcomes = Counter(each.outcome.replace("_", " ") for each in verdicts)
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
+    lines = [f"Adaptations: {counts}."]
+    failed = [each for each in verdicts if each.outcome == "failed"]
+    reasons = Counter(each.reason for each in failed)
+    for reason, count in reasons.most_common(_MOST_REASONS):
+        symbols = sorted({each.symbol for each in failed if each.reason == reason})
+        lines.append(printable(f"{count:,} failed for {first_few(symbols)}. {reason}"))
+    if len(reasons) > _MOST_REASONS:
+        lines.append("The others failed for other reasons, which the log gives.")
+    return lines
 
 
 def _rows(days: list["DayScores"], forecasters: tuple[str, ...]) -> list[Row]:
