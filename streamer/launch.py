@@ -93,7 +93,10 @@ def launched(settings: DaemonSettings, alone: bool, in_real_time: bool) -> Itera
         with ExitStack() as stack:
             listener = stack.enter_context(server.bind(listen)) if listen else None
             store = stack.enter_context(Store.serving(settings.store, alone))
-            trainers = [stack.enter_context(Trainer(in_real_time)) for _ in range(count)]
+            trainers = [
+                stack.enter_context(Trainer(in_real_time, settings.trainer_gb))
+                for _ in range(count)
+            ]
             yield Launch(settings, store, trainers, stop, stack, listener)
     except OSError as error:
         cause = (error.strerror or str(error)).rpartition("] ")[2]

@@ -1,5 +1,7 @@
 """Whatever the settings ask of a base, its adapters are trained and judged."""
 
+import json
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -9,6 +11,7 @@ from streamer.adapt.specs import spec_for
 from streamer.settings.model import ModelSettings
 from streamer.settings.reading import ReadingSettings
 from streamer.sources.recording import Recording
+from tests.daemons import streamer
 from tests.local import ask, local
 from tests.markets import market, saved
 
@@ -46,3 +49,13 @@ def test_an_adapter_is_trained_and_judged(tmp_path, preset, network, input, targ
     assert verdict.outcome in ("swapped", "kept"), verdict.reason
     assert verdict.trained_events > 500 and verdict.gate_events > 300
     assert np.isfinite(verdict.gain) and verdict.candidate != verdict.base
+
+
+def test_a_replay_says_that_its_adaptations_failed_and_why(tmp_path):
+    books = saved(market(("A", "B"), 4_200), tmp_path / "books.parquet")
+    command = ("replay", books, "--store", tmp_path / "store", "--trainer-gb", 0.001)
+    *_, counts, failures = streamer(*command).stdout.splitlines()
+    assert counts == "Adaptations: 2 failed."
+    assert failures.startswith("2 failed for A, B. ") and "0.001 GB of memory" in failures
+    again = streamer(*command, "--json")
+    assert json.loads(again.stdout) and failures in again.stderr

@@ -15,17 +15,17 @@ from replay.market.hours import Market, market_of
 STRETCH = 8_192  # events
 _Key = tuple[int, str, int]  # a stretch's priority (the lowest stay), symbol and number
 _TradePiece = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]  # seq, time, values
-_NEWEST = -1  # the priority of the stretches that stay before all others
+_TRADES_PER_EVENT = 8  # so many take about as much memory as one book
 _PRIORITIES = 1 << 32
 _MIXER = 2_654_435_761  # Knuth's multiplier; the checksums of neighbouring names are too alike
 
 
 class Sample:
-    """At most `most_events` events, with the trades between them.
+    """At most `most_events` events, with the trades between them: at most eight times as many.
 
     Each stretch of a symbol's events gets a priority from a hash of its name, and the lowest that
     fit stay. So neither the order in which events are added nor their batching matters. Stretches
-    from the `seq` `kept_from` on stay before all others.
+    from the `seq` `kept_from` on stay before all others, the newest first. One always stays.
     """
 
     def __init__(self, most_events: int, kept_from: int | None = None) -> None:
@@ -34,7 +34,8 @@ class Sample:
         self._books: dict[_Key, list[Books]] = {}
         self._trades: dict[_Key, list[_TradePiece]] = {}
         self._next_to_go: list[tuple[int, _Key]] = []  # a heap
-        self._events = 0
+        self._event_count = 0
+        self._trade_count = 0
         self._dropped_from = _PRIORITIES  # a stretch of this priority or above has no place
 
     def wants(self, symbol: str, seq: NDArray[np.int64]) -> bool:
@@ -56,11 +57,15 @@ class Sample:
             key = self._key(rows.symbols[rows.symbol_id[first]], int(number[first]))
             if key[0] >= self._dropped_from:
                 continue
+            if key not in self._books and key not in self._trades:
+                heapq.heappush(self._next_to_go, (-key[0], key))
             if rows.trade is not None and is_trade[first]:
                 piece = (rows.seq[stretch], rows.source_ns[stretch], rows.trade[stretch])
                 self._trades.setdefault(key, []).append(piece)
+                self._trade_count += len(stretch)
             else:
                 self._keep(key, rows[stretch])
+            self._drop_excess()
 
     def histories(
         self, rule: LabelRule, markets: Sequence[Market] = (), sampling: str | None = None
@@ -78,22 +83,25 @@ class Sample:
 
     def _key(self, symbol: str, number: int) -> _Key:
         if self._kept_from is not None and number >= self._kept_from // STRETCH:
-            return _NEWEST, symbol, number
+            return -1 - number, symbol, number
         priority = zlib.crc32(f"{symbol} {number}".encode()) * _MIXER % _PRIORITIES
         return priority, symbol, number
 
     def _keep(self, key: _Key, piece: Books) -> None:
-        if key not in self._books:
-            heapq.heappush(self._next_to_go, (-key[0], key))
         piece.symbols = (key[1],)
         piece.symbol_id = np.zeros(len(piece), np.int32)
         piece.trade = None
         self._books.setdefault(key, []).append(piece)
-        self._events += len(piece)
-        while self._events > self._most_events:
+        self._event_count += len(piece)
+
+    def _drop_excess(self) -> None:
+        while len(self._next_to_go) > 1 and (
+            self._event_count > self._most_events
+            or self._trade_count > _TRADES_PER_EVENT * self._most_events
+        ):
             _, dropped = heapq.heappop(self._next_to_go)
-            self._events -= sum(map(len, self._books.pop(dropped)))
-            self._trades.pop(dropped, None)
+            self._event_count -= sum(map(len, self._books.pop(dropped, [])))
+            self._trade_count -= sum(len(seq) for seq, _, _ in self._trades.pop(dropped, []))
             self._dropped_from = dropped[0]
 
 

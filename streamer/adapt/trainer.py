@@ -1,10 +1,12 @@
 """A trainer process, as the daemon sees it. Nothing waits for it unless it asks to."""
 
+import math
 import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+from streamer.adapt.worker import OVER_MEMORY_LIMIT
 from streamer.errors import StreamerError
 from streamer.processes import Child, spawn
 
@@ -14,10 +16,14 @@ _IDLE_SECONDS = 300.0  # then it is stopped, and its memory is free until the ne
 class Trainer:
     """Runs one job at a time in a process of its own, which it starts when needed."""
 
-    def __init__(self, in_background: bool) -> None:
-        """A trainer `in_background` runs at low priority, beside live serving."""
+    def __init__(self, in_background: bool, memory_gb: float = math.inf) -> None:
+        """A trainer `in_background` runs at low priority, beside live serving.
+
+        An adaptation is stopped if the process holds more than `memory_gb`.
+        """
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self._in_background = in_background
+        self._memory_gb = memory_gb
         self._worker: Child | None = None
         self._start_error: OSError | None = None
         self._started_at: float | None = None  # of the job in hand
@@ -50,14 +56,14 @@ class Trainer:
         self._deadline_seconds = deadline_seconds
         try:
             if self._worker:
-                self._worker.connection.send(job)
+                self._worker.connection.send((job, self._memory_gb))
         except OSError as error:
             self._start_error = error
 
     def result(self, patience: float) -> Any:
         """What the job returned, or None if it is still at work after `patience` seconds.
 
-        StreamerError if it could not start, failed, died or ran past its deadline.
+        StreamerError if it could not start, failed, died, or passed its deadline or memory limit.
         """
         assert self._started_at is not None
         if self._start_error or self._worker is None:
@@ -69,6 +75,9 @@ class Trainer:
                 return self._receive(*self._worker.connection.recv())
         except (EOFError, OSError):
             ending = self._worker.ending()
+            if self._worker.process.returncode == OVER_MEMORY_LIMIT:
+                limit = f"{self._memory_gb:g} GB of memory"
+                ending = f"was stopped at the {limit} that the setting trainer_gb allows"
             self.stop()
             raise StreamerError(f"the trainer {ending}") from None
         if time.monotonic() > self._started_at + self._deadline_seconds:

@@ -47,6 +47,9 @@ class AdaptationSettings(SettingsGroup):
         ge=1,
         le=64,
     )
+    trainer_gb: float = about(
+        "Training of one symbol is stopped if its process takes more memory than this.", 1.5, gt=0
+    )
     cooldown_minutes: float = about(
         "The least time between a symbol's adaptations for drift.", 30, ge=0, le=10**6
     )

@@ -74,7 +74,7 @@ def in_this_process():
         patch.setattr("streamer.launch.Stop", lambda: lambda: False)
         patch.setattr("streamer.launch.tune_interpreter", lambda: None)
         for module in ("streamer.launch", "streamer.adapt.trainer"):
-            patch.setattr(f"{module}.Trainer", lambda in_background: nullcontext(InlineTrainer()))
+            patch.setattr(f"{module}.Trainer", lambda *_, **__: nullcontext(InlineTrainer()))
         yield
 
 
