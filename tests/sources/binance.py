@@ -3,15 +3,13 @@
 import asyncio
 import gzip
 import json
-import re
 import threading
 from itertools import islice
 
-import ccxt.pro
 from aiohttp import WSMsgType, web
 
-from tests.broker import free_port
 from tests.shared_data import DATA, lacking
+from tests.sources.loopback import Loopback
 
 CAPTURE = DATA / "binance" / "raw" / "ethusdt_20240808.gz"
 _MARKETS = [
@@ -34,10 +32,13 @@ def capture_lines(count):
         return [line for line in islice(file, count) if b"bookTicker" not in line]
 
 
-class Binance:
+class Binance(Loopback):
     """Sends the capture's messages as it is told to, and keeps the book for later snapshots."""
 
+    name = "binance"
+
     def __init__(self, lines):
+        super().__init__()
         messages = [json.loads(line.partition(b" ")[2]) for line in lines]
         (first,) = (each for each in messages if "lastUpdateId" in each)
         self.messages = [each["data"] for each in messages if "data" in each]
@@ -47,20 +48,6 @@ class Binance:
         self._book = {side: dict(first[side]) for side in ("bids", "asks")}
         self._last_id = first["lastUpdateId"]
         self._sockets = {}  # by "depthUpdate" or "trade"
-        self._port = free_port()
-        self._loop = asyncio.new_event_loop()
-
-    def options(self):
-        """ccxt's options that point every URL it knows for Binance at this server."""
-        urls = json.dumps(ccxt.pro.binance().urls)
-        urls = re.sub(r'(http|ws)s?://([^/"]+)', rf"\1://127.0.0.1:{self._port}/\2", urls)
-        assert set(re.findall(r'://([^/"]+)', urls)) == {f"127.0.0.1:{self._port}"}
-        spot = {"fetchMarkets": {"types": ["spot"]}}
-        return {"urls": json.loads(urls), "options": spot, "enableRateLimit": False}
-
-    def flags(self, symbols="ETHUSDT"):
-        options = json.dumps(self.options())
-        return ["--exchange", "binance", "--symbols", symbols, "--exchange-options", options]
 
     def is_subscribed(self):
         return len(self._sockets) == 2
@@ -73,22 +60,6 @@ class Binance:
         self._sockets.clear()
         for socket in sockets:
             self._call(socket.close())
-
-    def __enter__(self):
-        application = web.Application()
-        application.router.add_get("/{path:.*}", self._answer)
-        self._runner = web.AppRunner(application, shutdown_timeout=0.1)
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._call(self._runner.setup())
-        self._call(web.TCPSite(self._runner, "127.0.0.1", self._port).start())
-        return self
-
-    def __exit__(self, *_):
-        self._call(self._runner.cleanup())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-
-    def _call(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
 
     async def _play(self, messages, delivered):
         for message in messages:

@@ -1,11 +1,11 @@
 """The real ccxt classes, against a server on loopback that plays a capture of Binance."""
 
-import asyncio
 import json
 import signal
 import subprocess
 import time
 
+import ccxt.pro
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -22,6 +22,7 @@ from tests.daemons import STREAMER, streamer, wait_for
 from tests.manual import commands
 from tests.markets import stored
 from tests.sources.binance import Binance, capture_lines
+from tests.sources.venues import Coinbase
 from tests.topics import Topics
 
 pytestmark = pytest.mark.slow
@@ -67,7 +68,7 @@ def test_run_serves_what_convert_gives_and_publishes_it(binance, capture, broker
     topics = Topics(brokers)
     binance.answers_snapshots.clear()
     kafka = ["--brokers", brokers, "--output-topic", topics.output]
-    daemon = daemons.start(*RUN, *binance.flags(), *kafka)
+    daemon = daemons.start(*RUN, *binance.flags("ETHUSDT"), *kafka)
     subscribed(binance, 1)
     binance.play(0, 50)
     assert daemon.ask("/readyz")[0] == 503
@@ -145,31 +146,32 @@ def test_what_cannot_be_read_is_refused(given, cause, binance):
         wait_for(lambda: subscription.read(0.1) is None, 30)
 
 
-def test_another_exchanges_class_is_heard_update_by_update(binance):
-    """Bybit's handlers announce as most do. They are called directly, so nothing connects."""
-    settings = ExchangeSettings(exchange="bybit", symbols="ETH/USDT")
-    subscription = Subscription(settings)
-    subscription._names = {"ETH/USDT": "ETH/USDT"}
-    market = {"id": "ETHUSDT", "symbol": "ETH/USDT", "type": "spot", "spot": True}
+def test_with_the_real_timers_an_error_ends_in_a_reconnect_and_readyz_tells(daemons):
+    """ccxt's own pacing is on too. After Coinbase's error, ccxt alone would never read again."""
+    with Coinbase() as coinbase:
+        options = json.dumps({"urls": coinbase.options()["urls"]})
+        flags = ["--exchange", "coinbase", "--symbols", "ETH/USD,BTC/USD"]
+        coinbase.refused = {"BTC", "ETH"}
+        daemon = daemons.start(*RUN, *flags, "--exchange-options", options)
+        daemon.wait_for(lambda: "no market" in daemon.output())
+        assert daemon.ask("/readyz")[0] == 503
+        coinbase.refused = {"BTC"}
+        daemon.ready()
+        assert daemon.symbols()["BTC/USD"]["state"] == "no_book"
+        asked = coinbase.subscribed("ETH")
+        coinbase.fall_silent(with_error=True)
+        daemon.wait_for(lambda: coinbase.subscribed("ETH") > asked and coinbase.has(["ETH"]))
+        coinbase.play(20)
+        daemon.wait_for_events(21)
+        daemon.ready().stop()
+    assert "Traceback" not in daemon.output()
 
-    async def play():
-        exchange = subscription._new_exchange()
-        exchange.set_markets([market | {"base": "ETH", "quote": "USDT"}])
-        socket = exchange.client("ws://127.0.0.1:1/v5/public/spot")
-        for number, kind in enumerate(["snapshot", "delta", "delta"], 1):
-            data = {"s": "ETHUSDT", "b": [["9", str(number)]], "a": [["10", "1"]], "u": number}
-            message = {"topic": "orderbook.50.ETHUSDT", "type": kind, "ts": 17 * 10**11 + number}
-            exchange.handle_message(socket, message | {"data": data})
-        trades = [{"i": id, "T": 17 * 10**11, "s": "ETHUSDT", "p": "9", "v": "2"} for id in "ab"]
-        for _ in range(2):
-            data = [trade | {"S": "Sell"} for trade in trades]
-            exchange.handle_message(socket, {"topic": "publicTrade.ETHUSDT", "data": data})
-        await exchange.close()
 
-    asyncio.run(play())
-    rows, _ = subscription.read(0)
-    assert rows.levels[:3, 3].tolist() == [1, 2, 3]
-    assert rows.trade[3:].tolist() == [[9, 2, SELL]] * 2
+def test_mexcs_class_can_decode_its_messages():
+    pytest.importorskip("google.protobuf", reason="needs the extra `exchange` in full")
+    channel = b"spot@public.aggre.depth.v3.api.pb@100ms@ETHUSDT"
+    message = b"\n" + bytes([len(channel)]) + channel  # the first field, as protobuf writes it
+    assert ccxt.pro.mexc().decode_proto_msg(message) == {"channel": channel.decode()}
 
 
 def test_a_book_without_a_time_takes_that_of_its_receipt_and_a_full_queue_is_a_gap(monkeypatch):
@@ -184,5 +186,5 @@ def test_a_book_without_a_time_takes_that_of_its_receipt_and_a_full_queue_is_a_g
     books = concat([books for books, _ in taken])
     assert [dropped for _, dropped in taken] == [1, 0]
     assert books.levels[:, 3].tolist() == [1, 2, 4]
-    assert books.after_loss.tolist() == [False, False, True]
+    assert books.after_loss.tolist() == [True, False, True]
     assert began_ns <= books.ts_ns[0] <= books.ts_ns[-1] <= time.time_ns()

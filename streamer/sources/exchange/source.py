@@ -48,7 +48,7 @@ class ExchangeSource:
             self._publisher.send(step, self._partition.streams)
 
     def checkpoint(self, partition: str) -> Checkpoint:
-        return Checkpoint()
+        return Checkpoint(waiting=sorted(self._subscription.missing))
 
     def forget(self, partition: str, symbols: Collection[str]) -> None:
         """ccxt keeps the books, and only of the symbols that the settings name."""

@@ -1,9 +1,10 @@
-"""Copies of ccxt's books and trades, on their way from its thread to the one that serves them."""
+"""Copies of ccxt's books and trades, on their way from its threads to the one that serves them."""
 
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ import numpy as np
 from replay.market.books import DEPTH, UNKNOWN_SIDE, Books
 from replay.wire.events import SIDES
 
+Json = dict[str, Any]
 MAX_WAITING = 100_000  # rows; an exchange cannot be asked to wait, so further ones are dropped
 _REMEMBERED_TRADES = 2_000  # of a symbol; twice what ccxt keeps
+_OLD_TRADE_NS = 10**9  # before a subscription's first book
 _ABSENT = (np.nan, np.nan)
 _NO_LEVELS = _ABSENT * 2 * DEPTH
 _NO_TRADE = (np.nan, np.nan, np.nan)
@@ -26,56 +29,88 @@ class _Row(NamedTuple):
     after_loss: bool
 
 
+@dataclass
+class _Symbol:
+    """What is remembered of a symbol. Only the thread of its connection changes it."""
+
+    number: int
+    is_lost: bool = True  # whether its next book opens a run
+    levels: tuple[float, ...] = ()  # of its last book
+    stamp: tuple[Any, ...] = ()  # that book's number and time
+    first_ns: int | None = None  # of the subscription's first book, once that has come
+    early: deque[_Row] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_TRADES))
+    seen: OrderedDict[Any, Json] = field(default_factory=OrderedDict)  # trades, by identity
+
+
 class Updates:
     """A bounded queue of rows, in their order of arrival."""
 
     def __init__(self, symbols: Sequence[str]) -> None:
-        self.symbols = tuple(symbols)
-        self._ids = {symbol: number for number, symbol in enumerate(symbols)}
+        self._symbols = {name: _Symbol(number) for number, name in enumerate(symbols)}
+        self._names = tuple(symbols)
         self._rows: list[_Row] = []
         self._dropped = 0
-        self._lost: set[str] = set()
-        self._last_books: dict[str, tuple[Any, ...]] = {}
-        self._seen_trades: dict[str, OrderedDict[Any, Any]] = {
-            symbol: OrderedDict() for symbol in symbols
-        }
         self._has_rows = threading.Condition()
 
-    def lose(self, symbol: str) -> None:
-        """Updates are missing, so the symbol's next book opens a new run."""
-        self._lost.add(symbol)
+    def interrupt(self, name: str, is_lost: bool) -> None:
+        """The symbol's subscription has ended, with or without a known loss of updates."""
+        symbol = self._symbols[name]
+        symbol.is_lost |= is_lost
+        symbol.first_ns = None
 
-    def add_book(self, symbol: str, book: dict[str, Any]) -> None:
-        asks = [*book["asks"][:DEPTH], *[_ABSENT] * DEPTH]
-        bids = [*book["bids"][:DEPTH], *[_ABSENT] * DEPTH]
-        levels = tuple(
-            number for level in range(DEPTH) for number in (*asks[level][:2], *bids[level][:2])
-        )
-        # Some of ccxt's classes announce one update under two names.
-        described = (book.get("nonce"), book.get("timestamp"), levels)
-        if described == self._last_books.get(symbol) and symbol not in self._lost:
-            return
-        self._last_books[symbol] = described
-        if self._add(_Row(self._ids[symbol], _time(book), levels, _NO_TRADE, symbol in self._lost)):
-            self._lost.discard(symbol)
+    def begin(self, name: str, book: Json) -> bool:
+        """Take a subscription's first book. Returns whether it is the last one's, unchanged.
+
+        If it is, the run goes on. A first book without a time gives no row, since the time of its
+        receipt is not on the clock of the updates that follow.
+        """
+        symbol = self._symbols[name]
+        levels = _levels(book)
+        is_unchanged = levels == symbol.levels
+        symbol.is_lost |= not is_unchanged
+        if book.get("timestamp"):
+            symbol.stamp = () if symbol.is_lost else symbol.stamp
+            self.add_book(name, book)
         else:
-            self._lost.add(symbol)
+            symbol.levels, symbol.stamp = levels, _stamp(book)
+        return is_unchanged
 
-    def add_trades(self, symbol: str, recent: Sequence[dict[str, Any]]) -> None:
-        """Add those of ccxt's recent trades that are new. A new connection may bring old ones."""
-        seen = self._seen_trades[symbol]
+    def add_book(self, name: str, book: Json) -> None:
+        symbol = self._symbols[name]
+        described = (_levels(book), _stamp(book))
+        if described == (symbol.levels, symbol.stamp):
+            return  # some of ccxt's classes announce one update under two names
+        symbol.levels, symbol.stamp = described
+        row = _Row(symbol.number, _time(book), symbol.levels, _NO_TRADE, symbol.is_lost)
+        if symbol.first_ns is None:
+            symbol.first_ns = row.ts_ns
+            while symbol.early:
+                self._add_trade(symbol, symbol.early.popleft())
+        symbol.is_lost = not self._add(row)
+
+    def add_trades(
+        self, name: str, recent: Sequence[Json], aggressor: Callable[[Json], str | None]
+    ) -> None:
+        """Add those of ccxt's recent trades that are new, oldest first."""
+        symbol = self._symbols[name]
         new = []
         for trade in reversed(recent):
-            if seen.get(_identity(trade)) is trade:
+            if symbol.seen.get(_identity(trade)) is trade:
                 break
             new.append(trade)
-        for trade in reversed(new):
-            if _identity(trade) not in seen and trade.get("price") and trade.get("amount"):
-                numbers = (trade["price"], trade["amount"], SIDES.get(trade["side"], UNKNOWN_SIDE))
-                self._add(_Row(self._ids[symbol], _time(trade), _NO_LEVELS, numbers, False))
-            seen[_identity(trade)] = trade
-            if len(seen) > _REMEMBERED_TRADES:
-                seen.popitem(last=False)
+        # Some exchanges list a message's trades from the newest back.
+        if new and (new[0].get("timestamp") or 0) >= (new[-1].get("timestamp") or 0):
+            new.reverse()
+        for trade in new:
+            if _identity(trade) not in symbol.seen and trade.get("price") and trade.get("amount"):
+                side = SIDES.get(aggressor(trade), UNKNOWN_SIDE)
+                values = (trade["price"], trade["amount"], side)
+                self._add_trade(
+                    symbol, _Row(symbol.number, _time(trade), _NO_LEVELS, values, False)
+                )
+            symbol.seen[_identity(trade)] = trade
+            if len(symbol.seen) > _REMEMBERED_TRADES:
+                symbol.seen.popitem(last=False)
 
     def take(self, seconds: float) -> tuple[Books, int]:
         """The rows that wait, and how many were dropped since the last call."""
@@ -89,7 +124,7 @@ class Updates:
             return Books.empty(), dropped
         symbol_id, ts_ns, levels, trade, after_loss = zip(*rows, strict=True)
         books = Books(
-            self.symbols,
+            self._names,
             np.array(symbol_id, np.int32),
             np.array(ts_ns, np.int64),
             np.array(levels, np.float64),
@@ -97,6 +132,13 @@ class Updates:
             trade=np.array(trade, np.float64),
         )
         return books, dropped
+
+    def _add_trade(self, symbol: _Symbol, row: _Row) -> None:
+        """Many exchanges open with a list of old trades. Only the first book's time tells them."""
+        if symbol.first_ns is None:
+            symbol.early.append(row)
+        elif row.ts_ns >= symbol.first_ns - _OLD_TRADE_NS:
+            self._add(row)
 
     def _add(self, row: _Row) -> bool:
         with self._has_rows:
@@ -108,12 +150,22 @@ class Updates:
             return True
 
 
-def _time(update: dict[str, Any]) -> int:
+def _levels(book: Json) -> tuple[float, ...]:
+    asks = [*book["asks"][:DEPTH], *[_ABSENT] * DEPTH]
+    bids = [*book["bids"][:DEPTH], *[_ABSENT] * DEPTH]
+    return tuple(number for at in range(DEPTH) for number in (*asks[at][:2], *bids[at][:2]))
+
+
+def _stamp(book: Json) -> tuple[Any, ...]:
+    return book.get("nonce"), book.get("timestamp")
+
+
+def _time(update: Json) -> int:
     """The exchange's time, or else that of receipt."""
     return int(update["timestamp"]) * 10**6 if update.get("timestamp") else time.time_ns()
 
 
-def _identity(trade: dict[str, Any]) -> Any:
+def _identity(trade: Json) -> Any:
     """Trades without an id are told apart as objects, since equal ones can both be real."""
     if trade.get("id") is None:
         return id(trade)
