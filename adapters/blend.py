@@ -1,24 +1,25 @@
-"""From a network's raw outputs to an expected move that is honest in size.
+"""From a network's raw outputs to an expected move that is honest in size, and its width.
 
 A raw head is dangerous on a market that it does not know. So each symbol and horizon has a ridge
-regression of matured outcomes on the outputs and a few inputs, which starts at zero. A running
-slope of outcomes on that regression's own forecasts then scales it down wherever it has stopped
-working.
+regression of matured outcomes on the base's outputs and a few inputs, which starts from what other
+markets taught. A running slope of outcomes on that regression's own forecasts then scales it down
+wherever it has stopped working.
 
-Beside an adapter, the base has a regression of its own, so that the two can be compared. It
-forecasts only the events that `adapters.maturing` draws, as no others are scored.
+An adapter gets a second regression, on its own outputs and on the first one's forecast. The first
+goes on beside it, so that the two can be compared, and the base can take over again at any time.
 """
 
 import numpy as np
 
-from adapters import maturing
+from adapters import maturing, priors, ridge, width
 from adapters.compiling import inlined
+from adapters.conditions import ODD, RESCALED, USUAL
 from adapters.context import Context
-from adapters.features import Feature
 from adapters.maturing import MATURING, NOT_DRAWN, RING
 from adapters.numerics import Floats, Record, Row, bounded
+from adapters.ridge import TERMS
 from adapters.spec import CLASSES, DOWN, UP, WIDTH
-from adapters.targets import CLIP, SCALE, follow_scale, head_worth
+from adapters.targets import CLIP, SCALE, follow_scale, head_worth, restart_scale
 
 # The columns of `sums`. F is a forecast and Y its outcome, in bps. GAIN and SKILL are in squared
 # running sizes: the base head's squared error less the served head's, and Y² less the blend's.
@@ -26,40 +27,54 @@ WEIGHT, F, Y, FF, FY, YY, GAIN, SKILL = range(8)
 SUMS = 8
 _SERVED, _BASE = range(2)
 
-# The terms of the regression, and how far from zero each one's weight is expected to lie.
-_HEAD, _BASE_HEAD, _SHORTER_HEAD, _LEAN, _IMBALANCE, _RETURN, _FLOW, _TRADED = range(8)
-_PRIOR_DEVIATIONS = np.array([0.4, 0.15, 0.2, 0.5, 0.05, 0.05, 0.05, 0.05])
-_PENALTIES = _PRIOR_DEVIATIONS**-2
-_TERMS = len(_PENALTIES)
+# The terms of a regression.
+_HEAD = 0
+_FROM_BASE = 1  # beside an adapter, the base's expected move; otherwise the head again
+# The next shorter horizon's expected move, less what its head alone would say. Outcomes come sooner
+# there, so this hands on what has been learnt.
+_FROM_SHORTER = 2
+_LEAN, _MICRO_PRICE, _RETURN, _FLOW, _TRADED = range(3, TERMS)
+_USUAL_HEAD_WEIGHT = 0.75
 
-# The regression remembers a share of its outcomes, since a young symbol's models soon improve.
-_MEMORY_SHARE = 0.3
-_SHORTEST_MEMORY = 1_000.0  # independent outcomes
-_LONGEST_MEMORY = 4_000.0
-_RECENT_MEMORY = 220.0
-_FIRST_SLOPE = 0.6
+_LEVERAGE = 0.1  # an outcome weighs less the larger its terms are, so that freaks teach little
+_RECENT_MEMORY = 200.0  # independent outcomes
 _STEEPEST_SLOPE = 1.1
-_LONG_PRECISION = 3.0  # of the long slope's prior, _FIRST_SLOPE
-_RECENT_PRECISION = 10.0  # of the recent slope's prior, the long slope
+_LONG_PRECISION = 6.0  # of the long slope's prior, which is 1
+_RECENT_PRECISION = 8.0  # of the recent slope's prior, the long slope
 _LONG, _RECENT = range(2)
 _FIRST_HEAD = len(CLASSES)  # among a network's outputs
+_UNKNOWN, _ON_BASE, _ON_ADAPTER = range(3)
 
+EVENT = np.dtype(  # the event in hand
+    [
+        ("ts_ns", np.int64),  # when it took place
+        ("close_ns", np.int64),  # the end of its session
+        ("mid", np.float64),
+        ("spread_bps", np.float64),  # as `adapters.conditions` counts it
+        ("unit_bps", np.float64),  # of its heads; 0 for a "book" input
+        ("least_unit", np.float64),  # see `Spec`
+        ("mark", np.int64),  # of `adapters.conditions`
+        ("is_ready", np.bool_),  # its window is full, and holds no odd book and no gap
+        ("is_scorable", np.bool_),
+        ("is_adapted", np.bool_),  # an adapter serves it
+        ("inputs", np.float32, TERMS - _MICRO_PRICE),
+        ("from_shorter_bps", np.float32, 2),  # of _SERVED and _BASE, from one horizon to the next
+    ],
+    align=True,
+)
 _FORECAST = np.dtype(  # all in running sizes
     [
-        ("terms", np.float32, _TERMS),
+        ("terms", np.float32, TERMS),
         ("fitted", np.float32),  # what the regression makes of them
         ("expected", np.float32),  # and the slope of that
     ]
 )
 _FIT = np.dtype(
     [
+        *ridge.FIELDS,
         ("slope", np.float64),
-        ("weights", np.float32, _TERMS),
         ("fitted_squares", np.float64, 2),  # _LONG and _RECENT sums of fitted²
         ("fitted_products", np.float64, 2),  # and of fitted × outcome
-        ("turn", np.int64),  # the weight that is refined next
-        ("cross", np.float32, _TERMS),  # the sums of terms × outcome
-        ("gram", np.float32, (_TERMS, _TERMS)),  # and of terms × terms
         ("forecasts", _FORECAST, RING + 1),  # of the drawn events, and last of one that is not
     ]
 )
@@ -67,98 +82,134 @@ BLEND = np.dtype(
     [
         ("scale", SCALE),
         ("noise", np.float64),  # the mean square of an outcome, in running sizes
+        ("served_by", np.int64),  # what kind of model the _SERVED fit is for
         ("sample", MATURING),
-        ("fits", _FIT, 2),  # _SERVED and _BASE
+        ("fits", _FIT, 2),  # _SERVED, and beside an adapter _BASE
+        ("width", width.WIDTH_FIT),
     ]
 )
 
 
-def start_base(blends: Record) -> None:
-    """When an adapter takes over from the base, the base goes on from the fit that it served."""
-    blends["fits"][..., _BASE] = blends["fits"][..., _SERVED]
+@inlined
+def on_event(event: Record, variances: Record, row: Row, served: Row) -> None:
+    """Do what all horizons share. `row` has the event's inputs, and `served` its outputs."""
+    if event.mark == ODD:
+        return
+    width.on_event(variances, event, row, served)
+    event.from_shorter_bps[_SERVED] = event.from_shorter_bps[_BASE] = 0
+    if len(row) > WIDTH:
+        event.inputs[0] = row[Context.MICRO_PRICE]
+        event.inputs[1] = row[Context.RETURN_3S]
+        event.inputs[2] = row[Context.FLOW_3S]
+        event.inputs[3] = row[Context.TRADED_3S]
 
 
 @inlined
-def on_event(
+def at_horizon(
     blend: Record,
     horizon_ns: int,
     head: int,
-    fresh: bool,
-    ready: bool,
-    ts_ns: int,
-    close_ns: int,
-    mid: float,
-    unit_bps: float,
-    row: Row,
+    event: Record,
+    variances: Record,
     served: Row,
     base: Row,
-    is_adapted: bool,
-    scorable: bool,
-    sums: Floats,
-) -> float:
-    """Learn from the outcomes that an event matures, and return its expected move in bps.
+    scores: Record,
+) -> tuple[float, float]:
+    """Learn from the outcomes that an event matures, and return its expected move and width.
 
-    `blend` is the BLEND of the symbol and of the horizon with index `head`. `row` holds the event's
-    inputs, and `served` and `base` the two networks' outputs. An event without a full window is not
-    `ready`, and gives NaN. Matured forecasts that were `scorable` are added to `sums` (2, SUMS).
+    Call it after `on_event`, for each horizon from the shortest up. `blend` is the symbol's BLEND
+    for the horizon with index `head`, and `served` and `base` are the two networks' outputs.
+    Scorable forecasts that mature are added to the open block of `scores`, a MOVE_SCORES.
     """
-    if fresh:
+    if event.mark == ODD:  # the price lies somewhere between the quotes
+        usual = variances.usual * (1e-9 * horizon_ns)
+        return 0.0, np.sqrt(usual + event.spread_bps**2 / 4)
+    _follow_model(blend, event.is_adapted)
+    if event.mark != USUAL:
         maturing.clear(blend.sample)
-    while maturing.is_due(blend.sample, horizon_ns, ts_ns):
-        _mature(blend, is_adapted, sums)
-    size = follow_scale(blend.scale, horizon_ns, fresh, ts_ns, mid)
-    if not ready:
-        return np.nan
-    if not size > 0:
-        return 0.0
-
+    while maturing.is_due(blend.sample, horizon_ns, event.ts_ns):
+        _mature(blend, event.is_adapted, scores)
+    scale = blend.scale
+    if event.mark == RESCALED:
+        restart_scale(scale)
+    size = follow_scale(scale, horizon_ns, event.mark != USUAL, event.ts_ns, event.mid)
+    step = scale.step
     place = NOT_DRAWN
-    if ts_ns <= close_ns - horizon_ns:
-        place = maturing.draw(blend.sample, blend.scale, horizon_ns, size, scorable)
-    # Terms other than heads foresee about one step of the mid, however wild the market becomes.
-    step = np.float32(blend.scale.step)
-    damping = step / np.sqrt(step * step + np.float32(size * size))
-    event = (head, np.float32(head_worth(unit_bps, size)), damping, row)
+    if not size > 0:  # the mid has yet to move, so there is nothing to measure outcomes in
+        size = step = event.unit_bps
+    elif event.is_ready and event.ts_ns <= event.close_ns - horizon_ns:
+        place = maturing.draw(blend.sample, scale, horizon_ns, size, event.is_scorable)
     if place == NOT_DRAWN:
-        return size * _forecast(blend.fits[_SERVED], RING, *event, served, base)
-    if is_adapted:
-        _forecast(blend.fits[_BASE], place, *event, base, base)
-    return size * _forecast(blend.fits[_SERVED], place, *event, served, base)
+        place = RING
+    expected = 0.0
+    if event.is_ready and size > 0:
+        expected = size * _expected(blend, place, head, event, size, step, served, base)
+    return expected, width.forecast(blend.width, place, variances, horizon_ns, expected, step)
 
 
 @inlined
-def _forecast(
-    fit: Record,
+def _follow_model(blend: Record, is_adapted: bool) -> None:
+    """Start the fits from their priors, and move them as a first adapter comes or the last goes."""
+    served_by = _ON_ADAPTER if is_adapted else _ON_BASE
+    if blend.served_by == served_by:
+        return
+    if blend.served_by == _UNKNOWN:
+        for model in range(2):
+            if ridge.is_new(blend.fits[model]):
+                _start(blend.fits[model], is_adapted and model == _SERVED)
+    elif is_adapted:
+        blend.fits[_BASE] = blend.fits[_SERVED]
+        _start(blend.fits[_SERVED], True)
+    else:
+        blend.fits[_SERVED] = blend.fits[_BASE]
+    blend.served_by = served_by
+
+
+@inlined
+def _start(fit: Record, of_adapter: bool) -> None:
+    ridge.start(fit, priors.ADAPTER_BLEND if of_adapter else priors.BASE_BLEND)
+    fit.slope = 1.0
+    for span in (_LONG, _RECENT):
+        fit.fitted_squares[span] = fit.fitted_products[span] = 0.0
+
+
+@inlined
+def _expected(
+    blend: Record,
     place: int,
     head: int,
-    worth: np.float32,
-    damping: np.float32,
-    row: Row,
-    own: Row,
+    event: Record,
+    size: float,
+    step: float,
+    served: Row,
     base: Row,
 ) -> float:
-    """Keep the forecast from a model's `own` outputs at this place, and return it."""
-    forecast = fit.forecasts[place]
-    terms = forecast.terms
-    terms[_HEAD] = bounded(worth * own[_FIRST_HEAD + head], CLIP)
-    terms[_BASE_HEAD] = bounded(worth * base[_FIRST_HEAD + head], CLIP)
-    terms[_SHORTER_HEAD] = bounded(worth * own[_FIRST_HEAD + max(head - 1, 0)], CLIP)
-    terms[_LEAN] = damping * bounded(own[UP] - own[DOWN], 1.0)
-    if len(row) > WIDTH:
-        terms[_IMBALANCE] = damping * row[Feature.BEST_IMBALANCE]
-        terms[_RETURN] = damping * row[Context.RETURN_3S]
-        terms[_FLOW] = damping * row[Context.FLOW_3S]
-        terms[_TRADED] = damping * row[Context.TRADED_3S]
-    fitted = np.float32(0)
-    for term in range(_TERMS):
-        fitted += fit.weights[term] * terms[term]
-    forecast.fitted = fitted
-    forecast.expected = fit.slope * fitted
-    return float(forecast.expected)
+    """Keep each model's forecast at this place, and return the served one in running sizes."""
+    worth = np.float32(head_worth(blend.scale, event.unit_bps, event.least_unit, size))
+    # Terms other than heads foresee about one step of the mid, however wild the market becomes.
+    damping = np.float32(step) / np.sqrt(np.float32(step * step + size * size))
+    per_size = np.float32(1 / size)
+    expected = np.float32(bounded(worth * base[_FIRST_HEAD + head], CLIP))
+    for model in range(_BASE if event.is_adapted else _SERVED, -1, -1):
+        outputs = served if model == _SERVED else base
+        fit = blend.fits[model]
+        forecast = fit.forecasts[place]
+        terms = forecast.terms
+        terms[_HEAD] = bounded(worth * outputs[_FIRST_HEAD + head], CLIP)
+        terms[_FROM_BASE] = expected
+        terms[_FROM_SHORTER] = bounded(event.from_shorter_bps[model] * per_size, CLIP)
+        terms[_LEAN] = damping * bounded(outputs[UP] - outputs[DOWN], 1.0)
+        for term in range(_MICRO_PRICE, TERMS):
+            terms[term] = damping * event.inputs[term - _MICRO_PRICE]
+        forecast.fitted = ridge.fitted(fit, terms)
+        forecast.expected = fit.slope * forecast.fitted
+        expected = forecast.expected
+        event.from_shorter_bps[model] = size * (expected - _USUAL_HEAD_WEIGHT * terms[_HEAD])
+    return float(expected)
 
 
 @inlined
-def _mature(blend: Record, is_adapted: bool, sums: Floats) -> None:
+def _mature(blend: Record, is_adapted: bool, scores: Record) -> None:
     """Score the oldest forecast against the mid that stood before this event, and learn from it."""
     place = blend.sample.oldest
     drawn = blend.sample.drawn[place]
@@ -166,23 +217,29 @@ def _mature(blend: Record, is_adapted: bool, sums: Floats) -> None:
     outcomes = blend.sample.outcomes
     move_bps = 1e4 * (blend.scale.mid - drawn.mid) / drawn.mid
     outcome = bounded(move_bps / drawn.size, CLIP)
+    expected_bps = float(blend.fits[_SERVED].forecasts[place].expected) * drawn.size
+    events = drawn.events * drawn.scored
+    if events:
+        width.score(blend.width, place, expected_bps, move_bps, events, scores.width_block)
+    width.learn(blend.width, place, move_bps - expected_bps, weight)
 
     rate = min(weight / min(outcomes, 1_000.0), 1.0)
     blend.noise += rate * (outcome * outcome + 1e-3 - blend.noise)
     noise = blend.noise + 5 / (outcomes + 5)  # a few calm outcomes prove no calm market
-    memory = min(max(_MEMORY_SHARE * outcomes, _SHORTEST_MEMORY), _LONGEST_MEMORY)
-    lesson = (outcome, weight, memory / (memory + weight), noise)
+    base_head = blend.fits[_BASE if is_adapted else _SERVED].forecasts[place].terms[_HEAD]
     for model in range(1 + is_adapted):
         fit = blend.fits[model]
         forecast = fit.forecasts[place]
-        if drawn.scored:
-            _score(drawn, forecast, move_bps, outcome, sums[model])
-        _refit(fit, forecast.terms, *lesson)
-        _follow_slope(fit, forecast.fitted, *lesson)
+        if events:
+            _score(drawn, forecast, base_head, move_bps, outcome, scores.block[model])
+        prior = priors.ADAPTER_BLEND if is_adapted and model == _SERVED else priors.BASE_BLEND
+        _learn(fit, prior, forecast, outcome, weight, noise)
 
 
 @inlined
-def _score(drawn: Record, forecast: Record, move_bps: float, outcome: float, sums: Floats) -> None:
+def _score(
+    drawn: Record, forecast: Record, base_head: float, move_bps: float, outcome: float, sums: Floats
+) -> None:
     events = drawn.events * drawn.scored
     expected_bps = float(forecast.expected) * drawn.size
     sums[WEIGHT] += events
@@ -191,7 +248,7 @@ def _score(drawn: Record, forecast: Record, move_bps: float, outcome: float, sum
     sums[FF] += events * expected_bps * expected_bps
     sums[FY] += events * expected_bps * move_bps
     sums[YY] += events * move_bps * move_bps
-    base_miss = outcome - forecast.terms[_BASE_HEAD]
+    base_miss = outcome - base_head
     served_miss = outcome - forecast.terms[_HEAD]
     blend_miss = outcome - forecast.expected
     sums[GAIN] += events * (base_miss * base_miss - served_miss * served_miss)
@@ -199,28 +256,16 @@ def _score(drawn: Record, forecast: Record, move_bps: float, outcome: float, sum
 
 
 @inlined
-def _refit(
-    fit: Record, terms: Row, outcome: float, weight: float, left: float, noise: float
+def _learn(
+    fit: Record, prior: Row, forecast: Record, outcome: float, weight: float, noise: float
 ) -> None:
-    """Add an outcome to the ridge regression, and refine one weight by a step of Gauss-Seidel.
-
-    One step for each outcome keeps up with the solution, and costs every outcome the same.
-    """
-    kept = np.float32(left)
-    # The tiny number keeps the sums of an idle term from fading into slow denormal ones.
-    tiny = np.float32(1e-9)
-    for one in range(_TERMS):
-        weighted = (terms[one] + tiny) * np.float32(weight)
-        fit.cross[one] = kept * fit.cross[one] + weighted * np.float32(outcome)
-        for other in range(_TERMS):
-            fit.gram[one, other] = kept * fit.gram[one, other] + weighted * (terms[other] + tiny)
-    turn = fit.turn
-    fit.turn = (turn + 1) % _TERMS
-    penalty = noise * _PENALTIES[turn]
-    residual = fit.cross[turn] - penalty * fit.weights[turn]
-    for other in range(_TERMS):
-        residual -= fit.gram[turn, other] * fit.weights[other]
-    fit.weights[turn] += residual / (fit.gram[turn, turn] + penalty)
+    length = np.float32(0)
+    for term in forecast.terms:
+        length += term * term
+    left = ridge.MEMORY / (ridge.MEMORY + weight)
+    ridge.add(fit, forecast.terms, outcome, weight / (1 + _LEVERAGE * float(length)), left)
+    ridge.refine(fit, prior, noise, -np.inf)
+    _follow_slope(fit, forecast.fitted, outcome, weight, left, noise)
 
 
 @inlined
@@ -231,7 +276,7 @@ def _follow_slope(
     for span, kept in ((_LONG, left), (_RECENT, max(1 - weight / _RECENT_MEMORY, 0.0))):
         fit.fitted_squares[span] = kept * fit.fitted_squares[span] + weight * fitted * fitted
         fit.fitted_products[span] = kept * fit.fitted_products[span] + weight * fitted * outcome
-    long_slope = _shrunk(fit, _LONG, _FIRST_SLOPE, _LONG_PRECISION * noise)
+    long_slope = _shrunk(fit, _LONG, 1.0, _LONG_PRECISION * noise)
     slope = _shrunk(fit, _RECENT, long_slope, _RECENT_PRECISION * noise)
     fit.slope = min(max(slope, 0.0), _STEEPEST_SLOPE)
 

@@ -1,7 +1,7 @@
 """The one definition of a network's input, the same in serving and in training.
 
-Serving calls `on_trade`, `on_book` and `on_context` event by event, and `inputs_of` calls them
-over a history. None of them can see a later book or trade.
+Serving calls `on_trade` and `on_event` row by row, and `inputs_of` calls them over a history.
+Neither can see a later book or trade.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.compiling import compiled, inlined
+from adapters.conditions import ODD, USUAL, Marks, marks_of
 from adapters.context import (
     CONTEXT_MEMORY,
     TRADE_COLUMNS,
@@ -35,12 +36,9 @@ __all__ = [
     "WITHOUT_TRADES",
     "inputs_and_units",
     "inputs_of",
-    "on_book",
-    "on_context",
-    "on_raw_book",
+    "on_event",
     "on_trade",
     "trade_flow",
-    "unit_bps",
     "z_score",
 ]
 
@@ -48,9 +46,11 @@ Inputs = NDArray[np.float32]  # (events, width)
 
 NAMES = tuple(column.name.lower() for column in (*Feature, *Context))
 _COLUMNS = np.arange(WIDTH + CONTEXT)
-_ODD = (_COLUMNS < Feature.STILLNESS) | ((_COLUMNS >= WIDTH) & (_COLUMNS < Context.THINNER_QUEUE))
+_SIGNED = (_COLUMNS < Feature.STILLNESS) | (
+    (_COLUMNS >= WIDTH) & (_COLUMNS < Context.THINNER_QUEUE)
+)
 # (64,) factors that turn an event's inputs into those with bids and asks swapped, or no trades.
-MIRROR = np.where(_ODD, -1, 1).astype(np.float32)
+MIRROR = np.where(_SIGNED, -1, 1).astype(np.float32)
 WITHOUT_TRADES = np.where(np.isin(_COLUMNS, TRADE_COLUMNS), 0, 1).astype(np.float32)
 # (64,) the inputs that change little over hundreds of events.
 IS_SLOW = np.isin(
@@ -71,7 +71,35 @@ def z_score(base: Model) -> Floats:
 
 
 @inlined
-def on_raw_book(z_score: Floats, book: Floats, row: Row) -> None:
+def on_event(
+    memory: Record,
+    context: Record,
+    z_score: Floats,
+    ts_ns: int,
+    book: Floats,
+    mark: int,
+    row: Row,
+) -> float:
+    """Write the inputs of a book with this mark of `adapters.conditions` to `row`.
+
+    Returns the book's unit in bps: about half the usual spread and gap between levels. A "book"
+    input has none, and neither has an odd book, whose inputs are zero and leave no trace.
+    """
+    if mark == ODD:
+        for column in range(len(row)):
+            row[column] = 0
+        return 0.0
+    if len(z_score):
+        _on_raw_book(z_score, book, row)
+        return 0.0
+    on_book(memory, book, mark != USUAL, row)
+    if len(row) > WIDTH:
+        on_context(context, memory, ts_ns, mark != USUAL, row)
+    return float(0.5e4 * memory.unit / memory.mid)
+
+
+@inlined
+def _on_raw_book(z_score: Floats, book: Floats, row: Row) -> None:
     """Write the paper's input, the z-scored book, to `row`. An absent level counts as the mean."""
     for column in range(WIDTH):
         row[column] = bounded((book[column] - z_score[0, column]) / z_score[1, column], LIMIT)
@@ -79,42 +107,27 @@ def on_raw_book(z_score: Floats, book: Floats, row: Row) -> None:
 
 def inputs_of(base: Model, history: History) -> Inputs:
     """(events, width) the inputs of a whole history."""
-    return inputs_and_units(base, history)[0]
+    return inputs_and_units(base, history, marks_of(history, base.spec))[0]
 
 
-def inputs_and_units(base: Model, history: History) -> tuple[Inputs, Floats]:
-    """The inputs, and (events,) each book's `unit_bps`, which is 0 for a "book" input."""
+def inputs_and_units(base: Model, history: History, marks: Marks) -> tuple[Inputs, Floats]:
+    """The inputs, and (events,) each book's unit in bps."""
     inputs = np.empty((len(history), base.spec.width), np.float32)
-    units = np.zeros(len(history))
-    if base.spec.input == "book":
-        _z_scored(z_score(base), history.levels, inputs)
-        return inputs, units
+    units = np.empty(len(history))
     trades = history.trades or NO_TRADES
-    memories = np.zeros(1, MEMORY)
-    contexts = np.zeros(1, CONTEXT_MEMORY)
-    books = (history.ts_ns, history.fresh, history.levels)
-    _describe(memories, contexts, *books, trades.before, trades.ts_ns, trades.values, inputs, units)
+    state = (np.zeros(1, MEMORY), np.zeros(1, CONTEXT_MEMORY), z_score(base))
+    books = (history.ts_ns, marks, history.levels)
+    _describe(*state, *books, trades.before, trades.ts_ns, trades.values, inputs, units)
     return inputs, units
-
-
-@inlined
-def unit_bps(memory: Record) -> float:
-    """The unit in which heads forecast: about half the usual spread and gap between levels."""
-    return float(0.5e4 * memory.unit / memory.mid)
-
-
-@compiled
-def _z_scored(z_score: Floats, levels: Floats, inputs: Inputs) -> None:
-    for event in range(len(levels)):
-        on_raw_book(z_score, levels[event], inputs[event])
 
 
 @compiled(nogil=True)
 def _describe(
     memories: NDArray[Any],
     contexts: NDArray[Any],
+    z_score: Floats,
     ts_ns: NDArray[np.int64],
-    fresh: NDArray[np.bool_],
+    marks: Marks,
     levels: Floats,
     trade_before: NDArray[np.int64],
     trade_ns: NDArray[np.int64],
@@ -124,12 +137,9 @@ def _describe(
 ) -> None:
     memory, context = memories[0], contexts[0]
     trade = 0
-    for event in range(len(levels)):
+    for event, book in enumerate(levels):
         while trade < len(trades) and trade_before[trade] <= event:
             on_trade(context, trade_ns[trade], trades[trade, 0], trades[trade, 1], trades[trade, 2])
             trade += 1
         row = inputs[event]
-        on_book(memory, levels[event], fresh[event], row)
-        units[event] = unit_bps(memory)
-        if len(row) > WIDTH:
-            on_context(context, memory, ts_ns[event], fresh[event], row)
+        units[event] = on_event(memory, context, z_score, ts_ns[event], book, marks[event], row)

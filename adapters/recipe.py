@@ -41,7 +41,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     noise: float = 0.8  # the largest deviation of the random factor on slow inputs, with a context
 
 
-DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS)
+DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS, least_unit=0.5)
 BASE = Recipe(epochs=10, max_steps=10_000, batch=512, learning_rate=0.004, weight_decay=0.15)
 ADAPTER = Recipe(
     epochs=7,

@@ -129,6 +129,20 @@ def move_scores(sums: NDArray[np.float64]) -> tuple[Score, Score, Score]:
     return r2, correlation, slope
 
 
+def width_scores(sums: NDArray[np.float64]) -> tuple[Score, Score]:
+    """The root mean square of error / sigma, and the widths' gain in nats; NaN where unknown.
+
+    `sums` is (..., 5): the weight, then the weighted sums of (error / sigma)², |y|, |y| / b and
+    log b, for outcomes y and b = hypot(sigma, expected). The gain is the mean of -log b - |y| / b
+    less that of a constant width, with each at its best scale.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        squares, moves, widths, logs = np.moveaxis(sums[..., 1:] / sums[..., :1], -1, 0)
+        figures = np.array([np.sqrt(squares), np.log(moves / widths) - logs])
+    ratio, gain = np.where(np.isfinite(figures), figures, np.nan)
+    return ratio, gain
+
+
 def block_error(differences: NDArray[np.floating], block: int = BLOCK) -> float:
     """The standard error of a series' mean, from blocks of it; infinite with fewer than two."""
     blocks = min(len(differences) // block, MAX_BLOCKS)

@@ -101,6 +101,11 @@ class Horizon(Struct, frozen=True, order=True):
         """The name of its forecast in a prediction."""
         return f"expected_bps_{self.name}"
 
+    @property
+    def sigma_field(self) -> str:
+        """The name of that forecast's width."""
+        return f"sigma_bps_{self.name}"
+
 
 def parse_horizons(text: str) -> tuple[Horizon, ...]:
     """The horizons in a text such as "250ms,2s", shortest first. "none" gives none."""
@@ -131,6 +136,9 @@ class Spec(Struct, frozen=True):
     label: LabelRule = LabelRule()
     priced: bool = True  # False for a base of books that came normalised
     horizons: tuple[Horizon, ...] = ()
+    # The heads' unit is at least this share of a usual move of the mid. Where a tick is tiny, such
+    # a move is a hundred spreads, and heads that count in spreads would not carry over to there.
+    least_unit: float = 0.0
 
     @property
     def targets(self) -> tuple[LabelRule | Horizon, ...]:

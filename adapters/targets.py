@@ -8,15 +8,16 @@ a network learns. A head forecasts in the book's own unit of price, though: what
 such as a queue giving way, is a share of the spread however calm or wild the market is.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from adapters.compiling import compiled, inlined
+from adapters.conditions import ODD, RESCALED, USUAL, Marks
 from adapters.history import History
 from adapters.numerics import Floats, Record, bounded, fading, warming
-from adapters.spec import Horizon
+from adapters.spec import Horizon, Spec
 
 CLIP = 4.0  # running sizes; a larger move is learnt as one of this size
 _REMEMBERED_EVENTS = 2_000  # the running size goes by at least this many events,
@@ -36,6 +37,12 @@ SCALE = np.dtype(
         ("steps", np.float64),  # how many there have been
     ]
 )
+
+
+@inlined
+def restart_scale(scale: Record) -> None:
+    """Make a SCALE forget the market so far."""
+    scale.events = scale.square = scale.step = scale.steps = 0.0
 
 
 @inlined
@@ -70,9 +77,11 @@ def follow_scale(scale: Record, horizon_ns: int, fresh: bool, ts_ns: int, mid: f
 
 
 @inlined
-def head_worth(unit_bps: float, size_bps: float) -> float:
+def head_worth(scale: Record, unit_bps: float, least_unit: float, size_bps: float) -> float:
     """The running sizes that a head's output of 1 stands for. Without a unit, that is one."""
-    return min(unit_bps / size_bps, _MOST_WORTH) if unit_bps > 0 and size_bps > 0 else 1.0
+    if not (unit_bps > 0 and size_bps > 0):
+        return 1.0
+    return float(min(max(unit_bps, least_unit * scale.step) / size_bps, _MOST_WORTH))
 
 
 @compiled(nogil=True)
@@ -119,33 +128,53 @@ def follow_scales(
 
 def moves_of(history: History, horizons: tuple[Horizon, ...]) -> Floats:
     """(events, horizons) the moves of a history in basis points; NaN where there is none."""
-    return moves_bps(*_stream(history, horizons))
+    horizons_ns = np.array([horizon.ns for horizon in horizons], np.int64)
+    return moves_bps(history.ts_ns, history.fresh, history.mids, horizons_ns)
 
 
-def scaled_moves_of(
-    history: History, horizons: tuple[Horizon, ...], units_bps: Floats
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Each (events, horizons): moves in running sizes, within ±CLIP or NaN, and `head_worth`."""
-    stream = _stream(history, horizons)
-    return _scaled(moves_bps(*stream), move_scales(*stream), units_bps)
+class Targets(NamedTuple):
+    """What heads learn from. Each is (events, horizons)."""
+
+    moves: NDArray[np.float32]  # in running sizes, within ±CLIP; NaN where there is none
+    worths: NDArray[np.float32]  # see `head_worth`
+    sizes: NDArray[np.float32]  # the running size in bps
+
+
+def targets_of(history: History, spec: Spec, marks: Marks, units_bps: Floats) -> Targets:
+    """The targets of a history, as if its odd books had never come. No move spans a gap."""
+    shape = (len(history), len(spec.horizons))
+    targets = Targets(*(np.full(shape, blank, np.float32) for blank in (np.nan, 1, 0)))
+    events = np.flatnonzero(marks != ODD)
+    mids = history.mids
+    moves = moves_bps(history.ts_ns[events], marks[events] != USUAL, mids[events], spec.horizons_ns)
+    scales = np.zeros(len(spec.horizons), SCALE)
+    books = (history.ts_ns, marks, mids, units_bps)
+    _scale_moves(scales, spec.horizons_ns, spec.least_unit, *books, events, moves, (*targets,))
+    return targets
 
 
 @compiled(nogil=True)
-def _scaled(
-    moves: Floats, sizes: Floats, units_bps: Floats
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    scaled = np.full(moves.shape, np.nan, np.float32)
-    worths = np.empty(moves.shape, np.float32)
-    for event, unit_bps in enumerate(units_bps):
-        for column, size in enumerate(sizes[event]):
-            worths[event, column] = head_worth(unit_bps, size)
-            if size > 0 and not np.isnan(moves[event, column]):
-                scaled[event, column] = bounded(moves[event, column] / size, CLIP)
-    return scaled, worths
-
-
-def _stream(
-    history: History, horizons: tuple[Horizon, ...]
-) -> tuple[NDArray[np.int64], NDArray[np.bool_], Floats, NDArray[np.int64]]:
-    horizons_ns = np.array([horizon.ns for horizon in horizons], np.int64)
-    return history.ts_ns, history.fresh, history.mids, horizons_ns
+def _scale_moves(
+    scales: NDArray[Any],
+    horizons_ns: NDArray[np.int64],
+    least_unit: float,
+    ts_ns: NDArray[np.int64],
+    marks: Marks,
+    mids: Floats,
+    units_bps: Floats,
+    events: NDArray[np.intp],
+    moves: Floats,
+    targets: Any,
+) -> None:
+    """Fill the Targets of these `events`, whose `moves` are in bps."""
+    scaled, worths, sizes = targets
+    for row, event in enumerate(events):
+        for column, scale in enumerate(scales):
+            if marks[event] == RESCALED:
+                restart_scale(scale)
+            fresh = marks[event] != USUAL
+            size = follow_scale(scale, horizons_ns[column], fresh, ts_ns[event], mids[event])
+            sizes[event, column] = size
+            worths[event, column] = head_worth(scale, units_bps[event], least_unit, size)
+            if size > 0 and not np.isnan(moves[row, column]):
+                scaled[event, column] = bounded(moves[row, column] / size, CLIP)

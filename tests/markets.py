@@ -91,7 +91,7 @@ def stored(store, kind):
 
 
 def assert_same_predictions(got, wanted, tolerance=1e-5):
-    expected = [name for name in wanted.column_names if name.startswith("expected_bps_")]
+    expected = [name for name in wanted.column_names if "_bps_" in name]
     inexact = [*PROBABILITIES, *expected]
     assert got.drop_columns(inexact).equals(wanted.drop_columns(inexact))
     for name in inexact:

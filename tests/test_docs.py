@@ -147,8 +147,8 @@ def test_the_command_that_made_the_packaged_base(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["base", *arguments])
     brief = replace(base.RECIPE, min_steps=5, max_steps=5)
     monkeypatch.setattr(base, "train", partial(base.train, recipe=brief))
-    for name, (read, _, *others) in base.DATA_SETS.items():
-        monkeypatch.setitem(base.DATA_SETS, name, (read, 2 * base.STRETCH, *others))
+    for name, data_set in base.DATA_SETS.items():
+        monkeypatch.setitem(base.DATA_SETS, name, data_set._replace(events=2 * base.STRETCH))
     base.main()
     made = load_model(tmp_path / arguments[0])
     assert made.id in capsys.readouterr().out

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters import inputs
-from adapters.blend import BLEND
+from adapters.blend import BLEND, EVENT
+from adapters.conditions import CONDITIONS
 from adapters.model import Model
 from adapters.serving import packing
 from adapters.serving.clock_offset import CLOCK_OFFSET
@@ -22,6 +23,7 @@ from adapters.serving.vectors import LANES
 from adapters.serving.watch import WATCH
 from adapters.serving.windows import KEPT, WINDOW_RECORD
 from adapters.spec import CLASSES, MAX_HORIZONS, WIDTH, Spec
+from adapters.width import VARIANCES
 
 Records = NDArray[Any]
 Floats = NDArray[np.float32]
@@ -33,7 +35,9 @@ LATEST = np.dtype(  # a symbol's newest prediction
         ("bid", np.float64),
         ("ask", np.float64),
         ("forecasts", np.float32, len(CLASSES) + MAX_HORIZONS),  # probabilities, expected moves
+        ("sigmas", np.float32, MAX_HORIZONS),  # 0 or NaN where there is none
         ("call", np.int8),
+        ("quality", np.int8),
         ("is_set", np.bool_),  # false until the window of the symbol's last event is full
         ("is_current", np.bool_),  # no swap has come since
         ("was_ever_set", np.bool_),
@@ -59,8 +63,21 @@ RULES = np.dtype(  # what the base fixes for every symbol
         ("base_call_weights", np.float32, len(CLASSES)),
         ("has_context", np.bool_),
         ("labels_are_given", np.bool_),
+        ("is_live", np.bool_),  # its books are a market's own, so their conditions are judged
         ("threshold_bps", np.float64),
+        ("least_unit", np.float64),
         ("horizons_ns", np.int64, MAX_HORIZONS),
+    ],
+    align=True,
+)
+
+NOTE = np.dtype(  # what was known of an event in the group when its inputs were made
+    [
+        ("age", np.int64),  # how many events its window had before it
+        ("unit_bps", np.float64),  # of its heads; 0 for a "book" input
+        ("mark", np.int8),  # of `adapters.conditions`
+        ("quality", np.int8),
+        ("has_stale_rows", np.bool_),
     ],
     align=True,
 )
@@ -91,6 +108,8 @@ def parts(spec: Spec) -> dict[str, Part]:
         "blend": Part(BLEND, (horizons,), "base"),
         "move_scores": Part(MOVE_SCORES, (horizons,), "base"),
         "watch": Part(WATCH, (len(spec.targets),), "base"),
+        "conditions": Part(CONDITIONS, (), "stream"),
+        "variances": Part(VARIANCES, (), "stream"),
         "clock_offset": Part(CLOCK_OFFSET, (), "stream"),
         "latest": Part(LATEST, (), "stream"),
     }
@@ -109,6 +128,8 @@ class Memory(NamedTuple):
     blend: Records
     move_scores: Records
     watch: Records
+    conditions: Records
+    variances: Records
     clock_offset: Records
     latest: Records
     serving: Records  # (slots,)
@@ -117,8 +138,8 @@ class Memory(NamedTuple):
     plan: Records  # (layers,); no rows for a network that torch serves
     scratch: Floats
     strip: Floats  # (KEPT + GROUP, STRIDE) the inputs of the group in hand
-    ages: NDArray[np.int64]  # (GROUP,) how many events each one's window had before it
-    units_bps: NDArray[np.float64]  # (GROUP,) of each one's heads; 0 for a "book" input
+    notes: Records  # (GROUP,)
+    event: Records  # (1,) the one whose moves are being forecast
     outputs: Floats  # (2, GROUP, LANES) of the served model and of the base
 
 
@@ -130,6 +151,8 @@ def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[
         rules["base_call_weights"] = base.weights["call"]
         rules["has_context"] = base.spec.has_context
         rules["labels_are_given"] = base.spec.label.given
+        rules["is_live"] = base.spec.live
+        rules["least_unit"] = base.spec.least_unit
         rules["threshold_bps"] = base.spec.label.threshold_bps
         rules["horizons_ns"][0, : len(base.spec.horizons)] = base.spec.horizons_ns
     return {
@@ -138,8 +161,8 @@ def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[
         "plan": plan,
         "scratch": packing.scratch_for(plan),
         "strip": packing.aligned(KEPT + GROUP, STRIDE),
-        "ages": np.zeros(GROUP, np.int64),
-        "units_bps": np.zeros(GROUP),
+        "notes": np.zeros(GROUP, NOTE),
+        "event": np.zeros(1, EVENT),
         "outputs": packing.aligned(2 * GROUP, LANES).reshape(2, GROUP, LANES),
     }
 

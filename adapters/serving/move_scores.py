@@ -7,6 +7,7 @@ the recent scores belong to the model that serves now.
 import numpy as np
 from numpy.typing import NDArray
 
+from adapters import width
 from adapters.blend import GAIN, SKILL, SUMS, WEIGHT
 from adapters.compiling import inlined
 from adapters.numerics import Record
@@ -24,6 +25,8 @@ MOVE_SCORES = np.dtype(
     [
         ("recent", np.float64, (2, SUMS)),  # of the served model and of the base
         ("block", np.float64, (2, SUMS)),
+        ("width_recent", np.float64, width.SUMS),  # of the served model's widths
+        ("width_block", np.float64, width.SUMS),
         ("matured", np.float64),  # events in the finished blocks since the recent scores began
         ("block_ns", np.int64),  # when the open block began
         ("phase", np.int64),
@@ -51,7 +54,10 @@ def on_event(scores: Record, watch: Record, horizon_ns: int, ts_ns: int) -> None
         for column in range(SUMS):
             recent = scores.recent[model, column] + scores.block[model, column]
             scores.recent[model, column] = _FADE * recent
-            scores.block[model, column] = 0
+    for column in range(width.SUMS):
+        recent = scores.width_recent[column] + scores.width_block[column]
+        scores.width_recent[column] = _FADE * recent
+    _empty_block(scores)
 
 
 def restart(scores: NDArray[np.void]) -> None:
@@ -68,6 +74,13 @@ def _skip_earlier_forecasts(scores: Record, horizon_ns: int, ts_ns: int) -> None
         scores.block_ns = ts_ns
     if ts_ns - scores.block_ns > horizon_ns:
         scores.phase = _COUNTING
+    _empty_block(scores)
+
+
+@inlined
+def _empty_block(scores: Record) -> None:
+    for column in range(width.SUMS):
+        scores.width_block[column] = 0
     for model in range(2):
         for column in range(SUMS):
             scores.block[model, column] = 0

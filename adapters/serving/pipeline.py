@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import blend, inputs, labels
+from adapters import blend, conditions, inputs, labels
 from adapters.compiling import compiled, inlined, subroutine
+from adapters.conditions import ODD, OK, RESUMED, TRADES_STOPPED, USUAL, WARMING_UP
+from adapters.context import STOPPED
 from adapters.numerics import Record, Row
 from adapters.serving import clock_offset, kernel, move_scores, scoreboard, windows
 from adapters.serving.kernel import GROUP, STRIDE
@@ -19,19 +21,20 @@ from adapters.serving.memory import Memory, example_memory
 from adapters.serving.pinning import Pin, Pinner
 from adapters.serving.scoreboard import BASE, FORECASTERS, NAIVE, SERVED
 from adapters.serving.windows import KEPT
-from adapters.spec import CLASSES, FLAT, NO_LABEL, WIDTH, WINDOW
+from adapters.spec import CLASSES, FLAT, NO_LABEL, WIDTH, WINDOW, Spec
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Forward = Callable[[Floats], Floats]  # from (windows, 10, width) to (windows, outputs)
 
-# The columns of `Batch.classes`. CALL is the event's own. The others are the outcome of the
-# earlier event whose label it brings: that label, each forecaster's call, and whether it counts.
-CALL, LABEL, CALLS = range(3)
+# The columns of `Batch.classes`. CALL and QUALITY are the event's own. The others are the outcome
+# of the earlier event whose label it brings: that label, each forecaster's call, and if it counts.
+CALL, QUALITY, LABEL, CALLS = range(4)
 SCORED = CALLS + len(FORECASTERS)
 _CLASSES = len(CLASSES)
 _ASK, _BID = 0, 2  # the best prices in a book
 _NEVER_NS = np.iinfo(np.int64).max
+_WARM_OUTCOMES = 1_000  # matured events at the shortest horizon, until which a symbol is warming up
 
 NO_TRADES: dict[str, NDArray[Any]] = {  # the fields of a Batch without any
     "trade_order": np.empty(0, np.int64),
@@ -64,10 +67,21 @@ class Batch(NamedTuple):
     trade_ns: Integers
     trades: NDArray[np.float64]  # (trades, 3) price, size, side
 
-    forecasts: Floats  # (events, 3 + horizons) probabilities, then expected moves in bps
+    # (events, 3 + 2 × horizons) probabilities, then expected moves and then their widths, in bps
+    forecasts: Floats
     classes: NDArray[np.int8]  # (events, SCORED + 1), NO_LABEL where there is none
     labelled_ns: Integers  # the time of the event that it labels
     move_bps: Floats  # that event's move
+
+
+def room_for_results(events: int, spec: Spec) -> dict[str, NDArray[Any]]:
+    """The last four fields of a Batch."""
+    return {
+        "forecasts": np.empty((events, spec.outputs + len(spec.horizons)), np.float32),
+        "classes": np.empty((events, SCORED + 1), np.int8),
+        "labelled_ns": np.empty(events, np.int64),
+        "move_bps": np.empty(events, np.float32),
+    }
 
 
 @compiled(nogil=True, _nrt=False)
@@ -137,25 +151,38 @@ def _describe_group(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int,
         trade = _take_trades(pin, batch, trade, slot, batch.seq[event])
         if batch.seq[event] == batch.run[event]:
             window.events = 0
-        book = batch.levels[event]
-        row = memory.strip[KEPT + count]
-        fresh = window.events == 0
-        if len(memory.z_score):
-            inputs.on_raw_book(memory.z_score, book, row)
-        else:
-            inputs.on_book(memory.features[slot], book, fresh, row)
-            memory.units_bps[count] = inputs.unit_bps(memory.features[slot])
-        if memory.rules[0].has_context:
-            features = memory.features[slot]
-            inputs.on_context(memory.context[slot], features, batch.source_ns[event], fresh, row)
-        windows.follow_moments(window, row)
-        offset = memory.clock_offset[slot]
-        clock_offset.on_book(offset, batch.source_ns[event], book[_BID], book[_ASK])
-        memory.ages[count] = window.events
+        _describe_event(pin, slot, batch.source_ns[event], batch.levels[event], count)
         window.events += 1
         count += 1
     windows.copy_rows(window.rows, memory.strip[count:])
     return count, trade
+
+
+@inlined
+def _describe_event(pin: Pin, slot: int, ts_ns: int, book: NDArray[np.float64], place: int) -> None:
+    """Put an event's inputs and its NOTE at this place of the group."""
+    memory = _memory_at(pin)
+    rules = memory.rules[0]
+    window = memory.window[slot]
+    state = memory.conditions[slot]
+    context = memory.context[slot]
+    fresh = window.events == 0
+    mark = RESUMED if fresh else USUAL
+    if rules.is_live:
+        mark = conditions.on_book(state, ts_ns, fresh, book[_BID], book[_ASK])
+    row = memory.strip[KEPT + place, : STRIDE if rules.has_context else WIDTH]
+    note = memory.notes[place]
+    features = memory.features[slot]
+    note.unit_bps = inputs.on_event(features, context, memory.z_score, ts_ns, book, mark, row)
+    note.age = window.events
+    note.mark = mark
+    note.has_stale_rows = state.stale_rows > 0
+    note.quality = conditions.quality_of(state)
+    if note.quality == OK and context.trade_flow == STOPPED:
+        note.quality = TRADES_STOPPED
+    if mark != ODD:
+        windows.follow_moments(window, row)
+        clock_offset.on_book(memory.clock_offset[slot], ts_ns, book[_BID], book[_ASK])
 
 
 @inlined
@@ -186,16 +213,22 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
     event = 0
     for place in range(count):
         event = batch.order[first + place]
-        age = memory.ages[place]
+        note = memory.notes[place]
+        age = note.age
         served = memory.outputs[SERVED, place]
         base = memory.outputs[BASE if serving.is_adapted else SERVED, place]
         source_ns = batch.source_ns[event]
-        mid = (batch.levels[event, _ASK] + batch.levels[event, _BID]) / 2
+        book = batch.levels[event]
+        mid = (book[_ASK] + book[_BID]) / 2
         classes = batch.classes[event]
         for column in range(SCORED + 1):
             classes[column] = NO_LABEL
 
-        # 1. This event labels the call that was made `delay` events ago.
+        # 1. This event labels the call that was made `delay` events ago. The mid of an odd book
+        # spoils that label, and those of all the calls that still wait.
+        if note.mark == ODD:
+            for waiting in memory.pending[slot]:
+                waiting.is_scorable = False
         label, move_bps = labels.on_mid(memory.mids[slot], age == 0, mid, rules.threshold_bps)
         naive = label
         pending = memory.pending[slot, age % delay]
@@ -214,7 +247,8 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
         # 2. Its own calls take that place in the ring.
         is_excluded = len(batch.excluded) > 0 and batch.excluded[event]
         is_behind = source_ns < board.learnt_ns  # so the blend has learnt from its future
-        is_scorable = _is_unseen(serving, source_ns) and not (is_excluded or is_behind)
+        is_fair = not (is_excluded or is_behind or note.mark == ODD)
+        is_scorable = is_fair and _is_unseen(serving, source_ns)
         if age >= KEPT:
             pending.ts_ns = batch.ts_ns[event]
             pending.published = batch.published[event] if rules.labels_are_given else FLAT
@@ -224,19 +258,45 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
         for output in range(_CLASSES):
             batch.forecasts[event, output] = served[output]
 
-        # 3. The heads become expected moves, and earlier ones mature.
-        close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
-        row = memory.strip[KEPT + place, :width]
-        moment = (age == 0, age >= KEPT, source_ns, close_ns, mid, memory.units_bps[place], row)
-        models = (served, base, serving.is_adapted, is_scorable)
-        for head in range(memory.blend.shape[1]):
-            horizon_ns = rules.horizons_ns[head]
-            scores = memory.move_scores[slot, head]
-            batch.forecasts[event, _CLASSES + head] = blend.on_event(
-                memory.blend[slot, head], horizon_ns, head, *moment, *models, scores.block
-            )
-            move_scores.on_event(scores, memory.watch[slot, 1 + head], horizon_ns, source_ns)
+        # 3. The heads become expected moves with their widths, and earlier ones mature.
+        moment = memory.event[0]
+        moment.ts_ns = source_ns
+        moment.close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
+        moment.mid = mid
+        moment.spread_bps = conditions.spread_bps(book[_BID], book[_ASK])
+        moment.unit_bps = note.unit_bps
+        moment.least_unit = rules.least_unit
+        moment.mark = note.mark
+        moment.is_ready = age >= KEPT and not note.has_stale_rows
+        moment.is_scorable = is_scorable
+        moment.is_adapted = serving.is_adapted
+        classes[QUALITY] = note.quality
+        if memory.blend.shape[1]:
+            row = memory.strip[KEPT + place, :width]
+            _forecast_moves(pin, slot, row, served, base, batch.forecasts[event])
+            is_young = memory.blend[slot, 0].sample.matured_events < _WARM_OUTCOMES
+            if is_young and note.quality in (OK, TRADES_STOPPED):
+                classes[QUALITY] = WARMING_UP
     _note_latest(memory.latest[slot], batch, event)
+
+
+@inlined
+def _forecast_moves(pin: Pin, slot: int, row: Row, served: Row, base: Row, forecasts: Row) -> None:
+    """Write the expected moves and widths of `memory.event` to its row of `Batch.forecasts`."""
+    memory = _memory_at(pin)
+    event = memory.event[0]
+    variances = memory.variances[slot]
+    horizons = memory.blend.shape[1]
+    blend.on_event(event, variances, row, served)
+    for head in range(horizons):
+        horizon_ns = memory.rules[0].horizons_ns[head]
+        scores = memory.move_scores[slot, head]
+        expected, sigma = blend.at_horizon(
+            memory.blend[slot, head], horizon_ns, head, event, variances, served, base, scores
+        )
+        forecasts[_CLASSES + head] = expected
+        forecasts[_CLASSES + horizons + head] = sigma
+        move_scores.on_event(scores, memory.watch[slot, 1 + head], horizon_ns, event.ts_ns)
 
 
 @inlined
@@ -277,8 +337,13 @@ def _note_latest(latest: Record, batch: Batch, event: int) -> None:
     latest.is_set = latest.call != NO_LABEL
     latest.was_ever_set |= latest.is_set
     latest.is_current = True
-    for output in range(batch.forecasts.shape[1]):
-        latest.forecasts[output] = batch.forecasts[event, output] if latest.is_set else 0
+    latest.quality = batch.classes[event, QUALITY]
+    forecasts = batch.forecasts[event]
+    horizons = (len(forecasts) - _CLASSES) // 2
+    for output in range(_CLASSES + horizons):
+        latest.forecasts[output] = forecasts[output] if latest.is_set else 0
+    for head in range(horizons):
+        latest.sigmas[head] = forecasts[_CLASSES + horizons + head]
 
 
 @compiled(_nrt=False)

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters import scores
+from adapters.conditions import ODD, marks_of
 from adapters.history import History
 from adapters.inputs import IS_SLOW, MIRROR, WITHOUT_TRADES, inputs_and_units
 from adapters.labels import labels_of
 from adapters.model import Model
 from adapters.recipe import Recipe
 from adapters.spec import DOWN, NO_LABEL, UP, WINDOW, Spec
-from adapters.targets import scaled_moves_of
+from adapters.targets import targets_of
 
 Rows = NDArray[np.int64]
 LAGS = np.arange(1 - WINDOW, 1)
@@ -121,11 +122,19 @@ def windows_at(inputs: NDArray[np.float32], ends: Rows) -> NDArray[np.float32]:
 
 
 def _columns(model: Model, history: History) -> tuple[NDArray[Any], ...]:
-    """A history's inputs, labels, moves, worths and trust."""
+    """A history's inputs, labels, moves, worths and trust.
+
+    An event with an odd book in its window, or among the mids of its label, gets no label. So
+    neither training nor the gate sees it.
+    """
     spec = model.spec
-    inputs, units_bps = inputs_and_units(model, history)
-    moves, worths = scaled_moves_of(history, spec.horizons, units_bps)
-    return inputs, labels_of(history, spec.label), moves, worths, _trust(history, spec)
+    marks = marks_of(history, spec)
+    inputs, units_bps = inputs_and_units(model, history, marks)
+    moves, worths, _ = targets_of(history, spec, marks, units_bps)
+    labels = labels_of(history, spec.label).copy()
+    for odd in np.flatnonzero(marks == ODD):
+        labels[max(odd - spec.label.delay, 0) : odd + WINDOW] = NO_LABEL
+    return inputs, labels, moves, worths, _trust(history, spec)
 
 
 def _trust(history: History, spec: Spec) -> NDArray[np.float32]:

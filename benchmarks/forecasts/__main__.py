@@ -31,11 +31,12 @@ def cached(path, compute):
 
 
 def base_for(market, cache):
-    if market not in markets.ASHARES:
+    holders = [name for name, data_set in base.DATA_SETS.items() if market in data_set.markets]
+    if not holders:
         return PACKAGED
-    path = cache / "without-ashares.safetensors"
+    path = cache / f"without-{holders[0]}.safetensors"
     if not path.exists():
-        path.write_bytes(base.train(without=["ashares"]).to_bytes())
+        path.write_bytes(base.train(without=holders).to_bytes())
     return path
 
 

@@ -2,12 +2,15 @@
 
 The data sets that a base may learn from are few, and each has one pace. So each stretch of them is
 shown at a pace of its own, some in bursts and some thinned out. The base then knows what a horizon
-means on fast and slow feeds alike.
+means on fast and slow feeds alike. Some stretches lose their deeper levels, as on a feed of quotes.
 """
 
 import argparse
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,7 +25,8 @@ RECIPE = replace(BASE, min_steps=10_000, max_steps=10_000, weight_decay=0.25, no
 STRETCH = 4_000  # events
 SECONDS_APART = (0.03, 4.0)  # the range of a stretch's mean gap between events
 IN_BURSTS = 0.4  # the share of stretches whose gaps are drawn anew
-WITH_MADE_TRADES = 0.5  # the share of stretches without trades that are given some
+WITH_MADE_TRADES = 0.35  # the share of stretches without trades that are given some
+SHALLOW = 0.2  # the share of stretches that are cut to one level or to five
 FI2010_DAY_8_NS = np.datetime64("2010-06-10", "ns").astype(np.int64)
 
 
@@ -32,36 +36,62 @@ def fi2010():
 
 
 def binance():
-    """Four tables of books, and the two captures that also hold trades."""
+    """Four tables of books, two captures that also hold trades, and three more perpetuals."""
     folder = markets.DATA / "binance"
     inputs = [[path] for path in sorted((folder / "books").iterdir())]
     inputs += [sorted((folder / "raw").glob(f"{name}_2*")) for name in ("ethusd_perp", "ethusdt")]
+    inputs += map(markets.files_of, markets.BINANCE_PERPETUALS)
     return [history for paths in inputs for history in markets.histories(paths)]
 
 
-def ashares():
-    return [markets.histories(markets.files_of(name))[0] for name in markets.ASHARES]
+def named(*names):
+    return [markets.histories(markets.files_of(name))[0] for name in names]
 
 
-# For each data set: its reader, the events to draw from it, its thinnings, and its credit.
+class DataSet(NamedTuple):
+    """Data whose licence lets a packaged base learn from it."""
+
+    read: Callable
+    events: int  # to draw from it
+    thinnings: tuple
+    credit: str
+    markets: tuple = ()  # those of the benchmark that it holds
+
+
 DATA_SETS = {
-    "fi2010": (
+    "fi2010": DataSet(
         fi2010,
         300_000,
         (1,),
         "FI-2010, days 1-7, by Ntakaris, Magris, Kanniainen, Gabbouj and Iosifidis (CC BY 4.0)",
     ),
-    "binance": (
+    "binance": DataSet(
         binance,
-        200_000,
+        400_000,
         (1, 1, 3, 8),
-        "Binance BTC and ETH, eleven minutes of 8-9 August 2024, from nkaz001/hftbacktest (MIT)",
+        "Binance BTC and ETH, half an hour of 2023 and 2024, from nkaz001/hftbacktest (MIT)",
+        markets.BINANCE_PERPETUALS,
     ),
-    "ashares": (
-        ashares,
-        600_000,
+    "ashares": DataSet(
+        partial(named, *markets.ASHARES),
+        300_000,
         (1, 1, 1, 3),
         "Four Chinese A-shares, from tyouraku/THU_FBDQA_MMPchallenge (MIT)",
+        markets.ASHARES,
+    ),
+    "nexo": DataSet(
+        partial(named, "binance_NEXOUSDT"),
+        200_000,
+        (1, 1, 3),
+        "NEXO on Binance, 34 hours, from jeffrey82221/hftbacktest_playground (MIT)",
+        ("binance_NEXOUSDT",),
+    ),
+    "gemini": DataSet(
+        partial(named, "gemini_ETHUSD"),
+        200_000,
+        (1, 1, 3),
+        "Gemini ETH, 48 hours, from crypto-chassis/ccapi (MIT)",
+        ("gemini_ETHUSD",),
     ),
 }
 
@@ -77,6 +107,8 @@ def stretches(histories, events, thinnings, random):
         events -= len(stretch)
         if not stretch.trades and random.random() < WITH_MADE_TRADES:
             stretch = with_made_trades(stretch, random)
+        if random.random() < SHALLOW:
+            stretch.levels[:, 4 * random.choice([1, 1, 5]) :] = np.nan
         yield paced(stretch, random)
 
 
@@ -98,8 +130,8 @@ def thinned(history, every):
 def with_made_trades(history, random):
     """A share of the size that leaves a best queue is called a trade.
 
-    Only two short captures have real trades. Without made ones, the base would take any feed of
-    trades for a sign that the market is one of those two.
+    Only crypto markets come with real trades. Without made ones, the base would take any feed of
+    trades for a sign that the market is one of those.
     """
     old, new = history.levels[:-1], history.levels[1:]
     share = random.uniform(0.1, 0.8)
@@ -131,7 +163,7 @@ def train(without=(), seed=0, recipe=RECIPE):
     shown = []
     spans = []
     credits = []
-    for name, (read, events, thinnings, credit) in DATA_SETS.items():
+    for name, (read, events, thinnings, credit, _) in DATA_SETS.items():
         if name not in without:
             histories = read()
             shown += stretches(histories, events, thinnings, random)

@@ -13,6 +13,7 @@ from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 DATA = Path(os.environ.get("LOB_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 FI2010 = DATA / "fi2010" / "books.parquet"
 ASHARES = tuple(f"ashare_sym{number}" for number in range(4))
+BINANCE_PERPETUALS = ("binanceum_BTCUSDT_2023", "binanceum_BTCUSDT_2024", "binanceum_ETHUSDT_2024")
 
 
 def files_of(market):

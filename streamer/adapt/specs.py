@@ -31,7 +31,8 @@ def spec_for(settings: ModelSettings, priced: bool, start: Spec | None = None) -
     horizons = spec.horizons if settings.horizons is None else parse_horizons(settings.horizons)
     if horizons and not priced:
         raise StreamerError("wrong setting horizons: these books hold no prices to forecast")
-    return Spec(_layers(settings, spec), settings.input or spec.input, label, priced, horizons)
+    layers = _layers(settings, spec)
+    return Spec(layers, settings.input or spec.input, label, priced, horizons, spec.least_unit)
 
 
 def at_asked_horizons(base: Model, settings: ModelSettings) -> Model:

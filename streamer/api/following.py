@@ -94,14 +94,15 @@ class Follower:
             self.read_at = changes.read_at
 
     def _read_blends(self, store: Store) -> dict[str, States]:
-        """Each symbol's state with nothing but its blend, which sizes its expected moves.
+        """Each symbol's state with nothing but what sizes its expected moves and their widths.
 
-        Learning one anew takes hours. It is all of a symbol's state that outlasts a run and shapes
+        Learning that anew takes hours. It is all of a symbol's state that outlasts a run and shapes
         its forecasts, apart from what is known of its feed of trades, which may not be the user's.
         """
         blends = {}
         for symbols in newest_states(store):
-            only_blend = replace(symbols.states, tables={"blend": symbols.states["blend"]})
+            tables = {name: symbols.states[name] for name in ("blend", "variances", "conditions")}
+            only_blend = replace(symbols.states, tables=tables)
             for symbol in filter(self.followed.wants, only_blend.symbols):
                 blends[symbol] = only_blend.select([symbol])
         return blends

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from adapters.conditions import QUALITIES
 from adapters.model import Model
 from adapters.serving.memory import LATEST
 from adapters.serving.pipeline import CALL
@@ -23,7 +24,7 @@ from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
 from replay.market.hours import MINUTE_NS, NEVER_NS, market_of
 from streamer.api.models import check_servable, engine_for, load_model
 from streamer.engine import Prepared, ticks
-from streamer.engine.records import expected_fields, prediction_type
+from streamer.engine.records import move_fields, prediction_type
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ _FLOAT = np.dtype(np.float64)
 # A LATEST record opens with the fields of a prediction from `ts` to `p_up`.
 _HEAD = struct.Struct("qqdd3f")
 _read_head = _HEAD.unpack_from
+_SIGMAS_AT = LATEST.fields["sigmas"][1]  # type: ignore[index]
+_QUALITY_AT = LATEST.fields["quality"][1]  # type: ignore[index]
 
 
 @dataclass(slots=True)
@@ -141,7 +144,8 @@ class Forecaster:
                 *_read_head(self._latest, route.offset),
                 CLASSES[code],
                 route.model,
-                *self._read_expected(self._latest, route.offset),
+                *self._read_moves(self._latest, route.offset),
+                QUALITIES[self._latest[route.offset + _QUALITY_AT]],
             )
 
     def trade(
@@ -257,10 +261,12 @@ class Forecaster:
         self._pin = self._room.pin(self._memory_pin)
         self._latest = self._engine.latest_records().view(np.uint8).data
         self._prediction = prediction_type(spec)
-        self._read_expected: Any = struct.Struct(f"{_HEAD.size}x{len(spec.horizons)}f").unpack_from
+        expected = f"{_HEAD.size}x{len(spec.horizons)}f"
+        sigmas = f"{_SIGMAS_AT - struct.calcsize(expected)}x{len(spec.horizons)}f"
+        self._read_moves: Any = struct.Struct(expected + sigmas).unpack_from
         if not spec.horizons:
-            nulls = (None,) * len(expected_fields(spec))
-            self._read_expected = lambda *_: nulls
+            nulls = (None,) * len(move_fields(spec))
+            self._read_moves = lambda *_: nulls
 
     def _warm_up(self) -> None:
         """Load the rest of the compiled code now, so that no real tick waits for it."""

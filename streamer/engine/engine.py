@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import blend
 from adapters.model import Model, Span
 from adapters.serving import move_scores, pipeline, scoreboard, watch
 from adapters.serving.memory import SERVING, Memory, parts, shared_memory
-from adapters.serving.pipeline import SCORED, Batch, Forward
+from adapters.serving.pipeline import Batch, Forward
 from adapters.serving.prepared import Prepared
 from adapters.spec import CLASSES, Spec
 from replay.market.books import Books
@@ -246,6 +245,7 @@ class Engine:
         """A prediction from before a change of horizons has no expected moves at the new ones."""
         if old.horizons != self.base.spec.horizons:
             self._rows("latest")["forecasts"][slots, len(CLASSES) :] = np.nan
+            self._rows("latest")["sigmas"][slots] = np.nan
 
     def _start_on_base(self, symbols: Sequence[str]) -> None:
         slots = [self.slot_of[symbol] for symbol in symbols]
@@ -291,8 +291,6 @@ class Engine:
         models = self._rows("models")[slot]
         if models["serving"] == prepared.id.encode():
             return
-        if models["serving"] == self.base.id.encode():
-            blend.start_base(self._rows("blend")[slot])
         latest = self._rows("latest")[slot]
         if latest["is_current"]:
             models["earlier"] = models["serving"]
@@ -339,10 +337,7 @@ class Engine:
             events.published_labels(spec.label.horizon) if spec.label.given else _NO_LABELS,
             excluded,
             **traded,
-            forecasts=np.empty((count, spec.outputs), np.float32),
-            classes=np.empty((count, SCORED + 1), np.int8),
-            labelled_ns=np.empty(count, np.int64),
-            move_bps=np.empty(count, np.float32),
+            **pipeline.room_for_results(count, spec),
         )
 
     def _by_slot(self, slot: NDArray[np.int32]) -> NDArray[np.int64]:

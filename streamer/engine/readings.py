@@ -9,13 +9,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import inputs, scores
+from adapters import inputs, scores, width
 from adapters.blend import WEIGHT
+from adapters.conditions import QUALITIES
 from adapters.serving import clock_offset, windows
 from adapters.serving.scoreboard import BASE, SERVED
 from adapters.serving.watch import RECENT_BLOCKS
 from adapters.spec import CLASSES, Spec
-from streamer.engine.records import expected_fields, prediction_type
+from streamer.engine.records import move_fields, prediction_type
 
 Figures = NDArray[np.float64]
 Counts = NDArray[np.int64]
@@ -29,12 +30,12 @@ _NEEDED = {
     "models": ("serving", "earlier"),
     "window": ("moments",),
     "scoreboard": ("scored", "recent_labels", "delay_ns", "confusion", "loss"),
-    "move_scores": ("recent", "block", "matured"),
+    "move_scores": ("recent", "block", "width_recent", "width_block", "matured"),
     "watch": ("shortfall", "fall", "block_events"),
     "context": ("trade_flow",),
     "clock_offset": ("trades", "pairs", "lags_ms"),
     "latest": (
-        *("ts_ns", "seq", "bid", "ask", "forecasts", "call"),
+        *("ts_ns", "seq", "bid", "ask", "forecasts", "sigmas", "call", "quality"),
         *("is_set", "is_current", "was_ever_set"),
     ),
 }
@@ -145,6 +146,16 @@ class Readings:
         return self._move_scores[2, ...]
 
     @property
+    def error_sigmas(self) -> Figures:
+        """(slots, horizons) the root mean square of error / sigma. It is 1 for honest widths."""
+        return self._width_scores[0, ...]
+
+    @property
+    def width_gain(self) -> Figures:
+        """(slots, horizons) the nats by which the widths foresee moves better than a constant."""
+        return self._width_scores[1, ...]
+
+    @property
     def trades(self) -> Counts:
         """The trades that have been taken, ever."""
         return self._fields["clock_offset"]["trades"]
@@ -200,13 +211,15 @@ class Readings:
         model = self._fields["models"]["serving" if latest["is_current"] else "earlier"][slot]
         moves = latest["forecasts"][len(CLASSES) : self.spec.outputs]
         expected = [None if math.isnan(move) else move for move in moves]
+        sigmas = [sigma if sigma > 0 else None for sigma in latest["sigmas"][: len(moves)]]
         return prediction_type(self.spec)(
             self.symbols[slot],
             *(latest[name] for name in ("ts_ns", "seq", "bid", "ask")),
             *latest["forecasts"][: len(CLASSES)],
             CLASSES[latest["call"]],
             model.decode(),
-            *(expected or [None] * len(expected_fields(self.spec))),
+            *(expected + sigmas or [None] * len(move_fields(self.spec))),
+            QUALITIES[latest["quality"]],
         )
 
     @cached_property
@@ -218,4 +231,12 @@ class Readings:
         sums[is_base, :, BASE] = sums[is_base, :, SERVED]
         figures = np.array(scores.move_scores(sums))
         figures[:, self.matured < _FEWEST_MATURED] = np.nan
+        return figures
+
+    @cached_property
+    def _width_scores(self) -> Figures:
+        moves = self._fields["move_scores"]
+        sums = moves["width_recent"] + moves["width_block"]
+        figures = np.array(scores.width_scores(sums))
+        figures[:, sums[..., width.EVENTS] < _FEWEST_MATURED] = np.nan
         return figures

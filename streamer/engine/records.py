@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adapters.serving.pipeline import CALL, CALLS, LABEL, SCORED
+from adapters.conditions import QUALITIES
+from adapters.serving.pipeline import CALL, CALLS, LABEL, QUALITY, SCORED
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, Spec
 from replay.market.book_table import TIME, sorted_table
@@ -26,7 +27,7 @@ Columns = dict[str, NDArray[Any]]
 
 _EVENT = {"symbol": pa.string(), "ts": TIME, "seq": pa.int64()}
 _PROBABILITIES = tuple(f"p_{name}" for name in CLASSES)
-_PREDICTION = {  # and then the expected moves
+_PREDICTION = {  # and then the `move_fields` and `quality`
     **_EVENT,
     "bid": pa.float64(),
     "ask": pa.float64(),
@@ -54,21 +55,26 @@ _PYTHON_TYPES = {
 _CLASS_NAMES = pa.array(CLASSES)
 
 
-def expected_fields(spec: Spec) -> list[str]:
-    """The names of the expected moves. A base without horizons has the default ones, all null."""
-    return [horizon.field for horizon in spec.horizons or DEFAULT_HORIZONS]
+def move_fields(spec: Spec) -> list[str]:
+    """The names of the expected moves, then those of their widths.
+
+    A base without horizons has the default ones, all null.
+    """
+    horizons = spec.horizons or DEFAULT_HORIZONS
+    return [each.field for each in horizons] + [each.sigma_field for each in horizons]
 
 
 def prediction_schema(spec: Spec) -> pa.Schema:
-    return pa.schema(_PREDICTION | dict.fromkeys(expected_fields(spec), pa.float32()))
+    moves = dict.fromkeys(move_fields(spec), pa.float32())
+    return pa.schema(_PREDICTION | moves | {"quality": pa.string()})
 
 
 @cache
 def prediction_type(spec: Spec) -> Any:
     """A class with the fields of `prediction_schema`. `ts` is in nanoseconds."""
     fields = [(name, _PYTHON_TYPES[kind]) for name, kind in _PREDICTION.items()]
-    expected = [(name, float | None) for name in expected_fields(spec)]
-    return msgspec.defstruct("Prediction", [*fields, *expected], gc=False)
+    moves = [(name, float | None) for name in move_fields(spec)]
+    return msgspec.defstruct("Prediction", [*fields, *moves, ("quality", str)], gc=False)
 
 
 def prediction_columns(
@@ -76,16 +82,15 @@ def prediction_columns(
 ) -> Columns:
     """A prediction for each event with a full window, as numbers. NaN stands for null.
 
-    `symbol`, `direction` and `model` are indices into `step.events.symbols`, CLASSES and
-    `step.models`. `offset` is the event's origin.
+    The columns in `prediction_texts` are indices into those. `offset` is the event's origin.
     """
     events = step.events
     assert events.seq is not None
     rows = _rows_with(step.classes[:, CALL], order)
     forecasts = step.forecasts.take(rows, axis=0).T
-    expected = forecasts[len(CLASSES) :]
+    moves = forecasts[len(CLASSES) :]
     if not step.spec.horizons:
-        expected = np.full((len(DEFAULT_HORIZONS), len(rows)), np.nan, np.float32)
+        moves = np.full((2 * len(DEFAULT_HORIZONS), len(rows)), np.nan, np.float32)
     columns: Columns = {
         "symbol": events.symbol_id[rows],
         "ts": events.ts_ns[rows],
@@ -95,25 +100,28 @@ def prediction_columns(
         **dict(zip(_PROBABILITIES, forecasts, strict=False)),
         "direction": step.classes[:, CALL][rows],
         "model": step.model_id[rows],
-        **dict(zip(expected_fields(step.spec), expected, strict=True)),
+        **dict(zip(move_fields(step.spec), moves, strict=True)),
+        "quality": step.classes[:, QUALITY][rows],
     }
     if with_offsets and events.origin is not None:
         columns["offset"] = events.origin[rows]
     return columns
 
 
+def prediction_texts(step: Step) -> dict[str, Sequence[str]]:
+    """For each field of a prediction that is text, the values that its column counts in."""
+    symbols = step.events.symbols
+    return {"symbol": symbols, "direction": CLASSES, "model": step.models, "quality": QUALITIES}
+
+
 def prediction_table(columns: Columns, step: Step) -> pa.Table:
     """The `prediction_columns` of a step, and any more, as Arrow."""
-    texts = {
-        "symbol": pa.array(step.events.symbols, pa.string()),
-        "direction": _CLASS_NAMES,
-        "model": pa.array(step.models, pa.string()),
-    }
-    nulls = () if step.spec.horizons else expected_fields(step.spec)
+    texts = prediction_texts(step)
+    nulls = () if step.spec.horizons else move_fields(step.spec)
     arrays = {}
     for name, column in columns.items():
         if name in texts:
-            arrays[name] = texts[name].take(column)
+            arrays[name] = pa.array(texts[name], pa.string()).take(column)
         elif name in nulls:
             arrays[name] = pa.nulls(len(column), pa.float32())
         else:

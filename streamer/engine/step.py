@@ -21,7 +21,7 @@ class Step:
     trades: Books
     models: Sequence[str]  # the ids that `model_id` counts in
     model_id: NDArray[np.int32]
-    forecasts: NDArray[np.float32]  # (events, 3 + horizons); meaningless where there is no call
+    forecasts: NDArray[np.float32]  # see `pipeline.Batch`; meaningless where there is no call
     classes: NDArray[np.int8]  # see `pipeline.CALL`
     labelled_ns: NDArray[np.int64]  # the time of the earlier event that this one labels
     move_bps: NDArray[np.float32]  # that event's move

@@ -14,7 +14,7 @@ from adapters.compiling import compiled, inlined
 from adapters.serving import pipeline
 from adapters.serving.memory import Memory
 from adapters.serving.pinning import Pin, Pinner
-from adapters.serving.pipeline import CALL, SCORED, Batch
+from adapters.serving.pipeline import CALL, Batch
 from adapters.spec import Spec
 from replay.market import admission, checks, sampling
 from replay.market.books import COLUMNS, TRADE_PRICE, TRADE_SIZE
@@ -60,10 +60,7 @@ class Room:
             published=np.zeros(0, np.int8),
             excluded=np.zeros(0, np.bool_),
             **pipeline.NO_TRADES,
-            forecasts=np.zeros((1, spec.outputs), np.float32),
-            classes=np.zeros((1, SCORED + 1), np.int8),
-            labelled_ns=np.zeros(1, np.int64),
-            move_bps=np.zeros(1, np.float32),
+            **pipeline.room_for_results(1, spec),
         )
 
     def pin(self, memory: Pin) -> Pin:

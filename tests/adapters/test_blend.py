@@ -1,10 +1,11 @@
-"""The blend, fed with made-up heads of a known worth."""
+"""The blend and its width, fed with made-up heads of a known worth."""
 
 import numba
 import numpy as np
 import pytest
 
-from adapters import blend, scores, targets
+from adapters import blend, conditions, scores, targets, width
+from adapters.serving.move_scores import MOVE_SCORES
 
 pytestmark = pytest.mark.slow
 
@@ -13,17 +14,25 @@ EVENTS = 40_000
 
 
 @numba.njit
-def _follow(record, ts_ns, mids, heads, sums):
-    expected = np.empty(len(mids))
+def _follow(records, ts_ns, mids, heads, adapter_heads):
+    record, event, variances, sums = records[0][0], records[1][0], records[2][0], records[3][0]
+    forecasts = np.empty((2, len(mids)))
     row = np.zeros(40, np.float32)
-    outputs = np.zeros(4, np.float32)
-    for event in range(len(mids)):
-        outputs[3] = heads[event]
-        moment = (event == 0, True, ts_ns[event], 2**62, mids[event], 0.0, row)
-        expected[event] = blend.on_event(
-            record[0], SECOND, 0, *moment, outputs, outputs, False, True, sums
+    served, base = np.zeros(4, np.float32), np.zeros(4, np.float32)
+    event.close_ns = 2**62
+    event.spread_bps = 1.0
+    event.is_ready = event.is_scorable = True
+    for number in range(len(mids)):
+        event.ts_ns, event.mid = ts_ns[number], mids[number]
+        event.mark = conditions.USUAL if number else conditions.RESUMED
+        event.is_adapted = not np.isnan(adapter_heads[number])
+        base[3] = heads[number]
+        served[3] = adapter_heads[number] if event.is_adapted else heads[number]
+        blend.on_event(event, variances, row, served)
+        forecasts[0, number], forecasts[1, number] = blend.at_horizon(
+            record, SECOND, 0, event, variances, served, base, sums
         )
-    return expected
+    return forecasts
 
 
 def walk(seed, gaps=None):
@@ -34,12 +43,20 @@ def walk(seed, gaps=None):
     return (SECOND * gaps).cumsum().astype(np.int64), 100 * np.exp(1e-4 * steps.cumsum()), signal
 
 
-def follow(ts_ns, mids, heads):
-    """The expected moves, the real ones, and the sums of the live scores."""
-    sums = np.zeros((2, blend.SUMS))
-    expected = _follow(np.zeros(1, blend.BLEND), ts_ns, mids, heads, sums)
+def follow_with_widths(ts_ns, mids, heads, adapter_heads=None):
+    """The expected moves, their widths, the real moves, and the live scores."""
+    kinds = (blend.BLEND, blend.EVENT, width.VARIANCES, MOVE_SCORES)
+    records = tuple(np.zeros(1, kind) for kind in kinds)
+    adapter_heads = np.full(len(mids), np.nan) if adapter_heads is None else adapter_heads
+    expected, sigmas = _follow(records, ts_ns, mids, heads, adapter_heads)
     moves = targets.moves_bps(ts_ns, np.arange(len(mids)) == 0, mids, np.array([SECOND]))
-    return expected, np.nan_to_num(moves[:, 0]), sums[0]
+    return expected, sigmas, np.nan_to_num(moves[:, 0]), records[3][0]
+
+
+def follow(*stream):
+    """The expected moves, the real ones, and the sums of their live scores."""
+    expected, _, moves, sums = follow_with_widths(*stream)
+    return expected, moves, sums["block"][0]
 
 
 def r2(expected, moves):
@@ -61,12 +78,13 @@ def test_a_head_of_any_size_or_sign_gives_an_honest_forecast(gain):
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("lasting", [1, 200])
-def test_a_loud_head_without_skill_costs_under_a_percent_from_the_first_event(seed, lasting):
+def test_a_loud_head_without_skill_is_found_out_within_a_few_hundred_outcomes(seed, lasting):
+    """The prior trusts a head. This one claims to foresee a sixth of the variance."""
     ts_ns, mids, _ = walk(seed)
-    heads = np.random.default_rng(seed + 100).normal(size=EVENTS // lasting).repeat(lasting)
+    heads = 0.4 * np.random.default_rng(seed + 100).normal(size=EVENTS // lasting).repeat(lasting)
     expected, moves, _ = follow(ts_ns, mids, heads)
-    assert expected[:4].tolist() == [0] * 4
-    assert r2(expected[:1_000], moves[:1_000]) > -0.01
+    assert r2(expected[:1_000], moves[:1_000]) > -0.04
+    assert r2(expected[1_000:3_000], moves[1_000:3_000]) > -0.01
     assert r2(expected, moves) > -0.002
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from adapters import baselines, inputs, numerics, targets
+from adapters.conditions import marks_of
 from adapters.context import TRADE_COLUMNS, Context
 from adapters.history import History, Trades
 from adapters.model import Card, Model
@@ -87,13 +88,18 @@ def test_a_book_at_the_very_end_of_a_horizon_counts():
     np.testing.assert_allclose(moves[:, 0], [200, np.nan, np.nan, np.nan])
 
 
+def targets_at(history, horizons, units_bps):
+    spec = Spec(horizons=parse_horizons(horizons))
+    return targets.targets_of(history, spec, marks_of(history, spec), units_bps)[:2]
+
+
 @pytest.mark.parametrize("step_bps", [0.01, 30])
 def test_scaled_moves_of_a_random_walk_have_a_size_near_one(step_bps):
     mids = np.exp(1e-4 * step_bps * np.random.default_rng(0).normal(size=20_000).cumsum())
     levels = np.tile(mids[:, None], 40)
     history = History("A", SECOND // 10 * np.arange(20_000), np.arange(20_000) == 0, levels)
     units_bps = np.full(20_000, step_bps)
-    scaled, worths = targets.scaled_moves_of(history, parse_horizons("1s,5s"), units_bps)
+    scaled, worths = targets_at(history, "1s,5s", units_bps)
     np.testing.assert_allclose(np.nanstd(scaled, 0), 1, atol=0.12)
     np.testing.assert_allclose(np.median(worths, 0), [10**-0.5, 50**-0.5], rtol=0.12)
 
@@ -102,7 +108,7 @@ def test_where_moves_are_rare_one_step_of_the_mid_is_not_clipped():
     mids = 100 + 0.01 * (np.arange(20_000) // 500)
     levels = np.tile(mids[:, None], 40)
     history = History("A", SECOND // 10 * np.arange(20_000), np.arange(20_000) == 0, levels)
-    scaled, worths = targets.scaled_moves_of(history, parse_horizons("100ms"), np.zeros(20_000))
+    scaled, worths = targets_at(history, "100ms", np.zeros(20_000))
     assert 1 < np.nanmax(scaled) < targets.CLIP
     assert (worths == 1).all()
 

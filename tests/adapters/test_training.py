@@ -127,7 +127,8 @@ def test_the_packaged_base_is_of_the_default_kind_and_forecasts_an_unseen_market
 
 def test_the_packaged_base_names_its_data_and_has_not_seen_day_10():
     card = Model.from_bytes(PACKAGED.read_bytes()).card
-    assert [name.split(",")[0].split()[0] for name in card.data] == ["FI-2010", "Binance", "Four"]
+    names = [name.split(",")[0].split()[0] for name in card.data]
+    assert names == ["FI-2010", "Binance", "Four", "NEXO", "Gemini"]
     stocks = [span for span in card.trained_on if span.symbol.startswith("stock")]
     assert len(stocks) == 5
     assert max(span.last_ns for span in stocks) < np.datetime64("2010-06-10", "ns").astype(int)

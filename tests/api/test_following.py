@@ -86,7 +86,7 @@ def test_its_expected_moves_go_on_from_the_daemons_also_after_it_forgets_a_symbo
 
 
 def test_it_takes_up_the_stores_trading_hours(tmp_path):
-    """Outside the hours no outcome matures, so nothing is learnt and no move is expected."""
+    """Outside the hours no outcome matures, so nothing is learnt and the symbol stays cold."""
     rows = market(("A", "B"), 3000)
     closed = Market("A", days="sun")
     assert not closed.calendar(rows.ts_ns)[1].any()
@@ -94,8 +94,8 @@ def test_it_takes_up_the_stores_trading_hours(tmp_path):
         feed(forecaster, rows[:10])
         replay.daemon.store.amend(partial(replace, markets=(closed,)))
         caught_up(forecaster)
-        last = {each["symbol"]: each["expected_bps_1s"] for each in feed(forecaster, rows[10:])}
-    assert last["A"] == 0 and last["B"] != 0
+        last = {each["symbol"]: each["quality"] for each in feed(forecaster, rows[10:])}
+    assert last == {"A": "warming_up", "B": "ok"}
 
 
 @pytest.fixture

@@ -415,7 +415,7 @@ def _assert_same(got, wanted, what):
             each[name].to_pylist() if name in each.column_names else [None] * len(each)
             for each in (_plain_times(got), _plain_times(wanted))
         )
-        if name.startswith(("p_", "expected_bps_")):
+        if name.startswith(("p_", "expected_bps_", "sigma_bps_")):
             one, other = (np.array(each, float) for each in (one, other))
             assert np.allclose(one, other, 0, 1e-4, equal_nan=True), f"{what}: {name}"
         else:

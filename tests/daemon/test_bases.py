@@ -74,7 +74,7 @@ def test_a_base_serves_only_the_sampling_that_it_was_trained_on(tmp_path):
 def test_other_horizons_need_no_training_and_are_then_the_stores(tmp_path):
     with local(tmp_path, horizons="2s,250ms") as replay:
         replay.serve(market(("A",), 50))
-    fields = stored(tmp_path, "predictions").column_names[-2:]
+    fields = stored(tmp_path, "predictions").column_names[-5:-3]
     assert fields == ["expected_bps_250ms", "expected_bps_2s"]
     with local(tmp_path) as replay:
         assert bases.packaged(replay.daemon.store).id == replay.daemon.base.id

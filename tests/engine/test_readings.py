@@ -33,32 +33,42 @@ def test_live_scores_of_moves_are_those_of_the_predictions_and_of_the_base_alone
     books = market(("B",), 6000, rate=5, trades=True)
     served = adapted_engine()
     alone = engine(base())
-    table = records.predictions(run(served, books))
-    run(alone, books)
+    for each in (served, alone):  # until the blend has found out that these models are random
+        run(each, books[:1500])
+        each.restart_scores("B")
+    table = records.predictions(run(served, books[1500:]))
+    run(alone, books[1500:])
     ts_ns = table["ts"].cast("int64").to_numpy()
     mid = (table["bid"].to_numpy() + table["ask"].to_numpy()) / 2
     move = 1e4 * (mid[ts_ns.searchsorted(ts_ns + SECOND, "right") - 1] / mid - 1)
     error = move - table["expected_bps_1s"].to_numpy()
     readings = served.readings()
-    assert readings.r2[0, 1, 0] == pytest.approx(1 - (error @ error) / (move @ move), abs=0.015)
+    faded = 0.98 ** (np.arange(len(move))[::-1] / 200)
+    r2 = 1 - (faded @ error**2) / (faded @ move**2)
+    assert readings.r2[0, 1, 0] == pytest.approx(r2, abs=0.015)
     assert readings.r2[0, :, 1] == pytest.approx(alone.readings().r2[0, :, 0], abs=0.002)
     assert readings.r2[0, 1, 0] != readings.r2[0, 1, 1]
+    sigma = table["sigma_bps_1s"].to_numpy()
+    assert readings.error_sigmas[0, 1] == pytest.approx(
+        np.sqrt(np.mean((error / sigma) ** 2)), 0.04
+    )
+    width = np.hypot(sigma, move - error)
+    gain = np.log(np.mean(abs(move)) / np.mean(abs(move) / width)) - np.mean(np.log(width))
+    assert readings.width_gain[0, 1] == pytest.approx(gain, abs=0.015)
 
 
-@pytest.mark.parametrize("gap", ["pause", "close"])
-def test_no_outcome_reaches_across_a_pause_or_a_close(gap):
+@pytest.mark.parametrize(("break_seconds", "matured"), [(3600, 120), (600, 120), (60, 62 + 69)])
+def test_no_outcome_reaches_across_a_pause_a_gap_or_a_close(break_seconds, matured):
     before = 400  # seconds from START to 22:20 UTC
-    seconds = np.append(np.arange(before - 100, before), np.arange(100) + before + 600)
-    seconds[100:] += 3600 * (gap == "pause")
-    mids = 100 + np.arange(200) % 2 * 0.01
+    seconds = np.append(np.arange(before - 100, before), np.arange(100) + before + break_seconds)
     served = engine(base())
-    if gap == "close":
-        served.markets = [Market(hours="09:00-22:20,22:30-24:00")]
-    run(served, ladder(mids, seconds))
-    # At 30 s, the events 9 to 68 of a run mature within it. A close ends no run, so the events
-    # 69 and 70 mature after it, and the second session needs no new window.
-    wanted = 2 * 60 if gap == "pause" else 62 + 69
-    assert served.readings().matured[0, 3] == pytest.approx(wanted, abs=4)
+    if break_seconds == 60:
+        served.markets = [Market(hours="09:00-22:20,22:21-24:00")]
+        seconds[99] = before  # so that the break is not long enough for a gap
+    run(served, ladder(100 + np.arange(200) % 2 * 0.01, seconds))
+    # At 30 s, the events 9 to 68 of a run mature within it. A short close ends no run, so the
+    # events 69 and 70 mature after it, and the second session needs no new window.
+    assert served.readings().matured[0, 3] == pytest.approx(matured, abs=4)
 
 
 def test_an_adapter_that_spoils_only_one_horizon_is_worse_than_its_base():

@@ -10,13 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adapters.spec import CLASSES
 from replay.market.book_table import TIME
 from replay.market.books import Books
 from replay.wire.encoder import encode_json, encode_slices, message_table
 from replay.wire.json_rows import Picked, encode_rows
 from streamer.engine import Step
-from streamer.engine.records import prediction_columns, prediction_table
+from streamer.engine.records import prediction_columns, prediction_table, prediction_texts
 from streamer.errors import BrokerError
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Producer
 from streamer.sources.kafka.partitioner import partition_of
@@ -171,12 +170,8 @@ def _json_predictions(
     columns: dict[str, NDArray[Any]], step: Step, streams: Sequence[str], partition: int
 ) -> Iterable[bytes]:
     slots = columns["symbol"]
-    texts = {
-        "symbol": Picked(step.events.symbols, slots),
-        "direction": Picked(CLASSES, columns["direction"]),
-        "model": Picked(step.models, columns["model"]),
-        "stream": Picked(streams, slots),
-    }
+    texts = {name: Picked(values, columns[name]) for name, values in prediction_texts(step).items()}
+    texts["stream"] = Picked(streams, slots)
     constants = {"partition": partition, "emitted_ts": time.time_ns()}
     return encode_rows({**columns, **texts}, constants, len(slots))
 
