@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePath
-from typing import IO, Any, Self
+from typing import IO, Any, Self, cast
 
 import pyarrow as pa
 
@@ -71,11 +71,11 @@ class File:
     def __str__(self) -> str:
         return str(self.location)
 
-    @property
+    @cached_property
     def location(self) -> PurePath:
         return self.path.joinpath(*(member.lstrip("/") for member in self.members))
 
-    @property
+    @cached_property
     def stem(self) -> str:
         return _EXTENSIONS.sub("", self.location.name)
 
@@ -103,9 +103,8 @@ class File:
             try:
                 stream = _inflated(stored, stack)
                 if self.encoding:
-                    recoded = pa.transcoding_input_stream(
-                        pa.input_stream(stream), self.encoding, "utf-8"
-                    )
+                    raw = pa.input_stream(stream)
+                    recoded = pa.transcoding_input_stream(raw, self.encoding, "utf-8")
                     stream = stack.enter_context(io.BufferedReader(recoded))
                 yield stream
             except UnicodeError as error:
@@ -203,26 +202,22 @@ def natural_order(name: object) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(name))]
 
 
-def _peek(stream: Any) -> bytes:
-    return bytes(stream.peek(8)[:8])
-
-
-def _inflated(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
-    magic = _peek(stream)
+def _inflated(stream: Any, stack: ExitStack) -> IO[bytes]:
+    magic = stream.peek(8)
     if magic.startswith(_XZ):
         return stack.enter_context(lzma.open(stream))
     for start, codec in _CODECS.items():
         if magic.startswith(start):
             return stack.enter_context(io.BufferedReader(pa.CompressedInputStream(stream, codec)))
-    return stream
+    return cast(IO[bytes], stream)
 
 
 def _open_tar(stream: IO[bytes]) -> tarfile.TarFile:
     return tarfile.open(fileobj=stream, mode="r:" if stream.seekable() else "r|", bufsize=2**16)
 
 
-def _open_member(archive: IO[bytes], name: str, stack: ExitStack) -> IO[bytes]:
-    if _peek(archive).startswith(_ZIP):
+def _open_member(archive: Any, name: str, stack: ExitStack) -> IO[bytes]:
+    if archive.peek(8).startswith(_ZIP):
         return stack.enter_context(stack.enter_context(zipfile.ZipFile(archive)).open(name))
     tar = stack.enter_context(_open_tar(archive))
     member = tar.extractfile(next(each for each in tar if each.name == name))

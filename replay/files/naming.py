@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from itertools import pairwise
-from pathlib import PurePath
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -96,7 +96,7 @@ def _name_files(readers: Sequence[FileReader], reading: Reading) -> None:
         given[reader.role] |= symbols
         if not symbols:
             nameless.append(reader)
-    _name_by_folders([reader for reader in nameless if not _subject(reader.symbol)])
+    _name_by_folders(nameless)
     _shorten_names([reader for reader in nameless if reader.role is not Role.TRADES], given)
     _pair_files(nameless, given)
     if chosen := reading.options.symbol:
@@ -111,26 +111,20 @@ def _name_files(readers: Sequence[FileReader], reading: Reading) -> None:
 
 
 def _shorten_names(readers: Sequence[FileReader], given: dict[Role, set[str]]) -> None:
-    """`AAPL_book.csv` holds AAPL, unless that would give two books one name.
-
-    A name such as `BTC_USD` is spelt as the trades spell it, which may be `BTC/USD`.
-    """
+    """`AAPL_book.csv` holds AAPL, unless that would give two books one name."""
     shorter = {reader: _AROUND_SYMBOL.sub("", reader.symbol) for reader in readers}
     names = {reader.symbol: shorter[reader] for reader in readers if reader.role is Role.BOOKS}
     uses = Counter([*names.values(), *given[Role.BOOKS]])
-    traded = {letters(symbol): symbol for symbol in given[Role.TRADES]}
     for reader, name in shorter.items():
         is_subject = _subject(name) or name.isupper()
         if reader.symbol in reader.file.stem and uses[name] <= 1 and is_subject:
             reader.symbol = name
-        if reader.symbol not in given[Role.TRADES]:
-            reader.symbol = traded.get(letters(reader.symbol), reader.symbol)
 
 
 def _pair_files(nameless: Sequence[FileReader], given: dict[Role, set[str]]) -> None:
-    """Snapshots are of the symbol of their updates, and other files of their books'."""
+    """Books, updates and trades of one subject get one symbol, spelt as any rows spell it."""
     for role in Role:
-        symbols = given[Role.UPDATES] | (set() if role is Role.BOOKS else given[Role.BOOKS])
+        symbols = given[Role.UPDATES] | given[Role.TRADES if role is Role.BOOKS else Role.BOOKS]
         for reader in [reader for reader in nameless if reader.role is role]:
             own = _subject(reader.symbol) if role is Role.TRADES else ""
             reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
@@ -147,11 +141,13 @@ def _name_as_chosen(readers: Sequence[FileReader], chosen: str) -> None:
 
 
 def _name_by_folders(readers: Sequence[FileReader]) -> None:
-    """Files with names like `books.csv` take those of their folders, if these differ."""
-    names = [_folder_name(reader.file) for reader in readers]
-    if len({name for name in names if _subject(name)}) > 1:
-        for reader, name in zip(readers, names, strict=True):
-            reader.symbol = name or reader.symbol
+    """A file such as `books.csv` takes its folder's name, if another differs or has taken it."""
+    folders = {each: _folder_name(each.file) for each in readers if not _subject(each.symbol)}
+    differ = len(set(filter(_subject, folders.values()))) > 1
+    taken = {reader.symbol for reader in readers}
+    for reader, folder in folders.items():
+        if folder and (differ or folder in taken):
+            reader.symbol = folder
 
 
 def _partner(name: str, symbols: Collection[str]) -> str | None:
@@ -179,20 +175,20 @@ def _tell_files_apart(readers: Sequence[FileReader], reading: Reading) -> list[F
 
     That is a column with one value in each, or else a part of their paths. Each is judged once.
     """
-    judged = set()
+    judged: set[tuple[str, ...]] = {()}
     columns: set[str] = set()
     venues: set[str] = set()
     shallow: set[str] = set()
     for symbol, one, other, overlap in _neighbours(readers):
-        parts = _differing_parts(one.file, other.file)
         values = {
             name: [value, other.constants[name]]
             for name, value in one.constants.items()
             if other.constants.get(name, value) != value
         }
-        if (*values, overlap and parts) in judged or not (overlap or values):
+        parts = _differing_parts(one.file, other.file) if overlap else ()
+        if (*values, *parts) in judged:
             continue
-        judged.add((*values, overlap and parts))
+        judged.add((*values, *parts))
         later = _books_from(other, symbol, NO_TIME)
         earlier = _books_from(one, symbol, int(later.ts_ns.min(initial=LATEST_NS)))
         both = later[later.ts_ns <= earlier.ts_ns.max(initial=NO_TIME)]
@@ -269,7 +265,7 @@ def _without_shallow(
     return kept
 
 
-def _differing_parts(one: File, other: File) -> tuple[str, str]:
+def _differing_parts(one: File, other: File) -> tuple[str, ...]:
     """The outermost folders, or else the names, in which two paths differ."""
     for parts in zip(_path_parts(one), _path_parts(other), strict=False):
         if parts[0] != parts[1]:
@@ -283,8 +279,7 @@ def _path_parts(file: File) -> list[str]:
 
 
 def _folders(file: File) -> tuple[str, ...]:
-    location = PurePath(file.path.absolute(), file.location.relative_to(file.path))
-    return location.parent.parts
+    return Path(file.location).absolute().parts[:-1]
 
 
 def _folder_name(file: File) -> str:

@@ -190,7 +190,7 @@ def test_files_of_one_book_that_differ_in_a_column_stay_one_book(tmp_path):
     assert_apart(read_all(tmp_path), A=ONE)
 
 
-@pytest.mark.parametrize("name", ["_latest.csv", "latest.csv", "A_latest.csv"])
+@pytest.mark.parametrize("name", ["_latest.csv", "latest.csv", "A_latest.csv", "book_latest.csv"])
 def test_the_latest_file_in_a_symbols_folder_is_of_that_symbol(tmp_path, name):
     write_table(tmp_path / "A" / "2024-01-02.csv", table(ONE[:90]))
     write_table(tmp_path / "A" / name, table(ONE[80:]))

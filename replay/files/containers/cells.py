@@ -1,7 +1,8 @@
 """Tables in chunks, and their cells as numbers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -58,9 +59,7 @@ def located(file: File, place: Callable[[int], str]) -> Iterator[None]:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    if pa.types.is_dictionary(kind):
-        return is_text(kind.value_type)
-    return kind.id in _TEXT_TYPES
+    return (kind.value_type if pa.types.is_dictionary(kind) else kind).id in _TEXT_TYPES
 
 
 def is_plain(kind: pa.DataType) -> bool:
@@ -130,9 +129,8 @@ def cast(column: pa.ChunkedArray, kind: pa.DataType, name: str, wanted: str) -> 
     try:
         return column.cast(kind)
     except pa.ArrowInvalid:
-        raise bad_cell(
-            column, first_failure(column, lambda part: part.cast(kind)), name, wanted
-        ) from None
+        row = first_failure(column, lambda part: part.cast(kind))
+        raise bad_cell(column, row, name, wanted) from None
 
 
 def bad_cell(column: pa.ChunkedArray, row: int, name: str, wanted: str) -> BadCell:
@@ -144,16 +142,14 @@ def bad_cell(column: pa.ChunkedArray, row: int, name: str, wanted: str) -> BadCe
 
 def first_failure(column: pa.ChunkedArray, attempt: Callable[[pa.ChunkedArray], object]) -> int:
     """The first row for which an Arrow function fails, which Arrow does not tell."""
-    low = 0
-    high = len(column)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            attempt(column.slice(low, middle - low))
-            low = middle
-        except pa.ArrowInvalid:
-            high = middle
-    return low
+
+    def fails_by(row: int) -> bool:
+        with suppress(pa.ArrowInvalid):
+            attempt(column.slice(0, row + 1))
+            return False
+        return True
+
+    return bisect_left(range(len(column) - 1), True, key=fails_by)
 
 
 def _from_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:

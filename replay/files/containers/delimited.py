@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import islice, takewhile
+from functools import partial
+from itertools import accumulate, count, islice, takewhile
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep b
 
 _SNIFFED_LINES = 100
 _THINNED_BYTES = 2**14
+_NO_DATA = re.compile(r"#|[ \t\x1a]*$")
 _JSON_LIST = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*(\[|[\d."]+\s*,)')
 _GROUPING = " '’\u00a0\u202f"  # marks that stand only between thousands
 _NUMBER = re.compile(r"\s*-?[\d.,]*\d([eE][+-]?\d+)?\s*")
@@ -55,20 +57,23 @@ class Delimited:
             raise file.no_books("its rows are JSON lists, which have no column names; save objects")
         lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
         texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
-        separator, rows, starts, width = _best_split(file, texts)
+        splits = [
+            split for mark in "\t;|, " if mark.encode() in head and (split := _split(texts, mark))
+        ]
+        if not splits:
+            raise file.no_books("it is no table of books" if head.strip() else "it is empty")
+        _, separator, rows, starts, width = max(splits, key=itemgetter(0))
         top = _top(rows, width)
         headed = _is_header(rows[top])
-        names = tuple(map(str, range(width)))
-        if headed:
-            names = _names(rows[top], rows[top + 1 :], width)
+        names = _names(rows[top], rows[top + 1 :], width) if headed else map(str, range(width))
         start = sum(map(len, lines[: starts[top + headed]]))
         decimal = reading.options.decimal or _decimal_mark(file, rows[top + headed :])
-        return cls(file, reading, names, separator, decimal, start)
+        return cls(file, reading, tuple(names), separator, decimal, start)
 
     def sample(self) -> Chunk:
         block = next(self.file.blocks(SAMPLE_BYTES, self.start), bytearray())
         table, place = self._chunk(block, self.start, self.names, ())
-        if self.separator != "," or re.search(rb"[\"' \x80-\xff]", block):
+        if self.separator != "," or re.search(rb"\"|[' \x80-\xff]\d{3}", block):
             table = self._plain_numbers(table.slice(0, SAMPLE_ROWS), set(self.names))
         return Chunk(table, place)
 
@@ -114,10 +119,13 @@ class Delimited:
         """The slow way: it blanks comments and repeated headers, and places a fault."""
         kept = io.StringIO()
         writer = csv.writer(kept, delimiter=self.separator)
+        end_of_header = _last_words(self.names)
         for line, row in self._rows(block):
-            if self._is_filler(row):
+            is_header = _last_words(row) == end_of_header and not end_of_header[0].isdigit()
+            is_ragged = len(row) != len(self.names)
+            if is_header or (is_ragged and _NO_DATA.match("".join(row))):
                 row = [""] * len(self.names)
-            elif len(row) != len(self.names):
+            elif is_ragged:
                 cause = f"it has {len(row)} fields, and the other rows have {len(self.names)}"
                 is_last = line == len(block.splitlines()) and not block.endswith((b"\n", b"\r"))
                 if is_last and len(row) < len(self.names):
@@ -135,18 +143,6 @@ class Delimited:
         except csv.Error as error:
             cause = f"a quote is not closed, or a cell is too long ({error})"
             raise self.file.error(cause) from None
-
-    def _is_filler(self, row: list[str]) -> bool:
-        if _last_words(row) == self._end_of_header:
-            return True
-        is_ragged = len(row) != len(self.names)
-        return is_ragged and (row[0].startswith("#") or not "".join(row).strip(" \t\x1a"))
-
-    @cached_property
-    def _end_of_header(self) -> list[str] | None:
-        """None where the columns have only numbers, as a row of data may end in the same."""
-        words = _last_words(self.names)
-        return None if words[0].isdigit() else words
 
     def _plain_numbers(self, table: pa.Table, numeric: Collection[str]) -> pa.Table:
         """These columns without marks between thousands, and with a decimal point."""
@@ -170,36 +166,19 @@ class Delimited:
         return f"line {self._lines_before(offset) + line}"
 
     def _lines_before(self, offset: int) -> int:
-        lines = 0
-        for block in self.file.blocks(self.reading.block_bytes):
-            if offset <= 0:
-                break
-            lines += len(block[:offset].splitlines())
-            offset -= len(block)
-        return lines
+        with self.file.open() as stream:
+            lines = io.TextIOWrapper(stream, "latin-1", newline="")
+            return sum(1 for _ in takewhile(lambda end: end <= offset, accumulate(map(len, lines))))
 
 
 class _Split(NamedTuple):
     """The first lines, as one separator splits them."""
 
+    merit: float  # the share of rows that are alike; a space separates only if nothing else does
     separator: str
     rows: list[list[str]]
     starts: list[int]  # the line at which each row starts
     width: int  # the usual count of fields
-
-    @property
-    def share(self) -> float:
-        return sum(len(row) == self.width for row in self.rows) / len(self.rows)
-
-
-def _best_split(file: File, lines: list[str]) -> _Split:
-    """That by which most rows are alike. A space separates only where nothing else does."""
-    text = "".join(lines)
-    separators = [separator for separator in "\t;|, " if separator in text]
-    splits = [split for separator in separators if (split := _split(lines, separator))]
-    if not splits:
-        raise file.no_books("it is no table of books" if text.strip() else "it is empty")
-    return min(splits, key=lambda split: (split.separator == " ", -split.share))
 
 
 def _split(lines: list[str], separator: str) -> _Split | None:
@@ -210,12 +189,11 @@ def _split(lines: list[str], separator: str) -> _Split | None:
         return None
     rows = [row for row, _ in read]
     widths = Counter(len(row) for row in rows if len(row) >= 3)
-    if not widths or 2 * widths.total() < sum(map(any, rows)) - 6:
+    width = max(widths, key=lambda width: (widths[width], width), default=0)
+    if not width or not sum(map(any, rows)) - 6 <= 2 * widths.total() <= 4 * widths[width]:
         return None
-    width = max(widths, key=lambda width: (widths[width], width))
-    if 2 * widths[width] < widths.total():
-        return None
-    return _Split(separator, rows, [0, *(end for _, end in read)], width)
+    merit = widths[width] / len(rows) - (separator == " ")
+    return _Split(merit, separator, rows, [0, *(end for _, end in read)], width)
 
 
 def _top(rows: list[list[str]], width: int) -> int:
@@ -223,7 +201,8 @@ def _top(rows: list[list[str]], width: int) -> int:
     filled = [
         sum(map(bool, map(str.strip, row))) if abs(len(row) - width) <= 1 else -1 for row in rows
     ]
-    wide = [i for i, count in enumerate(filled) if 2 * count > max(filled) or count == max(filled)]
+    most = max(filled)
+    wide = [i for i, cells in enumerate(filled) if 2 * cells > most or cells == most]
     # A title with a few commas is as wide as a narrow table, whose header then has more words.
     for i in takewhile(lambda i: _is_header(rows[i]), wide):
         if filled[i] == _count_words(rows[i]) > _count_words(rows[wide[0]]):
@@ -266,12 +245,8 @@ def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, .
         cells = [*cells, ""] if trailing else ["", *cells]
     elif len(cells) > width and not cells[-1]:
         cells.pop()
-    seen: Counter[str] = Counter()
-    names = []
-    for cell in cells:
-        names.append(cell + " " * seen[cell])
-        seen[cell] += 1
-    return tuple(names)
+    seen: dict[str, Iterator[int]] = defaultdict(count)
+    return tuple(cell + " " * next(seen[cell]) for cell in cells)
 
 
 def _decimal_mark(file: File, rows: list[list[str]]) -> str:

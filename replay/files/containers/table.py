@@ -88,12 +88,13 @@ class Table:
 
 def parse_literal(cell: str) -> Any:
     """The value that JSON, Python or NumPy writes this way. Raises ValueError."""
-    plain = _NO_COMMA.sub(",", _PYTHON_WRAPPER.sub(r"\1", cell))
     try:
-        try:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(cell)
+        plain = _NO_COMMA.sub(",", _PYTHON_WRAPPER.sub(r"\1", cell))
+        with suppress(msgspec.DecodeError):
             return msgspec.json.decode(plain.translate(_AS_JSON))
-        except msgspec.DecodeError:
-            return ast.literal_eval(_NOT_A_NUMBER.sub("None", plain))
+        return ast.literal_eval(_NOT_A_NUMBER.sub("None", plain))
     except (TypeError, SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(str(error)) from None
 

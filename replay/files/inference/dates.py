@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -142,6 +143,7 @@ def _with_clocks(column: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(column, r"^([^:]{6,})$", r"\1 0:00")
 
 
+@lru_cache(4096)
 def parsed(value: str, time_format: str) -> datetime | None:
     try:
         return datetime.strptime(value, time_format)

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import BadCell, cast, distinct_words, is_text, text
+from replay.files.containers.cells import BadCell, cast, is_text, text
 from replay.files.inference.clock import Clock
 from replay.files.inference.columns import listed
 from replay.files.inference.shape import Shape
 from replay.files.reader import FirstRows, Label
-from replay.market.book_table import optional_columns
+from replay.market.book_table import optional_columns, symbol_ids
 from replay.market.books import Books
 
 MESSAGE_TYPES = {"recorded_ts": pa.int64(), "after_loss": pa.bool_()}
+_NOT_UTF8 = "not UTF-8 text; set --encoding, such as gbk or cp1252"
 
 
 @dataclass(frozen=True)
@@ -33,31 +34,22 @@ class LabelColumns:
 
     def read(self, table: pa.Table) -> tuple[list[Label], NDArray[np.int32]]:
         """The distinct labels, and each row's among them."""
-        combinations: list[tuple[str, ...]] = [() if self.venue else ("",)]
-        ids: NDArray[Any] = np.zeros(table.num_rows, np.int32)
-        for name in self.names:
-            words, places = self._words(table, name)
-            used = np.arange(len(words))
-            if len(combinations) > 1:
-                codes = ids.astype(np.int64) * len(words) + places
-                used, places = np.unique(codes, return_inverse=True)
-            ids = places
-            pairs = (divmod(code, len(words)) for code in used.tolist())
-            combinations = [(*combinations[before], words[word]) for before, word in pairs]
-        end = 1 + len(self.symbol)
-        labels = [
-            Label(words[0], ":".join(words[1:end]), ":".join(filter(None, words[end:])))
-            for words in combinations
-        ]
-        return labels, ids.astype(np.int32, copy=False)
-
-    def _words(self, table: pa.Table, name: str) -> tuple[list[str], NDArray[Any]]:
-        words, places = distinct_words(table[name])
-        for number, word in enumerate(words):
-            if "\ufffd" in word or (not word and name in self.symbol):
-                fault = "not UTF-8 text; set --encoding, such as gbk or cp1252" if word else "empty"
-                raise BadCell(int(np.argmax(places == number)), f"`{name}` is {fault}")
-        return words, places
+        if not self.names:
+            return [Label()], np.zeros(table.num_rows, np.int32)
+        cells = [pc.fill_null(table[name].cast(pa.string()), "") for name in self.names]
+        joined = pc.binary_join_element_wise(*cells, "\0") if len(cells) > 1 else cells[0]
+        distinct, ids = symbol_ids(joined)
+        labels = []
+        for number, cell in enumerate(distinct):
+            words = dict(zip(self.names, map(str.strip, cell.split("\0")), strict=False))
+            for name, word in words.items():
+                if "\ufffd" in word or (not word and name in self.symbol):
+                    fault = _NOT_UTF8 if word else "empty"
+                    raise BadCell(int(np.argmax(ids == number)), f"`{name}` is {fault}")
+            symbol = ":".join(words[name] for name in self.symbol)
+            detail = ":".join(filter(None, map(words.get, self.details)))
+            labels.append(Label(words[self.venue] if self.venue else "", symbol, detail))
+        return labels, ids
 
 
 @dataclass(frozen=True)
@@ -106,12 +98,11 @@ class Layout:
     def read(self, named: Callable[..., Books], table: pa.Table) -> Books:
         """The books or messages in some rows. `named` makes symbols of their labels."""
         own = {name: table[name] for name in self.own}
-        for name in own.keys() & MESSAGE_TYPES.keys():
-            if own[name].null_count == table.num_rows and is_text(own[name].type):
+        for name in [name for name in own if is_text(own[name].type)]:
+            kind = MESSAGE_TYPES[name]
+            own[name] = cast(text(own[name]), kind, name, str(kind))
+            if own[name].null_count == table.num_rows:
                 del own[name]
-            elif is_text(own[name].type):
-                kind = MESSAGE_TYPES[name]
-                own[name] = cast(text(own[name]), kind, name, str(kind))
         optional = optional_columns(pa.table(own))
         optional["priced"] = self.priced
         return self.shape.read(table, replace(named(*self.stamps(table)), **optional))

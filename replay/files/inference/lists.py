@@ -1,25 +1,19 @@
 """Tables whose levels lie in lists, or in text that spells lists."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.compiling import compiled
-from replay.files.containers.cells import (
-    BadCell,
-    any_cell_matches,
-    bad_cell,
-    is_text,
-    numbers,
-    text,
-)
+from replay.files.containers import cells
+from replay.files.containers.cells import BadCell, is_text, text
 from replay.files.containers.table import parse_literal
 from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find, listed
 from replay.market.books import new_levels
@@ -87,17 +81,36 @@ def find_lists(slots: dict[Slot, str]) -> Lists | None:
 
 def holds_lists(column: pa.ChunkedArray) -> bool:
     if is_text(column.type):
-        return any_cell_matches(column, r"^\s*[\[{(]", b"[{(")
+        return cells.any_cell_matches(column, r"^\s*[\[{(]", b"[{(")
     return bool(pa.types.is_nested(column.type))
 
 
 def _side(table: pa.Table, names: Sequence[str]) -> Side:
-    columns = [table[name].combine_chunks() for name in names]
+    name = names[0]
+    column = table[name].combine_chunks()
+    if len(names) == 1 and is_text(column.type):
+        return _written_pairs(column) or _written_levels(column, name)
+    ends, levels = _flat(column, name)
     if len(names) == 2:
-        return _parallel(columns, names)
-    if is_text(columns[0].type):
-        return _written_pairs(columns[0]) or _written_levels(columns[0], names[0])
-    return _nested(columns[0], names[0])
+        prices = levels
+        size_ends, sizes = _flat(table[names[1]].combine_chunks(), names[1])
+        if (unequal := ends != size_ends).any():
+            raise BadCell(int(unequal.argmax()), f"`{name}` and `{names[1]}` differ in length")
+    elif not len(levels):
+        prices = sizes = pa.array([], pa.float64())
+    elif pa.types.is_struct(levels.type):
+        keys = _keys(tuple(field.name for field in levels.type), name)
+        prices, sizes = (pc.struct_field(levels, [key]) for key in keys)
+    elif levels.type == pa.list_(pa.float64()) and (np.diff(levels.offsets) == 2).all():
+        return Side(ends, *levels.flatten().to_numpy(zero_copy_only=False).reshape(-1, 2).T)
+    else:
+        level_ends, items = _flat(levels, name)
+        lengths = np.diff(level_ends, prepend=0)
+        if (lengths < 2).any():
+            row = np.searchsorted(ends, (lengths < 2).argmax(), "right")
+            raise BadCell(int(row), f"a level in `{name}` is not a price and a size")
+        prices, sizes = (items.take(level_ends - lengths + at) for at in (PRICE, SIZE))
+    return Side(ends, _floats(prices, ends, name), _floats(sizes, ends, names[-1]))
 
 
 def _flat(column: pa.Array, name: str) -> tuple[NDArray[np.int64], pa.Array]:
@@ -117,47 +130,9 @@ def _flat(column: pa.Array, name: str) -> tuple[NDArray[np.int64], pa.Array]:
 
 def _floats(items: pa.Array, ends: NDArray[np.int64], name: str) -> Any:
     try:
-        return numbers(items, name).to_numpy(zero_copy_only=False)
+        return cells.numbers(items, name).to_numpy(zero_copy_only=False)
     except BadCell as bad:
         raise BadCell(int(np.searchsorted(ends, bad.row, "right")), bad.cause) from None
-
-
-def _parallel(columns: Sequence[pa.Array], names: Sequence[str]) -> Side:
-    (ends, prices), (size_ends, sizes) = map(_flat, columns, names)
-    if (unequal := ends != size_ends).any():
-        raise BadCell(int(unequal.argmax()), f"`{names[0]}` and `{names[1]}` differ in length")
-    return Side(ends, _floats(prices, ends, names[0]), _floats(sizes, ends, names[1]))
-
-
-def _nested(column: pa.Array, name: str) -> Side:
-    ends, levels = _flat(column, name)
-    if not len(levels):
-        return Side(ends, np.empty(0), np.empty(0))
-    if pa.types.is_struct(levels.type):
-        keys = _keys(tuple(field.name for field in levels.type), name)
-        prices, sizes = (pc.struct_field(levels, [key]) for key in keys)
-    elif (pairs := _as_pairs(levels)) is not None:
-        return Side(ends, pairs[:, PRICE], pairs[:, SIZE])
-    else:
-        level_ends, items = _flat(levels, name)
-        lengths = np.diff(level_ends, prepend=0)
-        if (lengths < 2).any():
-            row = np.searchsorted(ends, (lengths < 2).argmax(), "right")
-            raise BadCell(int(row), f"a level in `{name}` is not a price and a size")
-        prices, sizes = (items.take(level_ends - lengths + at) for at in (PRICE, SIZE))
-    return Side(ends, _floats(prices, ends, name), _floats(sizes, ends, name))
-
-
-def _as_pairs(levels: pa.Array) -> NDArray[np.float64] | None:
-    """A view of the commonest form, two floats for each level."""
-    is_list = pa.types.is_list(levels.type) or pa.types.is_large_list(levels.type)
-    if not is_list or levels.null_count or levels.type.value_type != pa.float64():
-        return None
-    offsets = levels.offsets.to_numpy()
-    if (offsets[1:] - offsets[:-1] != 2).any():
-        return None
-    pairs: NDArray[np.float64] = levels.flatten().to_numpy(zero_copy_only=False).reshape(-1, 2)
-    return pairs
 
 
 @cache
@@ -172,65 +147,44 @@ def _keys(keys: tuple[str, ...], name: str) -> tuple[str, str]:
 
 def _written_pairs(column: pa.Array) -> Side | None:
     """The commonest text, such as `[[100.5, 3], ["100.25", "7", 2]]`, with no Python for a cell."""
-    cells = column.cast(pa.large_string())
-    if cells.null_count:
-        cells = pc.fill_null(cells, "")
-    offsets = np.frombuffer(cells.buffers()[1], np.int64)[cells.offset :][: len(cells) + 1]
-    data = np.frombuffer(cells.buffers()[2] or b"", np.uint8)
+    written = pc.fill_null(column.cast(pa.large_string()), "")
+    offsets = np.frombuffer(written.buffers()[1], np.int64)[written.offset :][: len(written) + 1]
+    data = np.frombuffer(written.buffers()[2] or b"", np.uint8)
     digits = np.empty(len(data), np.uint8)
     bounds = np.empty(len(data) // 2 + 2, np.int64)
-    ends = np.empty(len(cells), np.int64)
-    count = _split_pairs(data, offsets, _BYTES, digits, bounds, ends)
-    if count < 0:
-        return None
-    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(digits)]
-    try:
-        values = pa.Array.from_buffers(pa.large_string(), count, buffers).cast(pa.float64())
-    except pa.ArrowInvalid:
-        return None
-    pairs = values.to_numpy().reshape(-1, 2)
-    return Side(ends, pairs[:, PRICE], pairs[:, SIZE])
+    ends = np.empty(len(written), np.int64)
+    if (count := _split_pairs(data, offsets, digits, bounds, ends)) >= 0:
+        items = pa.LargeStringArray.from_buffers(count, pa.py_buffer(bounds), pa.py_buffer(digits))
+        with suppress(pa.ArrowInvalid):
+            return Side(ends, *items.cast(pa.float64()).to_numpy().reshape(-1, 2).T)
+    return None
 
 
 @compiled(nogil=True)
-def _split_pairs(
-    data: NDArray[np.uint8],
-    offsets: NDArray[np.int64],
-    meanings: NDArray[np.uint8],
-    digits: NDArray[np.uint8],
-    bounds: NDArray[np.int64],
-    ends: NDArray[np.int64],
-) -> int:
+def _split_pairs(data: Any, offsets: Any, digits: Any, bounds: Any, ends: Any) -> int:
     """Copy the first two items of each inner list to `digits`, and count them.
 
     Item i lies between `bounds[i]` and `bounds[i + 1]`. Returns -1 for text of any other form.
     """
-    count = filled = bounds[0] = 0
+    count = filled = bounds[0] = depth = items = 0
     for cell in range(len(ends)):
-        depth = items = 0
-        at = offsets[cell]
-        end = offsets[cell + 1]
-        while at < end:
-            meaning = meanings[data[at]]
+        for byte in data[offsets[cell] : offsets[cell + 1]]:
+            meaning = _BYTES[byte]
             if meaning == _PART_OF_NUMBER and depth == 2:
-                while at < end and meanings[data[at]] == _PART_OF_NUMBER:
-                    digits[filled] = data[at]
-                    filled += 1
-                    at += 1
-                items += 1
-                if items <= 2:
-                    count += 1
-                    bounds[count] = filled
-                filled = bounds[count]
+                digits[filled] = byte
+                filled += items < 2
                 continue
+            if filled > bounds[count]:  # an item has ended
+                items += 1
+                count += 1
+                bounds[count] = filled
             if meaning == _OPENING and depth < 2:
                 depth += 1
                 items = 0
-            elif meaning == _CLOSING and (depth == 1 or (depth == 2 and items >= 2)):
+            elif meaning == _CLOSING and (depth == 1 or (depth == 2 and items == 2)):
                 depth -= 1
             elif meaning != _BETWEEN:
                 return -1
-            at += 1
         if depth:
             return -1
         ends[cell] = count // 2
@@ -239,31 +193,21 @@ def _split_pairs(
 
 def _written_levels(column: pa.Array, name: str) -> Side:
     """Any other text: objects, maps of price to size, or what Python and NumPy print."""
-    cells = text(column)
-    pairs: list[Any] = []
+    pairs: list[tuple[float, float]] = []
     ends: list[int] = []
     try:
-        for cell in pc.fill_null(cells, "[]").to_pylist():
-            pairs += _levels_in(cell, name)
+        for cell in pc.fill_null(text(column), "[]").to_pylist():
+            levels = parse_literal(cell) or []
+            levels = list(levels.items()) if isinstance(levels, dict) else levels
+            if any(isinstance(level, str) for level in levels):
+                raise ValueError
+            has_keys = levels and isinstance(levels[0], dict)
+            price, size = _keys(tuple(levels[0]), name) if has_keys else (PRICE, SIZE)
+            pairs += [(_number(level[price]), _number(level[size])) for level in levels]
             ends.append(len(pairs))
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
-        raise bad_cell(cells, len(ends), name, "a list of prices and sizes") from None
-    values = np.array(pairs, np.float64).reshape(-1, 2)
-    return Side(np.array(ends, np.int64), values[:, PRICE], values[:, SIZE])
-
-
-def _levels_in(cell: str, name: str) -> list[tuple[float, float]]:
-    try:
-        levels = msgspec.json.decode(cell)
-    except msgspec.DecodeError:
-        levels = parse_literal(cell)
-    levels = list(levels.items()) if isinstance(levels, dict) else levels
-    if not levels:
-        return []
-    if any(isinstance(level, str) for level in levels):
-        raise ValueError
-    price, size = _keys(tuple(levels[0]), name) if isinstance(levels[0], dict) else (0, 1)
-    return [(_number(level[price]), _number(level[size])) for level in levels]
+    except (ValueError, TypeError, LookupError, OverflowError):
+        raise cells.bad_cell(column, len(ends), name, "a list of prices and sizes") from None
+    return Side(np.array(ends, np.int64), *np.array(pairs).reshape(-1, 2).T)
 
 
 def _number(value: Any) -> float:
