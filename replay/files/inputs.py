@@ -1,5 +1,6 @@
 """Files, folders and archives as one stream of books and trades."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -68,14 +69,19 @@ def read(
 
 
 def read_tables(books: pa.Table, trades: pa.Table | None = None) -> Iterator[Books]:
-    """The rows of tables in memory, just as if they were the files `books` and `trades`."""
+    """The rows of tables in memory, just as if they were the files `books` and `trades`.
+
+    What is done to the rows, such as turning the trades' sides, is told in a warning.
+    """
     reading = Reading(_DEFAULTS, lambda note: None)
     readers = [
         TableReader(Table(columnar.Columnar(File(Path(name)), reading, table), reading), reading)
         for name, table in (("books", books), ("trades", trades))
         if table is not None and table.num_rows
     ]
-    return filter(len, _merged(streams_of(settle_names(readers, reading), reading), reading))
+    streams = streams_of(settle_names(readers, reading), reading)
+    reading.say = warnings.warn
+    return filter(len, _merged(streams, reading))
 
 
 def read_columns(

@@ -34,6 +34,7 @@ _SYMBOL = np.dtype(
 _JITTER_NS = 10**9  # a book that is no further behind the one before is served in its place
 # A median comes from counts of the leading bits of float32, which are exact to one in a thousand.
 _DROPPED_BITS = 13
+_DEPTH, _SPREAD_BPS, _INTERVAL_NS = range(3)
 _BINS = 2 ** (31 - _DROPPED_BITS)
 _TRIAL_ROWS = 65_536  # so many rows are judged before the first is given out
 _UNITS = (("d", 86_400e9), ("h", 3600e9), ("min", 60e9), ("s", 1e9), ("ms", 1e6), ("µs", 1e3))
@@ -70,9 +71,7 @@ class MarketCheck:
         self._symbols = self._slots.declare("market", _SYMBOL)
         self._sides = SideCheck()
         self._wrong_sides: list[str] = []
-        self._depths = np.zeros(DEPTH + 1, np.int64)
-        self._spreads = np.zeros(_BINS, np.int64)  # in basis points
-        self._intervals = np.zeros(_BINS, np.int64)  # in ns
+        self._bins = np.zeros((3, _BINS), np.int64)
         self._first_ns = LATEST_NS
         self._last_ns = NO_TIME
 
@@ -94,12 +93,13 @@ class MarketCheck:
     def summary(self) -> list[str]:
         counts = self._symbols.rows["counts"].sum(axis=0).tolist()
         trades = f" and {counts[_TRADES]:,} trades" if counts[_TRADES] else ""
-        spread = f", spread {_median(self._spreads):.3g} bps" if self._spreads.any() else ""
-        interval = f", interval {_duration(_median(self._intervals))}" * bool(self._intervals.any())
+        depth, spread_bps, interval_ns = map(_median, self._bins)
+        spread = f", spread {spread_bps:.3g} bps" if self._bins[_SPREAD_BPS].any() else ""
+        interval = f", interval {_duration(interval_ns)}" if self._bins[_INTERVAL_NS].any() else ""
         lines = [
             f"read {counts[_BOOKS]:,} books{trades} of {self._having(_BOOKS)}, "
             f"from {_moment(self._first_ns)} to {_moment(self._last_ns)} UTC",
-            f"median depth {_middle(self._depths)} levels{spread}{interval}",
+            f"median depth {depth:.0f} levels{spread}{interval}",
             ", ".join(
                 f"{word} {_share(counts[at], counts[_BOOKS])}" for word, at in _SHOWN.items()
             ),
@@ -142,8 +142,8 @@ class MarketCheck:
 
     def _add(self, books: Books) -> None:
         slots = self._slots.numbered(books).symbol_id
-        rows = (slots, books.ts_ns, books.levels, books.is_trade, books.priced)
-        _count(self._symbols.rows, *rows, self._depths, self._spreads, self._intervals)
+        rows = (slots, books.ts_ns, books.levels, books.is_trade)
+        _count(self._symbols.rows, *rows, books.priced, self._bins)
         self._wrong_sides += self._sides.warnings(books)
         self._first_ns = min(self._first_ns, int(books.ts_ns.min()))
         self._last_ns = max(self._last_ns, int(books.ts_ns.max()))
@@ -156,12 +156,9 @@ class MarketCheck:
         return f"{len(names):,} symbols ({first_few(names)})" if len(names) > 1 else "".join(names)
 
 
-def _middle(bins: NDArray[np.int64]) -> int:
-    return int(np.searchsorted(bins.cumsum(), (bins.sum() + 1) // 2))
-
-
 def _median(bins: NDArray[np.int64]) -> float:
-    return float(np.int32(_middle(bins) << _DROPPED_BITS).view(np.float32))
+    middle = np.searchsorted(bins.cumsum(), (bins.sum() + 1) // 2)
+    return float(np.int32(middle << _DROPPED_BITS).view(np.float32))
 
 
 def _duration(ns: float) -> str:
@@ -195,9 +192,7 @@ def _count(
     levels: NDArray[np.float64],
     is_trade: NDArray[np.bool_],
     priced: bool,
-    depths: NDArray[np.int64],
-    spreads: NDArray[np.int64],
-    intervals: NDArray[np.int64],
+    bins: NDArray[np.int64],
 ) -> None:
     for row in range(len(slots)):
         symbol = symbols[slots[row]]
@@ -212,17 +207,20 @@ def _count(
             )
             symbol.counts[_BACKWARDS] += step_ns < 0
             symbol.counts[_FAR_BACK] += step_ns < -_JITTER_NS
-            intervals[_bin(step_ns)] += 1
+            bins[_INTERVAL_NS, _bin(step_ns)] += 1
         symbol.counts[_BOOKS] += 1
         symbol.last_ns = ts_ns[row]
         copy_book(symbol.last_book, book)
-        depths[_depth(book)] += 1
+        depth = DEPTH  # of the deeper side
+        while depth and np.isnan(book[4 * depth - 4]) and np.isnan(book[4 * depth - 2]):
+            depth -= 1
+        bins[_DEPTH, _bin(depth)] += 1
         if priced:
-            _count_prices(symbol, book, spreads)
+            _count_prices(symbol, book, bins)
 
 
 @inlined
-def _count_prices(symbol: Any, book: NDArray[np.float64], spreads: NDArray[np.int64]) -> None:
+def _count_prices(symbol: Any, book: NDArray[np.float64], bins: NDArray[np.int64]) -> None:
     ask = book[ASK_PX]
     bid = book[BID_PX]
     if ask <= 0 or bid <= 0 or book[ASK_SZ] < 0 or book[BID_SZ] < 0:
@@ -234,22 +232,13 @@ def _count_prices(symbol: Any, book: NDArray[np.float64], spreads: NDArray[np.in
     else:
         symbol.counts[_LOCKED] += bid == ask
         mid = (ask + bid) / 2
-        spreads[_bin(1e4 * (ask - bid) / mid)] += 1
+        bins[_SPREAD_BPS, _bin(1e4 * (ask - bid) / mid)] += 1
         move = abs(mid - symbol.mids[0])
         if symbol.mids[0] and move > 4 * (ask - bid):
             symbol.counts[_JUMPS] += move > 0.05 * mid
             symbol.counts[_FLIPS] += abs(mid - symbol.mids[1]) < move / 5
         symbol.mids[1] = symbol.mids[0]
         symbol.mids[0] = mid
-
-
-@inlined
-def _depth(book: NDArray[np.float64]) -> int:
-    """The levels of the deeper side."""
-    depth = DEPTH
-    while depth and np.isnan(book[4 * depth - 4]) and np.isnan(book[4 * depth - 2]):
-        depth -= 1
-    return depth
 
 
 @inlined

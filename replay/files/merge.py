@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replay.compiling import compiled
+from replay.files.series import rows_by_symbol
 from replay.market.books import NO_TIME, OPTIONAL, Books, concat
 
 BATCH = 65_536
@@ -64,35 +65,71 @@ def merge(
     many = len(streams) > _OPEN_AT_ONCE
     due = [(_start(stream, join) if many else NO_TIME, i) for i, stream in enumerate(streams)]
     heapq.heapify(due)
-    pool = _Pool(len(streams), screen, join)
+    first_keys = np.full(len(streams), _NEVER)
+    last_keys = np.full(len(streams), NO_TIME)
+    pool: list[tuple[Books, Keys, NDArray[np.int64]]] = []  # rows that may yet be overtaken
+    wanted = BATCH // 2  # sorting only when the pool has doubled keeps the work linear
     while due:
         number = due[0][1]
         if piece := next(readers[number], None):
             books, keys = piece
-            pool.add(books, keys, number)
+            pool.append((books, keys, np.full(len(keys), number)))
+            wanted -= len(keys)
+            first_keys[number] = min(first_keys[number], keys[0])
+            last_keys[number] = keys[-1]
             heapq.heapreplace(due, (int(keys[-1]), number))
         else:
             heapq.heappop(due)
-        if pool.has_doubled or not due:
-            yield from pool.release(due[0][0] if due else _NEVER)
+        if pool and (wanted <= 0 or not due):
+            books = join([piece[0] for piece in pool])
+            keys, numbers = (np.concatenate([piece[at] for piece in pool]) for at in (1, 2))
+            ready, rest = _split(keys, numbers, due[0][0] if due else _NEVER)
+            pool = [(books[rest], keys[rest], numbers[rest])] if len(rest) else []
+            wanted = max(BATCH // 2, len(rest) // 2)
+            if screen and len(ready):
+                ready = screen(books, ready, Origins(numbers, keys, first_keys, last_keys))
+            yield from (books[ready[at : at + BATCH]] for at in range(0, len(ready), BATCH))
+
+
+def _split(keys: Keys, streams: NDArray[np.int64], next_key: int) -> list[NDArray[np.intp]]:
+    """The rows in order: those before this key, and the rest. Those of one key stay together."""
+    tied = np.count_nonzero(keys == next_key)
+    ready = np.count_nonzero(keys < next_key) + (tied if tied > MAX_TIED_ROWS else 0)
+    return np.split(np.lexsort((streams, keys)), [ready])
 
 
 def by_time(batches: Iterable[Books], newest_first: bool = False) -> Iterator[Books]:
     """Rows that come symbol after symbol, or backwards, in the order of time.
 
-    Each symbol's rows keep their order. They pass through a temporary file.
+    Each symbol's rows keep their order. They pass through a temporary file, as plain records.
     """
+    step = -1 if newest_first else 1
+    # Each symbol's pieces: the offset, the count of rows and the type of their records.
+    pieces: dict[str, list[tuple[int, int, np.dtype[Any]]]] = defaultdict(list)
+    priced = True
+
+    def read(symbol: str) -> Iterator[Books]:
+        rows = max(128, BATCH // (2 * len(pieces) + 1))
+        for offset, count, record in pieces[symbol][::step]:
+            for start in range(0, count, rows)[::step]:
+                file.seek(offset + start * record.itemsize)
+                size = min(rows, count - start) * record.itemsize
+                records = np.frombuffer(file.read(size), record)[::step]
+                columns: Any = {name: records[name].copy() for name in record.names or ()}
+                yield Books((symbol,), np.zeros(len(records), np.int32), priced=priced, **columns)
+
     with tempfile.SpooledTemporaryFile(2**24) as file:
-        spill = _Spill(file)
         for books in filter(len, batches):
-            spill.add(books)
-        symbols = list(spill.pieces)[:: -1 if newest_first else 1]
-        rows = max(128, BATCH // (2 * len(symbols) + 1))
-        streams = [
-            Stream(symbol, partial(spill.read, symbol, rows, newest_first), lambda: NO_TIME)
-            for symbol in symbols
-        ]
-        yield from merge(streams)
+            columns = {name: getattr(books, name) for name in ("ts_ns", "levels", *OPTIONAL)}
+            columns = {name: column for name, column in columns.items() if column is not None}
+            record = np.dtype([(name, one.dtype, one.shape[1:]) for name, one in columns.items()])
+            records = np.rec.fromarrays(list(columns.values()), record)
+            priced = books.priced
+            for symbol, rows in rows_by_symbol(books):
+                pieces[symbol].append((file.tell(), len(rows), record))
+                file.write(np.asarray(records).view(f"V{record.itemsize}")[rows].data)
+        symbols = list(pieces)[::step]
+        yield from merge([Stream(name, partial(read, name), lambda: NO_TIME) for name in symbols])
 
 
 def _keyed(stream: Stream, join: _Join) -> Iterator[tuple[Books, Keys]]:
@@ -110,89 +147,6 @@ def _keyed(stream: Stream, join: _Join) -> Iterator[tuple[Books, Keys]]:
             yield books[:ready], keys
     if len(held):
         yield held, _keys(held.ts_ns, len(held), key)
-
-
-class _Pool:
-    """Rows that may yet be overtaken. Sorting only when the pool has doubled keeps work linear."""
-
-    def __init__(self, streams: int, screen: Screen | None, join: _Join) -> None:
-        self._join = join
-        self._pieces: list[tuple[Books, Keys, NDArray[np.int64]]] = []
-        self._wanted = BATCH // 2
-        self._screen = screen
-        self._first_keys = np.full(streams, _NEVER)
-        self._last_keys = np.full(streams, NO_TIME)
-
-    @property
-    def has_doubled(self) -> bool:
-        return self._wanted <= 0
-
-    def add(self, books: Books, keys: Keys, stream: int) -> None:
-        self._pieces.append((books, keys, np.full(len(keys), stream)))
-        self._wanted -= len(keys)
-        self._first_keys[stream] = min(self._first_keys[stream], keys[0])
-        self._last_keys[stream] = keys[-1]
-
-    def release(self, key: int) -> Iterator[Books]:
-        """The rows before this key. Those of one key leave together."""
-        if not any(len(piece[0]) for piece in self._pieces):
-            return
-        books = self._join([piece[0] for piece in self._pieces])
-        keys = np.concatenate([piece[1] for piece in self._pieces])
-        streams = np.concatenate([piece[2] for piece in self._pieces])
-        order = np.lexsort((streams, keys))
-        ready = np.count_nonzero(keys < key)
-        if (tied := np.count_nonzero(keys == key)) > MAX_TIED_ROWS:
-            ready += tied
-        rest = order[ready:]
-        self._pieces = [(books[rest], keys[rest], streams[rest])]
-        self._wanted = max(BATCH // 2, len(rest) // 2)
-        order = order[:ready]
-        if self._screen:
-            origins = Origins(streams, keys, self._first_keys, self._last_keys)
-            order = self._screen(books, order, origins)
-        for start in range(0, len(order), BATCH):
-            yield books[order[start : start + BATCH]]
-
-
-class _Spill:
-    """Rows in a file, where each symbol's can be read apart."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        # Each symbol's pieces: the offset, the count of rows and the type of their records.
-        self.pieces: dict[str, list[tuple[int, int, np.dtype[Any]]]] = defaultdict(list)
-        self._file = file
-        self._priced = True
-
-    def add(self, books: Books) -> None:
-        columns = {name: getattr(books, name) for name in ("ts_ns", "levels", *OPTIONAL)}
-        columns = {name: column for name, column in columns.items() if column is not None}
-        record = np.dtype([(name, each.dtype, each.shape[1:]) for name, each in columns.items()])
-        records = np.empty(len(books), record)
-        for name, column in columns.items():
-            records[name] = column
-        offset = self._file.tell()
-        counts = np.bincount(books.symbol_id).tolist()
-        for symbol, count in zip(books.symbols, counts, strict=False):
-            if count:
-                self.pieces[symbol].append((offset, count, record))
-                offset += count * record.itemsize
-        by_symbol = np.argsort(books.symbol_id, kind="stable")
-        self._file.write(records.view(f"V{record.itemsize}")[by_symbol].data)
-        self._priced = books.priced
-
-    def read(self, symbol: str, rows: int, backwards: bool) -> Iterator[Books]:
-        step = -1 if backwards else 1
-        for offset, count, record in self.pieces[symbol][::step]:
-            for start in range(0, count, rows)[::step]:
-                self._file.seek(offset + start * record.itemsize)
-                data = self._file.read(min(rows, count - start) * record.itemsize)
-                records = np.frombuffer(data, record)[::step]
-                columns: dict[str, Any] = {
-                    name: records[name].copy() for name in record.names or ()
-                }
-                symbol_id = np.zeros(len(records), np.int32)
-                yield Books((symbol,), symbol_id, priced=self._priced, **columns)
 
 
 def _start(stream: Stream, join: _Join) -> int:

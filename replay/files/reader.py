@@ -75,7 +75,7 @@ class FileReader(ABC):
 
     def bare_name(self, label: Label) -> str:
         """The symbol of rows with this label, without its venue."""
-        detail = label.detail or self.detail
+        detail = ":".join(filter(None, [self.detail, label.detail]))
         symbol = label.symbol or ("" if detail and self.detail_is_symbol else self.symbol)
         name = ":".join(filter(None, [symbol, detail]))
         return unicodedata.normalize("NFC", name)

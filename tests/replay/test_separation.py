@@ -273,3 +273,12 @@ def test_a_second_venue_whose_file_starts_later(tmp_path):
     write_table(tmp_path / "x" / "A.parquet", table(one))
     write_table(tmp_path / "y" / "A.parquet", table(two))
     assert_apart(read_all(tmp_path), **{"x:A": one, "y:A": two})
+
+
+def test_a_kind_of_instrument_that_the_symbols_already_tell_apart_changes_no_name(tmp_path):
+    two = other(3)
+    parts = [
+        table(books, symbol=[symbol] * 120, instrument_type=[kind] * 120)
+        for symbol, kind, books in (("A", "future", ONE), ("B", "option", two))
+    ]
+    assert_apart(read_all(write_table(tmp_path / "day.csv", stacked(parts))), A=ONE, B=two)

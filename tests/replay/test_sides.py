@@ -1,9 +1,11 @@
 """Trades' sides, checked against the last book before each."""
 
 import numpy as np
+import pyarrow.csv
 import pytest
 
-from replay.market.books import BUY, SELL, Books
+from replay.files.inputs import read_tables
+from replay.market.books import BUY, SELL, Books, concat
 from replay.market.sides import AGGRESSOR, MAKER, SideCheck
 from tests.replay.recordings import names, summarised, table_of, tops, write_lines, write_table
 
@@ -113,3 +115,11 @@ def test_messages_keep_their_sides_as_they_do_in_kafka_and_draw_a_warning(tmp_pa
     rows, notes = summarised(write_lines(tmp_path / "feed.jsonl", [book, *trades]))
     assert tops(rows[1:]) == ["sell 2 at 10"] * 40
     assert notes[-1].startswith("the trades of A name the maker's side")
+
+
+def test_tables_in_memory_are_turned_with_a_warning(tmp_path):
+    write_market(tmp_path, "side", "sell", "buy")
+    tables = [pyarrow.csv.read_csv(tmp_path / name) for name in ("books.csv", "trades-0.csv")]
+    with pytest.warns(UserWarning, match="trades: turned the trades' sides"):
+        rows = concat(list(read_tables(*tables)))
+    assert tops(rows[rows.is_trade]) == RIGHT[:38]

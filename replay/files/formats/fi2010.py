@@ -1,10 +1,13 @@
 """FI-2010: 149 values an event, stock after stock, in files that overlap and have no times."""
 
+import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from itertools import filterfalse
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +17,7 @@ from numpy.typing import NDArray
 from replay.files.containers.cells import BadCell, numbers
 from replay.files.containers.delimited import Delimited
 from replay.files.containers.table import Table
-from replay.files.file import BOM, File
+from replay.files.file import BOM, MAX_LINE_BYTES, File
 from replay.files.inference.wide import column_values
 from replay.files.merge import Stream
 from replay.files.read_state import Reading
@@ -116,15 +119,15 @@ def _read(folds: Sequence[_Fold], reading: Reading) -> Iterator[Books]:
 def _matrix_values(file: File) -> NDArray[np.float64]:
     """(events, 45) the book and the labels, from a file with a line for each of the 149 values."""
     values = np.empty((len(_KEPT), 0))
-    blocks = file.blocks(2**22, quoted=False)
-    lines = (line for block in blocks for line in bytes(block).removeprefix(BOM).split(b"\n"))
     number = 0
-    for number, line in enumerate(filter(None, map(bytes.strip, lines)), 1):
+    for number, line in enumerate(_lines(file), 1):
         if number > _VALUES:
             raise file.error(f"FI-2010 has {_VALUES} lines, and this has more")
         if number - 1 not in _KEPT:
             continue
-        words = pc.ascii_split_whitespace(pa.array([line]).view(pa.string())).values
+        words = pc.ascii_split_whitespace(
+            pa.array([line.removeprefix(BOM).strip()]).view(pa.string())
+        ).values
         if number == 1:
             values = np.empty((len(_KEPT), len(words)))
         if len(words) != values.shape[1]:
@@ -137,6 +140,12 @@ def _matrix_values(file: File) -> NDArray[np.float64]:
     if number < _VALUES:
         raise file.error(f"it is cut off: FI-2010 has {_VALUES} lines", f"line {number}")
     return values.T
+
+
+def _lines(file: File) -> Iterator[bytes]:
+    with file.open() as stream:
+        buffered = io.BufferedReader(cast(io.RawIOBase, stream), 2**20)
+        yield from filterfalse(bytes.isspace, iter(partial(buffered.readline, MAX_LINE_BYTES), b""))
 
 
 def _csv_values(file: File, reading: Reading) -> NDArray[np.float64]:

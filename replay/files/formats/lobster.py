@@ -1,11 +1,11 @@
 """LOBSTER: a file of books, and a file of messages that holds their times and the trades."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date, datetime, time
 from functools import partial
-from itertools import chain
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -38,11 +38,14 @@ def recognises(file: File) -> bool:
 
 def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
     """One for each pair. A file that is given alone finds its partner beside it."""
-    pairs: dict[tuple[object, str], dict[str, File]] = {}
-    for file in chain(files, *map(_partners, files)):
-        kind = _parts(file)["kind"].lower()
-        pair = pairs.setdefault((file.location.parent, file.stem.lower().replace(kind, "")), {})
-        pair.setdefault(kind, file)
+    pairs: dict[tuple[object, ...], dict[str, File]] = defaultdict(dict)
+    for file in files:
+        pair = pairs[file.location.parent, _series(file)]
+        is_alone = file.named and not file.members
+        beside = map(File, sorted(file.path.parent.iterdir())) if is_alone else ()
+        for each in (file, *beside):
+            if (match := _NAME.fullmatch(each.stem)) and _series(each) == _series(file):
+                pair.setdefault(match["kind"].lower(), replace(each, encoding=file.encoding))
     for pair in pairs.values():
         if len(pair) < 2:
             missing = "orderbook" if "message" in pair else "message"
@@ -53,19 +56,8 @@ def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
     ]
 
 
-def _parts(file: File) -> re.Match[str]:
-    match = _NAME.fullmatch(file.stem)
-    assert match
-    return match
-
-
-def _partners(file: File) -> list[File]:
-    if file.members or not file.named:
-        return []
-    kind = _parts(file)["kind"]
-    stems = {file.stem.replace(kind, other).lower() for other in ("message", "orderbook")}
-    beside = (replace(file, path=path) for path in sorted(file.path.parent.iterdir()))
-    return [other for other in beside if other.stem.lower() in stems]
+def _series(file: File) -> str:
+    return re.sub("message|orderbook", "", file.stem.lower())
 
 
 def _read(messages: File, orderbook: File, reading: Reading) -> Iterator[Books]:
@@ -91,8 +83,9 @@ def _read(messages: File, orderbook: File, reading: Reading) -> Iterator[Books]:
 
 
 def _message_rows(messages: File, reading: Reading) -> Iterator[Books]:
+    symbol, written_day, _ = _NAME.findall(messages.stem)[0]
     try:
-        day = date.fromisoformat(_parts(messages)["date"])
+        day = date.fromisoformat(written_day)
     except ValueError as error:
         raise messages.error(f"the date in its name is wrong: {error}") from None
     table = Table(Delimited.sniff(messages, reading), reading)
@@ -100,7 +93,7 @@ def _message_rows(messages: File, reading: Reading) -> Iterator[Books]:
     if len(names) <= _DIRECTION:
         raise messages.error(f"it has {len(names)} columns, and LOBSTER's messages have six")
     names = [names[column] for column in (_TIME, _TYPE, _SIZE, _PRICE, _DIRECTION)]
-    return table.read(partial(_rows, _parts(messages)["symbol"], day), names, names)
+    return table.read(partial(_rows, symbol, day), names, names)
 
 
 def _rows(symbol: str, day: date, table: pa.Table) -> Books:

@@ -192,15 +192,11 @@ def _by_patterns(names: Sequence[str], file: File, patterns: str) -> dict[Slot, 
     for place, pattern in enumerate(map(str.strip, patterns.split(","))):
         expression = re.escape(pattern).replace(r"\*", r"(\d+)", 1)
         # Case counts where it can, as Binance has `b` for a price and `B` for its size.
-        for case in (re.NOFLAG, re.IGNORECASE):
-            if matches := [
-                found for name in names if (found := re.fullmatch(expression, name, case))
-            ]:
-                break
-        if not matches:
-            raise file.error(
-                f"no column fits `{pattern}` of --level-columns; they are {listed(names)}"
-            )
+        exact = any(re.fullmatch(expression, name) for name in names)
+        fits = re.compile(expression, re.NOFLAG if exact else re.IGNORECASE).fullmatch
+        if not (matches := list(filter(None, map(fits, names)))):
+            cause = f"no column fits `{pattern}` of --level-columns; they are {listed(names)}"
+            raise file.error(cause)
         slots |= {
             Slot(place // 2, place % 2, int(match[1]) if match.groups() else None): match[0]
             for match in matches

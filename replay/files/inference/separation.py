@@ -162,7 +162,7 @@ def _first_change(constants: dict[str, str], table: pa.Table) -> int:
 
 def _separates(books: Books, value: NDArray[Any], name: str, words: Sequence[str]) -> bool:
     if _KIND.fullmatch(letters(leaf(name))) and all(words):
-        return True
+        return len(np.unique(_groups(books, value))) > len(np.unique(books.symbol_id))
     if _is_identifier(name) and len(_turns(books, value)[0]) >= 2:
         return True
     if any(map(_FRACTION.fullmatch, words)):  # a measure, not a name
@@ -196,12 +196,14 @@ def _are_blocks(books: Books, value: NDArray[Any], name: str) -> bool:
     same_symbol = np.diff(books.symbol_id[order][starts]) == 0
     goes_back = earliest[1:] < earliest[:-1] + (latest[:-1] - earliest[:-1]) // 2
     overlaps = goes_back & (latest[1:] > earliest[:-1])
-    steps = np.abs(np.diff(np.log(np.abs(_mids(books)[order]) + 1e-30), prepend=np.nan))
-    least = max(_LEAST_LEAP[_is_identifier(name)], 5 * np.fmax.reduce(np.delete(steps, starts)))
+    mid = np.abs(_mids(books)[order]) + 1e-30
+    steps = np.abs(np.diff(np.log(mid), prepend=np.nan))
+    spreads = (books.levels[order, ASK_PX] - books.levels[order, BID_PX]) / mid
+    usual = np.fmax.reduce([*np.delete(steps, starts), *spreads[starts], *spreads[starts - 1]])
+    least = max(_LEAST_LEAP[_is_identifier(name)], 4 * usual)
     is_soon = earliest[1:] - latest[:-1] < DAY_NS  # given longer, any price may have gone far
-    leaps = (
-        (steps[starts[1:]] > least) & (is_soon | _is_identifier(name)) & (not names_a_period(name))
-    )
+    leaps = (steps[starts[1:]] > least) & (is_soon | _is_identifier(name))
+    leaps &= not names_a_period(name)
     return bool(same_symbol.any() and (overlaps | leaps)[same_symbol].mean() >= 0.5)
 
 

@@ -121,9 +121,8 @@ class TableReader(FileReader):
 
     def _rows(self, layout: Layout) -> Iterator[Books]:
         """The table's books, or the messages that will make them."""
-        rows = self._table.read(
-            partial(layout.read, self.named), layout.names, layout.shape.numeric
-        )
+        read = partial(layout.read, self.named)
+        rows = self._table.read(read, layout.names, layout.shape.numeric)
         return layout.shape.grouped(rows, self.file, self.reading)
 
     def _say_layout(self) -> None:
