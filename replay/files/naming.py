@@ -34,7 +34,7 @@ _DATED = re.compile(
 )
 # Words that say what a file holds, and not of which symbol.
 _CONTENT = re.compile(
-    r"(?<![^\W_])((agg)?trades?|(order_?)?books?|lob|l2|depth|quotes?|ticks?|snap(shot)?s?"
+    r"(?<![^\W_])((agg)?trades?|(order_?)?books?|lob|l2|depth|quotes?|ticks?|snapshots?|(?-i:[sS]naps?)"
     r"|updates?|diffs?|deltas?|data|time[-_ ]?(and|&)[-_ ]?sales)(?![^\W_])",
     re.I,
 )
@@ -124,9 +124,12 @@ def _shorten_names(readers: Sequence[FileReader], given: dict[Role, set[str]]) -
 def _pair_files(nameless: Sequence[FileReader], given: dict[Role, set[str]]) -> None:
     """Books, updates and trades of one subject get one symbol, spelt as any rows spell it."""
     for role in Role:
-        symbols = given[Role.UPDATES] | given[Role.TRADES if role is Role.BOOKS else Role.BOOKS]
+        symbols = given[Role.UPDATES] | (set() if role is Role.BOOKS else given[Role.BOOKS])
+        traded = {letters(symbol): symbol for symbol in given[Role.TRADES]}
         for reader in [reader for reader in nameless if reader.role is role]:
             own = _subject(reader.symbol) if role is Role.TRADES else ""
+            if not own and reader.symbol not in given[Role.TRADES]:
+                own = traded.get(letters(reader.symbol), "")
             reader.symbol = _partner(reader.symbol, symbols) or own or reader.symbol
             given[role].add(reader.symbol)
 

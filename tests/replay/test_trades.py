@@ -190,6 +190,13 @@ def test_a_files_name_keeps_what_its_symbol_needs(tmp_path, stems, symbols):
     assert names(read_all(tmp_path)) == symbols
 
 
+def test_the_symbol_snap_is_no_word_for_a_snapshot(tmp_path):
+    write_table(tmp_path / "books.csv", books((0, 1), symbol="SNAP"))
+    write_table(tmp_path / "trades.csv", trades((1, 2), symbol="SNAP"))
+    got = read_all(tmp_path)
+    assert (names(got), sizes(got)) == (["SNAP"] * 2, [1, -2])
+
+
 def test_trades_that_name_their_symbol_find_a_file_of_books_that_does_not(tmp_path):
     write_nameless(tmp_path / "A_book.csv", books((0, 1)))
     write_table(tmp_path / "trades.csv", trades((1, 2)))

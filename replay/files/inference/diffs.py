@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.files.containers.table import Table
-from replay.files.inference.long import Long
+from replay.files.inference.long import Long, OneLevel
 from replay.files.inference.message_kinds import DELETE, Flags
 from replay.files.inference.shape import Shape
 from replay.files.inference.wide import Wide
@@ -34,29 +34,31 @@ def settled_flags(shape: Shape, rows: Books, table: Table, layout: str | None) -
     depths = depths[depths.any(axis=1) | has_holes]
     look_whole = bool(not has_holes.any() and depths.all() and (depths == depths[:1]).all())
     deletes = bool(has_holes.any() or DELETE in kinds)
-    if isinstance(shape, Long):  # where an absent level needs no row, any size of 0 deletes
+    as_whole = Flags()
+    if is_one_level := isinstance(shape.levels, OneLevel):
+        assert isinstance(shape, Long)
+        as_whole = replace(flags, columns=(), default=WHOLE)
+        # Here an absent level needs no row, so any size of 0 deletes one.
         deletes |= not messages.changes[messages.changes[:, 1] > 0, 2].all()
-        if shape.is_tardis:
+        is_doubtful = bool(shape.level and updates and len(kinds) > 100)
+        if (kinds != WHOLE).any() and (deletes or shape.is_tardis):
             return flags
         if "snap" in table.file.stem.lower() and not deletes and (kinds == WHOLE).all():
-            layout = "snapshots"
-    as_whole = replace(flags, columns=(), default=WHOLE) if isinstance(shape, Long) else Flags()
-    if layout == "snapshots" and not (updates and deletes):
+            return as_whole
+    else:
+        is_doubtful = look_whole and updates >= _LEAST_UPDATES and bool((depths > 1).all())
+    if layout == "snapshots":
         return as_whole
     if isinstance(shape.levels, Wide) and not (sign or deletes or layout):
         return as_whole  # a flag here only says which message changed the recorder's own book
-    if isinstance(shape, Long):
-        is_doubtful = bool(shape.level and updates and len(kinds) > 100)
-    else:
-        is_doubtful = look_whole and updates >= _LEAST_UPDATES and bool((depths > 1).all())
     if is_doubtful and not (deletes or layout):
         raise table.file.error(
             f"`{flags.names[0]}` says that its rows hold changed levels, yet they look like whole "
             "books, and none deletes a level; set --layout to snapshots or updates"
         )
-    if updates or (isinstance(shape, Long) and (kinds != WHOLE).any()):
+    if updates or (is_one_level and (kinds != WHOLE).any()):
         return flags
-    if layout == "updates" and (isinstance(shape, Long) or not look_whole):
+    if layout == "updates" and (is_one_level or not look_whole):
         return replace(flags, default=UPDATE)
     if sign:
         raise table.file.error(

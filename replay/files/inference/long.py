@@ -153,7 +153,7 @@ def find_long(
     has_updates = UPDATE in kinds or DELETE in kinds
     both = [slots.get(Slot(side, field, None)) for side in (ASK, BID) for field in (PRICE, SIZE)]
     if all(both) and not (side and price and (level or has_updates)):
-        return Long(Wide(both), level=level) if level else None
+        return Long(Wide(both), None, flags, level) if level else None
     if not (side and price and size):
         return None
     _refuse_orders(sample, flags, level, file, has_updates or layout == "updates")

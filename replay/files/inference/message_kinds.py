@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell, cast, distinct_words, is_text, text
-from replay.files.inference.columns import find, leaf, letters, listed, rank_among
+from replay.files.inference.columns import SYMBOL, find, leaf, letters, listed, rank_among
 from replay.market.messages import FETCHED, NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
 DELETE = -2  # an update that removes its level, whatever size it gives
@@ -83,7 +83,8 @@ class Flags:
 
 def find_flags(sample: pa.Table, names: Sequence[str]) -> Flags:
     """Flags are known by their words, under any heading. Numbers are known by their headings."""
-    columns = [name for name in names if _is_flag(sample[name], name)]
+    symbol = find(names, SYMBOL)  # which may well be SNAP
+    columns = [name for name in names if name != symbol and _is_flag(sample[name], name)]
     exact = {leaf(name): name for name in names}
     update_type = find(columns, ["updatetype"])
     first = exact.get("U") or find(names, ["firstupdateid"])
