@@ -17,7 +17,6 @@ from streamer.adapt import bases
 from streamer.adapt.automation import Automation
 from streamer.adapt.trainer import Trainer
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.snapshots import Snapshots
 from streamer.daemon.source import Source
 from streamer.daemon.warmup import tune_interpreter, warm_up
 from streamer.errors import StreamerError
@@ -27,6 +26,7 @@ from streamer.sources.recording import Recording
 from streamer.sources.replaying import Replay, ReplaySource
 from streamer.store.partitions import REPLAY
 from streamer.store.policy import Policy
+from streamer.store.snapshots import Snapshots
 from streamer.store.store import Store
 from streamer.web import server
 

@@ -1,7 +1,6 @@
-"""When things are due: by cron on whichever clock asks, or every so many seconds."""
+"""When things are due: by cron, on whichever clock asks."""
 
 import re
-import time
 from datetime import UTC, datetime
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
@@ -123,19 +122,3 @@ class Schedule:
         firing_ns = min(seconds) * 10**9
         is_repeated_hour = datetime.fromtimestamp(min(seconds), self._zone).fold
         return self.after(firing_ns) if is_repeated_hour and not self._every_hour else firing_ns
-
-
-class Periodic:
-    """Something that is done at most once in so many seconds of the wall clock."""
-
-    def __init__(self, seconds: float, at_once: bool = False) -> None:
-        self._seconds = seconds
-        self._last = time.monotonic() - (seconds if at_once else 0)
-
-    def elapsed(self) -> float:
-        """The seconds since it was last due, if it is due again now. Otherwise 0."""
-        seconds = time.monotonic() - self._last
-        if seconds < self._seconds:
-            return 0.0
-        self._last += seconds
-        return seconds

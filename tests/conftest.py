@@ -1,7 +1,10 @@
 import os
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from streamer import clock
 from tests import broker as kafka
 from tests.daemons import Daemons
 from tests.shared_data import lacking
@@ -28,3 +31,13 @@ def brokers(request):
 def daemons(tmp_path):
     with Daemons(tmp_path) as started:
         yield started
+
+
+@pytest.fixture
+def advance(monkeypatch):
+    """Stops the clock of this process's timers, and gives the function that lets seconds pass."""
+    seconds, now_ns = time.monotonic(), time.time_ns()
+    stopped = SimpleNamespace(monotonic=lambda: seconds, time_ns=lambda: now_ns)
+    monkeypatch.setattr(clock, "time", stopped)
+    monkeypatch.setattr(clock, "_ahead_seconds", 0.0)
+    return clock.advance

@@ -13,13 +13,14 @@ from replay.market.books import Books
 from streamer.adapt import bases
 from streamer.adapt.automation import Automation
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.source import Batch, Checkpoint, Message, Position
+from streamer.daemon.source import Batch, Checkpoint
 from streamer.engine import records
 from streamer.errors import StreamerError
 from streamer.settings import Settings
 from streamer.sources.replaying import Replay, ReplaySource
 from streamer.store.partitions import kafka_partition, topic_of
 from streamer.store.requests import Request
+from streamer.store.state import Message, Position
 from streamer.store.store import Store
 from tests.markets import made_up_adapter
 
@@ -119,7 +120,7 @@ class Live:
     def send(self, partition, step):
         predictions = records.predictions(step)
         predictions = predictions.set_column(1, "ts", predictions["ts"].cast("int64"))
-        streams = self.daemon.partitions[partition].streams
+        streams = self.daemon.partitions[partition].roster.streams
         slots = records.prediction_columns(step)["symbol"]
         if len(predictions):
             self._sent.append(predictions.append_column("stream", [[streams[s] for s in slots]]))
@@ -127,7 +128,7 @@ class Live:
     def checkpoint(self, partition):
         return Checkpoint()
 
-    def forget(self, partition, symbols):
+    def set_books(self, partition, symbols, state):
         pass
 
     def sent(self):
@@ -152,13 +153,15 @@ class Live:
     def settle(self):
         """Do the background thread's work, and commit."""
         self.daemon.work()
+        for partition in list(self.daemon.partitions.values()):
+            if len(partition.deferred):
+                partition.tick()
         self.daemon.automation.answer()
         for partition in list(self.daemon.partitions.values()):
             self.daemon.commit(partition)
 
     def release(self):
-        for name in list(self.daemon.partitions):
-            self.daemon.release(name)
+        self.daemon.release_all()
 
 
 @contextmanager

@@ -74,8 +74,8 @@ def random_model(spec=DEFAULT_SPEC, seed=0):
     return Model(model.card, weights)
 
 
-def engine(base=None, sample="all"):
-    return Engine(base or load_model(), PAUSE, Sampling.parse(sample))
+def engine(base=None, sample="all", serves_once=False):
+    return Engine(base or load_model(), PAUSE, Sampling.parse(sample), serves_once)
 
 
 def cut(books, seed, most=50):

@@ -12,9 +12,9 @@ import time
 from functools import partial
 
 from streamer import logs
-from streamer.daemon.snapshots import stored_symbols
 from streamer.errors import StreamerError
 from streamer.store.copying import copy_store
+from streamer.store.snapshots import stored_symbols
 from streamer.store.store import Store
 from streamer.store.verifying import verify
 from tests.broker import Broker

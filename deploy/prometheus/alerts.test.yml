@@ -297,6 +297,19 @@ tests:
         eval_time: 16m
         exp_samples: [{labels: '{alertname="StreamerStoreStalled"}', value: 1}]
 
+  - name: all books of a symbol are dropped for a while
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_flagged_symbols{flag="all_dropped"}', values: 0x5 1x5 0x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: [{labels: '{alertname="StreamerBooksDropped"}', value: 1}]
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: []
+
   - name: trades stop, and later come back with another clock
     interval: 1m
     input_series:

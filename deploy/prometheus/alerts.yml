@@ -67,6 +67,19 @@ groups:
             waits for a whole book. For thinly traded symbols, raise the setting `silent_seconds`.
             For a delisted one, run `streamer forget SYMBOL`.
 
+      - alert: StreamerBooksDropped
+        # The flag is itself set only after a minute.
+        expr: sum by (job) (streamer_flagged_symbols{flag="all_dropped"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Some symbols get books, but every one of them is dropped.
+          runbook: |
+            `streamer status` names them, each with the reason. `already_stored` means that their
+            stamps lie in time that has been served: the producer is resending, or its clock has
+            stepped back. If such books are really new, run `streamer forget SYMBOL`. `repeat`
+            means a frozen feed. For any other reason, `streamer rejects` shows the books.
+
       - alert: StreamerTradesStopped
         expr: sum by (job) (streamer_flagged_symbols{flag="trades_stopped"}) > 0
         for: 15m

@@ -29,6 +29,7 @@ _TYPES = {
     "run": pa.int64(),
     "seq": pa.int64(),
     "recorded_ts": TIME,
+    "own_ts": TIME,
     "after_loss": pa.bool_(),
 }
 _BLOCK_ROWS = 64
@@ -63,8 +64,9 @@ def sorted_table(
     for name in ("run", "seq"):
         if getattr(books, name) is not None:
             columns[name] = pa.array(getattr(books, name))
-    if books.recorded_ns is not None:
-        columns["recorded_ts"] = time_column(books.recorded_ns)
+    for name, times in (("recorded_ts", books.recorded_ns), ("own_ts", books.own_ns)):
+        if times is not None:
+            columns[name] = time_column(times)
     schema = _schema(tuple(columns), books.priced)
     return pa.Table.from_arrays(list(columns.values()), schema=schema)
 
@@ -94,6 +96,7 @@ def optional_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Any]:
         ("run", "run", -1),
         ("seq", "seq", -1),
         ("recorded_ts", "recorded_ns", NO_TIME),
+        ("own_ts", "own_ns", NO_TIME),
     ):
         if schema.get_field_index(name) >= 0:
             fields[field] = filled(table[name], absent)

@@ -27,6 +27,7 @@ OPTIONAL = {
     "published": -1,
     "after_loss": False,
     "recorded_ns": NO_TIME,
+    "own_ns": NO_TIME,
     "origin": -1,
     "run": -1,
     "seq": -1,
@@ -57,6 +58,8 @@ class Books:
     # (rows, 3) price, size and side in a row that is a trade, whose `levels` are NaN. NaN in a
     # row that is a book. Sharing the batch keeps books and trades in their order of arrival.
     trade: NDArray[np.float64] | None = None
+    # (rows,) the time that an event gave, where that lay behind its symbol's clock.
+    own_ns: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return len(self.ts_ns)
@@ -79,6 +82,15 @@ class Books:
         if self.recorded_ns is None:
             return self.ts_ns
         return np.where(self.recorded_ns == NO_TIME, self.ts_ns, self.recorded_ns)
+
+    def at_source_times(self, source_ns: NDArray[np.int64]) -> Self:
+        """The same rows as if they had taken place at these times. New stamps stay as they are."""
+        if self.recorded_ns is None:
+            return replace(self, ts_ns=source_ns)
+        is_restamped = self.recorded_ns != NO_TIME
+        recorded_ns = np.where(is_restamped, source_ns, NO_TIME)
+        ts_ns = np.where(is_restamped, self.ts_ns, source_ns)
+        return replace(self, ts_ns=ts_ns, recorded_ns=recorded_ns)
 
     @property
     def is_trade(self) -> NDArray[np.bool_]:

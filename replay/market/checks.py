@@ -19,6 +19,7 @@ EXPLANATIONS = {
     "served": "it is an event, or a trade",
     "held": "its time does not follow the book before, so it waits for the next to confirm it",
     "repeat": "it is the book before again, with the same time",
+    "already_stored": "its time has been served before",
     "sampled_out": "the sampling leaves it out",
     "not_finite": "a price or size is NaN or infinite",
     "bad_price": "a price is zero or negative",
@@ -26,15 +27,16 @@ EXPLANATIONS = {
     "empty_side": "a side has no level",
     "unordered": "the levels are out of order",
     "crossed": "the best bid is above the best ask",
-    "time_backwards": "its time is before the last book's, and the next book did not follow it",
+    "time_backwards": "its time is over a second behind, and the next book did not follow it",
     "time_jump": "its time is far from that of the books around it",
 }
 REASONS = tuple(EXPLANATIONS)
-SERVED, HELD, REPEAT, SAMPLED_OUT = range(4)
-NOT_FINITE, BAD_PRICE, NEGATIVE_SIZE, EMPTY_SIDE, UNORDERED, CROSSED = range(4, 10)
-TIME_BACKWARDS, TIME_JUMP = range(10, 12)
+SERVED, HELD, REPEAT, ALREADY_STORED, SAMPLED_OUT = range(5)
+NOT_FINITE, BAD_PRICE, NEGATIVE_SIZE, EMPTY_SIDE, UNORDERED, CROSSED = range(5, 11)
+TIME_BACKWARDS, TIME_JUMP = range(11, 13)
 REJECTED = NOT_FINITE
 
+JITTER_NS = 10**9  # a book that is at most so far behind the newest goes on with its run
 LARGEST = 1e30  # of a price or size, so that sums and products cannot overflow
 SMALLEST_PRICE = 1e-30
 _COLUMNS = len(COLUMNS)

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from replay.market.admission import ADMISSION, admit
 from replay.market.books import COLUMNS, NO_TIME, OPTIONAL, Books, concat
-from replay.market.checks import HELD, REASONS, REJECTED, REPEAT, SERVED, TIME_BACKWARDS
+from replay.market.checks import HELD, REASONS, REJECTED, REPEAT, SERVED
+from replay.market.repeats import PAST
 from replay.market.sampling import (
     MOST_IDLE_PERIODS,
     NUMBERING,
@@ -23,7 +24,7 @@ from replay.market.sampling import (
 from replay.market.sampling import RUN as RUN
 from replay.market.slots import Slots
 
-__all__ = ["REASONS", "REJECTED", "REPEAT", "Sampling", "Sequenced", "Sequencer", "is_faulty"]
+__all__ = ["REASONS", "REJECTED", "REPEAT", "Sampling", "Sequenced", "Sequencer"]
 
 Integers = NDArray[np.int64]
 Rows = tuple[NDArray[Any], ...]  # slot, time, levels, whether a trade, whether it opens a run
@@ -31,6 +32,7 @@ Rows = tuple[NDArray[Any], ...]  # slot, time, levels, whether a trade, whether 
 _NOTHING = Books.empty()
 _NO_REASONS = np.empty(0, np.int8)
 _NO_FLAGS = np.empty(0, np.bool_)
+_NO_PASTS = np.empty((0, 2), PAST)
 _NO_TRADES = np.empty((0, 3))
 _CLOCKED_ROWS = 256
 _HELD_COLUMNS = ("recorded_ns", "origin", "published")  # the optional ones that are kept
@@ -50,35 +52,40 @@ class Sequenced:
 class Sequencer:
     """Checks rows, drops repeats, samples, and assigns run and `seq`.
 
-    The result does not depend on how the stream is cut into batches.
+    The result does not depend on how the stream is cut into batches. With `serves_once` it also
+    drops the rows of any time that it has served before, as `replay.market.repeats` explains.
     """
 
-    def __init__(self, pause_ns: int, sampling: Sampling) -> None:
+    def __init__(self, pause_ns: int, sampling: Sampling, serves_once: bool = False) -> None:
         self.pause_ns = pause_ns
         self.sampling = sampling
         self.slots = Slots()
         self.admission = self.slots.declare("admission", ADMISSION)
         self.numbering = self.slots.declare("numbering", NUMBERING)
+        self.pasts = self.slots.declare("past", PAST, (2,)) if serves_once else None
 
     def process(self, books: Books) -> Sequenced:
         books = self.slots.numbered(books)
         held = self._take_held(books)
         if len(held):
             books = concat([held, books])
-        source_ns = books.source_ns
-        accepted, opens_run, reasons = admit(
-            self.admission.allocated,
+        arrays = (
             books.symbol_id,
-            source_ns,
+            books.ts_ns,
+            books.source_ns,
             books.levels,
             _NO_TRADES if books.trade is None else books.trade,
             _NO_FLAGS if books.after_loss is None else books.after_loss,
-            len(held),
-            books.priced,
-            self.pause_ns,
         )
+        pasts = self.pasts.allocated if self.pasts else _NO_PASTS
+        accepted, opens_run, reasons, clock_ns = admit(
+            self.admission.allocated, pasts, arrays, len(held), books.priced, self.pause_ns
+        )
+        if clock_ns is not None:
+            books.own_ns = np.where(clock_ns == books.source_ns, NO_TIME, books.source_ns)
+            books = books.at_source_times(clock_ns)
         is_trade = _NO_FLAGS if books.trade is None else books.is_trade
-        rows = (books.symbol_id, source_ns, books.levels, is_trade, opens_run)
+        rows = (books.symbol_id, books.source_ns, books.levels, is_trade, opens_run)
         if self.sampling.clock_ns:
             events, trade_seq = self._tick(books, accepted, rows, reasons)
         else:
@@ -105,14 +112,24 @@ class Sequencer:
 
     def open_run(self, symbols: Iterable[str] | None = None) -> None:
         """Make the next book of these symbols, or of all, open a run, because events were lost."""
-        slots = slice(None) if symbols is None else [self.slots.number[name] for name in symbols]
+        slots = self._slots_of(symbols)
         self.admission.rows["has_lost"][slots] = True
+        if self.pasts:
+            self.pasts.rows["has_break"][slots] = True
+
+    def change_source(self, symbols: Iterable[str] | None = None) -> None:
+        """These symbols, or all, have a new source. It may repeat rows of their newest stamp."""
+        if self.pasts:
+            self.pasts.rows["has_break"][self._slots_of(symbols)] = True
 
     def held_origins(self) -> list[int]:
         """The `origin` of each book that waits for its time to be confirmed."""
         records = self.admission.rows
         origins: list[int] = records["held"]["origin"][records["is_holding"]].tolist()
         return origins
+
+    def _slots_of(self, symbols: Iterable[str] | None) -> slice | list[int]:
+        return slice(None) if symbols is None else [self.slots.number[name] for name in symbols]
 
     def _pick(
         self, books: Books, accepted: Integers, rows: Rows, reasons: NDArray[np.int8]
@@ -165,23 +182,6 @@ class Sequencer:
         for name in ("ts_ns", "levels", *_HELD_COLUMNS):
             column = getattr(books, name)
             rows[name][books.symbol_id] = OPTIONAL[name] if column is None else column
-
-
-def is_faulty(books: Books) -> NDArray[np.bool_]:
-    """(rows,) true for a row that is rejected for its prices or sizes, whatever came before it."""
-    # `admit` is compiled by now, whereas a kernel of its own would hold up serving at first use.
-    _, _, reasons = admit(
-        np.zeros(1, ADMISSION),
-        np.zeros(len(books), np.int32),
-        books.ts_ns,
-        books.levels,
-        _NO_TRADES if books.trade is None else books.trade,
-        _NO_FLAGS,
-        0,
-        books.priced,
-        0,
-    )
-    return np.asarray((reasons >= REJECTED) & (reasons < TIME_BACKWARDS))
 
 
 def _ticks(books: Books, noted: Integers, levels: NDArray[np.float64]) -> Books:

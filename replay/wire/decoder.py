@@ -1,10 +1,8 @@
 """Kafka's messages as Books. A message that cannot be used gives one reject, which says why."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, tzinfo
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,8 +12,7 @@ from replay.feeds.gathering import Gathered
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.builder import MAX_SYMBOLS, Builder
 from replay.market.epochs import parse_time
-from replay.market.levels import WIDTH
-from replay.market.messages import FETCHED, LOST, LOST_ANY, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
+from replay.market.messages import FETCHED, LOST, LOST_ANY, SNAPSHOT, TRADE, WHOLE, Messages
 from replay.wire import events
 from replay.wire.ipc import ARROW_MAGIC, decode_arrow
 from replay.wire.rejects import MAX_DEPTH, MAX_MESSAGE_BYTES, Refused, Reject, checked_symbol
@@ -31,20 +28,16 @@ _DETAILS = {
 }
 
 
-class Held(NamedTuple):
-    """A snapshot or an update that was not applied, because its symbol's book lies elsewhere."""
-
-    origin: int  # the message's index
-    symbol: str | None  # None if a lost message may have been any symbol's
-    is_lost: bool = False  # it was rejected, so the book may be wrong from here on
-
-
 class Parsed(msgspec.Struct, gc=False):
     """One call's messages before any book is built. Each `origin` is the index of a message."""
 
     ready: list[Books] = []  # plain books, and Arrow's rows
     messages: Messages | None = None  # all other JSON
     rejects: list[Reject] = []
+
+    @property
+    def symbols(self) -> list[str]:
+        return [name for part in (*self.ready, self.messages) if part for name in part.symbols]
 
     @property
     def rows(self) -> Books:
@@ -58,7 +51,6 @@ class Parsed(msgspec.Struct, gc=False):
 class Decoded(msgspec.Struct, gc=False):
     books: Books  # in message order; `origin` is the message's index
     rejects: list[Reject]  # in message order
-    held: list[Held] = []  # in message order
 
 
 class Decoder(Builder):
@@ -67,59 +59,16 @@ class Decoder(Builder):
     The result does not depend on how the stream is cut into calls.
     """
 
-    def __init__(
-        self,
-        state: bytes = b"",
-        *,
-        zone: tzinfo = UTC,
-        must_hold: Callable[[str], bool] | None = None,
-    ) -> None:
+    def __init__(self, state: bytes = b"", *, zone: tzinfo = UTC) -> None:
         """`state` is what another decoder dumped. `zone` is that of times that give none."""
         super().__init__(state)
-        self._must_hold = must_hold
         self._zone = zone
 
     def decode(
         self, values: Sequence[bytes | None], keys: Sequence[bytes | None] | None = None
     ) -> Decoded:
         """Parse the messages and apply them. A key names the symbol of one that has none."""
-        if self._must_hold:
-            return self._holding(self.parse(values, keys), self._must_hold)
         return self.apply(self.parse(values, keys))
-
-    def _holding(self, parsed: Parsed, must_hold: Callable[[str], bool]) -> Decoded:
-        """Leave the snapshots and updates of some symbols for `build`, each with a stand-in."""
-        held = set()
-        if messages := parsed.messages:
-            assert messages.origin is not None
-            is_away = np.array(list(map(must_hold, messages.symbols)))[messages.symbol_id]
-            is_held = is_away & np.isin(messages.kind, (SNAPSHOT, FETCHED, UPDATE))
-            is_lost = (is_away & (messages.kind == LOST)) | (messages.kind == LOST_ANY)
-            for row in np.flatnonzero(is_held | is_lost):
-                is_named = messages.kind[row] != LOST_ANY
-                symbol = messages.symbols[messages.symbol_id[row]] if is_named else None
-                held.add(Held(int(messages.origin[row]), symbol, bool(is_lost[row])))
-            if is_held.any():
-                rows = messages.with_levels(np.full((len(messages), WIDTH), np.nan))[is_held]
-                if (is_timeless := rows.ts_ns == NO_TIME).any():
-                    rows.trade = np.where(is_timeless[:, None], np.zeros(3), np.nan)
-                    rows.ts_ns[is_timeless] = time.time_ns()
-                parsed.ready.append(rows)
-                parsed.messages = messages[~is_held]
-        decoded = self.apply(parsed)
-        decoded.held = sorted(held, key=lambda each: each.origin)
-        return decoded
-
-    def build(
-        self, symbol: str, values: Sequence[bytes | None], keys: Sequence[bytes | None]
-    ) -> Decoded:
-        """Apply the messages that were held for a symbol. None stands for one that was lost."""
-        lost = msgspec.json.encode({"symbol": symbol, "type": "update"})
-        parsed = self.parse([value or lost for value in values], keys)
-        parsed.rejects = [each for each in parsed.rejects if values[each.index]]
-        if messages := parsed.messages:
-            parsed.messages = messages[(np.array(messages.symbols) == symbol)[messages.symbol_id]]
-        return self.apply(parsed)
 
     def parse(
         self, values: Sequence[bytes | None], keys: Sequence[bytes | None] | None = None

@@ -13,13 +13,13 @@ from streamer.adapt import retries
 from streamer.adapt.jobs import Adaptation
 from streamer.adapt.journal import Lookback
 from streamer.adapt.queue import Task
-from streamer.daemon.activity import lookback_of
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.decisions import Answer
 from streamer.daemon.loading import load_adapter
-from streamer.daemon.state import SymbolRecord
 from streamer.errors import StreamerError
 from streamer.store.requests import Verdict
+from streamer.store.snapshots import lookback_of
+from streamer.store.state import SymbolRecord
 
 
 def at_once(daemon: Daemon, task: Task) -> Answer | None:

@@ -1,18 +1,19 @@
 """Makes this process's own requests, and answers all requests that concern its symbols."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from streamer import clock
 from streamer.adapt import answers, triggers
 from streamer.adapt.jobs import Adaptation
 from streamer.adapt.queue import Task, TaskQueue
 from streamer.adapt.trainer import Trainer
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.decisions import Answer, Answers, ScheduleServed
+from streamer.daemon.decisions import Answer
 from streamer.daemon.partition import Partition
 from streamer.errors import StreamerError
-from streamer.schedule import NEVER, Periodic
+from streamer.schedule import NEVER
 from streamer.store.requests import Request
 
 _REVIEW_SECONDS = 1.0
@@ -37,7 +38,7 @@ class Automation:
         self._queue = TaskQueue(self._requests)
         self._trainings: dict[Trainer, _Training] = {}
         self._next_firing: dict[int, int] = {}  # by the time up to which the schedule was served
-        self._reviews = Periodic(_REVIEW_SECONDS)
+        self._reviews = clock.Periodic(_REVIEW_SECONDS)
 
     def queued_symbols(self) -> int:
         return len(self._queue.symbols())
@@ -77,7 +78,7 @@ class Automation:
             request = triggers.scheduled(partition.name, partition.view(), due_ns, busy, hours)
             self._submit(partition, [request] if request else [])
         if fires or partition.fired_ns is None or now_ns < partition.fired_ns:
-            daemon.decide(partition, ScheduleServed(now_ns))
+            daemon.decide(partition, partial(partition.note_schedule, now_ns), commit=False)
         return fires
 
     def ask_early(self, partition: Partition) -> bool:
@@ -126,7 +127,7 @@ class Automation:
 
     def _commit(self, partition: Partition) -> None:
         if partition.committer.rows:
-            self._daemon.decide(partition, Answers())
+            self._daemon.decide(partition, lambda: None, commit=True)
 
     def _take(self, request: Request, partition: Partition) -> None:
         tasks = self._queue.take(request, partition)
@@ -158,7 +159,7 @@ class Automation:
                 self._requests.mark_running(task.request)
             job = answers.job_for(self._daemon, first, record)
             trainer.start(job, self._settings.deadline_seconds)
-            self._trainings[trainer] = _Training(tasks, job, time.monotonic())
+            self._trainings[trainer] = _Training(tasks, job, clock.monotonic())
 
     def _collect(self, trainer: Trainer, training: _Training, patience: float) -> None:
         try:
@@ -167,7 +168,7 @@ class Automation:
         except StreamerError as error:
             result = error
         del self._trainings[trainer]
-        seconds = time.monotonic() - training.started
+        seconds = clock.monotonic() - training.started
         # The trainer goes on to another symbol while this one's verdict is committed.
         in_training = {each.tasks[0].symbol for each in (training, *self._trainings.values())}
         if tasks := self._queue.most_urgent(but=in_training):
@@ -177,7 +178,8 @@ class Automation:
 
     def _decide(self, tasks: Sequence[Task], answered: Sequence[Answer]) -> None:
         if tasks:
-            self._daemon.decide(tasks[0].partition, Answers(answered))
+            partition = tasks[0].partition
+            self._daemon.decide(partition, partial(partition.answer, answered), commit=True)
             self._queue.remove(tasks)
 
 

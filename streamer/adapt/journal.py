@@ -1,6 +1,6 @@
 """A symbol's latest days of books and trades, read from the store for the trainer."""
 
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,8 @@ from replay.market.hours import Market, market_of
 from replay.market.trade_table import trades_from_arrow
 from streamer.adapt.sample import Sample
 from streamer.engine.spans import outside
-from streamer.store.parquet import Fragment, Selection
+from streamer.store.manifest import DataFile
+from streamer.store.parquet import Selection
 from streamer.store.policy import Policy
 from streamer.store.store import Store
 from streamer.store.tables import retrying
@@ -49,95 +50,93 @@ def latest_days(store: Store, lookback: Lookback, spec: Spec) -> History | None:
 def _sample(store: Store, lookback: Lookback, policy: Policy, with_trades: bool) -> Sample:
     """Walk back through the times, and decode the books only where the sample has room for them."""
     symbol = lookback.symbol
-    partitions = store.placements.read().get(symbol) or tuple(store.partitions())
-    sample = Sample(MAX_EVENTS, kept_from=lookback.seqs.stop - MAX_EVENTS // 2)
+    seqs = lookback.seqs
+    selection = Selection([symbol])
+    partitions = dict.fromkeys(store.placements.read().get(symbol) or store.partitions())
+    files = [file for name in partitions for file in store.manifest(name).files_of("journal")]
+    sample = Sample(MAX_EVENTS, kept_from=seqs.stop - MAX_EVENTS // 2)
     days = _Days(market_of(symbol, policy.markets), lookback)
-    first_seq = lookback.seqs.stop
-    for fragment, times, rows in _newest_first(store, lookback, partitions):
+    first_seq = seqs.stop
+    unseen = len(seqs)
+    for latest_ns, file in _latest_first(list(filter(selection.overlaps, files))):
+        if not unseen or days.are_after(latest_ns):
+            break
+        fragment = store.fragment(file, selection)
+        times = fragment.read([*_TIMES, "seq"])
         seq = times["seq"].to_numpy()
         ts_ns = times["ts"].cast(pa.int64()).to_numpy()
-        rows = rows[outside(policy.excluded, {symbol: 0}, np.zeros_like(rows), ts_ns[rows])]
         source = pc.coalesce(*(times[name] for name in _TIMES if name in times.column_names))
+        rows = np.flatnonzero((seq >= seqs.start) & (seq < seqs.stop))
+        unseen -= len(rows)
+        rows = rows[outside(policy.excluded, {symbol: 0}, np.zeros_like(rows), ts_ns[rows])]
         rows = rows[days.takes(source.cast(pa.int64()).to_numpy()[rows])]
         if sample.wants(symbol, seq[rows]):
             books = from_arrow(fragment.read())
             sample.add(books if len(rows) == len(books) else books[rows])
-            first_seq = seq[rows[0]]
-        if days.are_enough:
-            break
+            first_seq = min(first_seq, seq[rows[0]])
     if with_trades:
-        for partition in dict.fromkeys(partitions):
+        for partition in partitions:
             _add_trades(store, sample, symbol, partition, first_seq)
     return sample
 
 
-def _newest_first(
-    store: Store, lookback: Lookback, partitions: tuple[str, ...]
-) -> Iterator[tuple[Fragment, pa.Table, NDArray[np.intp]]]:
-    """Yield each file's part of the symbol, with its times and those rows that lie in `seqs`."""
-    start = lookback.seqs.start
-    stop = lookback.seqs.stop
-    for place, partition in reversed(list(enumerate(partitions))):
-        for fragment in store.newest_first("journal", partition, Selection([lookback.symbol])):
-            times = fragment.read([*_TIMES, "seq"])
-            seq = times["seq"].to_numpy()
-            rows = np.flatnonzero((seq >= start) & (seq < stop))
-            in_range = len(rows)
-            if partition in partitions[:place]:
-                # The symbol came back to this partition. Its earlier stay has to wait its turn.
-                rows = rows[seq[rows] == np.arange(stop - len(rows), stop)]
-            if len(rows):
-                yield fragment, times, rows
-                stop = seq[rows[0]]
-            if stop <= start:
-                return
-            if len(rows) < in_range:
-                break
+def _latest_first(files: list[DataFile]) -> list[tuple[int, DataFile]]:
+    """The files by the latest time in their segment, with that time.
+
+    That is not the order of their commits where a backfill has been served after later days.
+    """
+    latest_ns: dict[tuple[str, int], int] = {}
+    for file in files:
+        segment = (file.partition, file.last_commit)
+        latest_ns[segment] = max(file.max_ns, latest_ns.get(segment, file.max_ns))
+    timed = [(latest_ns[file.partition, file.last_commit], file) for file in files]
+    return sorted(timed, key=lambda pair: pair[0])[::-1]
 
 
 def _add_trades(store: Store, sample: Sample, symbol: str, partition: str, first_seq: int) -> None:
     """Add the trades from `first_seq` on, oldest first, since several can share a `seq`."""
     wanted = []
     for fragment in store.newest_first("trades", partition, Selection([symbol])):
-        trades = fragment.read()
-        seq = trades["seq"].to_numpy()
+        seq = fragment.read(["seq"])["seq"].to_numpy()
         if sample.wants(symbol, seq[seq >= first_seq]):
-            wanted.append(trades.filter(seq >= first_seq))
+            wanted.append(fragment)
         if (seq < first_seq).any():
             break
-    for trades in reversed(wanted):
-        sample.add(trades_from_arrow(trades))
+    for fragment in reversed(wanted):  # one at a time, since the sample may not keep them all
+        sample.add(trades_from_arrow(fragment.read().filter(pc.field("seq") >= first_seq)))
 
 
 class _Days:
-    """Counts days and events backwards, until there are enough of both."""
+    """Counts events by day, to find the first of the latest days that are enough.
+
+    A file with both a backfill and the latest events is counted early, so some of that backfill
+    may be taken although the days after it would have been enough.
+    """
 
     def __init__(self, market: Market, lookback: Lookback) -> None:
-        self.are_enough = False
         self._market = market
         self._lookback = lookback
-        self._earliest_ns = np.iinfo(np.int64).max
-        self._days: set[int] = set()
-        self._events = 0
+        self._first_day = np.iinfo(np.int64).min  # until there are enough
+        self._before_due: Counter[int] = Counter()  # by day
+        self._after_due = 0
+
+    def are_after(self, ts_ns: int) -> bool:
+        """Tell whether there are enough days, all later than this time."""
+        day, _ = self._market.calendar(np.array([ts_ns]))
+        return bool(day[0] < self._first_day)
 
     def takes(self, ts_ns: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Tell which of the next older events count.
-
-        Where the feed's time went back, only the later pass over that time does.
-        """
-        earliest_after = np.minimum.accumulate(np.append(ts_ns, self._earliest_ns)[::-1])[::-1]
-        self._earliest_ns = int(earliest_after[0])
-        day, taken = self._market.calendar(ts_ns)
-        taken &= ts_ns == earliest_after[:-1]
-        before_due = taken & (ts_ns < self._lookback.due_ns)
-        self._events += int((taken & ~before_due).sum())
-        numbers, counts = np.unique(day[before_due], return_counts=True)
-        for number, events in zip(numbers[::-1].tolist(), counts[::-1].tolist(), strict=True):
-            has_days = number not in self._days and len(self._days) >= self._lookback.days
-            if has_days and self._events >= self._lookback.min_events:
-                self.are_enough = True
-                taken &= ~before_due | (day > number)
+        """Count these events, and tell which of them lie in the days that are needed."""
+        lookback = self._lookback
+        day, is_open = self._market.calendar(ts_ns)
+        is_before_due = ts_ns < lookback.due_ns
+        numbers, counts = np.unique(day[is_open & is_before_due], return_counts=True)
+        self._before_due.update(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
+        self._after_due += int((is_open & ~is_before_due).sum())
+        events = self._after_due
+        for days, number in enumerate(sorted(self._before_due, reverse=True), 1):
+            events += self._before_due[number]
+            if days >= lookback.days and events >= lookback.min_events:
+                self._first_day = number
                 break
-            self._days.add(number)
-            self._events += events
-        return taken
+        return np.asarray(is_open & (day >= self._first_day))

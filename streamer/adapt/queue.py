@@ -1,10 +1,10 @@
 """The open requests, split into one task for each symbol that this process serves."""
 
-import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from streamer import clock
 from streamer.daemon.partition import Partition
 from streamer.store.requests import Outcome, Request, Requests, Verdict
 
@@ -38,7 +38,7 @@ class TaskQueue:
         self.tasks: list[Task] = []
         self._requests = requests
         self._taken: dict[tuple[str, Partition], set[str]] = {}  # symbols, by request
-        self._started = time.monotonic()
+        self._started = clock.monotonic()
 
     def symbols(self) -> set[str]:
         return {task.symbol for task in self.tasks}
@@ -88,7 +88,7 @@ class TaskQueue:
         self._taken = {key: taken for key, taken in self._taken.items() if key[0] in open_ids}
         for request in requests:
             if request.id not in waiting:
-                age = min(self._requests.age(request), time.monotonic() - self._started)
+                age = min(self._requests.age(request), clock.monotonic() - self._started)
                 if age > _ABANDONED_SECONDS or self._requests.is_answered(request):
                     self._requests.close(request)
 

@@ -5,9 +5,9 @@ import math
 from msgspec.structs import replace
 
 from adapters.recipe import GROWTH, MAX_EVENTS
-from streamer.daemon.state import Attempts, SymbolRecord
 from streamer.store.policy import Policy
 from streamer.store.requests import Verdict
+from streamer.store.state import Attempts, SymbolRecord
 
 
 def restraint(record: SymbolRecord, policy: Policy, now_ns: int, by_operator: bool) -> str | None:

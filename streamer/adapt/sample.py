@@ -113,6 +113,7 @@ def _history(
     sampling: str | None,
 ) -> History:
     events = concat(sorted(pieces, key=lambda piece: 0 if piece.seq is None else piece.seq[0]))
+    events = _in_order_of_time(events)
     assert events.seq is not None
     ts_ns = events.source_ns
     fresh = (events.seq == events.run) | (np.diff(events.seq, prepend=-2) != 1)
@@ -124,9 +125,26 @@ def _history(
     )
 
 
+def _in_order_of_time(events: Books) -> Books:
+    """The runs in the order of their first times, since a backfill is served after later days.
+
+    Where two runs cover the same time, only the first is kept. Otherwise the gate could judge an
+    adapter on a copy of what it has learnt from.
+    """
+    ts_ns = events.source_ns
+    if (np.diff(ts_ns) >= 0).all():
+        return events
+    assert events.run is not None
+    _, first_rows, run_number = np.unique(events.run, return_index=True, return_inverse=True)
+    order = np.argsort(ts_ns[first_rows][run_number], kind="stable")
+    return events[order[ts_ns[order] == np.maximum.accumulate(ts_ns[order])]]
+
+
 def _trades_among(event_seq: NDArray[np.int64], pieces: list[_TradePiece]) -> Trades:
     """Keep the trades that precede one of the events, in their order of arrival."""
     seq, ts_ns, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
-    order = np.argsort(seq, kind="stable")
-    order = order[np.isin(seq[order], event_seq)]
-    return Trades(event_seq.searchsorted(seq[order]), ts_ns[order], values[order])
+    kept = np.flatnonzero(np.isin(seq, event_seq))
+    by_seq = np.argsort(event_seq)
+    before = by_seq[event_seq.searchsorted(seq[kept], sorter=by_seq)]
+    order = np.argsort(before, kind="stable")
+    return Trades(before[order], ts_ns[kept[order]], values[kept[order]])

@@ -7,7 +7,7 @@ import numpy as np
 
 from replay.market.hours import MINUTE_NS
 from streamer.adapt.retries import restraint
-from streamer.daemon.snapshots import PartitionView
+from streamer.daemon.views import PartitionView
 from streamer.store.policy import Policy
 from streamer.store.requests import Action, Request, Trigger
 from streamer.store.store import digest

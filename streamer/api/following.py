@@ -14,11 +14,11 @@ from pathlib import Path
 
 from streamer.api.model_reader import Changes, Followed, ModelReader
 from streamer.api.models import check_servable
-from streamer.daemon.snapshots import newest_states
 from streamer.engine import States
 from streamer.errors import StreamerError
 from streamer.processes import spawn
 from streamer.store.locations import is_remote
+from streamer.store.snapshots import newest_states
 from streamer.store.store import Store, naming_the_store
 
 _READER = "streamer.api.model_reader"

@@ -13,12 +13,12 @@ from adapters.errors import ModelError
 from adapters.model import Model
 from replay.market.sequencer import Sampling
 from streamer.api.models import check_servable
-from streamer.daemon.snapshots import StoredRecords
 from streamer.engine import Prepared
 from streamer.errors import StreamerError
 from streamer.store.locations import open_blobs
 from streamer.store.marker import read_marker
 from streamer.store.policy import Policy
+from streamer.store.snapshots import StoredRecords
 from streamer.store.store import Store, naming_the_store
 
 

@@ -59,9 +59,9 @@ def report(
 ) -> None:
     """Write a store's scores, markouts and simulated trades as one HTML file."""
     from streamer import logs
-    from streamer.daemon.snapshots import first_adapters
     from streamer.evaluation.page import render
     from streamer.evaluation.taker import Terms
+    from streamer.store.snapshots import first_adapters
     from streamer.store.store import Store
 
     _check_range("--delay-ms", delay_ms, 0, 60_000)

@@ -71,6 +71,8 @@ def _show_symbols(state: Json) -> None:
 
 def _symbol_row(each: Json) -> list[object]:
     warnings = [flag for flag in each["flags"] if flag != "pinned"]
+    if reason := each.get("drop_reason"):
+        warnings[warnings.index("all_dropped")] += f" ({reason})"
     delay_ms = each["horizon_ms"]
     return [
         each["symbol"],

@@ -118,8 +118,8 @@ def copy(
 def _findings(store: "Store") -> "Findings":
     """Verify the store, and print each problem."""
     from streamer import logs
-    from streamer.daemon.snapshots import stored_symbols
     from streamer.store import verifying
+    from streamer.store.snapshots import stored_symbols
 
     with logs.progress("verifying") as progress:
         findings = verifying.verify(store, partial(stored_symbols, store), progress)

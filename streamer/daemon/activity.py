@@ -1,26 +1,16 @@
-"""When each symbol was last heard, and where its days end in the journal."""
+"""When each symbol was last heard, whether its books are being dropped, and where its days end."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.recipe import MAX_EVENTS, MIN_EVENTS
 from replay.market.hours import Market, calendars, market_of
-from streamer.engine import Engine
-from streamer.settings.daemon import MAX_DAYS
+from streamer.engine import Engine, Readings
+from streamer.store.state import ACTIVITY
 
-TABLE = "activity"
-_ROW = np.dtype(
-    [
-        ("heard_seq", np.int64),  # its next `seq` when it was last heard
-        ("heard_ns", np.int64),  # the time of its last book then
-        ("market", np.int64),  # its place in the policy's markets, from 1; 0 if it has none
-        ("listened_seconds", np.float64),  # what its market's counter showed then
-        ("day", np.int64),
-        ("day_ends", np.int64, MAX_DAYS + 2),  # the `seq` that each day reached, newest last
-    ]
-)
+_ALL_DROPPED_SECONDS = 60  # a symbol is flagged once all its books have been dropped for so long
+_DROPS_ENDED_SECONDS = 300  # and is merely silent once none has come for so long
 
 
 class Activity:
@@ -33,8 +23,8 @@ class Activity:
 
     def __init__(self, engine: Engine, listened_seconds: Mapping[int, float]) -> None:
         self.listened_seconds = dict(listened_seconds)
+        self.table = engine.declare("activity", ACTIVITY)
         self._engine = engine
-        self._table = engine.declare(TABLE, _ROW)
         self._markets: Sequence[Market] = ()
 
     def follow(self, markets: Sequence[Market]) -> None:
@@ -44,14 +34,28 @@ class Activity:
 
     def assign_markets(self, symbols: Sequence[str], restart: bool = False) -> None:
         """Look up the symbols' markets. One whose market has changed counts as just heard."""
-        rows = self._table.rows
         for symbol in symbols:
             market = market_of(symbol, self._markets)
             number = self._markets.index(market) + 1 if market in self._markets else 0
-            row = rows[self._engine.slot_of[symbol]]
+            row = self.table.rows[self._engine.slot_of[symbol]]
             if restart or row["market"] != number:
                 row["market"] = number
                 row["listened_seconds"] = self.listened_seconds.get(number, 0.0)
+                row["drop_reason"] = 0
+
+    def note_arrivals(self, slots: NDArray[np.int32], now_ns: int) -> None:
+        """These symbols have had a row, whatever becomes of it."""
+        rows = self.table.allocated
+        rows["arrived_ns"][slots] = now_ns
+        rows["has_arrived"][slots] = True
+
+    def take_arrivals(self) -> list[int]:
+        """The slots that have had a row since the last call, which a commit must write."""
+        slots = np.flatnonzero(self.table.rows["has_arrived"])
+        self.table.rows["has_arrived"] = False
+        self._note_heard()
+        self._note_days(slots)
+        return list(slots.tolist())
 
     def listen(self, now_ns: int, seconds: float) -> None:
         """Count the last `seconds`, in which the partition was up to date."""
@@ -59,30 +63,38 @@ class Activity:
             _, is_open = market.calendar(np.array([now_ns]))
             before = self.listened_seconds.get(number, 0.0)
             self.listened_seconds[number] = before + seconds * bool(is_open[0])
-        self.note_heard()
-
-    def note_heard(self) -> None:
-        """End the quiet of every symbol that has had a book since the last call."""
-        readings = self._engine.readings()
-        rows = self._table.rows[: len(readings.symbols)]
-        heard = _is_heard(rows, readings.next_seq, readings.last_ns)
-        rows["heard_seq"] = readings.next_seq
-        rows["heard_ns"] = readings.last_ns
-        rows["listened_seconds"][heard] = _counters(rows["market"][heard], self.listened_seconds)
+        self._note_heard()
 
     def quiet_seconds(self) -> NDArray[np.float64]:
         """(slots,) the seconds of trading hours for which each symbol has not been heard."""
-        readings = self._engine.readings()
-        rows = self._table.rows[: len(readings.symbols)]
-        return quiet_seconds(rows, readings.next_seq, readings.last_ns, self.listened_seconds)
+        return quiet_seconds(self.table.rows, self._engine.readings(), self.listened_seconds)
 
-    def note_days(self, slots: NDArray[np.intp]) -> None:
+    def _note_heard(self) -> None:
+        """Note which symbols have had a book since the last call, and which only dropped ones."""
+        readings = self._engine.readings()
+        admission = self._engine.sequencer.admission.rows
+        rows = self.table.rows
+        now = _counters(rows["market"], self.listened_seconds)
+
+        has_dropped = rows["dropped"] != admission["dropped"]
+        np.copyto(rows["first_drop_seconds"], now, where=rows["drop_reason"] == 0)
+        np.copyto(rows["last_drop_seconds"], now, where=has_dropped)
+        np.copyto(rows["drop_reason"], admission["drop_reason"], where=has_dropped)
+        rows["dropped"] = admission["dropped"]
+
+        is_heard = _is_heard(rows, readings)
+        np.copyto(rows["listened_seconds"], now, where=is_heard)
+        rows["drop_reason"][is_heard] = 0
+        rows["heard_seq"] = readings.next_seq
+        rows["heard_ns"] = readings.last_ns
+
+    def _note_days(self, slots: NDArray[np.intp]) -> None:
         """Note how far these symbols' days have come.
 
-        A day that passes unseen between two calls only makes `needed_from` reach further back.
+        A day that passes unseen between two calls only makes expiry keep more of the journal.
         """
         readings = self._engine.readings()
-        rows = self._table.rows
+        rows = self.table.rows
         day, is_open = calendars(self._markets, readings.symbols, slots, readings.last_ns[slots])
         begun = slots[is_open & (day != rows["day"][slots])]
         trading = slots[is_open]
@@ -90,44 +102,27 @@ class Activity:
         rows["day_ends"][trading, -1] = readings.next_seq[trading]
         rows["day"][trading] = day[is_open]
 
-    def resume(
-        self, quiet: NDArray[np.float64], day: NDArray[np.int64], day_ends: NDArray[np.int64]
-    ) -> None:
-        """Set what was counted for each slot by other means."""
-        self.note_heard()
-        rows = self._table.rows[: len(quiet)]
-        rows["listened_seconds"] = -quiet
-        rows["day"] = day
-        rows["day_ends"] = day_ends
-
 
 def quiet_seconds(
-    rows: NDArray[np.void],
-    next_seq: NDArray[np.int64],
-    last_ns: NDArray[np.int64],
-    listened_seconds: Mapping[int, float],
+    rows: NDArray[np.void], readings: Readings, listened_seconds: Mapping[int, float]
 ) -> NDArray[np.float64]:
-    """(symbols,) how long each has been quiet, from its row of the table, live or stored."""
+    """(symbols,) how long each has been quiet, from its ACTIVITY, live or stored."""
     since = _counters(rows["market"], listened_seconds) - rows["listened_seconds"]
-    return np.where(_is_heard(rows, next_seq, last_ns), 0.0, since)
+    return np.where(_is_heard(rows, readings), 0.0, since)
 
 
-def lookback_of(adapt_days: int | None) -> tuple[int, int]:
-    """The whole days that an adaptation reads, and the events for which it reads further days."""
-    return (adapt_days, MIN_EVENTS) if adapt_days else (1, MAX_EVENTS)
+def drop_reasons(
+    rows: NDArray[np.void], listened_seconds: Mapping[int, float]
+) -> NDArray[np.int64]:
+    """(symbols,) the reason for which all its books are being dropped, or else 0."""
+    has_lasted = rows["last_drop_seconds"] - rows["first_drop_seconds"] >= _ALL_DROPPED_SECONDS
+    ended_seconds = _counters(rows["market"], listened_seconds) - rows["last_drop_seconds"]
+    return np.where(has_lasted & (ended_seconds < _DROPS_ENDED_SECONDS), rows["drop_reason"], 0)
 
 
-def needed_from(day_ends: NDArray[np.int64], days: int, events: int) -> int:
-    """A `seq` before which an adaptation with this lookback reads nothing that it needs."""
-    latest_start = day_ends[-1] - events
-    reached = day_ends[-1 - np.arange(days + 1, len(day_ends))]
-    return int(next((seq for seq in reached if seq <= latest_start), max(latest_start, 0)))
-
-
-def _is_heard(
-    rows: NDArray[np.void], next_seq: NDArray[np.int64], last_ns: NDArray[np.int64]
-) -> NDArray[np.bool_]:
-    return np.asarray((rows["heard_seq"] != next_seq) | (rows["heard_ns"] != last_ns))
+def _is_heard(rows: NDArray[np.void], readings: Readings) -> NDArray[np.bool_]:
+    has_event = rows["heard_seq"] != readings.next_seq
+    return np.asarray(has_event | (rows["heard_ns"] != readings.last_ns))
 
 
 def _counters(

@@ -1,6 +1,5 @@
 """A partition's output on its way into the store, one commit at a time."""
 
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -8,20 +7,20 @@ from functools import partial
 
 import msgspec
 
-from streamer.daemon.attachments import AttachmentPlan
+from streamer import clock
 from streamer.daemon.buffer import COMMIT_ROWS, Buffer
 from streamer.daemon.shared import Shared
-from streamer.daemon.source import Position
-from streamer.daemon.state import AMENDED, Snapshot, SymbolRecord, Symbols
 from streamer.engine import Step
 from streamer.errors import Fenced
+from streamer.store.attachments import AttachmentPlan
 from streamer.store.commits import CommitLog
 from streamer.store.rejects import Reject
 from streamer.store.requests import Verdict
+from streamer.store.state import AMENDED, Position, Snapshot, SymbolRecord, Symbols
+from streamer.store.tables import Placements
 
 _STALLED_SECONDS = 3.0
 _FIRST_HEARTBEAT_SECONDS = 4.0
-_Placed = dict[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -48,29 +47,33 @@ class Committer:
         self.writing: futures.Future[None] | None = None  # until it has been collected
         self._shared = shared
         self._buffer = Buffer()
-        self._last_buffer = Buffer()  # kept so that a batch sent again is found in memory
         self._in_flight = Buffer()
         self._last_state = b""  # of the last full commit
         self._amended: dict[str, SymbolRecord] = {}  # since then
-        self._drafted = time.monotonic()
+        self._drafted = clock.monotonic()
         self._news_drafted = self._drafted  # the last commit that had news, or else the claim
-        self._begun = time.monotonic()
+        self._begun = clock.monotonic()
         self._is_urgent = False
 
     @property
     def rows(self) -> int:
         """The rows that are not known to be durable."""
-        return self._buffer.rows + (self._in_flight.rows if self.writing else 0)
+        return self._buffer.rows + self._in_flight.rows
 
     @property
-    def busy_seconds(self) -> float | None:
-        """How long the commit that is being written has taken so far, if there is one."""
+    def is_busy(self) -> bool:
+        """True while a commit is being written."""
         writing = self.writing
-        return time.monotonic() - self._begun if writing and not writing.done() else None
+        return writing is not None and not writing.done()
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the commit that is being written has taken so far, or else 0."""
+        return clock.monotonic() - self._begun if self.is_busy else 0.0
 
     @property
     def is_stalled(self) -> bool:
-        return (self.busy_seconds or 0) > _STALLED_SECONDS
+        return self.busy_seconds > _STALLED_SECONDS
 
     @property
     def has_room(self) -> bool:
@@ -79,10 +82,6 @@ class Committer:
     @property
     def can_amend(self) -> bool:
         return bool(self._last_state) and not self._is_urgent
-
-    def recent_steps(self) -> list[Step]:
-        """The steps that are still in memory, oldest first."""
-        return self._last_buffer.steps + self._buffer.steps
 
     def add_step(self, step: Step) -> None:
         self._count(self._buffer.add(step))
@@ -100,8 +99,6 @@ class Committer:
 
     def is_due(self, position: Position, heartbeat_seconds: float) -> bool:
         rows = self._buffer.rows
-        if self.writing:
-            return False
         if self._is_urgent or rows >= COMMIT_ROWS or (rows and self._shared.is_half_full):
             return True
         period = self._shared.settings.commit_seconds
@@ -110,18 +107,18 @@ class Committer:
             # waits to see that in a commit, so heartbeats begin close together and thin out.
             quiet_seconds = self._drafted - self._news_drafted
             period = min(max(period, quiet_seconds, _FIRST_HEARTBEAT_SECONDS), heartbeat_seconds)
-        return time.monotonic() >= self._drafted + period
+        return clock.monotonic() >= self._drafted + period
 
     def begin(self, draft: Draft) -> futures.Future[None]:
         """Hand everything gathered so far to a writer. The last commit must have been collected."""
-        self._drafted = time.monotonic()
+        self._drafted = clock.monotonic()
         if self._has_news(draft.snapshot.header.position):
             self._news_drafted = self._drafted
-        self._last_buffer = self._buffer
+        buffer = self._buffer
         self._buffer = Buffer()
         self._amended = {}
         self._is_urgent = False
-        return self._submit(self._last_buffer, partial(self._write, draft, self._last_buffer))
+        return self._submit(buffer, partial(self._write, draft, buffer))
 
     def amend(self, records: Mapping[str, SymbolRecord]) -> futures.Future[None]:
         """Commit only the verdicts and these records, on top of the last full commit.
@@ -134,16 +131,17 @@ class Committer:
         self._amended |= records
         return self._submit(verdicts, partial(self._write_amendment, verdicts.verdicts))
 
-    def collect(self, wait: bool) -> bool:
+    def collect(self) -> bool:
         """Take note of a commit that has become durable, and tell whether there was one.
 
         If it failed, this raises its error, now and at every later call.
         """
-        if self.writing is None or not (wait or self.writing.done()):
+        if self.writing is None or not self.writing.done():
             return False
         self.writing.result()
         self.writing = None
         self._shared.uncommitted_rows -= self._in_flight.rows
+        self._in_flight = Buffer()
         return True
 
     def _has_news(self, position: Position) -> bool:
@@ -156,7 +154,7 @@ class Committer:
 
     def _submit(self, buffer: Buffer, write: Callable[[], None]) -> futures.Future[None]:
         self._in_flight = buffer
-        self._begun = time.monotonic()
+        self._begun = clock.monotonic()
         self.writing = self._shared.writers.submit(write)
         self.writing.add_done_callback(self._ask_for_tick)
         return self.writing
@@ -197,7 +195,7 @@ class Committer:
         self._shared.report(verdicts)
 
     def _note_durable(self, draft: Draft) -> None:
-        self.last_seconds = time.monotonic() - self._begun
+        self.last_seconds = clock.monotonic() - self._begun
         self.durable_position = draft.snapshot.header.position
         if recent := draft.snapshot.recent:
             next_seqs = recent.states.readings().next_seq.tolist()
@@ -205,13 +203,13 @@ class Committer:
         for symbol in draft.evicted:
             self.stored_events.pop(symbol, None)
 
-    def _placed(self, placed: _Placed, draft: Draft) -> _Placed:
+    def _placed(self, placed: Placements, draft: Draft) -> Placements:
         partition = self.log.partition
         if any(placed.get(symbol, [partition])[-1] != partition for symbol in draft.admitted):
             raise Fenced(partition)  # whoever claims it next sees where the symbol lives
         return {**dict.fromkeys(draft.admitted, (partition,)), **placed}
 
-    def _unplaced(self, placed: _Placed, draft: Draft) -> _Placed:
+    def _unplaced(self, placed: Placements, draft: Draft) -> Placements:
         return {
             symbol: lived_on
             for symbol, lived_on in placed.items()

@@ -1,6 +1,5 @@
 """The partitions of one process, and the work that goes on between and beside their batches."""
 
-import math
 import os
 import socket
 import threading
@@ -8,33 +7,28 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
+from dataclasses import dataclass
+from functools import partial
 from types import TracebackType
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import structlog
 
 from adapters.errors import ModelError
-from replay.market.books import Books
-from streamer.daemon import decisions
+from streamer import clock
 from streamer.daemon.capacity import Capacity
-from streamer.daemon.intake import Intake
 from streamer.daemon.meter import Meter
 from streamer.daemon.moves import Mover
 from streamer.daemon.partition import Partition
 from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
-from streamer.daemon.snapshots import (
-    FRESH_SECONDS,
-    PartitionView,
-    Snapshots,
-    stored_symbols,
-    stored_view,
-)
-from streamer.daemon.source import Batch, Source
+from streamer.daemon.source import Source
+from streamer.daemon.views import PartitionView, stored_view
 from streamer.errors import BrokerError, Fenced
-from streamer.schedule import Periodic, Schedule
+from streamer.schedule import Schedule
 from streamer.settings.daemon import DaemonSettings
 from streamer.store.blobs import Unavailable
 from streamer.store.requests import Verdict
+from streamer.store.snapshots import FRESH_SECONDS, Snapshots, stored_symbols
 from streamer.store.store import Store
 from streamer.store.upkeep import Upkeep
 
@@ -46,7 +40,23 @@ _PLACEMENT_SECONDS = 5.0
 _RELEASE_SECONDS = 15.0  # for a last commit; then the next owner repeats what it held
 _WRITERS = 4
 _LOGGED = ("symbol", "outcome", "trigger", "model", "reason", "dry_run")
-_Applied = futures.Future[futures.Future[None] | None]  # gives the commit that followed, if any
+
+
+class _Decided(NamedTuple):
+    """A change on its way to the serving thread."""
+
+    partition: Partition
+    change: Callable[[], None]
+    commits: bool
+    done: futures.Future[futures.Future[None] | None]  # gives the commit that followed, if any
+
+
+@dataclass
+class _Leaving:
+    """A partition that is being released."""
+
+    deadline: float
+    has_final_commit: bool = False
 
 
 class Automating(Protocol):
@@ -63,9 +73,9 @@ class Daemon:
     """Serves the partitions that a source claims.
 
     The source's thread serves batches and calls `tick` between them, and never waits for the
-    store. Writer threads make commits durable. One background thread does all else that needs the
-    store, and hands its decisions to the serving thread. An unpaced replay has no such thread: it
-    calls `work` itself, so that every decision falls on the same event each time.
+    store. Other threads make claims and write commits. One background thread does all else that
+    needs the store, and hands its decisions to the serving thread. An unpaced replay has no such
+    thread: it calls `work` itself, so that every decision falls on the same event each time.
     """
 
     def __init__(self, store: Store, settings: DaemonSettings, source: Source) -> None:
@@ -96,19 +106,20 @@ class Daemon:
             self._shared, self.partitions, self.snapshots, self._view_of, self.decide
         )
         self._upkeep = Upkeep(store, settings, lambda: stored_symbols(store, settings.adapt_days))
-        self._decided: deque[tuple[Partition, decisions.Decision, _Applied]] = deque()
+        self._decided: deque[_Decided] = deque()
         self._reader = futures.ThreadPoolExecutor(1, "reader")  # of others' commits, for `views`
+        self._claimer = futures.ThreadPoolExecutor(1, "claimer")
+        self._leaving: dict[Partition, _Leaving] = {}
         self._refresh: futures.Future[None] | None = None
         self._background: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._unusable_base = ""
         self._oldest_request_ns = 0
         self._pause_ms = 0.0  # for which the latest decision held serving up
-        self._timed_out_at = -math.inf
-        self._ticks = Periodic(_TICK_SECONDS)
-        self._reviews = Periodic(_REVIEW_SECONDS)
-        self._upkeep_rounds = Periodic(_REVIEW_SECONDS)
-        self._placement_reads = Periodic(_PLACEMENT_SECONDS)
+        self._ticks = clock.Periodic(_TICK_SECONDS)
+        self._reviews = clock.Periodic(_REVIEW_SECONDS)
+        self._upkeep_rounds = clock.Periodic(_REVIEW_SECONDS)
+        self._placement_reads = clock.Periodic(_PLACEMENT_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -127,62 +138,73 @@ class Daemon:
             background.join(_TICK_SECONDS)
         self._shared.writers.shutdown()
         self._reader.shutdown()
+        self._claimer.shutdown(cancel_futures=True)
 
     # What a source calls.
 
-    def claim(self, name: str) -> Partition:
-        """Take the partition over. Fenced if that must be tried again later."""
-        if self._is_store_stalled():
-            raise Fenced(name)  # the claim would hang too, and hold up the others
+    def begin_claim(self, name: str) -> futures.Future[Partition]:
+        """Begin to take the partition over, which reads the store. `finish_claim` comes next."""
+        return self._claimer.submit(Partition, name, self._shared)
+
+    def finish_claim(self, name: str, claim: futures.Future[Partition]) -> Partition:
+        """Serve the partition from now on. Fenced if the claim must be tried again later."""
         try:
-            partition = Partition(name, self._shared, self._intakes)
+            partition = claim.result()
         except Unavailable as error:
             self.meter.store_stalled(str(error.strerror))
             raise Fenced(name) from None
         with self._shared.lock:
             self.partitions[name] = partition
+            self._shared.rosters[name] = partition.roster
         self._shared.needs_tick = True
         offset = partition.position.next_offset
         log.info("claimed", partition=name, symbols=len(partition.served), offset=offset)
         return partition
 
-    def release(self, name: str) -> None:
-        """Commit what is left of the partition, and let it go."""
-        partition = self.partitions[name]
-        # Once the store has timed out, the other partitions do not wait as long again.
-        is_hopeless = time.monotonic() < self._timed_out_at + _RELEASE_SECONDS
-        try:
-            self.commit(partition, final=True, seconds=0 if is_hopeless else _RELEASE_SECONDS)
-        except (Fenced, TimeoutError) as error:
-            if isinstance(error, TimeoutError) and not is_hopeless:
-                self._timed_out_at = time.monotonic()
-            log.info("the next owner repeats what was not committed", partition=name)
-        finally:
-            self.drop(name)
+    def claim(self, name: str) -> Partition:
+        """Claim the partition and wait for it, as a source may that has no other to serve."""
+        return self.finish_claim(name, self.begin_claim(name))
 
-    def commit(self, partition: Partition, final: bool = False, seconds: float = math.inf) -> None:
-        """Commit the partition, and wait until that is durable. TimeoutError after `seconds`."""
-        deadline = time.monotonic() + seconds
-        self.wait_for_commit(partition, deadline)
-        partition.commit(final=final)
-        self.wait_for_commit(partition, deadline)
-        partition.commit(when_due=True)  # which collects it
+    def serves(self, partition: Partition) -> bool:
+        """False once the partition is being released, or another process has taken it."""
+        return self.partitions.get(partition.name) is partition and partition not in self._leaving
 
-    def wait_for_commit(self, partition: Partition, deadline: float = math.inf) -> None:
+    def begin_release(self, name: str) -> None:
+        """Have the next ticks commit what is left of the partition, and then let it go."""
+        deadline = clock.monotonic() + _RELEASE_SECONDS
+        self._leaving.setdefault(self.partitions[name], _Leaving(deadline))
+        self._shared.needs_tick = True
+
+    def release_all(self) -> None:
+        """Release every partition and wait for that, as a source does that has stopped serving."""
+        for name in self.partitions:
+            self.begin_release(name)
+        while self.partitions:
+            self._tick_partitions()
+            self._wait_for_writers(list(self.partitions.values()))
+
+    def commit(self, partition: Partition, final: bool = False) -> None:
+        """Commit the partition and wait until that is durable, as a replay may."""
+        self.wait_for_commit(partition)
+        partition.commit(final)
+        self.wait_for_commit(partition)
+
+    def wait_for_commit(self, partition: Partition) -> None:
         """Wait until no commit of the partition is being written."""
-        while (writing := partition.committer.writing) and not writing.done():
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            futures.wait([writing], _WORK_SECONDS)
-            self.meter.beat()
+        while not partition.collect():
+            self._wait_for_writers([partition])
 
     def drop(self, name: str) -> None:
         """Let the partition go without a commit."""
         with self._shared.lock:
-            self._shared.uncommitted_rows -= self.partitions.pop(name).committer.rows
+            partition = self.partitions.pop(name)
+            del self._shared.rosters[name]
+            self._leaving.pop(partition, None)
+            self._shared.uncommitted_rows -= partition.committer.rows
 
     def report_lag(self, name: str, messages: int | None) -> None:
-        self.partitions[name].apply(decisions.Lag(messages))
+        with self._shared.lock:
+            self.partitions[name].note_lag(messages)
 
     def report_topics(self, partition_counts: Mapping[str, int]) -> None:
         """Say how many partitions each topic has, counting those of other replicas."""
@@ -198,23 +220,21 @@ class Daemon:
             raise self._failure
         if seconds := self._reviews.elapsed():
             self.review(min(seconds, 5 * _REVIEW_SECONDS))  # a process that slept did not listen
-        try:
-            self._apply_decided()
-            for partition in list(self.partitions.values()):
-                partition.commit(when_due=True)
-                if len(partition.deferred) and partition.committer.has_room:
-                    partition.serve(Batch(Books.empty()), partition.position)
-        except Fenced as fenced:
-            log.warning("another process took the partition", partition=str(fenced))
-            self.drop(str(fenced))
+        self._apply_decided()
+        self._tick_partitions()
         self._watch_store()
 
     def review(self, seconds: float) -> None:
         """Tell the partitions of the policy, and that so much time has passed."""
         for partition in self.partitions.values():
-            partition.apply(decisions.Review(self.policy, seconds))
+            with self._shared.lock:
+                partition.review(self.policy, seconds)
 
     # The work beside serving.
+
+    @property
+    def has_background(self) -> bool:
+        return self._background is not None
 
     def start_background(self) -> None:
         """From now on `work` runs in a thread of its own."""
@@ -241,21 +261,21 @@ class Daemon:
         if self._shared.uncommitted_rows and self._placement_reads.elapsed():
             self.store.placements.read()  # or a symbol of another replica would pass for new
 
-    def decide(self, partition: Partition, decision: decisions.Decision) -> None:
-        """Have the serving thread apply the decision, and wait until it counts.
+    def decide(self, partition: Partition, change: Callable[[], None], *, commit: bool) -> None:
+        """Have the serving thread make a change to the partition, and wait until it has.
 
-        Fenced if the partition is no longer ours.
+        With `commit`, wait until the change is durable too. Fenced if the partition is not ours.
         """
-        applied = _Applied()
-        self._decided.append((partition, decision, applied))
+        decided = _Decided(partition, change, commit, futures.Future())
+        self._decided.append(decided)
         self._shared.needs_tick = True
         if self._background is None:
             self.wait_for_commit(partition)
             self._apply_decided()
-        if commit := applied.result():
-            commit.result()
+        if writing := decided.done.result():
+            writing.result()
             if self._background is None:
-                partition.commit(when_due=True)
+                partition.collect()
 
     # What the status may read, from any thread.
 
@@ -283,7 +303,7 @@ class Daemon:
 
     def oldest_request_seconds(self) -> float:
         made_ns = self._oldest_request_ns
-        return max(time.time_ns() - made_ns, 0) / 1e9 if made_ns else 0.0
+        return max(clock.now_ns() - made_ns, 0) / 1e9 if made_ns else 0.0
 
     def _work_on(self) -> None:
         has_work = self._shared.has_work
@@ -312,40 +332,62 @@ class Daemon:
         for partition in list(self.partitions.values()):
             is_outdated = partition.base.id != wanted and self.base.id == wanted
             if is_outdated and not partition.is_repeating:
-                self.decide(partition, decisions.NewBase(self.base))
+                self.decide(partition, partial(partition.replace_base, self.base), commit=True)
 
     def _apply_decided(self) -> None:
         while self._decided:
-            partition, decision, applied = self._decided[0]
-            is_ours = self.partitions.get(partition.name) is partition
-            is_committed = isinstance(decision, decisions.Committed)
-            if is_ours and is_committed and partition.committer.busy_seconds is not None:
+            partition, change, commits, done = self._decided[0]
+            if self.serves(partition) and commits and partition.committer.is_busy:
                 return
             self._decided.popleft()
+            started = time.perf_counter()
             try:
-                if not is_ours:
-                    applied.set_exception(Fenced(partition.name))
-                    continue
-                started = time.perf_counter()
-                partition.apply(decision)
-                applied.set_result(partition.commit() if is_committed else None)
-                self._pause_ms = round(1000 * (time.perf_counter() - started), 2)
+                if not self.serves(partition):
+                    raise Fenced(partition.name)
+                partition.collect()
+                with self._shared.lock:
+                    change()
+                done.set_result(partition.commit() if commits else None)
             except BaseException as error:
-                applied.set_exception(error)
-                raise
+                done.set_exception(error)
+                if not isinstance(error, Fenced):  # which the partition's next tick meets too
+                    raise
+            self._pause_ms = round(1000 * (time.perf_counter() - started), 2)
+
+    def _tick_partitions(self) -> None:
+        for partition in list(self.partitions.values()):
+            try:
+                if leaving := self._leaving.get(partition):
+                    self._see_off(partition, leaving)
+                else:
+                    partition.tick()
+            except Fenced:
+                log.warning("another process took the partition", partition=partition.name)
+                self.drop(partition.name)
+
+    def _see_off(self, partition: Partition, leaving: _Leaving) -> None:
+        if not partition.collect():
+            if clock.monotonic() > leaving.deadline:
+                log.info("the next owner repeats what was not committed", partition=partition.name)
+                self.drop(partition.name)
+        elif leaving.has_final_commit:
+            self.drop(partition.name)
+        else:
+            partition.commit(final=True)
+            leaving.has_final_commit = True
+
+    def _wait_for_writers(self, partitions: Sequence[Partition]) -> None:
+        writing = [each.committer.writing for each in partitions if each.committer.writing]
+        futures.wait(writing, _WORK_SECONDS, futures.FIRST_COMPLETED)
+        self.meter.beat()
 
     def _watch_store(self) -> None:
         is_full = self._shared.is_full
-        if is_full and self._is_store_stalled():
+        is_stalled = any(each.committer.is_stalled for each in self.partitions.values())
+        if is_full and is_stalled:
             self.meter.store_stalled(f"{MOST_UNCOMMITTED:,} events are uncommitted; reading waits")
         elif self.meter.store_outage and self.partitions and not is_full:
             self.meter.store_recovered()
-
-    def _is_store_stalled(self) -> bool:
-        return any(partition.committer.is_stalled for partition in self.partitions.values())
-
-    def _intakes(self) -> list[Intake]:
-        return [partition.intake for partition in self.partitions.values()]
 
     def _read_others(self) -> None:
         if self.snapshots.all(list(self.partitions), FRESH_SECONDS):

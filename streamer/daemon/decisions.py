@@ -1,14 +1,11 @@
-"""Everything that changes a partition, apart from serving a batch. See `Partition.apply`."""
+"""What the background thread decides about a symbol. `Daemon.decide` has it carried out."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from adapters.model import Model
-from replay.market.books import Books
-from streamer.daemon.state import Attempts, Symbols
 from streamer.engine import Prepared
-from streamer.store.policy import Policy
 from streamer.store.requests import Request, Verdict
+from streamer.store.state import Attempts
 
 
 @dataclass(frozen=True)
@@ -23,73 +20,13 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """Verdicts, to be committed together. With none, the partition just commits what it has."""
-
-    answers: Sequence[Answer] = ()
-
-
-@dataclass(frozen=True)
-class NewBase:
-    """Every symbol starts afresh on this base."""
-
-    base: Model
-
-
-@dataclass(frozen=True)
-class Departure:
-    """These symbols have moved to another partition."""
-
-    symbols: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Arrival:
-    """Symbols whose rows have been waiting now live here."""
-
-    names: Sequence[str]
-    symbols: Symbols | None  # what they bring; a new symbol brings nothing
-    adapters: Mapping[str, Prepared]  # by model id
-    came_from: str | None
-    source_state: bytes = b""  # of that partition, with the books that updates apply to
-    undecided: Books = field(default_factory=Books.empty)  # its rows that may be repeats
-
-
-@dataclass(frozen=True)
 class Refusal:
-    """The symbol stays where it is, so some of its waiting rows are rejected.
-
-    The others may belong to a later move, and wait anew.
-    """
+    """The symbol stays where it is, so some of its rows are rejected. Any others wait anew."""
 
     symbol: str
     lives_on: str
-    first_rows: int  # so many are rejected,
-    before_ns: int  # and all before this time
-
-
-@dataclass(frozen=True)
-class ScheduleServed:
-    """Every firing up to this time has been turned into a request."""
-
-    until_ns: int
-
-
-@dataclass(frozen=True)
-class Review:
-    """Time has passed, and the operator's policy may have changed."""
-
-    policy: Policy
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Lag:
-    """How many messages the source has yet to read, if it knows."""
-
-    messages: int | None
-
-
-# These count only once they are committed, so a commit follows each at once.
-Committed = Answers | NewBase | Departure
-Decision = Committed | Arrival | Refusal | ScheduleServed | Review | Lag
+    before_ns: int  # rows that took place before this time are rejected,
+    until_ms: int = -1  # and those that Kafka received until this one
+    is_lease: bool = False  # `until_ms` lies ahead, because such rows keep coming
+    made_ms: int = 0
+    rows_before: int = 0  # how many had been rejected by then

@@ -1,189 +1,191 @@
-"""Decides what becomes of rows whose symbol a partition does not serve yet."""
+"""What becomes of the rows of a symbol that a partition does not serve.
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+A new symbol is admitted. One that lives on another partition, or may yet prove to, blocks this one:
+nothing from its first row on is served until `moves.py` has decided. The messages wait in Kafka.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
 from itertools import repeat
 
 import numpy as np
+from numpy.typing import NDArray
 
-from replay.market.books import Books, concat
+from replay.market.books import NO_TIME, Books
 from streamer.daemon.decisions import Refusal
-from streamer.daemon.moving import MovingRows, rows_of
 from streamer.daemon.rejecting import Rejecter
 from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import Shared
-from streamer.daemon.source import BookBuilding, Rejected, Update
-from streamer.daemon.state import PartitionHeader
-from streamer.store.partitions import topic_of
+from streamer.daemon.source import Batch, Rejected
+from streamer.store.state import Blocked, Unserved
+
+# Producers disagree by up to half of this about the time of a move. A symbol that still has books
+# on its own partition in the second half has not moved.
+GRACE_MS = 3_000
+LEASE_MS = 15_000  # a symbol that is fed on two partitions is refused on one for so long at a time
+WrittenMs = NDArray[np.int64] | int  # Kafka's timestamp of each row, or one for all
+
+NO_REFUSAL = Refusal("", "", NO_TIME)
 
 
 class Intake:
-    """A new symbol is admitted if there is room. One that lives elsewhere waits for `Mover`.
+    """Tells a partition's rows that can be served from those that are refused or must wait.
 
-    Neither asks the store: a commit places new symbols, and fails if another replica was first.
+    It never asks the store: a commit places new symbols, and fails if another replica was first.
     """
 
-    def __init__(
-        self,
-        partition: str,
-        header: PartitionHeader,
-        roster: Roster,
-        rejecter: Rejecter,
-        shared: Shared,
-        intakes: Callable[[], Iterable["Intake"]],
-    ) -> None:
-        """`intakes` gives those of all the process's partitions."""
-        self.moving = MovingRows()
-        self.builder: BookBuilding | None = None  # a source that has one sets it
+    def __init__(self, partition: str, roster: Roster, rejecter: Rejecter, shared: Shared) -> None:
+        self.blocked: Blocked | None = None
+        self.is_waiting = False  # it is blocked, and no decision has come since
+        self.is_live = False  # the partition has caught up, and so waits for no other's backlog
+        self.refusals: dict[str, Refusal] = {}
+        self.refused_rows: Counter[str] = Counter()
         self._partition = partition
-        self._header = header
         self._roster = roster
         self._rejecter = rejecter
         self._shared = shared
-        self._intakes = intakes
+        self._cleared: set[str] = set()  # new symbols of which no other partition has earlier rows
+        self._damaged: set[str] = set()  # others' symbols, of which a message here was unreadable
 
-    def sort(self, books: Books) -> Books:
-        """Take in the batch's new symbols, and return the rows that can be served now."""
-        served = self._roster.served
-        if served.issuperset(books.symbols):
-            return books
-        counts = np.bincount(books.symbol_id, minlength=len(books.symbols)).tolist()
-        present = {name: rows for name, rows in zip(books.symbols, counts, strict=True) if rows}
-        newcomers = [name for name in present if name not in served]
-        if not newcomers:
-            return books
-        if waiting := self._must_wait(newcomers):
-            books = self._hold_rows(books, waiting)
-        new = {name: present[name] for name in newcomers if name not in waiting}
-        return self._admit(books, new, spared=present)
+    def knows(self, symbols: Sequence[str]) -> bool:
+        """True if the partition serves all these symbols, as it nearly always does."""
+        return self._roster.served.issuperset(symbols)
 
-    def must_hold(self, symbol: str) -> bool:
-        """True if the symbol's snapshots and updates must wait, as its book may lie elsewhere.
-
-        This is asked before the position moves on, so any sibling with a lag may be behind.
-        """
+    def must_wait(self, symbol: str) -> bool:
+        """True if it takes a decision before the symbol can be served here."""
         if symbol in self._roster.served:
             return False
-        return bool(self._must_wait([symbol])) or any(
-            other._header.lag != 0 and is_same_topic(self._partition, other._partition)
-            for other in self._intakes()
-            if other is not self
-        )
+        if self._lives_elsewhere(symbol):
+            return True
+        if symbol in self._cleared:
+            return False
+        record = self._roster.records.get(symbol)
+        moves = len(self._shared.store.placements.cached.get(symbol, ())[1:])
+        is_on_its_way = moves != (record.moves if record else 0)  # a crash cut its move short
+        return is_on_its_way or bool(not self.is_live and self._shared.siblings_of(self._partition))
 
-    def hold(self, books: Books, updates: Sequence[Update]) -> Books:
-        """Keep the updates and their symbols' rows, and return the other rows."""
-        if symbols := {each.symbol for each in updates if each.symbol and each.message.value}:
-            books = self._hold_rows(books, symbols)
-        placements = self._shared.store.placements.cached
-        self.moving.add_updates(
-            each  # a lost update of a symbol that nobody knows spoils no book
-            for each in updates
-            if each.symbol is None
-            or each.symbol in self.moving.symbols
-            or each.symbol in placements
-        )
-        return books
+    def first_to_wait(self, rows: Books, written_ms: WrittenMs) -> int | None:
+        """The first row that must wait for a decision, if any must."""
+        waits = np.array([self.must_wait(name) for name in rows.symbols], np.bool_)[rows.symbol_id]
+        waits &= ~self._are_refused(rows, written_ms)
+        return int(waits.argmax()) if waits.any() else None
 
-    def let_in(self, symbols: Collection[str]) -> Books:
-        """The waiting rows of symbols that now live here. Those without a state are admitted."""
-        new = {name: 1 for name in symbols if name not in self._roster.served}
-        rows = self._with_books_built(self.moving.take(set(symbols)), symbols)
-        return self._admit(rows, new, spared=new) if len(rows) else rows
+    def block(self, rows: Books, written_ms: WrittenMs, is_newest: bool) -> None:
+        """Note the rows that the partition has in hand, of which the first must wait."""
+        written_ms = np.maximum.accumulate(np.broadcast_to(written_ms, len(rows)))
+        stamps = _stamps(rows, written_ms)
+        is_book = ~rows.is_trade
+        kept = np.flatnonzero(~self._are_refused(rows, written_ms))
+        kept = kept[np.argsort(rows.symbol_id[kept], kind="stable")]
+        symbols = {}
+        for own in np.split(kept, np.flatnonzero(np.diff(rows.symbol_id[kept])) + 1):
+            first_ms = int(written_ms[own[0]])
+            early = own[written_ms[own] <= first_ms + GRACE_MS]
+            books = early[is_book[early]]
+            earliest_ns = int(stamps[early].min())
+            latest_ns = int(stamps[books if len(books) else early].max())
+            name = rows.symbols[rows.symbol_id[own[0]]]
+            symbols[name] = Unserved(first_ms, earliest_ns, latest_ns, len(books))
+        first = rows.symbols[rows.symbol_id[self.first_to_wait(rows, written_ms) or 0]]
+        self.blocked = Blocked(first, symbols, int(written_ms[-1]), is_newest)
+        self.is_waiting = True
 
-    def turn_away(self, refusal: Refusal) -> None:
-        symbol = refusal.symbol
-        detail = f"it lives on {refusal.lives_on}; key its messages by symbol"
-        rows = self.moving.take_some(symbol, refusal.first_rows, refusal.before_ns)
-        if not len(rows):
-            return
-        assert rows.origin is not None
-        origins = set(rows.origin.tolist())
-        stand_ins = []
-        for update in self.moving.take_updates(symbol):
-            if update.message.value and update.message.offset in origins:
-                stand_ins.append(update.message.offset)
-                cause = f"{symbol}: {detail}"
-                self._rejecter.reject(Rejected("other_partition", cause, update.message, symbol))
-            elif symbol in self.moving.symbols:
-                self.moving.add_updates([update])
-        others = rows[~np.isin(rows.origin, stand_ins)]
-        self._rejecter.reject_rows(others, repeat("other_partition"), detail)
+    def unblock(self) -> None:
+        self.blocked = None
+        self.is_waiting = False
 
-    def _hold_rows(self, books: Books, symbols: Collection[str]) -> Books:
-        assert books.origin is not None
-        waits = rows_of(books, symbols)
-        self.moving.add(books[waits], self._header.position.record_ms)
-        self._rejecter.remember(books.origin[waits])
-        self._shared.has_work.set()
-        return books[~waits]
+    def sort(self, rows: Books, epoch: str, batch: Batch) -> Books:
+        """Reject the refused rows and admit the new symbols of a batch in which no row waits."""
+        counts = np.bincount(rows.symbol_id, minlength=len(rows.symbols)).tolist()
+        present = {name: count for name, count in zip(rows.symbols, counts, strict=True) if count}
+        new = {name: count for name, count in present.items() if name not in self._roster.served}
+        for name in [name for name in new if name in self.refusals and self.must_wait(name)]:
+            self.refused_rows[name] += new.pop(name)
+            rows = self._reject(rows, {name}, "other_partition", self._why_refused(name), batch)
+        if surplus := self._admit(rows, new, present, epoch):
+            detail = "it is past the setting max_symbols"
+            rows = self._reject(rows, surplus, "too_many_symbols", detail, batch)
+        return rows
 
-    def _with_books_built(self, rows: Books, symbols: Collection[str]) -> Books:
-        """The rows, with the book of each update in place of the row that stood in for it."""
-        built = []
-        offsets = []
-        for symbol in symbols:
-            if (updates := self.moving.take_updates(symbol)) and self.builder:
-                batch = self.builder.build(symbol, updates)
-                built.append(batch.books)
-                offsets += [each.message.offset for each in updates if each.message.value]
-                for rejected in batch.rejects:
-                    self._rejecter.reject(rejected)
-        if not offsets:
-            return rows
-        assert rows.origin is not None
-        place_of = {origin: place for place, origin in enumerate(rows.origin.tolist())}
-        rows = concat([rows[~np.isin(rows.origin, offsets)], *built])
-        places = [] if rows.origin is None else [place_of[each] for each in rows.origin.tolist()]
-        return rows[np.argsort(places, kind="stable")]
+    def reject(self, rejected: Rejected) -> None:
+        """Reject a message that gave no row. A stray update does so for lack of its book."""
+        name = rejected.symbol
+        if name in self.refusals and self.must_wait(name):
+            self.refused_rows[name] += 1
+            detail = f"{name}: {self._why_refused(name)}"
+            rejected = rejected._replace(reason="other_partition", detail=detail)
+        elif name and name not in self._roster.served and self._lives_elsewhere(name):
+            self._damaged.add(name)
+        self._rejecter.reject(rejected)
 
-    def _must_wait(self, newcomers: Sequence[str]) -> set[str]:
-        """Those that live on another partition, or may prove to have earlier books on one."""
-        intakes = list(self._intakes())
-        unseen = self._shared.siblings_of([self._partition]) - self._shared.caught_up
-        unseen -= {other._partition for other in intakes}
-        if unseen or any(other._is_behind(self) for other in intakes):
-            return set(newcomers)
-        placements = self._shared.store.placements.cached
-        here = (self._partition,)
-        waiting = {name for name in newcomers if placements.get(name, here) != here}
-        for intake in intakes:
-            waiting |= intake._roster.served.intersection(newcomers)
-            waiting |= intake.moving.symbols.keys() & newcomers
-        return waiting
+    def clear(self, symbols: Sequence[str]) -> None:
+        """Let these new symbols in with their next rows."""
+        self._cleared.update(symbols)
+        self.is_waiting = False
 
-    def _is_behind(self, other: "Intake") -> bool:
-        """True if this partition has unread messages from before the other's, in the same topic."""
-        header = self._header
-        is_earlier = header.position.record_ms < other._header.position.record_ms
-        return header.lag != 0 and is_earlier and is_same_topic(self._partition, other._partition)
+    def refuse(self, refusal: Refusal) -> None:
+        self.refusals[refusal.symbol] = refusal
+        self.is_waiting = False
 
-    def _admit(self, books: Books, new: Mapping[str, int], spared: Collection[str]) -> Books:
-        """Admit as many of the `new` symbols as fit, those with the most rows first."""
+    def welcome(self, symbols: Sequence[str], written_ms: int) -> set[str]:
+        """These symbols have moved here. Returns those that have lost messages on the way."""
+        lost = self._damaged.intersection(symbols)
+        self._damaged -= lost
+        for name in symbols:
+            refusal = self.refusals.pop(name, NO_REFUSAL)
+            self.refused_rows.pop(name, None)
+            if refusal.is_lease and written_ms < refusal.until_ms + LEASE_MS:
+                lost.add(name)
+        self.is_waiting = False
+        return lost
+
+    def _lives_elsewhere(self, symbol: str) -> bool:
+        """A symbol that this process has just admitted is not in the placements yet."""
+        lived_on = self._shared.store.placements.cached.get(symbol, (self._partition,))
+        rosters = list(self._shared.rosters.values())
+        return lived_on[-1] != self._partition or any(symbol in each.served for each in rosters)
+
+    def _are_refused(self, rows: Books, written_ms: WrittenMs) -> NDArray[np.bool_]:
+        refusals = [self.refusals.get(name, NO_REFUSAL) for name in rows.symbols]
+        before_ns = np.array([each.before_ns for each in refusals], np.int64)[rows.symbol_id]
+        until_ms = np.array([each.until_ms for each in refusals], np.int64)[rows.symbol_id]
+        return np.asarray((_stamps(rows, written_ms) < before_ns) | (written_ms <= until_ms))
+
+    def _why_refused(self, symbol: str) -> str:
+        return f"it lives on {self.refusals[symbol].lives_on}; key its messages by symbol"
+
+    def _admit(
+        self, rows: Books, new: dict[str, int], spared: Collection[str], epoch: str
+    ) -> set[str]:
+        """Admit as many `new` symbols as fit, those with the most rows first. Returns the rest."""
         if not new:
-            return books
+            return set()
         shared = self._shared
         now_ns = shared.source.now_ns()
-        rosters = [intake._roster for intake in self._intakes()]
-        fit = shared.capacity.make_room(rosters, len(new), spared, now_ns)
-        refused = set(sorted(new, key=lambda name: -new[name])[fit:])
+        self._cleared.difference_update(new)
+        fit = shared.capacity.make_room(list(shared.rosters.values()), len(new), spared, now_ns)
+        surplus = set(sorted(new, key=lambda name: -new[name])[fit:])
 
         # A symbol's stream is named after its first message, so a repeat of it names the same.
-        assert books.origin is not None
-        ids, first_rows = np.unique(books.symbol_id, return_index=True)
+        assert rows.origin is not None
+        ids, first_rows = np.unique(rows.symbol_id, return_index=True)
         epochs = {
-            name: short_name(self._header.epoch, self._partition, origin, name)
-            for number, origin in zip(ids, books.origin[first_rows].tolist(), strict=True)
-            if (name := books.symbols[number]) in new and name not in refused
+            name: short_name(epoch, self._partition, origin, name)
+            for number, origin in zip(ids, rows.origin[first_rows].tolist(), strict=True)
+            if (name := rows.symbols[number]) in new and name not in surplus
         }
         self._roster.admit(epochs, now_ns, shared.store.placements.cached)
-        if not refused:
-            return books
-        rows = rows_of(books, refused)
-        detail = "it is past the setting max_symbols"
-        self._rejecter.reject_rows(books[rows], repeat("too_many_symbols"), detail)
-        return books[~rows]
+        return surplus
+
+    def _reject(
+        self, rows: Books, symbols: Collection[str], reason: str, detail: str, batch: Batch
+    ) -> Books:
+        """Reject the symbols' rows, and return the others."""
+        are_theirs = np.array([name in symbols for name in rows.symbols], np.bool_)[rows.symbol_id]
+        self._rejecter.reject_rows(rows[are_theirs], repeat(reason), batch, detail)
+        return rows[~are_theirs]
 
 
-def is_same_topic(partition: str, other: str) -> bool:
-    place = topic_of(partition)
-    other_place = topic_of(other)
-    return place is not None and other_place is not None and place[0] == other_place[0]
+def _stamps(rows: Books, written_ms: WrittenMs) -> NDArray[np.int64]:
+    """(rows,) when each took place. For a snapshot that does not say, Kafka's time counts."""
+    return np.where(rows.source_ns == NO_TIME, written_ms * 10**6, rows.source_ns)

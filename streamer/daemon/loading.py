@@ -7,10 +7,10 @@ import numpy as np
 from adapters.errors import ModelError
 from adapters.model import Model, merge
 from streamer.daemon.decisions import Answer
-from streamer.daemon.state import SymbolRecord
 from streamer.engine import Prepared
 from streamer.store.blobs import at_once
 from streamer.store.requests import Verdict
+from streamer.store.state import SymbolRecord
 from streamer.store.store import Store, digest
 
 

@@ -1,7 +1,6 @@
 """What this process counts and knows of its own health, for the status and the metrics."""
 
 import threading
-import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -10,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from streamer import clock
 from streamer.engine import Step
 from streamer.engine.step import confusion_of
 from streamer.store.requests import Verdict
@@ -36,8 +36,8 @@ class Meter:
     """
 
     def __init__(self, most_symbols: int) -> None:
-        self.alive_at = time.monotonic()
-        self.feed_outage: Outage | None = Outage("Waiting for the feed", time.time_ns())
+        self.alive_at = clock.monotonic()
+        self.feed_outage: Outage | None = Outage("Waiting for the feed", clock.now_ns())
         self.store_outage: Outage | None = None
         self.latency_counts = [0] * (len(LATENCY_BOUNDS_SECONDS) + 1)
         self.latency_sum = 0.0
@@ -54,7 +54,7 @@ class Meter:
 
     def beat(self) -> None:
         """Note that the serving loop still turns, which `/healthz` asks."""
-        self.alive_at = time.monotonic()
+        self.alive_at = clock.monotonic()
 
     def feed_down(self, cause: str, since_ns: int | None = None, detail: str = "") -> None:
         """Report that the feed is lost. A further report of one outage keeps its first time."""
@@ -122,5 +122,5 @@ def _no_confusion() -> NDArray[np.int64]:
 
 
 def _continued(outage: Outage | None, cause: str, since_ns: int | None, detail: str) -> Outage:
-    began_ns = outage.since_ns if outage else since_ns or time.time_ns()
+    began_ns = outage.since_ns if outage else since_ns or clock.now_ns()
     return Outage(cause, began_ns, detail)

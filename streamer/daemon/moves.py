@@ -1,80 +1,47 @@
-"""Decides whether a symbol whose rows come on another partition has moved there.
+"""Decides on the symbols that block a partition: which are new, which have moved, which are strays.
 
-A symbol lives on one partition at a time. When a topic gains partitions or a feed fails over, it
-takes its state along, but only once its old partition has been read past the time of the move. A
-few stray books never take it.
+A symbol lives on one partition at a time, and its messages are served in the order in which Kafka
+received them. So a symbol that turns up on another partition waits until the rest of the topic has
+been read up to that message. If the symbol has no later books where it lives, it then moves with
+its state. Otherwise the messages are strays, and are rejected.
 """
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from adapters.spec import WINDOW
+from replay.market.checks import JITTER_NS
 from replay.market.hours import MINUTE_NS
-from streamer.daemon.decisions import Answers, Arrival, Decision, Departure, Refusal
-from streamer.daemon.loading import load_adapters
-from streamer.daemon.moving import Wait
-from streamer.daemon.partition import Partition
-from streamer.daemon.roster import on_new_base
+from streamer import clock
+from streamer.daemon.decisions import Refusal
+from streamer.daemon.handover import Decide, Handover
+from streamer.daemon.intake import GRACE_MS, LEASE_MS, NO_REFUSAL
+from streamer.daemon.partition import BEHIND_SECONDS, Partition
 from streamer.daemon.shared import Shared
-from streamer.daemon.siblings import Siblings, has_passed, is_first
-from streamer.daemon.snapshots import (
-    FRESH_SECONDS,
-    PartitionView,
-    Placements,
-    Snapshots,
-    StoredPartition,
-    newest_holder,
-)
-from streamer.daemon.state import Symbols
-from streamer.store.commits import CommitLog
+from streamer.daemon.views import PartitionView
+from streamer.store.snapshots import FRESH_SECONDS, Snapshots
+from streamer.store.state import Blocked, PartitionHeader, Unserved
+from streamer.store.tables import Placements
 
-# Producers disagree by up to half of this about the time of a move. A symbol that still has books
-# on its own partition in the second half has not moved.
-_GRACE_SECONDS = 3.0
-_SLOWEST_NS = 10 * 10**9
-_HANDOVER_SECONDS = 15.0  # for another replica to let a symbol go; then it is fenced
+_PATIENCE_SECONDS = 3.0  # for which a partition that is up to date waits for another's backlog
+_RENEWAL_SECONDS = 2.0
 
 
-class Incumbent(NamedTuple):
-    """A symbol on the partition where it lives."""
+@dataclass
+class _Wait:
+    """One symbol that blocks a partition."""
 
-    events: int
-    last_ns: int
-    is_newcomer: bool  # it came from the asking partition, and has not filled a window since
-    has_grown: bool  # it has had books since that partition was read past the waiting ones
-
-
-class Ruling(NamedTuple):
-    """What becomes of a symbol's waiting rows. With neither field set, they go on waiting."""
-
-    moves: bool = False
-    stray_rows: int | None = None  # so many first rows are rejected, and all that are too old
-
-
-def rule(wait: Wait, incumbent: Incumbent, latest_ns: int, is_overdue: bool) -> Ruling:
-    """The ruling on a symbol's waiting rows, once its own partition has been read past them.
-
-    A first book up to `latest_ns` is a plausible next one.
-    """
-    if wait.books and (not incumbent.events or incumbent.is_newcomer):
-        return Ruling(moves=True)
-    if incumbent.last_ns <= wait.earliest_ns < wait.first_ns - _GRACE_SECONDS * 1e9:
-        return Ruling(stray_rows=wait.rows_before_earliest)  # a real move may follow them
-    if incumbent.has_grown or (is_overdue and not wait.books):
-        return Ruling(stray_rows=wait.first_rows)
-    if wait.first_ns < incumbent.last_ns:
-        return Ruling(stray_rows=0)
-    # After a gap no prediction is made before a window has filled, so waiting for one costs none.
-    is_convincing = wait.first_ns <= latest_ns or wait.books >= WINDOW or is_overdue
-    return Ruling(moves=wait.books > 0 and is_convincing)
+    symbol: str
+    rows: Unserved
+    since: float = field(default_factory=clock.monotonic)
+    since_ns: int = field(default_factory=clock.now_ns)
+    # Where it lived halfway through the grace, and the time of its last book there by then.
+    halfway: tuple[str, int] | None = None
 
 
 class Mover:
-    """Settles the waiting rows of this process's partitions. It reads and writes the store."""
+    """Unblocks this process's partitions. It reads the store, on the background thread."""
 
     def __init__(
         self,
@@ -82,7 +49,7 @@ class Mover:
         partitions: Mapping[str, Partition],
         snapshots: Snapshots,
         view_of: Callable[[str], PartitionView | None],
-        decide: Callable[[Partition, Decision], None],
+        decide: Decide,
     ) -> None:
         self._shared = shared
         self._store = shared.store
@@ -90,218 +57,180 @@ class Mover:
         self._snapshots = snapshots
         self._view_of = view_of
         self._decide = decide
-        self._siblings = Siblings(shared, partitions, snapshots)
-        self._obeyed: dict[Partition, Placements] = {}  # those that it has been checked against
-        self._placed_at: dict[str, float] = {}  # by symbol: since when it waits to be let go
-        self._looked: dict[str, tuple[int, int]] = {}  # by partition: when, and at how many books
-        # The symbol's events when its partition was first seen to have passed a wait.
-        self._events_at_pass: dict[tuple[str, str, int], int] = {}
+        self._handover = Handover(shared, partitions, snapshots, decide)
+        self._waits: dict[Partition, dict[str, _Wait]] = {}
+        self._renewals = clock.Periodic(_RENEWAL_SECONDS)
 
     def work(self) -> None:
         partitions = list(self._partitions.values())
-        self._let_go(partitions)
-        self._siblings.survey()
-        waits = {partition: partition.waits() for partition in partitions}
-        self._placed_at = {
-            symbol: since
-            for symbol, since in self._placed_at.items()
-            if any(symbol in waiting for waiting in waits.values())
-        }
-        self._events_at_pass = {
-            key: self._events_at_pass[key]
-            for partition in partitions
-            for symbol, wait in waits[partition].items()
-            if (key := (partition.name, symbol, wait.since_ns)) in self._events_at_pass
-        }
+        self._handover.let_go(partitions)
+        self._waits = {partition: self._waits.get(partition, {}) for partition in partitions}
+        are_leases_due = self._renewals.elapsed()
         for partition in partitions:
-            if waits[partition] and self._is_due(partition, waits[partition]):
-                self._settle(partition, waits[partition])
+            if (blocked := partition.intake.blocked) and partition.intake.is_waiting:
+                self._settle(partition, blocked)
+            elif are_leases_due:
+                self._renew_leases(partition)
 
-    def _let_go(self, partitions: Sequence[Partition]) -> None:
-        """Commit the last state of symbols that another partition has asked for."""
-        placements = self._store.announced_placements()
-        for partition in partitions:
-            is_checked = self._obeyed.get(partition) is placements
-            if not is_checked and (symbols := partition.displaced(placements)):
-                self._decide(partition, Departure(symbols))
-        self._obeyed = dict.fromkeys(partitions, placements)
+    def _settle(self, partition: Partition, blocked: Blocked) -> None:
+        # 1. How far the others are. This comes first, or one could admit a symbol unseen.
+        names = self._shared.siblings_of(partition.name)
+        siblings = {name: self._header_of(name) for name in names}
+        placements = self._store.placements.read()
 
-    def _is_due(self, partition: Partition, waits: dict[str, Wait]) -> bool:
-        """Strays may wait for hours, so the store is asked less often the older they are."""
-        now_ns = time.time_ns()
-        age_ns = now_ns - max(wait.since_ns for wait in waits.values())
-        books = sum(wait.books for wait in waits.values())
-        looked_ns, books_then = self._looked.get(partition.name, (0, 0))
-        if books == books_then and now_ns - looked_ns < min(age_ns / 10 - 1e9, _SLOWEST_NS):
-            return False
-        self._looked[partition.name] = (now_ns, books)
-        return True
+        # 2. The symbols that wait, by the partition on which they live.
+        by_home: dict[str | None, list[_Wait]] = {}
+        for wait in self._note_waits(partition, blocked):
+            by_home.setdefault(self._home_of(wait.symbol, placements), []).append(wait)
+        if not by_home:  # the partition has caught up since, so its new symbols need no decision
+            self._admit(partition, [])
 
-    def _settle(self, partition: Partition, waits: dict[str, Wait]) -> None:
-        placements = self._store.announced_placements()
-        by_origin: dict[str | None, dict[str, Wait]] = {}
-        for symbol, wait in waits.items():
-            by_origin.setdefault(self._lives_on(symbol, placements), {})[symbol] = wait
-        for lives_on, asking in by_origin.items():
-            if lives_on is None:
-                self._admit(partition, asking)
-            elif lives_on == partition.name or not self._shared.source.reads(lives_on):
-                self._move(partition, list(asking), lives_on)
-            elif view := self._view_of(lives_on):
-                self._move(partition, self._judge(partition, asking, lives_on, view), lives_on)
+        # 3. A decision for each whose turn it is.
+        for home, waits in by_home.items():
+            # Nothing may hold up a new symbol for long, unless this partition has a backlog too.
+            is_hurried = home is None and blocked.is_newest
+            is_first = partial(_comes_first, partition.name, siblings, is_hurried)
+            if home is None or home == partition.name or not self._shared.source.reads(home):
+                names = [wait.symbol for wait in waits if is_first(wait)]
+            elif view := self._view_of(home):
+                names = [
+                    wait.symbol
+                    for wait in waits
+                    if self._may_leave(partition, wait, home, view) and is_first(wait)
+                ]
+            else:
+                continue
+            if names and home:
+                self._handover.bring(partition, names, home)
+            elif names:
+                self._admit(partition, names)
 
-    def _lives_on(self, symbol: str, placements: Placements) -> str | None:
-        """A symbol that this process has just admitted is not placed yet."""
+    def _home_of(self, symbol: str, placements: Placements) -> str | None:
+        """A symbol that this process has just admitted is not in the placements yet."""
         own = (name for name, each in list(self._partitions.items()) if symbol in each.served)
         return placements[symbol][-1] if symbol in placements else next(own, None)
 
-    def _admit(self, partition: Partition, waits: dict[str, Wait]) -> None:
-        """Admit the new symbols of which no other partition can have earlier rows."""
-        siblings = self._siblings.of(partition)
-        placements = self._store.placements.read()  # a sibling may have admitted some meanwhile
-        first_here = [
-            symbol
-            for symbol, wait in waits.items()
-            if is_first(symbol, wait, partition.name, siblings)
-            and self._lives_on(symbol, placements) is None
-        ]
-        if first_here:
-            self._decide(partition, Arrival(first_here, None, {}, None))
+    def _admit(self, partition: Partition, symbols: list[str]) -> None:
+        self._decide(partition, partial(partition.intake.clear, symbols), commit=False)
 
-    def _judge(
-        self, partition: Partition, waits: dict[str, Wait], lives_on: str, view: PartitionView
-    ) -> list[str]:
-        """Refuse the rows that are strays, and return the symbols that move."""
-        pause_ns = int(self._store.policy().pause_minutes * MINUTE_NS)
-        now_ns = time.time_ns()
-        silent_ns = 1e9 * self._shared.settings.silent_seconds
-        moving: dict[str, Callable[[Wait], bool]] = {}  # each with the test of its rivals
-        for symbol, wait in waits.items():
-            if not has_passed(view.header, wait, _GRACE_SECONDS / 2):
-                continue
-            incumbent = self._incumbent(partition, symbol, wait, view)
-            if not has_passed(view.header, wait, _GRACE_SECONDS):
-                continue
-            latest_ns = min(incumbent.last_ns + pause_ns, now_ns + int(_GRACE_SECONDS * 1e9))
-            is_overdue = partition.intake.moving.is_full or (
-                not wait.books and now_ns > wait.since_ns + silent_ns
-            )
-            ruling = rule(wait, incumbent, latest_ns, is_overdue)
-            if ruling.moves:
-                moving[symbol] = partial(_would_move, incumbent, latest_ns)
-            elif ruling.stray_rows is not None:
-                refusal = Refusal(symbol, lives_on, ruling.stray_rows, incumbent.last_ns)
-                self._decide(partition, refusal)
-        siblings = self._siblings.of(partition, lives_on) if moving else []
-        return [
-            symbol
-            for symbol, would_move in moving.items()
-            if is_first(symbol, waits[symbol], partition.name, siblings, would_move)
-        ]
+    def _note_waits(self, partition: Partition, blocked: Blocked) -> list[_Wait]:
+        """A symbol's wait goes on for as long as the same message of it is the first."""
+        earlier = self._waits[partition]
+        waits = {}
+        for symbol, rows in blocked.symbols.items():
+            if partition.intake.must_wait(symbol):
+                wait = earlier.get(symbol)
+                is_same = wait is not None and wait.rows.first_ms == rows.first_ms
+                waits[symbol] = earlier[symbol] if is_same else _Wait(symbol, rows)
+                waits[symbol].rows = rows
+        self._waits[partition] = waits
+        return list(waits.values())
 
-    def _incumbent(
-        self, partition: Partition, symbol: str, wait: Wait, view: PartitionView
-    ) -> Incumbent:
-        if (record := view.records.get(symbol)) is None:
-            return Incumbent(0, 0, False, False)
-        slot = view.slot_of[symbol]
-        events = int(view.readings.next_seq[slot])
-        at_pass = self._events_at_pass.setdefault((partition.name, symbol, wait.since_ns), events)
-        came_from = self._store.placements.cached.get(symbol, ())[-2:-1]
-        is_newcomer = came_from == (partition.name,) and events < record.arrived_seq + WINDOW
-        return Incumbent(events, int(view.readings.last_ns[slot]), is_newcomer, events > at_pass)
+    def _may_leave(self, partition: Partition, wait: _Wait, home: str, view: PartitionView) -> bool:
+        """Tell whether the symbol is done with its home. If it is still there, refuse its rows."""
+        rows = wait.rows
+        last_ns = self._last_book_ns(wait.symbol, view, partition.name)
+        if rows.earliest_ns < last_ns - JITTER_NS:
+            self._refuse(partition, wait.symbol, home, last_ns, until_ms=-1)
+            return False
+        if _has_earlier(wait, partition.name, home, view.header):
+            return False
+        if not (wait.halfway and wait.halfway[0] == home):
+            is_halfway = _has_passed(view.header, wait, GRACE_MS // 2)
+            wait.halfway = (home, last_ns) if is_halfway else None
+        if not _has_passed(view.header, wait, GRACE_MS):
+            return False
+        has_later_books = (home, last_ns) != wait.halfway or rows.latest_ns < last_ns
+        if last_ns and (has_later_books or not self._is_plausible(partition, wait, last_ns)):
+            self._refuse(partition, wait.symbol, home, last_ns, rows.first_ms + GRACE_MS)
+            return False
+        return True
 
-    def _move(self, partition: Partition, symbols: Sequence[str], origin: str) -> None:
-        """Move the symbols here. After a crash at any step, the next owner goes on with it."""
-        if not symbols:
-            return
-        # 1. Name the new partition, unless another one has just done so.
-        if origin != partition.name:
-            if own := self._partitions.get(origin):
-                self._decide(own, Answers())  # which places any that are still new there
-            self._store.placements.amend(partial(_moved, symbols, origin, partition.name))
-            self._store.announce()
-        placements = self._store.placements.cached
-        placed = [
-            symbol for symbol in symbols if placements.get(symbol, ("",))[-1] == partition.name
-        ]
-        # 2. Wait until their old partitions have committed their last state.
-        held_back: set[str] = set()
-        for name in {name for symbol in placed for name in placements[symbol]} - {partition.name}:
-            held_back.update(self._held_back(name, placed, placements))
-        placed = [symbol for symbol in placed if symbol not in held_back]
-        # 3. Take that state.
-        lived_on = {name for symbol in placed for name in placements[symbol]}
-        stored = {name: each for name in lived_on if (each := self._snapshots.of(name))}
-        by_holder: dict[str | None, list[str]] = {}
-        for symbol in placed:
-            holder = newest_holder(symbol, placements[symbol], stored)
-            by_holder.setdefault(holder, []).append(symbol)
-        for holder, names in by_holder.items():
-            if holder:
-                self._bring(partition, names, holder, stored[holder], placements)
-            else:
-                self._decide(partition, Arrival(names, None, {}, None))
+    def _last_book_ns(self, symbol: str, home: PartitionView, asking: str) -> int:
+        """The time of the symbol's last book at home, or 0 if that gives it no reason to stay.
 
-    def _held_back(self, old: str, symbols: Sequence[str], placements: Placements) -> list[str]:
-        """Those of the symbols that the old partition may still serve.
-
-        Its owner is given time to let them go, since a fence would interrupt its other symbols.
+        One that has just come from the asking partition has none, since strays may have taken it.
         """
-        if not self._shared.source.reads(old):
-            return []
-        stored = self._snapshots.of(old, FRESH_SECONDS)
-        departures = stored.departures if stored else {}
-        staying = []
-        for symbol in symbols:
-            stays = [moves for moves, name in enumerate(placements[symbol]) if name == old]
-            if stays and departures.get(symbol) != stays[-1]:
-                staying.append(symbol)
-        if not staying:
-            return []
-        now = time.monotonic()
-        since = min(self._placed_at.setdefault(symbol, now) for symbol in staying)
-        if own := self._partitions.get(old):
-            self._decide(own, Departure(staying))
-        elif now < since + _HANDOVER_SECONDS:
-            return staying
-        else:
-            CommitLog(self._store, old).claim()  # its owner starts again, without them
-        return []
+        if (record := home.records.get(symbol)) is None:
+            return 0
+        slot = home.slot_of[symbol]
+        has_come_from_there = self._store.placements.cached.get(symbol, ())[-2:-1] == (asking,)
+        if has_come_from_there and home.readings.next_seq[slot] < record.arrived_seq + WINDOW:
+            return 0
+        return int(home.readings.last_ns[slot])
 
-    def _bring(
-        self,
-        partition: Partition,
-        names: list[str],
-        holder: str,
-        stored: StoredPartition,
-        placements: Placements,
+    def _is_plausible(self, partition: Partition, wait: _Wait, last_ns: int) -> bool:
+        """Books must follow the last one or Kafka's time, or else be enough to fill a window."""
+        rows = wait.rows
+        pause_ns = self._store.policy().pause_minutes * MINUTE_NS
+        is_near_last = rows.earliest_ns <= last_ns + pause_ns
+        is_near_kafka = abs(rows.earliest_ns - rows.first_ms * 10**6) <= pause_ns
+        books = rows.books + partition.intake.refused_rows[wait.symbol]
+        return is_near_last or is_near_kafka or books >= WINDOW
+
+    def _refuse(
+        self, partition: Partition, symbol: str, home: str, last_ns: int, until_ms: int
     ) -> None:
-        assert stored.symbols is not None
-        symbols = stored.symbols.select(names)
-        now_ns = self._shared.source.now_ns()
-        next_seqs = symbols.states.readings().next_seq.tolist()
-        records = []
-        for record, seq in zip(symbols.records, next_seqs, strict=True):
-            moves = len(placements[record.name]) - 1
-            arrived = replace(record, moves=moves, arrived_seq=seq, departed=False)
-            if symbols.states.base != partition.base.id:
-                arrived = on_new_base(arrived, partition.base, seq, now_ns)
-            records.append(arrived)
-        adapters, damaged = load_adapters(self._store, partition.base, records)
-        symbols = Symbols(records, symbols.states)
-        unserved = (stored.snapshot.source_state, stored.snapshot.suspect)
-        self._decide(partition, Arrival(names, symbols, adapters, holder, *unserved))
-        if damaged:
-            self._decide(partition, Answers(damaged))
+        """Refuse the symbol's rows. One that keeps coming on both partitions gets a lease.
+
+        Without it, a second feed of one symbol would block its partition again and again.
+        """
+        now_ms = clock.now_ns() // 10**6
+        earlier = partition.intake.refusals.get(symbol, NO_REFUSAL)
+        is_recent = now_ms < min(earlier.made_ms, partition.position.record_ms) + LEASE_MS
+        is_lease = is_recent and earlier.before_ns < last_ns
+        until_ms = now_ms + LEASE_MS if is_lease else max(until_ms, earlier.until_ms)
+        rows = partition.intake.refused_rows[symbol]
+        refusal = Refusal(symbol, home, last_ns, until_ms, is_lease, now_ms, rows)
+        self._decide(partition, partial(partition.intake.refuse, refusal), commit=False)
+        self._waits[partition].pop(symbol, None)
+
+    def _renew_leases(self, partition: Partition) -> None:
+        """A lease goes on while the symbol has both strays here and new books at home."""
+        intake = partition.intake
+        for symbol, refusal in list(intake.refusals.items()):
+            is_in_use = refusal.is_lease and intake.refused_rows[symbol] > refusal.rows_before
+            if is_in_use and (view := self._view_of(refusal.lives_on)):
+                last_ns = self._last_book_ns(symbol, view, partition.name)
+                if last_ns > refusal.before_ns:
+                    self._refuse(partition, symbol, refusal.lives_on, last_ns, refusal.until_ms)
+
+    def _header_of(self, name: str) -> PartitionHeader:
+        """Another partition as it is now, or as its owner last committed it."""
+        if partition := self._partitions.get(name):
+            return partition.header()
+        stored = self._snapshots.of(name, FRESH_SECONDS)
+        return stored.header if stored else PartitionHeader(base="")  # nothing of it has been read
 
 
-def _would_move(incumbent: Incumbent, latest_ns: int, wait: Wait) -> bool:
-    return rule(wait, incumbent, latest_ns, is_overdue=False).moves
+def _comes_first(
+    partition: str, siblings: Mapping[str, PartitionHeader], is_hurried: bool, wait: _Wait
+) -> bool:
+    """True if no sibling can have an earlier message of the symbol, or they have had their time."""
+    first_ns = wait.rows.first_ms * 10**6
+    is_hurried |= wait.since_ns < first_ns + BEHIND_SECONDS * 1e9
+    is_overdue = is_hurried and clock.monotonic() >= wait.since + _PATIENCE_SECONDS
+    for name, header in siblings.items():
+        has_caught_up = header.has_caught_up() and header.caught_up_ns >= first_ns
+        is_read = has_caught_up or _has_passed(header, wait, 0)
+        if _has_earlier(wait, partition, name, header) or not (is_read or is_overdue):
+            return False
+    return True
 
 
-def _moved(
-    symbols: Sequence[str], origin: str, target: str, placements: dict[str, tuple[str, ...]]
-) -> dict[str, tuple[str, ...]]:
-    still_there = (symbol for symbol in symbols if placements.get(symbol, ("",))[-1] == origin)
-    return placements | {symbol: (*placements[symbol], target) for symbol in still_there}
+def _has_earlier(wait: _Wait, partition: str, other: str, header: PartitionHeader) -> bool:
+    """True if the other partition is blocked with an earlier message of the symbol in hand.
+
+    Every replica comes to the same order, in which some message is the first. So partitions that
+    wait for one another cannot do so for ever.
+    """
+    rival = header.blocked.symbols.get(wait.symbol) if header.blocked else None
+    return rival is not None and (rival.first_ms, other) < (wait.rows.first_ms, partition)
+
+
+def _has_passed(header: PartitionHeader, wait: _Wait, grace_ms: int) -> bool:
+    """True if a partition has been read up to the waiting message, and so much further."""
+    if header.blocked:
+        return header.blocked.until_ms >= wait.rows.first_ms  # it may be waiting for us
+    is_further = header.position.record_ms >= wait.rows.first_ms + grace_ms
+    return is_further or header.caught_up_ns >= wait.since_ns + grace_ms * 10**6

@@ -1,32 +1,31 @@
 """Counts what a partition drops, and keeps what it rejects with the message that brought it."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import structlog
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from replay.market.books import Books
 from replay.market.checks import EXPLANATIONS
 from replay.market.sequencer import REASONS, REJECTED, REPEAT, Sequenced
 from replay.wire.encoder import encode_json
+from streamer import clock
 from streamer.daemon.meter import Meter
-from streamer.daemon.source import Batch, Message, Rejected
-from streamer.daemon.state import Snapshot
+from streamer.daemon.source import Batch, Rejected
 from streamer.store.partitions import topic_of
 from streamer.store.rejects import Reject
+from streamer.store.state import Message, Snapshot
 
 log = structlog.get_logger(__name__)
-DROP_REASONS = (*REASONS[REPEAT:REJECTED], "already_stored")  # rows that are only counted
+DROP_REASONS = REASONS[REPEAT:REJECTED]  # rows that are only counted
 REJECT_REASONS = (*REASONS[REJECTED:], "other_partition", "too_many_symbols")
 _MOST_BYTES = 64 << 10  # of a rejected message
-_MOST_MESSAGES = 64  # of rows that wait; a row without one is kept as a JSON event
 
 
 class Rejecter:
-    """A row may be rejected batches after it came, so the messages of waiting rows are kept."""
+    """A held book may be rejected batches after it came, so its message is kept until then."""
 
     def __init__(
         self, partition: str, last: Snapshot, meter: Meter, store: Callable[[Reject], None]
@@ -34,7 +33,6 @@ class Rejecter:
         self.counts = Counter(last.header.counts)
         self.rejected_ns = last.header.rejected_ns
         self._messages = dict(last.messages)  # by origin
-        self.batch: Batch | None = None  # while it is being served
         self._place = topic_of(partition) or (None, None)
         self._meter = meter
         self._store = store
@@ -51,17 +49,19 @@ class Rejecter:
             where = {"topic": topic, "partition": partition, "offset": offset}
             log.warning("rejected", reason=reason, detail=detail, **where)
         value = value and value[:_MOST_BYTES]
-        self.rejected_ns = time.time_ns()
+        self.rejected_ns = clock.now_ns()
         self._store(
             Reject(self.rejected_ns, reason, detail, topic, partition, offset, value, symbol)
         )
 
-    def reject_rows(self, rows: Books, reasons: Iterable[str], detail: str = "") -> None:
+    def reject_rows(
+        self, rows: Books, reasons: Iterable[str], batch: Batch, detail: str = ""
+    ) -> None:
         """Reject each row for its reason. `detail` explains one that is not the engine's."""
         assert rows.origin is not None
         topic, number = self._place
         origins = rows.origin.tolist()
-        messages = self._messages | self._in_hand(rows.origin)
+        messages = self._messages | _messages_of(batch, rows.origin)
         names = [rows.symbols[each] for each in rows.symbol_id.tolist()]
         for origin, name, event, reason in zip(
             origins, names, encode_json(rows), reasons, strict=False
@@ -72,30 +72,33 @@ class Rejecter:
                 Rejected(reason, f"{name}: {detail or EXPLANATIONS[reason]}", message, name)
             )
 
-    def account(self, sequenced: Sequenced) -> None:
-        """Count the rows that the engine dropped, and reject the faulty ones."""
+    def account(self, sequenced: Sequenced, batch: Batch) -> None:
+        """Count the events and the rows that the engine dropped, and reject the faulty ones."""
+        self.count("served", len(sequenced.events))
         reasons = sequenced.reasons
+        if not len(reasons):
+            return
         for number, rows in enumerate(np.bincount(reasons)[:REJECTED].tolist()):
             self.count(REASONS[number], rows)
         if (faulty := reasons >= REJECTED).any():
             names = [REASONS[number] for number in reasons[faulty].tolist()]
-            self.reject_rows(sequenced.dropped[faulty], names)
+            self.reject_rows(sequenced.dropped[faulty], names, batch)
 
-    def remember(self, origins: ArrayLike) -> None:
-        """Keep the messages of those of these rows that came with the batch in hand."""
-        new = self._in_hand(origins, _MOST_MESSAGES)
-        small = {at: each for at, each in new.items() if len(each.value or b"") <= _MOST_BYTES}
-        self._messages = dict(list((self._messages | small).items())[-_MOST_MESSAGES:])
+    def remember(self, origins: Sequence[int], batch: Batch) -> None:
+        """Keep the messages of those held books that came with this batch."""
+        for origin, message in _messages_of(batch, origins).items():
+            if len(message.value or b"") <= _MOST_BYTES:
+                self._messages[origin] = message
 
-    def keep(self, *waiting: Sequence[int] | NDArray[np.int64] | None) -> dict[int, Message]:
-        """Drop the messages of all rows but those with these origins, and return the rest."""
-        if self._messages:
-            origins = {int(at) for each in waiting if each is not None for at in each}
-            self._messages = {at: each for at, each in self._messages.items() if at in origins}
+    def keep(self, origins: Sequence[int]) -> dict[int, Message]:
+        """Drop the messages of all books but those with these origins, and return the rest."""
+        self._messages = {at: self._messages[at] for at in origins if at in self._messages}
         return dict(self._messages)
 
-    def _in_hand(self, origins: ArrayLike, most: int | None = None) -> dict[int, Message]:
-        if self.batch is None or self.batch.books.origin is None:
-            return {}
-        common = np.intersect1d(np.asarray(origins, np.int64), self.batch.books.origin)
-        return {origin: self.batch.message_at(origin) for origin in common[:most].tolist()}
+
+def _messages_of(batch: Batch, origins: ArrayLike) -> dict[int, Message]:
+    """The messages of those of these rows that came with the batch."""
+    if batch.books.origin is None:
+        return {}
+    common = np.intersect1d(np.asarray(origins, np.int64), batch.books.origin)
+    return {origin: batch.message_at(origin) for origin in common.tolist()}

@@ -1,6 +1,5 @@
 """The symbols of one partition: who comes, who goes, and which model serves each."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,16 +9,16 @@ from msgspec.structs import replace
 from adapters.model import Model
 from adapters.recipe import MIN_EVENTS
 from adapters.spec import WINDOW
+from streamer import clock
 from streamer.daemon.activity import Activity
 from streamer.daemon.decisions import Answer
-from streamer.daemon.overlaps import Overlaps
-from streamer.daemon.snapshots import Placements
-from streamer.daemon.state import Attempts, ServedModel, SymbolRecord, Symbols
 from streamer.engine import Engine, Prepared
 from streamer.engine.spans import learnt
 from streamer.store.policy import Policy
 from streamer.store.requests import Verdict
+from streamer.store.state import Attempts, ServedModel, SymbolRecord, Symbols
 from streamer.store.store import digest
+from streamer.store.tables import Placements
 
 KEPT_MODELS = 6  # the one that serves, and five to roll back to
 
@@ -38,24 +37,21 @@ class Roster:
     A symbol that has moved away or been forgotten keeps its record and its slot, but is not served.
     """
 
-    def __init__(
-        self, store_id: str, engine: Engine, activity: Activity, overlaps: Overlaps
-    ) -> None:
+    def __init__(self, store_id: str, engine: Engine, activity: Activity) -> None:
         self.records: dict[str, SymbolRecord] = {}
         self.served: set[str] = set()
         self.streams: list[str] = []  # by slot
         self._store_id = store_id
         self._engine = engine
         self._activity = activity
-        self._overlaps = overlaps
         self._changed: set[str] = set()
         self._admitted: set[str] = set()
         self._evicted: set[str] = set()
 
     def restore(
-        self, symbols: Symbols, partition: str, placements: Placements, amended: Iterable[str]
+        self, symbols: Symbols, partition: str, placements: Placements, changed: Iterable[str]
     ) -> None:
-        """Take up the symbols of the last commit. The next must write the `amended` ones anew."""
+        """Take up the symbols of the last commit. The next must write the `changed` ones anew."""
         self._put(symbols)
         readings = self._engine.readings()
         evicted = []
@@ -70,7 +66,7 @@ class Roster:
             if not record.forgotten:
                 self.served.add(record.name)
         self._drop(evicted)
-        self._changed = set(amended)
+        self._changed = set(changed)
 
     def admit(self, epochs: Mapping[str, str], now_ns: int, placements: Placements) -> None:
         """Begin to serve these symbols. One that was forgotten goes on with its next `seq`."""
@@ -139,7 +135,7 @@ class Roster:
         """The served symbols that have never filled a window, each with its last arrival."""
         readings = self._engine.readings()
         slots = np.flatnonzero(~readings.has_filled)
-        arrived_ns = self._overlaps.arrived_ns[slots].tolist()
+        arrived_ns = self._activity.table.rows["arrived_ns"][slots].tolist()
         names = (readings.symbols[slot] for slot in slots.tolist())
         return {name: ns for name, ns in zip(names, arrived_ns, strict=True) if name in self.served}
 
@@ -185,7 +181,7 @@ class Roster:
 
         A new model serves `lead_events` later, which leaves its commit the time to become durable.
         """
-        verdict = replace(answer.verdict, clock_ns=now_ns, decided_ns=time.time_ns())
+        verdict = replace(answer.verdict, clock_ns=now_ns, decided_ns=clock.now_ns())
         name = verdict.symbol
         if name not in self.served:
             return verdict
@@ -225,7 +221,7 @@ class Roster:
                 model=base.id,
                 from_seq=seq,
                 clock_ns=now_ns,
-                decided_ns=time.time_ns(),
+                decided_ns=clock.now_ns(),
             )
             self._set(replace(on_new_base(record, base, seq, now_ns), verdict=verdict))
             if name in self.served:
@@ -233,10 +229,8 @@ class Roster:
         return verdicts
 
     def take_changes(self) -> RosterChanges:
-        slots = self._overlaps.take_arrivals()
-        self._activity.note_heard()
-        self._activity.note_days(slots)
-        changed = self._changed.union(self._engine.symbols[slot] for slot in slots.tolist())
+        slots = self._activity.take_arrivals()
+        changed = self._changed.union(self._engine.symbols[slot] for slot in slots)
         changed &= self.records.keys()
         changes = RosterChanges(changed, self._admitted, self._evicted - changed)
         self._changed = set()
@@ -270,7 +264,6 @@ class Roster:
         """Leave nothing of these symbols, not even their `seq`."""
         if not symbols:
             return
-        self._overlaps.forget(symbols)
         self._engine.drop(symbols)
         for name in symbols:
             del self.records[name]
@@ -282,7 +275,6 @@ class Roster:
         """Its `seq` goes on if it returns, so that no two stored events share one."""
         name = record.name
         self._engine.forget([name])
-        self._overlaps.forget([name])
         self.served.remove(name)
         on_base = ServedModel(self._engine.base.id, self._engine.next_seq(name), now_ns)
         self._set(SymbolRecord(name, (on_base,), moves=record.moves, forgotten=True))
@@ -301,7 +293,7 @@ def on_new_base(record: SymbolRecord, base: Model, seq: int, now_ns: int) -> Sym
     """
     known = learnt(base, record.name)
     retry_seq = MIN_EVENTS + (seq if known.first_ns <= known.last_ns else record.first_seq)
-    served = ServedModel(base.id, seq, now_ns, "reverted", time.time_ns())
+    served = ServedModel(base.id, seq, now_ns, "reverted", clock.now_ns())
     attempts = Attempts(
         regime_seq=record.first_seq, retry_seq=retry_seq, held_until_ns=record.held_until_ns
     )

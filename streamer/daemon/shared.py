@@ -1,12 +1,13 @@
 """What the partitions of one process have in common."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 from streamer.daemon.capacity import Capacity
 from streamer.daemon.meter import Meter
+from streamer.daemon.roster import Roster
 from streamer.daemon.source import Source
 from streamer.settings.daemon import DaemonSettings
 from streamer.store.partitions import kafka_partition, topic_of
@@ -35,17 +36,13 @@ class Shared:
     uncommitted_rows: int = 0
     in_real_time: bool = False  # the background thread runs, and swaps are placed ahead
     partition_counts: Mapping[str, int] = field(default_factory=dict)  # by topic
-    caught_up: set[str] = field(default_factory=set)  # other replicas' partitions, once seen so
+    rosters: dict[str, Roster] = field(default_factory=dict)  # of this process's partitions
 
-    def siblings_of(self, partitions: Iterable[str]) -> set[str]:
-        """All partitions of these partitions' topics, whichever replica serves them."""
-        topics = {place[0] for place in map(topic_of, partitions) if place}
-        counts = self.partition_counts
-        return {
-            kafka_partition(topic, number)
-            for topic in topics
-            for number in range(counts.get(topic, 0))
-        }
+    def siblings_of(self, partition: str) -> list[str]:
+        """The other partitions of this one's topic, whichever replica serves them."""
+        topic, own = topic_of(partition) or ("", 0)
+        numbers = range(self.partition_counts.get(topic, 0))
+        return [kafka_partition(topic, number) for number in numbers if number != own]
 
     @property
     def is_full(self) -> bool:

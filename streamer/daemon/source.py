@@ -10,29 +10,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import msgspec
-
 from replay.market.books import Books
 from streamer.engine import Step
-
-
-class Position(msgspec.Struct, frozen=True):
-    """How far a partition's source has been read. It is committed with what was served of it."""
-
-    next_offset: int = -1  # the next message, or row of a replay; -1 for the log's first
-    record_offset: int | None = None  # the last message, unless the log is known to have lost it
-    record_ms: int = 0  # the broker's timestamp of that message
-    extra: bytes = b""  # the source's own, such as the offsets of a trade topic
-    input: str = ""  # the fingerprint of the files that are being replayed
-
-
-class Message(NamedTuple):
-    """Where a book or a trade came from, for the table of rejects."""
-
-    topic: str | None
-    partition: int | None
-    offset: int  # of the message, or the row of a replay
-    value: bytes | None = None  # None where the row had no message to itself
+from streamer.store.state import Message
 
 
 class Rejected(NamedTuple):
@@ -42,14 +22,6 @@ class Rejected(NamedTuple):
     detail: str
     message: Message
     symbol: str | None = None
-
-
-class Update(NamedTuple):
-    """A snapshot or an update that waits, since its symbol's book may lie on another partition."""
-
-    symbol: str | None  # None if a lost message may have been any symbol's
-    message: Message  # without a value if it was lost
-    key: bytes | None = None
 
 
 def _row(origin: int) -> Message:
@@ -65,17 +37,6 @@ class Batch:
     message_at: Callable[[int], Message] = _row  # for an `origin` of this batch
     lost: bool = False  # messages of unknown symbols are missing before this batch
     arrived: float = field(default_factory=time.perf_counter)  # latency is measured from here
-    updates: Sequence[Update] = ()  # each but a lost one has a row in `books` that stands in for it
-
-
-class BookBuilding(Protocol):
-    """The part of a source that builds one partition's books from updates."""
-
-    def adopt(self, state: bytes, symbols: Collection[str]) -> None:
-        """Take the symbols' books from the `Checkpoint.state` of their old partition."""
-
-    def build(self, symbol: str, updates: Sequence[Update]) -> Batch:
-        """Apply the updates that have waited."""
 
 
 def _nothing() -> None:
@@ -106,5 +67,5 @@ class Source(Protocol):
     def checkpoint(self, partition: str) -> Checkpoint:
         """The source's state as of the last batch that it served. Called between batches."""
 
-    def forget(self, partition: str, symbols: Collection[str]) -> None:
-        """Drop what the source keeps of these symbols, such as books being built."""
+    def set_books(self, partition: str, symbols: Collection[str], state: bytes) -> None:
+        """Replace these symbols' built books by those in a `Checkpoint.state`, or by none."""

@@ -6,7 +6,6 @@ therefore gives the same answers.
 """
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -14,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from streamer import clock
 from streamer.engine import Engine, Step
 from streamer.store.requests import Verdict
 
@@ -34,7 +34,7 @@ class Swaps:
 
     def note_rates(self) -> None:
         """Note how many events each slot has had. Called about once a second."""
-        self._counts.append((time.monotonic(), self._engine.readings().next_seq.copy()))
+        self._counts.append((clock.monotonic(), self._engine.readings().next_seq.copy()))
 
     def lead_events(self, slot: int, quiet_seconds: float, commit_seconds: float) -> int:
         """The events that the slot can be expected to have during a commit.

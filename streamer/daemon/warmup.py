@@ -11,12 +11,11 @@ from numba.core import event
 from adapters.model import Model
 from replay.market.books import PUBLISHED_HORIZONS, Books
 from replay.market.sequencer import Sampling, Sequencer
+from replay.market.sides import SideCheck
 from replay.wire.decoder import Decoder
 from replay.wire.encoder import encode_arrow
 from replay.wire.json_rows import FEW_ROWS, encode_rows
 from streamer.daemon.buffer import Buffer
-from streamer.daemon.lookup import Lookup
-from streamer.daemon.overlaps import Overlaps
 from streamer.engine import Engine
 from streamer.store.store import Store
 
@@ -31,18 +30,14 @@ _COLLECT_AFTER = 100_000  # objects; a batch makes tens of thousands, and none o
 
 def warm_up(store: Store, base: Model) -> None:
     """Send a few made-up messages the whole way, which loads or compiles all that they meet."""
-    engine = Engine(base, _PAUSE_NS, Sampling.parse(store.policy().sample))
+    engine = Engine(base, _PAUSE_NS, Sampling.parse(store.policy().sample), serves_once=True)
     with closing(_SecondCompiler()) as second, event.install_listener("numba:compile", second):
         engine.load_code()
     books = _warm_up_around_the_engine()
     books.priced = base.spec.priced
     books.published = np.ones((len(books), len(PUBLISHED_HORIZONS)), np.int8)
     buffer = Buffer()
-
-    def predict(rows: Books) -> None:
-        buffer.add(engine.process(rows)[0])
-
-    Overlaps(engine, Lookup(store, list, bool)).sift(books, 0, predict)
+    buffer.add(engine.process(books)[0])
     buffer.tables()
 
 
@@ -80,6 +75,7 @@ def _warm_up_around_the_engine() -> Books:
     Decoder(decoder.dump()).decode([encode_arrow(books[:-1])])
     Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
     Sequencer(_PAUSE_NS, Sampling()).process(books)
+    SideCheck().warnings(books)
     ones = np.ones(FEW_ROWS + 1)
     next(encode_rows({"bid": ones, "p_up": ones.astype(np.float32)}, {}, len(ones)))
     return books

@@ -36,10 +36,12 @@ class Engine:
     while another thread uses the engine.
     """
 
-    def __init__(self, base: Model, pause_ns: int, sampling: Sampling) -> None:
+    def __init__(
+        self, base: Model, pause_ns: int, sampling: Sampling, serves_once: bool = False
+    ) -> None:
         self.excluded: Sequence[Span] = ()  # events that are served but not scored
         self.markets: Sequence[Market] = ()  # no outcome of a horizon reaches past their closes
-        self.sequencer = Sequencer(pause_ns, sampling)
+        self.sequencer = Sequencer(pause_ns, sampling, serves_once)
         self._slots = self.sequencer.slots
         self._tables = self._slots.tables
         self._slots.declare("models", MODELS)

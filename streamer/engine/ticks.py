@@ -120,7 +120,7 @@ def on_book(
     is_usual = admission.is_on_time(record, ts_ns, rules.pause_ns)
     if not is_usual or record.is_holding or record.has_lost or _is_due(rules, numbering, ts_ns):
         return UNUSUAL
-    admission.accept(record, book, ts_ns)
+    ts_ns = admission.accept(record, book, ts_ns)
     if rules.clock_ns:
         sampling.stand(numbering, book, ts_ns)
         return checks.SAMPLED_OUT - DROPPED

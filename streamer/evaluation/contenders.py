@@ -120,7 +120,7 @@ class TableContender:
 def comparable(chunks: Iterable[Events]) -> Iterator[Events]:
     """One symbol's scored events that a time identifies.
 
-    Each is the last book of its timestamp. Where a clock stepped back, only the first pass counts.
+    Each is the last book of its timestamp. Of two runs at the same times, only the first counts.
     """
     latest_ns = np.iinfo(np.int64).min
     for events in chunks:

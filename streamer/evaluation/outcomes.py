@@ -19,7 +19,7 @@ from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, NO_LABEL, Horizon
 from adapters.targets import moves_bps
 from replay.market.book_table import TIME, matrix, symbol_ids
-from replay.market.books import COLUMNS
+from replay.market.books import COLUMNS, NO_TIME
 from replay.market.hours import DAY_NS, MINUTE_NS, market_of
 from streamer.engine.records import OUTCOMES, prediction_schema
 from streamer.engine.spans import LATEST_NS, outside
@@ -129,12 +129,13 @@ class Join:
         held = None  # rows that later ones need as context, then those that are not settled
         done = 0  # the number of the former
         elapsed_ns = 0  # at the first of them
+        learnt_ns = NO_TIME  # the latest labelled event before them
         carried = 0  # the rows that were held after the last join
         for piece, is_last in _with_last(self._joined(rows, symbol)):
             held = piece if held is None else pa.concat_tables([held, piece])
             if len(held) < 2 * carried and not is_last:
                 continue  # or a long horizon would have the same rows joined over and over
-            context = self._events(held, symbol, elapsed_ns)
+            context = self._events(held, symbol, elapsed_ns, learnt_ns)
             clock = context.elapsed_ns
             settled = len(held) if is_last else int(clock.searchsorted(clock[-1] - self.reach_ns))
             if settled > done:
@@ -143,6 +144,7 @@ class Join:
                 held = held[kept:]
                 done = settled - kept
                 elapsed_ns = int(clock[kept])
+                learnt_ns = int(_learnt_ns(context.source_ns, context.label, learnt_ns)[kept])
             carried = len(held)
 
     def _joined(self, rows: SymbolRows, symbol: str) -> Iterator[pa.Table]:
@@ -161,7 +163,7 @@ class Join:
                 columns = dict(zip(found.column_names, found.columns, strict=True)) | columns
             yield pa.table(columns)
 
-    def _events(self, rows: pa.Table, symbol: str, first_elapsed_ns: int) -> Events:
+    def _events(self, rows: pa.Table, symbol: str, first_elapsed_ns: int, learnt_ns: int) -> Events:
         seq = rows["seq"].to_numpy()
         ts_ns = rows["ts"].cast(pa.int64()).to_numpy()
         source_ns = source_times(rows)
@@ -181,6 +183,8 @@ class Join:
         horizons_ns = np.array([horizon.ns for horizon in self.horizons], np.int64)
         moved_bps = moves_bps(np.array(source_ns), fresh, (bid + ask) / 2, horizons_ns)
         moved_bps[excluded] = np.nan
+        label = _classes(rows["label"])
+        is_behind = source_ns < _learnt_ns(source_ns, label, learnt_ns)
         return Events(
             seq=seq,
             ts_ns=ts_ns,
@@ -193,12 +197,12 @@ class Join:
             levels=matrix(rows.select(self._levels)) if self._levels else np.empty((len(seq), 0)),
             probabilities=_floats(rows, [f"p_{name}" for name in CLASSES]),
             calls=np.stack([_classes(rows[name]) for name in ("direction", *FORECASTERS[1:])]).T,
-            label=_classes(rows["label"]),
+            label=label,
             label_bps=rows["move_bps"].to_numpy(),
             expected_bps=_floats(rows, [horizon.field for horizon in self.horizons]),
             moved_bps=moved_bps,
             excluded=excluded,
-            scored=pc.fill_null(rows["scored"], False).to_numpy() & ~excluded,
+            scored=pc.fill_null(rows["scored"], False).to_numpy() & ~excluded & ~is_behind,
             final=np.append(steps_ns > 0, True),
         )
 
@@ -266,6 +270,18 @@ def source_times(rows: pa.Table) -> NDArray[np.int64]:
     if "recorded_ts" in rows.column_names and rows["recorded_ts"].null_count < len(rows):
         times = pc.coalesce(rows["recorded_ts"], times)
     return np.asarray(times.cast(pa.int64()).to_numpy())
+
+
+def _learnt_ns(
+    source_ns: NDArray[np.int64], label: NDArray[np.int8], earlier_ns: int
+) -> NDArray[np.int64]:
+    """(events,) the latest time from which the symbol had learnt when each was served.
+
+    An event behind that time, as in a backfill, was forecast with knowledge of its future.
+    """
+    return np.maximum.accumulate(np.where(label == NO_LABEL, earlier_ns, source_ns)).clip(
+        earlier_ns
+    )
 
 
 def _coded(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:

@@ -1,5 +1,6 @@
 """Recorded or simulated books as the daemon's source, with event time for its clock."""
 
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
@@ -9,12 +10,13 @@ from replay.market.books import NO_TIME, Books
 from replay.market.hours import MINUTE_NS
 from replay.pacing import paced
 from streamer.adapt.automation import Automation
+from streamer.clock import Periodic
 from streamer.daemon.buffer import COMMIT_ROWS
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.source import Batch, Checkpoint, Position
+from streamer.daemon.source import Batch, Checkpoint
 from streamer.engine import Step
-from streamer.schedule import Periodic
 from streamer.store.partitions import REPLAY
+from streamer.store.state import Position
 
 log = structlog.get_logger(__name__)
 REVIEW_ROWS = 4_096  # an unpaced replay looks at its live scores after every so many rows
@@ -41,8 +43,8 @@ class ReplaySource:
     def checkpoint(self, partition: str) -> Checkpoint:
         return Checkpoint()
 
-    def forget(self, partition: str, symbols: Collection[str]) -> None:
-        """A replay keeps nothing of a symbol."""
+    def set_books(self, partition: str, symbols: Collection[str], state: bytes) -> None:
+        """A replay's books are built before they reach the daemon."""
 
 
 class Replay:
@@ -113,8 +115,17 @@ class Replay:
         partition = self.partition
         self.daemon.tick()
         while len(partition.deferred) or partition.committer.rows >= 2 * COMMIT_ROWS:
+            if partition.intake.is_waiting:
+                self._unblock()
             self.daemon.wait_for_commit(partition)
             self.daemon.tick()
+
+    def _unblock(self) -> None:
+        """Bring over the symbols that a live run has served. They need wait for nothing."""
+        if self.daemon.has_background:
+            time.sleep(_WORK_SECONDS)
+        else:
+            self.daemon.work()
 
     def _cut(self, batches: Iterable[Books]) -> Iterator[Books]:
         """Parts that end at a review, or with the first row at or past the next firing."""
@@ -135,7 +146,7 @@ class Replay:
         """Make and answer the requests that are due at this row."""
         automation = self._automation
         partition = self.partition
-        if self._work_rounds.elapsed() or partition.waits():
+        if self._work_rounds.elapsed():
             self.daemon.work()
             self._answer_requests()  # the operator's, or those that a killed replay left open
         if not self.daemon.settings.adapt or not partition.events_served:

@@ -1,7 +1,6 @@
 """Writing a partition's commits. Whoever appends the next commit owns the partition."""
 
 import threading
-import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from streamer import clock
 from streamer.errors import Fenced
 from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable, at_once
 from streamer.store.manifest import (
@@ -110,7 +110,7 @@ class CommitLog:
                 for place, start in enumerate(range(0, len(rows), FILE_ROWS)):
                     name = file_name(table, self.partition, number, number, place)
                     piece = rows.slice(start, FILE_ROWS)
-                    file = write_file(self._blobs, name, piece, (number, number), time.time_ns())
+                    file = write_file(self._blobs, name, piece, (number, number), clock.now_ns())
                     files.append(file)
         except Unavailable:
             raise

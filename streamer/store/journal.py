@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from replay.files.merge import BATCH, Origins, Stream, by_time, merge
 from replay.market.book_table import from_arrow
-from replay.market.books import Books, concat
+from replay.market.books import NO_TIME, Books, concat
 from replay.market.trade_table import trades_from_arrow
 from streamer.store.locations import is_remote
 from streamer.store.manifest import DataFile
@@ -51,7 +51,18 @@ def streams_at(path: Path) -> list[Stream] | None:
     live = list(streams.values())
     if len(live) > 1:
         live = [Stream(store.blobs.where("journal"), partial(merge, live, _in_order_served))]
-    return replayed + live
+    if store.policy().sample != "all":
+        return replayed + live  # the books that moved the clock may be missing
+    return [replace(each, open=partial(_as_stamped, each)) for each in replayed + live]
+
+
+def _as_stamped(stream: Stream) -> Iterator[Books]:
+    """The rows with the times that they came with, so that a replay meets the same jitter."""
+    for books in stream.open():
+        if books.own_ns is not None:
+            own_ns = np.where(books.own_ns == NO_TIME, books.source_ns, books.own_ns)
+            books = replace(books.at_source_times(own_ns), own_ns=None)
+        yield books
 
 
 def _in_order_served(books: Books, order: NDArray[np.intp], origins: Origins) -> NDArray[np.intp]:

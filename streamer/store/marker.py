@@ -5,7 +5,7 @@ import msgspec
 from streamer.errors import StreamerError
 from streamer.store.blobs import Blobs
 
-FORMAT = 2
+FORMAT = 3
 MARKER = "store.json"
 # All that a store of any format keeps at its top. Other names there are the user's.
 OWN_NAMES = frozenset(
@@ -37,6 +37,4 @@ def read_marker(blobs: Blobs, location: str) -> Marker:
         raise StreamerError(
             f"the store {location} has format {marker.format}, which needs a newer lob-streamer"
         )
-    if marker.format < FORMAT and location.startswith("s3://"):
-        raise StreamerError(f"{location} has format 1; bring a store to S3 with `streamer copy`")
     return marker

@@ -24,3 +24,10 @@ def topic_of(partition: str) -> tuple[str, int] | None:
 def reading_order(partition: str) -> tuple[bool, str]:
     """Sort the replay first: a store's history is usually replayed before it goes live."""
     return partition != REPLAY, partition
+
+
+def is_same_topic(partition: str, other: str) -> bool:
+    """Tell whether both are partitions of one Kafka topic."""
+    place = topic_of(partition)
+    other_place = topic_of(other)
+    return place is not None and other_place is not None and place[0] == other_place[0]

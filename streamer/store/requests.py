@@ -6,7 +6,6 @@ table `verdicts`, so each is committed together with the change that it reports.
 
 import re
 import threading
-import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -18,6 +17,7 @@ import structlog
 from msgspec.structs import replace
 
 from adapters.gate import Figures
+from streamer import clock
 from streamer.errors import Damaged
 from streamer.store.blobs import at_once
 from streamer.store.manifest import DataFile
@@ -130,7 +130,7 @@ class Requests:
     def submit(self, request: Request, wait: bool = False) -> None:
         """Open a request. Asking again under the same id changes nothing."""
         name = OPEN + request.id
-        request = replace(request, made_ns=time.time_ns())
+        request = replace(request, made_ns=clock.now_ns())
         if wait:
             self._write_now(name, request)  # if that fails, nothing is left to happen later
             self.on_write()
@@ -145,7 +145,7 @@ class Requests:
 
     def age(self, request: Request) -> float:
         """Give the seconds since an open request was made."""
-        return max(time.time_ns() - request.made_ns, 0) / 1e9 if request.made_ns else 0.0
+        return max(clock.now_ns() - request.made_ns, 0) / 1e9 if request.made_ns else 0.0
 
     def mark_running(self, request: Request) -> None:
         """Note that training for the request has begun."""

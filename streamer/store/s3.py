@@ -116,6 +116,10 @@ class Bucket:
     def delete(self, name: str) -> None:
         self._request(lambda: self.client.delete_object(**self._key(name)))
 
+    def replace(self, name: str, content: bytes) -> None:
+        """Overwrite a blob in one step. Only an upgrade does, to `store.json`."""
+        self._request(lambda: self.client.put_object(**self._key(name), Body=content))
+
     def where(self, name: str) -> str:
         return f"s3://{self.bucket}/{self.prefix}{name}"
 

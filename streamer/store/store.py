@@ -16,15 +16,15 @@ import structlog
 from adapters.errors import ModelError
 from adapters.model import Model
 from streamer.errors import StreamerError
-from streamer.store import migration
 from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Result, Unavailable, make_folder
 from streamer.store.locations import Location, is_remote, normalised, open_blobs
-from streamer.store.marker import FORMAT, MARKER, Marker, new_marker, read_marker
+from streamer.store.marker import MARKER, Marker, new_marker, read_marker
 from streamer.store.policy import Policy, policy_document
 from streamer.store.presence import Presence, announce_change, check_conditional_writes, in_use
 from streamer.store.requests import Requests
 from streamer.store.tables import Placements, Tables
 from streamer.store.tears import refuse_torn_copy
+from streamer.store.upgrade.marker import readable, upgrade_bucket, upgrade_folder
 
 log = structlog.get_logger(__name__)
 _RETRY_SECONDS = 1.0
@@ -51,18 +51,17 @@ class Store(Tables):
 
     @classmethod
     def existing(cls, location: Location) -> Self:
-        """Open a store to read it. One of format 1 is shown as its migration would leave it."""
-        store = cls(location)
-        with naming_the_store(store.location):
-            if store._marker.format < FORMAT and store.folder:
-                store = cls(location, migration.preview(store.folder))
+        """Open a store to read it. One of an older format is left as it is."""
+        name = normalised(location)
+        with naming_the_store(name):
+            store = cls(location, readable(open_blobs(location), name))
             store.policy()
         return store
 
     @classmethod
     @contextmanager
     def serving(cls, location: Location, alone: bool, torn: bool = False) -> Iterator[Self]:
-        """Open a store to write to it, making or migrating it if need be.
+        """Open a store to write to it, making or upgrading it if need be.
 
         Replicas share a store with one another, and a replay is `alone` on it. A torn copy is
         refused, unless `torn` says that it is about to be repaired.
@@ -73,10 +72,12 @@ class Store(Tables):
                 make_folder(store.folder)
                 store._create_if_empty()
                 lock = stack.enter_context((store.folder / MARKER).open("r+b", buffering=0))
-                store._lock_and_migrate(store.folder, lock, alone, torn)
+                upgrade_folder(store.folder, lock, torn)
+                store._lock(lock, alone)
             else:
                 check_conditional_writes(store.blobs)
                 store._create_if_empty()
+                upgrade_bucket(store.blobs, store.location)
                 store._follow(stack.enter_context(Presence(store.blobs, alone)))
             if not torn:
                 refuse_torn_copy(store)
@@ -214,14 +215,11 @@ class Store(Tables):
             return False
         return True
 
-    def _lock_and_migrate(self, folder: Path, lock: BinaryIO, alone: bool, torn: bool) -> None:
-        if read_marker(self.blobs, self.location).format < FORMAT:
-            migration.migrate(folder, lock, torn)
+    def _lock(self, lock: BinaryIO, alone: bool) -> None:
         try:
             fcntl.flock(lock, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise in_use(self.location) from None
-        migration.remove_leftovers(folder)
 
     def _follow(self, presence: Presence) -> None:
         """From now on, serving reads the policy, moves and requests from memory."""

@@ -1,6 +1,5 @@
 """Compaction and expiry, in a thread beside the serving loop."""
 
-import time
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,8 +7,8 @@ from contextlib import contextmanager
 import pyarrow as pa
 import structlog
 
+from streamer import clock
 from streamer.errors import Damaged, Fenced
-from streamer.schedule import Periodic
 from streamer.settings.store import RetentionSettings
 from streamer.store.blobs import Unavailable
 from streamer.store.commits import CommitLog
@@ -44,9 +43,9 @@ class Upkeep:
         self._compacted: dict[str, int] = {}  # each partition's commit at its last compaction
         self._sizes: dict[str, int] = {}  # each partition's bytes then
         self._grown = self._expiry_bytes  # bytes since the last expiry; the first round has one
-        self._expired_at = time.monotonic()
-        self._sweeps = Periodic(_HOUR_SECONDS)
-        self._trims = Periodic(_TRIM_SECONDS)
+        self._expired_at = clock.monotonic()
+        self._sweeps = clock.Periodic(_HOUR_SECONDS)
+        self._trims = clock.Periodic(_TRIM_SECONDS)
         self._unnamed: set[str] = set()
         self._overdue: dict[str, tuple[int, float]] = {}  # others' commit, and when it was seen
 
@@ -72,7 +71,7 @@ class Upkeep:
                 with _postponing():
                     compact(self._store, commits, self._damaged, lambda: self._closing)
                 self._note_growth(commits.manifest)
-        now = time.monotonic()
+        now = clock.monotonic()
         is_due = self._grown >= self._expiry_bytes or now >= self._expired_at + self._expiry_seconds
         if logs and is_due and not self._closing:
             self._grown = 0
@@ -108,8 +107,8 @@ class Upkeep:
         """Give a log for a partition that was released, or whose owner seems to be gone."""
         partition = manifest.partition
         if self._overdue.get(partition, (0, 0.0))[0] != manifest.number:
-            self._overdue[partition] = (manifest.number, time.monotonic())
-        is_deserted = time.monotonic() > self._overdue[partition][1] + _DESERTED_SECONDS
+            self._overdue[partition] = (manifest.number, clock.monotonic())
+        is_deserted = clock.monotonic() > self._overdue[partition][1] + _DESERTED_SECONDS
         if not (manifest.header.final or is_deserted):
             return None
         last = self._store.latest(partition)

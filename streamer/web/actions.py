@@ -11,6 +11,7 @@ from fastapi import APIRouter, HTTPException, Response
 from msgspec.structs import replace
 
 from adapters.model import Model, Span
+from streamer import clock
 from streamer.adapt import bases
 from streamer.daemon.daemon import Daemon
 from streamer.settings.daemon import MAX_DAYS, MAX_RANK
@@ -171,8 +172,8 @@ def policy_actions(observer: Observer) -> APIRouter:
 
 def _await_policy(daemon: Daemon, policy: Policy) -> None:
     """Give the daemon a moment to take the policy up, so that the next status shows the change."""
-    deadline = time.monotonic() + _POLICY_SECONDS
-    while daemon.policy != policy and time.monotonic() < deadline:
+    deadline = clock.monotonic() + _POLICY_SECONDS
+    while daemon.policy != policy and clock.monotonic() < deadline:
         time.sleep(0.02)
 
 

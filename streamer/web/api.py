@@ -1,7 +1,6 @@
 """The HTTP application: its guard, its errors, the page, and the checks of health."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import ClientDisconnect
 
 from adapters.errors import ModelError
+from streamer import clock
 from streamer.errors import StreamerError
 from streamer.web import actions, views
 from streamer.web.access import Access
@@ -132,7 +132,7 @@ def _add_health(app: FastAPI, observer: Observer) -> None:
 
     @app.get("/healthz")
     async def alive() -> Response:
-        is_alive = time.monotonic() < meter.alive_at + _STALLED_SECONDS
+        is_alive = clock.monotonic() < meter.alive_at + _STALLED_SECONDS
         return answer({"alive": is_alive}, 200 if is_alive else 503)
 
     @app.get("/readyz")

@@ -5,12 +5,12 @@ request's body is held in memory until it is answered.
 """
 
 import asyncio
-import time
 from collections.abc import Iterable
 from typing import cast
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from streamer import clock
 from streamer.web.access import MOST_MODEL_BYTES
 
 MOST_CONNECTIONS = 256
@@ -30,13 +30,13 @@ class LimitedConnection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.heard_at = time.monotonic()
+        self.heard_at = clock.monotonic()
         connections = self._open_connections()
         if len(connections) > MOST_CONNECTIONS:
             _close_most_silent(connections)
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = time.monotonic()
+        self.heard_at = clock.monotonic()
         super().data_received(data)
         if self.cycle is None or self.cycle.response_complete:
             return

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 import msgspec
 
+from streamer import clock
 from streamer.daemon.daemon import Daemon
 from streamer.web.status import Flag, Status, SymbolStatus
 from streamer.web.survey import Entry, Survey
@@ -52,12 +53,14 @@ class Observer:
     def survey(self, fresh: bool = True) -> Survey:
         """A survey of all replicas. Unless it must be `fresh`, a recent one will do."""
         with self._lock:
-            expired = fresh or time.monotonic() >= self._reusable_until
+            expired = fresh or clock.monotonic() >= self._reusable_until
             if self._survey is None or expired or self._survey.is_outdated():
                 started = time.thread_time()
                 self._survey = Survey(self.daemon)
                 reuse_seconds = _REUSE_PER_COST * (time.thread_time() - started)
-                self._reusable_until = time.monotonic() + min(reuse_seconds, _LONGEST_REUSE_SECONDS)
+                self._reusable_until = clock.monotonic() + min(
+                    reuse_seconds, _LONGEST_REUSE_SECONDS
+                )
             return self._survey
 
     def status(self) -> Status:

@@ -1,10 +1,10 @@
 """What needs attention, and the sentence with which the page and `streamer status` open."""
 
-import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import get_args
 
+from streamer import clock
 from streamer.web.status import Problem, Severity, Status, SymbolState
 
 _RECENT_REJECT_SECONDS = 300
@@ -24,6 +24,16 @@ _OF_SYMBOLS = {
     ),
     "silent": ("is silent", "are silent", "No event has come in trading hours. See the producer."),
     "lagging": ("is lagging", "are lagging", "Predictions are over five seconds late."),
+    "all_dropped": (
+        "has had all its books dropped for a minute",
+        "have had all their books dropped for a minute",
+        "Books arrive, but are faulty or repeat served time. Each symbol shows the reason.",
+    ),
+    "blocked": (
+        "waits for another partition",
+        "wait for other partitions",
+        "A symbol is moving, or is new in a backlog. The rest of its topic must be read up to it.",
+    ),
     "worse_than_base": (
         "is served worse than by the base",
         "are served worse than by the base",
@@ -98,7 +108,7 @@ def _of_replicas(status: Status) -> Iterator[Problem]:
                 yield Problem("critical", text, "No other has taken its partitions yet.")
             else:
                 # It may have been restarted under a new name, so the warning must end by itself.
-                is_news = time.time_ns() - replica.heard_ns < _GONE_WARNING_SECONDS * 1e9
+                is_news = clock.now_ns() - replica.heard_ns < _GONE_WARNING_SECONDS * 1e9
                 severity: Severity = "warning" if is_news else "notice"
                 yield Problem(severity, text, "Its partitions have been taken over.")
         elif replica.state == "disconnected" and not status.feed_outage:
@@ -117,7 +127,7 @@ def _of_symbols(status: Status) -> Iterator[Problem]:
 
 def _of_input(status: Status) -> Iterator[Problem]:
     rejected_ns = max((partition.rejected_ns for partition in status.partitions), default=0)
-    if time.time_ns() - rejected_ns < _RECENT_REJECT_SECONDS * 1e9:
+    if clock.now_ns() - rejected_ns < _RECENT_REJECT_SECONDS * 1e9:
         detail = f"The newest came at {_utc(rejected_ns)}. See the rejects."
         yield Problem("warning", "Messages were rejected in the last five minutes", detail)
     if not any(status.counts.values()) and not status.feed_outage:

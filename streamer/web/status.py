@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 
 from streamer.daemon.meter import Outage
-from streamer.daemon.state import ServedModel
 from streamer.store.requests import Verdict
+from streamer.store.state import ServedModel
 
 SymbolState = Literal[
     "live",
@@ -20,7 +20,15 @@ SymbolState = Literal[
     "disconnected",
 ]
 # What else an operator should know of a symbol, whatever its state.
-Flag = Literal["worse_than_base", "adaptation_failed", "clock_off", "trades_stopped", "pinned"]
+Flag = Literal[
+    "all_dropped",
+    "blocked",
+    "worse_than_base",
+    "adaptation_failed",
+    "clock_off",
+    "trades_stopped",
+    "pinned",
+]
 Severity = Literal["critical", "warning", "notice"]
 
 
@@ -65,6 +73,7 @@ class SymbolStatus(msgspec.Struct, kw_only=True):
     input_drift: float = 0.0
     clock_offset_ms: float | None = None  # by how much books are stamped later than trades
     quiet_seconds: float = 0.0
+    drop_reason: str | None = None  # why it has the flag `all_dropped`
     verdict: Verdict | None = None
 
 
@@ -74,6 +83,7 @@ class PartitionStatus(msgspec.Struct, kw_only=True):
     next_offset: int
     lag: int | None  # messages not yet read
     behind_seconds: float
+    blocked_by: str | None  # the symbol for which it waits to hear from other partitions
     counts: dict[str, int]  # of books served, and of those dropped or rejected by reason
     rejects: dict[str, int]  # those of the counts that are faults
     rejected_ns: int  # when it last rejected something, or 0

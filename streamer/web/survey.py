@@ -4,7 +4,6 @@ A survey waits for neither the store nor the feed, so the status answers while t
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress
@@ -15,10 +14,12 @@ import numpy as np
 from adapters import scores
 from adapters.serving.scoreboard import BASE, FORECASTERS, SERVED
 from adapters.spec import CLASSES
+from replay.market.checks import REASONS
 from replay.market.hours import calendars
+from streamer import clock
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.rejecting import DROP_REASONS
-from streamer.daemon.snapshots import PartitionView
+from streamer.daemon.views import PartitionView
 from streamer.store.requests import Verdict
 from streamer.web import problems
 from streamer.web.status import (
@@ -64,6 +65,9 @@ class Survey:
             state = self._partition_state(name) or "no_book"
             for symbol in view.header.waiting:
                 entries.setdefault(symbol, Entry(symbol, name, state))
+            for symbol in view.header.blocked.symbols if view.header.blocked else ():
+                state = self._partition_state(name) or "warming_up"
+                entries.setdefault(symbol, Entry(symbol, name, state, ("blocked",)))
         self.entries = dict(sorted(entries.items()))
         self.events = sum(entry.events for entry in entries.values())
         self._counts = Counter[str](entry.state for entry in entries.values())
@@ -92,7 +96,7 @@ class Survey:
             connected=self._feed_outage is None,
             feed_outage=self._feed_outage,
             store_outage=daemon.meter.store_outage,
-            commit_wait_seconds=max((each.busy_seconds or 0.0 for each in committers), default=0.0),
+            commit_wait_seconds=max((each.busy_seconds for each in committers), default=0.0),
             disk_free_bytes=free_bytes,
             disk_size_bytes=size_bytes,
             oldest_request_seconds=daemon.oldest_request_seconds(),
@@ -143,6 +147,8 @@ class Survey:
         has_failed = [_has_failed(record.verdict) for record in view.records.values()]
         pinned = set(self._policy.pinned)
         flags = zip(
+            (view.drop_reasons[slots] > 0).tolist(),
+            [view.header.blocked is not None] * len(symbols),
             ((readings.worse_than_base[slots] > 0) & is_flowing).tolist(),
             np.logical_and(has_failed, is_flowing).tolist(),
             (readings.clock_is_off[slots] & is_flowing).tolist(),
@@ -209,6 +215,7 @@ class Survey:
             next_offset=header.position.next_offset,
             lag=header.lag,
             behind_seconds=header.behind_seconds,
+            blocked_by=header.blocked.symbol if header.blocked else None,
             counts=header.counts,
             rejects={
                 reason: count
@@ -224,7 +231,7 @@ class Survey:
             name=self._daemon.owner,
             state="disconnected" if self._feed_outage else "serving",
             is_answering=True,
-            heard_ns=time.time_ns(),
+            heard_ns=clock.now_ns(),
         )
         replicas = {own.name: own}
 
@@ -262,6 +269,8 @@ class Survey:
             status.held_until_ns = record.held_until_ns * (record.held_until_ns > self._now_ns)
             status.quiet_seconds = float(view.quiet_seconds[view.slot_of[status.symbol]])
             status.verdict = record.verdict
+            if "all_dropped" in status.flags:
+                status.drop_reason = REASONS[view.drop_reasons[view.slot_of[status.symbol]]]
 
 
 def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None:

@@ -15,12 +15,11 @@ import streamer
 from adapters.model import with_horizons
 from adapters.spec import Spec, parse_horizons
 from replay.files.merge import merge
-from replay.market.books import ASK_PX, BID_PX, NO_TIME, Books, concat
-from replay.market.sequencer import REASONS, REJECTED, is_faulty
+from replay.market.books import ASK_PX, BID_PX, NO_TIME, TRADE_PRICE, Books, concat
+from replay.market.sequencer import REASONS, REJECTED
 from streamer.adapt import bases
 from streamer.adapt.journal import Lookback, latest_days
 from streamer.cli.serve import show_scores
-from streamer.daemon.snapshots import first_adapters, stored_symbols
 from streamer.engine import records
 from streamer.errors import StreamerError
 from streamer.evaluation.comparison import compare
@@ -31,6 +30,7 @@ from streamer.store import compaction
 from streamer.store.copying import copy_store
 from streamer.store.expiry import Expiry
 from streamer.store.journal import streams_at
+from streamer.store.snapshots import first_adapters, stored_symbols
 from streamer.store.store import Store
 from streamer.store.verifying import verify
 from streamer.web.metrics import registry
@@ -52,9 +52,9 @@ _TRADE_ORDER = [("seq", "ascending"), ("size", "ascending")]
 def make_small(monkeypatch):
     """Let a few dozen events be enough to adapt, compact and expire. The scenario does upkeep."""
     monkeypatch.setattr("streamer.adapt.answers.MIN_EVENTS", 1)
-    monkeypatch.setattr("streamer.daemon.activity.MAX_EVENTS", 20)
+    monkeypatch.setattr("streamer.store.snapshots.MAX_EVENTS", 20)
     monkeypatch.setattr("streamer.store.compaction.MANY_SEGMENTS", 2)
-    for module in ("daemon", "moves", "siblings"):
+    for module in ("daemon", "moves", "handover"):
         monkeypatch.setattr(f"streamer.daemon.{module}.FRESH_SECONDS", 0)
     monkeypatch.setattr("streamer.store.upkeep.Upkeep.work", lambda *_: None)
 
@@ -133,12 +133,9 @@ class Scenario:
         self.kinds = [kind for kind in kinds if random.random() < 0.5] or ["trades"]
         self.kinds += ["mixed"] * int(random.choice([0, 1, 4]))
         is_resending = "resent" in self.kinds
-        if is_resending or self.sample != "all":
-            # Among several wild stamps in a row, repeats cannot always be told from new books.
+        if is_resending:  # among wild stamps, a resend cannot always be told from new books
             self.kinds = [kind for kind in self.kinds if kind != "wild"] or ["trades"]
         self.actions = ["commit", *(action for action in actions if random.random() < 0.6)]
-        if "wild" in self.kinds:  # books older than an expired journal count as stored
-            self.actions = [action for action in self.actions if action != "expire"]
         self.done = []
         self.has_expired = False
         self.steps = []  # of the unbroken engine
@@ -147,7 +144,7 @@ class Scenario:
         self._topics = {"books": Books.empty(), "other": Books.empty()}
         self._topic = "books"  # the one that is read
         self._fresh = Books.empty()  # the topic without what was sent again
-        self._reference = engine(sample=self.sample)
+        self._reference = engine(sample=self.sample, serves_once="wild" in self.kinds)
         self._referred = 0  # how many of the fresh rows it has had
         self._remembered = 0  # the daemon no longer knows the fresh rows before this one
         self._stack = ExitStack()
@@ -161,16 +158,9 @@ class Scenario:
                 else:
                     self.done.append(str(self.random.choice(self.actions)))
                     getattr(self, f"_{self.done[-1]}")()
-            self._end_waiting()
             self._refer()
             self._status()
             self.run.release()
-
-    def _end_waiting(self):
-        """A book out of time waits for its symbol's next ones, also on a partition that it left."""
-        for _ in range(40 if "wild" in self.kinds else 0):
-            if "move" in self.done or len(self.run.partition()._overlaps.undecided):
-                self._send("books")
 
     def _open(self):
         given = {"sample": self.sample, "adapt": False, "commit_seconds": 600}
@@ -199,7 +189,7 @@ class Scenario:
         unread = self._topics[self._topic][max(self.run.partition().position.next_offset, 0) :]
         for batch in cut(unread, self.random, most=self.random.choice([1, 3, 50])):
             self.run.serve(_as_decoded(batch))
-        while self.run.partition().waits():
+        while self.run.partition().intake.blocked:
             self._commit()
 
     def _refer(self):
@@ -271,7 +261,6 @@ class Scenario:
         if files := [file for file in files if file.partition == self.run.partition().name]:
             self.run.partition().committer.log.replace_files(files)
             self.has_expired = True
-            self._remembered = len(self._fresh)
 
     def _lost(self):
         self._refer()
@@ -386,7 +375,10 @@ class Scenario:
 def recognisable(rows):
     """Leave out a symbol's books, or trades, that all have one stamp. Sent again, they look new."""
     stream = 2 * rows.symbol_id + rows.is_trade
-    sound = np.where(is_faulty(rows), -1, stream)
+    is_sound = rows.levels[:, BID_PX] <= rows.levels[:, ASK_PX]
+    if rows.trade is not None:
+        is_sound |= rows.trade[:, TRADE_PRICE] > 0
+    sound = np.where(is_sound, stream, -1)
     spread = [each for each in set(sound) if np.ptp(rows.ts_ns[sound == each])]
     return rows[np.isin(stream, spread)]
 

@@ -15,10 +15,10 @@ from streamer import load_model
 from streamer.adapt import retries
 from streamer.adapt.trainer import Trainer
 from streamer.daemon.roster import KEPT_MODELS
-from streamer.daemon.snapshots import first_adapters, stored_symbols
-from streamer.daemon.state import Attempts
 from streamer.evaluation.daily import daily_scores
 from streamer.store.requests import Verdict
+from streamer.store.snapshots import first_adapters, stored_symbols
+from streamer.store.state import Attempts
 from streamer.store.store import Store
 from tests.local import InlineTrainer, ask, keeping, live, local, submit, swapping
 from tests.markets import made_up_adapter, market, stored

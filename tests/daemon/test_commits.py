@@ -35,7 +35,7 @@ def tick_until(run, condition):
 
 
 def is_committing(run):
-    return run.partition().committer.busy_seconds is not None
+    return run.partition().committer.is_busy
 
 
 def test_a_stalled_store_stops_reading_only_at_the_bound_and_loses_nothing(tmp_path, monkeypatch):

@@ -9,13 +9,14 @@ from adapters.recipe import DEFAULT_SPEC
 from adapters.spec import LabelRule, Spec
 from replay.market.books import concat
 from replay.market.hours import Market
+from replay.pacing import restamped
 from streamer.adapt import journal
 from streamer.adapt.journal import Lookback, latest_days
 from streamer.adapt.sample import STRETCH, Sample
 from streamer.store.compaction import compact
 from streamer.store.store import Store
 from tests.local import live, local
-from tests.markets import START, cut, ladder
+from tests.markets import START, cut, ladder, market
 from tests.stores.building import Writer, with_trades
 
 MIDNIGHT = -START // 10**9 % 86_400  # a Wednesday's, in the seconds that `ladder` takes
@@ -61,26 +62,56 @@ def test_thin_days_reach_further_back(tmp_path):
 def test_closed_hours_and_excluded_stretches_are_left_out(tmp_path):
     # From 10:00 in New York, Wednesday to Sunday.
     parts = [day(number, 4000, 15 * 3600) for number in range(5)]
-    market = Market("A*", "America/New_York", "09:30-11:00", "mon-fri")
+    hours = Market("A*", "America/New_York", "09:30-11:00", "mon-fri")
     frozen = Span("A", int(parts[2].ts_ns[100]), int(parts[2].ts_ns[199]))
-    assert learnt_from(tmp_path, parts, excluded=(frozen,), markets=[market]) == (
+    assert learnt_from(tmp_path, parts, excluded=(frozen,), markets=[hours]) == (
         {1: 3600, 2: 3500},
         3,
     )
 
 
-def test_where_time_went_back_only_the_later_pass_is_learnt_from(tmp_path):
+def test_a_day_that_was_published_twice_is_learnt_from_once(tmp_path):
     with live(tmp_path, adapt=False) as source:
-        source.serve(day(0, 2000))
-        source.serve(day(1, 2000, 36_500 - 86_400))  # other books, from the first's 500th second
+        # The second has other books, from the first's 500th second on.
+        for books in restamped([day(0, 2000), day(1, 2000, 36_500 - 86_400)]):
+            source.serve(books)
         source.release()
         history = latest_days(source.daemon.store, Lookback("A", range(4000), 2, 2**62), Spec())
-    assert np.bincount(history.mids.round().astype(int))[100:].tolist() == [501, 2000]
+    assert np.bincount(history.mids.round().astype(int))[100:].tolist() == [2000, 501]
+
+
+@pytest.mark.parametrize("in_one_commit", [False, True])
+def test_two_books_stamped_ten_days_earlier_hide_none_of_the_history(in_one_commit, tmp_path):
+    parts = [day(10, 5000), day(0, 2), day(10, 20, 41_000)]
+    wanted = ({0: 2, 10: 5020}, 3)
+    assert learnt_from(tmp_path, [concat(parts)] if in_one_commit else parts) == wanted
+
+
+def test_a_backfill_takes_its_place_in_time_with_its_trades(tmp_path):
+    rows = market(("A",), 5300, trades=True)
+    older = np.arange(len(rows)) < np.flatnonzero(~rows.is_trade)[299] + 1
+    rows.ts_ns[older] -= 3600 * 10**9
+    histories = []
+    for name, parts in (("in order", [rows]), ("backfill", [rows[~older], rows[older]])):
+        with local(tmp_path / name, adapt=False) as replay:
+            for part in parts:
+                replay.serve(part)
+            lookback = Lookback("A", range(5300), 1, 2**62)
+            histories.append(latest_days(replay.daemon.store, lookback, DEFAULT_SPEC))
+    in_order, backfilled = histories
+    assert backfilled.ts_ns.tolist() == in_order.ts_ns.tolist() == list(rows.ts_ns[~rows.is_trade])
+    assert backfilled.trades.before.tolist() == in_order.trades.before.tolist()
+    assert backfilled.trades.values.tolist() == in_order.trades.values.tolist()
+
+
+def test_the_latest_days_are_those_by_time_in_whatever_order_they_were_served(tmp_path):
+    parts = [day(number, 2000) for number in (3, 4, 0, 2, 1)]
+    assert learnt_from(tmp_path, parts) == ({3: 2000, 4: 2000}, 2)
 
 
 def test_a_session_opens_a_run_however_short_the_break(tmp_path):
-    market = Market("A", "UTC", "10:00-10:30,10:31-12:00")
-    assert learnt_from(tmp_path, [day(0, 4000)], markets=[market]) == ({0: 3940}, 2)
+    hours = Market("A", "UTC", "10:00-10:30,10:31-12:00")
+    assert learnt_from(tmp_path, [day(0, 4000)], markets=[hours]) == ({0: 3940}, 2)
 
 
 def test_trades_come_with_the_events_that_they_precede_from_every_partition(tmp_path):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replay.market.books import concat
 from replay.market.hours import Market
 from streamer import load_model
-from streamer.daemon.snapshots import first_adapters, stored_symbols
+from streamer.store.snapshots import first_adapters, stored_symbols
 from tests.local import ask, live, local, submit, swapping
 from tests.markets import assert_store_is_whole, cut, ladder, market, stored
 
@@ -86,8 +86,8 @@ def test_quiet_symbols_cost_a_commit_nothing_and_go_on_after_a_restart(tmp_path)
 
 
 def test_any_pattern_of_activity_and_restarts_keeps_every_symbols_state(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamer.daemon.attachments._MOST_IDLE", 1)
-    monkeypatch.setattr("streamer.daemon.attachments._MOST_ATTACHMENTS", 3)
+    monkeypatch.setattr("streamer.store.attachments._MOST_IDLE", 1)
+    monkeypatch.setattr("streamer.store.attachments._MOST_ATTACHMENTS", 3)
     random = np.random.default_rng(0)
     books = market([f"S{number:02}" for number in range(12)], 60)
     left = [cut(books[books.symbol_id == number], number, most=15) for number in range(12)]

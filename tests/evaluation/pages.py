@@ -6,9 +6,9 @@ from contextlib import chdir, redirect_stdout
 from html import unescape
 
 from streamer.cli import app
-from streamer.daemon.snapshots import first_adapters
 from streamer.evaluation.page import render
 from streamer.evaluation.taker import Terms
+from streamer.store.snapshots import first_adapters
 from streamer.store.store import Store
 
 

@@ -2,27 +2,25 @@
 
 from types import SimpleNamespace
 
-from streamer.daemon.source import Position
 from streamer.sources.kafka.connection import Connection
 from streamer.sources.kafka.cursor import Clients
+from streamer.store.state import Position
 
 BOOKS = ("books", 0)
 
 
-def test_a_quiet_partitions_offset_is_shown_again_in_case_the_group_refused_it(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0.0)
-    monkeypatch.setattr("streamer.schedule.time", clock)
+def test_a_quiet_partitions_offset_is_shown_again_in_case_the_group_refused_it(advance):
     commits = []
     member = SimpleNamespace(commit=commits.append)
     connection = Connection(None, None, Clients(member, None, None), None, None)
     connection.feeds["kafka-books-0"] = SimpleNamespace(
-        partition=SimpleNamespace(durable_position=Position(7)),
+        partition=SimpleNamespace(committer=SimpleNamespace(durable_position=Position(7))),
         books=SimpleNamespace(partition=BOOKS),
         trades=None,
     )
     counts = []
-    for seconds in (0, 4, 5, 9, 10):
-        clock.monotonic = lambda seconds=seconds: seconds
+    for seconds in (0, 4, 1.1, 4, 1.1):
+        advance(seconds)
         connection._show_offsets()
         counts.append(len(commits))
     assert counts == [1, 1, 2, 2, 3]

@@ -14,7 +14,7 @@ import pytest
 from msgspec.structs import replace
 
 from replay.wire.encoder import encode_json
-from streamer.daemon.snapshots import Snapshots
+from streamer.store.snapshots import Snapshots
 from streamer.store.store import Store
 from tests.daemons import streamer, wait_for
 from tests.markets import assert_store_is_whole, market, stored
@@ -203,7 +203,7 @@ def test_bad_events(brokers, daemons):
         "not_finite": messages[199].replace(b"]]", b"],[NaN,1]]", 1),
         "negative_size": json.dumps(event | {"bids": [[1, -1]]}).encode(),
         "crossed": json.dumps(event | {"bids": [[10**6, 1]]}).encode(),
-        "time_backwards": json.dumps(event | {"ts": event["ts"] - 10**9}).encode(),
+        "time_backwards": json.dumps(event | {"ts": event["ts"] - 10**10}).encode(),
     }
     future = json.dumps(event | {"ts": "2100-01-01T00:00:00Z"}).encode()
     topics.send_raw([*messages[:200], *bad.values(), *messages[200:300], future], partition=0)

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from streamer.daemon.meter import Meter
-from streamer.daemon.source import Position
 from streamer.sources.kafka import cursor
 from streamer.sources.kafka.client import Fetched
 from streamer.sources.kafka.cursor import Clients
 from streamer.sources.kafka.feed import Feed
+from streamer.store.state import Position
 
 BOOKS, TRADES = ("books", 0), ("trades", 0)
 FIELDS = {
@@ -58,8 +58,8 @@ class Logs:
 
 def start(logs, served, position):
     """A feed whose partition only notes each row's time, and whether it is a trade."""
-    intake = SimpleNamespace(must_hold=lambda symbol: False)
-    partition = SimpleNamespace(position=position, source_state=b"", intake=intake)
+    intake = SimpleNamespace(is_waiting=False, knows=lambda rows: True)
+    partition = SimpleNamespace(position=position, source_state=b"", undecoded=(), intake=intake)
 
     def serve(batch, position):
         partition.position = position

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 from adapters.model import Span
 from replay.wire.decoder import Decoder
 from streamer import logs
-from streamer.daemon.source import Batch, Checkpoint, Message, Position, Rejected
+from streamer.daemon.source import Batch, Checkpoint, Rejected
 from streamer.store.marker import FORMAT
 from streamer.store.partitions import kafka_partition
+from streamer.store.state import Message, Position
 from tests.local import ask, live, local, swapping
 from tests.markets import market, saved, stored
 

@@ -177,6 +177,6 @@ def test_a_foreign_folder_a_later_format_and_a_second_replay_are_refused(tmp_pat
         Store.serving(store.location, alone=True).__enter__()
     with pytest.raises(StreamerError, match="not gs://"):
         Store.existing("gs://bucket/prefix")
-    (store.folder / "store.json").write_text('{"format": 3}')
+    (store.folder / "store.json").write_text('{"format": 4}')
     with pytest.raises(StreamerError, match="needs a newer"):
         Store.existing(store.location)

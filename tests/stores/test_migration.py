@@ -91,7 +91,7 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing(old, tmp_path, mon
 
 
 def test_it_is_refused_while_an_old_replica_runs(old, monkeypatch):
-    monkeypatch.setattr("streamer.store.migration._LOCK_SECONDS", 0)
+    monkeypatch.setattr("streamer.store.upgrade.marker._LOCK_SECONDS", 0)
     before = files(old)
     with (old / "store.json").open("r+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)

@@ -70,8 +70,8 @@ def test_a_symbol_that_has_only_trades_waits_for_a_book(replay):
 
 
 def test_in_an_outage_no_symbol_is_live_although_the_survey_is_reused(replay, monkeypatch):
-    standing_still = SimpleNamespace(monotonic=lambda: 0.0, thread_time=count().__next__)
-    monkeypatch.setattr("streamer.web.observer.time", standing_still)
+    monkeypatch.setattr("streamer.web.observer.time", SimpleNamespace(thread_time=count().__next__))
+    monkeypatch.setattr("streamer.clock.monotonic", lambda: 0.0)
     replay.serve(books(["A", "B"], 20))
     observer = Observer(replay.daemon)
     assert observer.survey(fresh=False) is observer.survey(fresh=False)

@@ -11,12 +11,13 @@ import structlog
 from replay.market.books import Books
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.partition import Partition
-from streamer.daemon.source import Batch, Checkpoint, Position
+from streamer.daemon.source import Batch, Checkpoint
 from streamer.engine import Step
 from streamer.errors import Fenced, StreamerError
 from streamer.settings.sources import FeedSettings
 from streamer.sources.exchange.publisher import Publisher
 from streamer.sources.exchange.subscription import Subscription
+from streamer.store.state import Position
 
 log = structlog.get_logger(__name__)
 PARTITION = "exchange"
@@ -45,12 +46,12 @@ class ExchangeSource:
 
     def send(self, partition: str, step: Step) -> None:
         if self._publisher:
-            self._publisher.send(step, self._partition.streams)
+            self._publisher.send(step, self._partition.roster.streams)
 
     def checkpoint(self, partition: str) -> Checkpoint:
         return Checkpoint(waiting=sorted(self._subscription.missing))
 
-    def forget(self, partition: str, symbols: Collection[str]) -> None:
+    def set_books(self, partition: str, symbols: Collection[str], state: bytes) -> None:
         """ccxt keeps the books, and only of the symbols that the settings name."""
 
     def run(self, daemon: Daemon, stopping: Callable[[], bool]) -> None:
@@ -67,7 +68,7 @@ class ExchangeSource:
                 daemon.tick()
             if PARTITION in daemon.partitions:
                 self._serve(daemon)
-                daemon.release(PARTITION)
+                daemon.release_all()
 
     def _claim(self, daemon: Daemon) -> None:
         """After a crash, `seq` goes on from the last commit, but with other books."""

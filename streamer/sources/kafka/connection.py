@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from zoneinfo import ZoneInfo
 
+from streamer import clock
 from streamer.daemon.daemon import Daemon
+from streamer.daemon.partition import Partition
 from streamer.errors import Fenced
-from streamer.schedule import Periodic
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import topics
 from streamer.sources.kafka.client import POLL_MESSAGES, TopicPartition
@@ -46,9 +48,10 @@ class Connection:
         self._cursors: dict[TopicPartition, tuple[Cursor, Feed]] = {}
         self._queued: dict[Feed, None] = {}  # the feeds that have something to serve, in turn
         self._tokens: dict[TopicPartition, object] = {}  # of the assignments that are served
+        self._claims: dict[TopicPartition, tuple[object, Future[Partition]]] = {}  # under way
         self._not_before: dict[TopicPartition, float] = {}
         self._shown: dict[TopicPartition, int] = {}  # the offsets that the group has been told
-        self._repeats = Periodic(_SHOW_AGAIN_SECONDS)
+        self._repeats = clock.Periodic(_SHOW_AGAIN_SECONDS)
         self._review_at = 0.0
         self._poll_messages = _FEWEST_POLLED
 
@@ -59,16 +62,17 @@ class Connection:
                 self._serve()
             self.output.push()
             self._daemon.tick()
-            if time.monotonic() >= self._review_at:
+            if clock.monotonic() >= self._review_at:
                 self._review()
-                self._review_at = time.monotonic() + _REVIEW_SECONDS
-        for name in self.feeds.keys() & self._daemon.partitions.keys():
-            self._daemon.release(name)
+                self._review_at = clock.monotonic() + _REVIEW_SECONDS
+        self._daemon.release_all()
         self._show_offsets()
 
     def abandon(self) -> None:
         """Let go of every partition without a commit. Its next owner goes on from the last."""
         self.output.abandon()
+        for _, claim in self._claims.values():
+            claim.cancel()
         for name in list(self._daemon.partitions):
             self._daemon.drop(name)
 
@@ -77,10 +81,12 @@ class Connection:
         if full and full == len(self.feeds):
             time.sleep(_FULL_SECONDS)
             return
-        seconds = _FULL_SECONDS if full else _POLL_SECONDS
+        # Predictions that a swap holds back leave as soon as its commit is durable.
+        awaits_commit = full or any(feed.partition.swaps.withheld for feed in self.feeds.values())
+        seconds = _FULL_SECONDS if awaits_commit else _POLL_SECONDS
         polled = self._clients.reader.poll(seconds, self._poll_messages)
         for partition, fetched in polled.fetched.items():
-            self._watcher.heard_at = time.monotonic()
+            self._watcher.heard_at = clock.monotonic()
             self._cursor(partition).add(fetched)
         for partition, next_offset in polled.unreadable.items():
             self._cursor(partition).skip(next_offset)
@@ -99,7 +105,7 @@ class Connection:
             if self._is_owned(feed) and not feed.partition.is_full:
                 self.output.wait_for_room()
                 served |= feed.serve_next()
-            if not any(cursor.queue for cursor in feed.cursors):
+            if not (feed.partition.undecoded or any(cursor.queue for cursor in feed.cursors)):
                 del self._queued[feed]
         return served
 
@@ -126,27 +132,37 @@ class Connection:
         self._poll_messages = min(max(wanted, _FEWEST_POLLED), POLL_MESSAGES)
 
     def _follow_assignment(self) -> None:
+        """Release and claim partitions. Other threads do the part that needs the store."""
         assigned = self._clients.member.assignment.current
         for name, feed in list(self.feeds.items()):
             source = feed.books.partition
-            if not self._is_owned(feed):
-                # Taken by another process. If this one slept through a rebalance, Kafka will tell.
-                self._not_before[source] = time.monotonic() + RETRY_SECONDS
+            is_assigned = assigned.get(source) is self._tokens[source]
+            if name not in self._daemon.partitions:
+                # Released, or taken by another. If this one missed a rebalance, Kafka will tell.
+                self._not_before[source] = clock.monotonic() + RETRY_SECONDS * is_assigned
                 self._close(name)
-            elif assigned.get(source) is not self._tokens[source]:
-                self._daemon.release(name)
-                self._close(name)
+            elif not is_assigned:
+                self._daemon.begin_release(name)
+        for source, (token, claim) in list(self._claims.items()):
+            if assigned.get(source) is not token:
+                claim.cancel()
+                del self._claims[source]
+            elif claim.done():
+                del self._claims[source]
+                self._open(source, token, claim)
         for source, token in assigned.items():
-            if source not in self._tokens and time.monotonic() >= self._not_before.get(source, 0):
-                try:
-                    self._claim(source, token)
-                except Fenced:
-                    self._not_before[source] = time.monotonic() + RETRY_SECONDS
+            is_due = clock.monotonic() >= self._not_before.get(source, 0)
+            if is_due and source not in self._tokens and source not in self._claims:
+                self._claims[source] = token, self._daemon.begin_claim(kafka_partition(*source))
 
-    def _claim(self, source: TopicPartition, token: object) -> None:
-        self._daemon.meter.beat()  # hundreds of claims in a row take a while
+    def _open(self, source: TopicPartition, token: object, claim: Future[Partition]) -> None:
+        self._daemon.meter.beat()  # hundreds in a row take a while
         self._watcher.is_compacted(source[0])  # which it warns of
-        partition = self._daemon.claim(kafka_partition(*source))
+        try:
+            partition = self._daemon.finish_claim(kafka_partition(*source), claim)
+        except Fenced:
+            self._not_before[source] = clock.monotonic() + RETRY_SECONDS
+            return
         zone = ZoneInfo(self._daemon.settings.timezone)
         feed = Feed(partition, source, self._clients, self._daemon.meter, zone)
         self.feeds[partition.name] = feed
@@ -173,7 +189,7 @@ class Connection:
             cursor.close()
 
     def _is_owned(self, feed: Feed) -> bool:
-        return self._daemon.partitions.get(feed.partition.name) is feed.partition
+        return self._daemon.serves(feed.partition)
 
     def _show_offsets(self) -> None:
         """Commit what is durable to the group, only so that Kafka's tools show the lag.
@@ -183,7 +199,7 @@ class Connection:
         """
         durable = {}
         for feed in self.feeds.values():
-            position = feed.partition.durable_position
+            position = feed.partition.committer.durable_position
             durable[feed.books.partition] = position.next_offset
             if feed.trades and (trades := stored_trades(position)):
                 durable[trades.topic, feed.books.partition[1]] = trades.position.next_offset

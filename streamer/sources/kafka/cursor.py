@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from replay.wire.ipc import ARROW_MAGIC, declared_rows
-from streamer.daemon.source import Position
+from streamer import clock
 from streamer.errors import BrokerError
 from streamer.sources.kafka.client import Fetched, Member, Reader, TopicPartition
+from streamer.store.state import Position
 
+NOTHING = Fetched((), (), (), ())
 _MAX_QUEUED_BYTES = 16 << 20
 _ARROW_ROWS = 65_536  # to a batch, since a small message may unpack to a great many
 _CAUGHT_UP_SECONDS = 1.0
@@ -43,7 +45,8 @@ class Cursor:
         self.partition = partition
         self.position = position  # after all that was taken
         self.queue: deque[Fetched | Loss] = deque()
-        self.fetched_at = time.perf_counter()
+        self.fetched_at = time.perf_counter()  # for the latency
+        self.heard_at = clock.monotonic()  # the same moment, for timers
         self._clients = clients
         self._tail = position  # after all that was queued
         self._known_end = 0  # of the log, when that was last asked for
@@ -72,6 +75,7 @@ class Cursor:
 
     def add(self, fetched: Fetched) -> None:
         self.fetched_at = time.perf_counter()
+        self.heard_at = clock.monotonic()
         if fetched.offsets[0] == self._tail.record_offset:
             if fetched.record_ms[0] != self._tail.record_ms:
                 self._find_by_time("the message before it has changed")
@@ -110,33 +114,37 @@ class Cursor:
         self.position = loss.position
         return loss
 
-    def take(self, until_ms: float = np.inf) -> Fetched | None:
-        """The next messages, up to the first with a later timestamp than this."""
+    def peek(self, until_ms: float = np.inf) -> Fetched:
+        """The next messages, up to the first with a later timestamp than this. They stay queued."""
         if not self.queue or isinstance(fetched := self.queue[0], Loss):
-            return None
-        count = len(fetched.offsets)
-        if until_ms < np.inf:
-            count = int(
-                np.maximum.accumulate(list(fetched.record_ms)).searchsorted(until_ms, "right")
-            )
-        if not count:
-            return None
-        self.queue.popleft()
-        if count < len(fetched.offsets):
-            self.queue.appendleft(fetched.part(count))
-            fetched = fetched.part(0, count)
+            return NOTHING
+        if until_ms == np.inf:
+            return fetched
+        written_ms = np.maximum.accumulate(list(fetched.record_ms))
+        return fetched.part(0, int(written_ms.searchsorted(until_ms, "right")))
+
+    def take(self, fetched: Fetched) -> None:
+        """Move past these messages, which are all or the first of those that `peek` gave."""
+        if not (count := len(fetched.offsets)):
+            return
+        head = self.queue.popleft()
+        assert isinstance(head, Fetched)
+        if count < len(head.offsets):
+            self.queue.appendleft(head.part(count))
         self.position = _position_after(fetched)
         self._queued_bytes = self._queued_bytes - _size(fetched) if self.queue else 0
         if self._is_paused and self._queued_bytes < _MAX_QUEUED_BYTES // 2:
             self._read_from(self._tail.next_offset)
-        return fetched
+
+    def has_fetched_all(self) -> bool:
+        return not self._unfetched()
 
     def next_ms(self) -> int:
         """The timestamp of the next message, or 0 if none has been fetched."""
         return head.record_ms[0] if self.queue and isinstance(head := self.queue[0], Fetched) else 0
 
     def known_until_ms(self) -> float:
-        """The timestamp up to which the next `take` holds all that Kafka has of the partition."""
+        """The timestamp up to which the next `peek` holds all that Kafka has of the partition."""
         if self.queue and isinstance(head := self.queue[0], Fetched):
             return max(head.record_ms) if len(self.queue) > 1 or self._unfetched() else np.inf
         return self.position.record_ms if self.queue or self._unfetched() else np.inf
@@ -146,7 +154,7 @@ class Cursor:
         queued = sum(len(each.offsets) for each in self.queue if isinstance(each, Fetched))
         unfetched = self._unfetched()
         if not unfetched:
-            self._caught_up_at = time.monotonic()
+            self._caught_up_at = clock.monotonic()
         return queued + unfetched
 
     def close(self) -> None:
@@ -196,7 +204,7 @@ class Cursor:
         offsets = fetched.offsets
         if offsets[-1] - self._tail.next_offset + 1 == len(offsets):
             return []
-        at_the_end = time.monotonic() < self._caught_up_at + _CAUGHT_UP_SECONDS
+        at_the_end = clock.monotonic() < self._caught_up_at + _CAUGHT_UP_SECONDS
         if at_the_end or not self._clients.is_compacted(self.partition[0]):
             return []
         steps = np.diff(offsets, prepend=self._tail.next_offset - 1)

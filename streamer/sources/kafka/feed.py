@@ -1,12 +1,11 @@
 """One partition of the store, fed from its book topic and, if there is one, its trade topic."""
 
-import time
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import tzinfo
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,19 +13,24 @@ import structlog
 from numpy.typing import NDArray
 
 from replay.market.books import Books, concat
-from replay.wire.decoder import Decoded, Decoder, Held
+from replay.market.sides import SideCheck
+from replay.wire.decoder import Decoder, Parsed
 from replay.wire.events import symbol_of
 from replay.wire.ipc import ARROW_MAGIC
 from replay.wire.rejects import MAX_SYMBOL_LENGTH
+from streamer import clock
 from streamer.daemon.meter import Meter
-from streamer.daemon.partition import Partition
-from streamer.daemon.source import Batch, Message, Position, Rejected, Update
+from streamer.daemon.partition import BEHIND_SECONDS, Partition
+from streamer.daemon.source import Batch, Rejected
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Fetched, TopicPartition
-from streamer.sources.kafka.cursor import Clients, Cursor
+from streamer.sources.kafka.cursor import NOTHING, Clients, Cursor
+from streamer.store.state import Message, Position
 
 log = structlog.get_logger(__name__)
 Offset = TypeVar("Offset", int, NDArray[np.int64])
 _LIVE_MS = 1_000  # a book that is younger than this never waits for trades
+_LOOK_SECONDS = 1.0  # between looks at what a blocked partition has fetched meanwhile
+_LOOKED_ROWS = 65_536  # of each topic; the symbols among them are decided on together
 
 
 class TradePosition(msgspec.Struct, array_like=True):
@@ -34,6 +38,14 @@ class TradePosition(msgspec.Struct, array_like=True):
 
     topic: str
     position: Position
+
+
+class _Read(NamedTuple):
+    """Consecutive messages of one topic, parsed. That has changed no book yet."""
+
+    cursor: Cursor
+    fetched: Fetched
+    parsed: Parsed
 
 
 class Feed:
@@ -52,15 +64,15 @@ class Feed:
         zone: tzinfo,
     ) -> None:
         self.partition = partition
-        must_hold = partition.intake.must_hold
-        self.decoder = Decoder(partition.source_state, zone=zone, must_hold=must_hold)
-        partition.intake.builder = self
+        self.decoder = Decoder(partition.source_state, zone=zone)
         self.books = Cursor(source, msgspec.structs.replace(partition.position, extra=b""), clients)
         self.trades: Cursor | None = None
         self._clients = clients
         self._meter = meter
         self._zone = zone
         self._losses = 0
+        self._sides: SideCheck | None = None  # from the first trade on
+        self._looked_at = -np.inf
         self.books.seek()
 
     def read_trades(self, topic: str) -> Cursor:
@@ -85,7 +97,8 @@ class Feed:
 
     def serve_next(self) -> bool:
         """Serve one batch. False if there is none, or none until more has been fetched."""
-        batch = self._next_loss() or self._next_messages()
+        batch = None if self.partition.undecoded else self._next_loss()
+        batch = batch or self._next_messages()
         if batch is None:
             return False
         extra = self.partition.position.extra
@@ -94,23 +107,16 @@ class Feed:
                 TradePosition(self.trades.partition[0], self.trades.position)
             )
         self.partition.serve(batch, msgspec.structs.replace(self.books.position, extra=extra))
+        self._check_sides(batch.books)
         return True
 
-    def adopt(self, state: bytes, symbols: Collection[str]) -> None:
-        """Take the books of symbols that have moved here."""
-        self.decoder.adopt(state, symbols)
-
-    def build(self, symbol: str, updates: Sequence[Update]) -> Batch:
-        """Apply the updates that have waited for the symbol's book."""
-        messages = [update.message for update in updates]
-        values = [message.value for message in messages]
-        built = self.decoder.build(symbol, values, [update.key for update in updates])
-        rejects = [
-            Rejected(reason, detail, messages[index], symbol)
-            for index, reason, detail in built.rejects
-        ]
-        offsets = np.array([message.offset for message in messages])
-        return Batch(replace(built.books, origin=offsets[built.books.origin]), rejects)
+    def _check_sides(self, rows: Books) -> None:
+        """Warn of a symbol whose trades bear the maker's side. Only served symbols take room."""
+        if self._sides is None and rows.trade is not None:
+            self._sides = SideCheck()
+        if self._sides and self.partition.intake.knows(rows.symbols):
+            for sentence in self._sides.warnings(rows):
+                log.warning(sentence)
 
     def _next_loss(self) -> Batch | None:
         """Lost books end every symbol's run. Lost trades are only counted."""
@@ -128,67 +134,139 @@ class Feed:
             if cursor is not self.books:
                 return Batch(Books.empty(), rejects)
             self.decoder.lose()
-            return Batch(Books.empty(), rejects, lost=True, updates=[Update(None, first)])
+            return Batch(Books.empty(), rejects, lost=True)
         return None
 
     def _next_messages(self) -> Batch | None:
-        books, trades = self._take()
-        if books is None and trades is None:
+        intake = self.partition.intake
+        if intake.is_waiting and clock.monotonic() < self._looked_at + _LOOK_SECONDS:
             return None
-        parts = []
+        reads = self._read(self._peek())
+        if not all(intake.knows(read.parsed.symbols) for read in reads):
+            reads = self._before_first_to_wait(reads)
+        if not reads:
+            return None
         rejects: list[Rejected] = []
-        updates = []
-        if books:
-            decoded = _decode(self.decoder, self.books.partition, books, rejects)
-            parts.append(decoded.books)
-            updates = [_update(self.books.partition, books, held) for held in decoded.held]
-        if trades and self.trades:
-            decoded = _decode(Decoder(zone=self._zone), self.trades.partition, trades, rejects)
-            parts.append(_only_trades(decoded.books, self.trades.partition, trades, rejects))
-        rows = _in_order_of_arrival(parts, books, trades)
+        parts = [self._take(read, rejects) for read in reads]
+        rows = (
+            self._in_order_of_arrival(reads, parts)[0]
+            if len(reads) > 1
+            else self._placed(reads[0], parts[0])
+        )
         arrived = max(cursor.fetched_at for cursor in self.cursors)
-        message_at = partial(self._message_at, books, trades)
-        return Batch(rows, rejects, message_at, arrived=arrived, updates=updates)
+        return Batch(rows, rejects, partial(self._message_at, reads), arrived=arrived)
 
-    def _take(self) -> tuple[Fetched | None, Fetched | None]:
+    def _peek(self) -> list[tuple[Cursor, Fetched]]:
         """Books and trades, as far as neither topic can still bring earlier ones."""
+        if undecoded := self.partition.undecoded:
+            offsets, keys, values = zip(*undecoded, strict=True)
+            record_ms = [self.books.position.record_ms] * len(offsets)
+            return [(self.books, Fetched(offsets, keys, values, record_ms))]
         if self.trades is None:
-            return self.books.take(), None
+            return [(self.books, self.books.peek())]
         until_ms = self.books.known_until_ms()
-        trades_until_ms = self.trades.known_until_ms()
-        is_live = self.books.next_ms() > time.time() * 1000 - _LIVE_MS
-        is_stuck = time.perf_counter() > self.trades.fetched_at + TIMEOUT_SECONDS
+        is_live = self.books.next_ms() > clock.now_ns() // 10**6 - _LIVE_MS
+        is_stuck = clock.monotonic() > self.trades.heard_at + TIMEOUT_SECONDS
         if self.trades.queue or not (is_live or is_stuck):
-            until_ms = min(until_ms, trades_until_ms)
-        return self.books.take(until_ms), self.trades.take(until_ms)
+            until_ms = min(until_ms, self.trades.known_until_ms())
+        return [(cursor, cursor.peek(until_ms)) for cursor in self.cursors]
 
-    def _message_at(self, books: Fetched | None, trades: Fetched | None, origin: int) -> Message:
-        if origin < 0 and self.trades:
-            return _message(self.trades.partition, trades, _trade_origin(origin))
-        return _message(self.books.partition, books, origin)
+    def _read(self, messages: Sequence[tuple[Cursor, Fetched]]) -> list[_Read]:
+        return [
+            _Read(cursor, fetched, self.decoder.parse(fetched.values, fetched.keys))
+            for cursor, fetched in messages
+            if fetched.offsets
+        ]
+
+    def _before_first_to_wait(self, reads: list[_Read]) -> list[_Read]:
+        """The messages that can be served now. If the very first must wait, the partition does."""
+        intake = self.partition.intake
+        if not any(intake.must_wait(name) for read in reads for name in read.parsed.symbols):
+            return reads
+        rows, written_ms, places = self._in_order_of_arrival(reads)
+        first = intake.first_to_wait(rows, written_ms)
+        if first is None:
+            return reads
+        earlier = []
+        for number, (cursor, fetched, _) in enumerate(reads):
+            later = places[first:, 1][places[first:, 0] == number]
+            earlier.append((cursor, fetched.part(0, int(later.min(initial=len(fetched.offsets))))))
+        if ready := self._read(earlier):
+            return ready
+        self._block(reads)
+        return []
+
+    def _block(self, reads: list[_Read]) -> None:
+        """Show the partition all that has been fetched, so that its symbols wait only once."""
+        if not self.partition.undecoded:
+            reads = [read for cursor in self.cursors for read in self._look_ahead(cursor)]
+        rows, written_ms, _ = self._in_order_of_arrival(reads)
+        is_recent = written_ms.max() > clock.now_ns() // 10**6 - 1000 * BEHIND_SECONDS
+        self.partition.block(rows, written_ms, bool(is_recent or self.books.has_fetched_all()))
+        self._looked_at = clock.monotonic()
+
+    def _look_ahead(self, cursor: Cursor) -> list[_Read]:
+        reads = []
+        rows = 0
+        for fetched in cursor.queue:
+            if isinstance(fetched, Fetched) and rows < _LOOKED_ROWS:
+                reads += self._read([(cursor, fetched)])
+                rows += len(reads[-1].parsed.rows)
+        return reads
+
+    def _take(self, read: _Read, rejects: list[Rejected]) -> Books:
+        """Move past the messages, and build their books. Adds to `rejects`."""
+        cursor, fetched, parsed = read
+        if self.partition.undecoded:
+            self.partition.undecoded = self.partition.undecoded[len(fetched.offsets) :]
+        else:
+            cursor.take(fetched)
+        is_trades = cursor is self.trades
+        decoded = (Decoder(zone=self._zone) if is_trades else self.decoder).apply(parsed)
+        for index, reason, detail in decoded.rejects:
+            value = fetched.values[index]
+            symbol = symbol_of(value, fetched.keys[index])
+            message = Message(*cursor.partition, fetched.offsets[index], value)
+            rejects.append(Rejected(reason, detail, message, symbol and symbol[:MAX_SYMBOL_LENGTH]))
+        if is_trades:
+            return _only_trades(decoded.books, cursor.partition, fetched, rejects)
+        return decoded.books
+
+    def _placed(self, read: _Read, rows: Books) -> Books:
+        """The rows with their offset as `origin`, in place of the index of their message."""
+        offsets = _array(read.fetched.offsets)[rows.origin]
+        return replace(
+            rows, origin=_trade_origin(offsets) if read.cursor is self.trades else offsets
+        )
+
+    def _in_order_of_arrival(
+        self, reads: Sequence[_Read], parts: Sequence[Books] = ()
+    ) -> tuple[Books, NDArray[np.int64], NDArray[np.int64]]:
+        """The rows of all reads, or these `parts` of them, in the order of Kafka's timestamps.
+
+        With them come those timestamps, and (rows, 2) the number of each row's read and message.
+        At equal timestamps books go first, so that no forecast sees a trade from after its book.
+        """
+        parts = parts or [read.parsed.rows for read in reads]
+        times = []
+        places = []
+        for number, (read, rows) in enumerate(zip(reads, parts, strict=True)):
+            assert rows.origin is not None
+            times.append(np.maximum.accumulate(list(read.fetched.record_ms))[rows.origin])
+            places.append(np.column_stack([np.full(len(rows), number), rows.origin]))
+        written_ms = np.concatenate(times)
+        order = np.argsort(written_ms, kind="stable")
+        rows = concat(list(map(self._placed, reads, parts)))
+        return rows[order], written_ms[order], np.concatenate(places)[order]
+
+    def _message_at(self, reads: Sequence[_Read], origin: int) -> Message:
+        cursor = self.trades if origin < 0 and self.trades else self.books
+        fetched = next((read.fetched for read in reads if read.cursor is cursor), NOTHING)
+        return _message(cursor.partition, fetched, origin if origin >= 0 else _trade_origin(origin))
 
 
 def stored_trades(position: Position) -> TradePosition | None:
     return msgspec.msgpack.decode(position.extra, type=TradePosition) if position.extra else None
-
-
-def _decode(
-    decoder: Decoder, source: TopicPartition, fetched: Fetched, rejects: list[Rejected]
-) -> Decoded:
-    """The rows, whose `origin` is still the index of their message. Adds to `rejects`."""
-    decoded = decoder.decode(fetched.values, fetched.keys)
-    for index, reason, detail in decoded.rejects:
-        value = fetched.values[index]
-        symbol = symbol_of(value, fetched.keys[index])
-        message = Message(*source, fetched.offsets[index], value)
-        rejects.append(Rejected(reason, detail, message, symbol and symbol[:MAX_SYMBOL_LENGTH]))
-    return decoded
-
-
-def _update(source: TopicPartition, fetched: Fetched, held: Held) -> Update:
-    value = None if held.is_lost else fetched.values[held.origin]
-    message = Message(*source, fetched.offsets[held.origin], value)
-    return Update(held.symbol, message, fetched.keys[held.origin])
 
 
 def _only_trades(
@@ -201,37 +279,15 @@ def _only_trades(
     return rows[rows.is_trade]
 
 
-def _in_order_of_arrival(
-    parts: list[Books], books: Fetched | None, trades: Fetched | None
-) -> Books:
-    """The rows of both topics as one batch, each with its offset as `origin`.
-
-    At equal timestamps books go first, so that no forecast sees a trade from after its book.
-    """
-    sources = [fetched for fetched in (books, trades) if fetched]
-    placed = []
-    times = []
-    for rows, fetched in zip(parts, sources, strict=True):
-        offsets = _array(fetched.offsets)[rows.origin]
-        placed.append(
-            replace(rows, origin=_trade_origin(offsets) if fetched is trades else offsets)
-        )
-        if len(sources) > 1:
-            times.append(np.maximum.accumulate(list(fetched.record_ms))[rows.origin])
-    if len(sources) == 1:
-        return placed[0]
-    return concat(placed)[np.argsort(np.concatenate(times), kind="stable")]
-
-
 def _trade_origin(offset: Offset) -> Offset:
     """An offset of the trade topic as an `origin`, and back. Negative, unlike a book's."""
     return -2 - offset
 
 
-def _message(source: TopicPartition, fetched: Fetched | None, offset: int) -> Message:
+def _message(source: TopicPartition, fetched: Fetched, offset: int) -> Message:
     """An Arrow message holds many rows, so its bytes are not given as those of one."""
     value = None
-    if fetched and fetched.offsets[0] <= offset <= fetched.offsets[-1]:
+    if fetched.offsets and fetched.offsets[0] <= offset <= fetched.offsets[-1]:
         value = fetched.values[bisect_left(fetched.offsets, offset)]
     return Message(*source, offset, None if value and value.startswith(ARROW_MAGIC) else value)
 

@@ -2,11 +2,11 @@
 
 import re
 import threading
-import time
 from collections.abc import Callable
 
 import structlog
 
+from streamer import clock
 from streamer.daemon.daemon import Daemon
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings
@@ -40,12 +40,12 @@ class Health:
         self._is_unconfirmed = False
 
     def connected(self) -> None:
-        self._trial_ends = time.monotonic() + self._next_trial_seconds
+        self._trial_ends = clock.monotonic() + self._next_trial_seconds
         self._is_unconfirmed = False
         self.still_connected()
 
     def still_connected(self) -> None:
-        if self._trial_ends is not None and time.monotonic() >= self._trial_ends:
+        if self._trial_ends is not None and clock.monotonic() >= self._trial_ends:
             self._up()
 
     def disconnected(self, error: BrokerError) -> None:

@@ -1,7 +1,6 @@
 """Predictions, books and trades on their way to a topic, keyed by symbol."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -14,6 +13,7 @@ from replay.market.book_table import TIME
 from replay.market.books import Books
 from replay.wire.encoder import encode_json, encode_slices, message_table
 from replay.wire.json_rows import Picked, encode_rows
+from streamer import clock
 from streamer.engine import Step
 from streamer.engine.records import prediction_columns, prediction_table, prediction_texts
 from streamer.errors import BrokerError
@@ -61,7 +61,7 @@ class Output:
         table = prediction_table(columns, step)
         table = table.append_column("partition", pa.repeat(np.int32(partition), len(slots)))
         table = table.append_column(
-            "emitted_ts", pa.repeat(pa.scalar(time.time_ns(), TIME), len(slots))
+            "emitted_ts", pa.repeat(pa.scalar(clock.now_ns(), TIME), len(slots))
         )
         table = table.append_column("stream", pa.array(streams, pa.string()).take(slots))
         self._send_arrow(table, symbols, slots)
@@ -106,9 +106,9 @@ class Output:
 
     def _drain(self) -> None:
         """Wait for as long as the client keeps trying."""
-        report_at = time.monotonic() + TIMEOUT_SECONDS
+        report_at = clock.monotonic() + TIMEOUT_SECONDS
         while not self._flush():
-            if time.monotonic() >= report_at:
+            if clock.monotonic() >= report_at:
                 report_at += TIMEOUT_SECONDS
                 self._waited(False)
 
@@ -172,7 +172,7 @@ def _json_predictions(
     slots = columns["symbol"]
     texts = {name: Picked(values, columns[name]) for name, values in prediction_texts(step).items()}
     texts["stream"] = Picked(streams, slots)
-    constants = {"partition": partition, "emitted_ts": time.time_ns()}
+    constants = {"partition": partition, "emitted_ts": clock.now_ns()}
     return encode_rows({**columns, **texts}, constants, len(slots))
 
 

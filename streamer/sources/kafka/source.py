@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 
+from streamer import clock
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.source import Checkpoint
 from streamer.engine import Step
@@ -36,7 +37,7 @@ class KafkaSource:
         self._watcher: Watcher | None = None
 
     def now_ns(self) -> int:
-        return time.time_ns()
+        return clock.now_ns()
 
     def reads(self, partition: str) -> bool:
         source = topic_of(partition)
@@ -47,15 +48,15 @@ class KafkaSource:
     def send(self, partition: str, step: Step) -> None:
         feed = self._connection.feeds[partition]
         number = feed.books.partition[1]
-        self._connection.output.send_predictions(step, feed.partition.streams, number)
+        self._connection.output.send_predictions(step, feed.partition.roster.streams, number)
 
     def checkpoint(self, partition: str) -> Checkpoint:
         decoder = self._connection.feeds[partition].decoder
         confirm = self._connection.output.confirmation()
         return Checkpoint(decoder.dump(), sorted(decoder.waiting), confirm)
 
-    def forget(self, partition: str, symbols: Collection[str]) -> None:
-        self._connection.feeds[partition].decoder.forget(symbols)
+    def set_books(self, partition: str, symbols: Collection[str], state: bytes) -> None:
+        self._connection.feeds[partition].decoder.adopt(state, symbols)
 
     def run(self, daemon: Daemon, stopping: Callable[[], bool]) -> None:
         settings = self._settings

@@ -1,10 +1,10 @@
 """A thread that keeps asking the cluster what a consumer is never told."""
 
 import threading
-import time
 
 import structlog
 
+from streamer import clock
 from streamer.errors import BrokerError, StreamerError
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import topics
@@ -29,7 +29,7 @@ class Watcher:
         self, admin: Admin, settings: FeedSettings, ownership: Ownership, health: Health
     ) -> None:
         self.partition_counts = admin.topics()  # by topic
-        self.heard_at = time.monotonic()  # the serving loop moves it on too
+        self.heard_at = clock.monotonic()  # the serving loop moves it on too
         self._admin = admin
         self._settings = settings
         self._ownership = ownership
@@ -62,7 +62,7 @@ class Watcher:
 
     def is_compacted(self, topic: str) -> bool:
         asked_at, was_compacted = self._compacted.get(topic, (None, False))
-        if asked_at is not None and time.monotonic() < asked_at + _POLICY_SECONDS:
+        if asked_at is not None and clock.monotonic() < asked_at + _POLICY_SECONDS:
             return was_compacted
         policy = self._admin.cleanup_policy(topic)
         if policy is None and asked_at is None:
@@ -73,7 +73,7 @@ class Watcher:
                 f"the topic {topic} is compacted (cleanup.policy={policy}), so Kafka deletes books"
                 " that are not read in time; each gap is counted and opens new runs"
             )
-        self._compacted[topic] = time.monotonic(), is_compacted
+        self._compacted[topic] = clock.monotonic(), is_compacted
         return is_compacted
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class Watcher:
         while not self._fault:
             try:
                 self._ownership.check_same_cluster(self._admin.cluster_id())
-                self.heard_at = time.monotonic()
+                self.heard_at = clock.monotonic()
                 if self.heard_at >= survey_at:
                     survey_at = self.heard_at + _SURVEY_SECONDS
                     self._survey()
@@ -96,10 +96,10 @@ class Watcher:
                 return
 
     def _note_silence(self, error: BrokerError) -> None:
-        silent_seconds = time.monotonic() - self.heard_at
+        silent_seconds = clock.monotonic() - self.heard_at
         if silent_seconds >= TIMEOUT_SECONDS and not self._closed.is_set():
             detail = f"cannot reach Kafka at {','.join(self._settings.brokers)}: {error}"
-            self._health.silent(time.time_ns() - int(silent_seconds * 1e9), detail)
+            self._health.silent(clock.now_ns() - int(silent_seconds * 1e9), detail)
             self._fault = BrokerError(detail)
 
     def _survey(self) -> None:

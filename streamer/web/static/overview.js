@@ -54,7 +54,9 @@ export function showHorizons(horizons) {
 
 // A symbol's state and flags. While the daemon does not answer, no state is known.
 export function stateTags(symbol, isStale) {
-  return [tag(isStale ? "unknown" : symbol.state), ...symbol.flags.map((flag) => tag(flag))];
+  const reason = symbol.drop_reason?.replaceAll("_", " ");
+  const flagTag = (flag) => (flag === "all_dropped" ? tag(flag, `all dropped: ${reason}`) : tag(flag));
+  return [tag(isStale ? "unknown" : symbol.state), ...symbol.flags.map(flagTag)];
 }
 
 // The latest call. It has a colour only while it is current.

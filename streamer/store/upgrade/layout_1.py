@@ -1,33 +1,28 @@
-"""The one migration: from format 1, where the names of files said what was live, to format 2.
+"""From format 1, where the names of files said what was live, to commits that list them.
 
-`_convert` only reads, and gives the blobs that format 2 adds. A serving process writes them beside
-the old ones and then changes `store.json`; until that one write, the store is whole in format 1. A
-reader instead lays the same blobs over the folder, in memory. Parquet files and models stay as they
-are, and so does the daemon's state, which has a version of its own.
+`_convert` only reads, and gives the blobs that later formats add. A serving process writes them
+beside the old ones and then changes `store.json`; until that one write, the store is whole in
+format 1. A reader instead lays the same blobs over the folder, in memory. Parquet files and models
+stay as they are, and so does the daemon's state, which `commits` reads.
 """
 
-import fcntl
 import hashlib
-import os
 import re
 import shutil
 import sys
-import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
-import structlog
 from msgspec.structs import replace
 
-from streamer.errors import Damaged, StreamerError
+from streamer.errors import Damaged
 from streamer.store.blobs import Folder, sync_folder
 from streamer.store.manifest import Commit, DataFile, Header, Manifest, commit_span, opening_blobs
-from streamer.store.marker import FORMAT, MARKER, new_marker, read_marker
+from streamer.store.marker import MARKER, new_marker
 from streamer.store.numbered import Document, NumberedLog, read_json
 from streamer.store.parquet import describe_file, file_name, write_file
 from streamer.store.policy import Policy, policy_document
@@ -35,10 +30,8 @@ from streamer.store.requests import CLOSED, Request, Verdict, verdicts_table
 from streamer.store.tables import Tables
 from streamer.store.tears import refuse_torn_copy
 
-log = structlog.get_logger(__name__)
 _OLD_TABLES = ("journal", "predictions", "outcomes", "rejects")
 _NEW_FOLDERS = ("commits", "state", "placements", "policies", "closed")
-_LOCK_SECONDS = 2.0  # a start waits so long, in case the lock's holder is migrating the store
 
 
 class _OldCommit(msgspec.Struct, frozen=True):
@@ -101,12 +94,9 @@ def preview(path: Path) -> Overlay:
             return _convert(Folder(path))
 
 
-def migrate(path: Path, marker: BinaryIO, torn: bool) -> None:
-    """Migrate the store in place. `marker` is its open `store.json`, which is also the lock."""
-    folder = Folder(path)
-    if not _lock(folder, marker):
-        return
-    log.info("migrating the store", store=str(path), format=FORMAT)
+def migrate(folder: Folder, torn: bool) -> bytes:
+    """Migrate the store in place, but for its `store.json`, whose new content this returns."""
+    path = folder.path
     converted = _convert(folder)
     if not torn:
         refuse_torn_copy(Tables(converted))
@@ -119,9 +109,7 @@ def migrate(path: Path, marker: BinaryIO, torn: bool) -> None:
     for name, content in converted.added.items():
         if name != MARKER:
             folder.put(name, content)
-    # In place, because the lock belongs to this very file. So few bytes are written whole.
-    marker.write(converted.added[MARKER].ljust(len(folder.get(MARKER))))
-    os.fsync(marker.fileno())
+    return converted.added[MARKER]
 
 
 def remove_leftovers(path: Path) -> None:
@@ -140,27 +128,6 @@ def remove_leftovers(path: Path) -> None:
             draft.unlink(missing_ok=True)
     for name in ("log", "symbols", "policy"):
         shutil.rmtree(path / name, ignore_errors=True)
-
-
-def _lock(folder: Folder, marker: BinaryIO) -> bool:
-    """Take the exclusive lock, or return False once another process has done the migration."""
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while True:
-        try:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_locked = True
-        except BlockingIOError:
-            is_locked = False
-        if read_marker(folder, str(folder.path)).format == FORMAT:
-            return False
-        if is_locked:
-            return True
-        if time.monotonic() > deadline:
-            raise StreamerError(
-                f"the store {folder.path} has format 1 and is in use; stop every process of the "
-                "older release and start again, or wait if a new one is migrating it"
-            )
-        time.sleep(0.1)
 
 
 def _convert(folder: Folder) -> Overlay:

@@ -1,6 +1,5 @@
-"""Partitions as others see them: the status page, other replicas, expiry and the report."""
+"""Partitions' latest commits, for readers that do not own them: replicas, expiry and the report."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,40 +7,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.model import Model
-from streamer.daemon import activity, format_1
-from streamer.daemon.activity import lookback_of
-from streamer.daemon.state import (
-    AMENDED,
-    PartitionHeader,
-    Snapshot,
-    SymbolRecord,
-    Symbols,
-    stored_records,
-)
-from streamer.engine import Readings
-from streamer.engine.states import empty_tables
+from adapters.recipe import MAX_EVENTS, MIN_EVENTS
+from streamer import clock
 from streamer.store.expiry import SymbolNeeds
-from streamer.store.manifest import Commit
+from streamer.store.state import AMENDED, PartitionHeader, Snapshot, SymbolRecord, Symbols
 from streamer.store.store import Store
+from streamer.store.upgrade.commits import read_records, read_snapshot
 
-Placements = Mapping[str, Sequence[str]]  # the partitions that each symbol has lived on
 FRESH_SECONDS = 0.5  # for so long, another replica's commit is not asked for again
-
-
-@dataclass(frozen=True)
-class PartitionView:
-    """A copy of what a partition knows of the symbols that live on it, safe in any thread."""
-
-    header: PartitionHeader
-    is_own: bool  # this process serves it, so the view is current
-    records: Mapping[str, SymbolRecord]
-    readings: Readings
-    quiet_seconds: NDArray[np.float64]  # (slots,)
-
-    @cached_property
-    def slot_of(self) -> dict[str, int]:
-        return {symbol: slot for slot, symbol in enumerate(self.readings.symbols)}
 
 
 @dataclass(frozen=True)
@@ -75,15 +48,6 @@ class StoredPartition:
         return {record.name: (next_seq, record.moves) for record, next_seq in records}
 
 
-def read_snapshot(store: Store, partition: str, commit: Commit) -> Snapshot | None:
-    """The commit's snapshot, or None if the partition has committed nothing yet."""
-    if not commit.state:
-        return None
-    if format_1.is_format_1(commit.state):
-        return format_1.convert(commit.state, partition, store.load)
-    return Snapshot.from_bytes(commit.state, commit.attachments)
-
-
 class Snapshots:
     """The latest commits of a store's partitions. Each is parsed once."""
 
@@ -94,13 +58,13 @@ class Snapshots:
 
     def of(self, partition: str, max_age_seconds: float = 0.0) -> StoredPartition | None:
         """The partition's latest commit, or one that was the latest that long ago."""
-        if time.monotonic() >= self._read_at.get(partition, -np.inf) + max_age_seconds:
-            self._read_at[partition] = time.monotonic()
+        if clock.monotonic() >= self._read_at.get(partition, -np.inf) + max_age_seconds:
+            self._read_at[partition] = clock.monotonic()
             commit = self._store.latest(partition)
             known = self._parsed.get(partition)
             content = (commit.state, commit.attachments.get(AMENDED))
             is_new = known is None or known.content != content
-            if is_new and (snapshot := read_snapshot(self._store, partition, commit)):
+            if is_new and (snapshot := read_snapshot(commit, self._store.load)):
                 self._parsed[partition] = StoredPartition(content, snapshot)
         return self._parsed.get(partition)
 
@@ -113,28 +77,6 @@ class Snapshots:
     def known(self) -> dict[str, StoredPartition]:
         """Those that have been read before, without asking the store."""
         return dict(self._parsed)
-
-
-def stored_view(
-    partition: str, stored: StoredPartition, placements: Placements, base: Model
-) -> PartitionView:
-    """The view of a partition that this process does not serve."""
-    if stored.symbols is None:
-        no_symbols = Readings.of((), base.spec, empty_tables(0, base.spec))
-        return PartitionView(stored.header, False, {}, no_symbols, np.zeros(0))
-    records = {
-        record.name: record
-        for record in stored.symbols.records
-        if not record.forgotten and placements.get(record.name, ("",))[-1] == partition
-    }
-    readings = stored.symbols.states.readings()
-    quiet_seconds = activity.quiet_seconds(
-        stored.symbols.states[activity.TABLE],
-        readings.next_seq,
-        readings.last_ns,
-        stored.header.listened_seconds,
-    )
-    return PartitionView(stored.header, False, records, readings, quiet_seconds)
 
 
 def newest_holder(
@@ -150,16 +92,21 @@ def newest_holder(
     return max(reversed(holders), key=lambda name: partitions[name].progress[symbol], default=None)
 
 
+def lookback_of(adapt_days: int | None) -> tuple[int, int]:
+    """The whole days that an adaptation reads, and the events for which it reads further days."""
+    return (adapt_days, MIN_EVENTS) if adapt_days else (1, MAX_EVENTS)
+
+
 def stored_symbols(store: Store, adapt_days: int | None = None) -> dict[str, SymbolNeeds]:
     """What each symbol of the store needs kept: the journal to adapt on, and its models."""
     needs = {}
     for symbols in newest_states(store):
         readings = symbols.states.readings()
-        day_ends = symbols.states[activity.TABLE]["day_ends"]
+        day_ends = symbols.activity()["day_ends"]
         for slot, record in enumerate(symbols.records):
             next_seq = int(readings.next_seq[slot])
             days, events = lookback_of(adapt_days)
-            needed_seq = activity.needed_from(day_ends[slot], days, events)
+            needed_seq = _needed_from(day_ends[slot], days, events)
             needed_seq = next_seq if record.forgotten else max(needed_seq, record.first_seq)
             last_ns = int(readings.last_ns[slot])
             needs[record.name] = SymbolNeeds(next_seq, needed_seq, last_ns, _models_of(record))
@@ -179,7 +126,7 @@ class StoredRecords:
             name = manifest.partition
             if self._decoded.get(name, (0, {}))[0] != manifest.number:
                 commit = self._store.latest(name)
-                self._decoded[name] = (commit.number, _records_in(commit))
+                self._decoded[name] = (commit.number, read_records(commit))
         records = (record for _, found in self._decoded.values() for record in found.values())
         newest = {record.name: record for record in sorted(records, key=lambda each: each.moves)}
         return {name: record for name, record in newest.items() if not record.forgotten}
@@ -194,14 +141,6 @@ def first_adapters(store: Store) -> dict[str, tuple[str, int]]:
     }
 
 
-def _records_in(commit: Commit) -> dict[str, SymbolRecord]:
-    if not commit.state:
-        return {}
-    if format_1.is_format_1(commit.state):
-        return format_1.stored_records(commit.state)
-    return stored_records(commit.state, commit.attachments)
-
-
 def newest_states(store: Store) -> Iterator[Symbols]:
     """Every symbol's newest committed state, in a group for each partition."""
     partitions = Snapshots(store).all()
@@ -213,6 +152,13 @@ def newest_states(store: Store) -> Iterator[Symbols]:
         symbols = partitions[holder].symbols
         assert symbols is not None
         yield symbols.select(names)
+
+
+def _needed_from(day_ends: NDArray[np.int64], days: int, events: int) -> int:
+    """A `seq` before which an adaptation with this lookback reads nothing that it needs."""
+    latest_start = day_ends[-1] - events
+    reached = day_ends[-1 - np.arange(days + 1, len(day_ends))]
+    return int(next((seq for seq in reached if seq <= latest_start), max(latest_start, 0)))
 
 
 def _models_of(record: SymbolRecord) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import NamedTuple
 
-from streamer.daemon.state import Snapshot, Symbols
+from streamer.store.state import Snapshot, Symbols
 
 _MOST_IDLE = 32  # unchanged symbols that a commit carries along rather than write an attachment
 _MOST_COMMITS = 6  # for which it carries them

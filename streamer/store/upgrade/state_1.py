@@ -1,26 +1,27 @@
 """Reads the state that a partition of store format 1 committed."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import msgspec
+import numpy as np
 import safetensors.numpy
 
 from adapters.model import Model, Span
-from replay.market.sequencer import Sampling
-from streamer.daemon.activity import Activity
-from streamer.daemon.source import Message, Position
-from streamer.daemon.state import (
+from streamer.store.partitions import topic_of
+from streamer.store.requests import Verdict
+from streamer.store.state import (
+    ACTIVITY,
     Attempts,
+    Message,
     PartitionHeader,
+    Position,
     ServedModel,
     Snapshot,
     SymbolRecord,
     Symbols,
 )
-from streamer.engine import Engine
-from streamer.engine.format_1 import from_format_1
-from streamer.store.partitions import topic_of
-from streamer.store.requests import Verdict
+from streamer.store.upgrade.engine_1 import from_format_1
 
 _OPENING = b"\x93"  # MessagePack's mark of three items; later versions are maps
 
@@ -84,16 +85,19 @@ def _symbols(state: _State, tensors: bytes, base: Model) -> Symbols:
     arrays = safetensors.numpy.load(tensors)
     records = [_record(symbol) for symbol in state.symbols]
     names = [record.name for record in records]
-    engine = Engine(base, 0, Sampling())
-    activity = Activity(engine, {})
     predicted_by = [
         symbol.predicted_by if symbol.models[-1].since_seq >= seq else ""
         for symbol, seq in zip(state.symbols, arrays["clock"][:, 0], strict=True)
     ]
     models = [record.model for record in records]
-    engine.restore(from_format_1(names, arrays, base, models, predicted_by))
-    activity.resume(arrays["quiet_seconds"], arrays["day"], arrays["day_ends"])
-    return Symbols(records, engine.export(names))
+    states = from_format_1(names, arrays, base, models, predicted_by)
+    activity = np.zeros(len(names), ACTIVITY)
+    activity["heard_seq"] = states["numbering"]["next_seq"]
+    activity["heard_ns"] = states["admission"]["last_ns"]
+    activity["listened_seconds"] = -arrays["quiet_seconds"]
+    activity["day"] = arrays["day"]
+    activity["day_ends"] = arrays["day_ends"]
+    return Symbols(records, replace(states, tables={**states.tables, "activity": activity}))
 
 
 def _record(symbol: _Symbol) -> SymbolRecord:

@@ -1,15 +1,29 @@
-"""A stretch that repeats stored events is dropped and counted, and nothing else is."""
+"""A moment is served once, on real clocks, and the store has no part in that."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from msgspec.structs import replace as with_fields
 
-from replay.market.books import concat
+import streamer
+from replay.market.book_table import from_arrow
+from replay.market.books import BID_PX, concat
 from replay.pacing import restamped
-from streamer.daemon.source import Batch, Message, Position
-from tests.local import live, local
+from streamer.daemon.source import Batch
+from streamer.evaluation.comparison import compare
+from streamer.settings.reading import ReadingSettings
+from streamer.sources.recording import Recording
+from streamer.store.blobs import Folder
+from streamer.store.state import Message, Position
+from streamer.web.metrics import registry
+from streamer.web.observer import Observer
+from tests.daemon.test_commits import commits_held, tick_until
+from tests.local import live, local, submit, swapping
 from tests.markets import SECOND, assert_store_is_whole, cut, engine, ladder, market, stored
+from tests.shared_data import data
 
 
 def counts(daemon):
@@ -85,9 +99,10 @@ def test_a_second_file_with_whole_second_stamps_loses_and_doubles_nothing(overla
 def test_a_book_that_returns_to_an_earlier_state_within_one_stamp_is_served(tmp_path):
     wanted = [100, 101, 102, 101, 102, 101, 103, 104]
     books = ladder(wanted, [0, 1, 1, 1, 1, 1, 1, 2])
-    for name, part in (("first", books[:3]), ("first", books[3:5]), ("second", books[5:])):
-        with local(tmp_path, name=name) as replay:
-            replay.serve(part)
+    for part in (books[:3], books[3:5], books[5:]):
+        with live(tmp_path) as run:
+            run.serve(part)
+            run.release()
     assert mids(tmp_path) == wanted
 
 
@@ -116,8 +131,8 @@ def test_history_that_is_published_with_new_stamps_is_served_again(tmp_path):
 
 
 @pytest.mark.parametrize("most", [1, 100])
-def test_a_clock_that_steps_back_is_served_even_if_one_book_is_as_it_was(most, tmp_path):
-    wanted = [*range(100, 120), 110, *range(131, 150)]
+def test_a_clock_that_steps_back_within_the_seam_is_served(most, tmp_path):
+    wanted = [*range(100, 120), *range(130, 150)]
     books = ladder(wanted, [*range(20), *range(10, 30)])
     with live(tmp_path) as run:
         for batch in cut(books, seed=0, most=most):
@@ -158,7 +173,7 @@ def test_a_book_that_waited_for_the_next_one_is_rejected_with_its_own_message(se
 
 
 def test_a_backfill_adds_only_the_books_that_the_store_missed(tmp_path):
-    books = ladder(100 + np.arange(100))
+    books = ladder(100 + np.arange(100), 5 * np.arange(100))
     with local(tmp_path, name="live") as replay:
         replay.serve(concat([books[:40], books[60:90]]))
     with local(tmp_path, name="vendor") as replay:
@@ -175,10 +190,7 @@ def test_a_backfill_adds_only_the_books_that_the_store_missed(tmp_path):
         ["wed", "mon", "tue", "mon tue wed"],
     ],
 )
-def test_days_that_are_replayed_in_any_order_and_again_are_stored_once(
-    inputs, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("streamer.daemon.lookup._MOST_ROWS", 25)
+def test_days_that_are_replayed_in_any_order_and_again_are_stored_once(inputs, tmp_path):
     days = {
         name: ladder(100 + 40 * day + np.arange(40), 86_400 * day + np.arange(40))
         for day, name in enumerate(["mon", "tue", "wed"])
@@ -208,18 +220,6 @@ def test_an_overlap_is_dropped_from_a_sampled_feed_too(sample, tmp_path):
             with local(tmp_path / name, name=str(number), sample=sample) as replay:
                 replay.serve(part)
     assert stored(tmp_path / "parts", "journal") == stored(tmp_path / "whole", "journal")
-
-
-@pytest.mark.slow
-def test_an_overlap_longer_than_one_read_of_the_store_is_followed_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamer.daemon.lookup._MOST_ROWS", 50)
-    books = in_whole_seconds(ladder(100 + np.arange(500), np.arange(500) / 3))
-    with local(tmp_path, name="first", adapt=False) as replay:
-        for start in range(0, 400, 40):
-            replay.serve(books[start : start + 40])
-    with local(tmp_path, name="second", adapt=False) as replay:
-        replay.serve(books[10:])
-    assert mids(tmp_path) == list(range(100, 600))
 
 
 def journal_after(books, path, most, **given):
@@ -282,7 +282,7 @@ def with_a_trade_after_each(books):
 
 @pytest.mark.parametrize("most", [1, 5])
 @pytest.mark.parametrize("sample", ["changed", "3", "1s"])
-def test_trades_do_not_pass_sampled_books_that_wait_after_a_step_back(sample, most, tmp_path):
+def test_trades_keep_their_place_among_sampled_books_after_a_step_back(sample, most, tmp_path):
     rows = with_a_trade_after_each(ladder(100 + np.arange(50), [*range(20), *np.arange(9.5, 39)]))
     journal_after(rows, tmp_path, most, sample=sample)
     wanted = engine(sample=sample).process(rows)[0].trades
@@ -294,3 +294,206 @@ def test_new_trades_do_not_wait_for_a_book_that_went_back(tmp_path):
     stream = concat([rows[:40], ladder([300], [9.5]), rows[41::2]])
     journal_after(stream, tmp_path, most=1, sample="3")
     assert len(stored(tmp_path, "trades")) == 40
+
+
+# Real clocks
+
+
+def served_with_scores(books, path):
+    """The number of runs, and for a replay of the books its predictions with their outcomes."""
+    with local(path, adapt=False) as replay:
+        replay.serve(books)
+    return len(stored(path, "journal")["run"].unique()), streamer.joined_outcomes(path)
+
+
+def r2_at_1s(outcomes):
+    """Over all events, since jitter changes which of them are the last of their stamp."""
+    moved = outcomes["move_bps_1s"].to_numpy()
+    counted = np.isfinite(moved)
+    error = moved - outcomes["expected_bps_1s"].to_numpy()
+    return 1 - (error[counted] ** 2).sum() / (moved[counted] ** 2).sum()
+
+
+@pytest.mark.slow
+def test_jitter_on_a_real_market_costs_neither_predictions_nor_outcomes_nor_skill(tmp_path):
+    books = from_arrow(pq.read_table(data("markets/books/cme_ESH4.parquet")))
+    random = np.random.default_rng(0)
+    _, clean = served_with_scores(books, tmp_path / "clean")
+    two_gateways = random.integers(2, size=len(books)) * 10**6
+    some_late = -random.integers(5 * 10**6, size=len(books)) * (random.random(len(books)) < 0.01)
+    for name, off_ns in (("two gateways", two_gateways), ("some late", some_late)):
+        runs, got = served_with_scores(replace(books, ts_ns=books.ts_ns + off_ns), tmp_path / name)
+        figures = len(got) / len(books), r2_at_1s(got), r2_at_1s(clean)
+        print(name, "predicted, R² at 1 s, and the clean feed's:", figures)
+        assert runs == 1 and figures[0] >= 0.995 and figures[1] >= 0.9 * figures[2]
+        assert (np.diff(got["ts"].cast("int64")) >= 0).all()
+        assert len(got["move_bps_30s"].drop_null()) >= 0.995 * len(
+            clean["move_bps_30s"].drop_null()
+        )
+
+
+def test_the_journal_keeps_each_books_own_stamp_and_replays_as_it_was_served(tmp_path):
+    books = ladder([100, 101, 101, 101, 102, 103], [0, 2, 1.5, 1.75, 3, 2.5])
+    journal = journal_after(books, tmp_path / "live", most=2)
+    times = [
+        (journal[name].cast("int64").to_numpy() - books.ts_ns[0]) / SECOND
+        for name in ("ts", "own_ts")
+    ]
+    np.testing.assert_allclose(
+        times, [[0, 2, 2, 2, 3, 3], [np.nan, np.nan, 1.5, 1.75, np.nan, 2.5]], atol=1e-3
+    )
+    with local(tmp_path / "again", adapt=False) as replay:
+        replay.serve(concat(list(Recording.of([tmp_path / "live"], ReadingSettings()).books())))
+    assert stored(tmp_path / "again", "journal") == journal
+
+
+def test_a_failover_to_a_feed_that_is_behind_with_other_stamps_serves_at_most_one_book_twice(
+    tmp_path,
+):
+    books = market(("A",), 1000)
+    backup = replace(books, ts_ns=books.ts_ns + 50_000)
+    journal = journal_after(concat([books[:600], backup[300:]]), tmp_path, most=50)
+    assert 1000 <= len(journal) <= 1001 and not any(journal["run"].to_pylist())
+
+
+def test_a_clock_that_ran_ahead_is_served_once_corrected_except_where_it_meets_served_time(
+    tmp_path,
+):
+    seconds = [*range(100), *range(400, 500), *range(200, 600)]
+    journal = journal_after(ladder(100 + np.arange(600), seconds), tmp_path, most=7)
+    served = (journal["ts"].cast("int64").to_numpy() - journal["ts"][0].value) // SECOND
+    assert served.tolist() == [*range(100), *range(400, 500), *range(200, 400), *range(500, 600)]
+
+
+def test_a_backfill_is_served_into_a_store_whose_base_a_replay_trained(tmp_path):
+    books = ladder(100 + np.arange(200) % 7)
+    with local(tmp_path, name="first", adapt=False) as replay:
+        replay.daemon.store.amend(lambda old: with_fields(old, base_input="first", base_rows=500))
+        replay.serve(replace(books, ts_ns=books.ts_ns + 86_400 * SECOND))
+    with local(tmp_path, name="backfill", adapt=False) as replay:
+        replay.serve(books)
+    assert counts(replay.daemon) == {"served": 200}
+
+
+@pytest.mark.slow
+def test_a_backfill_is_not_scored_and_every_reader_agrees(tmp_path):
+    books = market(("A",), 900)
+    books.ts_ns[:300] -= 86_400 * SECOND
+    for name, rows in (
+        ("backfilled", [books[300:700], books[:300], books[700:]]),
+        ("plain", [books]),
+    ):
+        with local(tmp_path / name, adapt=False) as replay:
+            replay.serve(concat(rows))
+    scored = 400 + 200 - 2 * (9 + 10)
+    outcomes = streamer.joined_outcomes(tmp_path / "backfilled")
+    assert sum(outcomes["scored"].to_pylist()) == scored
+    assert sum(stored(tmp_path / "backfilled", "outcomes")["scored"].to_pylist()) == scored
+    for order in (["backfilled", "plain"], ["plain", "backfilled"]):
+        assert compare([str(tmp_path / name) for name in order]).events == scored
+
+
+def test_forget_lets_served_time_be_served_again(tmp_path):
+    books = ladder(100 + np.arange(100))
+    with live(tmp_path) as run:
+        run.serve(books)
+        submit(run.daemon, "forget")
+        run.settle()
+        run.serve(books)
+    assert counts(run.daemon) == {"served": 200}
+
+
+# The store has no part in it
+
+
+def test_a_resend_while_the_store_hangs_is_dropped_and_nothing_waits(tmp_path):
+    books = market(events=4500)  # 45 s
+    with live(tmp_path) as run:
+        run.serve(books[:8200])
+        run.settle()
+        with commits_held(run):
+            run.partition().commit()
+            run.serve(concat([books[200:8200], books[8200:]]))
+            assert counts(run.daemon) == {"served": 9000, "already_stored": 8000}
+            assert len(run.sent()) == 9000 - 2 * 9
+
+
+def test_a_resend_is_dropped_although_the_journal_is_damaged(tmp_path):
+    books = market(events=300)
+    journal_after(books[:400], tmp_path, most=400)
+    for file in tmp_path.glob("journal/*/*"):
+        file.write_bytes(b"rot")
+    with live(tmp_path) as run:
+        run.serve(books)
+        run.release()
+    assert counts(run.daemon) == {"served": 200, "already_stored": 400}
+
+
+@pytest.mark.slow
+def test_the_serving_thread_never_touches_the_store_nor_waits_for_it(tmp_path, monkeypatch):
+    """It claims, resends, commits, swaps, moves and releases, first freely and then with a hang."""
+    books = market(events=3300)
+    with local(tmp_path, adapt=False) as replay:
+        replay.serve(books[:200])
+    is_answering = threading.Event()
+    is_answering.set()
+
+    def guarded(operation):
+        def call(*arguments):
+            assert threading.current_thread() is not threading.main_thread()
+            assert is_answering.wait(60)
+            return operation(*arguments)
+
+        return call
+
+    with live(tmp_path, swapping(), adapt=False) as run, monkeypatch.context() as patch:
+        daemon = run.daemon
+        run.partition(0), run.partition(1)
+        submit(daemon, "adapt", "nobody's")
+        for name in ("get", "put", "list", "delete"):
+            patch.setattr(Folder, name, guarded(getattr(Folder, name)))
+        daemon.start_background()
+        run.serve(books[:6200])  # its symbols come over from the replay
+        tick_until(run, lambda: run.partition().events_served == 6000)
+        threading.Thread(target=submit, args=(daemon, "adapt")).start()
+        tick_until(run, lambda: daemon.meter.verdicts["operator", "swapped"])
+
+        is_answering.clear()
+        claim = daemon.begin_claim("kafka-books-2")
+        daemon.begin_release("kafka-books-1")
+        run.partition().committer.hurry()
+        for batch in cut(books[6000:], seed=0):
+            run.serve(batch)
+            daemon.tick()
+        assert run.sent()[-1]["seq"] == 3299 and not claim.done()
+        is_answering.set()
+        tick_until(run, lambda: claim.done() and len(daemon.partitions) == 1)
+        run.release()
+        daemon.stop_background()
+    assert_store_is_whole(tmp_path, books)
+
+
+@pytest.mark.parametrize("reason", ["already_stored", "repeat", "crossed"])
+def test_a_symbol_whose_books_are_all_dropped_for_a_minute_is_flagged_with_the_reason(
+    reason, tmp_path
+):
+    books = ladder(100 + np.arange(300))
+    dropped = books[np.full(100, 199) if reason == "repeat" else np.arange(100)]
+    dropped.levels[:, BID_PX] += reason == "crossed"
+
+    def after(seconds, rows, lag=0):
+        run.serve(rows, lag=lag)
+        run.daemon.review(seconds)
+        (symbol,) = Observer(run.daemon).status().symbols
+        return symbol.flags, symbol.drop_reason
+
+    with live(tmp_path) as run:
+        after(1, books[:200])
+        assert after(600, dropped[:10], lag=5) == ((), None)  # a backlog may hold a long resend
+        for row in range(10, 15):
+            assert after(10, dropped[row : row + 1]) == ((), None)
+        assert after(10, dropped[15:16]) == (("all_dropped",), reason)
+        assert "1 symbol has had all its books dropped" in Observer(run.daemon).status().summary
+        flagged = {"flag": "all_dropped"}
+        assert registry(run.daemon).get_sample_value("streamer_flagged_symbols", flagged) == 1
+        assert after(1, books[200:201]) == ((), None)

@@ -3,27 +3,93 @@
 Every field has a name and a default, so a commit from before a field existed still loads.
 """
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from adapters.model import Span
 from replay.market.books import OPTIONAL, Books
-from streamer.daemon.source import Message, Position, Update
+from streamer import clock
 from streamer.engine import States
+from streamer.engine.states import copy_fields
 from streamer.errors import StreamerError
+from streamer.settings.daemon import MAX_DAYS
+from streamer.store.marker import FORMAT
 from streamer.store.requests import Verdict
 
-VERSION = 2
 HEARTBEAT_SECONDS = 20.0  # an idle partition commits this often, to show that its owner lives
 AMENDED = "amended"  # the attachment with records that are newer than the commit's state
 _CODEC = "lz4"
 _PIECE = 100  # symbols encoded at a time, which bounds memory and how long serving waits its turn
+
+ACTIVITY = np.dtype(  # a table of the engine's state; see `streamer.daemon.activity`
+    [
+        ("arrived_ns", np.int64),  # the daemon's clock at the symbol's last row
+        ("has_arrived", np.bool_),  # it has had a row since the last commit
+        ("heard_seq", np.int64),  # its next `seq` when it was last heard
+        ("heard_ns", np.int64),  # the time of its last book then
+        ("market", np.int64),  # its place in the policy's markets, from 1; 0 if it has none
+        ("listened_seconds", np.float64),  # what its market's counter showed then
+        ("dropped", np.int64),  # how many of its books have been dropped
+        ("drop_reason", np.int64),  # why the last was, unless it has been heard since
+        ("first_drop_seconds", np.float64),  # its market's counter at the first of those drops
+        ("last_drop_seconds", np.float64),
+        ("day", np.int64),
+        ("day_ends", np.int64, MAX_DAYS + 2),  # the `seq` that each day reached, newest last
+    ],
+    align=True,
+)
+
+
+class Position(msgspec.Struct, frozen=True):
+    """How far a partition's source has been read. It is committed with what was served of it."""
+
+    next_offset: int = -1  # the next message, or row of a replay; -1 for the log's first
+    record_offset: int | None = None  # the last message, unless the log is known to have lost it
+    record_ms: int = 0  # the broker's timestamp of that message
+    extra: bytes = b""  # the source's own, such as the offsets of a trade topic
+    input: str = ""  # the fingerprint of the files that are being replayed
+
+
+class Message(NamedTuple):
+    """Where a book or a trade came from, for the table of rejects."""
+
+    topic: str | None
+    partition: int | None
+    offset: int  # of the message, or the row of a replay
+    value: bytes | None = None  # None where the row had no message to itself
+
+
+class Undecoded(NamedTuple):
+    """A message that lies before the partition's position, and has yet to be served."""
+
+    offset: int
+    key: bytes | None
+    value: bytes | None
+
+
+class Unserved(NamedTuple):
+    """A symbol's first unserved rows: those that Kafka received within the grace of a move."""
+
+    first_ms: int  # Kafka's timestamp of the first
+    earliest_ns: int
+    latest_ns: int  # of the books, if there are any
+    books: int
+
+
+class Blocked(msgspec.Struct, frozen=True):
+    """What a partition has in hand while it waits for a decision on some symbol."""
+
+    symbol: str  # the first that must wait
+    symbols: dict[str, Unserved]  # its own too
+    until_ms: int  # Kafka's timestamp of the last message in hand
+    is_newest: bool  # no backlog lies behind them
 
 
 class ServedModel(msgspec.Struct, frozen=True):
@@ -86,7 +152,7 @@ class PartitionHeader(msgspec.Struct):
     lag: int | None = None  # messages not yet read
     behind_seconds: float = 0.0
     caught_up_ns: int = 0  # when the lag was last seen to be zero
-    is_blocked: bool = False  # reading waits for symbols that are moving here
+    blocked: Blocked | None = None
     rejected_ns: int = 0  # when the newest reject came
     connected: bool = False
     owner: str = ""  # host and process id; empty after a clean release
@@ -94,14 +160,25 @@ class PartitionHeader(msgspec.Struct):
     written_ns: int = 0
     heartbeat_seconds: float = HEARTBEAT_SECONDS
 
+    def taken_over(self, owner: str, commit_seconds: float) -> "PartitionHeader":
+        """The header with which a new owner begins."""
+        is_taken = self.owner not in ("", owner)
+        return msgspec.structs.replace(
+            self,
+            owner=owner,
+            taken_from=(self.owner, self.written_ns) if is_taken else None,
+            lag=None,
+            heartbeat_seconds=max(HEARTBEAT_SECONDS, commit_seconds),
+        )
+
     def is_live(self) -> bool:
         """True if the partition has an owner that has committed lately."""
-        age_seconds = (time.time_ns() - self.written_ns) / 1e9
+        age_seconds = (clock.now_ns() - self.written_ns) / 1e9
         return bool(self.owner) and age_seconds < 3 * self.heartbeat_seconds
 
     def has_caught_up(self) -> bool:
         """True if the partition has lately been read to its end."""
-        return (time.time_ns() - self.caught_up_ns) / 1e9 < 3 * self.heartbeat_seconds
+        return (clock.now_ns() - self.caught_up_ns) / 1e9 < 3 * self.heartbeat_seconds
 
 
 @dataclass(frozen=True)
@@ -110,6 +187,12 @@ class Symbols:
 
     records: Sequence[SymbolRecord]
     states: States
+
+    def activity(self) -> NDArray[np.void]:
+        """(symbols,) ACTIVITY. A field that was not saved is zero."""
+        rows = np.zeros(len(self.records), ACTIVITY)
+        copy_fields(rows, self.states["activity"])
+        return rows
 
     def select(self, names: Sequence[str]) -> "Symbols":
         by_name = {record.name: record for record in self.records}
@@ -147,11 +230,9 @@ class Snapshot:
     quiet: Mapping[str, Symbols] = field(default_factory=dict)  # by attachment, oldest first
     amended: Mapping[str, SymbolRecord] = field(default_factory=dict)  # these override the rest
     source_state: bytes = b""
-    moving: Books = field(default_factory=Books.empty)  # rows whose symbol has yet to move here
-    updates: Sequence[Update] = ()  # those that some of these rows stand in for
-    deferred: Books = field(default_factory=Books.empty)  # the rest of a batch that grew too large
-    suspect: Books = field(default_factory=Books.empty)  # rows that may open a repeated stretch
-    messages: Mapping[int, Message] = field(default_factory=dict)  # of rows that wait, by origin
+    undecoded: Sequence[Undecoded] = ()
+    deferred: Books = field(default_factory=Books.empty)  # the unserved rest of the last batch
+    messages: Mapping[int, Message] = field(default_factory=dict)  # of held books, by origin
 
     def symbols(self) -> Symbols | None:
         """The newest state of every symbol, wherever it lies."""
@@ -172,15 +253,13 @@ class Snapshot:
     def to_bytes(self, attachments: Sequence[str]) -> bytes:
         """The commit's own state. `attachments` names those that hold the rest, oldest first."""
         stored = _StoredSnapshot(
-            version=VERSION,
+            version=FORMAT,
             header=self.header,
             recent=self.recent.to_bytes() if self.recent else b"",
             attachments=attachments,
             source_state=self.source_state,
-            moving=_StoredRows.of(self.moving),
-            updates=self.updates,
-            deferred=_StoredRows.of(self.deferred),
-            suspect=_StoredRows.of(self.suspect),
+            undecoded=self.undecoded,
+            deferred=StoredRows.of(self.deferred),
             messages=dict(self.messages),
         )
         return msgspec.msgpack.encode(stored)
@@ -188,9 +267,9 @@ class Snapshot:
     @staticmethod
     def from_bytes(content: bytes, attachments: Mapping[str, bytes]) -> "Snapshot":
         stored = msgspec.msgpack.decode(content, type=_StoredSnapshot)
-        if stored.version > VERSION:
+        if stored.version > FORMAT:
             raise StreamerError(
-                f"a commit has version {stored.version}, which needs a newer lob-streamer"
+                f"a commit has format {stored.version}, which needs a newer lob-streamer"
             )
         return Snapshot(
             header=stored.header,
@@ -198,10 +277,8 @@ class Snapshot:
             quiet={name: Symbols.from_bytes(attachments[name]) for name in stored.attachments},
             amended=_amended(attachments),
             source_state=stored.source_state,
-            moving=stored.moving.books() if stored.moving else Books.empty(),
-            updates=stored.updates,
+            undecoded=stored.undecoded,
             deferred=stored.deferred.books() if stored.deferred else Books.empty(),
-            suspect=stored.suspect.books() if stored.suspect else Books.empty(),
             messages=stored.messages,
         )
 
@@ -231,13 +308,15 @@ class _StoredSymbols(_StoredRecords):
     states: list[tuple[bytes, int]]  # compressed pieces, each with its size before
 
 
-class _StoredRows(msgspec.Struct):
+class StoredRows(msgspec.Struct):
+    """A batch of rows within a commit."""
+
     symbols: list[str]
     priced: bool
     columns: bytes  # safetensors
 
     @staticmethod
-    def of(books: Books) -> "_StoredRows | None":
+    def of(books: Books) -> "StoredRows | None":
         if not len(books):
             return None
         used, symbol_id = np.unique(books.symbol_id, return_inverse=True)
@@ -246,7 +325,7 @@ class _StoredRows(msgspec.Struct):
             if (column := getattr(books, name)) is not None:
                 columns[name] = np.ascontiguousarray(column)
         symbols = [books.symbols[number] for number in used]
-        return _StoredRows(symbols, books.priced, safetensors.numpy.save(columns))
+        return StoredRows(symbols, books.priced, safetensors.numpy.save(columns))
 
     def books(self) -> Books:
         columns = safetensors.numpy.load(self.columns)
@@ -260,8 +339,6 @@ class _StoredSnapshot(msgspec.Struct, kw_only=True):
     recent: bytes = b""
     attachments: Sequence[str] = ()
     source_state: bytes = b""
-    moving: _StoredRows | None = None
-    updates: Sequence[Update] = ()
-    deferred: _StoredRows | None = None
-    suspect: _StoredRows | None = None
+    undecoded: Sequence[Undecoded] = ()
+    deferred: StoredRows | None = None
     messages: dict[int, Message] = {}
