@@ -6,7 +6,6 @@ python -m benchmarks readers
 import gzip
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -74,6 +73,7 @@ def _cases(folder: Path) -> Iterator[tuple[str, Path, Callable[[], object]]]:
     for label, rows in (
         ("CSV, epoch times", table.set_column(1, "ts", table["ts"].cast(pa.int64()))),
         ("CSV, ISO times", table),
+        ("CSV, with a venue column", table.append_column("exchange", pa.repeat("x", len(table)))),
         ("CSV, one symbol", _books(1, ROWS)),
     ):
         pyarrow.csv.write_csv(
@@ -176,17 +176,23 @@ def _as_lists(table: pa.Table) -> pa.Table:
 
 def _compare(label: str, path: Path, bare: Callable[[], object]) -> None:
     rows = drain(path)
-    times = [(_seconds(partial(drain, path)), _seconds(bare)) for _ in range(ROUNDS)]
-    ratios = sorted(ours / theirs for ours, theirs in times)
-    per_row = statistics.median(ours for ours, _ in times) / rows * 1e6
+    ours, theirs = np.transpose(
+        [(_seconds(partial(drain, path)), _seconds(bare)) for _ in range(ROUNDS)], (1, 2, 0)
+    )
+    ratios = np.sort(ours[0] / theirs[0])
+    wall_us, cpu_us = np.median(ours, axis=1) / rows * 1e6
     spread = f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    print(f"{label:<35}{statistics.median(ratios):5.2f} {spread} {per_row:6.2f} µs a row")
+    print(
+        f"{label:<35}{np.median(ratios):5.2f} {spread} {wall_us:6.2f} µs a row, {cpu_us:6.2f} of CPU"
+    )
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _seconds(work: Callable[[], object]) -> tuple[float, float]:
+    """The time on the clock, and that of all threads on the CPU."""
     start = time.perf_counter()
+    cpu_start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, time.process_time() - cpu_start
 
 
 def _repeated(

@@ -54,7 +54,8 @@ class Delimited:
         if b"\0" in head[:1024] or head.startswith(b"PK"):
             raise file.no_books("it is in no format that can be read; save it as CSV or Parquet")
         if _JSON_LIST.match(head):
-            raise file.no_books("its rows are JSON lists, which have no column names; save objects")
+            cause = "its rows are JSON lists, which have no column names"
+            raise file.no_books(f"{cause}; save each as an object, or as CSV with a header")
         lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
         texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
         splits = [
