@@ -76,6 +76,10 @@ class File:
         return self.path.joinpath(*(member.lstrip("/") for member in self.members))
 
     @cached_property
+    def folders(self) -> tuple[str, ...]:
+        return Path(self.location).absolute().parts[:-1]
+
+    @cached_property
     def stem(self) -> str:
         return _EXTENSIONS.sub("", self.location.name)
 

@@ -23,13 +23,14 @@ from replay.files.inference.table_reader import TableReader
 from replay.files.inference.trades import with_known_header
 from replay.files.joining import streams_of
 from replay.files.merge import BATCH, Stream, merge
-from replay.files.naming import settle_names, symbol_of
+from replay.files.naming import name_files, symbol_of
 from replay.files.options import ReadOptions
 from replay.files.overlap import overlap_screen
 from replay.files.placing import with_trades
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader
 from replay.files.turning import with_sides_turned
+from replay.files.twins import tell_apart
 from replay.market.books import Books
 
 StreamsAt = Callable[[Path], list[Stream] | None]
@@ -79,7 +80,8 @@ def read_tables(books: pa.Table, trades: pa.Table | None = None) -> Iterator[Boo
         for name, table in (("books", books), ("trades", trades))
         if table is not None and table.num_rows
     ]
-    streams = streams_of(settle_names(readers, reading), reading)
+    name_files(readers, reading)
+    streams = streams_of(readers, reading)
     reading.say = warnings.warn
     return filter(len, _merged(streams, reading))
 
@@ -159,7 +161,8 @@ def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> 
         raise min(refusals, key=lambda refusal: refusal[0])[1]
     for _, refusal in refusals:
         reading.say(f"passed over {refusal}")
-    streams += streams_of(settle_names(readers, reading), reading)
+    name_files(readers, reading)
+    streams += streams_of(tell_apart(readers, reading), reading)
     streams += lobster.streams(lobster_files, reading)
     return streams + (fi2010.streams(fi2010_files, reading) if fi2010_files else [])
 

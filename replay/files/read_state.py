@@ -21,6 +21,7 @@ class Reading:
     block_bytes: int = 2**22  # read at a time from each file
     few_files: bool = False
     venues: dict[str, str] = field(default_factory=dict)  # each symbol's first venue
+    venue_spellings: dict[str, str] = field(default_factory=dict)
     names_venues: bool = False  # whether symbols are written VENUE:SYMBOL, as some trade on two
     separators: set[str] = field(default_factory=set)  # columns found to tell books apart
     trade_tables: dict[int, str] = field(default_factory=dict)  # whose sides may be turned

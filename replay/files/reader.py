@@ -75,15 +75,20 @@ class FileReader(ABC):
 
     def bare_name(self, label: Label) -> str:
         """The symbol of rows with this label, without its venue."""
-        detail = ":".join(filter(None, [self.detail, label.detail]))
-        symbol = label.symbol or ("" if detail and self.detail_is_symbol else self.symbol)
-        name = ":".join(filter(None, [symbol, detail]))
+        symbol = label.symbol or ("" if label.detail and self.detail_is_symbol else self.symbol)
+        name = ":".join(filter(None, [symbol, self.detail, label.detail]))
         return unicodedata.normalize("NFC", name)
+
+    def venue_of(self, label: Label) -> str:
+        """A venue keeps its first spelling, so that `Binance` and `binance` split no book."""
+        venue = label.venue or self.venue
+        key = unicodedata.normalize("NFKC", venue).casefold().rstrip(".")
+        return self.reading.venue_spellings.setdefault(key, venue)
 
     def name(self, label: Label) -> str:
         """The symbol of rows with this label. It has their venue if that tells two books apart."""
         symbol = self.bare_name(label)
-        venue = label.venue or self.venue
+        venue = self.venue_of(label)
         venues = self.reading.venues
         if not venue or (self.role is Role.TRADES and symbol not in venues):
             return symbol

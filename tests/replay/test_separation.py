@@ -177,8 +177,8 @@ def test_a_price_may_leap_between_sessions_or_over_days(tmp_path, heading, days)
 def test_two_files_that_differ_in_a_column(tmp_path, heading, scale, later_s):
     two = other(scale)
     two.ts_ns += later_s * 10**9
-    for name, kind, books in (("1", "spot", ONE), ("2", "swap", two)):
-        columns = table(books, symbol=["A"] * 120, **{heading: [kind] * 120})
+    for name, kind, books in (("one", "spot", ONE), ("two", "swap", two)):
+        columns = table(books, symbol=["A"] * 120, venue=["x"] * 120, **{heading: [kind] * 120})
         write_table(tmp_path / f"{name}.csv", columns)
     assert_apart(read_all(tmp_path), **{"A:spot": ONE, "A:swap": two})
 
@@ -267,12 +267,30 @@ def test_slow_quotes_of_two_books_at_much_the_same_price(
     assert names(read_all(path)) == list(map(str, values)) * 60
 
 
-def test_a_second_venue_whose_file_starts_later(tmp_path):
+@pytest.mark.parametrize("folders", [("x", "y"), ("feed1", "feed2")])
+def test_a_second_venue_whose_file_starts_later(tmp_path, folders):
     one = market(("A",), 1300)
     two = other(books=one)[1100:]
-    write_table(tmp_path / "x" / "A.parquet", table(one))
-    write_table(tmp_path / "y" / "A.parquet", table(two))
-    assert_apart(read_all(tmp_path), **{"x:A": one, "y:A": two})
+    for folder, books in zip(folders, (one, two), strict=True):
+        write_table(tmp_path / folder / "A.parquet", table(books))
+    assert_apart(read_all(tmp_path), **{f"{folders[0]}:A": one, f"{folders[1]}:A": two})
+
+
+def test_folders_tell_apart_two_books_of_one_venue(tmp_path):
+    for folder, books in (("spot", ONE), ("swap", other())):
+        write_table(tmp_path / folder / "A.csv", table(books, exchange=["x"] * 120))
+    assert_apart(read_all(tmp_path), **{"A:spot": ONE, "A:swap": other()})
+
+
+def test_a_venue_that_is_spelt_in_two_ways_is_one_venue(tmp_path):
+    path = write_table(tmp_path / "A.csv", table(ONE, exchange=["Okx", "OKX", "okx."] * 40))
+    assert_apart(read_all(path), A=ONE)
+
+
+def test_a_days_file_is_not_passed_over_for_having_fewer_levels_than_the_next(tmp_path):
+    write_table(tmp_path / "A_2024-01-02.csv", dict(list(table(ONE[:70]).items())[:21]))
+    write_table(tmp_path / "A_2024-01-03.csv", table(ONE[60:]))
+    assert set(read_all(tmp_path).ts_ns) == set(ONE.ts_ns)
 
 
 def test_a_kind_of_instrument_that_the_symbols_already_tell_apart_changes_no_name(tmp_path):

@@ -24,6 +24,7 @@ csv.field_size_limit(MAX_LINE_BYTES)  # a cell may hold a whole side of a deep b
 
 _SNIFFED_LINES = 100
 _THINNED_BYTES = 2**14
+_BLANKS = str.maketrans("01", "\t ")  # a count in binary, which stays short
 _NO_DATA = re.compile(r"#|[ \t\x1a]*$")
 _JSON_LIST = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*(\[|[\d."]+\s*,)')
 _GROUPING = " '’\u00a0\u202f"  # marks that stand only between thousands
@@ -239,7 +240,7 @@ def _is_header(row: list[str]) -> bool:
 
 
 def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, ...]:
-    """One for each field. A name that comes again gains a space, and so still means the same."""
+    """One for each field. A name that comes again gains blanks, and so still means the same."""
     cells = [cell.strip() for cell in header]
     if len(cells) < width:  # a separator ends each row, or R has left its index unnamed
         trailing = not any(row[-1].strip() for row in rows if len(row) == width)
@@ -247,7 +248,7 @@ def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, .
     elif len(cells) > width and not cells[-1]:
         cells.pop()
     seen: dict[str, Iterator[int]] = defaultdict(count)
-    return tuple(cell + " " * next(seen[cell]) for cell in cells)
+    return tuple(cell + f"{next(seen[cell]):b}".lstrip("0").translate(_BLANKS) for cell in cells)
 
 
 def _decimal_mark(file: File, rows: list[list[str]]) -> str:
