@@ -87,10 +87,12 @@ def _symbol_row(each: Json) -> list[object]:
 
 
 def _show_moves(state: Json, is_detailed: bool) -> None:
-    headings = ["symbol", "horizon", "expected bps>", "R²>", "base R²>", "correlation>", "slope>"]
+    headings = ["symbol", "horizon", "expected bps>", "sigma bps>", "error/sigma>"]
+    headings += ["R²>", "base R²>", "correlation>", "slope>"]
     peers = next((list(each["peers"]["r2"]) for each in state["symbols"] if "peers" in each), [])
     headings += [f"{'stored' if name == 'served' else name.replace('_', ' ')}>" for name in peers]
     note = "Live scores of the expected move, for the model that serves."
+    note += " `error/sigma` is 1 where the width is right."
     if peers:
         note += "\nFrom `stored` on: R² of the newest stored predictions, and of a desk's own"
         note += " signals on the same events."
@@ -102,11 +104,13 @@ def _show_moves(state: Json, is_detailed: bool) -> None:
 def _move_rows(each: Json, peers: list[str]) -> Iterator[list[object]]:
     stored = each.get("peers", {}).get("r2", {})
     for horizon, scores in each["moves"].items():
-        expected = (each["prediction"] or {}).get(f"expected_bps_{horizon}")
+        latest = each["prediction"] or {}
         yield [
             each["symbol"],
             horizon,
-            _formatted(expected, "+z.3f"),
+            _formatted(latest.get(f"expected_bps_{horizon}"), "+z.3f"),
+            _formatted(latest.get(f"sigma_bps_{horizon}"), ".3f"),
+            _formatted(each["widths"][horizon]["error_sigmas"], ".2f"),
             _formatted(scores["served"]["r2"], "z.1%"),
             _formatted(scores["base"]["r2"], "z.1%"),
             _formatted(scores["served"]["correlation"], "z.2f"),

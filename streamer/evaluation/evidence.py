@@ -45,6 +45,7 @@ class SymbolEvidence:
         self.classes = class_scores.confusion_sums(join.spec.label)
         self.small_moves = BlockSums(2)
         self.moves = [move_scores.move_sums(horizon, 1 + len(PEERS)) for horizon in join.horizons]
+        self.widths = [move_scores.width_sums(horizon) for horizon in join.horizons]
         self.paper_rule = [BlockSums(3, block_events=BLOCK_TRADES) for _ in STRATEGIES]
         self.maker: list[BlockSums] = []
         self.taker: list[BlockSums] = []
@@ -151,6 +152,8 @@ class Evidence:
                 class_scores.add_small_moves(found.small_moves, events)
                 _follow_paper_rule(found.paper_rule, traders, events)
                 expected_bps = _score_moves(found.moves, pooled.histograms, peers, events)
+                for place, sums in enumerate(found.widths):
+                    move_scores.add_widths(sums, events, place)
                 maker.add(chunk, expected_bps)
                 taker.add(chunk, expected_bps)
         return found
@@ -170,8 +173,8 @@ def _score_moves(
 
 def _follow_paper_rule(sums: list[BlockSums], traders: list[Trader], events: Events) -> None:
     """Add each strategy's trades, their gains in basis points, and those that gained."""
-    bid = np.where(events.excluded, np.nan, events.bid)
-    ask = np.where(events.excluded, np.nan, events.ask)
+    bid = np.where(events.excluded | events.is_odd, np.nan, events.bid)
+    ask = np.where(events.excluded | events.is_odd, np.nan, events.ask)
     mid = (bid + ask) / 2
     calls = [np.where(events.scored, call, np.int8(NO_LABEL)) for call in events.calls.T]
     markets = [*((call, bid, ask) for call in calls), (calls[0], mid, mid)]

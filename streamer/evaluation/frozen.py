@@ -12,17 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from adapters.spec import NO_LABEL
-from replay.market.book_table import TIME, from_arrow
-from replay.market.books import Books, concat
-from replay.market.hours import MINUTE_NS
-from replay.market.sequencer import Sampling
-from replay.market.trade_table import trades_from_arrow
+from replay.market.books import Books
 from streamer.engine import Engine
-from streamer.engine.records import TRADES, Columns, prediction_columns
+from streamer.engine.records import Columns, prediction_columns
 from streamer.evaluation.class_scores import confusion_sums, count_calls
 from streamer.evaluation.move_scores import add_errors, move_sums
 from streamer.evaluation.outcomes import Events, Join, model_starts
 from streamer.evaluation.rows import TEXT, RowStream
+from streamer.evaluation.serving_again import newest_rows, spare_engine
 from streamer.store.store import Store
 
 FirstAdapter = tuple[str, int]  # its id, and the `seq` from which it served
@@ -31,8 +28,6 @@ SERVED_AGAIN = 1_000_000  # events of all symbols together
 FEWEST_SERVED = 25_000  # events of one symbol; with more symbols, only the busiest are judged
 WARM_UP = 3_000  # events that are not scored, unless the engines start where the daemon did
 SIDES = ("served", "frozen")
-_BATCH = 16_384
-_TRADES = TRADES.append(pa.field("recorded_ts", TIME))
 
 
 class Frozen:
@@ -73,9 +68,12 @@ class Frozen:
         replaced_seq = next((seq for seq, model in swaps.items() if model != first_model), None)
         if replaced_seq is None:
             return
-        engines = {side: self._engine() for side in SIDES}
+        base = self._store.load(self._policy.bases[-1])
+        engines = {side: spare_engine(base, self._policy) for side in SIDES}
         scored_seq = None
-        for model, books in _by_model(_newest(self._store, self._symbol, self._most_events), swaps):
+        for model, books in _by_model(
+            newest_rows(self._store, self._symbol, self._most_events), swaps
+        ):
             assert books.origin is not None
             if scored_seq is None:
                 is_cold = books.origin[0] > 0
@@ -98,16 +96,8 @@ class Frozen:
         swaps = {rows["seq"][row].as_py(): model for row, model in model_starts(rows)}
         return {seq: model for seq, model in swaps.items() if seq > self._first[1]}
 
-    def _engine(self) -> Engine:
-        """An engine like the daemon's, for books that have been sampled already."""
-        base = self._store.load(self._policy.bases[-1])
-        engine = Engine(base, int(self._policy.pause_minutes * MINUTE_NS), Sampling())
-        engine.markets = self._policy.markets
-        engine.excluded = self._policy.excluded
-        engine.add([self._symbol])
-        return engine
-
     def _put(self, engine: Engine, model: str | None) -> None:
+        engine.add([self._symbol])
         if model and model != engine.model_of(self._symbol):
             engine.swap(self._symbol, None if model == engine.base.id else self._store.load(model))
 
@@ -123,27 +113,3 @@ def _by_model(
         for model, (start, end) in zip(models, pairwise([0, *ends, len(books)]), strict=True):
             if start < end:
                 yield model, books[start:end]
-
-
-def _newest(store: Store, symbol: str, count: int) -> Iterator[Books]:
-    """The symbol's last events and their trades, in order of arrival, with `seq` as `origin`."""
-    ends = store.read("journal", pa.schema({"seq": pa.int64()}), symbol=symbol, last=1)
-    first_seq = ends["seq"].to_numpy().max(initial=0) + 1 - count
-    trades = None
-    for piece in store.scan("journal", symbol=symbol, last=count):
-        for batch in piece.filter(piece["seq"].to_numpy() >= first_seq).to_batches(_BATCH):
-            books = from_arrow(batch)
-            if trades is None:
-                start_ns = int(books.ts_ns[0]) if first_seq > 0 else None
-                pieces = store.scan("trades", symbol=symbol, columns=_TRADES, start_ns=start_ns)
-                trades = RowStream(pieces, _TRADES, "seq")
-            seq = batch["seq"].to_numpy()
-            yield _in_order(books, trades.between(seq[0], seq[-1]))
-
-
-def _in_order(books: Books, trades: pa.Table) -> Books:
-    books.after_loss = np.asarray(books.run == books.seq)
-    rows = concat([trades_from_arrow(trades), books])
-    assert rows.seq is not None
-    rows.origin = rows.seq
-    return rows[np.argsort(rows.seq, kind="stable")] if len(trades) else rows

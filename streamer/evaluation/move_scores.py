@@ -1,12 +1,20 @@
-"""Scores of expected moves: R² against a forecast of no move, and realised moves by decile."""
+"""Scores of expected moves: R² against no move, the widths, and realised moves by decile."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from adapters.scores import width_scores
 from adapters.spec import Horizon
-from streamer.evaluation.intervals import FEWEST_EVENTS, BlockSums, Statistic, Sums, with_leads
+from streamer.evaluation.intervals import (
+    FEWEST_EVENTS,
+    BlockSums,
+    Named,
+    Statistic,
+    Sums,
+    with_leads,
+)
 from streamer.evaluation.outcomes import Events
 
 # The columns of move sums. Each forecaster's squared errors follow.
@@ -53,6 +61,28 @@ def first_r2(sums: Sums) -> float | None:
 def share_moved(sums: Sums) -> float | None:
     """The share of the events after which the mid had moved, unless they are too few to say."""
     return float(sums[_MOVED] / sums[_EVENTS]) if sums[_EVENTS] >= FEWEST_EVENTS else None
+
+
+def width_sums(horizon: Horizon) -> BlockSums:
+    """Empty sums for `width_figures`."""
+    return BlockSums(5, outcome_ns=horizon.ns)
+
+
+def add_widths(sums: BlockSums, events: Events, horizon: int) -> None:
+    """Add the matured events that have a width at the horizon in this place."""
+    counted = events.matured(horizon) & (events.sigma_bps[:, horizon] > 0)
+    moved, expected, sigma = (
+        each[counted, horizon].astype(np.float64)
+        for each in (events.moved_bps, events.expected_bps, events.sigma_bps)
+    )
+    width = np.hypot(sigma, expected)
+    columns = [((moved - expected) / sigma) ** 2, abs(moved), abs(moved) / width, np.log(width)]
+    sums.add(events.ts_ns[counted], events.day[counted], columns)
+
+
+def width_figures(sums: Sums) -> Named:
+    """The errors' root mean square in sigmas, and the widths' gain over a constant in nats."""
+    return dict(zip(("error_sigmas", "gain"), width_scores(sums), strict=True))
 
 
 def forecast_histogram(

@@ -38,18 +38,21 @@ class Events:
     source_ns: NDArray[np.int64]  # when the event took place, which restamping does not change
     # A clock that never falls, and jumps further than any outcome reaches at each `fresh` event.
     elapsed_ns: NDArray[np.int64]
-    fresh: NDArray[np.bool_]  # true after a pause or a close, and at both ends of an exclusion
+    # True after a pause or a close, at both ends of an exclusion, and at and after an odd book.
+    fresh: NDArray[np.bool_]
     day: NDArray[np.int64]  # the trading day, counted from 1970
     bid: NDArray[np.float64]
     ask: NDArray[np.float64]
-    levels: NDArray[np.float64]  # (events, 40) if asked for; NaN where the journal has expired
+    levels: NDArray[np.float64]  # (events, 40) if asked for; NaN if it has expired or is odd
     probabilities: NDArray[np.float32]  # (events, 3)
     calls: NDArray[np.int8]  # (events, forecasters); the last two are -1 until the label arrives
     label: NDArray[np.int8]  # -1 until it arrives
     label_bps: NDArray[np.float32]  # the move that gave the label
     expected_bps: NDArray[np.float32]  # (events, horizons); NaN where the model gave none
+    sigma_bps: NDArray[np.float32]  # likewise
     moved_bps: NDArray[np.floating]  # (events, horizons); NaN if excluded or the run ends too soon
     excluded: NDArray[np.bool_]
+    is_odd: NDArray[np.bool_]  # its quotes are absurdly far apart, so its mid is no price
     scored: NDArray[np.bool_]  # labelled, not excluded, and new to the model
     # The last book of its timestamp. Nobody can act on the others, and their next change is known.
     final: NDArray[np.bool_]
@@ -122,6 +125,7 @@ class Join:
         for horizon in self.horizons:
             if horizon.field not in stored.names:
                 stored = stored.append(pa.field(horizon.field, pa.float32()))
+                stored = stored.append(pa.field(horizon.sigma_field, pa.float32()))
         self._predictions = _coded(stored, [name for name in stored.names if name != "symbol"])
 
     def chunks(self, rows: SymbolRows, symbol: str) -> Iterator[EventChunk]:
@@ -171,11 +175,15 @@ class Join:
         ask = rows["ask"].to_numpy()
         market = market_of(symbol, self.policy.markets)
         excluded = ~outside(self.policy.excluded, {symbol: 0}, np.zeros(len(seq), np.int8), ts_ns)
+        is_odd = pc.equal(rows["quality"], "odd_book").fill_null(False).to_numpy()
+        levels = matrix(rows.select(self._levels)) if self._levels else np.empty((len(seq), 0))
+        levels[is_odd] = np.nan
 
         # The first events of a run have no full window, so a gap in `seq` marks each new run.
         fresh = np.ones(len(seq), np.bool_)
         steps_ns = np.diff(source_ns)
         fresh[1:] = (np.diff(seq) != 1) | (steps_ns < 0) | (excluded[1:] != excluded[:-1])
+        fresh[1:] |= is_odd[1:] | is_odd[:-1]
         if self.policy.markets:
             fresh[1:] |= source_ns[1:] > market.closes(source_ns[:-1])
         steps_ns[fresh[1:]] = self.reach_ns + 1
@@ -194,14 +202,16 @@ class Join:
             day=market.calendar(ts_ns)[0] if self.policy.markets else ts_ns // DAY_NS,
             bid=bid,
             ask=ask,
-            levels=matrix(rows.select(self._levels)) if self._levels else np.empty((len(seq), 0)),
+            levels=levels,
             probabilities=_floats(rows, [f"p_{name}" for name in CLASSES]),
             calls=np.stack([_classes(rows[name]) for name in ("direction", *FORECASTERS[1:])]).T,
             label=label,
             label_bps=rows["move_bps"].to_numpy(),
             expected_bps=_floats(rows, [horizon.field for horizon in self.horizons]),
+            sigma_bps=_floats(rows, [horizon.sigma_field for horizon in self.horizons]),
             moved_bps=moved_bps,
             excluded=excluded,
+            is_odd=is_odd,
             scored=pc.fill_null(rows["scored"], False).to_numpy() & ~excluded & ~is_behind,
             final=np.append(steps_ns > 0, True),
         )
@@ -279,9 +289,8 @@ def _learnt_ns(
 
     An event behind that time, as in a backfill, was forecast with knowledge of its future.
     """
-    return np.maximum.accumulate(np.where(label == NO_LABEL, earlier_ns, source_ns)).clip(
-        earlier_ns
-    )
+    labelled_ns = np.where(label == NO_LABEL, NO_TIME, source_ns)
+    return np.maximum(np.maximum.accumulate(labelled_ns), earlier_ns)
 
 
 def _coded(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:

@@ -47,6 +47,7 @@ class HorizonSummary(NamedTuple):
     share_moved: float | None  # of the events; None if there are too few to say
     r2: Estimates | None
     deciles: NDArray[np.float64] | None  # (10, 2) forecast and realised move in bps
+    width: Estimates | None
     frozen: Estimates | None
     maker: Money
     taker: Money
@@ -131,6 +132,9 @@ def _at_horizon(evidence: Evidence, place: int) -> HorizonSummary:
         share_moved=move_scores.share_moved(_total(errors)),
         r2=r2,
         deciles=move_scores.deciles(evidence.pooled.histograms[place]) if r2 else None,
+        width=mean_over_symbols(
+            (each.widths[place] for each in symbols), move_scores.width_figures
+        ),
         frozen=mean_over_symbols(frozen, move_scores.r2_figures(SIDES)),
         maker=Money(_total(fills), mean_markouts(fills)),
         taker=Money.of_trades([each.taker[place] for each in symbols]),

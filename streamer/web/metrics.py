@@ -206,17 +206,26 @@ def _symbol_scores(
             for forecaster, score in each.scores.items()
         ),
     )
-    yield _gauge(
-        "expected_move_bps",
-        "The latest prediction's expected move of the mid, while the symbol is live.",
-        "symbol horizon",
-        (
-            (each.symbol, horizon, getattr(each.prediction, f"expected_bps_{horizon}", None))
-            for each in symbols
-            for horizon in each.moves
-            if each.state == "live"
-        ),
-    )
+    for name, field, text in (
+        ("expected_move_bps", "expected_bps", "expected move of the mid"),
+        ("sigma_bps", "sigma_bps", "standard deviation around its expected move"),
+    ):
+        yield _gauge(
+            name,
+            f"The latest prediction's {text}, while the symbol is live.",
+            "symbol horizon",
+            (
+                (each.symbol, horizon, getattr(each.prediction, f"{field}_{horizon}", None))
+                for each in symbols
+                for horizon in each.moves
+                if each.state == "live"
+            ),
+        )
+    widths = [(each.symbol, *pair) for each in symbols for pair in each.widths.items()]
+    errors = ((symbol, horizon, score.error_sigmas) for symbol, horizon, score in widths)
+    yield _gauge("width_error_sigmas", "Recent errors in sigmas.", "symbol horizon", errors)
+    gains = ((symbol, horizon, score.gain) for symbol, horizon, score in widths)
+    yield _gauge("width_gain_nats", "Recent gain over a constant width.", "symbol horizon", gains)
     for figure in ("r2", "correlation", "slope"):
         yield _gauge(
             f"move_{figure}",

@@ -48,6 +48,13 @@ class MoveScore(msgspec.Struct):
     slope: float | None  # of outcome on forecast; 1 is honest in size
 
 
+class WidthScore(msgspec.Struct):
+    """How well `sigma_bps` has recently matched the errors. None while unknown."""
+
+    error_sigmas: float | None  # their root mean square in sigmas; 1 is right
+    gain: float | None  # in nats, over a constant width
+
+
 class SymbolStatus(msgspec.Struct, kw_only=True):
     """One symbol. Its recent scores begin again when its model changes, so all are `model`'s."""
 
@@ -68,6 +75,7 @@ class SymbolStatus(msgspec.Struct, kw_only=True):
     recent_labels: int = 0  # those on which the recent scores rest
     scores: dict[str, ClassScore] = {}  # by forecaster
     moves: dict[str, dict[str, MoveScore]] = {}  # by horizon, then "served" or "base"
+    widths: dict[str, WidthScore] = {}  # by horizon
     class_mix: dict[str, float] = {}
     horizon_ms: float | None = None  # how long a label takes to arrive
     input_drift: float = 0.0

@@ -7,9 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from adapters import scores
 from adapters.serving.scoreboard import BASE, FORECASTERS, SERVED
@@ -31,6 +32,7 @@ from streamer.web.status import (
     Status,
     SymbolState,
     SymbolStatus,
+    WidthScore,
 )
 
 _GONE_SHOWN_SECONDS = 3600  # for a replica whose partitions others have taken over
@@ -281,9 +283,8 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
     mix = (labels / np.maximum(labels.sum(axis=1, keepdims=True), 1e-9)).tolist()
     f1 = scores.macro_f1(confusion).tolist()
     mcc = scores.mcc(confusion).tolist()
-    # (symbols, horizons, served or base, figure), with None for NaN
-    moves = np.stack([readings.r2, readings.correlation, readings.slope], -1)
-    moves = np.where(np.isfinite(moves), moves.astype(object), np.array(None)).tolist()
+    moves = _stacked(readings.r2, readings.correlation, readings.slope)
+    widths = _stacked(readings.error_sigmas, readings.width_gain)
     predictions = readings.latest(range(len(statuses)))
 
     for place, status in enumerate(statuses):
@@ -300,11 +301,21 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
             horizon: {"served": MoveScore(*served), "base": MoveScore(*base)}
             for horizon, (served, base) in zip(readings.horizons, moves[place], strict=True)
         }
+        status.widths = {
+            horizon: WidthScore(*figures)
+            for horizon, figures in zip(readings.horizons, widths[place], strict=True)
+        }
         if status.recent_labels:
             losses = [*readings.log_loss[place].tolist(), None]
             figures = map(ClassScore, f1[place], mcc[place], losses)
             status.scores = dict(zip(FORECASTERS, figures, strict=True))
             status.class_mix = dict(zip(CLASSES, mix[place], strict=True))
+
+
+def _stacked(*figures: NDArray[np.float64]) -> Any:
+    """Nested lists whose innermost has one of each figure, with None for NaN."""
+    stacked = np.stack(figures, -1)
+    return np.where(np.isfinite(stacked), stacked.astype(object), np.array(None)).tolist()
 
 
 def _has_failed(verdict: Verdict | None) -> bool:

@@ -341,7 +341,7 @@ def test_the_counts_of_what_is_not_scored_and_of_small_moves(page, rows, scored)
     trained = len(rows) - len(scored) - excluded - unlabelled
     assert (
         f"{len(scored):,} of {len(rows):,} predictions are scored. "
-        f"A model had trained on {trained}. "
+        f"Another {trained} had an odd book, or a model had learnt from them or from later events. "
         f"No label has arrived for {unlabelled}. The operator has excluded {excluded}."
     ) in words(page, "extent")
     small, moves = small_moves(scored)
@@ -366,3 +366,29 @@ def test_the_opening_answers_repeat_the_tables(page):
     tile = rf"<b>{re.escape(gain)}</b> <small>\S+ to \S+</small>[^<]*"
     tile += f"{trades} trades, size 150,000, delay 400 ms"
     assert re.search(tile, " ".join(top.split()))
+
+
+def test_the_scores_of_the_width(page, rows):
+    def error_sigmas(own, name):
+        errors = [
+            (row["moves"][name] - row[f"expected_bps_{name}"]) / row[f"sigma_bps_{name}"]
+            for row in own
+        ]
+        return np.sqrt(np.mean(np.square(errors)))
+
+    def gain(own, name):
+        moves = np.abs([row["moves"][name] for row in own])
+        widths = np.array(
+            [np.hypot(row[f"sigma_bps_{name}"], row[f"expected_bps_{name}"]) for row in own]
+        )
+        scaled = widths * np.mean(moves / widths)
+        return np.mean(-np.log(scaled) - moves / scaled) - np.mean(
+            -np.log(moves.mean()) - moves / moves.mean()
+        )
+
+    shown = table(page, "widths")
+    for heading, figure in (("Errors, in sigmas", error_sigmas), ("Gain (nats)", gain)):
+        wanted = [
+            mean_over_symbols(matured(rows, name), partial(figure, name=name)) for name in MOVING
+        ]
+        assert_shows(shown[heading][1:], wanted)

@@ -14,9 +14,13 @@ from streamer.evaluation.daily import daily_scores
 from streamer.evaluation.outcomes import joined_outcomes
 from streamer.evaluation.recent import recent_peers, recent_scores
 from streamer.store.store import Store
+from tests import markets
 from tests.evaluation import desk
 from tests.evaluation.desk import CALL, HORIZONS, PUT, matured, r2_of
+from tests.evaluation.pages import report
+from tests.evaluation.pages import table as table_of
 from tests.evaluation.stores import f1_of
+from tests.local import local
 
 pytestmark = pytest.mark.slow
 
@@ -114,3 +118,22 @@ def test_a_damaged_file_is_named(readapted, tmp_path, table):
     file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(Damaged, match=f"{table}.*{file.name}"):
         recent_scores(Store.existing(copy), CALL)
+
+
+@pytest.mark.slow
+def test_a_stub_quote_is_no_price_for_any_score(tmp_path):
+    clean = markets.market(("A",), 9000, trades=True)
+    odd = clean[np.arange(len(clean))]
+    stubbed = np.flatnonzero(~odd.is_trade)[6000:6200]
+    odd.levels[stubbed, 2::4] = 0.01
+    pages = []
+    for name, rows in (("clean", clean), ("odd", odd)):
+        with local(tmp_path / name, adapt=False) as replay:
+            replay.serve(rows)
+        pages.append(report(tmp_path / name))
+    outcomes = joined_outcomes(Store.existing(tmp_path / "odd"))
+    assert outcomes["quality"].to_pylist().count("odd_book") == 200
+    assert np.nanmax(np.abs(outcomes["move_bps_1s"].to_numpy())) < 100
+    for row in ("Served", "Desk regression"):
+        of_clean, of_odd = (float(table_of(page, "r2")[row][1].replace("−", "-")) for page in pages)
+        assert abs(of_odd - of_clean) < 3

@@ -168,7 +168,10 @@ def test_the_command_shows_the_signal_beside_the_peers(tmp_path, command):
     live = [f"{served['r2']:.1%}"] * 2 + [
         f"{served[name]:.2f}" for name in ("correlation", "slope")
     ]
-    assert ["A", "1s", expected, *live, *peers] in [line.split() for line in lines]
+    error_sigmas = symbol["widths"]["1s"]["error_sigmas"]
+    width = [f"{symbol['prediction']['sigma_bps_1s']:.3f}", f"{error_sigmas:.2f}"]
+    assert 0.7 < error_sigmas < 1.4
+    assert ["A", "1s", expected, *width, *live, *peers] in [line.split() for line in lines]
     assert len(peers) == 4
     # The live score fades and is taken on a sample, so it only comes near the exact one.
     moved, forecast = (stored[f"{name}_bps_1s"].to_numpy() for name in ("move", "expected"))

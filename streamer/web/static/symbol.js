@@ -80,6 +80,8 @@ function showMoves(symbol, horizons) {
   table("#signal", [
     ["Horizon", "", (name) => name],
     ["Expected", "figure", (name) => expectedMove(symbol, name)],
+    ["Width", "figure", (name) => fixed(symbol.prediction?.[`sigma_bps_${name}`], 3)],
+    ["Error ÷ width", "figure", (name) => fixed(symbol.widths[name]?.error_sigmas, 2)],
     ["R²", "figure", (name) => percent(score(name).r2)],
     ["R² base", "figure", (name) => percent(score(name, "base").r2)],
     ["Corr.", "figure", (name) => fixed(score(name).correlation, 2)],
