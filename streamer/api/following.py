@@ -9,16 +9,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from pathlib import Path
 
-from streamer.api.model_reader import Changes, Followed, ModelReader
+from streamer.api.model_reader import Changes, Followed, ModelReader, read_learnt, served_base
 from streamer.api.models import check_servable
-from streamer.engine import States
 from streamer.errors import StreamerError
 from streamer.processes import spawn
 from streamer.store.locations import is_remote
-from streamer.store.snapshots import newest_states
 from streamer.store.store import Store, naming_the_store
 
 _READER = "streamer.api.model_reader"
@@ -37,10 +34,10 @@ class Follower:
         with naming_the_store(location):
             store = Store.existing(location)
             policy = store.policy()
-            base = store.load(policy.bases[-1])
+            base = store.load(served_base(store))
             check_servable(base)
             self.followed = Followed(location, wanted, policy, base)
-            self.blends = self._read_blends(store)
+            self.learnt = read_learnt(store, self.followed)
         self.read_at = time.monotonic()
         self.error: str | None = None
         self._stopping = threading.Event()
@@ -92,17 +89,3 @@ class Follower:
         self.error = changes.error
         if changes.error is None:
             self.read_at = changes.read_at
-
-    def _read_blends(self, store: Store) -> dict[str, States]:
-        """Each symbol's state with nothing but what sizes its expected moves and their widths.
-
-        Learning that anew takes hours. It is all of a symbol's state that outlasts a run and shapes
-        its forecasts, apart from what is known of its feed of trades, which may not be the user's.
-        """
-        blends = {}
-        for symbols in newest_states(store):
-            tables = {name: symbols.states[name] for name in ("blend", "variances", "conditions")}
-            only_blend = replace(symbols.states, tables=tables)
-            for symbol in filter(self.followed.wants, only_blend.symbols):
-                blends[symbol] = only_blend.select([symbol])
-        return blends

@@ -1,5 +1,6 @@
 """The daemon's engine inside a user's own process, one tick at a time."""
 
+import logging
 import operator
 import os
 import struct
@@ -8,6 +9,7 @@ import time
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -18,12 +20,14 @@ from adapters.model import Model
 from adapters.serving.memory import LATEST
 from adapters.serving.pipeline import CALL
 from adapters.spec import CLASSES, WINDOW
+from replay.errors import first_few
 from replay.market.books import BUY, COLUMNS, SELL, UNKNOWN_SIDE, Books
 from replay.market.checks import EXPLANATIONS, HELD, REASONS, SAMPLED_OUT
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
 from replay.market.hours import MINUTE_NS, NEVER_NS, market_of
+from streamer.api import saving
 from streamer.api.models import check_servable, engine_for, load_model
-from streamer.engine import Prepared, ticks
+from streamer.engine import Prepared, States, ticks
 from streamer.engine.records import move_fields, prediction_type
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
     from streamer.api.following import Follower
     from streamer.api.model_reader import Changes
 
+log = logging.getLogger("streamer")
 _SIDES: dict[object, float] = {
     **dict.fromkeys(("buy", BUY), BUY),
     **dict.fromkeys(("sell", SELL), SELL),
@@ -80,8 +85,11 @@ class Forecaster:
         check_servable(model)
         self.reason: str | None = None
         self._engine, self._adapter = engine_for(model, pause_minutes, sample)
+        self._pause_minutes = float(pause_minutes)
         self._follower: Follower | None = None
         self._adapters: dict[str, Prepared | None] = {}  # by symbol, from a followed store
+        self._learnt: dict[str, States] = {}  # what that store knew of symbols yet to be served
+        self._unknown: set[str] = set()  # symbols that it did not know, once that has been logged
         self._lock = threading.Lock()
         self._routes: dict[str, _Route] = {}
         self._on_book, self._on_trade = ticks.entry_points()
@@ -109,9 +117,53 @@ class Forecaster:
         forecaster = cls(base, pause_minutes=policy.pause_minutes, sample=policy.sample)
         forecaster._engine.markets = policy.markets
         forecaster._follower = follower
+        forecaster._learnt = follower.learnt
         follower.start(forecaster._take, poll_seconds)
         weakref.finalize(forecaster, follower.stop)
         return forecaster
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Go on exactly where the Forecaster that saved this file was. It follows no store."""
+        saved = saving.read(Path(path))
+        models = {name: Model.from_bytes(content) for name, content in saved.models.items()}
+        base = models.pop(saved.base)
+        forecaster = cls(base, pause_minutes=saved.pause_minutes, sample=saved.sample)
+        engine = forecaster._engine
+        engine.markets = saved.markets
+        engine.restore(States.from_bytes(saved.states))
+        prepared = {name: engine.prepare(model) for name, model in models.items()}
+        forecaster._adapter = prepared.get(saved.adapter or "")
+        for symbol, name in saved.adapters.items():
+            forecaster._adapters[symbol] = prepared.get(name or "")
+        for states in map(States.from_bytes, saved.learnt):
+            forecaster._learnt[states.symbols[0]] = states
+        return forecaster
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the models and every symbol's state to one file, for `load`.
+
+        Other threads' ticks wait only while the state is copied, not while it is written.
+        """
+        engine = self._engine
+        with self._lock:
+            base = engine.base
+            states = engine.export()
+            adapters = dict(self._adapters)
+            learnt = list(self._learnt.values())
+        models = [base, *(each.model for each in (self._adapter, *adapters.values()) if each)]
+        saved = saving.Saved(
+            pause_minutes=self._pause_minutes,
+            sample=str(engine.sequencer.sampling),
+            markets=tuple(engine.markets),
+            models={model.id: model.to_bytes() for model in models},
+            base=base.id,
+            adapter=self._adapter.id if self._adapter else None,
+            adapters={symbol: each.id if each else None for symbol, each in adapters.items()},
+            states=states.to_bytes(),
+            learnt=[each.to_bytes() for each in learnt],
+        )
+        saving.write(saved, Path(path))
 
     def update(self, symbol: str, ts_ns: int, bids: Any, asks: Any) -> Any:
         """Take a whole book, and return its prediction, or None.
@@ -173,8 +225,19 @@ class Forecaster:
             self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
             return self.reason is None
 
+    def gap(self, symbol: str | None = None) -> None:
+        """Say that books of this symbol, or of all, were lost, as after a reconnect.
+
+        The next book opens a new run, so no window or outcome spans the gap. All that has been
+        learnt stays.
+        """
+        with self._lock:
+            self._engine.open_run(
+                None if symbol is None else self._engine.slot_of.keys() & {symbol}
+            )
+
     def forget(self, symbol: str) -> None:
-        """Drop all that is known of a symbol, as after a gap in its feed or a delisting."""
+        """Drop the symbol's window and all that it has learnt here, as after a delisting."""
         with self._lock:
             self._routes.pop(symbol, None)
             self._engine.drop([symbol])
@@ -206,6 +269,9 @@ class Forecaster:
         with self._lock:
             if changes.base:
                 engine.set_base(changes.base)
+                self._learnt.update(changes.learnt)
+                for states in changes.learnt.values():
+                    engine.take_warmed(states)
                 self._routes.clear()
             if changes.policy and changes.policy.markets != engine.markets:
                 engine.markets = changes.policy.markets
@@ -238,8 +304,8 @@ class Forecaster:
 
     def _new_route(self, symbol: str, ts_ns: int) -> _Route:
         engine = self._engine
-        if self._follower and symbol in self._follower.blends and symbol not in engine.slot_of:
-            engine.restore(self._follower.blends[symbol])
+        if symbol not in engine.slot_of:
+            self._begin(symbol)
         engine.swap(symbol, self._adapters.get(symbol, self._adapter))
         if engine.pinned() is not self._memory_pin:
             self._bind()
@@ -252,6 +318,20 @@ class Forecaster:
             route.from_ns = ts_ns - ts_ns % MINUTE_NS
             route.until_ns = min(max(route.close_ns, route.from_ns + MINUTE_NS), route.until_ns)
         return route
+
+    def _begin(self, symbol: str) -> None:
+        """Start a symbol from what the followed store had learnt of it, or say that it is new."""
+        if symbol in self._learnt:
+            self._engine.restore(self._learnt[symbol])
+        elif self._follower and symbol not in self._unknown:
+            self._unknown.add(symbol)
+            log.warning(
+                "lob-streamer: the store %s had no symbol %r among those followed, so it starts "
+                "cold and is warming_up; the store's symbols include %s",
+                self._follower.followed.location,
+                symbol,
+                first_few(sorted(self._learnt)) or "none",
+            )
 
     def _bind(self) -> None:
         """Point at the engine's arrays, which move when they grow or the base changes."""

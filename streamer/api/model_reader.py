@@ -5,7 +5,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -13,13 +13,15 @@ from adapters.errors import ModelError
 from adapters.model import Model
 from replay.market.sequencer import Sampling
 from streamer.api.models import check_servable
-from streamer.engine import Prepared
+from streamer.engine import Prepared, States
 from streamer.errors import StreamerError
 from streamer.store.locations import open_blobs
 from streamer.store.marker import read_marker
 from streamer.store.policy import Policy
-from streamer.store.snapshots import StoredRecords
+from streamer.store.snapshots import Snapshots, StoredRecords, newest_states
 from streamer.store.store import Store, naming_the_store
+
+_LEARNT = ("blend", "variances", "conditions")
 
 
 class Changes(NamedTuple):
@@ -30,6 +32,7 @@ class Changes(NamedTuple):
     policy: Policy | None = None
     base: Model | None = None
     adapters: Mapping[str, Prepared | None] = {}  # by symbol; None where the base serves again
+    learnt: Mapping[str, States] = {}  # by symbol, with a new base
 
 
 @dataclass
@@ -82,13 +85,15 @@ class ModelReader:
         if _events_of(policy) != _events_of(followed.policy):
             raise StreamerError("the store now has another sample or pause_minutes; follow it anew")
         base = followed.base
-        if base.id != policy.bases[-1]:
-            base = self._store.load(policy.bases[-1])
+        learnt = {}
+        if base.id != policy.bases[-1] and base.id != (served := served_base(self._store)):
+            base = self._store.load(served)
             check_servable(base)
+            learnt = read_learnt(self._store, followed)
         adapters, error = self._changed_adapters(policy, base)
         new_policy = None if policy == followed.policy else policy
         new_base = None if base is followed.base else base
-        return Changes(read_at, error, new_policy, new_base, adapters)
+        return Changes(read_at, error, new_policy, new_base, adapters, learnt)
 
     def _changed_adapters(
         self, policy: Policy, base: Model
@@ -114,6 +119,31 @@ class ModelReader:
             if adapter.card.base == base.id:  # or else its partition has yet to retire it
                 new[symbol] = Prepared.of(base, adapter)
         return dict.fromkeys(had.keys() - kept) | new, error
+
+
+def served_base(store: Store) -> str:
+    """The id of the store's base, or of the one before until its partitions have warmed it."""
+    wanted = store.policy().bases[-1]
+    headers = [stored.header for stored in Snapshots(store).all().values()]
+    outdated = [each for each in headers if each.base != wanted]
+    if len(outdated) < len(headers):  # then one that nobody serves is not waited for
+        outdated = [each for each in outdated if each.is_live()]
+    return max(outdated, key=lambda each: each.written_ns).base if outdated else wanted
+
+
+def read_learnt(store: Store, followed: Followed) -> dict[str, States]:
+    """Each followed symbol's state with nothing but what sizes its expected moves and their widths.
+
+    Learning that anew takes hours. It is all of a symbol's state that outlasts a run and shapes its
+    forecasts, apart from what is known of its feed of trades, which may not be the user's.
+    """
+    learnt = {}
+    for symbols in newest_states(store):
+        tables = {name: symbols.states[name] for name in _LEARNT}
+        states = replace(symbols.states, tables=tables)
+        for symbol in filter(followed.wants, states.symbols):
+            learnt[symbol] = states.select([symbol])
+    return learnt
 
 
 def _events_of(policy: Policy) -> tuple[Sampling, float]:

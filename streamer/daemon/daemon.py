@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
-from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Protocol, Self
 
 import structlog
 
-from adapters.errors import ModelError
+from adapters.model import Model
 from streamer import clock
+from streamer.daemon.bases import BaseChange
 from streamer.daemon.capacity import Capacity
 from streamer.daemon.meter import Meter
 from streamer.daemon.moves import Mover
@@ -84,7 +84,6 @@ class Daemon:
         self.meter = Meter(settings.metric_symbols)
         self.owner = f"{socket.gethostname()}:{os.getpid()}"
         self.policy = store.policy()
-        self.base = store.load(self.policy.bases[-1])
         self.schedule = Schedule(settings.schedule, settings.schedule_timezone)
         self.snapshots = Snapshots(store)
         self.automation: Automating | None = None
@@ -105,6 +104,7 @@ class Daemon:
         self._mover = Mover(
             self._shared, self.partitions, self.snapshots, self._view_of, self.decide
         )
+        self._base_change = BaseChange(self._shared, self.decide)
         self._upkeep = Upkeep(store, settings, lambda: stored_symbols(store, settings.adapt_days))
         self._decided: deque[_Decided] = deque()
         self._reader = futures.ThreadPoolExecutor(1, "reader")  # of others' commits, for `views`
@@ -113,7 +113,6 @@ class Daemon:
         self._refresh: futures.Future[None] | None = None
         self._background: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._unusable_base = ""
         self._oldest_request_ns = 0
         self._pause_ms = 0.0  # for which the latest decision held serving up
         self._ticks = clock.Periodic(_TICK_SECONDS)
@@ -138,6 +137,7 @@ class Daemon:
             background.join(_TICK_SECONDS)
         self._shared.writers.shutdown()
         self._reader.shutdown()
+        self._base_change.close()
         self._claimer.shutdown(cancel_futures=True)
 
     # What a source calls.
@@ -252,7 +252,8 @@ class Daemon:
 
     def work(self) -> None:
         """Follow the operator's policy, settle moving symbols, and keep the store tidy."""
-        self._follow_policy()
+        self.policy = self.store.policy()
+        self._base_change.work(self.policy.bases[-1], list(self.partitions.values()))
         self._mover.work()
         if self._upkeep_rounds.elapsed():
             self._upkeep.work([each.committer.log for each in list(self.partitions.values())])
@@ -278,6 +279,10 @@ class Daemon:
                 partition.collect()
 
     # What the status may read, from any thread.
+
+    @property
+    def base(self) -> Model:
+        return self._base_change.base
 
     def views(self, everywhere: bool) -> dict[str, PartitionView]:
         """This process's partitions as they are now and, if asked, the others as last committed."""
@@ -319,20 +324,6 @@ class Daemon:
                 self._failure = error
                 return
             has_work.wait(_WORK_SECONDS)
-
-    def _follow_policy(self) -> None:
-        self.policy = self.store.policy()
-        wanted = self.policy.bases[-1]
-        if wanted not in (self.base.id, self._unusable_base):
-            try:
-                self.base = self.store.load(wanted)
-            except ModelError as error:
-                self._unusable_base = wanted
-                log.error("the new base is not served", cause=str(error))
-        for partition in list(self.partitions.values()):
-            is_outdated = partition.base.id != wanted and self.base.id == wanted
-            if is_outdated and not partition.is_repeating:
-                self.decide(partition, partial(partition.replace_base, self.base), commit=True)
 
     def _apply_decided(self) -> None:
         while self._decided:

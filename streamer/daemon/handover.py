@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from streamer import clock
 from streamer.daemon.loading import load_adapters
 from streamer.daemon.partition import Partition
+from streamer.daemon.rebasing import rebase
 from streamer.daemon.roster import on_new_base
 from streamer.daemon.shared import Shared
 from streamer.store.commits import CommitLog
@@ -126,18 +127,27 @@ class Handover:
     ) -> None:
         assert stored.symbols is not None
         symbols, _ = with_pasts(self._store, stored.symbols.select(names))
-        next_seqs = symbols.states.readings().next_seq.tolist()
+        states = symbols.states
+        rebased = None
+        if states.base != partition.base.id:
+            rebased = rebase(self._store, partition.base, symbols.records)
         records = []
-        for record, seq in zip(symbols.records, next_seqs, strict=True):
+        for record, seq in zip(symbols.records, states.readings().next_seq.tolist(), strict=True):
             moves = len(placements[record.name]) - 1
             arrived = replace(record, moves=moves, arrived_seq=seq, departed=False)
-            if symbols.states.base != partition.base.id:
-                arrived = on_new_base(arrived, partition.base, seq, self._source.now_ns())
+            if rebased:
+                arrived = on_new_base(arrived, states.base, rebased, seq, self._source.now_ns())
             records.append(arrived)
         adapters, damaged = load_adapters(self._store, partition.base, records)
-        symbols = Symbols(records, symbols.states)
-        arrival = partial(partition.arrive, symbols, adapters, holder, stored.snapshot.source_state)
-        self._decide(partition, arrival, commit=False)
+
+        def arrive() -> None:
+            partition.arrive(
+                Symbols(records, states), adapters, holder, stored.snapshot.source_state
+            )
+            if rebased:
+                partition.roster.take_warmed(rebased.warmed)
+
+        self._decide(partition, arrive, commit=False)
         if damaged:
             self._decide(partition, partial(partition.answer, damaged), commit=True)
 

@@ -18,6 +18,7 @@ from streamer.daemon.committer import Committer, Draft
 from streamer.daemon.decisions import Answer
 from streamer.daemon.intake import Intake, WrittenMs
 from streamer.daemon.loading import load_adapters
+from streamer.daemon.rebasing import Rebased
 from streamer.daemon.rejecting import Rejecter
 from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
@@ -203,10 +204,10 @@ class Partition:
         quiet_ns = self._shared.source.now_ns() - self._activity.table.rows["arrived_ns"][slot]
         return self.swaps.lead_events(slot, quiet_ns / 1e9, self.committer.last_seconds)
 
-    def replace_base(self, base: Model) -> None:
-        """Start every symbol afresh on this base. A commit must come next."""
-        verdicts = self.roster.replace_base(base, self._shared.source.now_ns())
-        self._header.base = base.id
+    def replace_base(self, rebased: Rebased) -> None:
+        """Serve every symbol with another base. A commit must come next."""
+        verdicts = self.roster.replace_base(rebased, self._shared.source.now_ns())
+        self._header.base = rebased.base.id
         self.committer.add_verdicts(verdicts)
         self.swaps.expect(verdicts)
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from adapters.model import Model
 from adapters.recipe import MIN_EVENTS
 from adapters.spec import WINDOW
 from streamer import clock
 from streamer.daemon.activity import Activity
 from streamer.daemon.decisions import Answer
-from streamer.engine import Engine, Prepared
+from streamer.daemon.rebasing import Rebased
+from streamer.engine import Engine, Prepared, States
 from streamer.engine.spans import learnt
 from streamer.store.policy import Policy
 from streamer.store.requests import Verdict
@@ -205,28 +205,39 @@ class Roster:
         self._set(replace(record, verdict=verdict, attempts=answer.attempts or record.attempts))
         return verdict
 
-    def replace_base(self, base: Model, now_ns: int) -> list[Verdict]:
+    def replace_base(self, rebased: Rebased, now_ns: int) -> list[Verdict]:
         """Retire every adapter, and return a verdict for each served symbol."""
+        base = rebased.base
+        old_base = self._engine.base.id
         self._engine.set_base(base)
+        self._engine.take_warmed(rebased.warmed)
         verdicts = []
-        for name, record in sorted(self.records.items()):
+        for name, old in sorted(self.records.items()):
             seq = self._engine.next_seq(name)
+            record = on_new_base(old, old_base, rebased, seq, now_ns)
+            reason = "The operator replaced the base, so its adapters are retired."
+            if adapter := rebased.adapters.get(name):
+                self._engine.swap(name, adapter)
+                reason = "The operator went back to an earlier base, so its adapter serves again."
             verdict = Verdict(
                 request=f"base-{base.id}-{now_ns}",
                 symbol=name,
                 trigger="new_base",
                 outcome="reverted",
-                reason="The operator replaced the base, so its adapters are retired.",
-                previous=record.model,
-                model=base.id,
+                reason=reason,
+                previous=old.model,
+                model=record.model,
                 from_seq=seq,
                 clock_ns=now_ns,
                 decided_ns=clock.now_ns(),
             )
-            self._set(replace(on_new_base(record, base, seq, now_ns), verdict=verdict))
+            self._set(replace(record, verdict=verdict))
             if name in self.served:
                 verdicts.append(verdict)
         return verdicts
+
+    def take_warmed(self, warmed: States) -> None:
+        self._engine.take_warmed(warmed)
 
     def take_changes(self) -> RosterChanges:
         slots = self._activity.take_arrivals()
@@ -285,19 +296,31 @@ def short_name(*parts: object) -> str:
     return digest(repr(parts))[:16]
 
 
-def on_new_base(record: SymbolRecord, base: Model, seq: int, now_ns: int) -> SymbolRecord:
-    """The record once the symbol has lost its adapters to a new base.
+def on_new_base(
+    record: SymbolRecord, old_base: str, rebased: Rebased, seq: int, now_ns: int
+) -> SymbolRecord:
+    """The record once the symbol has lost its adapters to another base.
 
-    It adapts from its journal at once, unless the base has trained on that journal: the gate then
-    has to wait for new events.
+    If it had an adapter on that base before, that one serves again. Otherwise it adapts from its
+    journal at once, unless the base has trained on that journal: the gate then needs new events.
     """
+    base = rebased.base
     known = learnt(base, record.name)
     retry_seq = MIN_EVENTS + (seq if known.first_ns <= known.last_ns else record.first_seq)
-    served = ServedModel(base.id, seq, now_ns, "reverted", clock.now_ns())
+    models = [ServedModel(base.id, seq, now_ns, "reverted", clock.now_ns())]
+    if adapter := rebased.adapters.get(record.name):
+        models.append(replace(models[0], model=adapter.id))
+        retry_seq = 0
     attempts = Attempts(
         regime_seq=record.first_seq, retry_seq=retry_seq, held_until_ns=record.held_until_ns
     )
-    return replace(record, models=(served,), attempts=attempts, first_adapter=None)
+    return replace(
+        record,
+        models=tuple(models),
+        attempts=attempts,
+        first_adapter=models[1] if adapter else None,
+        retired=record.retired | {old_base: record.model},
+    )
 
 
 def _with_model(record: SymbolRecord, verdict: Verdict, previous: str) -> SymbolRecord:

@@ -26,6 +26,7 @@ from streamer.errors import StreamerError
 _NO_TIMES = np.empty(0, np.int64)
 _NO_LABELS = np.empty(0, np.int8)
 _NO_FLAGS = np.empty(0, np.bool_)
+_WARMED = ("blend",)  # the tables that a base fills slowly, from matured outcomes
 _UNSAVED = "serving"  # the one table that makes sense only in this process
 
 
@@ -165,6 +166,19 @@ class Engine:
         self._outdate_latest(list(self.slot_of.values()), old.spec)
         for slot in self.slot_of.values():
             self._serve_with(slot, self._base)
+
+    def take_warmed(self, warmed: States) -> None:
+        """Let these symbols go on with what they learnt on the same base in another engine."""
+        symbols = [symbol for symbol in warmed.symbols if symbol in self.slot_of]
+        if warmed.base != self.base.id or not symbols:
+            return
+        slots = [self.slot_of[symbol] for symbol in symbols]
+        warmed = warmed.select(symbols)
+        for name in _WARMED:
+            put(self._rows(name), slots, warmed[name])
+        # Its forecasts that had yet to mature were never published, and their outcomes are unknown.
+        for field in ("waiting", "waiting_events"):
+            self._rows("blend")["sample"][field][slots] = 0
 
     def model_of(self, symbol: str) -> str:
         """The id of the model that serves the symbol's next event."""

@@ -163,7 +163,7 @@ def _needed_from(day_ends: NDArray[np.int64], days: int, events: int) -> int:
 
 def _models_of(record: SymbolRecord) -> tuple[str, ...]:
     models = [served.model for served in record.models]
-    models.append(record.models[-1].previous)
+    models += [record.models[-1].previous, *record.retired.values()]
     if record.first_adapter:
         models.append(record.first_adapter.model)
     return tuple(dict.fromkeys(filter(None, models)))

@@ -124,6 +124,7 @@ class SymbolRecord(msgspec.Struct, frozen=True):
     moves: int = 0  # how often it had changed partition when it came here
     arrived_seq: int = 0  # its first event on this partition
     first_adapter: ServedModel | None = None  # on the present base; kept for the report
+    retired: dict[str, str] = {}  # by earlier base: the adapter that served until it was replaced
     excluded: tuple[Span, ...] = ()  # the exclusions that its recent scores are free of
     verdict: Verdict | None = None
     forgotten: bool = False  # only its next `seq` is left

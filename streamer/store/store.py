@@ -138,6 +138,11 @@ class Store(Tables):
         """Stop waiting for S3. A commit that cannot be written now raises Unavailable."""
         self._given_up.set()
 
+    @property
+    def has_given_up(self) -> bool:
+        """Whether the process is stopping, so that long work on the store should end."""
+        return self._given_up.is_set()
+
     def policy_if_any(self) -> Policy | None:
         """Give the policy, or None if the store has not begun."""
         return (self._is_followed and self._policy.cached) or self._policy.read()

@@ -1,17 +1,23 @@
 """Which bases a store takes, and what happens when one replaces another."""
 
+import threading
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from adapters.errors import ModelError
-from adapters.model import Model
+from adapters.model import Model, Span
 from adapters.spec import Layer, Spec
-from streamer import load_model
+from streamer import Forecaster, load_model
 from streamer.adapt import bases
+from streamer.daemon import rebasing
 from streamer.errors import StreamerError
+from streamer.store.snapshots import stored_symbols
 from streamer.store.store import Store
-from tests.local import ask, live, local, swapping
+from tests.api.ticks import feed
+from tests.daemon.test_commits import tick_until
+from tests.local import ask, live, local, submit, swapping
 from tests.markets import market, random_model, stored
 
 
@@ -111,3 +117,87 @@ def test_the_packaged_base_replaces_one_without_horizons_and_adapts_from_the_jou
     assert [row["seq"] for row in run.sent()] == list(range(3100, 3400))
     assert store.load(run.sent()[-1]["model"]).card.base == load_model().id
     assert np.isfinite(run.sent()[-1]["expected_bps_1s"])
+
+
+def twin_of_the_packaged_base(*trained_on):
+    """The same weights under another id."""
+    return with_card(trained_on=(Span("other", 0, 0), *trained_on))
+
+
+def expected_at_5s(path, first_seq):
+    return stored(path, "predictions")["expected_bps_5s"].to_numpy()[first_seq - 9 :]
+
+
+@pytest.mark.slow
+def test_a_new_base_is_warmed_on_the_journal_but_not_on_what_it_has_trained_on(tmp_path):
+    rows = market(("A",), 22_000, trades=True, regime_change_at=0)
+    change = np.flatnonzero(~rows.is_trade)[20_000]
+    trained = Span("A", 0, int(rows.ts_ns[change]))
+    new_bases = {
+        "kept": None,
+        "warm": twin_of_the_packaged_base(),
+        "cold": twin_of_the_packaged_base(trained),
+    }
+    for name, base in new_bases.items():
+        with local(tmp_path / name, adapt=False) as replay:
+            replay.serve(rows[:change])
+            if base:
+                bases.install(replay.daemon.store, base)
+                replay.daemon.work()
+            replay.serve(rows[change:])
+    kept, warm, cold = (expected_at_5s(tmp_path / name, 20_000) for name in new_bases)
+    assert np.std(warm - kept) < 0.1 * np.std(kept) < np.std(cold - kept)
+    qualities = [
+        stored(tmp_path / name, "predictions")["quality"][20_000].as_py() for name in new_bases
+    ]
+    assert qualities == ["ok", "ok", "warming_up"]
+
+
+def test_the_old_base_serves_on_while_the_new_one_is_warmed(tmp_path, monkeypatch):
+    rows = market(("A",), 300)
+    has_begun, may_end = threading.Event(), threading.Event()
+    warm = rebasing._warm
+    monkeypatch.setattr(
+        rebasing, "_warm", lambda *given: (has_begun.set(), may_end.wait(60), warm(*given))
+    )
+    new = twin_of_the_packaged_base()
+    with live(tmp_path, adapt=False) as run:
+        run.serve(rows[:100])
+        run.daemon.start_background()
+        bases.install(run.daemon.store, new)
+        tick_until(run, has_begun.is_set)
+        run.serve(rows[100:200])
+        submit(run.daemon, "rollback")  # requests are answered meanwhile too
+        tick_until(run, lambda: run.daemon.meter.verdicts)
+        assert (run.sent()[-1]["seq"], run.daemon.base.id) == (199, load_model().id)
+        with Forecaster.follow(tmp_path) as forecaster:
+            assert feed(forecaster, rows[:10])[0]["model"] == load_model().id
+        may_end.set()
+        tick_until(
+            run, lambda: run.daemon.base.id == new.id and not run.partition().committer.writing
+        )
+        run.serve(rows[200:])
+    assert [row["model"] for row in run.sent()] == [load_model().id] * 191 + [new.id] * 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_going_back_to_an_earlier_base_brings_back_its_adapters(is_damaged, tmp_path):
+    rows = market(("A",), 3400)
+    with local(tmp_path, swapping(), adapt=False) as replay:
+        store = replay.daemon.store
+        replay.serve(rows[:3100])
+        adapter = ask(replay, "adapt").model
+        bases.install(store, twin_of_the_packaged_base())
+        replay.serve(rows[3100:3200])
+    assert adapter in stored_symbols(store)["A"].models  # so it does not expire
+    if is_damaged:
+        (tmp_path / "models" / f"{adapter}.safetensors").write_bytes(b"rot")
+    for part in (rows[3200:3300], rows[3300:]):
+        with local(tmp_path, adapt=False) as replay:
+            bases.install(replay.daemon.store, load_model())
+            replay.serve(part)
+    serving = load_model().id if is_damaged else adapter
+    assert stored(tmp_path, "predictions")["model"].to_pylist()[-200:] == [serving] * 200
+    with local(tmp_path, adapt=False) as replay:
+        assert ask(replay, "rollback").model == load_model().id
