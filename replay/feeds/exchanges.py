@@ -3,12 +3,13 @@
 from functools import partial
 from typing import Any
 
-from replay.feeds.forms import ChangeList, Choice, Fields, Form
+from replay.feeds.forms import Choice, Fields, Form
 from replay.market.books import BUY, SELL, UNKNOWN_SIDE
 from replay.market.messages import FETCHED, SNAPSHOT, UPDATE, WHOLE
 
 # What recorders add to a message that has no time of its own.
 _RECEIVED = "ts|timestamp|time|localTimestamp|local_timestamp|local_time|recv_ts|received_at"
+_IS_BID = {"bid": True, "buy": True, "ask": False, "offer": False, "sell": False}
 
 
 def _binance_previous(fields: Fields) -> Any:
@@ -133,7 +134,8 @@ FORMS = (
         when={"type": "l2update"},
         ts=f"time|{_RECEIVED}",
         type=UPDATE,
-        changes=ChangeList("changes", side=0, price=1, size=2),
+        bids=lambda fields: [change[1:] for change in fields["changes"] if _IS_BID[change[0]]],
+        asks=lambda fields: [change[1:] for change in fields["changes"] if not _IS_BID[change[0]]],
     ),
     _coinbase(mark=b"snapshot", when={"type": "snapshot", "product_id": ".+"}, type=SNAPSHOT),
     _coinbase(
@@ -147,7 +149,9 @@ FORMS = (
         each=["events"],
         ts="timestamp",
         type=Choice("type", {"snapshot": SNAPSHOT, "update": UPDATE}),
-        changes=ChangeList("updates", side="side", price="price_level", size="new_quantity"),
+        bids=lambda fields: [each for each in fields["updates"] if _IS_BID[each["side"]]],
+        asks=lambda fields: [each for each in fields["updates"] if not _IS_BID[each["side"]]],
+        level=("price_level", "new_quantity"),
     ),
     _coinbase(
         mark=b"market_trades",

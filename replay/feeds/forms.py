@@ -9,17 +9,15 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from replay.market.books import NO_TIME, UNKNOWN_SIDE
-from replay.market.levels import ASK, BID
 from replay.market.messages import TRADE, WHOLE
 
 # The fields of an object under one of these keys count as the message's own.
 _ENVELOPES = ("message", "msg", "raw", "arg", "data")
-_BOOK_SIDES = {"ask": ASK, "offer": ASK, "sell": ASK, "bid": BID, "buy": BID}
 
 Fields = dict[str, Any]
 # Where a value lies: a key, a path such as "book.bid", alternatives such as "E|T", or a function.
 Place = str | Callable[[Fields], Any]
-_Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Level(msgspec.Struct, array_like=True, gc=False):
@@ -37,8 +35,8 @@ class Message(msgspec.Struct, gc=False):
     type: int = WHOLE  # one of the kinds in `replay.market.messages`
     bids: list[Level] = []
     asks: list[Level] = []
-    sequence: _Number | None = None
-    previous: _Number | None = None  # the `sequence` that an update follows
+    sequence: Int64 | None = None
+    previous: Int64 | None = None  # the `sequence` that an update follows
     recorded_ns: int = NO_TIME
     after_loss: bool = False
     price: float = 0
@@ -61,18 +59,9 @@ class Choice(NamedTuple):
             raise ValueError(f"`{self.key}` is {str(fields.get(self.key))[:40]!r}") from None
 
 
-class ChangeList(NamedTuple):
-    """One list of the levels of both sides, and the key or index of each item's parts."""
-
-    key: str
-    side: str | int
-    price: str | int
-    size: str | int
-
-
 @dataclass(frozen=True)
 class Form:
-    """One kind of message. It has `bids` and `asks`, or `changes`, or a trade's `side`."""
+    """One kind of message. It has `bids` and `asks`, or a trade's `side`."""
 
     venue: str
     mark: bytes  # text that every such message holds, so that others need no parsing
@@ -84,7 +73,6 @@ class Form:
     bids: Place = "bids"
     asks: Place = "asks"
     level: tuple[str, str] | None = None  # the keys of price and size, if levels are objects
-    changes: ChangeList | None = None
     sequence: Place | None = None
     previous: Place | None = None
     price: Place = "price"
@@ -122,9 +110,7 @@ class Form:
         try:
             for name, key, getter in self._places:
                 values[name] = getter(fields) if getter else fields.get(key)
-            if self.changes:
-                values["asks"], values["bids"] = _by_side(fields, self.changes)
-            elif self.side:
+            if self.side:
                 if values["price"] is None or values["size"] is None:
                     raise ValueError(f"the trade has no `{self.price}` or no `{self.size}`")
             elif values["bids"] is None and values["asks"] is None:
@@ -200,10 +186,3 @@ def _getter(place: Place) -> Callable[[Fields], Any] | None:
         return None
 
     return first_given
-
-
-def _by_side(fields: Fields, changes: ChangeList) -> tuple[list[Any], list[Any]]:
-    sides: tuple[list[Any], list[Any]] = ([], [])
-    for item in fields[changes.key]:
-        sides[_BOOK_SIDES[item[changes.side]]].append((item[changes.price], item[changes.size]))
-    return sides

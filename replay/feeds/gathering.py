@@ -8,15 +8,16 @@ from functools import lru_cache
 import msgspec
 import numpy as np
 
-from replay.feeds.forms import Message
+from replay.feeds.forms import Level, Message
 from replay.market.books import NO_TIME
 from replay.market.exchange_rules import HEARTBEAT, HEARTBEATS_ASKED
+from replay.market.levels import ASK, BID
 from replay.market.messages import COUNT, FETCHED, HEADER, NO_NUMBER, TRADE, Messages
 
 COUNTED = b'"sequence_num"'
 _COUNT = re.compile(COUNTED + rb"\s*:\s*(\d{1,18})")
 # MessagePack lays levels out at fixed places, where NumPy reads them with no Python for each.
-_pack = msgspec.msgpack.Encoder().encode
+_encode = msgspec.msgpack.Encoder().encode
 _PACKED = np.dtype([("", "V2"), ("price", ">f8"), ("", "V1"), ("size", ">f8")])
 
 
@@ -28,8 +29,10 @@ class Gathered:
         self._header: list[int] = []  # the fields of HEADER, message after message
         self._columns: list[int] = []  # the symbol, time and origin of each
         self._trades: list[float] = []  # the price, size and side of each trade
-        self._levels = bytearray()  # as _PACKED
-        self._sides = bytearray()  # a byte for each level
+        self._levels: list[Level] = []  # the latest, which are packed a thousand at a time
+        self._packed = bytearray()  # all before those, as _PACKED
+        self._end = 0  # how many levels there are in all
+        self._counts: list[int] = []  # of each message's asks and bids
         self._own: dict[int, tuple[int, bool]] = {}  # `recorded_ns` and `after_loss`, by row
 
     def __len__(self) -> int:
@@ -37,12 +40,15 @@ class Gathered:
 
     def add(self, symbol: str | None, message: Message, ts_ns: int, origin: int) -> None:
         """A message that only tells of others needs no symbol."""
-        start = len(self._sides)
+        start = self._end
         if message.type == TRADE:
             self._trades += (message.price, message.size, message.side)
-        elif levels := message.asks + message.bids:
-            self._levels += _pack(levels)[-_PACKED.itemsize * len(levels) :]
-            self._sides += b"\0" * len(message.asks) + b"\1" * len(message.bids)
+        self._levels += message.asks
+        self._levels += message.bids
+        self._counts += (len(message.asks), len(message.bids))
+        self._end += len(message.asks) + len(message.bids)
+        if len(self._levels) > 1000:
+            self._pack()
         if message.after_loss or message.recorded_ns != NO_TIME:
             self._own[len(self)] = (message.recorded_ns, message.after_loss)
         self._header += (
@@ -50,7 +56,7 @@ class Gathered:
             NO_NUMBER if message.previous is None else message.previous,
             NO_NUMBER if message.sequence is None else message.sequence,
             start,
-            len(self._sides),
+            self._end,
             _channel(message.venue, message.channel, message.type) if message.venue else 0,
         )
         symbol_id = 0 if symbol is None else self.symbols.setdefault(symbol, len(self.symbols))
@@ -70,13 +76,14 @@ class Gathered:
         symbol_id, ts_ns, origin = np.array(self._columns, np.int64).reshape(-1, 3).T.copy()
         rows = (tuple(self.symbols) or ("",), symbol_id.astype(np.int32), ts_ns)
         header = np.array(self._header, np.int64).view(HEADER)
-        changes = np.empty((len(self._sides), 3))
+        changes = np.empty((self._end, 3))
         messages = Messages(*rows, np.empty((len(self), 0)), header=header, changes=changes)
         messages.origin = origin
         spoilt = []
-        if self._sides:
-            levels = np.frombuffer(self._levels, _PACKED)
-            changes[:, 0] = self._sides
+        if self._end:
+            self._pack()
+            levels = np.frombuffer(self._packed, _PACKED)
+            changes[:, 0] = np.array([ASK, BID] * len(self)).repeat(self._counts)
             changes[:, 1] = levels["price"]
             changes[:, 2] = levels["size"]
             if len(bad := (~np.isfinite(changes)).ravel().nonzero()[0]):
@@ -92,7 +99,12 @@ class Gathered:
             own.T[list(self._own)] = list(self._own.values())
             messages.recorded_ns = own[0] if (own[0] != NO_TIME).any() else None
             messages.after_loss = own[1] != 0
-        return messages, sorted(set(spoilt))
+        return messages.summed() if self._end else messages, sorted(set(spoilt))
+
+    def _pack(self) -> None:
+        packed = _encode(self._levels)
+        self._packed += packed[len(packed) - _PACKED.itemsize * len(self._levels) :]
+        self._levels = []
 
 
 @lru_cache(4096)

@@ -84,7 +84,7 @@ class Builder:
         """
         plan = Plan(messages)
         if not (is_plain := self._plan_at_once(plan, messages)):
-            self._recent.advance(len(messages.changes))
+            self._recent.advance(len(messages.changes) + len(messages))
             self._plan_each(plan, messages)
         if len(plan.parts) > 1:
             self.recovered += sum(row >= len(messages) for row in plan.given)

@@ -14,7 +14,7 @@ from replay.market.messages import FETCHED, NO_NUMBER, UPDATE, Messages
 NO_SNAPSHOT, GAP, STALE = "no_snapshot", "sequence_gap", "stale_update"
 _MAX_FETCHED = 64  # snapshots of one book that wait for its updates
 _RECENT_UPDATES = 10_000
-_RECENT_LEVELS = 2**20
+_RECENT_LEVELS = 2**19
 
 
 class Step(msgspec.Struct, gc=False):
@@ -77,26 +77,23 @@ class Book:
         self.has_lost = True
 
     def follow(self, step: Step, plan: Plan, recent: Recent) -> None:
+        """Apply a snapshot or an update, or note why it cannot be applied."""
+        reason = None
         if step.kind == UPDATE:
-            self._update(step, plan, recent)
+            self.newest = step.sequence
+            if step.sequence != NO_NUMBER:
+                recent.updates.append((recent.levels_seen, self, step))
+            reason = _misfit(self.sequence, step) if self.is_known else NO_SNAPSHOT
+        if reason:
+            plan.unused.setdefault(step.row, reason)
+            if reason != STALE:
+                self.lose()
         elif step.kind == FETCHED and self._is_out_of_step(step):
             self._keep_for_later(step, plan)
         else:
             self._take(step, step.row, plan)
         while self.fetched and self.fetched[0].sequence < self.newest:
             self._restart(self.fetched.pop(0), step.row, plan, recent)
-
-    def _update(self, step: Step, plan: Plan, recent: Recent) -> None:
-        self.newest = step.sequence
-        if step.sequence != NO_NUMBER:
-            recent.updates.append((recent.levels_seen, self, step))
-        reason = _misfit(self.sequence, step) if self.is_known else NO_SNAPSHOT
-        if reason is None:
-            self._take(step, step.row, plan)
-            return
-        if reason != STALE:
-            self.lose()
-        plan.unused.setdefault(step.row, reason)
 
     def _take(self, step: Step, row: int, plan: Plan, gives_book: bool = True) -> None:
         plan.applied[self].append(row)

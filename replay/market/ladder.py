@@ -102,7 +102,7 @@ def _is_best_first(changes: NDArray[np.float64], start: int, end: int) -> bool:
 @inlined
 def _set_level(ladder: NDArray[np.float64], side: int, count: int, rank: float, size: float) -> int:
     """Set or delete one level, and return the side's new count."""
-    at = _find_rank(ladder, side, count, rank)
+    at = int(np.searchsorted(ladder[side, :count, 0], rank))
     if at < count and ladder[side, at, 0] == rank:
         ladder[side, at, 1] = size
         return _remove_level(ladder, side, count, at) if size == 0 else count
@@ -117,20 +117,6 @@ def _set_level(ladder: NDArray[np.float64], side: int, count: int, rank: float, 
     ladder[side, at, 0] = rank
     ladder[side, at, 1] = size
     return count + 1
-
-
-@inlined
-def _find_rank(ladder: NDArray[np.float64], side: int, count: int, rank: float) -> int:
-    """The first level whose rank is no lower."""
-    low = 0
-    high = count
-    while low < high:
-        middle = (low + high) // 2
-        if ladder[side, middle, 0] < rank:
-            low = middle + 1
-        else:
-            high = middle
-    return low
 
 
 @inlined

@@ -20,18 +20,12 @@ def tidy(levels: NDArray[np.float64]) -> NDArray[np.float64]:
     out = levels if levels.shape[1] == WIDTH else np.empty((len(levels), WIDTH))
     for book in range(len(levels)):
         if levels.shape[1] != WIDTH or not _in_order(levels, book):
-            tidy_book(levels, out, book)
+            for side in range(2):
+                count = 0
+                for at in range(2 * side, levels.shape[1], 4):
+                    count = _insert(out, book, side, count, levels[book, at], levels[book, at + 1])
+                _pad(out, book, side, count)
     return out
-
-
-@inlined
-def tidy_book(levels: NDArray[np.float64], out: NDArray[np.float64], book: int) -> None:
-    """Tidy one row of `levels` into the same row of `out`, which may be the same array."""
-    for side in range(2):
-        count = 0
-        for at in range(2 * side, levels.shape[1], 4):
-            count = _insert(out, book, side, count, levels[book, at], levels[book, at + 1])
-        _pad(out, book, side, count)
 
 
 @compiled(nogil=True)

@@ -74,6 +74,11 @@ class Messages(Books):
             return self.changes[starts[0] if len(self) else 0 :][: lengths.sum()], ends
         return self.changes[np.repeat(shifts, lengths) + np.arange(ends[-1])], ends
 
+    def summed(self) -> Self:
+        """Where a snapshot lists several orders at one price, give the last their total size."""
+        _sum_orders(self.header, self.changes)
+        return self
+
     def own_books(self) -> NDArray[np.float64]:
         """(messages, 40) the book that each whole book or fetched snapshot is, and else NaN."""
         return _own_books(self.header, self.changes)
@@ -104,3 +109,11 @@ def _own_books(header: NDArray[Any], changes: NDArray[np.float64]) -> NDArray[np
         end = header[row]["end"] if header[row]["kind"] in (WHOLE, FETCHED) else 0
         fill_book(levels, row, changes, header[row]["start"], end)
     return levels
+
+
+@compiled(nogil=True)
+def _sum_orders(header: NDArray[Any], changes: NDArray[np.float64]) -> None:
+    for message in header:
+        for at in range(message["start"] + 1, message["end"] if message["kind"] == SNAPSHOT else 0):
+            if changes[at, 0] == changes[at - 1, 0] and changes[at, 1] == changes[at - 1, 1]:
+                changes[at, 2] += changes[at - 1, 2]

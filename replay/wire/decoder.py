@@ -1,6 +1,7 @@
 """Kafka's messages as Books. A message that cannot be used gives one reject, which says why."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, tzinfo
 
@@ -82,7 +83,7 @@ class Decoder(Builder):
         others: Sequence[int] = range(len(values))
         if len(plain) and plain.origin is not None:
             parsed.ready.append(plain)
-            others = sorted(set(others).difference(plain.origin.tolist()))
+            others = (np.bincount(plain.origin, minlength=len(values)) == 0).nonzero()[0].tolist()
         gathered = Gathered()
         for index in others:
             key = keys[index] if keys else None
@@ -130,13 +131,15 @@ class Decoder(Builder):
                 if len(message.bids) > MAX_DEPTH or len(message.asks) > MAX_DEPTH:
                     raise Refused("too_deep", f"a side has over {MAX_DEPTH} levels")
                 symbol = message.symbol
-                if symbol is None or symbol not in gathered.symbols or parsed.rejects:
+                if symbol is None or symbol not in gathered.symbols:
                     symbol = _symbol(message, key)
                 gathered.add(symbol, message, self._time(message), index)
         except Refused:
             if event is None or event.may_be_update:  # without which its book would be wrong
                 symbol = events.symbol_of(value, key)
-                gathered.add(symbol, Message(type=LOST if symbol else LOST_ANY), NO_TIME, index)
+                lost = Message(type=LOST if symbol else LOST_ANY)
+                with suppress(Refused):  # a bad symbol has no book
+                    gathered.add(checked_symbol(symbol) if symbol else None, lost, NO_TIME, index)
             raise
 
     def _time(self, message: Message) -> int:

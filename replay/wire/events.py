@@ -1,19 +1,18 @@
 """JSON messages: our own events, and those of the exchanges that `replay.feeds` describes."""
 
 import re
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from replay.feeds.exchanges import FORMS
-from replay.feeds.forms import Level, Message, parse
+from replay.feeds.forms import Int64, Level, Message, parse
 from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE
 from replay.market.messages import FETCHED, SNAPSHOT, TRADE, UPDATE, WHOLE
 from replay.wire.rejects import Refused
 
 NOT_FINITE = "a price or size is NaN or infinite"
 SIDES = {"buy": BUY, "sell": SELL, None: UNKNOWN_SIDE}
-Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _KINDS = {None: WHOLE, "snapshot": SNAPSHOT, "update": UPDATE, "trade": TRADE}
 _CRYPTOFEED_KEY = b"book"
 _LITERAL = re.compile(rb"[\[,:]\s*-?(NaN|nan|Infinity|inf)\s*[\],}]")

@@ -40,10 +40,11 @@ def scan_books(values: Sequence[bytes | None]) -> Books:
     lengths = np.fromiter(map(len, messages), np.int64, len(messages))  # type: ignore[arg-type]
     levels = np.empty((len(messages), len(COLUMNS)))
     notes = np.empty((5, len(messages)), np.int64)
-    symbol_id, names, has_recorded = _scan(text, lengths, levels, notes)
-    count = len(symbol_id)
+    count, has_recorded = _scan(text, lengths, levels, notes)
+    symbol_id = np.empty(count, np.int32)
+    names = _number_symbols(text, notes, symbol_id).tobytes().decode().splitlines()
     return Books(
-        tuple(names.tobytes().decode().splitlines()),
+        tuple(names),
         symbol_id,
         notes[_TS_NS, :count],
         levels[:count],
@@ -55,8 +56,8 @@ def scan_books(values: Sequence[bytes | None]) -> Books:
 @compiled(nogil=True)
 def _scan(
     text: Text, lengths: NDArray[np.int64], levels: NDArray[np.float64], notes: NDArray[np.int64]
-) -> tuple[NDArray[np.int32], Text, bool]:
-    """Fill the first rows. Returns their symbols and names, and if any has a recorded time."""
+) -> tuple[int, bool]:
+    """Fill the first rows of `levels`. Returns their count, and whether any has a recorded time."""
     count = 0
     has_recorded = False
     start = 0
@@ -67,8 +68,7 @@ def _scan(
             has_recorded |= notes[_RECORDED_NS, count] != NO_TIME
             count += 1
         start = end + 1
-    symbol_id = np.empty(count, np.int32)
-    return symbol_id, _number_symbols(text, notes, symbol_id), has_recorded
+    return count, has_recorded
 
 
 @compiled(nogil=True)

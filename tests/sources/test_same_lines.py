@@ -187,6 +187,12 @@ def test_a_shallow_channel_gives_books_only_while_the_deep_one_is_silent(both, s
     assert set(from_kafka(lines)[1]) == {"second_channel"}
 
 
+def test_orders_at_one_price_in_a_snapshot_are_one_level(both):
+    lines = [built(feeds.ours)(at) for at in MARKET[:5]]
+    lines[0]["bids"] = [[99.5, 1], [99.5, 2], *lines[0]["bids"]]
+    assert both(lines).levels[:, 2:4].tolist() == [[99.5, 3]] * 5
+
+
 def test_best_quotes_alone_are_books_of_one_level(both):
     rows = both([feeds.binance_ticker(at) for at in feeds.moments(300)])
     np.testing.assert_array_equal(rows.levels, [at.row(1) for at in feeds.moments(300)])

@@ -13,7 +13,7 @@ from replay.files.containers.cells import distinct_words, floats
 from replay.files.file import File
 from replay.files.inference.columns import FIELDS, PRICE, SIDES, SIZE, Slot, find, letters, listed
 from replay.files.inference.message_kinds import DELETE, TRUTH, UNKNOWN, Flags, coded, plain
-from replay.files.inference.shape import Shape, with_orders_summed
+from replay.files.inference.shape import Shape
 from replay.files.inference.trades import NO_SIDE, TradeColumns
 from replay.files.inference.wide import Wide
 from replay.files.merge import MAX_TIED_ROWS
@@ -108,7 +108,7 @@ class Long(Shape):
         messages.header["end"] = ends[lasts]
         messages.header["start"] = np.append(0, ends[lasts[:-1]])
         if not self.is_tardis:
-            with_orders_summed(messages)
+            messages.summed()
         return messages.taken(np.argsort(order[lasts], kind="stable"))
 
     def _receipts(self, table: pa.Table, ts_ns: NDArray[np.int64]) -> Any:

@@ -102,20 +102,7 @@ class Shape:
 
     def grouped(self, batches: Iterator[Books], file: File, reading: Reading) -> Iterator[Books]:
         """The books and messages that all the rows of a file make, given what `read` gave."""
-        return map(with_orders_summed, batches)
-
-
-def with_orders_summed(messages: Books) -> Books:
-    """Where a snapshot lists several orders at one price, the last gets their total size."""
-    if not isinstance(messages, Messages) or SNAPSHOT not in messages.kind:
-        return messages
-    changes = messages.changes
-    snapshots = messages.header[messages.kind == SNAPSHOT]
-    rows = 1 + np.flatnonzero((np.diff(changes[:, 1]) == 0) & (np.diff(changes[:, 0]) == 0))
-    owners = snapshots[np.searchsorted(snapshots["end"], rows, "right").clip(0, len(snapshots) - 1)]
-    for row in rows[(owners["start"] < rows) & (rows < owners["end"])].tolist():
-        changes[row, 2] += changes[row - 1, 2]
-    return messages
+        return (each.summed() if isinstance(each, Messages) else each for each in batches)
 
 
 def _refuse(rows: NDArray[np.intp], cause: str) -> None:
