@@ -28,15 +28,17 @@ def build(
     builder = Builder(uncross=uncross, opens=first_is_snapshot)
     unused: Counter[str] = Counter()
     updates = rows = 0
+    has_deletes = False  # which no whole book has
     for batch in filter(len, batches):
         if isinstance(batch, Messages):
             updates += int((batch.kind == UPDATE).sum())
+            has_deletes = has_deletes or not batch.changes[:, 2].all()
             books, reasons = builder.make(batch)
             unused.update(reasons.values())
             for row in (row for row, reason in reasons.items() if reason == GAP):
                 reading.note(name, _LACKS_UPDATES.format(batch.symbols[batch.symbol_id[row]]))
             batch = books
-        if len(builder) >= MAX_SYMBOLS:
+        if builder.book_count >= MAX_SYMBOLS:
             raise DataError(f"{name}: it has updates of {MAX_SYMBOLS:,} symbols or more")
         rows += len(batch)
         yield batch
@@ -45,9 +47,8 @@ def build(
     reading.count(_SECOND_CHANNEL, unused["second_channel"])
     reading.count(_UNCROSSED, builder.uncrossed)
     if updates and passed_over == updates:
-        raise DataError(
-            f"{name}: its updates have no snapshot to follow; give the file that has the snapshot "
-            "too, or set --layout snapshots if each of them is really a whole book"
-        )
-    if len(builder) and not rows:
+        cause = "its updates have no snapshot to follow; give the file that has the snapshot too"
+        advice = ", or set --layout snapshots if each of them is really a whole book"
+        raise DataError(f"{name}: {cause}{'' if has_deletes else advice}")
+    if builder.book_count and not rows:
         raise DataError(f"{name}: its snapshots have no time; record the time with each")

@@ -70,7 +70,8 @@ class Builder:
         self._recent = Recent()
         self.adopt(state)
 
-    def __len__(self) -> int:
+    @property
+    def book_count(self) -> int:
         return len(self._books)
 
     @property

@@ -29,6 +29,7 @@ def case(name, **options):
         ("okx_download.tar.gz", {}, OKX),
         ("bybit_download.data", {}, {"ABCUSDT": ["50x5 / 50.1x4"] * 2 + ["50x5 / 50.9x2"]}),
         ("binance_t_depth", {}, {"ABCUSDT": ["50x5 / 50.1x4", "50x3 / 50.1x4", "50x3 / 50.1x9"]}),
+        ("binance_book_ticker", {}, {"ABCUSDT": [f"50x{size} / 50.1x4" for size in (5, 6, 7)]}),
         ("hyperliquid.jsonl", {}, {"ABC": ["50x5 / 50.1x4"] * 3}),
         ("coinbase_level2.jsonl", {}, {"ABC-USD": ["50x5 / 50.1x4", "50x3 / 50.1x4"]}),
         ("mbo.csv", {}, ORDERS),

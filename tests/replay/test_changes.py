@@ -118,6 +118,16 @@ def test_a_binance_snapshot_in_a_file_of_its_own(tmp_path):
         read_all(tmp_path / "diffs.jsonl")
 
 
+def test_updates_without_a_snapshot_are_called_whole_books_only_if_they_can_be(tmp_path):
+    lines = [depth_update(number, [["9", str(number)]]) | {"a": [["10", "1"]]} for number in (1, 2)]
+    path = write_lines(tmp_path / "capture", lines)
+    with pytest.raises(DataError, match="--layout snapshots"):
+        read_all(path)
+    assert tops(read_all(path, layout="snapshots")) == ["9x1 / 10x1", "9x2 / 10x1"]
+    with pytest.raises(DataError, match=r"has the snapshot too$"):
+        read_all(write_lines(path, [*lines, depth_update(3, [["9", "0"]])]))
+
+
 def test_binance_polls_take_their_time_from_the_line_or_the_name(tmp_path):
     polls = [rest_snapshot(number, [["9", str(number)]]) for number in (1, 2)]
     for number, poll in enumerate(polls):
