@@ -193,6 +193,12 @@ def test_orders_at_one_price_in_a_snapshot_are_one_level(both):
     assert both(lines).levels[:, 2:4].tolist() == [[99.5, 3]] * 5
 
 
+def test_a_second_exchange_may_first_come_far_into_a_capture(both, monkeypatch):
+    monkeypatch.setattr("replay.files.containers.json_rows.SAMPLE_BYTES", 1000)
+    later = [feeds.bybit(at, whole=at is MARKET[50], symbol="CD") for at in MARKET[50:]]
+    assert names(both(lines_of("hyperliquid") + later))[-10:] == ["CD"] * 10
+
+
 def test_best_quotes_alone_are_books_of_one_level(both):
     rows = both([feeds.binance_ticker(at) for at in feeds.moments(300)])
     np.testing.assert_array_equal(rows.levels, [at.row(1) for at in feeds.moments(300)])

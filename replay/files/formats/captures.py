@@ -65,7 +65,7 @@ class Capture(FileReader):
         sample = [(each, receipt, record) for record, receipt, found in lines for each in found]
         messages = [message for message, _, _ in sample]
         venues = {message.venue for message in messages}
-        self._forms = [form for form in FORMS if form.venue in venues]
+        self._forms = sorted(FORMS, key=lambda form: form.venue not in venues)  # the likely first
         self.is_known = bool(messages)
         self._settle(messages)
         self._first = self._first_rows(sample, first)
@@ -175,7 +175,7 @@ class Capture(FileReader):
         if not line.rstrip().endswith((b"}", b"]", b"pong")):
             raise ValueError("it is no whole message: is it cut off?")
         if b'"bids"' in line:
-            self.reading.count("passed over {} books in a form that is not their exchange's", 1)
+            self.reading.count("passed over {} books in an unknown form", 1)
 
     def _label(self, venue: str, symbol: str | None) -> Label:
         """Binance's spot snapshots name no symbol, so they are of the file's only one."""
