@@ -32,7 +32,7 @@ class Gathered:
         self._levels: list[Level] = []  # the latest, which are packed a thousand at a time
         self._packed = bytearray()  # all before those, as _PACKED
         self._end = 0  # how many levels there are in all
-        self._counts: list[int] = []  # of each message's asks and bids
+        self._counts: list[int] = []  # of asks and of bids, for each message but a trade
         self._own: dict[int, tuple[int, bool]] = {}  # `recorded_ns` and `after_loss`, by row
 
     def __len__(self) -> int:
@@ -43,12 +43,13 @@ class Gathered:
         start = self._end
         if message.type == TRADE:
             self._trades += (message.price, message.size, message.side)
-        self._levels += message.asks
-        self._levels += message.bids
-        self._counts += (len(message.asks), len(message.bids))
-        self._end += len(message.asks) + len(message.bids)
-        if len(self._levels) > 1000:
-            self._pack()
+        else:
+            self._levels += message.asks
+            self._levels += message.bids
+            self._counts += (len(message.asks), len(message.bids))
+            self._end += len(message.asks) + len(message.bids)
+            if len(self._levels) > 1000:
+                self._pack()
         if message.after_loss or message.recorded_ns != NO_TIME:
             self._own[len(self)] = (message.recorded_ns, message.after_loss)
         self._header += (
@@ -83,7 +84,7 @@ class Gathered:
         if self._end:
             self._pack()
             levels = np.frombuffer(self._packed, _PACKED)
-            changes[:, 0] = np.array([ASK, BID] * len(self)).repeat(self._counts)
+            changes[:, 0] = np.array([ASK, BID] * (len(self._counts) // 2)).repeat(self._counts)
             changes[:, 1] = levels["price"]
             changes[:, 2] = levels["size"]
             if len(bad := (~np.isfinite(changes)).ravel().nonzero()[0]):

@@ -159,9 +159,11 @@ class Builder:
         if (messages.header["sequence"] != NO_NUMBER).any() or NO_TIME in messages.ts_ns:
             return False
         rows = np.flatnonzero((messages.kind != WHOLE) & (messages.kind != TRADE))
+        if not len(rows):
+            return True
         rows = rows[messages.symbol_id[rows].argsort(kind="stable")]
         groups = np.split(rows, np.flatnonzero(np.diff(messages.symbol_id[rows])) + 1)
-        by_name = {messages.symbols[messages.symbol_id[own[0]]]: own for own in groups if len(own)}
+        by_name = {messages.symbols[messages.symbol_id[own[0]]]: own for own in groups}
         if any(name not in self._books or name in self._unproven for name in by_name):
             return False
         for name, own in by_name.items():

@@ -12,7 +12,7 @@ from replay.feeds.forms import Message
 from replay.feeds.gathering import Gathered
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.builder import MAX_SYMBOLS, Builder
-from replay.market.epochs import parse_time
+from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
 from replay.market.messages import FETCHED, LOST, LOST_ANY, SNAPSHOT, TRADE, WHOLE, Messages
 from replay.wire import events
 from replay.wire.ipc import ARROW_MAGIC, decode_arrow
@@ -145,6 +145,8 @@ class Decoder(Builder):
     def _time(self, message: Message) -> int:
         """An exchange's snapshot may have none, and then only starts the book."""
         value = message.ts
+        if type(value) is int and EARLIEST_NS <= value <= LATEST_NS:
+            return value
         if value is None and message.type in (SNAPSHOT, FETCHED):
             return NO_TIME
         if value is None:

@@ -19,7 +19,8 @@ from streamer.sources.exchange import connection, subscription, watch
 from streamer.sources.exchange.subscription import Subscription
 from tests.replay.recordings import names
 from tests.sources import venues
-from tests.sources.venues import COINS, VENUES
+from tests.sources.venue import COINS
+from tests.sources.venues import VENUES
 
 pytestmark = pytest.mark.slow
 each_venue = pytest.mark.parametrize("venue", VENUES, indirect=True)
