@@ -38,7 +38,7 @@ _USUAL_HEAD_WEIGHT = 0.75
 
 _LEVERAGE = 0.1  # an outcome weighs less the larger its terms are, so that freaks teach little
 _RECENT_MEMORY = 200.0  # independent outcomes
-_STEEPEST_SLOPE = 1.1
+_STEEPEST_SLOPE = 1.05
 _LONG_PRECISION = 6.0  # of the long slope's prior, which is 1
 _RECENT_PRECISION = 8.0  # of the recent slope's prior, the long slope
 _LONG, _RECENT = range(2)
@@ -56,8 +56,9 @@ EVENT = np.dtype(  # the event in hand
         ("mark", np.int64),  # of `adapters.conditions`
         ("is_ready", np.bool_),  # its window is full, and holds no odd book and no gap
         ("is_scorable", np.bool_),
+        ("is_upheaval", np.bool_),  # so outcomes are scored, but not learnt from
         ("is_adapted", np.bool_),  # an adapter serves it
-        ("inputs", np.float32, TERMS - _MICRO_PRICE),
+        ("inputs", np.float32, TERMS),  # from _MICRO_PRICE on, the terms before their damping
         ("from_shorter_bps", np.float32, 2),  # of _SERVED and _BASE, from one horizon to the next
     ],
     align=True,
@@ -98,10 +99,12 @@ def on_event(event: Record, variances: Record, row: Row, served: Row) -> None:
     width.on_event(variances, event, row, served)
     event.from_shorter_bps[_SERVED] = event.from_shorter_bps[_BASE] = 0
     if len(row) > WIDTH:
-        event.inputs[0] = row[Context.MICRO_PRICE]
-        event.inputs[1] = row[Context.RETURN_3S]
-        event.inputs[2] = row[Context.FLOW_3S]
-        event.inputs[3] = row[Context.TRADED_3S]
+        # Inputs that tell much the same share a term, since every term costs time and evidence.
+        inputs = event.inputs
+        inputs[_MICRO_PRICE] = row[Context.MICRO_PRICE]
+        inputs[_RETURN] = 0.6 * (row[Context.RETURN_3S] + row[Context.RETURN_300MS])
+        inputs[_FLOW] = 0.6 * (row[Context.FLOW_3S] + row[Context.CANCELLED_1S])
+        inputs[_TRADED] = 0.6 * (row[Context.TRADED_3S] + row[Context.TRADED_300MS])
 
 
 @inlined
@@ -128,7 +131,7 @@ def at_horizon(
     if event.mark != USUAL:
         maturing.clear(blend.sample)
     while maturing.is_due(blend.sample, horizon_ns, event.ts_ns):
-        _mature(blend, event.is_adapted, scores)
+        _mature(blend, event, scores)
     scale = blend.scale
     if event.mark == RESCALED:
         restart_scale(scale)
@@ -200,7 +203,7 @@ def _expected(
         terms[_FROM_SHORTER] = bounded(event.from_shorter_bps[model] * per_size, CLIP)
         terms[_LEAN] = damping * bounded(outputs[UP] - outputs[DOWN], 1.0)
         for term in range(_MICRO_PRICE, TERMS):
-            terms[term] = damping * event.inputs[term - _MICRO_PRICE]
+            terms[term] = damping * event.inputs[term]
         forecast.fitted = ridge.fitted(fit, terms)
         forecast.expected = fit.slope * forecast.fitted
         expected = forecast.expected
@@ -209,31 +212,33 @@ def _expected(
 
 
 @inlined
-def _mature(blend: Record, is_adapted: bool, scores: Record) -> None:
+def _mature(blend: Record, event: Record, scores: Record) -> None:
     """Score the oldest forecast against the mid that stood before this event, and learn from it."""
     place = blend.sample.oldest
     drawn = blend.sample.drawn[place]
     weight = maturing.release(blend.sample)
-    outcomes = blend.sample.outcomes
     move_bps = 1e4 * (blend.scale.mid - drawn.mid) / drawn.mid
     outcome = bounded(move_bps / drawn.size, CLIP)
     expected_bps = float(blend.fits[_SERVED].forecasts[place].expected) * drawn.size
-    events = drawn.events * drawn.scored
-    if events:
+    models = 1 + event.is_adapted
+    if drawn.scored:
+        events = drawn.events * drawn.scored
         width.score(blend.width, place, expected_bps, move_bps, events, scores.width_block)
-    width.learn(blend.width, place, move_bps - expected_bps, weight)
+        base_head = blend.fits[models - 1].forecasts[place].terms[_HEAD]
+        for model in range(models):
+            forecast = blend.fits[model].forecasts[place]
+            _score(drawn, forecast, base_head, move_bps, outcome, scores.block[model])
+    if event.is_upheaval:
+        return
 
+    width.learn(blend.width, place, move_bps - expected_bps, weight)
+    outcomes = blend.sample.outcomes
     rate = min(weight / min(outcomes, 1_000.0), 1.0)
     blend.noise += rate * (outcome * outcome + 1e-3 - blend.noise)
     noise = blend.noise + 5 / (outcomes + 5)  # a few calm outcomes prove no calm market
-    base_head = blend.fits[_BASE if is_adapted else _SERVED].forecasts[place].terms[_HEAD]
-    for model in range(1 + is_adapted):
-        fit = blend.fits[model]
-        forecast = fit.forecasts[place]
-        if events:
-            _score(drawn, forecast, base_head, move_bps, outcome, scores.block[model])
-        prior = priors.ADAPTER_BLEND if is_adapted and model == _SERVED else priors.BASE_BLEND
-        _learn(fit, prior, forecast, outcome, weight, noise)
+    for model in range(models):
+        prior = priors.BASE_BLEND if model == models - 1 else priors.ADAPTER_BLEND
+        _learn(blend.fits[model], prior, place, outcome, weight, noise)
 
 
 @inlined
@@ -257,13 +262,12 @@ def _score(
 
 @inlined
 def _learn(
-    fit: Record, prior: Row, forecast: Record, outcome: float, weight: float, noise: float
+    fit: Record, prior: Row, place: int, outcome: float, weight: float, noise: float
 ) -> None:
-    length = np.float32(0)
-    for term in forecast.terms:
-        length += term * term
+    forecast = fit.forecasts[place]
+    length = ridge.dot(forecast.terms, forecast.terms)
     left = ridge.MEMORY / (ridge.MEMORY + weight)
-    ridge.add(fit, forecast.terms, outcome, weight / (1 + _LEVERAGE * float(length)), left)
+    ridge.add(fit, forecast.terms, outcome, weight / (1 + _LEVERAGE * length), left)
     ridge.refine(fit, prior, noise, -np.inf)
     _follow_slope(fit, forecast.fitted, outcome, weight, left, noise)
 

@@ -8,6 +8,9 @@ events to forget. So one rule, the same in serving and in training, marks each b
 - RESUMED: it opens a run, or follows a gap. No move and no order flow reaches back across that.
 - RESCALED: the market has become another one, or has calmed down after an upheaval. The running
   scales start again from this book. What has been learnt is in their units, and stays.
+
+An upheaval is a market far rougher than in the half hour before. It may soon be over, so what is
+learnt online is left as it was until the market has calmed down, or has been rough for long.
 """
 
 from typing import Any
@@ -45,6 +48,7 @@ _SCALE_RATE = 0.002  # for each book, as in the features' own scales
 _RECENT_RATE = 0.1
 _CALM_NS = 1_800 * 10**9  # the memory of the calm roughness
 _STALE = 3.0  # scales that are so much rougher than both the recent and the calm market are stale
+_UPHEAVAL = 5.0  # times the calm roughness
 
 CONDITIONS = np.dtype(
     [
@@ -101,7 +105,15 @@ def spread_bps(bid: float, ask: float) -> float:
 @inlined
 def quality_of(record: Record) -> int:
     """The quality of the newest book, as far as its CONDITIONS tell."""
-    return ODD_BOOK if record.odd_books else int(record.unsettled)
+    if record.odd_books:
+        return ODD_BOOK
+    return WARMING_UP if record.unsettled == OK and is_upheaval(record) else int(record.unsettled)
+
+
+@inlined
+def is_upheaval(record: Record) -> bool:
+    """True while a symbol's market is so much rougher than it was that it teaches nothing."""
+    return bool(record.scaled > _UPHEAVAL * record.calm)
 
 
 @inlined

@@ -1,6 +1,8 @@
 """What other markets taught: the weights from which a new symbol's regressions start.
 
-Each prior has a row of means and a row of deviations, with a column for each term.
+Each prior has a row of means and a row of deviations, with a column for each term. The means of
+BASE_BLEND and WIDTH are printed by `python -m benchmarks.forecasts.prior`, from the data that the
+packaged base may learn from. The other numbers are settings.
 """
 
 import numpy as np
@@ -8,8 +10,8 @@ import numpy as np
 # For the terms in `adapters.blend`, while the base serves.
 BASE_BLEND = np.array(
     [
-        [0.7, 0.1, 0.9, 0.0, 0.0, 0.0, 0.0, 0.0],
-        [0.4, 0.05, 0.2, 0.5, 0.1, 0.1, 0.1, 0.1],
+        [0.38, 0.38, 0.81, 0.0, 0.01, 0.01, -0.03, 0.03],
+        [0.28, 0.28, 0.2, 0.5, 0.12, 0.12, 0.12, 0.12],
     ],
     np.float32,
 )
@@ -24,8 +26,8 @@ ADAPTER_BLEND = np.array(
 # For the terms in `adapters.width`.
 WIDTH = np.array(
     [
-        [0.4, 0.03, 0.05, 0.15, 0.1, 0.1, 0.6, 0.2],
-        [0.2, 0.2, 0.2, 0.2, 0.2, 0.2, 0.2, 0.2],
+        [0.18, 0.0, 0.03, 0.26, 0.13, 0.45, 0.09, 1.22],
+        [0.25, 0.2, 0.2, 0.2, 0.2, 0.25, 0.4, 0.6],
     ],
     np.float32,
 )

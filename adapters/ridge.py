@@ -4,7 +4,12 @@ It starts from a prior: the weights that other markets had, and how far from the
 are expected to lie. The blend and the width each keep the FIELDS in a record of their own.
 """
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from adapters.compiling import inlined
 from adapters.numerics import Record, Row
@@ -18,6 +23,7 @@ FIELDS = [
 ]
 MEAN, DEVIATION = range(2)  # the rows of a prior, which is (2, TERMS) float32
 MEMORY = 3_000.0  # independent outcomes
+_TINY = 1e-9  # keeps the sums of an idle term from fading into slow denormal numbers
 
 
 @inlined
@@ -39,23 +45,15 @@ def start(fit: Record, prior: Row) -> None:
 @inlined
 def fitted(fit: Record, terms: Row) -> np.float32:
     """What the regression makes of these terms."""
-    total = np.float32(0)
-    for term in range(TERMS):
-        total += fit.weights[term] * terms[term]
-    return total
+    return np.float32(dot(fit.weights, terms))
 
 
 @inlined
 def add(fit: Record, terms: Row, outcome: float, weight: float, left: float) -> None:
     """Fade the sums to the share `left`, and add an outcome."""
-    kept = np.float32(left)
-    # The tiny number keeps the sums of an idle term from fading into slow denormal ones.
-    tiny = np.float32(1e-9)
-    for one in range(TERMS):
-        weighted = (terms[one] + tiny) * np.float32(weight)
-        fit.cross[one] = kept * fit.cross[one] + weighted * np.float32(outcome)
-        for other in range(TERMS):
-            fit.gram[one, other] = kept * fit.gram[one, other] + weighted * (terms[other] + tiny)
+    _fade_and_add(fit.cross, left, terms, weight * outcome)
+    for term in range(TERMS):
+        _fade_and_add(fit.gram[term], left, terms, weight * (terms[term] + _TINY))
 
 
 @inlined
@@ -72,3 +70,55 @@ def refine(fit: Record, prior: Row, noise: float, lowest: float) -> None:
     residual -= fitted(fit, fit.gram[turn])
     step = residual / (fit.gram[turn, turn] + penalty)
     fit.weights[turn] = max(fit.weights[turn] + step, lowest)
+
+
+# A row of terms fits one vector register. numba's own vectoriser does not put it there, as it can
+# neither reorder a sum nor tell that two fields of one record lie apart.
+_VECTOR = ir.VectorType(ir.FloatType(), TERMS)
+
+
+def _place_of(context: Any, builder: Any, kind: Any, row: Any) -> Any:
+    data = context.make_array(kind)(context, builder, row).data
+    return builder.bitcast(data, _VECTOR.as_pointer())
+
+
+def _shuffled(builder: Any, vector: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(ir.IntType(32), TERMS)(lanes))
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_VECTOR(None), value, ir.IntType(32)(0))
+    return _shuffled(builder, first, [0] * TERMS)
+
+
+def _dot(_: Any, one: Any, other: Any) -> Any:
+    """The sum of the products of two rows of TERMS floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(signature.args, arguments, strict=True)
+        rows = [builder.load(_place_of(context, builder, *pair), align=4) for pair in pairs]
+        total = builder.fmul(*rows)
+        for apart in (4, 2, 1):
+            lanes = [lane ^ apart for lane in range(TERMS)]
+            total = builder.fadd(total, _shuffled(builder, total, lanes))
+        return builder.extract_element(total, ir.IntType(32)(0))
+
+    return types.float32(one, other), generate
+
+
+def _faded_sum(_: Any, sums: Any, left: Any, terms: Any, factor: Any) -> Any:
+    """`sums = left * sums + factor * (terms + _TINY)` for rows of TERMS floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target = _place_of(context, builder, sums, arguments[0])
+        source = builder.load(_place_of(context, builder, terms, arguments[2]), align=4)
+        source = builder.fadd(source, _VECTOR([_TINY] * TERMS))
+        faded = builder.fmul(builder.load(target, align=4), _spread(builder, arguments[1]))
+        added = builder.fmul(source, _spread(builder, arguments[3]))
+        builder.store(builder.fadd(faded, added), target, align=4)
+
+    return types.void(sums, types.float32, terms, types.float32), generate
+
+
+dot: Any = intrinsic(_dot)
+_fade_and_add: Any = intrinsic(_faded_sum)

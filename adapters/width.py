@@ -29,9 +29,10 @@ _LONG_SECONDS = 1_500.0
 _FIRST_SPAN_SECONDS = 2.0  # a new symbol's spans grow from this, by half of the time that passes
 _RESCALED_SPAN_SECONDS = 120.0
 _MOST_RISE = 8.0  # the long variance follows a storm as if it were this many times the usual
-_LEAST_VARIANCE = 1e-8  # bps² in a second
+_UNSEEN_MOVE_BPS = 1.0  # beside half the spread
+_LEAST_VARIANCE = 1e-8  # bps² in a second; it keeps a frozen mid's from becoming denormal
 _LARGEST_TERM = 100.0
-_LEAST_FACTOR = 0.02
+_LEAST_FACTOR = 0.04
 _LARGEST_MISS = 20.0  # times the variance that was forecast, in the regression
 _LARGEST_LEVEL_MISS = 60.0  # and in the level, which restores what that limit cuts off
 _NOISE = 10.0
@@ -50,6 +51,7 @@ VARIANCES = np.dtype(  # of one symbol's mid, in bps² in a second
         ("span_seconds", np.float64),  # no variance goes by a longer time than this
         ("short", np.float64, len(_SPANS_SECONDS)),
         ("long", np.float64),
+        ("calm", np.float64),  # the long one before an upheaval, which comes back after it
         ("usual", np.float64),
         ("terms", np.float32, TERMS),  # of the newest event, but for those that need a horizon
     ]
@@ -77,7 +79,9 @@ WIDTH_FIT = np.dtype(  # of one symbol and horizon
 def on_event(variances: Record, event: Record, row: Row, outputs: Row) -> None:
     """Move a symbol's VARIANCES on by an EVENT of `adapters.blend` whose book is not odd."""
     _follow(variances, event)
-    variances.usual = (variances.short[-1] + variances.long) / 2 + _LEAST_VARIANCE
+    # A short calm proves little, so the span is taken to hold one more move than was seen in it.
+    unseen = (event.spread_bps / 2 + _UNSEEN_MOVE_BPS) ** 2 / variances.span_seconds
+    variances.usual = (variances.short[-1] + variances.long) / 2 + unseen
     per_usual = 1 / variances.usual
     terms = variances.terms
     terms[_CONSTANT] = 1
@@ -95,11 +99,12 @@ def _follow(variances: Record, event: Record) -> None:
     is_new = not variances.span_seconds
     if is_new:  # the guess is a move of half the spread in two seconds
         variances.span_seconds = _FIRST_SPAN_SECONDS
-        variances.long = event.spread_bps**2 / 8
+        variances.calm = event.spread_bps**2 / 8
     if is_new or event.mark == RESCALED:
         variances.span_seconds = min(variances.span_seconds, _RESCALED_SPAN_SECONDS)
+        variances.long = variances.calm
         for span in range(len(_SPANS_SECONDS)):
-            variances.short[span] = variances.long
+            variances.short[span] = variances.calm
     elif event.mark == USUAL:
         seconds = 1e-9 * max(event.ts_ns - variances.last_ns, 0)
         square = (1e4 * (event.mid - variances.mid) / event.mid) ** 2 + _LEAST_VARIANCE * seconds
@@ -110,6 +115,8 @@ def _follow(variances: Record, event: Record) -> None:
             variances.short[span] = variances.short[span] * fading(seconds * rate) + square * rate
         recent = min(variances.short[-1], _MOST_RISE * variances.long)
         variances.long += min(seconds * per_longest, 1.0) * (recent - variances.long)
+        if not event.is_upheaval:
+            variances.calm = variances.long
     variances.last_ns = event.ts_ns
     variances.mid = event.mid
 

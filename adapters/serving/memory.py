@@ -15,6 +15,7 @@ from adapters.blend import BLEND, EVENT
 from adapters.conditions import CONDITIONS
 from adapters.model import Model
 from adapters.serving import packing
+from adapters.serving.calls import CALLING
 from adapters.serving.clock_offset import CLOCK_OFFSET
 from adapters.serving.kernel import GROUP, LAYER, STRIDE
 from adapters.serving.move_scores import MOVE_SCORES
@@ -78,6 +79,7 @@ NOTE = np.dtype(  # what was known of an event in the group when its inputs were
         ("mark", np.int8),  # of `adapters.conditions`
         ("quality", np.int8),
         ("has_stale_rows", np.bool_),
+        ("is_upheaval", np.bool_),
     ],
     align=True,
 )
@@ -104,7 +106,8 @@ def parts(spec: Spec) -> dict[str, Part]:
         "last_mids": Part(np.dtype(np.float64), (3,), "classes"),
         "pending": Part(PENDING_CALL, (delay,), "classes"),
         "scoreboard": Part(SCOREBOARD, (), "classes"),
-        "context": Part(inputs.CONTEXT_MEMORY, (), "base"),
+        "context": Part(inputs.CONTEXT_MEMORY, (), "classes"),
+        "calls": Part(CALLING, (), "base"),
         "blend": Part(BLEND, (horizons,), "base"),
         "move_scores": Part(MOVE_SCORES, (horizons,), "base"),
         "watch": Part(WATCH, (len(spec.targets),), "base"),
@@ -125,6 +128,7 @@ class Memory(NamedTuple):
     pending: Records
     scoreboard: Records
     context: Records
+    calls: Records
     blend: Records
     move_scores: Records
     watch: Records

@@ -15,7 +15,7 @@ from adapters.compiling import compiled, inlined, subroutine
 from adapters.conditions import ODD, OK, RESUMED, TRADES_STOPPED, USUAL, WARMING_UP
 from adapters.context import STOPPED
 from adapters.numerics import Record, Row
-from adapters.serving import clock_offset, kernel, move_scores, scoreboard, windows
+from adapters.serving import calls, clock_offset, kernel, move_scores, scoreboard, windows
 from adapters.serving.kernel import GROUP, STRIDE
 from adapters.serving.memory import Memory, example_memory
 from adapters.serving.pinning import Pin, Pinner
@@ -177,8 +177,9 @@ def _describe_event(pin: Pin, slot: int, ts_ns: int, book: NDArray[np.float64], 
     note.age = window.events
     note.mark = mark
     note.has_stale_rows = state.stale_rows > 0
+    note.is_upheaval = conditions.is_upheaval(state)
     note.quality = conditions.quality_of(state)
-    if note.quality == OK and context.trade_flow == STOPPED:
+    if note.quality == OK and rules.has_context and context.trade_flow == STOPPED:
         note.quality = TRADES_STOPPED
     if mark != ODD:
         windows.follow_moments(window, row)
@@ -207,77 +208,102 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
     slot = batch.slot[batch.order[first]]
     serving = memory.serving[slot]
     rules = memory.rules[0]
-    board = memory.scoreboard[slot]
-    delay = memory.pending.shape[1]
-    width = STRIDE if rules.has_context else WIDTH
+    moment = memory.event[0]
     event = 0
     for place in range(count):
         event = batch.order[first + place]
         note = memory.notes[place]
-        age = note.age
         served = memory.outputs[SERVED, place]
         base = memory.outputs[BASE if serving.is_adapted else SERVED, place]
-        source_ns = batch.source_ns[event]
-        book = batch.levels[event]
-        mid = (book[_ASK] + book[_BID]) / 2
         classes = batch.classes[event]
         for column in range(SCORED + 1):
             classes[column] = NO_LABEL
+        _read_moment(moment, batch, event, note, serving, rules, memory.scoreboard[slot])
 
-        # 1. This event labels the call that was made `delay` events ago. The mid of an odd book
-        # spoils that label, and those of all the calls that still wait.
-        if note.mark == ODD:
-            for waiting in memory.pending[slot]:
-                waiting.is_scorable = False
-        label, move_bps = labels.on_mid(memory.mids[slot], age == 0, mid, rules.threshold_bps)
-        naive = label
-        pending = memory.pending[slot, age % delay]
-        if rules.labels_are_given:
-            naive, _ = labels.on_mid(memory.last_mids[slot], age == 0, mid, 0.0)
-            label = pending.published
-        batch.move_bps[event] = move_bps
-        batch.labelled_ns[event] = pending.ts_ns
-        if age >= KEPT + delay:
-            _note_outcome(classes, pending, label)
-            scoreboard.count_label(board, memory.watch[slot, 0], pending, label, delay)
-            rate = max(0.001, 1 / (age - delay - KEPT + 1))
-            board.delay_ns += rate * (batch.ts_ns[event] - pending.ts_ns - board.delay_ns)
-            board.learnt_ns = max(board.learnt_ns, source_ns)
+        # 1. This event labels the call that was made `delay` events ago.
+        pending = memory.pending[slot, note.age % memory.pending.shape[1]]
+        naive = _bring_label(pin, batch, event, note, pending)
 
         # 2. Its own calls take that place in the ring.
-        is_excluded = len(batch.excluded) > 0 and batch.excluded[event]
-        is_behind = source_ns < board.learnt_ns  # so the blend has learnt from its future
-        is_fair = not (is_excluded or is_behind or note.mark == ODD)
-        is_scorable = is_fair and _is_unseen(serving, source_ns)
-        if age >= KEPT:
+        if note.age >= KEPT:
             pending.ts_ns = batch.ts_ns[event]
             pending.published = batch.published[event] if rules.labels_are_given else FLAT
-            pending.is_scorable = is_scorable and pending.published != NO_LABEL
-            _note_calls(pending, served, base, serving, rules, naive)
+            pending.is_scorable = moment.is_scorable and pending.published != NO_LABEL
+            pending.is_spoilt = note.mark == ODD
+            _note_calls(pending, memory.calls[slot], served, base, serving, rules, naive)
             classes[CALL] = pending.calls[SERVED]
         for output in range(_CLASSES):
             batch.forecasts[event, output] = served[output]
 
         # 3. The heads become expected moves with their widths, and earlier ones mature.
-        moment = memory.event[0]
-        moment.ts_ns = source_ns
-        moment.close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
-        moment.mid = mid
-        moment.spread_bps = conditions.spread_bps(book[_BID], book[_ASK])
-        moment.unit_bps = note.unit_bps
-        moment.least_unit = rules.least_unit
-        moment.mark = note.mark
-        moment.is_ready = age >= KEPT and not note.has_stale_rows
-        moment.is_scorable = is_scorable
-        moment.is_adapted = serving.is_adapted
         classes[QUALITY] = note.quality
         if memory.blend.shape[1]:
-            row = memory.strip[KEPT + place, :width]
+            row = memory.strip[KEPT + place, : STRIDE if rules.has_context else WIDTH]
             _forecast_moves(pin, slot, row, served, base, batch.forecasts[event])
             is_young = memory.blend[slot, 0].sample.matured_events < _WARM_OUTCOMES
             if is_young and note.quality in (OK, TRADES_STOPPED):
                 classes[QUALITY] = WARMING_UP
     _note_latest(memory.latest[slot], batch, event)
+
+
+@inlined
+def _read_moment(
+    moment: Record,
+    batch: Batch,
+    event: int,
+    note: Record,
+    serving: Record,
+    rules: Record,
+    board: Record,
+) -> None:
+    """Fill `moment`, an EVENT of `adapters.blend`."""
+    book = batch.levels[event]
+    moment.ts_ns = batch.source_ns[event]
+    moment.close_ns = batch.close_ns[event] if len(batch.close_ns) else _NEVER_NS
+    moment.mid = (book[_ASK] + book[_BID]) / 2
+    moment.spread_bps = conditions.spread_bps(book[_BID], book[_ASK])
+    moment.unit_bps = note.unit_bps
+    moment.least_unit = rules.least_unit
+    moment.mark = note.mark
+    moment.is_ready = note.age >= KEPT and not note.has_stale_rows
+    moment.is_upheaval = note.is_upheaval
+    moment.is_adapted = serving.is_adapted
+    is_excluded = len(batch.excluded) > 0 and batch.excluded[event]
+    is_behind = moment.ts_ns < board.learnt_ns  # so the blend has learnt from its future
+    is_fair = not (is_excluded or is_behind or note.mark == ODD)
+    moment.is_scorable = is_fair and _is_unseen(serving, moment.ts_ns)
+
+
+@inlined
+def _bring_label(pin: Pin, batch: Batch, event: int, note: Record, pending: Record) -> int:
+    """Score the `pending` call by the label that this event brings. Returns the naive call."""
+    memory = _memory_at(pin)
+    rules = memory.rules[0]
+    slot = batch.slot[event]
+    board = memory.scoreboard[slot]
+    delay = memory.pending.shape[1]
+    mid = memory.event[0].mid
+    if note.mark == ODD:  # its mid has a part in the label of every call that waits
+        for waiting in memory.pending[slot]:
+            waiting.is_scorable = False
+            waiting.is_spoilt = True
+    label, move_bps = labels.on_mid(memory.mids[slot], note.age == 0, mid, rules.threshold_bps)
+    naive = label
+    if rules.labels_are_given:
+        naive, _ = labels.on_mid(memory.last_mids[slot], note.age == 0, mid, 0.0)
+        label = pending.published
+    batch.move_bps[event] = move_bps
+    batch.labelled_ns[event] = pending.ts_ns
+    if note.age >= KEPT + delay:
+        _note_outcome(batch.classes[event], pending, label)
+        scoreboard.count_label(board, memory.watch[slot, 0], pending, label, delay)
+        rate = max(0.001, 1 / (note.age - delay - KEPT + 1))
+        board.delay_ns += rate * (batch.ts_ns[event] - pending.ts_ns - board.delay_ns)
+        board.learnt_ns = max(board.learnt_ns, batch.source_ns[event])
+        if rules.is_live and not (pending.is_spoilt or note.is_upheaval):
+            given = (pending.probabilities[BASE], pending.calls[NAIVE], pending.calls[BASE])
+            calls.learn(memory.calls[slot], *given, label)
+    return FLAT if naive == NO_LABEL else naive
 
 
 @inlined
@@ -316,12 +342,28 @@ def _note_outcome(classes: NDArray[np.int8], pending: Record, label: int) -> Non
 
 @inlined
 def _note_calls(
-    pending: Record, served: Row, base: Row, serving: Record, rules: Record, naive: int
+    pending: Record,
+    calling: Record,
+    served: Row,
+    base: Row,
+    serving: Record,
+    rules: Record,
+    naive: int,
 ) -> None:
+    if pending.is_spoilt:
+        base_call = served_call = FLAT
+    else:
+        if rules.is_live:
+            base_call = calls.learnt_call(calling, base, rules.base_call_weights, naive)
+        else:
+            base_call = calls.weighted_call(base, rules.base_call_weights)
+        served_call = base_call
+        if serving.is_adapted:
+            served_call = calls.weighted_call(served, serving.call_weights)
     pending.is_current = True
-    pending.calls[SERVED] = scoreboard.call_of(served, serving.call_weights)
-    pending.calls[BASE] = scoreboard.call_of(base, rules.base_call_weights)
-    pending.calls[NAIVE] = FLAT if naive == NO_LABEL else naive
+    pending.calls[SERVED] = served_call
+    pending.calls[BASE] = base_call
+    pending.calls[NAIVE] = naive
     for label in range(_CLASSES):
         pending.probabilities[SERVED, label] = served[label]
         pending.probabilities[BASE, label] = base[label]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.compiling import inlined
-from adapters.numerics import Record, Row
+from adapters.numerics import Record
 from adapters.serving.watch import add_block
 from adapters.spec import CLASSES
 
@@ -24,6 +24,7 @@ PENDING_CALL = np.dtype(
         ("calls", np.int8, len(FORECASTERS)),
         ("published", np.int8),  # its label, where labels come with the data
         ("is_scorable", np.bool_),
+        ("is_spoilt", np.bool_),  # an odd book is among the mids of its label
         ("is_current", np.bool_),  # it was made since the recent scores began
     ],
     align=True,
@@ -40,16 +41,6 @@ SCOREBOARD = np.dtype(
         ("block_loss", np.float64, 2),
     ]
 )
-
-
-@inlined
-def call_of(probabilities: Row, weights: Row) -> int:
-    """The class-balanced call: the class with the largest weighted probability."""
-    best = 0
-    for label in range(1, _CLASSES):
-        if probabilities[label] * weights[label] > probabilities[best] * weights[best]:
-            best = label
-    return best
 
 
 @inlined

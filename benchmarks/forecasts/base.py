@@ -16,7 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from adapters.history import History, Trades
-from adapters.model import Model, Span
+from adapters.model import PACKAGED, Model, Span
 from adapters.recipe import BASE, DEFAULT_SPEC
 from adapters.training import train_base
 from benchmarks.forecasts import markets
@@ -171,6 +171,17 @@ def train(without=(), seed=0, recipe=RECIPE):
             credits.append(credit)
     base = train_base(shown, DEFAULT_SPEC, recipe, seed)
     return Model(replace(base.card, trained_on=tuple(spans), data=tuple(credits)), base.weights)
+
+
+def unseen_by(market, cache):
+    """The file of a base that never saw this market. One trained for that is kept in `cache`."""
+    holders = [name for name, data_set in DATA_SETS.items() if market in data_set.markets]
+    if not holders:
+        return PACKAGED
+    path = cache / f"without-{holders[0]}.safetensors"
+    if not path.exists():
+        path.write_bytes(train(without=holders).to_bytes())
+    return path
 
 
 def main():

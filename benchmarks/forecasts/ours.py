@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from adapters.recipe import DEFAULT_SPEC
 from adapters.spec import CLASSES
 from benchmarks.forecasts.task import Answer
+from streamer.engine.records import move_fields
 from streamer.store.store import Store
 
 
@@ -23,8 +24,7 @@ def replay(paths, *flags):
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(f"the replay failed:\n{done.stderr[-2000:]}")
-        fields = [horizon.field for horizon in DEFAULT_SPEC.horizons]
-        columns = ["symbol", "ts", "seq", "direction", *fields]
+        columns = ["symbol", "ts", "seq", "direction", "model", *move_fields(DEFAULT_SPEC)]
         return pa.concat_tables(Store.existing(store).scan("predictions", columns=columns))
 
 
@@ -40,4 +40,6 @@ def answer_for(history, predictions):
     answer.calls[events] = pc.index_in(own["direction"].cast(pa.string()), pa.array(CLASSES))
     for column, horizon in enumerate(DEFAULT_SPEC.horizons):
         answer.expected_bps[events, column] = own[horizon.field].to_numpy()
+        answer.sigma_bps[events, column] = own[horizon.sigma_field].to_numpy()
+    answer.is_adapted[events] = pc.starts_with(own["model"].cast(pa.string()), "adapter")
     return answer

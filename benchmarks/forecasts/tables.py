@@ -7,9 +7,9 @@ from rich.table import Table
 
 from adapters import scores
 from adapters.recipe import DEFAULT_SPEC
+from benchmarks.forecasts import markets
 
 FIRST_EVENTS = 1_000
-LEFT_OUT = "betfair"  # of the means: its prices are odds
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Result:
 
     @property
     def kind(self):
-        return self.market.partition("_")[0]
+        return self.market if self.market.startswith("cme") else self.market.partition("_")[0]
 
 
 def _compared(task, answer):
@@ -58,7 +58,7 @@ def comparison(results):
     kinds = {}
     for result in results:
         table.add_row(result.market, *(_triple(result.compared.get(name)) for name in names))
-        if result.kind != LEFT_OUT:
+        if markets.is_typical(result.market):
             stand_in = result.compared.get("lightgbm", np.full(3, np.nan))
             row = [result.compared.get(name, stand_in) for name in names]
             kinds.setdefault(result.kind, []).append(row)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from adapters import scores, targets
+from adapters.conditions import marks_of
 from adapters.history import History
 from adapters.model import Card, Model
 from adapters.recipe import DEFAULT_SPEC
@@ -22,12 +23,14 @@ class Answer:
     """A forecaster's answer for every event; NaN and -1 where it gave none."""
 
     expected_bps: np.ndarray  # (events, horizons)
+    sigma_bps: np.ndarray  # (events, horizons)
     calls: np.ndarray  # (events,)
+    is_adapted: np.ndarray  # (events,) an adapter gave it
 
     @staticmethod
     def blank(events):
-        expected_bps = np.full((events, len(DEFAULT_SPEC.horizons)), np.nan, np.float32)
-        return Answer(expected_bps, np.full(events, -1, np.int8))
+        unknown = np.full((events, len(DEFAULT_SPEC.horizons)), np.nan, np.float32)
+        return Answer(unknown, unknown.copy(), np.full(events, -1, np.int8), np.zeros(events, bool))
 
 
 @dataclass
@@ -38,6 +41,10 @@ class Task:
     @staticmethod
     def of(history):
         return Task(history, int(LEARNT * len(history)))
+
+    @property
+    def market(self):
+        return self.history.symbol
 
     @cached_property
     def samples(self):
@@ -50,9 +57,9 @@ class Task:
 
     @cached_property
     def scales(self):
-        history = self.history
-        stream = (history.ts_ns, history.fresh, history.mids)
-        return targets.move_scales(*stream, DEFAULT_SPEC.horizons_ns)
+        """(events, horizons) the running sizes in which `samples` has its moves."""
+        marks = marks_of(self.history, DEFAULT_SPEC)
+        return targets.targets_of(self.history, DEFAULT_SPEC, marks, np.zeros(len(marks))).sizes
 
     @cached_property
     def compared(self):

@@ -21,7 +21,7 @@ from streamer.store.policy import Policy
 from streamer.store.snapshots import Snapshots, StoredRecords, newest_states
 from streamer.store.store import Store, naming_the_store
 
-_LEARNT = ("blend", "variances", "conditions")
+_LEARNT = ("blend", "calls", "variances", "conditions")
 
 
 class Changes(NamedTuple):

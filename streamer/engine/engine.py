@@ -26,7 +26,7 @@ from streamer.errors import StreamerError
 _NO_TIMES = np.empty(0, np.int64)
 _NO_LABELS = np.empty(0, np.int8)
 _NO_FLAGS = np.empty(0, np.bool_)
-_WARMED = ("blend",)  # the tables that a base fills slowly, from matured outcomes
+_WARMED = ("blend", "calls")  # the tables that a base fills slowly, from matured outcomes
 _UNSAVED = "serving"  # the one table that makes sense only in this process
 
 

@@ -118,3 +118,24 @@ def test_a_wild_head_or_jump_does_no_lasting_harm(wild):
     expected, moves, _ = follow(ts_ns, mids, signal)
     assert abs(expected).max() < 10
     assert r2(expected[20_000:], moves[20_000:]) == pytest.approx(1 / 6, abs=0.015)
+
+
+def test_a_first_adapter_is_trusted_at_once_where_the_base_was_on_the_wrong_side():
+    ts_ns, mids, signal = walk(0)
+    adapter_heads = np.where(np.arange(EVENTS) // 10_000 == 1, 0.4 * signal, np.nan)
+    expected, _, moves, _ = follow_with_widths(ts_ns, mids, -0.4 * signal, adapter_heads)
+    for start in (10_000, 20_000):  # when it comes, and when it has gone
+        assert r2(expected[start : start + 300], moves[start : start + 300]) > 0.1
+
+
+@pytest.mark.parametrize("step_bps", [0.03, 1, 50])
+def test_widths_are_honest_in_calm_and_in_wild_stretches_alike(step_bps):
+    random = np.random.default_rng(0)
+    wildness = np.exp(0.7 * np.sin(np.arange(EVENTS) / 500))
+    mids = 100 * np.exp(1e-4 * (step_bps * wildness * random.normal(size=EVENTS)).cumsum())
+    ts_ns = SECOND * 3 // 10 * np.arange(EVENTS)
+    expected, sigmas, moves, live = follow_with_widths(ts_ns, mids, np.zeros(EVENTS))
+    errors = ((moves - expected) / sigmas)[5_000:]
+    for fifth in np.array_split(errors[sigmas[5_000:].argsort()], 5):
+        assert 0.8 < np.sqrt(np.mean(fifth**2)) < 1.25
+    assert scores.width_scores(live["width_block"])[1] > 0.05

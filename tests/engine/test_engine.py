@@ -11,6 +11,7 @@ from adapters.errors import ModelError
 from adapters.history import History, Trades
 from adapters.labels import labels_of
 from adapters.model import Model, Span
+from adapters.serving.pipeline import CALL
 from adapters.spec import FLAT, Spec
 from adapters.training import predict as by_torch
 from replay.market.book_table import to_arrow
@@ -86,10 +87,15 @@ def test_predictions_and_scores_are_the_trainers():
     labels = labels_of(history, base().spec.label)
     newest = np.roll(labels, 10)
     naive = np.where(is_full, np.where(newest < 0, FLAT, newest), -1)
-    probabilities = np.where(is_full[:, None], step.forecasts[:, :3], np.nan)
-    calls = scores.calls(probabilities, base().weights["call"])
+    calls = step.classes[:, CALL]
     confusion = [scores.confusion(labels, call).tolist() for call in (calls, calls, naive)]
     assert confusion_of([step])[1][0].tolist() == confusion
+
+
+def test_an_adapters_call_is_the_class_with_the_highest_weighted_probability():
+    step = run(adapted_engine(), market(("B",), 500))
+    wanted = scores.calls(step.forecasts[9:, :3], base().weights["call"])
+    assert step.classes[9:, CALL].tolist() == wanted.tolist()
 
 
 @pytest.mark.parametrize("spec", [Spec(), base().spec])
