@@ -106,7 +106,6 @@ def by_time(batches: Iterable[Books], newest_first: bool = False) -> Iterator[Bo
     step = -1 if newest_first else 1
     # Each symbol's pieces: the offset, the count of rows and the type of their records.
     pieces: dict[str, list[tuple[int, int, np.dtype[Any]]]] = defaultdict(list)
-    priced = True
 
     def read(symbol: str) -> Iterator[Books]:
         rows = max(128, BATCH // (2 * len(pieces) + 1))
@@ -118,16 +117,19 @@ def by_time(batches: Iterable[Books], newest_first: bool = False) -> Iterator[Bo
                 columns: Any = {name: records[name].copy() for name in record.names or ()}
                 yield Books((symbol,), np.zeros(len(records), np.int32), priced=priced, **columns)
 
+    def write(books: Books) -> bool:
+        """Returns whether the batch has prices."""
+        columns = {name: getattr(books, name) for name in ("ts_ns", "levels", *OPTIONAL)}
+        columns = {name: column for name, column in columns.items() if column is not None}
+        record = np.dtype([(name, each.dtype, each.shape[1:]) for name, each in columns.items()])
+        records = np.asarray(np.rec.fromarrays(list(columns.values()), record))
+        for symbol, rows in rows_by_symbol(books):
+            pieces[symbol].append((file.tell(), len(rows), record))
+            file.write(records.view(f"V{record.itemsize}")[rows].data)
+        return books.priced
+
     with tempfile.SpooledTemporaryFile(2**24) as file:
-        for books in filter(len, batches):
-            columns = {name: getattr(books, name) for name in ("ts_ns", "levels", *OPTIONAL)}
-            columns = {name: column for name, column in columns.items() if column is not None}
-            record = np.dtype([(name, one.dtype, one.shape[1:]) for name, one in columns.items()])
-            records = np.rec.fromarrays(list(columns.values()), record)
-            priced = books.priced
-            for symbol, rows in rows_by_symbol(books):
-                pieces[symbol].append((file.tell(), len(rows), record))
-                file.write(np.asarray(records).view(f"V{record.itemsize}")[rows].data)
+        priced = False not in set(map(write, filter(len, batches)))
         symbols = list(pieces)[::step]
         yield from merge([Stream(name, partial(read, name), lambda: NO_TIME) for name in symbols])
 

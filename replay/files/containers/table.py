@@ -72,11 +72,13 @@ class Table:
         names: Sequence[str],
         numeric: Collection[str] = (),
         thinned: bool = False,
+        ahead: bool = True,
     ) -> Iterator[Result]:
-        """What `convert` makes of each chunk of these columns."""
+        """What `convert` makes of each chunk of these columns. A thread may parse one `ahead`."""
         paths = {name: self._paths[name] for name in names}
         stored = list(dict.fromkeys(path[0] for path in paths.values()))
-        for whole in self._reading.ahead(self._container.chunks(stored, set(numeric), thinned)):
+        chunks = self._container.chunks(stored, set(numeric), thinned)
+        for whole in self._reading.ahead(chunks) if ahead else chunks:
             with located(self.file, whole.place):
                 leaves = _leaves(whole.table, (), set(paths.values()))
             flat = pa.table({name: leaves[path] for name, path in paths.items()})

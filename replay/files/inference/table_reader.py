@@ -72,7 +72,8 @@ class TableReader(FileReader):
         """A venue changes the names of all rows, so one that comes late is looked for first."""
         layout = self._labelled
         if layout.labels.venue and layout.is_vendors:
-            return _survey(self._table.read(layout.stamps, layout.stamp_names), _VENDOR_ROWS).labels
+            chunks = self._table.read(layout.stamps, layout.stamp_names, ahead=False)
+            return _survey(chunks, _VENDOR_ROWS).labels
         if layout.labels.venue:
             return self._whole.labels
         is_known = len(self._first_rows.labels) > 1 or not layout.labels.names
