@@ -1,11 +1,11 @@
 """A trainer process, as the daemon sees it. Nothing waits for it unless it asks to."""
 
 import math
-import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+from streamer import clock
 from streamer.adapt.worker import OVER_MEMORY_LIMIT
 from streamer.errors import StreamerError
 from streamer.processes import Child, spawn
@@ -43,7 +43,7 @@ class Trainer:
         self._start_error = None
         if self._worker is None or self._worker.process.poll() is not None:
             self.stop()
-            self._idle_since = time.monotonic()
+            self._idle_since = clock.monotonic()
             try:
                 self._worker = spawn("streamer.adapt.worker", int(self._in_background))
             except OSError as error:
@@ -52,7 +52,7 @@ class Trainer:
     def start(self, job: object, deadline_seconds: float) -> None:
         """Hand over a job. If that fails, `result` says why."""
         self.warm_up()
-        self._started_at = time.monotonic()
+        self._started_at = clock.monotonic()
         self._deadline_seconds = deadline_seconds
         try:
             if self._worker:
@@ -80,7 +80,7 @@ class Trainer:
                 ending = f"was stopped at the {limit} that the setting trainer_gb allows"
             self.stop()
             raise StreamerError(f"the trainer {ending}") from None
-        if time.monotonic() > self._started_at + self._deadline_seconds:
+        if clock.monotonic() > self._started_at + self._deadline_seconds:
             self.stop()
             seconds = self._deadline_seconds
             raise StreamerError(f"the trainer was stopped at its deadline of {seconds:g} seconds")
@@ -88,7 +88,7 @@ class Trainer:
 
     def rest(self) -> None:
         """Stop the process if it has long had nothing to do."""
-        if self._started_at is None and time.monotonic() > self._idle_since + _IDLE_SECONDS:
+        if self._started_at is None and clock.monotonic() > self._idle_since + _IDLE_SECONDS:
             self.stop()
 
     def stop(self) -> None:
@@ -102,7 +102,7 @@ class Trainer:
             self.progress(*content)
             return None
         self._started_at = None
-        self._idle_since = time.monotonic()
+        self._idle_since = clock.monotonic()
         if kind == "failed":
             raise StreamerError(content)
         return content

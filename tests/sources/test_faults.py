@@ -248,10 +248,8 @@ def test_stray_books_from_the_future_do_not_take_a_quiet_symbol(client, brokers,
     daemon.wait_for(lambda: daemon.symbols().get("A", {}).get("state") == "silent")
     topics.send(strays, partition=1)
     daemon.wait_for(lambda: topics.committed() == 102)
-    time.sleep(2.5)  # after which books that were plausible would have moved the symbol
-    # They are rejected once the daemon sees the symbol go on, which a single burst may not show.
-    counted = 'reason="other_partition"} 2.0'
-    topics.trickle(books[100:], lambda: counted in daemon.get("/metrics"), partition=0)
+    assert 'reason="other_partition"} 2.0' in daemon.get("/metrics")
+    topics.send(books[100:], partition=0)
     daemon.wait_for_events(len(books))
     daemon.stop()
     assert_store_is_whole(daemons.store, books)

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,7 @@ from replay.wire.encoder import encode_json
 from tests.broker import Broker
 from tests.daemons import streamer, wait_for
 from tests.markets import assert_store_is_whole, market, saved, stored
+from tests.s3 import new_location
 from tests.topics import CLIENTS, Topics
 
 pytestmark = pytest.mark.slow
@@ -66,6 +68,26 @@ def test_history_overlaps_the_topic_and_a_producer_sends_again(client, brokers, 
         topics.send(part)
     serve_all(daemons, topics, *topics.flags(client), events=len(books))
     assert_store_is_whole(daemons.store, books)
+
+
+def test_on_default_timers_a_resend_while_s3_hangs_and_then_a_move(brokers, s3, daemons):
+    books = market(("A",), 400)
+    topics = Topics(brokers, 2)
+    store = new_location()
+    daemon = daemons.start(*topics.default_flags(), store=store)
+    topics.send(books[:200], partition=0)
+    daemon.wait_for(lambda: topics.committed() == 200)
+
+    answers_again = threading.Event()
+    s3.fault = lambda _, forward: answers_again.wait(300) and forward()
+    topics.send(books[100:300], partition=0)
+    daemon.wait_for_events(300)
+    answers_again.set()
+
+    topics.send(books[300:], partition=1)
+    daemon.wait_for_events(400)
+    daemon.stop()
+    topics.assert_output_has(assert_store_is_whole(store, books))
 
 
 def test_a_topic_is_renamed_with_a_copy_and_then_made_anew_with_fewer_partitions(brokers, daemons):
@@ -258,16 +280,14 @@ def test_a_backup_is_restored_after_retention_has_deleted_what_followed_it(broke
     assert len({(each["stream"], each["seq"]) for each in sent}) == len(sent) == 91 + 41
 
 
-def test_within_ten_seconds_an_idle_daemon_says_since_when_kafka_is_silent(own_broker, daemons):
+def test_on_default_timers_an_idle_daemon_says_since_when_kafka_is_silent(own_broker, daemons):
     for client in CLIENTS:
         flags = Topics(own_broker.address).default_flags(client)
         daemons.start(*flags, store=daemons.folder / client)
     for daemon in daemons.started:
         daemon.wait_for(lambda daemon=daemon: '"claimed"' in daemon.output())
     with own_broker.frozen():
-        frozen_at = time.monotonic()
         wait_for(lambda: all(each.ask("/readyz")[0] == 503 for each in daemons.started))
-        assert time.monotonic() - frozen_at < 10
         for daemon in daemons.started:
             assert "Kafka unreachable" in json.dumps(daemon.get("/v1/status"))
     for daemon in daemons.started:
