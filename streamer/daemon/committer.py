@@ -21,6 +21,7 @@ from streamer.store.tables import Placements
 
 _STALLED_SECONDS = 3.0
 _FIRST_HEARTBEAT_SECONDS = 4.0
+_MOVING_COMMIT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class Committer:
             # waits to see that in a commit, so heartbeats begin close together and thin out.
             quiet_seconds = self._drafted - self._news_drafted
             period = min(max(period, quiet_seconds, _FIRST_HEARTBEAT_SECONDS), heartbeat_seconds)
+        if clock.monotonic() < self._shared.moving_until:
+            period = min(period, _MOVING_COMMIT_SECONDS)  # each step of a move waits for a commit
         return clock.monotonic() >= self._drafted + period
 
     def begin(self, draft: Draft) -> futures.Future[None]:

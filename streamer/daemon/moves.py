@@ -26,6 +26,7 @@ from streamer.store.tables import Placements
 
 _PATIENCE_SECONDS = 3.0  # for which a partition that is up to date waits for another's backlog
 _RENEWAL_SECONDS = 2.0
+_MOVING_SECONDS = 20.0  # for which more moves are expected after one
 
 
 @dataclass
@@ -59,11 +60,13 @@ class Mover:
         self._decide = decide
         self._handover = Handover(shared, partitions, snapshots, decide)
         self._waits: dict[Partition, dict[str, _Wait]] = {}
+        self._placements = self._store.placements.cached  # as they were last seen
         self._renewals = clock.Periodic(_RENEWAL_SECONDS)
 
     def work(self) -> None:
         partitions = list(self._partitions.values())
         self._handover.let_go(partitions)
+        self._note_moves()
         self._waits = {partition: self._waits.get(partition, {}) for partition in partitions}
         are_leases_due = self._renewals.elapsed()
         for partition in partitions:
@@ -71,6 +74,14 @@ class Mover:
                 self._settle(partition, blocked)
             elif are_leases_due:
                 self._renew_leases(partition)
+
+    def _note_moves(self) -> None:
+        """Symbols move together, so a move on any replica makes this one expect more."""
+        earlier = self._placements
+        self._placements = self._store.placements.cached
+        moved = (self._placements.get(name, old) != old for name, old in earlier.items())
+        if self._placements is not earlier and any(moved):
+            self._shared.moving_until = clock.monotonic() + _MOVING_SECONDS
 
     def _settle(self, partition: Partition, blocked: Blocked) -> None:
         # 1. How far the others are. This comes first, or one could admit a symbol unseen.

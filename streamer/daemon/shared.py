@@ -34,6 +34,7 @@ class Shared:
     has_work: threading.Event = field(default_factory=threading.Event)  # wakes the background
     needs_tick: bool = False  # something is due before the next regular tick
     uncommitted_rows: int = 0
+    moving_until: float = 0.0  # by the clock; until then, symbols are taken to be moving
     in_real_time: bool = False  # the background thread runs, and swaps are placed ahead
     partition_counts: Mapping[str, int] = field(default_factory=dict)  # by topic
     rosters: dict[str, Roster] = field(default_factory=dict)  # of this process's partitions

@@ -373,3 +373,25 @@ def test_an_update_that_is_lost_during_the_move_makes_the_book_wait(broken, at, 
             let_pass(5, one)
     assert_journal_has(tmp_path, messages[:at])
     assert rejected(tmp_path)[1:] == [("no_snapshot", 1)] * len(updates)
+
+
+def test_after_a_move_even_a_quiet_partition_of_another_replica_commits_often_for_a_while(tmp_path):
+    books = market(("A",), 200)
+    topic = Topic(3)
+    topic.put(0, books[:100], written=1)
+    with replica(tmp_path, topic, 0, 1) as one, replica(tmp_path, topic, 2) as other:
+
+        def commits_in(seconds):
+            before = other.daemon.store.latest_numbers()
+            let_pass(seconds, one, other)
+            after = other.daemon.store.latest_numbers()
+            return min(after[name] - before[name] for name in after)
+
+        let_pass(30, one, other)
+        assert commits_in(6) <= 1
+        topic.put(1, books[100:])
+        while one.daemon.store.placements.read()["A"][-1].endswith("0"):
+            let_pass(ROUND_SECONDS, one, other)
+        assert commits_in(6) >= 4
+        let_pass(20, one, other)
+        assert commits_in(6) <= 1

@@ -87,7 +87,8 @@ def test_on_default_timers_a_resend_while_s3_hangs_and_then_a_move(brokers, s3, 
     topics.send(books[300:], partition=1)
     daemon.wait_for_events(400)
     daemon.stop()
-    topics.assert_output_has(assert_store_is_whole(store, books))
+    streamer("copy", store, daemons.store)
+    topics.assert_output_has(assert_store_is_whole(daemons.store, books))
 
 
 def test_a_topic_is_renamed_with_a_copy_and_then_made_anew_with_fewer_partitions(brokers, daemons):
