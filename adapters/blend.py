@@ -11,13 +11,14 @@ goes on beside it, so that the two can be compared, and the base can take over a
 
 import numpy as np
 
-from adapters import maturing, priors, ridge, width
+from adapters import maturing, priors, ridge, stacking, width
 from adapters.compiling import inlined
 from adapters.conditions import ODD, RESCALED, USUAL
 from adapters.context import Context
 from adapters.maturing import MATURING, NOT_DRAWN, RING
 from adapters.numerics import Floats, Record, Row, bounded
 from adapters.ridge import TERMS
+from adapters.signals import DESCRIBED
 from adapters.spec import CLASSES, DOWN, UP, WIDTH
 from adapters.targets import CLIP, SCALE, follow_scale, head_worth, restart_scale
 
@@ -60,6 +61,7 @@ EVENT = np.dtype(  # the event in hand
         ("is_adapted", np.bool_),  # an adapter serves it
         ("inputs", np.float32, TERMS),  # from _MICRO_PRICE on, the terms before their damping
         ("from_shorter_bps", np.float32, 2),  # of _SERVED and _BASE, from one horizon to the next
+        ("signals", DESCRIBED),
     ],
     align=True,
 )
@@ -67,7 +69,7 @@ _FORECAST = np.dtype(  # all in running sizes
     [
         ("terms", np.float32, TERMS),
         ("fitted", np.float32),  # what the regression makes of them
-        ("expected", np.float32),  # and the slope of that
+        ("expected", np.float32),  # the slope of that, and what any signals add
     ]
 )
 _FIT = np.dtype(
@@ -117,12 +119,14 @@ def at_horizon(
     served: Row,
     base: Row,
     scores: Record,
+    stack: Record,
 ) -> tuple[float, float]:
     """Learn from the outcomes that an event matures, and return its expected move and width.
 
     Call it after `on_event`, for each horizon from the shortest up. `blend` is the symbol's BLEND
     for the horizon with index `head`, and `served` and `base` are the two networks' outputs.
-    Scorable forecasts that mature are added to the open block of `scores`, a MOVE_SCORES.
+    Scorable forecasts that mature are added to the open block of `scores`, a MOVE_SCORES. `stack`
+    is the symbol's STACK for the horizon, and is touched only if the event has signals.
     """
     if event.mark == ODD:  # the price lies somewhere between the quotes
         usual = variances.usual * (1e-9 * horizon_ns)
@@ -131,7 +135,7 @@ def at_horizon(
     if event.mark != USUAL:
         maturing.clear(blend.sample)
     while maturing.is_due(blend.sample, horizon_ns, event.ts_ns):
-        _mature(blend, event, scores)
+        _mature(blend, event, scores, stack)
     scale = blend.scale
     if event.mark == RESCALED:
         restart_scale(scale)
@@ -146,7 +150,13 @@ def at_horizon(
         place = RING
     expected = 0.0
     if event.is_ready and size > 0:
-        expected = size * _expected(blend, place, head, event, size, step, served, base)
+        expected = _expected(blend, place, head, event, size, step, served, base)
+        if event.signals.count:
+            added = stacking.added(stack, place, event.signals, expected, size)
+            expected += added
+            for fit in blend.fits:  # to both alike, so that their scores still compare the models
+                fit.forecasts[place].expected += added
+        expected *= size
     return expected, width.forecast(blend.width, place, variances, horizon_ns, expected, step)
 
 
@@ -212,7 +222,7 @@ def _expected(
 
 
 @inlined
-def _mature(blend: Record, event: Record, scores: Record) -> None:
+def _mature(blend: Record, event: Record, scores: Record, stack: Record) -> None:
     """Score the oldest forecast against the mid that stood before this event, and learn from it."""
     place = blend.sample.oldest
     drawn = blend.sample.drawn[place]
@@ -231,6 +241,8 @@ def _mature(blend: Record, event: Record, scores: Record) -> None:
     if event.is_upheaval:
         return
 
+    if event.signals.count:
+        stacking.learn(stack, place, event.signals.count, move_bps, weight)
     width.learn(blend.width, place, move_bps - expected_bps, weight)
     outcomes = blend.sample.outcomes
     rate = min(weight / min(outcomes, 1_000.0), 1.0)

@@ -28,6 +28,7 @@ from adapters.spec import CONTEXT, WIDTH
 
 __all__ = [
     "CONTEXT_MEMORY",
+    "GROUPS",
     "IS_SLOW",
     "MEMORY",
     "MIRROR",
@@ -62,6 +63,31 @@ IS_SLOW = np.isin(
         *(Context.EVENTS_30S, Context.VARIANCE_30S),
     ],
 )
+_GROUPED: dict[str, list[int]] = {
+    "recent price moves": [
+        *range(Feature.MOVE, Feature.BEST_IMBALANCE),
+        *(Context.RETURN_300MS, Context.RETURN_3S, Context.QUOTE_MOVES, Context.AGE_IMBALANCE),
+    ],
+    "best queues": [
+        *(Feature.BEST_IMBALANCE, Feature.BEST_SIZE),
+        *(Context.MICRO_PRICE, Context.QUEUE_IMBALANCE, Context.THINNER_QUEUE),
+    ],
+    "deeper levels": [
+        *range(Feature.CLOSE_IMBALANCE, Feature.ADDED_IMBALANCE),
+        *(Feature.CLOSE_SIZE, Feature.DEPTH, Feature.LARGE_COST),
+        *(Context.SECOND_IMBALANCE, Context.MEDIUM_COST_IMBALANCE),
+    ],
+    "order flow": [
+        *range(Feature.ADDED_IMBALANCE, Feature.STILLNESS),
+        *range(Feature.ADDED_BEST, WIDTH),
+        *(Context.BEST_FLOW_30MS, Context.FLOW_3S),
+    ],
+    "trades": list(TRADE_COLUMNS),
+}
+# The columns by what they tell of. Each is in one group.
+GROUPS = _GROUPED | {
+    "pace and spread": sorted(set(range(WIDTH + CONTEXT)).difference(*_GROUPED.values()))
+}
 
 
 def z_score(base: Model) -> Floats:

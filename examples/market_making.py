@@ -1,4 +1,7 @@
-"""A market maker in hftbacktest, with and without its quotes skewed by the expected move.
+"""A market maker in hftbacktest, with and without the forecast.
+
+With it, the quotes are skewed by the expected move, lie as far apart as the forecast is uncertain,
+and are pulled while its quality is not "ok".
 
     python market_making.py STORE CAPTURE...
 
@@ -17,10 +20,11 @@ import numpy as np
 import polars as pl
 from hftbacktest.data.utils import binancefutures
 
-HORIZON = "expected_bps_1s"
+HORIZON = "1s"
 TICK = 0.01  # dollars
 CONTRACT = 10.0  # dollars
-HALF_SPREAD_BPS = 0.5
+HALF_SPREAD_BPS = 0.5  # without the forecast
+HALF_SPREAD_SIGMAS = 1.0  # with it
 INVENTORY_BPS = 0.2  # by which each contract held lowers both quotes
 MOST_CONTRACTS = 5
 REQUOTE_NS = 100_000_000
@@ -35,14 +39,21 @@ def read_feed(captures):
 
 
 def read_forecasts(store, feed):
-    """When each forecast could be known here, which is once all that it drew on had arrived."""
+    """When each forecast could be known here, which is once all that it drew on had arrived.
+
+    Then its skew and its half spread in basis points. The latter is NaN where we do not quote.
+    """
     table = pl.read_parquet(f"{store}/predictions/**/*.parquet").sort("seq")
     feed = np.sort(feed, order="exch_ts")
     drawn_on = feed["exch_ts"].searchsorted(table["ts"].dt.epoch("ns").to_numpy(), "right")
-    return np.maximum.accumulate(feed["local_ts"])[drawn_on - 1], table[HORIZON].to_numpy()
+    known_ns = np.maximum.accumulate(feed["local_ts"])[drawn_on - 1]
+    is_ok = (table["quality"] == "ok").to_numpy()
+    skew_bps = table[f"expected_bps_{HORIZON}"].to_numpy().astype(float)
+    half_bps = HALF_SPREAD_SIGMAS * table[f"sigma_bps_{HORIZON}"].to_numpy().astype(float)
+    return known_ns, skew_bps, np.where(is_ok, half_bps, np.nan)
 
 
-def backtest(feed, known_ns, expected_bps):
+def backtest(feed, known_ns, skew_bps, half_bps):
     """The number of fills, and the gain in basis points of a contract, before fees."""
     asset = hft.BacktestAsset().data(feed).inverse_asset(CONTRACT).tick_size(TICK).lot_size(1)
     asset.constant_order_latency(LATENCY_NS, LATENCY_NS).risk_adverse_queue_model()
@@ -51,7 +62,7 @@ def backtest(feed, known_ns, expected_bps):
     while market.elapse(REQUOTE_NS) == 0:
         newest = known_ns.searchsorted(market.current_timestamp, "right") - 1
         if newest >= 0:
-            quote(market, expected_bps[newest])
+            quote(market, skew_bps[newest], half_bps[newest])
     depth = market.depth(0)
     mid = (depth.best_bid + depth.best_ask) / 2
     state = market.state_values(0)
@@ -59,17 +70,17 @@ def backtest(feed, known_ns, expected_bps):
     return state.num_trades, 1e4 * gain * mid / CONTRACT
 
 
-def quote(market, expected_bps):
-    """Keep one order on each side, around the fair price."""
+def quote(market, skew_bps, half_bps):
+    """Keep one order on each side, around the fair price, or none without a half spread."""
     depth = market.depth(0)
     position = market.position(0)
     mid = (depth.best_bid_tick + depth.best_ask_tick) / 2
-    fair = mid * (1 + (expected_bps - INVENTORY_BPS * position) / 1e4)
-    half = mid * HALF_SPREAD_BPS / 1e4
+    fair = mid * (1 + (skew_bps - INVENTORY_BPS * position) / 1e4)
+    half = mid * half_bps / 1e4
     wanted = {}  # the price in ticks, by side
-    if position < MOST_CONTRACTS:
+    if position < MOST_CONTRACTS and np.isfinite(half):
         wanted[hft.BUY] = min(int(np.floor(fair - half)), depth.best_bid_tick)
-    if position > -MOST_CONTRACTS:
+    if position > -MOST_CONTRACTS and np.isfinite(half):
         wanted[hft.SELL] = max(int(np.ceil(fair + half)), depth.best_ask_tick)
     market.clear_inactive_orders(0)
     orders = market.orders(0).values()
@@ -87,10 +98,11 @@ def quote(market, expected_bps):
 
 def main(store, *captures):
     feed = read_feed(captures)
-    known_ns, expected_bps = read_forecasts(store, feed)
-    for name, skew in (("without", 0 * expected_bps), ("with", expected_bps)):
-        fills, gain_bps = backtest(feed, known_ns, skew.astype(float))
-        print(f"{name} the skew: {fills} fills, {gain_bps / fills:+.2f} bps a fill")
+    known_ns, *with_forecast = read_forecasts(store, feed)
+    without = np.zeros(len(known_ns)), np.full(len(known_ns), HALF_SPREAD_BPS)
+    for name, quotes in (("without", without), ("with", with_forecast)):
+        fills, gain_bps = backtest(feed, known_ns, *quotes)
+        print(f"{name} the forecast: {fills} fills, {gain_bps / max(fills, 1):+.2f} bps a fill")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
+from adapters.model import Model
 from adapters.recipe import MIN_EVENTS
 from streamer import logs
 from streamer.adapt import bases
@@ -22,8 +23,10 @@ from streamer.daemon.warmup import tune_interpreter, warm_up
 from streamer.errors import StreamerError
 from streamer.settings.daemon import DaemonSettings, ReplaySettings, RunSettings
 from streamer.settings.http import DEFAULT_LISTEN
+from streamer.settings.model import TrainSettings
 from streamer.sources.recording import Recording
 from streamer.sources.replaying import Replay, ReplaySource
+from streamer.store.guarding import check_out
 from streamer.store.partitions import REPLAY
 from streamer.store.policy import Policy
 from streamer.store.snapshots import Snapshots
@@ -61,7 +64,8 @@ class Launch:
     settings: DaemonSettings
     store: Store
     trainers: list[Trainer]
-    stop: Stop
+    stop: Callable[[], bool]
+    owns_process: bool
     stack: ExitStack
     listener: server.Listener | None
 
@@ -73,7 +77,8 @@ class Launch:
             self.stack.enter_context(server.serving(daemon, self.listener))
         if warm:
             warm_up(self.store, daemon.base)
-        tune_interpreter()
+        if self.owns_process:
+            tune_interpreter()
         return daemon, automation
 
     def replay(self, name: str, paced: bool) -> Replay:
@@ -83,10 +88,15 @@ class Launch:
 
 
 @contextmanager
-def launched(settings: DaemonSettings, alone: bool, in_real_time: bool) -> Iterator[Launch]:
-    """Open the port and the store, and close everything when the block ends."""
+def launched(
+    settings: DaemonSettings, alone: bool, in_real_time: bool, owns_process: bool = True
+) -> Iterator[Launch]:
+    """Open the port and the store, and close everything when the block ends.
+
+    In a user's own process, signals and the interpreter's settings are left alone.
+    """
     listen = settings.listen or (DEFAULT_LISTEN if in_real_time else None)
-    stop = Stop()
+    stop = Stop() if owns_process else lambda: False
     most = _MOST_LIVE_TRAINERS if in_real_time else _MOST_TRAINERS
     count = settings.trainers or min(_cores(), most)
     try:
@@ -97,7 +107,7 @@ def launched(settings: DaemonSettings, alone: bool, in_real_time: bool) -> Itera
                 stack.enter_context(Trainer(in_real_time, settings.trainer_gb))
                 for _ in range(count)
             ]
-            yield Launch(settings, store, trainers, stop, stack, listener)
+            yield Launch(settings, store, trainers, stop, owns_process, stack, listener)
     except OSError as error:
         cause = (error.strerror or str(error)).rpartition("] ")[2]
         advice = "all that is committed is safe, and a restart goes on from there"
@@ -135,14 +145,21 @@ def run(settings: RunSettings) -> None:
 
 
 def replay(
-    paths: Iterable[Path], settings: ReplaySettings, base_days: int | None, speed: float | None
+    paths: Iterable[Path],
+    settings: ReplaySettings,
+    base_days: int | None,
+    speed: float | None,
+    signals: Path | None = None,
+    owns_process: bool = True,
 ) -> bool:
-    """Serve recorded books and trades, and tell whether their end was reached."""
+    """Serve recorded books, trades and signals, and tell whether their end was reached."""
     if base_days and settings.base:
         raise StreamerError("give --base or --base-days, not both")
-    recording = Recording.of(paths, settings)
+    recording = Recording.of(paths, settings, signals)
     first_batch = recording.first_batch()  # a wrong file is refused before a store is made
-    with launched(settings, alone=True, in_real_time=bool(speed)) as launch:
+    with launched(
+        settings, alone=True, in_real_time=bool(speed), owns_process=owns_process
+    ) as launch:
         store = launch.store
         name = recording.fingerprint()
         earlier = store.policy_if_any()
@@ -166,6 +183,25 @@ def replay(
             _check_same_settings(earlier, settings)
             log.warning("the input has nothing new, so these are the scores that the store had")
         return not launch.stop()
+
+
+def train(
+    paths: Sequence[Path], settings: TrainSettings, days: int | None, out: Path | None
+) -> Model:
+    """Train a base on the recorded rows, or on their first days, and write it whole to `out`."""
+    if out:
+        check_out(out, paths)
+    recording = Recording.of(paths, settings)
+    with Trainer(in_background=False) as trainer:
+        trainer.warm_up()
+        starts = recording.day_starts(days + 1)[0] if days else []
+        rows = starts[days] if days and len(starts) > days else None
+        base = bases.train(recording, rows, settings, trainer, lambda: False)
+    if out:
+        draft = out.with_name(f".{out.name}.draft")
+        draft.write_bytes(base.to_bytes())
+        draft.replace(out)
+    return base
 
 
 def _check_live(is_live: bool) -> None:

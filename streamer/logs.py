@@ -45,6 +45,13 @@ def configure(quiet: bool = False) -> None:
     logging.getLogger("kafka").setLevel(logging.CRITICAL)
 
 
+def use_pythons_logging() -> None:
+    """In a user's own program, hand our log to `logging`, unless structlog is set up there."""
+    if not structlog.is_configured():
+        renderer = structlog.dev.ConsoleRenderer(colors=False, sort_keys=False)
+        structlog.configure([renderer], logger_factory=structlog.stdlib.LoggerFactory())
+
+
 @contextmanager
 def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
     """Show a bar on a terminal. Call what this yields with the work done and the work in all."""

@@ -23,7 +23,9 @@ from adapters.serving.scoreboard import PENDING_CALL, SCOREBOARD
 from adapters.serving.vectors import LANES
 from adapters.serving.watch import WATCH
 from adapters.serving.windows import KEPT, WINDOW_RECORD
+from adapters.signals import DESCRIBED, MOST_SIGNALS, SIGNAL
 from adapters.spec import CLASSES, MAX_HORIZONS, WIDTH, Spec
+from adapters.stacking import STACK
 from adapters.width import VARIANCES
 
 Records = NDArray[Any]
@@ -42,6 +44,8 @@ LATEST = np.dtype(  # a symbol's newest prediction
         ("is_set", np.bool_),  # false until the window of the symbol's last event is full
         ("is_current", np.bool_),  # no swap has come since
         ("was_ever_set", np.bool_),
+        ("signals", np.int8),  # how many the symbol has
+        ("signal_states", np.int8, MOST_SIGNALS),  # of `adapters.signals`
     ],
     align=True,
 )
@@ -68,6 +72,8 @@ RULES = np.dtype(  # what the base fixes for every symbol
         ("threshold_bps", np.float64),
         ("least_unit", np.float64),
         ("horizons_ns", np.int64, MAX_HORIZONS),
+        ("hides_inputs", np.bool_),  # only to find out what they are worth
+        ("is_hidden", np.int8, STRIDE),
     ],
     align=True,
 )
@@ -80,6 +86,7 @@ NOTE = np.dtype(  # what was known of an event in the group when its inputs were
         ("quality", np.int8),
         ("has_stale_rows", np.bool_),
         ("is_upheaval", np.bool_),
+        ("has_signals", np.bool_),
     ],
     align=True,
 )
@@ -91,7 +98,7 @@ class Part(NamedTuple):
     record: np.dtype[Any]
     shape: tuple[int, ...]  # of one symbol's records
     # What its content depends on. It starts afresh when another base changes that.
-    depends_on: Literal["stream", "classes", "base"]
+    depends_on: Literal["stream", "horizons", "classes", "base"]
     version: int = 1
 
 
@@ -118,6 +125,14 @@ def parts(spec: Spec) -> dict[str, Part]:
     }
 
 
+def signal_parts(spec: Spec) -> dict[str, Part]:
+    """The tables for signals. They are large, so an engine has them only once a signal has come."""
+    return {
+        "signals": Part(SIGNAL, (MOST_SIGNALS,), "stream"),
+        "stacks": Part(STACK, (len(spec.horizons),), "horizons"),
+    }
+
+
 class Memory(NamedTuple):
     """What compiled code works on: each of the `parts` by slot, then what all symbols share."""
 
@@ -137,12 +152,15 @@ class Memory(NamedTuple):
     clock_offset: Records
     latest: Records
     serving: Records  # (slots,)
+    signals: Records  # this and the next have only one row, never used, until a signal has come
+    stacks: Records
     rules: Records  # (1,)
     z_score: NDArray[np.float64]  # (2, 40) for a "book" input, else no rows
     plan: Records  # (layers,); no rows for a network that torch serves
     scratch: Floats
     strip: Floats  # (KEPT + GROUP, STRIDE) the inputs of the group in hand
     notes: Records  # (GROUP,)
+    described_signals: Records  # (GROUP,) of the events that have any
     event: Records  # (1,) the one whose moves are being forecast
     outputs: Floats  # (2, GROUP, LANES) of the served model and of the base
 
@@ -159,13 +177,16 @@ def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[
         rules["least_unit"] = base.spec.least_unit
         rules["threshold_bps"] = base.spec.label.threshold_bps
         rules["horizons_ns"][0, : len(base.spec.horizons)] = base.spec.horizons_ns
+    unused = signal_parts(base.spec if base else Spec())
     return {
+        **{name: np.zeros((1, *part.shape), part.record) for name, part in unused.items()},
         "rules": rules,
         "z_score": np.empty((0, WIDTH)) if base is None else inputs.z_score(base),
         "plan": plan,
         "scratch": packing.scratch_for(plan),
         "strip": packing.aligned(KEPT + GROUP, STRIDE),
         "notes": np.zeros(GROUP, NOTE),
+        "described_signals": np.zeros(GROUP, DESCRIBED),
         "event": np.zeros(1, EVENT),
         "outputs": packing.aligned(2 * GROUP, LANES).reshape(2, GROUP, LANES),
     }

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import blend, conditions, inputs, labels
+from adapters import blend, conditions, inputs, labels, signals
 from adapters.compiling import compiled, inlined, subroutine
 from adapters.conditions import ODD, OK, RESUMED, TRADES_STOPPED, USUAL, WARMING_UP
 from adapters.context import STOPPED
@@ -65,7 +65,7 @@ class Batch(NamedTuple):
     trade_slot: NDArray[np.int32]  # (trades,)
     trade_seq: Integers  # of the event that it precedes
     trade_ns: Integers
-    trades: NDArray[np.float64]  # (trades, 3) price, size, side
+    trades: NDArray[np.float64]  # (trades, 3) as `take_trade` takes them; signals among them
 
     # (events, 3 + 2 × horizons) probabilities, then expected moves and then their widths, in bps
     forecasts: Floats
@@ -125,7 +125,13 @@ def serve_by_torch(
 
 @subroutine
 def take_trade(pin: Pin, slot: Any, ts_ns: int, price: float, size: float, side: float) -> None:
+    """Take a trade, or a signal, whose value, number and kind stand in a trade's three places."""
     memory = _memory_at(pin)
+    if side >= signals.PLAIN:
+        latest = memory.latest[slot]
+        latest.signals = max(latest.signals, int(size) + 1)
+        signals.on_value(memory.signals[slot, int(size)], price, side)
+        return
     clock_offset.on_trade(memory.clock_offset[slot], ts_ns, price, side)
     if memory.rules[0].has_context:
         inputs.on_trade(memory.context[slot], ts_ns, price, size, side)
@@ -174,6 +180,12 @@ def _describe_event(pin: Pin, slot: int, ts_ns: int, book: NDArray[np.float64], 
     note = memory.notes[place]
     features = memory.features[slot]
     note.unit_bps = inputs.on_event(features, context, memory.z_score, ts_ns, book, mark, row)
+    if rules.hides_inputs:
+        for column in range(len(row)):
+            row[column] *= not rules.is_hidden[column]
+    note.has_signals = memory.latest[slot].signals > 0 and mark != ODD
+    if note.has_signals:
+        _describe_signals(pin, slot, ts_ns, (book[_BID] + book[_ASK]) / 2, mark != USUAL, place)
     note.age = window.events
     note.mark = mark
     note.has_stale_rows = state.stale_rows > 0
@@ -184,6 +196,23 @@ def _describe_event(pin: Pin, slot: int, ts_ns: int, book: NDArray[np.float64], 
     if mark != ODD:
         windows.follow_moments(window, row)
         clock_offset.on_book(memory.clock_offset[slot], ts_ns, book[_BID], book[_ASK])
+
+
+@subroutine
+def _describe_signals(
+    pin: Pin, slot: Any, ts_ns: int, mid: float, opens_run: bool, place: int
+) -> None:
+    """Put the terms of the symbol's signals at this place of the group."""
+    memory = _memory_at(pin)
+    latest = memory.latest[slot]
+    described = memory.described_signals[place]
+    described.count = latest.signals
+    for number in range(latest.signals):
+        signal = memory.signals[slot, number]
+        state = signals.on_event(signal, ts_ns, mid, opens_run, described.terms[number])
+        described.is_reference[number] = signal.is_reference
+        described.is_flowing[number] = state == signals.FLOWING
+        latest.signal_states[number] = state
 
 
 @inlined
@@ -239,6 +268,9 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
         classes[QUALITY] = note.quality
         if memory.blend.shape[1]:
             row = memory.strip[KEPT + place, : STRIDE if rules.has_context else WIDTH]
+            moment.signals.count = 0
+            if note.has_signals:
+                moment.signals = memory.described_signals[place]
             _forecast_moves(pin, slot, row, served, base, batch.forecasts[event])
             is_young = memory.blend[slot, 0].sample.matured_events < _WARM_OUTCOMES
             if is_young and note.quality in (OK, TRADES_STOPPED):
@@ -314,11 +346,13 @@ def _forecast_moves(pin: Pin, slot: int, row: Row, served: Row, base: Row, forec
     variances = memory.variances[slot]
     horizons = memory.blend.shape[1]
     blend.on_event(event, variances, row, served)
+    stacks = memory.stacks[slot if event.signals.count else 0]
     for head in range(horizons):
         horizon_ns = memory.rules[0].horizons_ns[head]
         scores = memory.move_scores[slot, head]
+        own = memory.blend[slot, head]
         expected, sigma = blend.at_horizon(
-            memory.blend[slot, head], horizon_ns, head, event, variances, served, base, scores
+            own, horizon_ns, head, event, variances, served, base, scores, stacks[head]
         )
         forecasts[_CLASSES + head] = expected
         forecasts[_CLASSES + horizons + head] = sigma

@@ -328,6 +328,19 @@ tests:
         eval_time: 40m
         exp_samples: [{labels: '{alertname="StreamerClockOff"}', value: 1}]
 
+  - name: a signal stops, and comes back
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_flagged_symbols{flag="signal_stopped"}', values: 1x20 0x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 18m
+        exp_samples: [{labels: '{alertname="StreamerSignalStopped"}', value: 1}]
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: []
+
   - name: a symbol that the page flags as worse than the base
     interval: 1m
     input_series:

@@ -90,6 +90,17 @@ groups:
             `streamer status` names them. Check the producer of the trades and their topic.
             Forecasts go on from the books alone, and are weaker.
 
+      - alert: StreamerSignalStopped
+        expr: sum by (job) (streamer_flagged_symbols{flag="signal_stopped"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some symbols still get books, but one of their signals has stopped.
+          runbook: |
+            `streamer status` names the symbols and their signals. Check the signal's producer, and
+            `streamer rejects` for values that were refused. Forecasts go on without the signal, and
+            use it again when it returns. To retire a signal for good, run `streamer forget SYMBOL`.
+
       - alert: StreamerClockOff
         expr: sum by (job) (streamer_flagged_symbols{flag="clock_off"}) > 0
         for: 15m

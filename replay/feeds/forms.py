@@ -42,6 +42,7 @@ class Message(msgspec.Struct, gc=False):
     price: float = 0
     size: float = 0
     side: float = UNKNOWN_SIDE
+    signal: bytes = b""  # the name of one, which rides as a trade
     venue: str = ""
     channel: str | None = None  # tells apart two streams of one symbol, such as two depths
 

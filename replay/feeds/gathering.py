@@ -13,6 +13,7 @@ from replay.market.books import NO_TIME
 from replay.market.exchange_rules import HEARTBEAT, HEARTBEATS_ASKED
 from replay.market.levels import ASK, BID
 from replay.market.messages import COUNT, FETCHED, HEADER, NO_NUMBER, TRADE, Messages
+from replay.market.signals import NAME
 
 COUNTED = b'"sequence_num"'
 _COUNT = re.compile(COUNTED + rb"\s*:\s*(\d{1,18})")
@@ -29,6 +30,7 @@ class Gathered:
         self._header: list[int] = []  # the fields of HEADER, message after message
         self._columns: list[int] = []  # the symbol, time and origin of each
         self._trades: list[float] = []  # the price, size and side of each trade
+        self._signals: dict[int, bytes] = {}  # their names, by row
         self._levels: list[Level] = []  # the latest, which are packed a thousand at a time
         self._packed = bytearray()  # all before those, as _PACKED
         self._end = 0  # how many levels there are in all
@@ -43,6 +45,8 @@ class Gathered:
         start = self._end
         if message.type == TRADE:
             self._trades += (message.price, message.size, message.side)
+            if message.signal:
+                self._signals[len(self)] = message.signal
         else:
             self._levels += message.asks
             self._levels += message.bids
@@ -95,6 +99,9 @@ class Gathered:
             messages.trade[trades] = np.array(self._trades).reshape(-1, 3)
             if not all(map(math.isfinite, self._trades)):
                 spoilt += trades[~np.isfinite(messages.trade[trades]).all(axis=1)].tolist()
+        if self._signals:
+            messages.signal = np.zeros(len(self), NAME)
+            messages.signal[list(self._signals)] = list(self._signals.values())
         if self._own:
             own = np.full((2, len(self)), [[NO_TIME], [False]])
             own.T[list(self._own)] = list(self._own.values())

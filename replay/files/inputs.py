@@ -9,15 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from replay.errors import DataError
+from replay.errors import DataError, first_few
 from replay.files.containers import columnar, dbn, json_rows
 from replay.files.containers.cells import numbers
 from replay.files.containers.delimited import Delimited
 from replay.files.containers.table import Table
 from replay.files.file import File, NoRows, NotBooks, is_hidden, natural_order
 from replay.files.formats import captures, fi2010, lobster
+from replay.files.inference.columns import is_level_column
 from replay.files.inference.infer import changes_the_books, find_stamps
+from replay.files.inference.layout import Layout
 from replay.files.inference.shape import Shape
 from replay.files.inference.table_reader import TableReader
 from replay.files.inference.trades import with_known_header
@@ -29,6 +32,7 @@ from replay.files.overlap import overlap_screen
 from replay.files.placing import with_trades
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader
+from replay.files.signal_tables import with_signals
 from replay.files.turning import with_sides_turned
 from replay.files.twins import tell_apart
 from replay.market.books import Books
@@ -69,39 +73,60 @@ def read(
         raise DataError(f"{inputs}: found no books{chooser.instead()}")
 
 
-def read_tables(books: pa.Table, trades: pa.Table | None = None) -> Iterator[Books]:
-    """The rows of tables in memory, just as if they were the files `books` and `trades`.
+def read_tables(
+    books: pa.Table, trades: pa.Table | None = None, signals: pa.Table | None = None
+) -> Iterator[Books]:
+    """The rows of tables in memory, just as if they were files with these names.
 
     What is done to the rows, such as turning the trades' sides, is told in a warning.
     """
     reading = Reading(_DEFAULTS, lambda note: None)
     readers = [
-        TableReader(Table(columnar.Columnar(File(Path(name)), reading, table), reading), reading)
+        TableReader(_in_memory(name, table, reading), reading)
         for name, table in (("books", books), ("trades", trades))
         if table is not None and table.num_rows
     ]
     name_files(readers, reading)
     streams = streams_of(readers, reading)
     reading.say = warnings.warn
-    return filter(len, _merged(streams, reading))
+    for reader in readers[:1]:
+        _warn_of_spare_numbers(books, reader.layout)
+    rows = _merged(streams, reading)
+    if signals is not None and signals.num_rows:
+        pieces = _columns(_in_memory("signals", signals, reading), None, _DEFAULTS)
+        rows = with_signals(rows, pieces, "signals", warnings.warn)
+    return filter(len, rows)
 
 
 def read_columns(
-    path: Path, wanted: Callable[[str], bool], options: ReadOptions = _DEFAULTS
+    path: Path, wanted: Callable[[str], bool] | None, options: ReadOptions = _DEFAULTS
 ) -> Iterator[pa.Table]:
-    """Any table's `symbol`, its time as `ts` in int64 ns, and each wanted column as float64."""
+    """Any table's `symbol`, its time as `ts` in int64 ns, and each wanted column as float64.
+
+    Without `wanted`, that is every other column that has a name.
+    """
     reading = Reading(options, lambda note: None)
     for member in File(path, named=True).unpacked():
         with suppress(NoRows):
             yield from _columns(_table(*_with_encoding(member, options), reading), wanted, options)
 
 
+def read_signals(path: Path, options: ReadOptions) -> Iterator[pa.Table]:
+    """A table of signals, for `with_signals`. Hints about the books' columns do not apply to it."""
+    own = ReadOptions(symbol=options.symbol, timezone=options.timezone, date=options.date)
+    for piece in read_columns(path, None, own):
+        names = piece["symbol"].unique().to_pylist()
+        chosen = [name for name in names if _is_named(name, options.symbol or name)]
+        yield piece.filter(pc.is_in(piece["symbol"], pa.array(chosen, pa.string())))
+
+
 def _columns(
-    table: Table, wanted: Callable[[str], bool], options: ReadOptions
+    table: Table, wanted: Callable[[str], bool] | None, options: ReadOptions
 ) -> Iterator[pa.Table]:
-    names = list(filter(wanted, table.sample.column_names))
+    names = list(filter(wanted, table.sample.column_names)) if wanted else []
     with table.placing_faults():
         layout = find_stamps(table, Shape(None), options, taken=names)
+    names = names if wanted else [name for name in layout.spare if not _is_row_number(name)]
 
     def convert(chunk: pa.Table) -> pa.Table:
         labels, label_id, ts_ns = layout.stamps(chunk)
@@ -110,6 +135,29 @@ def _columns(
         return pa.table(stamps | {name: numbers(chunk[name], name) for name in names})
 
     return table.read(convert, [*layout.stamp_names, *names], names)
+
+
+def _in_memory(name: str, table: pa.Table, reading: Reading) -> Table:
+    return Table(columnar.Columnar(File(Path(name)), reading, table), reading)
+
+
+def _is_row_number(column: str) -> bool:
+    """pandas writes its index in such columns."""
+    return not column.strip() or column.startswith(("__index_level_", "Unnamed: "))
+
+
+def _is_named(name: str, symbol: str) -> bool:
+    """True if this is the symbol, on any venue."""
+    return f":{symbol}:" in f":{name}:"
+
+
+def _warn_of_spare_numbers(books: pa.Table, layout: Layout) -> None:
+    """Such a column may be a signal, which the user believes to be taken."""
+    spare = [name for name in layout.spare if name not in layout.names]
+    numbers = [name for name in spare if pa.types.is_floating(books[name].type)]
+    if numbers := [name for name in numbers if not is_level_column(name)]:
+        advice = "to use a column as a signal, give it in a table of its own as `signals`"
+        warnings.warn(f"did not read {first_few(numbers)}; {advice}", stacklevel=4)
 
 
 def files_at(path: Path, is_left_out: Callable[[Path], bool]) -> list[Path]:
@@ -252,5 +300,5 @@ class _Chooser:
         if self._symbol is None:
             return books
         self._others.update(books.symbols)
-        wanted = [f":{self._symbol}:" in f":{name}:" for name in books.symbols]
+        wanted = [_is_named(name, self._symbol) for name in books.symbols]
         return books if all(wanted) else books[np.array(wanted)[books.symbol_id]]

@@ -69,6 +69,7 @@ class MarketCheck:
         self._stops = stops
         self._slots = Slots()
         self._symbols = self._slots.declare("market", _SYMBOL)
+        self._signals = 0
         self._sides = SideCheck()
         self._wrong_sides: list[str] = []
         self._bins = np.zeros((3, _BINS), np.int64)
@@ -93,6 +94,7 @@ class MarketCheck:
     def summary(self) -> list[str]:
         counts = self._symbols.rows["counts"].sum(axis=0).tolist()
         trades = f" and {counts[_TRADES]:,} trades" if counts[_TRADES] else ""
+        trades += f" and {self._signals:,} signals" if self._signals else ""
         depth, spread_bps, interval_ns = map(_median, self._bins)
         spread = f", spread {spread_bps:.3g} bps" if self._bins[_SPREAD_BPS].any() else ""
         interval = f", interval {_duration(interval_ns)}" if self._bins[_INTERVAL_NS].any() else ""
@@ -141,6 +143,11 @@ class MarketCheck:
             raise DataError(f"{self._name}: {fault}{'' if 'above zero' in fault else _ANYWAY}")
 
     def _add(self, books: Books) -> None:
+        if books.signal is not None:
+            self._signals += int(books.is_signal.sum())
+            books = books[~books.is_signal]
+        if not len(books):
+            return
         slots = self._slots.numbered(books).symbol_id
         rows = (slots, books.ts_ns, books.levels, books.is_trade)
         _count(self._symbols.rows, *rows, books.priced, self._bins)

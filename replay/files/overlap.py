@@ -60,6 +60,8 @@ def checksums(books: Books) -> NDArray[np.uint64]:
     sums = row_checksums(books.levels)
     if books.trade is not None:
         sums[books.is_trade] = row_checksums(books.trade[books.is_trade])
+    if books.signal is not None:
+        sums[books.is_signal] ^= row_checksums(books.signal[books.is_signal, None].view(np.float64))
     return sums
 
 

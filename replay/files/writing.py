@@ -23,6 +23,7 @@ def write_tables(
     def books_alone(write_trades: Callable[[Books], None]) -> Iterator[Books]:
         nonlocal trades
         for rows in batches:
+            rows = rows if rows.signal is None else rows[~rows.is_signal]  # of a store
             if (is_trade := rows.is_trade).any():
                 trades += int(is_trade.sum())
                 write_trades(rows[is_trade])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from replay.compiling import compiled, inlined
 from replay.market import repeats
-from replay.market.books import COLUMNS, PUBLISHED_HORIZONS, TRADE_SIDE
+from replay.market.books import COLUMNS, PLAIN_SIGNAL, PUBLISHED_HORIZONS, TRADE_SIDE
 from replay.market.checks import (
     ALREADY_STORED,
     HELD,
@@ -114,6 +114,8 @@ def admit(
     for row in range(held, len(slot)):
         record = records[slot[row]]
         is_trade = len(trade) > 0 and not np.isnan(trade[row, TRADE_SIDE])
+        # A signal that comes again only sets its value again, so it needs no past.
+        has_past = len(pasts) > 0 and not (is_trade and trade[row, TRADE_SIDE] >= PLAIN_SIGNAL)
         kind = TRADES if is_trade else BOOKS
         book = levels[row]
         ts_ns = source_ns[row]
@@ -121,7 +123,7 @@ def admit(
         # 1. Is it sound, and is it new?
         reason = trade_fault(trade[row], ts_ns) if is_trade else book_fault(book, priced)
         row_print = np.uint64(0)
-        if len(pasts) and reason == SERVED:
+        if has_past and reason == SERVED:
             row_print = repeats.trade_print(trade[row]) if is_trade else repeats.book_print(book)
             if repeats.is_repeat(pasts[slot[row], kind], stamp_ns[row], row_print):
                 reason = ALREADY_STORED
@@ -158,7 +160,7 @@ def admit(
             _hold(record)
             held_row[slot[row]] = row
             continue
-        if len(pasts):
+        if has_past:
             repeats.remember(pasts[slot[row], kind], stamp_ns[row], row_print)
         if not is_trade and _is_last_again(record, book, ts_ns):
             reasons[row] = _dropped(record, REPEAT)

@@ -20,10 +20,11 @@ COLUMNS = tuple(
 PUBLISHED_HORIZONS = (10, 20, 30, 50, 100)
 TRADE_PRICE, TRADE_SIZE, TRADE_SIDE = range(3)
 BUY, SELL, UNKNOWN_SIDE = 1.0, -1.0, 0.0  # the aggressor of a trade
+PLAIN_SIGNAL, REFERENCE_PRICE = 2.0, 3.0  # in place of a side, these mark a signal
 NO_TIME = np.iinfo(np.int64).min
 
 # The optional columns, each with the value that stands for "not given".
-OPTIONAL = {
+OPTIONAL: dict[str, Any] = {
     "published": -1,
     "after_loss": False,
     "recorded_ns": NO_TIME,
@@ -32,6 +33,7 @@ OPTIONAL = {
     "run": -1,
     "seq": -1,
     "trade": np.nan,
+    "signal": b"",
 }
 
 Numbered = tuple[Sequence[str], NDArray[np.int32]]  # names, and each row's place among them
@@ -60,6 +62,8 @@ class Books:
     trade: NDArray[np.float64] | None = None
     # (rows,) the time that an event gave, where that lay behind its symbol's clock.
     own_ns: NDArray[np.int64] | None = None
+    # (rows,) the name in a row that is a signal, which rides as a trade: see `market.signals`.
+    signal: NDArray[np.bytes_] | None = None
 
     def __len__(self) -> int:
         return len(self.ts_ns)
@@ -94,10 +98,16 @@ class Books:
 
     @property
     def is_trade(self) -> NDArray[np.bool_]:
-        """(rows,) whether each row is a trade. Its side tells, as a bad price may be NaN."""
+        """(rows,) whether each row is a trade or a signal. Its side tells: a price may be NaN."""
         if self.trade is None:
             return np.zeros(len(self), np.bool_)
         return np.asarray(~np.isnan(self.trade[:, TRADE_SIDE]))
+
+    @property
+    def is_signal(self) -> NDArray[np.bool_]:
+        if self.trade is None:
+            return np.zeros(len(self), np.bool_)
+        return np.asarray(self.trade[:, TRADE_SIDE] >= PLAIN_SIGNAL)
 
     def published_labels(self, horizon: int) -> NDArray[np.int8]:
         """(rows,) FI-2010's own labels for one of PUBLISHED_HORIZONS."""
@@ -157,7 +167,7 @@ def concat_names(parts: Sequence[Numbered]) -> Numbered:
     return tuple(number), np.concatenate([lookups[id(names)][ids] for names, ids in parts])
 
 
-def _joined(columns: list[Any], batches: Sequence[Books], absent: float) -> Any:
+def _joined(columns: list[Any], batches: Sequence[Books], absent: Any) -> Any:
     given = next((column for column in columns if column is not None), None)
     if given is None:
         return None

@@ -10,18 +10,21 @@ from replay.market.books import (
     COLUMNS,
     DEPTH,
     NO_TIME,
+    PLAIN_SIGNAL,
+    REFERENCE_PRICE,
     TRADE_PRICE,
+    TRADE_SIDE,
     TRADE_SIZE,
 )
 
 # What becomes of a row. From REJECTED on, the reason is a fault of the feed.
 EXPLANATIONS = {
-    "served": "it is an event, or a trade",
+    "served": "it is an event, a trade or a signal",
     "held": "its time does not follow the book before, so it waits for the next to confirm it",
     "repeat": "it is the book before again, with the same time",
     "already_stored": "its time has been served before",
     "sampled_out": "the sampling leaves it out",
-    "not_finite": "a price or size is NaN or infinite",
+    "not_finite": "a price, a size or a signal is NaN or infinite",
     "bad_price": "a price is zero or negative",
     "negative_size": "a size is negative",
     "empty_side": "a side has no level",
@@ -29,11 +32,12 @@ EXPLANATIONS = {
     "crossed": "the best bid is above the best ask",
     "time_backwards": "its time is over a second behind, and the next book did not follow it",
     "time_jump": "its time is far from that of the books around it",
+    "too_many_signals": "the symbol has eight signals of other names",
 }
 REASONS = tuple(EXPLANATIONS)
 SERVED, HELD, REPEAT, ALREADY_STORED, SAMPLED_OUT = range(5)
 NOT_FINITE, BAD_PRICE, NEGATIVE_SIZE, EMPTY_SIDE, UNORDERED, CROSSED = range(5, 11)
-TIME_BACKWARDS, TIME_JUMP = range(11, 13)
+TIME_BACKWARDS, TIME_JUMP, TOO_MANY_SIGNALS = range(11, 14)
 REJECTED = NOT_FINITE
 
 JITTER_NS = 10**9  # a book that is at most so far behind the newest goes on with its run
@@ -61,10 +65,17 @@ def book_fault(book: Book, priced: bool) -> int:
 
 @inlined
 def trade_fault(trade: NDArray[np.float64], ts_ns: int) -> int:
-    """The first fault of a trade, or SERVED. Its time may be late: trades are never reordered."""
+    """The first fault of a trade or a signal, or SERVED. It may be late: neither is reordered."""
     if ts_ns == NO_TIME:
         return TIME_JUMP
-    return _level_fault(trade[TRADE_PRICE], trade[TRADE_SIZE])
+    if trade[TRADE_SIDE] < PLAIN_SIGNAL:
+        return _level_fault(trade[TRADE_PRICE], trade[TRADE_SIZE])
+    value, number, kind = trade[0], trade[1], trade[2]
+    if not abs(value) <= LARGEST:
+        return NOT_FINITE
+    if kind == REFERENCE_PRICE and value < SMALLEST_PRICE:
+        return BAD_PRICE
+    return TOO_MANY_SIGNALS if number < 0 else SERVED
 
 
 @inlined

@@ -22,6 +22,7 @@ from replay.market.sampling import (
     tick_rows,
 )
 from replay.market.sampling import RUN as RUN
+from replay.market.signals import SIGNAL_NAMES, with_numbers
 from replay.market.slots import Slots
 
 __all__ = ["REASONS", "REJECTED", "REPEAT", "Sampling", "Sequenced", "Sequencer"]
@@ -43,7 +44,7 @@ class Sequenced:
     """What became of a batch. In all three parts, `symbol_id` is the slot."""
 
     events: Books  # with `run` and `seq`
-    trades: Books  # each with the `seq` of the event that it precedes
+    trades: Books  # and signals, each with the `seq` of the event that it precedes
     dropped: Books
     reasons: NDArray[np.int8]  # (dropped,) indices into REASONS
     is_holding: bool = False  # some book of the batch waits for its time to be confirmed
@@ -62,6 +63,7 @@ class Sequencer:
         self.slots = Slots()
         self.admission = self.slots.declare("admission", ADMISSION)
         self.numbering = self.slots.declare("numbering", NUMBERING)
+        self.signal_names = self.slots.declare("signal_names", SIGNAL_NAMES)
         self.pasts = self.slots.declare("past", PAST, (2,)) if serves_once else None
 
     def process(self, books: Books) -> Sequenced:
@@ -69,6 +71,8 @@ class Sequencer:
         held = self._take_held(books)
         if len(held):
             books = concat([held, books])
+        if books.signal is not None:
+            books.trade = with_numbers(books, self.signal_names.rows["names"])
         arrays = (
             books.symbol_id,
             books.ts_ns,
@@ -103,6 +107,7 @@ class Sequencer:
             result.reasons = reasons[reasons > HELD]
         events.after_loss = None
         events.trade = None
+        events.signal = None
         return result
 
     def portions(self, books: Books) -> Iterator[Books]:

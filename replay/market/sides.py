@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.compiling import compiled
-from replay.market.books import ASK_PX, BID_PX, TRADE_PRICE, TRADE_SIDE, Books
+from replay.market.books import ASK_PX, BID_PX, PLAIN_SIGNAL, TRADE_PRICE, TRADE_SIDE, Books
 from replay.market.slots import Slots
 
 AGGRESSOR, MAKER = 1, -1  # whose side a trade names
@@ -80,6 +80,8 @@ def _votes(
             newest.ts_ns = ts_ns[row]
             newest.bid = levels[row, BID_PX]
             newest.ask = levels[row, ASK_PX]
+            continue
+        if trade[row, TRADE_SIDE] >= PLAIN_SIGNAL:
             continue
         quote = newest if newest.ts_ns < ts_ns[row] else symbol.quotes[1]
         if quote.ts_ns < ts_ns[row] != symbol.voted_ns and quote.bid < quote.ask:

@@ -135,7 +135,7 @@ class Decoder(Builder):
                     symbol = _symbol(message, key)
                 gathered.add(symbol, message, self._time(message), index)
         except Refused:
-            if event is None or event.may_be_update:  # without which its book would be wrong
+            if events.may_be_update(value, event):  # without which its book would be wrong
                 symbol = events.symbol_of(value, key)
                 lost = Message(type=LOST if symbol else LOST_ANY)
                 with suppress(Refused):  # a bad symbol has no book

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from replay.market.book_table import to_arrow
 from replay.market.books import DEPTH, NO_TIME, TRADE_PRICE, TRADE_SIDE, TRADE_SIZE, Books
+from replay.market.signals import VALUE
 from replay.wire.events import SIDES
 
 _SIDE_NAMES = {side: name for name, side in SIDES.items()}
@@ -35,8 +36,16 @@ class _TradeMessage(msgspec.Struct, gc=False, omit_defaults=True, tag="trade"):
     recorded_ts: int | None = None
 
 
+class _SignalMessage(msgspec.Struct, gc=False, omit_defaults=True, tag="signal"):
+    symbol: str
+    ts: int
+    name: str
+    value: float
+    recorded_ts: int | None = None
+
+
 def encode_json(books: Books) -> list[bytes]:
-    """One message for each book and each trade."""
+    """One message for each book, trade and signal."""
     symbols = [books.symbols[number] for number in books.symbol_id.tolist()]
     times = books.ts_ns.tolist()
     recorded: list[int | None] = [None] * len(books)
@@ -52,9 +61,11 @@ def encode_json(books: Books) -> list[bytes]:
     if books.trade is not None:
         for row in np.flatnonzero(books.is_trade).tolist():
             price, size, side = books.trade[row].tolist()
-            messages[row] = _TradeMessage(
-                symbols[row], times[row], price, size, _SIDE_NAMES[side], recorded[row]
-            )
+            stamp = (symbols[row], times[row])
+            if books.signal is not None and (name := books.signal[row].decode()):
+                messages[row] = _SignalMessage(*stamp, name, price, recorded[row])
+            else:
+                messages[row] = _TradeMessage(*stamp, price, size, _SIDE_NAMES[side], recorded[row])
     return list(map(msgspec.json.encode, messages))
 
 
@@ -64,14 +75,21 @@ def encode_arrow(books: Books) -> bytes:
 
 
 def message_table(books: Books) -> pa.Table:
-    """The book table. A row that is a trade has no levels, but a `price`, `size` and `side`."""
+    """The book table. A trade has a `price`, `size` and `side`, a signal a `name` and `value`."""
     table = to_arrow(books)
     if books.after_loss is not None and books.after_loss.any():
         table = table.append_column("after_loss", pa.array(books.after_loss))
     if books.trade is None:
         return table
+    is_signal = books.is_signal
+    if books.signal is not None:
+        table = table.append_column(
+            "name", pa.array(books.signal.tolist(), pa.string(), ~is_signal)
+        )
+        table = table.append_column("value", pa.array(books.trade[:, VALUE], mask=~is_signal))
+    is_other = ~books.is_trade | is_signal
     for name, column in (("price", TRADE_PRICE), ("size", TRADE_SIZE)):
-        table = table.append_column(name, pa.array(books.trade[:, column], mask=~books.is_trade))
+        table = table.append_column(name, pa.array(books.trade[:, column], mask=is_other))
     sides = list(map(_SIDE_NAMES.get, books.trade[:, TRADE_SIDE].tolist()))
     return table.append_column("side", pa.array(sides, pa.string()))
 

@@ -7,19 +7,22 @@ import msgspec
 
 from replay.feeds.exchanges import FORMS
 from replay.feeds.forms import Int64, Level, Message, parse
+from replay.market import signals
 from replay.market.books import BUY, NO_TIME, SELL, UNKNOWN_SIDE
 from replay.market.messages import FETCHED, SNAPSHOT, TRADE, UPDATE, WHOLE
 from replay.wire.rejects import Refused
 
-NOT_FINITE = "a price or size is NaN or infinite"
+NOT_FINITE = "a price, a size or a signal is NaN or infinite"
 SIDES = {"buy": BUY, "sell": SELL, None: UNKNOWN_SIDE}
-_KINDS = {None: WHOLE, "snapshot": SNAPSHOT, "update": UPDATE, "trade": TRADE}
+_KINDS = {None: WHOLE, "snapshot": SNAPSHOT, "update": UPDATE, "trade": TRADE, "signal": TRADE}
+_RIDERS = ("trade", "signal")  # the types without levels
 _CRYPTOFEED_KEY = b"book"
+_RIDER_TYPE = re.compile(rb'"type"\s*:\s*"(trade|signal)"')
 _LITERAL = re.compile(rb"[\[,:]\s*-?(NaN|nan|Infinity|inf)\s*[\],}]")
 
 
 class Event(msgspec.Struct, gc=False):
-    """Our own message: a whole book or, with a `type`, a snapshot, an update or a trade."""
+    """Our own message: a whole book or, by its `type`, a snapshot, update, trade or signal."""
 
     symbol: str | int | None = None
     ts: int | float | str | None = None
@@ -41,7 +44,7 @@ class Event(msgspec.Struct, gc=False):
     @property
     def may_be_update(self) -> bool:
         """False for a whole book, a trade, and the likes of a heartbeat."""
-        return self.type == "update" or (self.has_levels and self.type not in (None, "trade"))
+        return self.type == "update" or (self.has_levels and self.type not in (None, *_RIDERS))
 
 
 class _Trade(msgspec.Struct, gc=False):
@@ -50,6 +53,11 @@ class _Trade(msgspec.Struct, gc=False):
     price: float
     size: float
     side: str | None = None
+
+
+class _Signal(msgspec.Struct, gc=False):
+    name: str
+    value: float
 
 
 class _Names(msgspec.Struct):
@@ -61,6 +69,7 @@ class _Names(msgspec.Struct):
 # Lax decoding takes numbers that are written as strings.
 _decode_event = msgspec.json.Decoder(Event, strict=False).decode
 _decode_trade = msgspec.json.Decoder(_Trade, strict=False).decode
+_decode_signal = msgspec.json.Decoder(_Signal, strict=False).decode
 
 
 def as_event(value: bytes) -> Event | None:
@@ -75,11 +84,16 @@ def messages_of(value: bytes, event: Event | None) -> list[Message]:
     """What a JSON text holds. An exchange's forms are tried unless `event` is plainly our own."""
     try:
         is_named = event and event.symbol is not None and (event.ts or event.timestamp)
-        if event and is_named and (event.has_levels or event.type == "trade"):
+        if event and is_named and (event.has_levels or event.type in _RIDERS):
             return [_own_message(event, value)]
         return parse(FORMS, value) or [_own_message(event or _decode_event(value), value)]
     except (ValueError, RecursionError) as error:
         raise _refusal(error, value) from None
+
+
+def may_be_update(value: bytes, event: Event | None) -> bool:
+    """Whether a rejected message may have been one. A signal with a NaN is not even JSON."""
+    return event.may_be_update if event else not _RIDER_TYPE.search(value)
 
 
 def side_of(name: str | None) -> float:
@@ -114,7 +128,12 @@ def _own_message(event: Event, value: bytes) -> Message:
         event.recorded_ts,
         event.after_loss,
     )
-    if message.type == TRADE:
+    if event.type == "signal":
+        signal = _decode_signal(value)
+        message.signal = signals.checked_name(signal.name)
+        message.price, message.size = signal.value, signals.NO_NUMBER
+        message.side = signals.kind_of(signal.name)
+    elif message.type == TRADE:
         trade = _decode_trade(value)
         message.price, message.size, message.side = trade.price, trade.size, side_of(trade.side)
     elif event.bids is None and event.asks is None:
@@ -123,7 +142,7 @@ def _own_message(event: Event, value: bytes) -> Message:
         raise Refused("bad_field", f"`{'bids' if event.bids is None else 'asks'}` is missing")
     elif event.type not in _KINDS:
         given = str(event.type)[:40]
-        raise Refused("bad_field", f"`type` is {given!r}, not 'snapshot', 'update' or 'trade'")
+        raise Refused("bad_field", f"`type` is {given!r}, not snapshot, update, trade or signal")
     if message.ts is None:
         raise Refused("bad_time", "`ts` is missing")
     if event.previous is None and event.sequence is not None:

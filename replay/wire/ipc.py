@@ -13,6 +13,7 @@ from replay.market.book_table import from_arrow, symbol_ids
 from replay.market.books import COLUMNS, TRADE_PRICE, TRADE_SIDE, TRADE_SIZE, UNKNOWN_SIDE, Books
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, epoch_ns
 from replay.market.levels import tidy
+from replay.market.signals import put_signals
 from replay.wire.events import side_of
 from replay.wire.rejects import (
     MAX_ARROW_BYTES,
@@ -39,7 +40,8 @@ def decode_arrow(value: bytes) -> Books:
     try:
         table = _read(value)
         books = from_arrow(_book_table(table))
-        trade = _trades(table, books)
+        books.trade = _trades(table, books)
+        _add_signals(table, books)
     except _PARSING_ERRORS as error:
         raise Refused("bad_arrow", " ".join(str(error).split())[:200]) from None
     for symbol in books.symbols:
@@ -48,7 +50,7 @@ def decode_arrow(value: bytes) -> Books:
         raise Refused("bad_arrow", "the batch holds normalised values, not prices")
     if not EARLIEST_NS <= books.ts_ns.min() <= books.ts_ns.max() <= LATEST_NS:
         raise Refused("bad_time", "a `ts` is not between 1973 and 2262")
-    return replace(books, levels=tidy(books.levels), trade=trade)
+    return replace(books, levels=tidy(books.levels))
 
 
 def declared_rows(value: bytes) -> int:
@@ -81,8 +83,9 @@ def _read(value: bytes) -> pa.Table:
 def _book_table(table: pa.Table) -> pa.Table:
     """The book table's columns, checked in full. Absent levels are null."""
     given = dict(zip(table.schema.names, table.schema.types, strict=True))
-    only_trades = COLUMNS[0] not in given and "price" in given
-    required = ("symbol", "ts", *(("size",) if only_trades else COLUMNS[:4]))
+    required: tuple[str, ...] = ("symbol", "ts", *COLUMNS[:4])
+    if COLUMNS[0] not in given and ("price" in given or "value" in given):
+        required = ("symbol", "ts", "size" if "price" in given else "name")
     if missing := [name for name in required if name not in given]:
         raise Refused("bad_arrow", f"the column `{missing[0]}` is missing")
     table = table.select([name for name in _BOOK_COLUMNS if name in given])
@@ -118,6 +121,22 @@ def _trades(table: pa.Table, books: Books) -> NDArray[np.float64] | None:
         names, numbers = symbol_ids(table["side"])
         trade[rows, TRADE_SIDE] = np.array(list(map(side_of, names)))[numbers]
     return trade
+
+
+def _add_signals(table: pa.Table, books: Books) -> None:
+    """A row is a signal if it has a name and a value, and is neither a book nor a trade."""
+    if not {"name", "value"} <= set(table.schema.names):
+        return
+    table = table.select(["name", "value"])
+    table.validate(full=True)
+    rows = np.isnan(books.levels).all(axis=1) & ~books.is_trade
+    rows &= table["value"].is_valid().to_numpy()
+    if not rows.any():
+        return
+    _check_text(table["name"], "bad_field", "`name` is text")
+    table = table.filter(rows)
+    values = table["value"].cast(pa.float64()).to_numpy()
+    put_signals(books, rows, *symbol_ids(table["name"]), values)
 
 
 def _check_symbols(column: pa.ChunkedArray) -> None:

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +21,7 @@ from adapters.serving.memory import LATEST
 from adapters.serving.pipeline import CALL
 from adapters.spec import CLASSES, WINDOW
 from replay.errors import first_few
+from replay.market import signals
 from replay.market.books import BUY, COLUMNS, SELL, UNKNOWN_SIDE, Books
 from replay.market.checks import EXPLANATIONS, HELD, REASONS, SAMPLED_OUT
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
@@ -62,6 +63,7 @@ class _Route:
     close_ns: int  # the end of the session
     from_ns: int  # the times for which all this holds
     until_ns: int
+    signals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # their number and kind
 
 
 class Forecaster:
@@ -70,7 +72,7 @@ class Forecaster:
     Threads may share a Forecaster, as when books and trades come on two connections. Their calls
     take turns, and none ever waits for I/O.
 
-    `reason` says why the last `update` gave None, or why the last `trade` gave False.
+    `reason` says why the last `update` gave None, or why the last `trade` or `signal` gave False.
     """
 
     def __init__(
@@ -216,14 +218,27 @@ class Forecaster:
             raise TypeError(f"price and size must be numbers, not {price!r}, {size!r}") from None
         with self._lock:
             checked = self._check(symbol, ts_ns)
+            return checked is not None and self._take_trade(symbol, *checked, values)
+
+    def signal(self, symbol: str, ts_ns: int, name: str, value: float) -> bool:
+        """Take a value of your own signal, from the symbol's next book on. False if it is dropped.
+
+        `ts_ns` is when you had the value. A name that ends in `_price` is a reference price.
+        """
+        try:
+            value = float(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"a signal's value must be a number, not {value!r}") from None
+        if not isinstance(name, str):
+            raise TypeError(f"a signal's name must be text, not {name!r}")
+        with self._lock:
+            checked = self._check(symbol, ts_ns)
             if checked is None:
                 return False
             route, ts_ns = checked
-            code = self._on_trade(self._pin, route.slot, ts_ns, *values)
-            if code == ticks.UNUSUAL:
-                self._process(symbol, ts_ns, np.full((1, len(COLUMNS)), np.nan), np.array([values]))
-            self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
-            return self.reason is None
+            if name in route.signals:
+                return self._take_trade(symbol, route, ts_ns, (value, *route.signals[name]), name)
+            return self._take_new_signal(symbol, route, ts_ns, name, value)
 
     def gap(self, symbol: str | None = None) -> None:
         """Say that books of this symbol, or of all, were lost, as after a reconnect.
@@ -298,7 +313,9 @@ class Forecaster:
                 return None
         route = self._routes.get(symbol)
         if route is None or not route.from_ns <= ts_ns < route.until_ns:
+            known = route.signals if route else {}
             route = self._new_route(symbol, ts_ns)
+            route.signals = known
             self._routes[symbol] = route
         return route, ts_ns
 
@@ -355,34 +372,61 @@ class Forecaster:
         self.forget("warm-up")
         self.reason = None
 
+    def _take_trade(
+        self, symbol: str, route: _Route, ts_ns: int, values: tuple[float, ...], name: str = ""
+    ) -> bool:
+        """Take a row of `Books.trade`, which is a signal if it has a name."""
+        code = self._on_trade(self._pin, route.slot, ts_ns, *values)
+        if code == ticks.UNUSUAL:
+            row = _row(symbol, ts_ns, np.full((1, len(COLUMNS)), np.nan))
+            row.trade = np.array([values])
+            row.signal = np.array([name.encode()], signals.NAME) if name else None
+            self._process(row)
+        self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
+        return self.reason is None
+
+    def _take_new_signal(
+        self, symbol: str, route: _Route, ts_ns: int, name: str, value: float
+    ) -> bool:
+        """Send a signal the way of a batch, which gives its name a number for the next time."""
+        first = np.zeros(1, np.int32)
+        stamps = ((symbol,), first, np.array([ts_ns]))
+        row = signals.signal_rows(*stamps, [name], first, np.array([value]))
+        _, sequenced = self._engine.process(row)
+        if self._engine.pinned() is not self._memory_pin:
+            self._bind()
+        if sequenced.trades.trade is None or not len(sequenced.trades):
+            self.reason = _DROPPED[sequenced.reasons[0]]
+            return False
+        route.signals[name] = tuple(sequenced.trades.trade[0, signals.NUMBER :].tolist())
+        self.reason = None
+        return True
+
     def _settle(self, code: int, symbol: str, ts_ns: int, sides: tuple[Any, Any]) -> int:
         """Deal with a book that has given no call. Returns one after all, or a negative number."""
         if code == ticks.WRONG_SHAPE:
             _side("bids", sides[0])
             _side("asks", sides[1])
         if code == ticks.UNUSUAL:
-            code = self._process(symbol, ts_ns, self._room.batch.levels.copy(), None)
+            code = self._process(_row(symbol, ts_ns, self._room.batch.levels.copy()))
         # A symbol's very first book is held too, although nothing is wrong with its time.
         is_first = code + ticks.DROPPED == HELD and not self._engine.next_seq(symbol)
         is_sound = is_first or code >= ticks.NO_CALL
         self.reason = _WARMING_UP if is_sound else _DROPPED[code + ticks.DROPPED]
         return code
 
-    def _process(
-        self,
-        symbol: str,
-        ts_ns: int,
-        levels: NDArray[np.float64],
-        trade: NDArray[np.float64] | None,
-    ) -> int:
+    def _process(self, row: Books) -> int:
         """Send a row the way of a batch, and return what `ticks.on_book` would."""
-        row = Books((symbol,), np.zeros(1, np.int32), np.array([ts_ns]), levels, trade=trade)
         step, _ = self._engine.process(row)
-        if self._engine.is_holding(symbol):
+        if self._engine.is_holding(row.symbols[0]):
             return HELD - ticks.DROPPED
         if len(step):
             return int(step.classes[-1, CALL])
         return SAMPLED_OUT - ticks.DROPPED
+
+
+def _row(symbol: str, ts_ns: int, levels: NDArray[np.float64]) -> Books:
+    return Books((symbol,), np.zeros(1, np.int32), np.array([ts_ns]), levels)
 
 
 def _side(name: str, levels: ArrayLike) -> NDArray[np.float64]:

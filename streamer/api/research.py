@@ -28,6 +28,7 @@ def predict(
     sample: str | None = None,
     *,
     trades: object = None,
+    signals: object = None,
 ) -> pa.Table:
     """The predictions that a replay of these tables would make with this model.
 
@@ -35,9 +36,9 @@ def predict(
     Bad books get no prediction. If they cannot be a market at all, a warning says why.
     """
     engine, adapter = engine_for(model, pause_minutes, sample)
-    given = read_tables(
-        _table("books", books), None if trades is None else _table("trades", trades)
-    )
+    others = {"trades": trades, "signals": signals}
+    tables = {name: _table(name, each) for name, each in others.items() if each is not None}
+    given = read_tables(_table("books", books), **tables)
     check = MarketCheck("books", stops=False)
     parts = [records.prediction_schema(model.spec).empty_table()]
     for batch in check.watch(given):
@@ -66,18 +67,19 @@ def joined_outcomes(
 
     A time is a datetime, a date, ISO text or an epoch number, in UTC unless it has a zone.
     """
-    start_ns = _ns("start", start)
-    end_ns = _ns("end", end)
+    start_ns = time_ns("start", start)
+    end_ns = time_ns("end", end)
     return outcomes.joined_outcomes(Store.existing(os.fspath(store)), symbol, start_ns, end_ns)
 
 
 def _table(name: str, table: object) -> pa.Table:
     if isinstance(table, str | os.PathLike):
-        raise TypeError(f"{name} must be a table, not a path; `streamer replay` reads files")
+        raise TypeError(f"{name} must be a table, not a path; `streamer.read` makes one of a file")
     return pa.table(table)
 
 
-def _ns(name: str, time: Time | None) -> int | None:
+def time_ns(name: str, time: Time | None) -> int | None:
+    """The argument of this name in nanoseconds since 1970."""
     if time is None:
         return None
     if isinstance(time, datetime):

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from streamer.cli.flags import Paths
-from streamer.cli.outputs import Out, check_out
+from streamer.cli.flags import Out, Paths
 from streamer.errors import StreamerError
 from streamer.settings.fields import SettingsGroup
 from streamer.settings.reading import ReadingSettings
+from streamer.store.guarding import check_out
 
 _TradesOut = Annotated[
     Path | None,

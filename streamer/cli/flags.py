@@ -9,16 +9,21 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
-from streamer.cli.outputs import check_out
 from streamer.settings import load
+from streamer.store.guarding import check_out
 
 Paths = Annotated[
     list[Path], typer.Argument(help="Files, folders, zips or a store.", metavar="PATH...")
 ]
+Out = Annotated[Path, typer.Option(help="The file to write.", metavar="FILE", dir_okay=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Speed = Annotated[
     float | None,
     typer.Option(min=1e-6, help="Keep the books' own pace, this many times faster.", metavar="N"),
+]
+Signals = Annotated[
+    Path | None,
+    typer.Option(help="A table of symbol, ts and a column for each signal.", metavar="FILE"),
 ]
 _CONFIG = Annotated[
     Path | None,

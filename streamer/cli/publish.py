@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from streamer.cli.flags import Speed
+from streamer.cli.flags import Signals, Speed
 from streamer.errors import StreamerError
 from streamer.settings.fields import about
 from streamer.settings.reading import ReadingSettings
@@ -31,6 +31,7 @@ def publish(
         list[Path] | None,
         typer.Argument(help="Files, folders, zips or a store.", metavar="PATH..."),
     ] = None,
+    signals: Signals = None,
     speed: Speed = None,
     restamp: Annotated[
         bool, typer.Option("--restamp", help="Stamp each book with the time it is sent.")
@@ -46,22 +47,27 @@ def publish(
         raise StreamerError("give files to publish, or --exchange, but not both")
     if speed and not paths:
         raise StreamerError("--speed is for files; an exchange sets its own pace")
+    if signals and not paths:
+        raise StreamerError("--signals is for files; send live signals to the topic yourself")
     publish.check_destination(settings)
-    batches = _recorded(paths, settings, speed) if paths else _live(settings)
+    batches = _recorded(paths, settings, signals, speed) if paths else _live(settings)
     in_real_time = bool(speed or settings.exchange)
-    books, trades = publish.publish(
+    books, *others = publish.publish(
         restamped(batches) if restamp else batches, settings, in_real_time
     )
-    print(f"published {books:,} books" + (f" and {trades:,} trades" if trades else ""))
+    counts = zip(others, ("trades", "signals"), strict=True)
+    print(
+        " and ".join([f"published {books:,} books", *(f"{n:,} {what}" for n, what in counts if n)])
+    )
 
 
 def _recorded(
-    paths: list[Path], settings: PublishSettings, speed: float | None
+    paths: list[Path], settings: PublishSettings, signals: Path | None, speed: float | None
 ) -> Iterable["Books"]:
     from replay.pacing import paced
     from streamer.sources.recording import Recording
 
-    recording = Recording.of(paths, settings)
+    recording = Recording.of(paths, settings, signals)
     pause_ns = int(settings.pause_minutes * 60e9) if settings.pause_minutes else recording.pause_ns
     return paced(recording.books(), speed, pause_ns) if speed else recording.books()
 

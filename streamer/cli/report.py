@@ -6,17 +6,29 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from streamer.cli.flags import AsJson
-from streamer.cli.outputs import Out, check_out
-from streamer.cli.printing import show, show_json
+from streamer.cli.printing import printable, show, show_json
 from streamer.errors import StreamerError
 from streamer.settings.reading import ReadingSettings, SymbolSettings
 from streamer.settings.store import StoreSettings
+from streamer.store.guarding import check_out
 
 if TYPE_CHECKING:
     from streamer.evaluation.comparison import SideBySide
+    from streamer.evaluation.explaining import Explanation
     from streamer.evaluation.intervals import Estimate
 
 _Location = Annotated[str | None, typer.Argument(help="The same as --store.", metavar="[STORE]")]
+_Page = Annotated[
+    Path | None,
+    typer.Option(help="The file to write. [default: report.html]", metavar="FILE", dir_okay=False),
+]
+_ReportJson = Annotated[
+    bool, typer.Option("--json", help="Print every figure as JSON. Only --out then writes a page.")
+]
+_Events = Annotated[
+    int | None,
+    typer.Option(min=1, help="Use the newest N events. [default: 100000]", metavar="N"),
+]
 _DelayMs = Annotated[
     float, typer.Option(help="The time that an order or a cancellation takes.", metavar="MS")
 ]
@@ -45,35 +57,59 @@ _Contenders = Annotated[
 
 
 class ReportSettings(SymbolSettings, StoreSettings):
-    """The store, and the one symbol that the report may be limited to."""
+    """The store, and the one symbol that the command is limited to."""
 
 
 def report(
     settings: ReportSettings,
     location: _Location = None,
-    out: Out = Path("report.html"),
+    out: _Page = None,
     delay_ms: _DelayMs = 10.0,
     size: _Size = 10_000.0,
     fee_bps: _FeeBps = 0.0,
     delay: _Delay = 1,
+    as_json: _ReportJson = False,
 ) -> None:
     """Write a store's scores, markouts and simulated trades as one HTML file."""
     from streamer import logs
     from streamer.evaluation.page import render
+    from streamer.evaluation.report import Report
     from streamer.evaluation.taker import Terms
-    from streamer.store.snapshots import first_adapters
     from streamer.store.store import Store
 
-    _check_range("--delay-ms", delay_ms, 0, 60_000)
-    _check_range("--size", size, 1e-9, 1e15)
-    _check_range("--fee-bps", fee_bps, -1_000, 9_999)
+    terms = Terms(delay_ms, size, fee_bps, delay)
     logs.configure()
     store = Store.existing(location or settings.store)
-    check_out(out, [])
-    terms = Terms(delay_ms, size, fee_bps, delay)
-    page = render(store, settings.symbol, terms, first_adapters(store))
-    out.write_text(page, encoding="utf-8")
-    print(out)
+    out = out if as_json else out or Path("report.html")
+    if out:
+        check_out(out, [])
+    found = Report(store, settings.symbol, terms)
+    if out:
+        out.write_text(render(found), encoding="utf-8")
+    if as_json:
+        show_json(found.figures())
+    else:
+        print(out)
+
+
+def explain(
+    settings: ReportSettings,
+    location: _Location = None,
+    events: _Events = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the R² that each group of inputs and each signal adds to a symbol's forecast."""
+    from streamer import logs
+    from streamer.evaluation import explaining
+    from streamer.store.store import Store
+
+    logs.configure()
+    store = Store.existing(location or settings.store)
+    found = explaining.explain(store, settings.symbol, events or explaining.EVENTS)
+    if as_json:
+        show_json(found)
+    else:
+        _show_explanation(found)
 
 
 def compare(
@@ -96,9 +132,22 @@ def compare(
         _show_comparison(result)
 
 
-def _check_range(flag: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:  # unlike typer's own check, this refuses NaN
-        raise StreamerError(f"{flag} must lie between {low:g} and {high:g}, not {value:g}")
+def _show_explanation(found: "Explanation") -> None:
+    cells = {"everything": [_percent(each, "") for each in found.r2.values()]}
+    for each in found.worths:
+        name = f"signal {each.name}" if each.kind == "signal" else each.name
+        late = {", a book late": each.a_book_late, ", a second late": each.a_second_late}
+        for ending, gain in ({"": each.gain} | late).items():
+            if gain:
+                cells.setdefault(name + ending, []).append(_percent(gain, "+"))
+    note = (
+        f"R² in percent with everything, then the points that each adds, with 95% intervals. "
+        f"Taken on the newest {found.events:,} events of {printable(found.symbol)}."
+    )
+    if not found.r2:
+        note = f"{printable(found.symbol)} has too few scored events to explain."
+    rows = [[name, *figures] for name, figures in cells.items() if figures]
+    show(["", *(f"{horizon}>" for horizon in found.r2)], rows, note)
 
 
 def _show_comparison(result: "SideBySide") -> None:
@@ -138,4 +187,4 @@ def _percent(estimate: "Estimate | None", sign: str) -> str | None:
     return f"{value} ({low} to {high})"
 
 
-COMMANDS = (report, compare)
+COMMANDS = (report, explain, compare)

@@ -2,24 +2,17 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson, Paths, Speed
+from streamer.cli.flags import AsJson, Paths, Signals, Speed
 from streamer.cli.printing import printable, show, show_json
 from streamer.settings.daemon import ReplaySettings, RunSettings
 
 if TYPE_CHECKING:
-    from datetime import date
-
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from streamer.evaluation.daily import DayScores
     from streamer.store.requests import Verdict
 
-Row = dict[str, Any]
 _MOST_REASONS = 5  # for failed adaptations, in a replay's summary
 
 
@@ -37,6 +30,7 @@ def replay(
     base_days: Annotated[
         int | None, typer.Option(min=1, help="Train a base on the first N days.", metavar="N")
     ] = None,
+    signals: Signals = None,
     speed: Speed = None,
     as_json: AsJson = False,
 ) -> None:
@@ -45,7 +39,7 @@ def replay(
     from streamer.store.store import Store
 
     logs.configure()
-    if launch.replay(paths, settings, base_days, speed):
+    if launch.replay(paths, settings, base_days, speed, signals):
         show_scores(settings.store, as_json)
         for line in _about_adaptations(Store.existing(settings.store).requests.verdicts()):
             (logs.say if as_json else print)(line)  # the JSON must stay alone on standard output
@@ -56,14 +50,14 @@ def replay(
 def show_scores(location: str | Path, as_json: bool) -> None:
     """Print a store's scores by day and symbol."""
     from replay.errors import first_few
-    from streamer.evaluation.daily import daily_scores
+    from streamer.evaluation.daily import forecasters_of, score_rows
     from streamer.evaluation.outcomes import prediction_counts
     from streamer.store.store import Store
 
     store = Store.existing(location)
     spec = store.load(store.policy().bases[-1]).spec
-    forecasters = ("served", "base", "last_move" if spec.label.given else "naive")
-    rows = _rows(daily_scores(store), forecasters)
+    forecasters = forecasters_of(spec)
+    rows = score_rows(store)
     if as_json:
         show_json(rows)
         return
@@ -112,40 +106,6 @@ def _about_adaptations(verdicts: list["Verdict"]) -> list[str]:
     if len(reasons) > _MOST_REASONS:
         lines.append("The others failed for other reasons, which the log gives.")
     return lines
-
-
-def _rows(days: list["DayScores"], forecasters: tuple[str, ...]) -> list[Row]:
-    """A row for each day and symbol, and after each day of several symbols their mean."""
-    by_day: dict[date, list[Row]] = {}
-    for symbol, day, confusion, r2 in days:
-        row = {"day": day, "symbol": symbol, "events": int(confusion[0].sum()), "r2": r2}
-        by_day.setdefault(day, []).append(row | _class_scores(confusion, forecasters))
-    rows = []
-    for of_day in by_day.values():
-        rows += of_day
-        if len(of_day) > 1:
-            mean = {name: _mean([row[name] for row in of_day]) for name in ("r2", *forecasters)}
-            events = sum(row["events"] for row in of_day)
-            rows.append({"day": of_day[0]["day"], "symbol": None, "events": events} | mean)
-    return rows
-
-
-def _class_scores(confusion: "NDArray[np.int64]", forecasters: tuple[str, ...]) -> Row:
-    from adapters import scores
-
-    figures = zip(scores.macro_f1(confusion).tolist(), scores.mcc(confusion).tolist(), strict=True)
-    return {
-        name: {"macro_f1": macro_f1, "mcc": mcc}
-        for name, (macro_f1, mcc) in zip(forecasters, figures, strict=True)
-    }
-
-
-def _mean(figures: list[Row]) -> Row:
-    """The mean of each figure over the symbols that have it."""
-    known = {
-        name: [each[name] for each in figures if each[name] is not None] for name in figures[0]
-    }
-    return {name: sum(values) / len(values) if values else None for name, values in known.items()}
 
 
 COMMANDS = (run, replay)

@@ -73,6 +73,9 @@ def _symbol_row(each: Json) -> list[object]:
     warnings = [flag for flag in each["flags"] if flag != "pinned"]
     if reason := each.get("drop_reason"):
         warnings[warnings.index("all_dropped")] += f" ({reason})"
+    if "signal_stopped" in warnings:
+        stopped = [name for name, state in each["signals"].items() if state == "stopped"]
+        warnings[warnings.index("signal_stopped")] += f" ({', '.join(stopped)})"
     delay_ms = each["horizon_ms"]
     return [
         each["symbol"],

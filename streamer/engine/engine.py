@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from adapters.model import Model, Span
 from adapters.serving import move_scores, pipeline, scoreboard, watch
-from adapters.serving.memory import SERVING, Memory, parts, shared_memory
+from adapters.serving.memory import SERVING, Memory, Part, parts, shared_memory, signal_parts
 from adapters.serving.pipeline import Batch, Forward
 from adapters.serving.prepared import Prepared
 from adapters.spec import CLASSES, Spec
@@ -28,6 +28,7 @@ _NO_LABELS = np.empty(0, np.int8)
 _NO_FLAGS = np.empty(0, np.bool_)
 _WARMED = ("blend", "calls")  # the tables that a base fills slowly, from matured outcomes
 _UNSAVED = "serving"  # the one table that makes sense only in this process
+_SIGNAL_TABLES = tuple(signal_parts(Spec()))
 
 
 class Engine:
@@ -47,7 +48,7 @@ class Engine:
         self._tables = self._slots.tables
         self._slots.declare("models", MODELS)
         self._slots.declare(_UNSAVED, SERVING)
-        self._own_tables = {*self._tables, *parts(base.spec)}
+        self._own_tables = {*self._tables, *parts(base.spec), *_SIGNAL_TABLES}
         self._memory: Memory | None = None
         self._take_base(base, kept=())
 
@@ -70,6 +71,8 @@ class Engine:
         if self._unconfirmed:
             for slot in self._unconfirmed.intersection(events.symbol_id.tolist()):
                 self._serve_with(slot, self._base)
+        if sequenced.trades.signal is not None:
+            self._make_room_for_signals()
         batch = self._batch(sequenced)
         models = self._model_ids
         model_id = events.symbol_id
@@ -109,7 +112,7 @@ class Engine:
         symbols = list(symbols)
         slots = [self.slot_of[symbol] for symbol in symbols]
         next_seq = self._rows("numbering")["next_seq"][slots]
-        for name in self._own_tables:
+        for name in self._own_tables & self._tables.keys():
             self._rows(name)[slots] = np.zeros((), self._rows(name).dtype)
         self._rows("numbering")["next_seq"][slots] = next_seq
         self._start_on_base(symbols)
@@ -180,6 +183,11 @@ class Engine:
         for field in ("waiting", "waiting_events"):
             self._rows("blend")["sample"][field][slots] = 0
 
+    def hide_inputs(self, columns: Sequence[int]) -> None:
+        """Serve as if these inputs were always zero, to find out what they are worth."""
+        self._shared["rules"]["hides_inputs"] = len(columns) > 0
+        self._shared["rules"]["is_hidden"][0, list(columns)] = True
+
     def model_of(self, symbol: str) -> str:
         """The id of the model that serves the symbol's next event."""
         return self._model_ids[self.slot_of[symbol]]
@@ -207,7 +215,10 @@ class Engine:
         """A copy of the state of these symbols, or of all."""
         symbols = tuple(self.slot_of if symbols is None else symbols)
         slots = [self.slot_of[symbol] for symbol in symbols]
-        tables = {name: take(self._rows(name), slots) for name in self._tables if name != _UNSAVED}
+        has_signals = (self._rows("signal_names")["names"][slots, 0] != b"").any()
+        left_out = (_UNSAVED,) if has_signals else (_UNSAVED, *_SIGNAL_TABLES)
+        names = [name for name in self._tables if name not in left_out]
+        tables = {name: take(self._rows(name), slots) for name in names}
         return States(symbols, self.base.id, self.base.spec, tables)
 
     def restore(self, states: States) -> None:
@@ -217,7 +228,9 @@ class Engine:
         """
         self._slots.add(states.symbols)
         slots = [self.slot_of[symbol] for symbol in states.symbols]
-        outdated = parts(states.spec).keys() - _kept_parts(states.base, states.spec, self.base)
+        if "signals" in states.tables:  # which it has wherever a symbol has had one
+            self._make_room_for_signals()
+        outdated = _all_parts(states.spec).keys() - _kept_parts(states.base, states.spec, self.base)
         for name in self._tables:
             is_given = name in states.tables and name not in outdated
             put(self._rows(name), slots, states[name] if is_given else _NO_TIMES)
@@ -227,10 +240,11 @@ class Engine:
         self._unconfirmed.update(np.array(slots, np.intp)[named].tolist())
 
     def pinned(self) -> NDArray[np.int64]:
-        """The pin of the serving memory. It is good until a symbol is added or the base is set."""
+        """The pin of the serving memory. A new symbol, a new base or a first signal may end it."""
         if self._memory is None or len(self._memory.serving) != self._slots.capacity:
-            tables = {name: self._tables[name].allocated for name in _TABLES_IN_MEMORY}
-            self._memory = Memory(**tables, **self._shared)
+            own = self._tables.keys() & Memory._fields
+            tables = {name: self._tables[name].allocated for name in own}
+            self._memory = Memory(**(self._shared | tables))
             self._pin = pipeline.MEMORY.pin(self._memory)
         return self._pin
 
@@ -240,6 +254,12 @@ class Engine:
 
     def _rows(self, table: str) -> NDArray[Any]:
         return self._tables[table].rows
+
+    def _make_room_for_signals(self) -> None:
+        if "signals" not in self._tables:
+            for name, part in signal_parts(self.base.spec).items():
+                self._slots.declare(name, part.record, part.shape)
+            self._memory = None
 
     def _take_base(self, base: Model, kept: Iterable[str]) -> None:
         prepared = Prepared.of(base)
@@ -252,7 +272,8 @@ class Engine:
         self._unconfirmed: set[int] = set()  # restored slots whose state names another model
         # Steps keep this list, so every change makes a new one.
         self._model_ids: list[str] = []
-        for name, part in parts(base.spec).items():
+        wanted = _all_parts if "signals" in self._tables else parts
+        for name, part in wanted(base.spec).items():
             if name not in kept:
                 self._slots.declare(name, part.record, part.shape)
         self._start_on_base(list(self.slot_of))
@@ -397,7 +418,6 @@ class Engine:
         return is_later
 
 
-_TABLES_IN_MEMORY = Memory._fields[: Memory._fields.index(_UNSAVED) + 1]
 _WRONG_KIND = {  # by whether the books hold prices
     False: "these books are normalised and hold no prices, but the base was trained on prices; "
     "use --preset paper",
@@ -410,7 +430,12 @@ def _kept_parts(base_id: str, spec: Spec, new: Model) -> list[str]:
     """The parts of a state from one base that still hold under another."""
     holds = {
         "stream": True,
+        "horizons": spec.horizons == new.spec.horizons,
         "classes": (spec.input, spec.label) == (new.spec.input, new.spec.label),
         "base": base_id == new.id,
     }
-    return [name for name, part in parts(spec).items() if holds[part.depends_on]]
+    return [name for name, part in _all_parts(spec).items() if holds[part.depends_on]]
+
+
+def _all_parts(spec: Spec) -> dict[str, Part]:
+    return parts(spec) | signal_parts(spec)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import inputs, scores, width
+from adapters import inputs, scores, signals, width
 from adapters.blend import WEIGHT
 from adapters.conditions import QUALITIES
 from adapters.serving import clock_offset, windows
@@ -27,6 +27,7 @@ _FEWEST_MATURED = 200  # events, before scores of expected moves are shown
 _NEEDED = {
     "admission": ("last_ns",),
     "numbering": ("next_seq",),
+    "signal_names": ("names",),
     "models": ("serving", "earlier"),
     "window": ("moments",),
     "scoreboard": ("scored", "recent_labels", "delay_ns", "confusion", "loss"),
@@ -36,7 +37,7 @@ _NEEDED = {
     "clock_offset": ("trades", "pairs", "lags_ms"),
     "latest": (
         *("ts_ns", "seq", "bid", "ask", "forecasts", "sigmas", "call", "quality"),
-        *("is_set", "is_current", "was_ever_set"),
+        *("is_set", "is_current", "was_ever_set", "signal_states"),
     ),
 }
 
@@ -159,6 +160,17 @@ class Readings:
     def trades(self) -> Counts:
         """The trades that have been taken, ever."""
         return self._fields["clock_offset"]["trades"]
+
+    @cached_property
+    def signal_stopped(self) -> Flags:
+        return np.asarray((self._fields["latest"]["signal_states"] == signals.STOPPED).any(axis=1))
+
+    def signal_states(self, slot: int) -> dict[str, str]:
+        """The state of each of a symbol's signals, by its name."""
+        names = self._fields["signal_names"]["names"][slot].tolist()
+        states = self._fields["latest"]["signal_states"][slot].tolist()
+        pairs = zip(names, states, strict=True)
+        return {name.decode(): signals.STATES[state] for name, state in pairs if name}
 
     @cached_property
     def trades_stopped(self) -> Flags:

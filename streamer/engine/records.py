@@ -1,4 +1,4 @@
-"""The tables that a step gives: journal, trades, predictions and outcomes.
+"""The tables that a step gives: journal, trades, signals, predictions and outcomes.
 
 The prediction's fields are declared here alone. Kafka, the store, HTTP and Python derive theirs.
 """
@@ -19,6 +19,7 @@ from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, Spec
 from replay.market.book_table import TIME, sorted_table
 from replay.market.books import ASK_PX, BID_PX, Books
+from replay.market.signals import SIGNAL_TABLE, signals_to_arrow
 from replay.market.trade_table import TRADE_TABLE, trades_to_arrow
 from streamer.engine.step import Step
 
@@ -45,6 +46,7 @@ OUTCOMES = pa.schema(
     }
 )
 TRADES = TRADE_TABLE.append(pa.field("seq", pa.int64()))
+SIGNALS = SIGNAL_TABLE.append(pa.field("seq", pa.int64()))
 _PYTHON_TYPES = {
     pa.string(): str,
     TIME: int,
@@ -156,16 +158,24 @@ def outcomes(step: Step, order: Rows | None = None) -> pa.Table:
 
 def trades(step: Step) -> pa.Table:
     """The trades in order of arrival, each with the `seq` of the event that it precedes."""
-    return trades_to_arrow(step.trades) if len(step.trades) else TRADES.empty_table()
+    rows = step.trades if step.trades.signal is None else step.trades[~step.trades.is_signal]
+    return trades_to_arrow(rows) if len(rows) else TRADES.empty_table()
+
+
+def signals(step: Step) -> pa.Table:
+    """The signals, in the way of the trades."""
+    rows = step.trades[step.trades.is_signal]
+    return signals_to_arrow(rows) if len(rows) else SIGNALS.empty_table()
 
 
 def stored_tables(steps: Sequence[Step]) -> dict[str, pa.Table]:
-    """All four tables by name. Events come sorted by symbol, which the store would else do."""
+    """All five tables by name. Events come sorted by symbol, which the store would else do."""
     step = Step.join([_with_best_level(each) for each in steps])
     order = _by_symbol(step.events)
     return {
         "journal": sorted_table(step.events, [each.events.levels for each in steps], order),
         "trades": trades(step),
+        "signals": signals(step),
         "predictions": prediction_table(prediction_columns(step, order=order), step),
         "outcomes": outcomes(step, order),
     }

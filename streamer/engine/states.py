@@ -14,6 +14,7 @@ from adapters.serving.memory import parts
 from adapters.spec import Spec
 from replay.market.admission import ADMISSION
 from replay.market.sampling import NUMBERING
+from replay.market.signals import SIGNAL_NAMES
 from streamer.engine.readings import Readings
 
 Records = NDArray[Any]
@@ -24,7 +25,12 @@ MODELS = np.dtype(  # the ids of a symbol's models
         ("earlier", "S24"),  # the one that made the latest prediction, if a swap has come since
     ]
 )
-_STREAM_TABLES = {"admission": ADMISSION, "numbering": NUMBERING, "models": MODELS}
+_STREAM_TABLES = {
+    "admission": ADMISSION,
+    "numbering": NUMBERING,
+    "signal_names": SIGNAL_NAMES,
+    "models": MODELS,
+}
 
 
 class _StoredTable(msgspec.Struct):

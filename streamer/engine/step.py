@@ -18,7 +18,7 @@ class Step:
 
     spec: Spec
     events: Books
-    trades: Books
+    trades: Books  # and signals
     models: Sequence[str]  # the ids that `model_id` counts in
     model_id: NDArray[np.int32]
     forecasts: NDArray[np.float32]  # see `pipeline.Batch`; meaningless where there is no call

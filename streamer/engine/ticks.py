@@ -17,7 +17,7 @@ from adapters.serving.pinning import Pin, Pinner
 from adapters.serving.pipeline import CALL, Batch
 from adapters.spec import Spec
 from replay.market import admission, checks, sampling
-from replay.market.books import COLUMNS, TRADE_PRICE, TRADE_SIZE
+from replay.market.books import COLUMNS, TRADE_PRICE, TRADE_SIDE, TRADE_SIZE
 from replay.market.levels import ASK, BID, fill_side
 from replay.market.sequencer import Sampling, Sequencer
 
@@ -140,10 +140,11 @@ def on_book(
 
 @compiled(_nrt=False)
 def on_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: float) -> int:
-    """Take a trade, and give NO_CALL unless it is dropped or unusual."""
+    """Take a trade or a signal, and give NO_CALL unless it is dropped or unusual."""
     stream = _stream_at(pin[_STREAM_ROW:])
     stream.trade[TRADE_PRICE] = price
     stream.trade[TRADE_SIZE] = size
+    stream.trade[TRADE_SIDE] = side
     reason = checks.trade_fault(stream.trade, ts_ns)
     if reason:
         return reason - DROPPED

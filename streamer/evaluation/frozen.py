@@ -5,28 +5,25 @@ costly, and a large store is judged on each symbol's newest events. An engine th
 yet to learn the size of its forecasts, so the models that served are run again from the same start.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from adapters.spec import NO_LABEL
-from replay.market.books import Books
 from streamer.engine import Engine
 from streamer.engine.records import Columns, prediction_columns
 from streamer.evaluation.class_scores import confusion_sums, count_calls
 from streamer.evaluation.move_scores import add_errors, move_sums
 from streamer.evaluation.outcomes import Events, Join, model_starts
 from streamer.evaluation.rows import TEXT, RowStream
-from streamer.evaluation.serving_again import newest_rows, spare_engine
+from streamer.evaluation.serving_again import WARM_UP, by_model, newest_rows, spare_engine
 from streamer.store.store import Store
 
 FirstAdapter = tuple[str, int]  # its id, and the `seq` from which it served
 
 SERVED_AGAIN = 1_000_000  # events of all symbols together
 FEWEST_SERVED = 25_000  # events of one symbol; with more symbols, only the busiest are judged
-WARM_UP = 3_000  # events that are not scored, unless the engines start where the daemon did
 SIDES = ("served", "frozen")
 
 
@@ -71,7 +68,7 @@ class Frozen:
         base = self._store.load(self._policy.bases[-1])
         engines = {side: spare_engine(base, self._policy) for side in SIDES}
         scored_seq = None
-        for model, books in _by_model(
+        for model, books in by_model(
             newest_rows(self._store, self._symbol, self._most_events), swaps
         ):
             assert books.origin is not None
@@ -100,16 +97,3 @@ class Frozen:
         engine.add([self._symbol])
         if model and model != engine.model_of(self._symbol):
             engine.swap(self._symbol, None if model == engine.base.id else self._store.load(model))
-
-
-def _by_model(
-    batches: Iterable[Books], swaps: dict[int, str]
-) -> Iterator[tuple[str | None, Books]]:
-    """The batches, cut at each swap, with the model that served them. It is None before all."""
-    models = [None, *swaps.values()]
-    for books in batches:
-        assert books.origin is not None
-        ends = books.origin.searchsorted(list(swaps)).tolist()
-        for model, (start, end) in zip(models, pairwise([0, *ends, len(books)]), strict=True):
-            if start < end:
-                yield model, books[start:end]

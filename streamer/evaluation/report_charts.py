@@ -47,7 +47,8 @@ class Timeline:
             title = f"Stretches of {_duration(blocks.length_ns)}, by their start (UTC)"
             self._swaps = Counter(swap.ts_ns // blocks.length_ns for swap in swaps)
         pattern = "%b %d" if self._by_day else "%b %d %H:%M" if len(days) > 1 else "%T"
-        names = [utc_time(key * self._length_ns, pattern) for key in self._keys]
+        self.starts_ns = [key * self._length_ns for key in self._keys]
+        names = [utc_time(start_ns, pattern) for start_ns in self.starts_ns]
         self._axis = Axis.of(title, names)
 
     def f1_chart(self, names: Mapping[str, str]) -> Chart:

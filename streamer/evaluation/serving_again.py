@@ -1,6 +1,7 @@
 """A store's journal through an engine of its own, to see or to learn what another model does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +11,20 @@ from replay.market.book_table import TIME, from_arrow
 from replay.market.books import Books, concat
 from replay.market.hours import MINUTE_NS
 from replay.market.sequencer import Sampling
+from replay.market.signals import signals_from_arrow
 from replay.market.trade_table import trades_from_arrow
 from streamer.engine import Engine
-from streamer.engine.records import TRADES
+from streamer.engine.records import SIGNALS, TRADES
 from streamer.evaluation.rows import RowStream
 from streamer.store.policy import Policy
 from streamer.store.store import Store
 
+WARM_UP = 3_000  # events that are not scored, unless an engine starts where the daemon did
 _BATCH = 16_384
-_TRADES = TRADES.append(pa.field("recorded_ts", TIME))
+_RIDERS = {  # the tables whose rows precede books, each with its schema and decoder
+    "trades": (TRADES.append(pa.field("recorded_ts", TIME)), trades_from_arrow),
+    "signals": (SIGNALS.append(pa.field("recorded_ts", TIME)), signals_from_arrow),
+}
 
 
 def spare_engine(base: Model, policy: Policy) -> Engine:
@@ -30,24 +36,34 @@ def spare_engine(base: Model, policy: Policy) -> Engine:
 
 
 def newest_rows(store: Store, symbol: str, count: int) -> Iterator[Books]:
-    """The symbol's last events and their trades, in order of arrival, with `seq` as `origin`."""
+    """The symbol's last events, trades and signals as they came, with `seq` as `origin`."""
     ends = store.read("journal", pa.schema({"seq": pa.int64()}), symbol=symbol, last=1)
     first_seq = ends["seq"].to_numpy().max(initial=0) + 1 - count
-    trades = None
+    streams: dict[str, RowStream] = {}
     for piece in store.scan("journal", symbol=symbol, last=count):
         for batch in piece.filter(piece["seq"].to_numpy() >= first_seq).to_batches(_BATCH):
             books = from_arrow(batch)
-            if trades is None:
-                start_ns = int(books.ts_ns[0]) if first_seq > 0 else None
-                pieces = store.scan("trades", symbol=symbol, columns=_TRADES, start_ns=start_ns)
-                trades = RowStream(pieces, _TRADES, "seq")
+            books.after_loss = np.asarray(books.run == books.seq)
             seq = batch["seq"].to_numpy()
-            yield _in_order(books, trades.between(seq[0], seq[-1]))
+            preceding = []
+            for table, (schema, decode) in _RIDERS.items():
+                if table not in streams:
+                    start_ns = int(books.ts_ns[0]) if first_seq > 0 else None
+                    pieces = store.scan(table, symbol=symbol, columns=schema, start_ns=start_ns)
+                    streams[table] = RowStream(pieces, schema, "seq")
+                preceding.append(decode(streams[table].between(seq[0], seq[-1])))
+            rows = concat([*preceding, books])
+            assert rows.seq is not None
+            rows.origin = rows.seq
+            yield rows[np.argsort(rows.seq, kind="stable")] if len(rows) > len(books) else rows
 
 
-def _in_order(books: Books, trades: pa.Table) -> Books:
-    books.after_loss = np.asarray(books.run == books.seq)
-    rows = concat([trades_from_arrow(trades), books])
-    assert rows.seq is not None
-    rows.origin = rows.seq
-    return rows[np.argsort(rows.seq, kind="stable")] if len(trades) else rows
+def by_model(batches: Iterable[Books], swaps: dict[int, str]) -> Iterator[tuple[str | None, Books]]:
+    """The batches, cut at each swap, with the model that served them. It is None before all."""
+    models = [None, *swaps.values()]
+    for books in batches:
+        assert books.origin is not None
+        ends = books.origin.searchsorted(list(swaps)).tolist()
+        for model, (start, end) in zip(models, pairwise([0, *ends, len(books)]), strict=True):
+            if start < end:
+                yield model, books[start:end]

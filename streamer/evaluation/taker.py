@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from adapters.spec import Horizon
 from replay.compiling import compiled, inlined
 from replay.market.books import ASK_PX, BID_PX, DEPTH
+from streamer.errors import StreamerError
 from streamer.evaluation.intervals import BlockSums, Named, Sums
 from streamer.evaluation.outcomes import EventChunk
 
@@ -28,6 +29,17 @@ class Terms:
     size: float = 10_000.0  # of a taker's order, as price times quantity
     fee_bps: float = 0.0  # of each buy and each sale that crosses the spread
     delay_events: int = 1  # for the paper's rule
+
+    def __post_init__(self) -> None:
+        limits = {
+            "--delay-ms": (self.delay_ms, 0, 60_000),
+            "--size": (self.size, 1e-9, 1e15),
+            "--fee-bps": (self.fee_bps, -1_000, 9_999),
+            "--delay": (self.delay_events, 0, 100_000),
+        }
+        for flag, (value, low, high) in limits.items():
+            if not low <= value <= high:  # which also refuses NaN
+                raise StreamerError(f"{flag} must lie between {low:g} and {high:g}, not {value:g}")
 
     @property
     def delay_ns(self) -> int:

@@ -53,6 +53,17 @@ def load(kind: type[Wanted], config: Path | None, flags: Mapping[str, Any]) -> W
         raise StreamerError(f"wrong setting {name}: {cause}") from None
 
 
+def from_keywords(kind: type[Wanted], keywords: Mapping[str, Any]) -> Wanted:
+    """Like `load`, with a function's keywords for the flags, and `config` among them."""
+    flags = {name: value for name, value in keywords.items() if value is not None}
+    config = flags.pop("config", os.environ.get(f"{PREFIX}CONFIG"))
+    for name in flags:
+        _check_known(name, name)
+        if name not in kind.model_fields:
+            raise StreamerError(f"the setting {name} does not apply here")
+    return load(kind, Path(config) if config else None, flags)
+
+
 def _from_variables() -> dict[str, Any]:
     for variable in map(str.upper, os.environ):
         if variable.startswith(PREFIX) and variable != f"{PREFIX}CONFIG":

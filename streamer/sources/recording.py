@@ -1,7 +1,9 @@
 """Recorded books and trades as the commands read them."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -9,10 +11,11 @@ import numpy as np
 import structlog
 
 from adapters.model import Span
-from replay.files.inputs import files_at, listed_paths, read
+from replay.files.inputs import files_at, listed_paths, read, read_signals
 from replay.files.market_check import MarketCheck
 from replay.files.merge import Stream
 from replay.files.options import ReadOptions
+from replay.files.signal_tables import with_signals
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.hours import MINUTE_NS, Market, calendars
 from replay.market.sequencer import Sampling, Sequenced, Sequencer
@@ -37,10 +40,13 @@ class Recording:
     sampling: Sampling
     markets: tuple[Market, ...]
     excluded: tuple[Span, ...]
+    signals: Path | None = None
     _said: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, paths: Iterable[Path], settings: ReadingSettings) -> Self:
+    def of(
+        cls, paths: Iterable[Path], settings: ReadingSettings, signals: Path | None = None
+    ) -> Self:
         """A store among the paths brings its trading hours and what its operator has excluded."""
         paths = tuple(paths)
         policies = [store.policy() for store in map(store_at, paths) if store]
@@ -52,11 +58,13 @@ class Recording:
             Sampling.parse(events.sample or "all"),
             (*events.markets, *(market for policy in policies for market in policy.markets)),
             tuple(span for policy in policies for span in policy.excluded),
+            signals,
         )
 
     def fingerprint(self) -> str:
         """A name that changes with the files or the way of reading them, but not if they move."""
-        contents = [content for path in self.paths for content in _contents(path)]
+        paths = filter(None, [*self.paths, self.signals])
+        contents = [content for path in paths for content in _contents(path)]
         options = self.options.model_dump(exclude={"check_market"}, exclude_none=True)
         return digest(repr((contents, sorted(options.items()))))
 
@@ -72,7 +80,12 @@ class Recording:
         """
         check = MarketCheck(listed_paths(self.paths), self.options.check_market)
         end = 0
-        for books in check.watch(read(self.paths, self.options, self._say, self._streams_at)):
+        batches = read(self.paths, self.options, self._say, self._streams_at)
+        if self.signals:
+            warn = partial(self._say, level=logging.WARNING)
+            pieces = read_signals(self.signals, self.options)
+            batches = with_signals(batches, pieces, str(self.signals), warn)
+        for books in check.watch(batches):
             start = end
             end += len(books)
             books.origin = np.arange(start, end)
@@ -124,17 +137,20 @@ class Recording:
         self._say(f"passed over {path}: it is a store, which is read only if it is named")
         return []
 
-    def _say(self, note: str) -> None:
+    def _say(self, note: str, level: int = logging.INFO) -> None:
         if note not in self._said:
             self._said.add(note)
-            log.info(note)
+            log.log(level, note)
 
 
 def _in_order(sequenced: Sequenced) -> Books:
-    """The events, with each trade just before the event that it precedes."""
-    if not len(sequenced.trades):
+    """The events, with each trade just before the event that it precedes. No signal stays."""
+    trades = sequenced.trades
+    if trades.signal is not None:
+        trades = replace(trades[~trades.is_signal], signal=None)
+    if not len(trades):
         return sequenced.events
-    rows = concat([sequenced.trades, sequenced.events])
+    rows = concat([trades, sequenced.events])
     assert rows.seq is not None
     return rows[np.lexsort((rows.seq, rows.symbol_id))]
 

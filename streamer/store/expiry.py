@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from streamer.errors import Damaged
 from streamer.store.blobs import DRAFT_SUFFIX
-from streamer.store.manifest import TABLES, DataFile, Manifest
+from streamer.store.manifest import INPUT_TABLES, TABLES, DataFile, Manifest
 from streamer.store.parquet import Selection
 from streamer.store.store import MODELS, Store, model_name
 from streamer.store.tables import Replaced, retrying
@@ -57,7 +57,7 @@ class Expiry:
         for age_ns, (_, file) in zip(self._ages([ns for ns, _ in files]), files, strict=True):
             if total <= self._keep_bytes and age_ns <= self._keep_ns:
                 break
-            if file.table in ("journal", "trades"):
+            if file.table in INPUT_TABLES:
                 seqs = last_seqs[file.name] = self._read_last_seqs(file)
                 if any(seq >= needed().get(symbol, seq + 1) for symbol, seq in seqs.items()):
                     continue

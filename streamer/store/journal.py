@@ -1,6 +1,6 @@
-"""A store given as input: its books and trades, as they were served."""
+"""A store given as input: its books, trades and signals, as they were served."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from replay.files.merge import BATCH, Origins, Stream, by_time, merge
 from replay.market.book_table import from_arrow
 from replay.market.books import NO_TIME, Books, concat
+from replay.market.signals import signals_from_arrow
 from replay.market.trade_table import trades_from_arrow
 from streamer.store.locations import is_remote
 from streamer.store.manifest import DataFile
@@ -97,12 +98,13 @@ def _locate(path: Path) -> tuple[Path, str | None] | None:
 def _read(store: Store, partition: str) -> Iterator[Books]:
     """A segment holds symbol after symbol, so each is sorted by time before the next is read."""
     with naming_the_store(store.location):
-        trades = _WaitingTrades(store.scan_partition("trades", partition, Selection()))
+        kinds = [
+            _Waiting(store.scan_partition(table, partition, Selection()), decode)
+            for table, decode in (("trades", trades_from_arrow), ("signals", signals_from_arrow))
+        ]
         for last_commit, segment in groupby(_books(store, partition), lambda pair: pair[0]):
-            trades.read_through(last_commit)
-            yield from by_time(_with_trades((books for _, books in segment), trades))
-        trades.read_through(None)
-        yield from by_time(trades.take_committed())
+            yield from by_time(_with_waiting((books for _, books in segment), kinds, last_commit))
+        yield from by_time(_with_waiting((), kinds, None))
 
 
 def _books(store: Store, partition: str) -> Iterator[tuple[int, Books]]:
@@ -115,20 +117,29 @@ def _books(store: Store, partition: str) -> Iterator[tuple[int, Books]]:
             yield file.last_commit, books
 
 
-def _with_trades(batches: Iterable[Books], trades: "_WaitingTrades") -> Iterator[Books]:
+def _with_waiting(
+    batches: Iterable[Books], kinds: list["_Waiting"], last_commit: int | None
+) -> Iterator[Books]:
+    """The books of the commits up to this one, or with None of all, and the rows among them."""
+    for waiting in kinds:
+        waiting.read_through(last_commit)
     for books in batches:
-        if len(preceding := trades.take_before(books)):
-            books = concat([preceding, books])
+        if preceding := [rows for waiting in kinds if len(rows := waiting.take_before(books))]:
+            books = concat([*preceding, books])
             assert books.seq is not None
-            books = books[np.lexsort((books.seq, books.symbol_id))]  # stable: trades come first
+            books = books[np.lexsort((books.seq, books.symbol_id))]  # stable: books come last
         yield books
-    yield from trades.take_committed()
+    for waiting in kinds:
+        yield from waiting.take_committed()
 
 
-class _WaitingTrades:
-    """Trades that have been read, until the books that they precede are."""
+class _Waiting:
+    """Trades, or signals, that have been read, until the books that they precede are."""
 
-    def __init__(self, pieces: Iterator[tuple[DataFile, pa.Table]]) -> None:
+    def __init__(
+        self, pieces: Iterator[tuple[DataFile, pa.Table]], decode: Callable[[pa.Table], Books]
+    ) -> None:
+        self._decode = decode
         self._pieces = pieces
         self._next = next(pieces, None)
         self._through: int | None = 0
@@ -136,7 +147,7 @@ class _WaitingTrades:
         self._waiting: dict[str, list[tuple[int, pa.Table]]] = {}
 
     def read_through(self, commit: int | None) -> None:
-        """Read all trades of the commits up to this one, or with None of all."""
+        """Read all rows of the commits up to this one, or with None of all."""
         self._through = commit
         while self._next and (commit is None or self._next[0].first_commit <= commit):
             file, rows = self._next
@@ -148,7 +159,7 @@ class _WaitingTrades:
             self._next = next(self._pieces, None)
 
     def take_before(self, books: Books) -> Books:
-        """Take the trades that came before any of these books."""
+        """Take the rows that came before any of these books."""
         assert books.seq is not None
         last_seqs = np.full(len(books.symbols), -1)
         last_seqs[books.symbol_id] = books.seq
@@ -156,19 +167,19 @@ class _WaitingTrades:
         for symbol, last_seq in zip(books.symbols, last_seqs, strict=True):
             pieces = self._waiting.get(symbol, [])
             while pieces:
-                commit, rows = pieces.pop(0)
-                count = rows["seq"].to_numpy().searchsorted(last_seq, "right")
-                taken.append(rows.slice(0, count))
-                if count < len(rows):
-                    pieces.insert(0, (commit, rows.slice(count)))
+                commit, piece = pieces.pop(0)
+                count = piece["seq"].to_numpy().searchsorted(last_seq, "right")
+                taken.append(piece.slice(0, count))
+                if count < len(piece):
+                    pieces.insert(0, (commit, piece.slice(count)))
                     break
         if not taken:
             return Books.empty()
-        trades = trades_from_arrow(pa.concat_tables(taken, promote_options="default"))
-        return replace(trades, priced=books.priced)
+        rows = self._decode(pa.concat_tables(taken, promote_options="default"))
+        return replace(rows, priced=books.priced)
 
     def take_committed(self) -> Iterator[Books]:
-        """Take the trades that followed their symbol's last book of the commits read so far."""
+        """Take the rows that followed their symbol's last book of the commits read so far."""
         for pieces in self._waiting.values():
             while pieces and (self._through is None or pieces[0][0] <= self._through):
-                yield trades_from_arrow(pieces.pop(0)[1])
+                yield self._decode(pieces.pop(0)[1])

@@ -21,7 +21,8 @@ from streamer.errors import Damaged
 from streamer.store.blobs import Blobs
 from streamer.store.numbered import NumberedLog
 
-EVENT_TABLES = ("journal", "trades", "predictions", "outcomes")  # their files are sorted by symbol
+INPUT_TABLES = ("journal", "trades", "signals")  # what was served
+EVENT_TABLES = (*INPUT_TABLES, "predictions", "outcomes")  # their files are sorted by symbol
 TABLES = (*EVENT_TABLES, "rejects", "verdicts")
 STATE_FOLDER = "state"  # of catalogs and attachments
 _FILE_NAME = re.compile(r"[^/]+/[^/]+/(\d{12})-(\d{12})(-\w+)?\.parquet")

@@ -10,7 +10,7 @@ MARKER = "store.json"
 # All that a store of any format keeps at its top. Other names there are the user's.
 OWN_NAMES = frozenset(
     {MARKER, "commits", "state", "placements", "policies", "models", "requests", "closed"}
-    | {"journal", "trades", "predictions", "outcomes", "rejects", "verdicts"}
+    | {"journal", "trades", "signals", "predictions", "outcomes", "rejects", "verdicts"}
     | {"log", "policy", "symbols"}
 )
 

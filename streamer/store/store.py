@@ -18,6 +18,7 @@ from adapters.model import Model
 from streamer.errors import StreamerError
 from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Result, Unavailable, make_folder
 from streamer.store.locations import Location, is_remote, normalised, open_blobs
+from streamer.store.manifest import INPUT_TABLES
 from streamer.store.marker import MARKER, Marker, new_marker, read_marker
 from streamer.store.policy import Policy, policy_document
 from streamer.store.presence import Presence, announce_change, check_conditional_writes, in_use
@@ -98,7 +99,7 @@ class Store(Tables):
         names = [
             file.name
             for manifest in self.manifests()
-            for table in ("journal", "trades")
+            for table in INPUT_TABLES
             for file in manifest.files_of(table)
         ]
         return digest(repr(names))

@@ -54,6 +54,11 @@ _OF_SYMBOLS = {
         "get no more trades",
         "Forecasts go on from the books alone, and are weaker.",
     ),
+    "signal_stopped": (
+        "has a signal that stopped",
+        "have signals that stopped",
+        "Forecasts go on without it. The symbol's status names it. See the signal's producer.",
+    ),
 }
 
 

@@ -27,6 +27,7 @@ Flag = Literal[
     "adaptation_failed",
     "clock_off",
     "trades_stopped",
+    "signal_stopped",
     "pinned",
 ]
 Severity = Literal["critical", "warning", "notice"]
@@ -65,6 +66,7 @@ class SymbolStatus(msgspec.Struct, kw_only=True):
     flags: tuple[Flag, ...] = ()
     events: int = 0
     trades: int = 0
+    signals: dict[str, str] = {}  # by name: warming_up, flowing or stopped
     model: str = ""
     models: tuple[ServedModel, ...] = ()  # the last serves; a rollback returns to the one before
     model_age_seconds: float = 0.0

@@ -155,6 +155,7 @@ class Survey:
             np.logical_and(has_failed, is_flowing).tolist(),
             (readings.clock_is_off[slots] & is_flowing).tolist(),
             (readings.trades_stopped[slots] & is_flowing).tolist(),
+            (readings.signal_stopped[slots] & is_flowing).tolist(),
             (symbol in pinned for symbol in symbols),
             strict=True,
         )
@@ -290,6 +291,7 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
     for place, status in enumerate(statuses):
         status.prediction = predictions[place]
         status.trades = int(readings.trades[place])
+        status.signals = readings.signal_states(place)
         status.scored = int(readings.scored[place])
         status.horizon_ms = float(readings.label_delay_ns[place]) / 1e6 or None
         status.input_drift = float(readings.input_drift[place])

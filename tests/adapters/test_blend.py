@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import pytest
 
-from adapters import blend, conditions, scores, targets, width
+from adapters import blend, conditions, scores, stacking, targets, width
 from adapters.serving.move_scores import MOVE_SCORES
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def _follow(records, ts_ns, mids, heads, adapter_heads):
         served[3] = adapter_heads[number] if event.is_adapted else heads[number]
         blend.on_event(event, variances, row, served)
         forecasts[0, number], forecasts[1, number] = blend.at_horizon(
-            record, SECOND, 0, event, variances, served, base, sums
+            record, SECOND, 0, event, variances, served, base, sums, records[4][0]
         )
     return forecasts
 
@@ -45,7 +45,7 @@ def walk(seed, gaps=None):
 
 def follow_with_widths(ts_ns, mids, heads, adapter_heads=None):
     """The expected moves, their widths, the real moves, and the live scores."""
-    kinds = (blend.BLEND, blend.EVENT, width.VARIANCES, MOVE_SCORES)
+    kinds = (blend.BLEND, blend.EVENT, width.VARIANCES, MOVE_SCORES, stacking.STACK)
     records = tuple(np.zeros(1, kind) for kind in kinds)
     adapter_heads = np.full(len(mids), np.nan) if adapter_heads is None else adapter_heads
     expected, sigmas = _follow(records, ts_ns, mids, heads, adapter_heads)

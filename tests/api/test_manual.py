@@ -20,7 +20,7 @@ def test_the_snippets(tmp_path, monkeypatch, capsys):
     for command in commands(PAGE):
         streamer(*command, cwd=tmp_path)
     monkeypatch.chdir(tmp_path)
-    ticks, tables = blocks(PAGE, "python")
+    ticks, tables, study = blocks(PAGE, "python")
     names = {}
     exec(ticks, names)
     names["forecaster"].close()
@@ -32,6 +32,8 @@ def test_the_snippets(tmp_path, monkeypatch, capsys):
     exec(tables, names)
     printed = capsys.readouterr().out
     assert "expected_bps_30s: float" in printed and "move_bps_1s_mean" in printed
+    exec(study, names)
+    assert "best queues" in capsys.readouterr().out and (tmp_path / "study.html").is_file()
 
 
 def test_the_market_maker(tmp_path):
@@ -51,7 +53,7 @@ def test_the_market_maker(tmp_path):
     streamer(*words(replay), cwd=tmp_path)
     script, *arguments = words(backtest)
     printed = subprocess.check_output([python, ROOT / script, *arguments], cwd=tmp_path, text=True)
-    without, with_skew = re.findall(r"the skew: (\d+) fills, (\S+) bps a fill", printed)
+    without, with_skew = re.findall(r"the forecast: (\d+) fills, (\S+) bps a fill", printed)
     assert without == ("553", "-1.03")  # which depends on no forecast but for its times
     assert with_skew != without
     assert f"{without[0]} fills" in text_of(PAGE)

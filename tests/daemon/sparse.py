@@ -25,12 +25,13 @@ from streamer.errors import StreamerError
 from streamer.evaluation.comparison import compare
 from streamer.evaluation.page import render
 from streamer.evaluation.recent import recent_peers, recent_scores
+from streamer.evaluation.report import Report
 from streamer.evaluation.taker import Terms
 from streamer.store import compaction
 from streamer.store.copying import copy_store
 from streamer.store.expiry import Expiry
 from streamer.store.journal import streams_at
-from streamer.store.snapshots import first_adapters, stored_symbols
+from streamer.store.snapshots import stored_symbols
 from streamer.store.store import Store
 from streamer.store.verifying import verify
 from streamer.web.metrics import registry
@@ -349,7 +350,7 @@ class Scenario:
 
     def check_report(self):
         store = Store.existing(self.path)
-        page = render(store, None, Terms(10.0, 10_000.0, 0.0, 1), first_adapters(store))
+        page = render(Report(store, None, Terms()))
         assert "nan" not in page.lower().replace(">", " ").replace("<", " ").split()
         with suppress(StreamerError):  # which says that there is nothing to compare
             compare([str(self.path), str(self.path.with_name("copy"))])

@@ -7,8 +7,8 @@ from html import unescape
 
 from streamer.cli import app
 from streamer.evaluation.page import render
+from streamer.evaluation.report import Report
 from streamer.evaluation.taker import Terms
-from streamer.store.snapshots import first_adapters
 from streamer.store.store import Store
 
 
@@ -21,7 +21,7 @@ def run(*arguments, cwd="."):
 
 def report(path, symbol=None, **terms):
     store = Store.existing(path)
-    return render(store, symbol, Terms(**terms), first_adapters(store))
+    return render(Report(store, symbol, Terms(**terms)))
 
 
 def rows_of(page, name):

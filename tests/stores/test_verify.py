@@ -11,11 +11,11 @@ import pytest
 from msgspec.structs import replace
 
 from streamer import load_model
-from streamer.cli.outputs import check_out
 from streamer.errors import Damaged, StreamerError
 from streamer.store.blobs import Folder
 from streamer.store.compaction import compact
 from streamer.store.copying import copy_store
+from streamer.store.guarding import check_out
 from streamer.store.marker import OWN_NAMES
 from streamer.store.requests import Request
 from streamer.store.store import Store

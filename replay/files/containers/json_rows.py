@@ -24,7 +24,9 @@ _NULL = msgspec.Raw(b"null")
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
 _RECORD = re.compile(rb"[ \t\x1a]*+(?!#|//).")  # a line that is neither blank nor a comment
 # Among our own messages, the first that has one of these fields may come at any time.
-_MESSAGE_FIELDS = "bids asks type sequence previous price size side recorded_ts after_loss"
+_MESSAGE_FIELDS = (
+    "bids asks type sequence previous price size side name value recorded_ts after_loss"
+)
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 JsonObject = dict[str, msgspec.Raw]

@@ -20,6 +20,7 @@ from replay.files.inference.long import Long, find_long
 from replay.files.inference.message_kinds import FLAG_NAME, find_flags
 from replay.files.inference.separation import separators_in
 from replay.files.inference.shape import Shape
+from replay.files.inference.signal_rows import SIGNAL_COLUMNS, may_have_signals
 from replay.files.inference.trades import find_trades, trade_columns
 from replay.files.options import ReadOptions
 from replay.market.book_table import optional_columns, own_columns
@@ -43,7 +44,9 @@ def infer(table: Table, options: ReadOptions) -> Layout:
     if not own and layout.clock.names == ["ts"] and ("bids" in names or not shape.levels):
         own = [name for name in MESSAGE_TYPES if name in names]
     is_vendors = is_databento(names) or any(map(set(map(letters, names)).issuperset, _VENDORS))
-    spare = [name for name in layout.spare if name not in own]
+    layout = replace(layout, has_signals=may_have_signals(sample))
+    taken = [*own, *SIGNAL_COLUMNS[1:]] if layout.has_signals else own
+    spare = [name for name in layout.spare if name not in taken]
     layout = replace(layout, own=own, spare=spare, priced=priced, is_vendors=is_vendors)
     if not shape.levels or is_databento(names):
         return layout

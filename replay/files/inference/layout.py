@@ -12,6 +12,7 @@ from replay.files.containers.cells import BadCell, cast, is_text, text
 from replay.files.inference.clock import Clock
 from replay.files.inference.columns import listed
 from replay.files.inference.shape import Shape
+from replay.files.inference.signal_rows import SIGNAL_COLUMNS, with_signal_rows
 from replay.files.reader import FirstRows, Label
 from replay.market.book_table import optional_columns, symbol_ids
 from replay.market.books import Books
@@ -61,6 +62,7 @@ class Layout:
     shape: Shape
     own: Sequence[str] = ()  # optional columns of our own tables and messages, such as `run`
     spare: Sequence[str] = ()  # the columns that nothing reads
+    has_signals: bool = False  # or may have, among our own messages
     priced: bool = True  # False for normalised values
     is_vendors: bool = False  # whether a vendor wrote it, in order of receipt and with right sides
     is_newest_first: bool = False
@@ -72,7 +74,8 @@ class Layout:
 
     @property
     def names(self) -> list[str]:
-        return [*self.stamp_names, *self.own, *self.shape.names]
+        names = [*self.stamp_names, *self.own, *self.shape.names]
+        return names + [name for name in SIGNAL_COLUMNS if self.has_signals and name not in names]
 
     def __str__(self) -> str:
         symbol = listed([*self.labels.symbol, *self.labels.details]) or "its path"
@@ -105,4 +108,5 @@ class Layout:
                 del own[name]
         optional = optional_columns(pa.table(own))
         optional["priced"] = self.priced
-        return self.shape.read(table, replace(named(*self.stamps(table)), **optional))
+        rows = self.shape.read(table, replace(named(*self.stamps(table)), **optional))
+        return with_signal_rows(table, rows) if self.has_signals else rows

@@ -24,7 +24,7 @@ _WORDS = {
     SNAPSHOT: ["(book|depth|l2)?snap(shot)?|partial|full|image|init(ial)?|refresh|(order)?book"],
     UPDATE: ["(book|depth|l2|price)?(update|delta|diff|change)|set|incremental|insert|new"],
     DELETE: ["delete|del|remove"],
-    TRADE: ["trade"],
+    TRADE: ["trade", "signal"],  # a signal rides as a trade
     WHOLE: [""],
 }
 TRUTH = {1: ["true|t|1|yes"], 0: ["false|f|0|no"]}

@@ -29,12 +29,13 @@ def check_destination(settings: KafkaSettings) -> None:
 
 def publish(
     batches: Iterable[Books], settings: KafkaSettings, in_real_time: bool
-) -> tuple[int, int]:
-    """Returns how many books and trades there were, once Kafka has confirmed them all."""
+) -> tuple[int, int, int]:
+    """Returns how many books, trades and signals there were, once Kafka has confirmed them all."""
     gathers = settings.format != "json" and not in_real_time
     splits = bool(settings.trade_topic)
     rows = 0
     trades = 0
+    signals = 0
     with _outputs(settings) as outputs, logs.progress("publishing") as progress:
         for books in filter(len, _gathered(batches) if gathers else _cut(batches)):
             if not books.priced:
@@ -42,18 +43,20 @@ def publish(
                     "these books are normalised and hold no prices, so they can only be replayed"
                 )
             # Books go first, so that no trade is written before a book that it followed.
-            parts = [books[~books.is_trade], books[books.is_trade]] if splits else [books]
+            is_trade = books.is_trade & ~books.is_signal  # signals stay among the books
+            parts = [books[~is_trade], books[is_trade]] if splits else [books]
             for output, part in zip(outputs, parts, strict=True):
                 if len(part):
                     output.wait_for_room()
                     output.send_books(part)
                     output.push()
             rows += len(books)
-            trades += int(books.is_trade.sum())
+            trades += int(is_trade.sum())
+            signals += int(books.is_signal.sum())
             progress(rows, None)
         for output in outputs:
             output.confirmation()()
-    return rows - trades, trades
+    return rows - trades - signals, trades, signals
 
 
 @contextmanager

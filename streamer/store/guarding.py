@@ -1,15 +1,10 @@
-"""The file that a command writes, and what it may not overwrite."""
+"""What a file that is written for the user may not overwrite."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from streamer.errors import StreamerError
 from streamer.store.marker import MARKER, OWN_NAMES
-
-Out = Annotated[Path, typer.Option(help="The file to write.", metavar="FILE", dir_okay=False)]
 
 
 def check_out(out: Path, inputs: Iterable[Path | None]) -> None:

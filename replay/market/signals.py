@@ -1,0 +1,120 @@
+"""A user's signals as rows of a batch, as a table, and by their numbers within a symbol.
+
+A signal rides as a trade does, so that it is ordered, served and stored by the same code. Its row
+of `Books.trade` holds its value, its number and its kind, and `Books.signal` holds its name.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from replay.market.book_table import TIME, filled, symbol_ids, time_column
+from replay.market.books import COLUMNS, NO_TIME, PLAIN_SIGNAL, REFERENCE_PRICE, Books
+from replay.market.checks import LARGEST, SMALLEST_PRICE
+
+MOST_SIGNALS = 8  # of one symbol
+NAME_BYTES = 64
+NAME = np.dtype(f"S{NAME_BYTES}")  # in UTF-8
+SIGNAL_NAMES = np.dtype([("names", NAME, MOST_SIGNALS)])  # a symbol's, in order of first arrival
+SIGNAL_TABLE = pa.schema(
+    {"symbol": pa.string(), "ts": TIME, "name": pa.string(), "value": pa.float64()}
+)
+VALUE, NUMBER, KIND = range(3)  # the columns of `Books.trade` in a signal's row
+NO_NUMBER = -1.0
+
+
+def checked_name(name: str) -> bytes:
+    """The name as `Books.signal` holds it, or a ValueError."""
+    if not (name.strip() and name.isprintable() and len(name.encode()) <= NAME_BYTES):
+        raise ValueError(
+            f"a signal's name must be printable and take 1 to {NAME_BYTES} bytes, not {name[:80]!r}"
+        )
+    return name.encode()
+
+
+def kind_of(name: str) -> float:
+    return REFERENCE_PRICE if name.lower().endswith("_price") else PLAIN_SIGNAL
+
+
+def signal_rows(
+    symbols: Sequence[str],
+    symbol_id: NDArray[np.int32],
+    ts_ns: NDArray[np.int64],
+    names: Sequence[str],
+    name_id: NDArray[np.integer],
+    values: NDArray[np.float64],
+) -> Books:
+    """A batch of signals. `name_id` counts in `names`, as `symbol_id` does in `symbols`."""
+    rows = Books(symbols, symbol_id, ts_ns, np.full((len(values), len(COLUMNS)), np.nan))
+    put_signals(rows, np.ones(len(values), np.bool_), names, name_id, values)
+    return rows
+
+
+def put_signals(
+    rows: Books,
+    chosen: NDArray[np.bool_],
+    names: Sequence[str],
+    name_id: NDArray[np.integer],
+    values: NDArray[np.float64],
+) -> None:
+    """Make signals of the chosen rows of a batch that is being read."""
+    if rows.trade is None:
+        rows.trade = np.full((len(rows), 3), np.nan)
+    kinds = np.array(list(map(kind_of, names)))[name_id]
+    rows.trade[chosen] = np.column_stack([values, np.full(len(values), NO_NUMBER), kinds])
+    rows.signal = np.zeros(len(rows), NAME)
+    rows.signal[chosen] = np.array(list(map(checked_name, names)), NAME)[name_id]
+
+
+def with_numbers(rows: Books, known: NDArray[np.bytes_]) -> NDArray[np.float64]:
+    """The rows' `trade` with each signal's number, or NO_NUMBER if its symbol has no room for it.
+
+    `known` are the (slots, MOST_SIGNALS) names so far. A name joins with its first sound value.
+    """
+    assert rows.trade is not None and rows.signal is not None
+    trade = rows.trade.copy()
+    lowest = np.where(trade[:, KIND] == REFERENCE_PRICE, SMALLEST_PRICE, -LARGEST)
+    is_sound = (trade[:, VALUE] >= lowest) & (trade[:, VALUE] <= LARGEST)
+    sound = np.flatnonzero(rows.is_signal & is_sound)
+    pairs = list(zip(rows.symbol_id[sound].tolist(), rows.signal[sound].tolist(), strict=True))
+    numbers = {pair: _number(known[pair[0]], pair[1]) for pair in dict.fromkeys(pairs)}
+    trade[sound, NUMBER] = [numbers[pair] for pair in pairs]
+    return trade
+
+
+def signals_to_arrow(signals: Books) -> pa.Table:
+    """A batch of signals as a table, with `seq` and `recorded_ts` if it has them."""
+    assert signals.trade is not None and signals.signal is not None
+    columns = {
+        "symbol": pa.array(signals.symbols, pa.string()).take(signals.symbol_id),
+        "ts": time_column(signals.ts_ns),
+        "name": pa.array(signals.signal.tolist(), pa.string()),
+        "value": pa.array(signals.trade[:, VALUE]),
+    }
+    if signals.seq is not None:
+        columns["seq"] = pa.array(signals.seq)
+    if signals.recorded_ns is not None:
+        columns["recorded_ts"] = time_column(signals.recorded_ns)
+    return pa.table(columns)
+
+
+def signals_from_arrow(table: pa.Table | pa.RecordBatch) -> Books:
+    """The inverse of `signals_to_arrow`."""
+    values = table["value"].to_numpy(zero_copy_only=False)
+    stamps = (*symbol_ids(table["symbol"]), filled(table["ts"], NO_TIME))
+    signals = signal_rows(*stamps, *symbol_ids(table["name"]), values)
+    if "seq" in table.schema.names:
+        signals.seq = filled(table["seq"], -1)
+    if "recorded_ts" in table.schema.names:
+        signals.recorded_ns = filled(table["recorded_ts"], NO_TIME)
+    return signals
+
+
+def _number(known: NDArray[np.bytes_], name: bytes) -> float:
+    for number, taken in enumerate(known.tolist()):
+        if taken in (name, b""):
+            known[number] = name
+            return number
+    return NO_NUMBER
