@@ -30,10 +30,11 @@ def problem(events=2_000, seed=0):
 def plain_fit(elapsed_ns, inputs, moved, scales, horizon_ns):
     """One regression's forecasts, each refit made from nothing with NumPy's solver."""
     inputs = inputs.astype(float)
-    raw = np.zeros(len(inputs))
+    raw, robust, plain = np.zeros((3, len(inputs)))
+    overlapping = elapsed_ns.searchsorted(elapsed_ns + horizon_ns, "right") - np.arange(len(inputs))
     forecasts = np.full(len(inputs), np.nan)
     fades = np.zeros(len(inputs))  # the fits made since each outcome matured
-    weights = np.zeros(inputs.shape[1])
+    weights = np.zeros((inputs.shape[1], 2))
     next_fit = 200
     for now in range(len(inputs)):
         past = (elapsed_ns + horizon_ns < elapsed_ns[now]) & ~np.isnan(moved)
@@ -44,13 +45,18 @@ def plain_fit(elapsed_ns, inputs, moved, scales, horizon_ns):
             stride = 1 + number // 2_000
             gram = inputs[past].T * np.where(number % stride, 0, stride) @ inputs[past]
             penalty = np.diag(gram.diagonal() * 500 / past.sum())
-            weights = np.linalg.solve(gram + penalty, inputs[past].T @ scaled.clip(-4, 4))
+            wanted = np.column_stack([scaled.clip(-4, 4), moved[past]])
+            weights = np.linalg.solve(gram + penalty, inputs[past].T @ wanted)
             fades[past] += 1
-        raw[now] = inputs[now] @ weights
-        if past.sum() >= FIRST_FIT:
+        raw[now], plain[now] = inputs[now] @ weights
+        if raw[past].any():
             weighed = 0.8 ** fades[past] * scales[past] * raw[past]
             slope = weighed @ scaled.clip(-20, 20) / (weighed @ raw[past])
-            forecasts[now] = np.clip(slope, 0, 2) * raw[now] * scales[now]
+            robust[now] = np.clip(slope, 0, 2) * raw[now] * scales[now]
+        if past.sum() >= FIRST_FIT:
+            apart, errors = (plain - robust)[past], (moved - robust)[past]
+            share = apart @ errors / (apart @ apart + np.mean(errors**2 * overlapping[past]))
+            forecasts[now] = robust[now] + np.clip(share, 0, 1) * (plain[now] - robust[now])
     return forecasts
 
 
@@ -87,9 +93,8 @@ def test_forecasts_do_not_depend_on_how_events_are_cut(seed):
     np.testing.assert_array_equal(np.concatenate(parts, axis=-1), whole)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("market", ["lobster_AMZN", "nasdaq2014_FB", "shfe_rb2510", "cme_ESH4"])
-def test_the_desk_regression_is_as_good_as_one_fitted_on_most_of_the_market(market):
+def real_problem(market):
+    """Like `problem`, at one second on a real market."""
     books = from_arrow(pq.read_table(data(f"markets/books/{market}.parquet")))
     fresh = np.diff(books.ts_ns, prepend=0) > 1_800 * 10**9
     stream = (books.ts_ns, fresh, books.levels[:, [0, 2]].mean(1), np.array([10**9]))
@@ -97,7 +102,31 @@ def test_the_desk_regression_is_as_good_as_one_fitted_on_most_of_the_market(mark
     moved = targets.moves_bps(*stream)
     scales = targets.move_scales(*stream)
     usable = (np.diff(books.ts_ns, append=0) > 0) & np.isfinite(moved[:, 0]) & (scales[:, 0] > 0)
-    ts_ns, inputs, moved, scales = (each[usable] for each in (books.ts_ns, inputs, moved, scales))
+    return [each[usable] for each in (books.ts_ns, inputs, moved, scales)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("market", ["bitstamp_BTCUSD", "shfe_rb2510", "cme_ESH4"])
+def test_the_desk_regression_is_as_good_as_a_plain_ridge_on_the_past(market):
+    ts_ns, inputs, moved, scales = real_problem(market)
+    ours = PastFits(HORIZONS[:1], np.ones((1, 20), bool)).forecast(ts_ns, inputs, moved, scales)
+    ridge = np.full(len(ts_ns), np.nan)
+    for start in range(1_000, len(ts_ns), len(ts_ns) // 40):
+        past = inputs[: ts_ns.searchsorted(ts_ns[start] - 10**9)].astype(float)
+        weights = np.linalg.solve(past.T @ past + 500 * np.eye(20), past.T @ moved[: len(past), 0])
+        ridge[start:] = inputs[start:] @ weights
+    both = np.isfinite(ridge + ours[0, 0])
+    ours, ridge = (
+        1 - np.sum((moved[both, 0] - each[both]) ** 2) / np.sum(moved[both] ** 2)
+        for each in (ours[0, 0], ridge)
+    )
+    assert ours > max(ridge - 0.01, 0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("market", ["lobster_AMZN", "nasdaq2014_FB", "shfe_rb2510", "cme_ESH4"])
+def test_the_desk_regression_is_as_good_as_one_fitted_on_most_of_the_market(market):
+    ts_ns, inputs, moved, scales = real_problem(market)
     split = len(ts_ns) * 65 // 100
     weights = np.linalg.lstsq(inputs[:split], (moved / scales).clip(-4, 4)[:split])[0]
     ours = PastFits(HORIZONS[:1], np.ones((1, 20), bool)).forecast(ts_ns, inputs, moved, scales)
