@@ -30,6 +30,10 @@ HORIZON = 'horizon="$horizon"'
 SERVED = 'forecaster="served"'
 DAEMON = "http://127.0.0.1:8470"
 AILING = 'state=~"disconnected|no_book|silent|lagging"'
+EXPECTED = "The change of the mid that the model expects. A basis point (bp) is 0.01% of the mid."
+WIDTH = "sigma_bps: the standard deviation of the move around the expected one."
+QUALITY = "Of the latest prediction: ok, or why not to lean on it."
+R2 = "The share of the mid's squared moves that the forecast explains. 0 is as good as no move."
 
 
 def board(title, uid, rows, *matchers):
@@ -81,9 +85,15 @@ def last_verdicts(*matchers, **size):
     return listing("Last verdict", "dateTimeFromNow", expression, "decided", **size)
 
 
+def signals(*matchers):
+    states = f"max by (symbol, signal, state) ({select('signal_state', *matchers)})"
+    about = "The desk's own signals. One that has stopped counts for nothing."
+    return listing("Your signals", "bool_yes_no", states, "now", about, 8).no_value("None")
+
+
 def attention_row():
-    def count(title, expression):
-        return figure(title, "none", f"sum({expression})", red_from=1, width=3)
+    def count(title, expression, width=4):
+        return figure(title, "none", f"sum({expression})", red_from=1, width=width)
 
     def flagged(flag):
         return select("flagged_symbols", f'flag="{flag}"')
@@ -95,14 +105,16 @@ def attention_row():
     return [
         label_value("Alerts", alerts, "alertname", width=12, red_from=1).no_value("None fires"),
         listing("Outages", "dateTimeAsIso", outages, "since", height=4).no_value("None"),
-        count("Replicas gone", "1 - up"),
-        count("Replicas without the feed", "1 - streamer_connected"),
-        figure("Symbols live", "none", 'sum(streamer_symbols{state="live"})', width=3),
-        count("Silent, lagging or cut off", select("symbols", AILING)),
+        count("Replicas gone", "1 - up", width=6),
+        count("Replicas without the feed", "1 - streamer_connected", width=6),
+        figure("Symbols live", "none", 'sum(streamer_symbols{state="live"})', width=6),
+        count("Silent, lagging or cut off", select("symbols", AILING), width=6),
+        count("Feed late", flagged("late")),
         count("Worse than the base", flagged("worse_than_base")),
         count("Trades stopped", flagged("trades_stopped")),
+        count("Signal stopped", flagged("signal_stopped")),
         count("Clock off", flagged("clock_off")),
-        figure("Pinned", "none", f"sum({flagged('pinned')})", width=3),
+        figure("Pinned", "none", f"sum({flagged('pinned')})", width=4),
         listing("Symbols that need attention", "bool_yes_no", ailing, "now").no_value("None"),
         listing("Replicas", "bool_yes_no", "max by (instance) (up)", "answers"),
     ]
@@ -150,10 +162,22 @@ def move_row():
         for name in ("served", "base")
     )
     expected = f"max by (symbol) ({select('expected_move_bps', HORIZON)})"
+    sigma = f"max by (symbol) ({select('sigma_bps', HORIZON)})"
+    mean_r2 = by("forecaster", r2, "avg")
     return [
-        graph("R², mean over symbols", "percentunit", by("forecaster", r2, "avg")),
-        listing("R² less the base's", "percentunit", f"{served} - {base}", "R²", width=8),
-        listing("Latest expected move", "suffix: bp", expected, "expected", width=8).decimals(3),
+        listing("Latest expected move", "suffix: bp", expected, "expected", EXPECTED, 8).decimals(
+            3
+        ),
+        listing("Its width", "suffix: bp", sigma, "sigma", WIDTH, 8).decimals(3),
+        graph(
+            "Symbols by quality",
+            "suffix: symbols",
+            by("quality", "streamer_quality"),
+            about=QUALITY,
+        ),
+        graph("R², mean over symbols", "percentunit", mean_r2, about=R2),
+        listing("R² less the base's", "percentunit", f"{served} - {base}", "R²", R2, 8),
+        signals(),
     ]
 
 
@@ -212,8 +236,8 @@ def resource_row():
 def overview():
     rows = {
         "What needs attention": attention_row(),
-        "Feed": feed_row(),
         "Expected move, $horizon ahead": move_row(),
+        "Feed": feed_row(),
         "Classes, all symbols pooled": pooled_row(),
         "Adaptation": adaptation_row(),
         "Resources": resource_row(),
@@ -244,10 +268,33 @@ def symbol_move_row():
         return by("horizon", select(metric, OWN, *matchers), "max")
 
     r2 = by("forecaster", select("move_r2", OWN, HORIZON), "max")
-    about = "Recent, and begun again when the model changes."
+    about = f"{R2} Recent, and begun again when the model changes."
+    expected = f"max({select('expected_move_bps', OWN, HORIZON)})"
+    sigma = f"max({select('sigma_bps', OWN, HORIZON)})"
+    band = [
+        query(expected, "expected"),
+        query(f"{expected} + {sigma}", "plus the width"),
+        query(f"{expected} - {sigma}", "less the width"),
+    ]
+    sampled = "One forecast for each scrape. The status page shows what then happened."
     return [
-        graph("Expected move", "suffix: bp", by_horizon("expected_move_bps"), width=6),
+        graph("Mid", "locale", query(f"max({select('mid_price', OWN)})", "mid")),
+        graph(
+            "Expected move, $horizon ahead",
+            "suffix: bp",
+            *band,
+            about=f"{EXPECTED} {WIDTH} {sampled}",
+        ),
+        signals(OWN),
+        timeline("Quality", select("quality", OWN), "quality").description(QUALITY).span(24),
         graph("R², $horizon ahead", "percentunit", r2, about=about, width=6),
+        graph(
+            "Error ÷ width",
+            "suffix: ×",
+            by_horizon("width_error_sigmas"),
+            about="1 where the width is right, and above 1 where it is too narrow.",
+            width=6,
+        ),
         graph("Correlation", "percentunit", by_horizon("move_correlation", SERVED), width=6),
         graph(
             "Slope",
@@ -286,8 +333,8 @@ def symbol_feed_row():
 
 def symbol():
     rows = {
+        "Forecast": symbol_move_row(),
         "Now": symbol_now_row(),
-        "Expected move": symbol_move_row(),
         "Classes": symbol_class_row(),
         "Feed": symbol_feed_row(),
     }

@@ -328,6 +328,19 @@ tests:
         eval_time: 40m
         exp_samples: [{labels: '{alertname="StreamerClockOff"}', value: 1}]
 
+  - name: a feed is late, and catches up
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_flagged_symbols{flag="late"}', values: 1x10 0x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: [{labels: '{alertname="StreamerFeedLate"}', value: 1}]
+      - expr: *firing
+        eval_time: 15m
+        exp_samples: []
+
   - name: a signal stops, and comes back
     interval: 1m
     input_series:

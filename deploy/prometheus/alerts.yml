@@ -80,6 +80,17 @@ groups:
             stepped back. If such books are really new, run `streamer forget SYMBOL`. `repeat`
             means a frozen feed. For any other reason, `streamer rejects` shows the books.
 
+      - alert: StreamerFeedLate
+        expr: sum by (job) (streamer_flagged_symbols{flag="late"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some symbols' books keep arriving over five seconds after their stamps.
+          runbook: |
+            `streamer status` names them, each with its delay. The daemon has no backlog, so the
+            time is lost before it: look for a delayed subscription, a slow producer or a wrong
+            clock. If you publish a recording, give `streamer publish` the flag `--restamp`.
+
       - alert: StreamerTradesStopped
         expr: sum by (job) (streamer_flagged_symbols{flag="trades_stopped"}) > 0
         for: 15m

@@ -14,6 +14,9 @@ from streamer.errors import StreamerError
 from streamer.settings.http import RemoteSettings, RemoteSymbolSettings
 
 Symbol = Annotated[str, typer.Argument(metavar="SYMBOL")]
+ExpectedModel = Annotated[
+    str | None, typer.Option(help="Refuse unless this model is serving.", metavar="MODEL")
+]
 
 
 def adapt(
@@ -40,9 +43,7 @@ def adapt(
 def rollback(
     settings: RemoteSettings,
     symbol: Symbol,
-    expected_model: Annotated[
-        str | None, typer.Option(help="Refuse unless this model is serving.", metavar="MODEL")
-    ] = None,
+    expected_model: ExpectedModel = None,
     as_json: AsJson = False,
 ) -> None:
     """Serve the symbol's model before this one."""
@@ -72,9 +73,10 @@ def resume(settings: RemoteSettings) -> None:
     print("Adaptation is resumed.")
 
 
-def pin(settings: RemoteSettings, symbol: Symbol) -> None:
+def pin(settings: RemoteSettings, symbol: Symbol, expected_model: ExpectedModel = None) -> None:
     """Keep the symbol's model, whoever asks for a change."""
-    Remote(settings).post("/v1/pins", {"symbol": symbol, "pinned": True})
+    body = {"symbol": symbol, "pinned": True, "expected_model": expected_model}
+    Remote(settings).post("/v1/pins", body)
     print(f"{symbol} is pinned.")
 
 
@@ -94,10 +96,13 @@ def exclude(
     undo: Annotated[
         bool, typer.Option("--undo", help="Take back the exclusion with these times.")
     ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also if it has no events, or ends over a day ahead.")
+    ] = False,
 ) -> None:
     """Leave a stretch of a symbol's events out of training and scores."""
     body = {"symbol": symbol, "first_ns": _ns(first), "last_ns": _ns(last), "excluded": not undo}
-    spans = Remote(settings).post("/v1/exclusions", body)["excluded"]
+    spans = Remote(settings).post("/v1/exclusions", body | {"force": force})["excluded"]
     rows = ((each["symbol"], moment(each["first_ns"]), moment(each["last_ns"])) for each in spans)
     show(("excluded", "from (UTC)", "to"), rows)
 

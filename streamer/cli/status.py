@@ -9,6 +9,7 @@ from streamer.cli.printing import f1, moment, printable, show, show_json
 from streamer.cli.remote import Remote
 from streamer.errors import StreamerError
 from streamer.settings.http import RemoteSymbolSettings
+from streamer.web.sentences import duration, lately
 
 Json = dict[str, Any]
 _MOST_DETAILED = 10  # symbols; the daemon reads the store to score each one's peers
@@ -25,11 +26,15 @@ def status(settings: RemoteSymbolSettings, as_json: AsJson = False) -> None:
         return
     _show_head(state)
     _show_symbols(state)
-    if state["horizons"] and state["symbols"]:
+    if not state["symbols"]:
+        return
+    if state["horizons"]:
         print()
         _show_moves(state, is_detailed)
     if failure:
         print(f"The peers cannot be scored: {failure}")
+    print()
+    _show_classes(state)
 
 
 def _add_peers(remote: Remote, state: Json) -> str | None:
@@ -59,30 +64,53 @@ def _show_head(state: Json) -> None:
 
 
 def _show_symbols(state: Json) -> None:
-    headings = ["symbol", "state", "events>", "call", "model", "F1>", "base>", "naive>"]
-    headings += ["horizon ms>", "down/flat/up %"]
-    rows = [_symbol_row(each) for each in state["symbols"]]
+    symbols = state["symbols"]
+    headings = ["symbol", "state", "events>", "forecast's age>", "quality", "model"]
+    rows = [_symbol_row(each) for each in symbols]
+    if any(each["signals"] for each in symbols):
+        headings.append("signals")
+        rows = [[*row, _signals(each)] for row, each in zip(rows, symbols, strict=True)]
     if len(state["replicas"]) > 1:
         headings.append("replica")
-        rows = [[*row, each["owner"]] for row, each in zip(rows, state["symbols"], strict=True)]
-    note = f"Macro-F1 of the recent labels of the model that serves. Naive: {state['naive']}."
-    show(headings, rows, note)
+        rows = [[*row, each["owner"]] for row, each in zip(rows, symbols, strict=True)]
+    show(headings, rows)
+    for each in symbols:
+        for flag, ground in each["grounds"].items():
+            if flag != "pinned":
+                print(printable(f"{each['symbol']}, {flag.replace('_', ' ')}: {ground}"))
 
 
 def _symbol_row(each: Json) -> list[object]:
     warnings = [flag for flag in each["flags"] if flag != "pinned"]
-    if reason := each.get("drop_reason"):
+    if reason := each["drop_reason"]:
         warnings[warnings.index("all_dropped")] += f" ({reason})"
-    if "signal_stopped" in warnings:
-        stopped = [name for name, state in each["signals"].items() if state == "stopped"]
-        warnings[warnings.index("signal_stopped")] += f" ({', '.join(stopped)})"
-    delay_ms = each["horizon_ms"]
     return [
         each["symbol"],
         ", ".join([each["state"], *warnings]).replace("_", " "),
         f"{each['events']:,}",
-        each["prediction"] and each["prediction"]["direction"],
+        None if each["age_seconds"] is None else duration(each["age_seconds"]),
+        each["prediction"] and each["prediction"]["quality"].replace("_", " "),
         f"{each['model']} (pinned)" if each["pinned"] else each["model"],
+    ]
+
+
+def _signals(each: Json) -> str | None:
+    states = (f"{name} ({state.replace('_', ' ')})" for name, state in each["signals"].items())
+    return ", ".join(states) or None
+
+
+def _show_classes(state: Json) -> None:
+    headings = ["symbol", "call", "F1>", "base>", "naive>", "horizon ms>", "down/flat/up %"]
+    note = "The call looks a number of events ahead (`horizon ms`), so it can differ from a move.\n"
+    note += f"Macro-F1 of the recent labels of the model that serves. Naive: {state['naive']}."
+    show(headings, map(_class_row, state["symbols"]), note)
+
+
+def _class_row(each: Json) -> list[object]:
+    delay_ms = each["horizon_ms"]
+    return [
+        each["symbol"],
+        each["prediction"] and each["prediction"]["direction"],
         *(f1(each["scores"].get(name)) for name in ("served", "base", "naive")),
         _formatted(delay_ms, ",.0f" if delay_ms and delay_ms >= 10 else ".2f"),
         "/".join(f"{100 * share:.0f}" for share in each["class_mix"].values()) or None,
@@ -95,13 +123,22 @@ def _show_moves(state: Json, is_detailed: bool) -> None:
     peers = next((list(each["peers"]["r2"]) for each in state["symbols"] if "peers" in each), [])
     headings += [f"{'stored' if name == 'served' else name.replace('_', ' ')}>" for name in peers]
     note = "Live scores of the expected move, for the model that serves."
-    note += " `error/sigma` is 1 where the width is right."
+    note += (
+        " A bp is 0.01% of the mid.\n`sigma` is the standard deviation around the expected move,"
+    )
+    note += " and `error/sigma` is 1 where it is right."
     if peers:
         note += "\nFrom `stored` on: R² of the newest stored predictions, and of a desk's own"
         note += " signals on the same events."
     elif not is_detailed:
         note += " `--symbol` adds those of a desk's own signals."
     show(headings, (row for each in state["symbols"] for row in _move_rows(each, peers)), note)
+    horizon = "1s" if "1s" in state["horizons"] else state["horizons"][0]
+    for each in state["symbols"] if is_detailed else ():
+        if horizon in each["moves"]:
+            r2 = each["moves"][horizon]["served"]["r2"]
+            sentence = lately(horizon, r2, each["widths"][horizon]["error_sigmas"])
+            print(printable(f"{each['symbol']}: {sentence}"))
 
 
 def _move_rows(each: Json, peers: list[str]) -> Iterator[list[object]]:

@@ -1,4 +1,4 @@
-"""When each symbol was last heard, whether its books are being dropped, and where its days end."""
+"""When each symbol was last heard, whether its books are late or dropped, and where days end."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +11,8 @@ from streamer.store.state import ACTIVITY
 
 _ALL_DROPPED_SECONDS = 60  # a symbol is flagged once all its books have been dropped for so long
 _DROPS_ENDED_SECONDS = 300  # and is merely silent once none has come for so long
+_LATE_SECONDS = 5.0  # a book that arrives so long after its stamp is late
+_LATE_READINGS = 10  # a symbol is flagged once so many in a row were late, at most one a second
 
 
 class Activity:
@@ -65,6 +67,18 @@ class Activity:
             self.listened_seconds[number] = before + seconds * bool(is_open[0])
         self._note_heard()
 
+    def measure_delays(self) -> None:
+        """Note how long after its stamp each symbol's newest event arrived, if it has a new one."""
+        readings = self._engine.readings()
+        rows = self.table.rows
+        is_new = readings.is_predicting & (rows["timed_seq"] != readings.next_seq)
+        delays = (rows["arrived_ns"][is_new] - readings.predicted_ns[is_new]) / 1e9
+        # Under a sampling clock, an event is up to a period older than the book that brought it.
+        is_late = delays > _LATE_SECONDS + self._engine.sequencer.sampling.clock_ns / 1e9
+        rows["late_readings"][is_new] = np.where(is_late, rows["late_readings"][is_new] + 1, 0)
+        rows["delay_seconds"][is_new] = delays
+        rows["timed_seq"][is_new] = readings.next_seq[is_new]
+
     def quiet_seconds(self) -> NDArray[np.float64]:
         """(slots,) the seconds of trading hours for which each symbol has not been heard."""
         return quiet_seconds(self.table.rows, self._engine.readings(), self.listened_seconds)
@@ -118,6 +132,11 @@ def drop_reasons(
     has_lasted = rows["last_drop_seconds"] - rows["first_drop_seconds"] >= _ALL_DROPPED_SECONDS
     ended_seconds = _counters(rows["market"], listened_seconds) - rows["last_drop_seconds"]
     return np.where(has_lasted & (ended_seconds < _DROPS_ENDED_SECONDS), rows["drop_reason"], 0)
+
+
+def is_steadily_late(rows: NDArray[np.void]) -> NDArray[np.bool_]:
+    """(symbols,) whether its books keep arriving long after their stamps, without a backlog."""
+    return np.asarray(rows["late_readings"] >= _LATE_READINGS)
 
 
 def _is_heard(rows: NDArray[np.void], readings: Readings) -> NDArray[np.bool_]:

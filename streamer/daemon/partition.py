@@ -243,6 +243,8 @@ class Partition:
             self.roster.follow(policy)
         is_listening = not self._header.behind_seconds and self._shared.meter.feed_outage is None
         self._activity.listen(self._shared.source.now_ns(), seconds if is_listening else 0.0)
+        if is_listening and self.name != REPLAY:  # a replay's clock is made of the stamps
+            self._activity.measure_delays()
         self.swaps.note_rates()
 
     def note_lag(self, messages: int | None) -> None:

@@ -43,8 +43,8 @@ class Rejecter:
             self._meter.count_books(reason, rows)
 
     def reject(self, rejected: Rejected) -> None:
-        reason, detail, (topic, partition, offset, value), symbol = rejected
-        self.count(reason, 1)
+        reason, detail, (topic, partition, offset, value), symbol, messages = rejected
+        self.count(reason, messages)
         if self.counts[reason].bit_count() == 1:  # the 1st, 2nd, 4th, ... of its kind
             where = {"topic": topic, "partition": partition, "offset": offset}
             log.warning("rejected", reason=reason, detail=detail, **where)

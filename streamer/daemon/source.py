@@ -22,6 +22,7 @@ class Rejected(NamedTuple):
     detail: str
     message: Message
     symbol: str | None = None
+    messages: int = 1  # for which it stands, since a loss is reported once for all that it took
 
 
 def _row(origin: int) -> Message:

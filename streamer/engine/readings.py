@@ -82,6 +82,11 @@ class Readings:
         return self._fields["admission"]["last_ns"]
 
     @property
+    def predicted_ns(self) -> Counts:
+        """The `ts` of the latest prediction. Unlike `last_ns`, it is the new stamp if restamped."""
+        return self._fields["latest"]["ts_ns"]
+
+    @property
     def is_predicting(self) -> Flags:
         """True if the last event had a full window."""
         return self._fields["latest"]["is_set"]

@@ -4,8 +4,10 @@ from itertools import groupby
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from adapters import scores
+from adapters.spec import Horizon
 from streamer.evaluation import move_scores
 from streamer.evaluation.intervals import mean_over_symbols
 from streamer.evaluation.outcomes import Events, Join, model_starts
@@ -16,6 +18,11 @@ from streamer.store.store import Store
 _POINT_EVENTS = 1_000
 _MOST_POINTS = 120
 _PEER_EVENTS = 30_000
+# A trace covers so many horizons, but no fewer and no more events than these.
+_TRACE_HORIZONS = 120
+_FEWEST_TRACED = 100
+_MOST_TRACED = 30_000
+_TRACE_POINTS = 240
 
 
 class Point(msgspec.Struct):
@@ -36,6 +43,77 @@ class PeerScores(msgspec.Struct):
     events: int
     # By forecaster, then by the horizon's name. None where too few outcomes have matured.
     r2: dict[str, dict[str, float | None]]
+
+
+class Forecast(msgspec.Struct):
+    """One forecast, and what then happened. A figure that is not known is NaN, or null in JSON."""
+
+    ts: int
+    run: int  # changes at a gap, across which no line should be drawn
+    mid: float
+    expected_bps: float
+    sigma_bps: float
+    move_bps: float  # unknown until the horizon has passed, and for an event that is not scored
+
+
+class Trace(msgspec.Struct):
+    """The newest forecasts at one horizon. The counts are of all of them, not only those listed."""
+
+    horizon: str
+    forecasts: list[Forecast] = []  # spread evenly over time, oldest first
+    matured: int = 0  # forecasts whose move is known
+    within_band: int = 0  # of those, the ones whose error was at most `sigma_bps`
+    moved: int = 0  # of those, the ones after which the mid was not the same
+    right_way: int = 0  # of the latter, the ones whose expected move had the right sign
+
+
+def recent_forecasts(store: Store, symbol: str, horizon: Horizon) -> Trace:
+    """The symbol's newest stored forecasts beside their outcomes, for the page's chart."""
+    events = _traced_events(store, symbol, horizon)
+    if events is None:
+        return Trace(horizon.name)
+    expected, sigma = events.expected_bps[:, 0], events.sigma_bps[:, 0]
+    matured = events.matured(0) & np.isfinite(expected)
+    moves = np.where(matured, events.moved_bps[:, 0], np.nan)
+    moved = matured & (moves != 0)
+
+    # Each point is the last event before its moment, so none is chosen for how it turned out.
+    moments = np.linspace(
+        events.elapsed_ns[0], events.elapsed_ns[-1], _TRACE_POINTS, dtype=np.int64
+    )
+    shown = np.unique(events.elapsed_ns.searchsorted(moments, "right") - 1)
+    columns = (events.ts_ns, events.fresh.cumsum(), events.mid, expected, sigma, moves)
+    return Trace(
+        horizon.name,
+        list(map(Forecast, *(column[shown].tolist() for column in columns))),
+        matured=int(matured.sum()),
+        within_band=int((np.abs(moves - expected) <= sigma).sum()),
+        moved=int(moved.sum()),
+        right_way=int((moves * expected > 0).sum()),
+    )
+
+
+def _traced_events(store: Store, symbol: str, horizon: Horizon) -> Events | None:
+    """The newest events that fit on one axis of time, or None if there are none."""
+    span_ns = _TRACE_HORIZONS * horizon.ns
+    times = pa.schema({"ts": pa.timestamp("ns", "UTC")})
+    newest = store.read("predictions", times, symbol=symbol, last=_FEWEST_TRACED)["ts"]
+    newest_ns = newest.cast(pa.int64()).to_numpy()[-_FEWEST_TRACED:]
+    if not len(newest_ns):
+        return None
+    start_ns = int(min(newest_ns.min(), newest_ns[-1] - span_ns))
+    rows = SymbolRows(store, [symbol], start_ns=start_ns, last=_MOST_TRACED)
+    chunks = [chunk.events for chunk in Join(store, [horizon]).chunks(rows, symbol)]
+    if not chunks:
+        return None
+    events = Events.joined(chunks)
+
+    # A night, or a step back in time, would squeeze all else into a corner.
+    steps_ns = np.diff(events.ts_ns, prepend=events.ts_ns[0])
+    breaks = np.flatnonzero(events.fresh & ((steps_ns < 0) | (steps_ns > span_ns)))
+    events = events[int(breaks.max(initial=0)) :]
+    events = events[~events.is_odd]
+    return events if len(events) else None
 
 
 def recent_scores(store: Store, symbol: str) -> list[Point]:

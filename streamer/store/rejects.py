@@ -1,7 +1,7 @@
 """The table of refused messages and books, which an operator reads to mend a feed."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -61,8 +61,56 @@ def _newest_of_partition(
         if reason:
             rows = rows.filter(pc.field("reason") == reason)
         rows = rows.slice(max(len(rows) - (limit - len(found)), 0))
-        rows = rows.set_column(0, "ts", rows["ts"].cast(pa.int64()))
-        found += [Reject(**row) for row in reversed(rows.to_pylist())]
+        found += reversed(_as_rejects(rows))
         if len(found) == limit:
             break
     return found
+
+
+class Example(NamedTuple):
+    """The newest reject of one reason, and the symbols that had this reason at about that time."""
+
+    newest: Reject
+    symbols: list[str]
+
+
+class Examples:
+    """Finds the newest reject of each reason, however many of other reasons came after it.
+
+    It remembers which reasons each file holds, so that a burst is read only once.
+    """
+
+    def __init__(self, store: Tables) -> None:
+        self._store = store
+        self._reasons: dict[str, dict[str, set[str]]] = {}  # by partition, then by file
+
+    def find(self, partition: str, reasons: Collection[str]) -> dict[str, Example]:
+        """Give an example for each of these reasons of which the partition still has a reject."""
+        return retrying(partial(self._find, partition, set(reasons)))
+
+    def _find(self, partition: str, reasons: set[str]) -> dict[str, Example]:
+        files = self._store.manifest(partition).files_of("rejects")
+        earlier = self._reasons.get(partition, {})
+        known = {file.name: earlier[file.name] for file in files if file.name in earlier}
+        found: dict[str, Example] = {}
+        for file in reversed(files):
+            missing = reasons - found.keys()
+            if not missing & known.get(file.name, missing):
+                continue
+            rows = self._store.fragment(file, Selection()).read()
+            known[file.name] = set(rows["reason"].unique().to_pylist())
+            for reason in missing & known[file.name]:
+                found[reason] = _example(rows.filter(pc.field("reason") == reason))
+        self._reasons[partition] = known
+        return found
+
+
+def _example(rows: pa.Table) -> Example:
+    has_symbols = "symbol" in rows.column_names  # the oldest stores lack the column
+    symbols = rows["symbol"].drop_null().unique().to_pylist() if has_symbols else []
+    return Example(_as_rejects(rows.slice(len(rows) - 1))[0], symbols)
+
+
+def _as_rejects(rows: pa.Table) -> list[Reject]:
+    rows = rows.set_column(0, "ts", rows["ts"].cast(pa.int64()))
+    return [Reject(**row) for row in rows.to_pylist()]

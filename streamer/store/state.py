@@ -40,6 +40,9 @@ ACTIVITY = np.dtype(  # a table of the engine's state; see `streamer.daemon.acti
         ("drop_reason", np.int64),  # why the last was, unless it has been heard since
         ("first_drop_seconds", np.float64),  # its market's counter at the first of those drops
         ("last_drop_seconds", np.float64),
+        ("timed_seq", np.int64),  # its next `seq` when its delay was last measured
+        ("delay_seconds", np.float64),  # from the stamp of its newest event then, to its arrival
+        ("late_readings", np.int64),  # how many such measurements in a row were late
         ("day", np.int64),
         ("day_ends", np.int64, MAX_DAYS + 2),  # the `seq` that each day reached, newest last
     ],

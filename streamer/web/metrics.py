@@ -6,6 +6,7 @@ from itertools import accumulate, product
 from typing import get_args
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
@@ -59,6 +60,7 @@ class _DaemonCollector(Collector):
         yield from _store(status)
         yield from _adaptation(daemon, status)
         yield from _symbol_feeds(status.symbols)
+        yield from _symbol_predictions(status.symbols)
         yield from _symbol_models(status.symbols)
         yield from _symbol_scores(status.symbols, confusion)
 
@@ -140,6 +142,10 @@ def _symbol_feeds(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
     yield _counter("symbol_trades", "The symbol's trades, since its first.", "symbol", trades)
     quiet = ((each.symbol, each.quiet_seconds) for each in symbols)
     yield _gauge("symbol_quiet_seconds", "Trading time without an event.", "symbol", quiet)
+    lateness = ((each.symbol, each.delay_seconds) for each in symbols)
+    yield _gauge("symbol_delay_seconds", "From a book's stamp to its arrival.", "symbol", lateness)
+    signals = ((each.symbol, *signal, 1) for each in symbols for signal in each.signals.items())
+    yield _gauge("signal_state", "1 for the signal's state.", "symbol signal state", signals)
     delays = ((each.symbol, _seconds(each.horizon_ms)) for each in symbols)
     yield _gauge("horizon_seconds", "How long a label takes to arrive.", "symbol", delays)
     offsets = ((each.symbol, _seconds(each.clock_offset_ms)) for each in symbols)
@@ -150,6 +156,30 @@ def _symbol_feeds(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
         "symbol",
         ((each.symbol, each.input_drift) for each in symbols),
     )
+
+
+def _symbol_predictions(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
+    """Each live symbol's latest prediction. That of any other would pass for a current one."""
+    live = [each for each in symbols if each.state == "live"]
+    latest = {each.symbol: asdict(each.prediction) for each in live if each.prediction}
+    mids = ((symbol, (own["bid"] + own["ask"]) / 2) for symbol, own in latest.items())
+    yield _gauge("mid_price", "The mid at the latest prediction.", "symbol", mids)
+    qualities = ((symbol, own["quality"], 1) for symbol, own in latest.items())
+    yield _gauge("quality", "1 for the latest prediction's quality.", "symbol quality", qualities)
+    for name, field, text in (
+        ("expected_move_bps", "expected_bps", "expected move of the mid"),
+        ("sigma_bps", "sigma_bps", "standard deviation around its expected move"),
+    ):
+        yield _gauge(
+            name,
+            f"The latest prediction's {text}, while the symbol is live.",
+            "symbol horizon",
+            (
+                (each.symbol, horizon, getattr(each.prediction, f"{field}_{horizon}", None))
+                for each in live
+                for horizon in each.moves
+            ),
+        )
 
 
 def _symbol_models(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
@@ -206,21 +236,6 @@ def _symbol_scores(
             for forecaster, score in each.scores.items()
         ),
     )
-    for name, field, text in (
-        ("expected_move_bps", "expected_bps", "expected move of the mid"),
-        ("sigma_bps", "sigma_bps", "standard deviation around its expected move"),
-    ):
-        yield _gauge(
-            name,
-            f"The latest prediction's {text}, while the symbol is live.",
-            "symbol horizon",
-            (
-                (each.symbol, horizon, getattr(each.prediction, f"{field}_{horizon}", None))
-                for each in symbols
-                for horizon in each.moves
-                if each.state == "live"
-            ),
-        )
     widths = [(each.symbol, *pair) for each in symbols for pair in each.widths.items()]
     errors = ((symbol, horizon, score.error_sigmas) for symbol, horizon, score in widths)
     yield _gauge("width_error_sigmas", "Recent errors in sigmas.", "symbol horizon", errors)

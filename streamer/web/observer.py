@@ -10,6 +10,7 @@ import msgspec
 
 from streamer import clock
 from streamer.daemon.daemon import Daemon
+from streamer.web.sentences import lately
 from streamer.web.status import Flag, Status, SymbolStatus
 from streamer.web.survey import Entry, Survey
 
@@ -38,6 +39,7 @@ class Overview(msgspec.Struct, kw_only=True):
     matching: int  # those that the search and the filter leave
     events: int
     selected: SymbolStatus | None
+    lately: dict[str, str]  # by horizon: how the selected symbol's forecast has done
     exclusions: list[Stretch]  # of the selected symbol
 
 
@@ -71,29 +73,46 @@ class Observer:
     def overview(
         self, symbol: str | None, search: str, only: str | None, order: Order, fresh: bool
     ) -> Overview:
-        """The first symbols whose name holds `search` and whose state or a flag is `only`."""
+        """The first symbols whose name holds `search` and whose state or a flag is `only`.
+
+        One whose whole name is `search` comes first, however many others hold it.
+        """
         survey = self.survey(fresh)
         entries = list(survey.entries.values())
         if search:
             entries = [each for each in entries if search.casefold() in each.symbol.casefold()]
         if only:
             entries = [each for each in entries if only == each.state or only in each.flags]
-        shown = heapq.nsmallest(PAGE_ROWS, entries, key=_SORT_KEYS[order])
+
+        def place(entry: Entry) -> tuple[bool, bool, float]:
+            is_other = entry.symbol.casefold() != search.casefold()
+            return is_other, entry.symbol != search, _SORT_KEYS[order](entry)
+
+        shown = heapq.nsmallest(PAGE_ROWS, entries, key=place)
         if symbol is None and shown:
             symbol = shown[0].symbol
-        selected = survey.entries.get(symbol or "")
+        entry = survey.entries.get(symbol or "")
+        selected = survey.symbols([entry])[0] if entry else None
         return Overview(
             status=survey.status(shown),
             total=len(survey.entries),
             matching=len(entries),
             events=survey.events,
-            selected=survey.symbols([selected])[0] if selected else None,
+            selected=selected,
+            lately=_lately(selected) if selected else {},
             exclusions=[
                 Stretch(str(span.first_ns), str(span.last_ns))
                 for span in self.daemon.policy.excluded
                 if span.symbol == symbol
             ],
         )
+
+
+def _lately(status: SymbolStatus) -> dict[str, str]:
+    return {
+        horizon: lately(horizon, scores["served"].r2, status.widths[horizon].error_sigmas)
+        for horizon, scores in status.moves.items()
+    }
 
 
 def _attention(entry: Entry) -> int:

@@ -1,10 +1,10 @@
 """What needs attention, and the sentence with which the page and `streamer status` open."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import get_args
 
 from streamer import clock
+from streamer.web.sentences import utc
 from streamer.web.status import Problem, Severity, Status, SymbolState
 
 _RECENT_REJECT_SECONDS = 300
@@ -33,6 +33,11 @@ _OF_SYMBOLS = {
         "waits for another partition",
         "wait for other partitions",
         "A symbol is moving, or is new in a backlog. The rest of its topic must be read up to it.",
+    ),
+    "late": (
+        "has a late feed",
+        "have a late feed",
+        "Books keep coming over five seconds after their stamps. See the producer and clocks.",
     ),
     "worse_than_base": (
         "is served worse than by the base",
@@ -89,7 +94,7 @@ def summarize(status: Status) -> str:
 def _outages(status: Status) -> Iterator[Problem]:
     for outage in (status.feed_outage, status.store_outage):
         if outage:
-            text = f"{outage.cause} since {_utc(outage.since_ns)}"
+            text = f"{outage.cause} since {utc(outage.since_ns)}"
             yield Problem("critical", text, outage.detail)
 
 
@@ -108,7 +113,7 @@ def _of_store(status: Status) -> Iterator[Problem]:
 def _of_replicas(status: Status) -> Iterator[Problem]:
     for replica in status.replicas:
         if replica.state == "gone":
-            text = f"Replica {replica.name} is gone since {_utc(replica.heard_ns)}"
+            text = f"Replica {replica.name} is gone since {utc(replica.heard_ns)}"
             if replica.partitions:
                 yield Problem("critical", text, "No other has taken its partitions yet.")
             else:
@@ -133,7 +138,7 @@ def _of_symbols(status: Status) -> Iterator[Problem]:
 def _of_input(status: Status) -> Iterator[Problem]:
     rejected_ns = max((partition.rejected_ns for partition in status.partitions), default=0)
     if clock.now_ns() - rejected_ns < _RECENT_REJECT_SECONDS * 1e9:
-        detail = f"The newest came at {_utc(rejected_ns)}. See the rejects."
+        detail = f"The newest came at {utc(rejected_ns)}. See the rejects."
         yield Problem("warning", "Messages were rejected in the last five minutes", detail)
     if not any(status.counts.values()) and not status.feed_outage:
         yield Problem("warning", "No book has arrived yet", "See the producer and the topic.")
@@ -152,7 +157,3 @@ def _of_adaptation(status: Status) -> Iterator[Problem]:
 
 def _counted(symbols: int, of_one: str, of_several: str) -> str:
     return f"1 symbol {of_one}" if symbols == 1 else f"{symbols:,} symbols {of_several}"
-
-
-def _utc(ts_ns: int) -> str:
-    return f"{datetime.fromtimestamp(ts_ns // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -23,6 +23,7 @@ SymbolState = Literal[
 Flag = Literal[
     "all_dropped",
     "blocked",
+    "late",
     "worse_than_base",
     "adaptation_failed",
     "clock_off",
@@ -64,6 +65,7 @@ class SymbolStatus(msgspec.Struct, kw_only=True):
     owner: str | None
     state: SymbolState
     flags: tuple[Flag, ...] = ()
+    grounds: dict[str, str] = {}  # by flag: why it is set, with the figure that decided it
     events: int = 0
     trades: int = 0
     signals: dict[str, str] = {}  # by name: warming_up, flowing or stopped
@@ -73,6 +75,8 @@ class SymbolStatus(msgspec.Struct, kw_only=True):
     pinned: bool = False
     held_until_ns: int = 0
     prediction: msgspec.Struct | None = None  # the engine's `prediction_type`
+    age_seconds: float | None = None  # of that prediction, from its stamp to the daemon's clock
+    delay_seconds: float | None = None  # from a recent book's stamp to its arrival
     scored: int = 0  # labels since its first event
     recent_labels: int = 0  # those on which the recent scores rest
     scores: dict[str, ClassScore] = {}  # by forecaster

@@ -18,11 +18,13 @@ from adapters.spec import CLASSES
 from replay.market.checks import REASONS
 from replay.market.hours import calendars
 from streamer import clock
+from streamer.daemon.activity import is_steadily_late
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.rejecting import DROP_REASONS
 from streamer.daemon.views import PartitionView
 from streamer.store.requests import Verdict
 from streamer.web import problems
+from streamer.web.grounds import ground
 from streamer.web.status import (
     ClassScore,
     Flag,
@@ -106,12 +108,15 @@ class Survey:
             next_adaptation_ns=daemon.next_adaptation_ns(),
             counts={name: self._counts[name] for name in names},
             replicas=self._replicas(),
-            partitions=[self._partition(name) for name in self._views],
+            partitions=self.partitions(),
             symbols=self.symbols(entries),
         )
         status.problems = problems.find_problems(status)
         status.summary = problems.summarize(status)
         return status
+
+    def partitions(self) -> list[PartitionStatus]:
+        return [self._partition(name) for name in self._views]
 
     def symbols(self, entries: Sequence[Entry]) -> list[SymbolStatus]:
         """The full status of these entries' symbols, in their order."""
@@ -134,6 +139,9 @@ class Survey:
         for name, statuses in by_partition.items():
             self._add_records(self._views[name], statuses)
             _add_readings(self._views[name], statuses)
+        for status in found.values():
+            view = self._views[status.partition]
+            status.grounds = {flag: ground(flag, status, view) for flag in status.flags}
         return list(found.values())
 
     def _entries(self, name: str) -> Iterator[Entry]:
@@ -151,6 +159,7 @@ class Survey:
         flags = zip(
             (view.drop_reasons[slots] > 0).tolist(),
             [view.header.blocked is not None] * len(symbols),
+            (is_steadily_late(view.activity)[slots] & is_flowing).tolist(),
             ((readings.worse_than_base[slots] > 0) & is_flowing).tolist(),
             np.logical_and(has_failed, is_flowing).tolist(),
             (readings.clock_is_off[slots] & is_flowing).tolist(),
@@ -266,14 +275,20 @@ class Survey:
         """Fill in what the daemon keeps of each symbol."""
         for status in statuses:
             record = view.records[status.symbol]
+            slot = view.slot_of[status.symbol]
             status.model = record.models[-1].model
             status.models = record.models
             status.model_age_seconds = max(self._now_ns - record.models[-1].since_ns, 0) / 1e9
             status.held_until_ns = record.held_until_ns * (record.held_until_ns > self._now_ns)
-            status.quiet_seconds = float(view.quiet_seconds[view.slot_of[status.symbol]])
+            status.quiet_seconds = float(view.quiet_seconds[slot])
             status.verdict = record.verdict
             if "all_dropped" in status.flags:
-                status.drop_reason = REASONS[view.drop_reasons[view.slot_of[status.symbol]]]
+                status.drop_reason = REASONS[view.drop_reasons[slot]]
+            if view.readings.is_predicting[slot]:
+                age_ns = self._now_ns - int(view.readings.predicted_ns[slot])
+                status.age_seconds = max(age_ns, 0) / 1e9
+            if view.activity["timed_seq"][slot]:
+                status.delay_seconds = float(view.activity["delay_seconds"][slot])
 
 
 def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None:

@@ -1,21 +1,22 @@
 """The endpoints that only read."""
 
+import re
 from collections import Counter
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Query, Response
 
-from streamer.evaluation.recent import recent_peers, recent_scores
-from streamer.store.rejects import Reject, newest_rejects
+from streamer.evaluation.recent import recent_forecasts, recent_peers, recent_scores
+from streamer.store.rejects import Example, Examples
 from streamer.store.requests import Request, Requests
 from streamer.web.bodies import answer, unknown_symbol
 from streamer.web.observer import Observer, Order
+from streamer.web.status import PartitionStatus
 from streamer.web.survey import Entry, Survey
 
-_NAMED_SYMBOLS = 3  # of an open request
-_GROUPED_REJECTS = 200
-_EXAMPLE_BYTES = 200
+_NAMED_SYMBOLS = 3  # of an open request, or of a reason for rejects
+_NEAR_BYTES = 80  # shown on each side of a fault whose place is known
 
 
 class OpenRequest(msgspec.Struct, kw_only=True):
@@ -34,12 +35,13 @@ class OpenRequest(msgspec.Struct, kw_only=True):
 
 
 class RejectGroup(msgspec.Struct):
-    """The newest rejects of one reason and symbol."""
+    """The rejects of one reason."""
 
     reason: str
-    symbol: str | None
-    count: int
-    newest: dict[str, object]
+    count: int  # of messages and rows, since the store began
+    symbols: list[str] = []  # a few of those that had it lately
+    more_symbols: int = 0
+    newest: dict[str, object] | None = None  # None until it is committed, and once it has expired
 
 
 def live_views(observer: Observer) -> APIRouter:
@@ -84,6 +86,7 @@ def stored_views(observer: Observer) -> APIRouter:
     router = APIRouter()
     store = observer.daemon.store
     requests = store.requests
+    examples = Examples(store)
 
     def known(symbol: str) -> str:
         if symbol not in observer.survey(fresh=False).entries:
@@ -93,6 +96,13 @@ def stored_views(observer: Observer) -> APIRouter:
     @router.get("/v1/policy")
     def policy() -> Response:
         return answer(store.policy())
+
+    @router.get("/v1/forecasts")
+    def forecasts(symbol: str, horizon: str) -> Response:
+        horizons = {each.name: each for each in observer.daemon.base.spec.horizons}
+        if horizon not in horizons:
+            raise HTTPException(404, f"the base's horizons are: {', '.join(horizons) or 'none'}")
+        return answer(recent_forecasts(store, known(symbol), horizons[horizon]))
 
     @router.get("/v1/scores")
     def scores(symbol: str) -> Response:
@@ -112,7 +122,7 @@ def stored_views(observer: Observer) -> APIRouter:
 
     @router.get("/v1/rejects")
     def rejects() -> Response:
-        return answer(_grouped(newest_rejects(store, None, _GROUPED_REJECTS)))
+        return answer(_grouped(observer.survey(fresh=False).partitions(), examples))
 
     @router.get("/v1/requests")
     def open_requests(symbol: str | None = None) -> Response:
@@ -148,12 +158,29 @@ def _describe(requests: Requests, request: Request, symbol: str | None) -> OpenR
     )
 
 
-def _grouped(rejects: list[Reject]) -> list[RejectGroup]:
-    """Rejects, given oldest first, by reason and symbol. The most frequent come first."""
-    counts = Counter((reject.reason, reject.symbol) for reject in rejects)
-    newest = {(reject.reason, reject.symbol): reject for reject in rejects}
-    groups = []
-    for key, count in counts.most_common():
-        beginning = (newest[key].value or b"")[:_EXAMPLE_BYTES].decode(errors="backslashreplace")
-        groups.append(RejectGroup(*key, count, newest[key]._asdict() | {"value": beginning}))
-    return groups
+def _grouped(partitions: list[PartitionStatus], examples: Examples) -> list[RejectGroup]:
+    """Every reason with its whole count and its newest reject. The most frequent come first."""
+    counts = sum((Counter(partition.rejects) for partition in partitions), Counter[str]())
+    found = [examples.find(each.name, each.rejects) for each in partitions if each.rejects]
+    return [
+        _group(reason, count, [each[reason] for each in found if reason in each])
+        for reason, count in counts.most_common()
+    ]
+
+
+def _group(reason: str, count: int, examples: list[Example]) -> RejectGroup:
+    if not examples:
+        return RejectGroup(reason, count)
+    newest = max((each.newest for each in examples), key=lambda reject: reject.ts)
+    symbols = sorted({symbol for each in examples for symbol in each.symbols})
+    value = newest.value or b""
+    near = b""
+    if place := re.search(r"\(byte (\d+)\)", newest.detail):  # as the JSON parser gives it
+        near = value[max(int(place[1]) - _NEAR_BYTES, 0) : int(place[1]) + _NEAR_BYTES]
+    texts = {"value": _text(value), "near_fault": _text(near)}
+    named = symbols[:_NAMED_SYMBOLS]
+    return RejectGroup(reason, count, named, len(symbols) - len(named), newest._asdict() | texts)
+
+
+def _text(content: bytes) -> str:
+    return content.decode(errors="backslashreplace")

@@ -7,6 +7,8 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+from axe_playwright_python.sync_playwright import Axe
+
 from replay.market.books import concat
 from replay.simulator import START_NS, simulate
 from streamer.web import server
@@ -38,6 +40,11 @@ def program(name):
 
 def launch_browser(playwright):
     return playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
+
+
+def assert_accessible(page, part=None):
+    results = Axe().run(page, part, options={"resultTypes": ["violations"], "preload": False})
+    assert results.violations_count == 0, results.generate_report()
 
 
 def books(symbols, events, hour=0, **options):

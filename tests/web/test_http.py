@@ -71,6 +71,12 @@ def test_another_origin_can_neither_trigger_nor_read(daemon, headers):
         ("/v1/rollbacks", {"symbol": "A", "expected_model": "x"}, 409, "serves now, not x"),
         ("/v1/rollbacks", {"symbol": "A", "to_model": "x"}, 409, "to no model, not to x"),
         ("/v1/exclusions", {"symbol": "A", "first_ns": 2, "last_ns": 1}, 422, "ends before"),
+        ("/v1/exclusions", {"symbol": "A", "first_ns": 1, "last_ns": 2}, 409, "no event"),
+        ("/v1/exclusions", {"symbol": "A", "first_ns": 1, "last_ns": 2**63 - 1}, 409, "from now"),
+        ("/v1/exclusions", {"symbol": "A", "first_ns": -(10**20), "last_ns": 1}, 422, "1970"),
+        ("/v1/pins", {"symbol": "A", "expected_model": "x"}, 409, "serves now, not x"),
+        ("/v1/adaptations", {"expected_model": "x"}, 409, "serves now, not x"),
+        ("/v1/forecasts?symbol=A&horizon=2s", None, 404, "100ms, 1s, 5s, 30s"),
         ("/v1/base", b"garbage", 409, "not a lob-streamer model"),
         ("/v1/base?packaged=true", b"garbage", 422, "not both"),
         ("/v1/verdicts?limit=x", None, 422, "limit"),
@@ -170,7 +176,7 @@ def test_the_latest_prediction_is_the_stored_one_field_for_field(daemon):
 
 @pytest.mark.slow
 def test_the_operators_commands_reach_the_policy(own_daemon, command):
-    stretch = ("A", "2024-01-02T10:00", "2024-01-02T12:00+01:00")
+    stretch = ("A", "2024-01-02T09:00", "2024-01-02T11:00+01:00")
     with own_daemon.working():
         for arguments in (["pause"], ["pin", "A"], ["exclude", *stretch]):
             command(own_daemon, *arguments)
@@ -211,6 +217,22 @@ def test_a_rollback_that_waits_is_refused_if_the_model_changes_first(own_daemon)
     ask(own_daemon.replay, "adapt", "B")
     verdicts = [own_daemon.get(f"/v1/rollbacks/{name}")["verdicts"][0] for name in (first, second)]
     assert sorted(verdict["outcome"] for verdict in verdicts) == ["failed", "rolled_back"]
+
+
+@pytest.mark.slow
+def test_a_pin_is_taken_back_if_a_swap_comes_while_it_is_stored(own_daemon, monkeypatch):
+    store = own_daemon.daemon.store
+    amend = store.amend
+
+    def swap_first(change):
+        monkeypatch.undo()
+        ask(own_daemon.replay, "adapt", "A")
+        return amend(change)
+
+    body = {"symbol": "A", "expected_model": own_daemon.status()["base"]}
+    monkeypatch.setattr(store, "amend", swap_first)
+    assert own_daemon.ask("/v1/pins", body)[0] == 409
+    assert own_daemon.get("/v1/policy")["pinned"] == []
 
 
 @pytest.mark.slow

@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
-from axe_playwright_python.sync_playwright import Axe
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
@@ -21,7 +20,16 @@ from replay.market.books import BID_PX
 from tests.daemons import Daemons
 from tests.local import ask, local, swapping
 from tests.topics import Topics
-from tests.web.rigs import MARKUP, TOKEN, as_header, books, feeding, program, tls_proxy
+from tests.web.rigs import (
+    MARKUP,
+    TOKEN,
+    as_header,
+    assert_accessible,
+    books,
+    feeding,
+    program,
+    tls_proxy,
+)
 
 pytestmark = pytest.mark.slow
 # Each test that changes a model has a symbol of its own. All but SPARE have two poor adapters.
@@ -215,14 +223,14 @@ def test_pin_and_unpin_and_a_skipped_verdict_buries_nothing(page, desk):
 def test_exclude_a_stretch_and_take_it_back(page, desk):
     visit(page, desk)
     page.get_by_role("button", name="Exclude").click()
-    page.get_by_label("From (UTC)").fill("2024-01-02T10:00:07")
-    page.get_by_label("To (UTC)").fill("2024-01-02T09:00")
+    page.get_by_label("From (UTC)").fill("2024-01-02T09:00:07")
+    page.get_by_label("To (UTC)").fill("2024-01-02T08:00")
     page.locator("#confirm").click()
     expect(page.locator("#refusal")).to_have_text("Refused: the stretch ends before it begins.")
-    page.get_by_label("To (UTC)").fill("2024-01-02T11:00")
+    page.get_by_label("To (UTC)").fill("2024-01-02T10:00")
     page.locator("#confirm").click()
-    expect(page.locator("#exclusions")).to_contain_text("10:00:07 to 2024-01-02 11:00:00")
-    first_ns = int(datetime(2024, 1, 2, 10, 0, 7, tzinfo=UTC).timestamp()) * 10**9
+    expect(page.locator("#exclusions")).to_contain_text("09:00:07 to 2024-01-02 10:00:00")
+    first_ns = int(datetime(2024, 1, 2, 9, 0, 7, tzinfo=UTC).timestamp()) * 10**9
     span = {"symbol": "SPARE", "first_ns": first_ns, "last_ns": first_ns + 3_593 * 10**9}
     assert desk.daemon.get("/v1/policy")["excluded"] == [span]
     act(page, "Take back", "count in training and scores again")
@@ -247,7 +255,7 @@ def send_bad_messages(desk):
 def test_bad_messages_show_by_reason_and_symbol_with_examples(page, desk):
     send_bad_messages(desk)
     visit(page, desk)
-    expect(page.locator("#summary")).to_contain_text("messages were rejected", ignore_case=True)
+    expect(page.locator("#problems")).to_contain_text("Messages were rejected")
     cells = page.locator("#rejects td:nth-child(-n+3)")
     expect(cells).to_have_text(["crossed", MARKUP, "3", "bad json", "unknown", "2"])
     expect(page.locator("#rejects code").last).to_have_text("<b>second")
@@ -269,11 +277,6 @@ def test_nothing_is_hidden_or_hard_to_read(page, desk, width, scheme):
     assert_accessible(page)
     page.get_by_role("button", name="Exclude").click()
     assert_accessible(page, "dialog")
-
-
-def assert_accessible(page, part=None):
-    results = Axe().run(page, part, options={"resultTypes": ["violations"], "preload": False})
-    assert results.violations_count == 0, results.generate_report()
 
 
 def test_a_damaged_file_fails_only_the_chart_and_is_named(page, desk):

@@ -20,6 +20,7 @@ from streamer.evaluation.outcomes import joined_outcomes
 from tests.broker import free_port
 from tests.daemons import wait_for
 from tests.local import ask, swapping
+from tests.signals import among
 from tests.web.rigs import MANUAL, MARKUP, ROOT, books, in_process, program
 
 pytestmark = pytest.mark.slow
@@ -124,6 +125,8 @@ def watched(tmp_path_factory):
         daemon.serve(later)
         assert ask(daemon.replay, "rollback", "PLAIN").outcome == "rolled_back"
         daemon.serve(books(["PLAIN"], 600, 0.13, trades=True, rate=10))
+        signalled = books([MARKUP], 20, 0.13, rate=10)
+        daemon.serve(among(signalled, alpha=np.arange(20)))
         daemon.daemon.meter.count_lost(1)
         daemon.daemon.meter.store_stalled("a test")
         prometheus.stay_at_a_scrape(
@@ -235,6 +238,8 @@ def test_the_manual_lists_every_metric_with_its_labels(watched):
         for names, labels in re.findall(r"^\|([^|]*)\|([^|]*)\|", table, re.M)
         for name in re.findall(r"`(\w+)`", names)
     }
+    assert listed.pop("symbol_delay_seconds") == {"symbol"}  # a replay has no such series
+    assert exported.pop("symbol_delay_seconds") == set()
     assert listed == exported
 
 

@@ -3,16 +3,20 @@
 import re
 import threading
 import zipfile
+from datetime import UTC, datetime
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from streamer.evaluation.outcomes import joined_outcomes
 from streamer.sources.replaying import REVIEW_ROWS
 from tests.local import ask, swapping
-from tests.web.rigs import HORIZONS, HOUR_NS, MARKUP, ROOT, books, in_process
+from tests.signals import among
+from tests.web.rigs import HORIZONS, HOUR_NS, MARKUP, ROOT, assert_accessible, books, in_process
 
 pytestmark = pytest.mark.slow
 
@@ -38,21 +42,94 @@ def test_it_shows_the_daemons_figures_and_loads_nothing_from_outside(page, daemo
     page.on("request", lambda request: urls.append(request.url))
     page.goto(f"{daemon.url}/?symbol=PLAIN")
     own = daemon.symbols()["PLAIN"]
-    f1 = [f"{100 * own['scores'][name]['macro_f1']:.1f}" for name in ("served", "base", "naive")]
+    f1 = [f"{100 * own['scores'][name]['macro_f1']:.1f}" for name in ("served", "base")]
     expect(page.locator("#summary")).to_have_text("All is well: 2 symbols are live.")
     for horizon in ("1s", "5s"):
         page.get_by_label("Horizon").select_option(horizon)
         expected = f"{own['prediction'][f'expected_bps_{horizon}']:+.3f} bp"
         r2 = [f"{own['moves'][horizon][name]['r2']:.1%}" for name in ("served", "base")]
-        cells = ["PLAIN", "live", own["prediction"]["direction"], expected, *r2, *f1, own["model"]]
+        width = f"±{own['prediction'][f'sigma_bps_{horizon}']:.3f} bp"
+        age = re.compile(r"\d m?s$")
+        cells = ["PLAIN", "live", expected, width, *r2, age, "ok", *f1, own["model"]]
         expect(page.locator("tr[aria-current=true] td")).to_have_text(cells)
+        expect(page.locator("#latest")).to_contain_text(f"{expected} {width} expected in {horizon}")
+        expect(page.locator("#lately")).to_contain_text(re.compile(f"{horizon} ahead.*{r2[0]}"))
+    expect(page.locator("#calls .tag")).to_have_text(own["prediction"]["direction"])
     expect(page.locator("#signal td:first-child")).to_have_text(HORIZONS)
     expect(page.locator("#signal-note")).to_contain_text(f"of {own['model']} alone")
     expect(page.locator("#chart .series")).to_have_count(3)
     expect(page.locator("#chart .change")).to_have_text([f"{own['model']} from here"])
     desk = daemon.get("/v1/peers?symbol=PLAIN")["r2"]["desk_regression"]["1s"]
     expect(page.locator("#peers tr", has_text="desk regression")).to_contain_text(f"{desk:.1%}")
-    assert all(url.startswith(daemon.url) for url in urls[urls.index(page.url) :])
+    assert all(
+        url.startswith(daemon.url) for url in urls[urls.index(f"{daemon.url}/?symbol=PLAIN") :]
+    )
+
+
+def test_the_chart_draws_the_stored_forecasts_and_what_followed_them(page, daemon):
+    stored = joined_outcomes(daemon.daemon.store, "PLAIN")
+    stored = stored.set_column(1, "ts", stored["ts"].cast("int64")).to_pylist()
+    by_ts = {row["ts"]: row for row in stored}
+    trace = daemon.get("/v1/forecasts?symbol=PLAIN&horizon=1s")
+    forecasts = trace["forecasts"]
+    assert forecasts[-1]["ts"] == stored[-1]["ts"]
+    assert forecasts[-1]["ts"] - forecasts[0]["ts"] == pytest.approx(120e9, rel=0.02)
+    for each in forecasts:
+        row = by_ts[each["ts"]]
+        assert each["mid"] == (row["bid"] + row["ask"]) / 2
+        for name in ("expected_bps", "sigma_bps", "move_bps"):
+            assert each[name] == pytest.approx(row[f"{name}_1s"])
+    moves, expected, sigmas = np.array(
+        [
+            [row[f"{name}_bps_1s"] for name in ("move", "expected", "sigma")]
+            for row in by_ts.values()
+            if row["ts"] >= forecasts[0]["ts"] and row["move_bps_1s"] is not None
+        ]
+    ).T
+
+    page.goto(f"{daemon.url}/?symbol=PLAIN")
+    inside = np.mean(np.abs(moves - expected) <= sigmas)
+    right = np.mean(np.sign(moves) == np.sign(expected), where=moves != 0)
+    expect(page.locator("#forecast-note")).to_have_text(
+        re.compile(f"{len(moves):,} forecasts .* {inside:.0%} ended inside .* for {right:.0%} of")
+    )
+    known = [each for each in forecasts if each["move_bps"] is not None]
+    dots = page.locator("#forecast .outcome").evaluate_all(
+        "dots => dots.map(dot => [dot.cx.baseVal.value, dot.cy.baseVal.value])"
+    )
+    across, down = np.array(dots).T
+    assert np.corrcoef(across, [each["ts"] for each in known])[0, 1] > 0.999
+    assert np.corrcoef(down, [each["move_bps"] for each in known])[0, 1] < -0.95
+    tops = [page.locator(part).bounding_box()["y"] for part in ("#forecast", "#signal", "#chart")]
+    assert tops == sorted(tops)
+
+
+def test_the_chart_follows_the_feed_and_a_reload_keeps_its_horizon(page, tmp_path):
+    market = books(["A"], 900, rate=10)
+    market = among(market, **{"<b>alpha": np.sin(np.arange(900))})
+    with in_process(tmp_path, adapt=False) as daemon:
+        daemon.serve(market[:600])
+        page.goto(daemon.url)
+        page.get_by_label("Horizon").select_option("5s")
+        page.reload()
+        expect(page.get_by_label("Horizon")).to_have_value("5s")
+        expect(page.locator("#forecast")).to_contain_text("over the next 5s")
+        expect(page.locator("#own-signals")).to_have_text("<b>alpha: flowing")
+        expect(page.locator("#latest")).to_contain_text("warming up it has seen few outcomes")
+        daemon.serve(market[600:])
+        newest = datetime.fromtimestamp(market.ts_ns[-1] // 10**9, UTC)
+        expect(page.locator("#forecast")).to_contain_text(f"{newest:%H:%M:%S} UTC")
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(360, "dark"), (1366, "light")])
+def test_the_forecast_fits_and_is_easy_to_read(page, daemon, width, scheme):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.emulate_media(color_scheme=scheme)
+    page.goto(daemon.url)
+    for part in ("#forecast .band", "#chart .series", "#peers td", "#verdicts td"):
+        expect(page.locator(part).first).to_be_attached()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert_accessible(page)
 
 
 def test_a_link_points_at_adapt_without_pressing_it_and_a_name_stays_text(page, daemon):

@@ -22,6 +22,7 @@ from streamer.sources.kafka.watcher import Watcher
 from streamer.sources.replaying import REVIEW_ROWS
 from streamer.web import problems
 from streamer.web.observer import Observer
+from streamer.web.sentences import lately
 from streamer.web.status import Flag, SymbolState
 from tests.daemons import wait_for
 from tests.local import InlineTrainer, ask, live, local, swapping
@@ -118,6 +119,9 @@ def test_among_300_symbols_those_that_need_attention_come_first(replay):
     )
     counts = {name: number for name, number in shown.status.counts.items() if number}
     assert counts == {"live": 298, "silent": 2, "worse_than_base": 1, "pinned": 1}
+    assert re.search(
+        r"was [\d.]+%? .*above the base's", shown.status.symbols[2].grounds["worse_than_base"]
+    )
     assert names(overview(replay, only="pinned")) == ["Y-PINNED"]
     assert names(overview(replay, search="z-s", only="silent")) == ["Z-SILENT"]
     assert names(overview(replay, order="name")) == sound[:100]
@@ -173,6 +177,8 @@ def test_the_command_shows_the_signal_beside_the_peers(tmp_path, command):
     assert 0.7 < error_sigmas < 1.4
     assert ["A", "1s", expected, *width, *live, *peers] in [line.split() for line in lines]
     assert len(peers) == 4
+    assert f"A: {lately('1s', served['r2'], error_sigmas)}" in lines
+    assert "\n".join(lines).index("expected bps") < "\n".join(lines).index("F1")
     # The live score fades and is taken on a sample, so it only comes near the exact one.
     moved, forecast = (stored[f"{name}_bps_1s"].to_numpy() for name in ("move", "expected"))
     assert served["correlation"] == pytest.approx(np.corrcoef(moved, forecast)[0, 1], abs=0.1)
@@ -232,6 +238,20 @@ def test_other_replicas_symbols_are_as_their_last_commit_left_them(tmp_path, mon
         other.release()
         assert states() == ({"A": "unserved", "NEW": "unserved"}, [])
         assert overview(watching).status.summary == "2 symbols have no replica."
+
+
+@pytest.mark.parametrize(
+    ("r2", "error_sigmas", "words"),
+    [
+        (None, None, "has no score yet"),
+        (0.123, 1.0, "has explained 12.3% .* about right .* 1.00 times"),
+        (-0.0001, 0.5, r"about as well as expecting no move \(R² 0.0%\).* too wide"),
+        (-0.08, 1.6, r"worse than expecting no move \(R² -8.0%\).* too narrow"),
+        (0.2, None, r"\(R²\)\.$"),
+    ],
+)
+def test_the_sentence_on_how_it_has_done_follows_from_its_figures(r2, error_sigmas, words):
+    assert re.search(words, lately("1s", r2, error_sigmas))
 
 
 def test_the_manual_explains_every_state_and_flag():

@@ -130,7 +130,7 @@ class Feed:
                 log.error("offsets lost", **where, messages=loss.messages, detail=loss.detail)
             self._meter.count_lost(loss.messages or 1)
             first = Message(topic, number, loss.offset)
-            rejects = [Rejected("offsets_lost", loss.detail, first)]
+            rejects = [Rejected("offsets_lost", loss.detail, first, messages=loss.messages or 1)]
             if cursor is not self.books:
                 return Batch(Books.empty(), rejects)
             self.decoder.lose()

@@ -10,9 +10,9 @@ const ACTIONS = {
     label: "Adapt",
     question: `Adapt ${symbol} now?`,
     consequence: `A fresh adapter is trained. It replaces ${model} only if the gate finds it `
-      + "better. The base returns if it beats both.",
+      + "better. The base returns if it beats both. If the model changes first, nothing is done.",
     path: "v1/adaptations",
-    body: () => ({symbols: [symbol]}),
+    body: () => ({symbols: [symbol], expected_model: model}),
   }),
 
   rollback: ({selected: {symbol, model, models}}) => ({
@@ -31,7 +31,7 @@ const ACTIONS = {
       ? "Its model may change again, by itself or on request."
       : `It keeps its model, now ${model}, even against Adapt and Roll back, until it is unpinned.`,
     path: "v1/pins",
-    body: () => ({symbol, pinned: !pinned}),
+    body: () => ({symbol, pinned: !pinned, expected_model: model}),
   }),
 
   pause: ({status: {paused}}) => ({
@@ -52,7 +52,12 @@ const ACTIONS = {
       + "recent scores start again. The model that serves stays. This can be taken back.",
     needsStretch: true,
     path: "v1/exclusions",
-    body: () => ({symbol, first_ns: enteredNs("#first"), last_ns: enteredNs("#last")}),
+    body: () => ({
+      symbol,
+      first_ns: enteredNs("#first"),
+      last_ns: enteredNs("#last"),
+      force: $("#force").checked,
+    }),
   }),
 
   include: ({selected: {symbol}}, button) => {
@@ -91,6 +96,7 @@ export function confirmAction(button, overview, onDone) {
   $("#stretch").disabled = !action.needsStretch;
   const latestNs = overview.selected?.prediction?.ts ?? overview.status.clock_ns;
   $("#first").value = "";
+  $("#force").checked = false;
   $("#last").valueAsNumber = 1000 * Math.ceil(latestNs / 1e9);
   $("#cancel").onclick = () => $("#confirmation").close();
   $("#confirmation form").onsubmit = (event) => {

@@ -24,7 +24,7 @@ function scaleFor(points) {
   const values = points.flatMap((point) => FORECASTERS.map((name) => 100 * point[name]));
   const low = GRID * Math.floor(Math.min(...values) / GRID);
   const high = Math.max(GRID * Math.ceil(Math.max(...values) / GRID), low + GRID);
-  const box = {left: 30, right: $("#chart").clientWidth - 6, top: 10, bottom: 268};
+  const box = {left: 30, right: $("#chart").clientWidth - 6, top: 10, bottom: 178};
   return {
     ...box,
     low,

@@ -43,7 +43,8 @@ function patch(old, wanted) {
     return;
   }
   for (const name of old.getAttributeNames()) {
-    if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+    // Whether a `details` is open is the reader's choice.
+    if (!wanted.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
   for (const {name, value} of wanted.attributes) old.setAttribute(name, value);
   patchChildren(old, [...wanted.childNodes]);

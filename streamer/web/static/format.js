@@ -7,9 +7,15 @@ export const words = (name) => name.replaceAll("_", " ");
 export const count = (number) => number.toLocaleString("en-US");
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const fixed = (value, digits) => (value == null ? NONE : value.toFixed(digits));
-export const percent = (share) => (share == null ? NONE : `${(100 * share).toFixed(1)}%`);
+export const price = (value) => String(Number(value.toPrecision(12)));
 export const f1 = (score) => fixed(score && 100 * score.macro_f1, 1);
 export const shares = (values) => values.map((each) => `${(100 * each).toFixed(0)}%`).join(" / ");
+
+export function percent(share, digits = 1) {
+  return share == null ? NONE : `${(100 * share).toFixed(digits)}%`;
+}
+
+export const width = (sigma) => (sigma == null ? NONE : `±${sigma.toFixed(3)} bp`);
 
 export function basisPoints(value) {
   return value == null ? NONE : `${value > 0 ? "+" : ""}${value.toFixed(3)} bp`;

@@ -4,6 +4,7 @@ import {confirmAction} from "./actions.js";
 import {get, storedToken, storeToken} from "./api.js";
 import {showChart} from "./chart.js";
 import {$} from "./dom.js";
+import {showForecast} from "./forecast.js";
 import {moment} from "./format.js";
 import {showRejects, showVerdicts} from "./history.js";
 import * as whole from "./overview.js";
@@ -11,8 +12,10 @@ import {StoredPart} from "./parts.js";
 import {showPeers, showSymbol} from "./symbol.js";
 
 const POLL_MS = 1000;
+const PANEL_PIXELS = 300;  // of the panel must be on the screen, or a choice scrolls to it
 
-let selected = new URLSearchParams(location.search).get("symbol") || null;
+const linked = new URLSearchParams(location.search);  // what a reload or a link keeps
+let selected = linked.get("symbol") || null;
 let only = null;  // the state or flag to which the table is narrowed
 let pointsAtAdapt = location.hash === "#adapt";
 let overview = null;
@@ -27,6 +30,11 @@ const loadVerdicts = () => get("v1/verdicts", {
   limit: 50,
 });
 const loadRequests = () => get("v1/requests", {symbol: selected});
+const loadForecasts = () => {
+  const horizon = $("#horizon").value;
+  return overview.selected && horizon ? get("v1/forecasts", {symbol: selected, horizon}) : null;
+};
+const forecast = new StoredPart("forecast", POLL_MS, loadForecasts, showForecast);
 const chart = new StoredPart("chart", 5000, ofSelected("v1/scores"), showChart);
 const peers = new StoredPart("peers", 30_000, ofSelected("v1/peers"), showPeers);
 const verdicts = new StoredPart("verdicts", 5000, loadVerdicts, showVerdicts);
@@ -48,13 +56,12 @@ async function refresh(options = {}) {
   overview = value;
   heardMs = Date.now();
   selected ??= overview.selected?.symbol ?? null;
-  $("#actions").inert = false;
   $("#login").hidden = true;
   $("#content").hidden = false;
   whole.showSummary(overview.status);
   show(false);
   if (pointsAtAdapt && overview.selected) pointAtAdapt();
-  for (const part of [requests, chart, peers, verdicts, rejects]) part.refreshIfDue();
+  for (const part of [forecast, requests, chart, peers, verdicts, rejects]) part.refreshIfDue();
 }
 
 function showRequests(open) {
@@ -69,11 +76,13 @@ function show(isStale) {
   document.body.classList.toggle("stale", isStale);
   whole.showTotals(overview, isStale);
   whole.showCounts(isStale ? {} : overview.status.counts, only);
-  whole.showHorizons(overview.status.horizons);
+  whole.showHorizons(overview.status.horizons, linked.get("horizon"));
   whole.showSymbols(overview, selected, isStale);
   whole.showReplicas(overview.status.replicas, isStale);
   showSymbol(selected, overview, requests.content ?? [], isStale);
 }
+
+const redraw = () => show(document.body.classList.contains("stale"));
 
 function showFailure(error) {
   if (overview) show(true);
@@ -97,19 +106,48 @@ function pointAtAdapt() {
   $("#adapt").scrollIntoView({block: "center"});
 }
 
-function select(symbol) {
-  selected = symbol;
-  history.replaceState(null, "", `?${new URLSearchParams({symbol})}`);
+function remember(name, value) {
+  linked.set(name, value);
+  history.replaceState(null, "", `?${linked}`);
+}
+
+// `row` is the symbol's status as the table has it. The panel shows that until the daemon answers,
+// and never anything of the symbol before.
+function select(row) {
+  selected = row.symbol;
+  remember("symbol", selected);
+  overview = {...overview, selected: row, lately: {}, exclusions: []};
   $("#adapt").classList.remove("pointed");
-  for (const part of [requests, chart, peers]) part.reset();
+  for (const part of [forecast, requests, chart, peers]) part.reset();
   if ($("#own").checked) verdicts.reset();
-  $("#actions").inert = true;  // they would still act on the symbol selected before
+  redraw();
+  $("#name").focus({preventScroll: true});
+  const {top} = $("#panel").getBoundingClientRect();
+  if (top > innerHeight - PANEL_PIXELS) $("#panel").scrollIntoView();
   refresh();
 }
 
+// Select the symbol that has the name searched for, or else the only one that matches.
+async function selectMatch() {
+  const search = $("#search").value.trim();
+  const found = await get("v1/overview", {search, only}).catch(() => null);
+  const first = found?.status.symbols[0];
+  if (!first) return;
+  if (found.matching === 1 || first.symbol.toLowerCase() === search.toLowerCase()) select(first);
+}
+
 $("#symbols").onclick = ({target}) => {
-  const name = target.closest("tr")?.querySelector("[data-key]");
-  if (name) select(name.dataset.key);
+  const name = target.closest("tr")?.querySelector("[data-key]")?.dataset.key;
+  const row = overview.status.symbols.find((each) => each.symbol === name);
+  if (row) select(row);
+};
+$("#symbols").onkeydown = (event) => {
+  const step = {ArrowDown: 1, ArrowUp: -1}[event.key];
+  if (!step) return;
+  event.preventDefault();
+  const names = [...$("#symbols").querySelectorAll("[data-key]")];
+  names[names.indexOf(event.target) + step]?.focus();
+  redraw();
 };
 $("#counts").onclick = ({target}) => {
   if (!target.dataset.key) return;
@@ -121,11 +159,20 @@ document.addEventListener("click", ({target}) => {
   if (document.body.classList.contains("stale")) return;
   $("#adapt").classList.remove("pointed");
   confirmAction(target, overview, () => {
-    for (const part of [requests, chart, verdicts]) part.hurry();
+    for (const part of [forecast, requests, chart, verdicts]) part.hurry();
     refresh({fresh: true});
   });
 });
-for (const control of ["#search", "#order", "#horizon"]) $(control).oninput = () => refresh();
+for (const control of ["#search", "#order"]) $(control).oninput = () => refresh();
+$("#search").onkeydown = ({key}) => {
+  if (key === "Enter") selectMatch();
+};
+$("#horizon").oninput = () => {
+  remember("horizon", $("#horizon").value);
+  forecast.reset();
+  redraw();
+  refresh();
+};
 for (const control of ["#own", "#skipped"]) {
   $(control).onchange = () => {
     verdicts.reset();
@@ -138,12 +185,14 @@ $("#login").onsubmit = (event) => {
   $("#token").value = "";
   refresh();
 };
-addEventListener("resize", () => chart.content && showChart(chart.content));
+addEventListener("resize", () => {
+  for (const part of [forecast, chart]) if (part.content) part.show(part.content);
+});
 
-// A hidden tab asks nothing, and nor does one that waits for a token.
+// A hidden tab asks nothing. One that waits for a token goes on, as the daemon may drop the need.
 async function poll() {
   try {
-    if (!document.hidden && $("#login").hidden) await refresh();
+    if (!document.hidden) await refresh();
   } finally {
     setTimeout(poll, POLL_MS);
   }

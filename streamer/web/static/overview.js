@@ -1,7 +1,8 @@
 // The parts of the page that speak of the whole daemon.
 
 import {$, element, enable, facts, fill, note, table, tag, write} from "./dom.js";
-import {basisPoints, count, counted, duration, f1, moment, percent, words} from "./format.js";
+import {basisPoints, count, counted, duration, f1, moment} from "./format.js";
+import {percent, width, words} from "./format.js";
 
 export function showBanner(severity, sentence, details = []) {
   $("#banner").className = severity;
@@ -44,50 +45,69 @@ export function showCounts(counts, chosen) {
   )));
 }
 
-export function showHorizons(horizons) {
+export function showHorizons(horizons, wanted) {
   const menu = $("#horizon");
   menu.hidden = !horizons.length;
   if ([...menu.options].map((option) => option.value).join() === horizons.join()) return;
   menu.replaceChildren(...horizons.map((name) => new Option(`${name} ahead`, name)));
-  menu.value = horizons.includes("1s") ? "1s" : horizons[0];
+  menu.value = [wanted, "1s", horizons[0]].find((name) => horizons.includes(name));
 }
 
 // A symbol's state and flags. While the daemon does not answer, no state is known.
 export function stateTags(symbol, isStale) {
-  const reason = symbol.drop_reason?.replaceAll("_", " ");
-  const flagTag = (flag) => (flag === "all_dropped" ? tag(flag, `all dropped: ${reason}`) : tag(flag));
+  const flagTag = (flag) => {
+    const made = tag(flag);
+    made.title = symbol.grounds[flag];
+    if (flag === "all_dropped") made.append(`: ${words(symbol.drop_reason)}`);
+    if (flag === "late") made.append(` by ${duration(symbol.delay_seconds)}`);
+    return made;
+  };
   return [tag(isStale ? "unknown" : symbol.state), ...symbol.flags.map(flagTag)];
 }
 
+const isCurrent = ({state, flags}) => state === "live" && !flags.includes("late");
+
 // The latest call. It has a colour only while it is current.
-export function callTag({prediction, state}) {
-  if (!prediction) return "–";
-  return tag(state === "live" ? prediction.direction : "", prediction.direction);
+export function callTag(symbol) {
+  const call = symbol.prediction?.direction;
+  return call ? tag(isCurrent(symbol) ? call : "", call) : "–";
 }
 
 // The latest expected move, which is greyed once it is no longer current.
-export function expectedMove({prediction, state}, horizon) {
-  const text = basisPoints(prediction?.[`expected_bps_${horizon}`]);
-  return element("span", {class: state === "live" ? "" : "past"}, text);
+export function expectedMove(symbol, horizon) {
+  const text = basisPoints(symbol.prediction?.[`expected_bps_${horizon}`]);
+  return element("span", {class: isCurrent(symbol) ? "" : "past"}, text);
+}
+
+export function qualityTag({prediction}) {
+  if (!prediction) return "–";
+  return tag(prediction.quality === "ok" ? "" : "warning", words(prediction.quality));
 }
 
 export function showSymbols({status, matching, total}, selected, isStale) {
   const horizon = $("#horizon").value;
-  const nameButton = ({symbol}) => element("button", {class: "link", "data-key": symbol}, symbol);
+  // The table is one stop for the Tab key, and the arrow keys move within it.
+  const names = status.symbols.map((each) => each.symbol);
+  const focused = $("#symbols :focus")?.dataset.key;
+  const stop = [focused, selected, names[0]].find((name) => names.includes(name));
+  const nameButton = ({symbol}) => element(
+    "button", {class: "link", "data-key": symbol, tabindex: symbol === stop ? 0 : -1}, symbol);
+  const age = ({age_seconds: seconds}) => (seconds === null || isStale ? "–" : duration(seconds));
   const r2 = (forecaster) => (each) => percent(each.moves[horizon]?.[forecaster].r2);
   const moveColumns = [
-    ["Expected", "figure", (each) => expectedMove(each, horizon)],
+    [`Expected in ${horizon}`, "figure", (each) => expectedMove(each, horizon)],
+    ["Width", "figure", (each) => width(each.prediction?.[`sigma_bps_${horizon}`])],
     ["R²", "figure", r2("served")],
     ["R² base", "figure", r2("base")],
   ];
   const columns = [
     ["Symbol", "name", nameButton],
     ["State", "", (each) => stateTags(each, isStale)],
-    ["Call", "labelled", callTag],
-    ...(horizon ? moveColumns : []),
+    ...(horizon ? moveColumns : [["Call", "labelled", callTag]]),
+    ["Age", "figure", age],
+    ["Quality", "labelled", qualityTag],
     ["F1", "figure", (each) => f1(each.scores.served)],
     ["F1 base", "figure", (each) => f1(each.scores.base)],
-    ["F1 naive", "figure", (each) => f1(each.scores.naive)],
     ["Model", "wide", (each) => each.model || "–"],
   ];
   if (status.replicas.length > 1) {
@@ -99,8 +119,8 @@ export function showSymbols({status, matching, total}, selected, isStale) {
   const shown = status.symbols.length;
   const part = shown < total ? `Showing ${count(shown)} of ${counted(total, "symbol")}` : "";
   const matches = shown < matching && matching < total ? `; ${count(matching)} match` : "";
-  const scores = "Scores are recent, and start again when a symbol's model changes.";
-  const text = `${part && `${part}${matches}. `}${scores} Naive: ${status.naive}.`;
+  const terms = "Age is that of the latest forecast. The other terms are explained below.";
+  const text = `${part && `${part}${matches}. `}${terms}`;
   note("#shown", total ? text : "No book has arrived yet.");
 }
 

@@ -1,21 +1,63 @@
 // The parts of the page that speak of the selected symbol.
 
-import {$, element, enable, facts, fill, note, table, write} from "./dom.js";
-import {count, counted, duration, fixed, moment} from "./format.js";
-import {outcomeOf, percent, shares, words} from "./format.js";
-import {callTag, expectedMove, stateTags} from "./overview.js";
+import {$, element, enable, facts, fill, note, table, tag, write} from "./dom.js";
+import {count, counted, duration, f1, fixed, moment, outcomeOf} from "./format.js";
+import {percent, price, shares, width, words} from "./format.js";
+import {callTag, expectedMove, qualityTag, stateTags} from "./overview.js";
 
 const CLASSES = ["down", "flat", "up"];
 const PEERS = {micro_price: "micro-price", order_flow: "order-flow imbalance"};
+const QUALITIES = {
+  ok: "nothing is known to be amiss",
+  odd_book: "the quotes are so far apart that the mid is no price",
+  after_gap: "the feed has just had a gap",
+  warming_up: "it has seen few outcomes of this symbol yet",
+  trades_stopped: "trades no longer come, so it goes by the books alone",
+};
+const SIGNAL_TONES = {flowing: "well", stopped: "warning"};
 
-export function showSymbol(name, {selected, exclusions, status}, requests, isStale) {
+export function showSymbol(name, {selected, lately, exclusions, status}, requests, isStale) {
+  const horizon = $("#horizon").value;
   $("#selected").hidden = name === null;
   write("#name", name);
+  fill("#state", selected ? stateTags(selected, isStale) : []);
+  fill("#grounds", Object.entries(selected?.grounds ?? {}).map(groundItem));
+  fill("#latest", selected?.prediction && horizon ? latestForecast(selected, horizon, isStale) : []);
+  write("#lately", lately[horizon]);
+  $("#plots").hidden = !selected || !horizon;
+  showMoves(selected, status.horizons);
+  fill("#own-signals", selected ? signalTags(selected.signals) : []);
   showAnswer(selected, requests.filter((request) => request.awaits_symbol));
   showButtons(isStale ? null : selected);
-  facts("#facts", selected ? factsOf(selected, isStale) : []);
+  facts("#facts", selected ? factsOf(selected) : []);
   fill("#exclusions", exclusions.map(exclusionItem));
-  showMoves(selected, status.horizons);
+  facts("#calls", selected ? callsOf(selected) : []);
+  note("#calls-note", "Macro-F1 is from 0 to 100, and counts each class alike. "
+    + `The naive rule is to ${status.naive}.`);
+}
+
+function groundItem([flag, ground]) {
+  return element("li", {class: flag}, element("b", {}, `${words(flag)}: `), ground);
+}
+
+function latestForecast(symbol, horizon, isStale) {
+  const latest = symbol.prediction;
+  const when = isStale ? `at ${moment(latest.ts)} UTC` : `${duration(symbol.age_seconds)} ago`;
+  const sigma = width(latest[`sigma_bps_${horizon}`]);
+  const mid = price((latest.bid + latest.ask) / 2);
+  return [
+    element("b", {}, expectedMove(symbol, horizon)),
+    ` ${sigma} expected in ${horizon}, from a mid of ${mid}, ${when}. Quality `,
+    qualityTag(symbol),
+    element("span", {class: "note"}, ` ${QUALITIES[latest.quality]}`),
+  ];
+}
+
+function signalTags(signals) {
+  const tags = Object.entries(signals).map(([name, state]) =>
+    tag(SIGNAL_TONES[state] ?? "", `${name}: ${words(state)}`));
+  const none = "None has come. Your own alpha or another venue's price can join the forecast.";
+  return tags.length ? tags : [element("span", {class: "note"}, none)];
 }
 
 // What the daemon says, not what this tab has asked, so it is the same in every tab.
@@ -43,26 +85,33 @@ function showButtons(symbol) {
   write("#pin", symbol?.pinned ? "Unpin" : "Pin");
 }
 
-function factsOf(symbol, isStale) {
+function factsOf(symbol) {
   const latest = symbol.prediction;
-  const prices = latest && [latest.bid, latest.ask].map((price) => Number(price.toPrecision(12)));
   const offsetMs = symbol.clock_offset_ms;
   return [
-    ["State", element("span", {class: "row"}, ...stateTags(symbol, isStale))],
-    ["Replica", symbol.owner ?? "none"],
-    ["Latest call", latest && callTag(symbol)],
-    ["Down / flat / up", latest && shares(CLASSES.map((name) => latest[`p_${name}`]))],
-    ["Bid / ask", prices?.join(" / ")],
-    ["Latest event (UTC)", latest && moment(latest.ts)],
     ["Model", symbol.model],
     ["Serving for", symbol.model && duration(symbol.model_age_seconds)],
     ["Model before", symbol.models.at(-2)?.model],
     ["Automation held until (UTC)", symbol.held_until_ns && moment(symbol.held_until_ns)],
+    ["Bid / ask", latest && `${price(latest.bid)} / ${price(latest.ask)}`],
+    ["Latest event (UTC)", latest && moment(latest.ts)],
     ["Events / trades", `${count(symbol.events)} / ${count(symbol.trades)}`],
-    ["Books stamped after trades by", offsetMs != null && duration(offsetMs / 1e3)],
-    ["A label takes", symbol.horizon_ms && duration(symbol.horizon_ms / 1e3)],
-    ["Labels down / flat / up", symbol.scores.served && shares(Object.values(symbol.class_mix))],
+    ["From stamp to arrival", symbol.delay_seconds !== null && duration(symbol.delay_seconds)],
+    ["Books stamped after trades by", offsetMs !== null && duration(offsetMs / 1e3)],
+    ["Replica", symbol.owner ?? "none"],
     ["Partition", symbol.partition],
+  ];
+}
+
+function callsOf(symbol) {
+  const {prediction: latest, scores} = symbol;
+  const f1s = ["served", "base", "naive"].map((name) => f1(scores[name]));
+  return [
+    ["Latest call", latest && callTag(symbol)],
+    ["Chance of down / flat / up", latest && shares(CLASSES.map((name) => latest[`p_${name}`]))],
+    ["It looks ahead by about", symbol.horizon_ms && duration(symbol.horizon_ms / 1e3)],
+    ["Lately down / flat / up", scores.served && shares(Object.values(symbol.class_mix))],
+    ["Macro-F1 served / base / naive", scores.served && f1s.join(" / ")],
   ];
 }
 
@@ -80,13 +129,14 @@ function showMoves(symbol, horizons) {
   table("#signal", [
     ["Horizon", "", (name) => name],
     ["Expected", "figure", (name) => expectedMove(symbol, name)],
-    ["Width", "figure", (name) => fixed(symbol.prediction?.[`sigma_bps_${name}`], 3)],
+    ["Width", "figure", (name) => width(symbol.prediction?.[`sigma_bps_${name}`])],
     ["Error ÷ width", "figure", (name) => fixed(symbol.widths[name]?.error_sigmas, 2)],
     ["R²", "figure", (name) => percent(score(name).r2)],
     ["R² base", "figure", (name) => percent(score(name, "base").r2)],
     ["Corr.", "figure", (name) => fixed(score(name).correlation, 2)],
     ["Slope", "figure", (name) => fixed(score(name).slope, 2)],
   ], symbol ? horizons : []);
+  $("#signal-terms").hidden = !symbol || !horizons.length;
   if (!horizons.length) {
     note("#signal-note", "This base forecasts no move. The packaged one does.");
   } else if (symbol?.model) {
@@ -104,5 +154,7 @@ export function showPeers({events, r2}) {
     ...horizons.map((horizon) => [horizon, "figure", (name) => percent(r2[name][horizon])]),
   ], events && horizons.length ? Object.keys(r2) : []);
   const basis = `On the newest ${counted(events, "stored event")}, whichever model served them.`;
-  note("#peers-note", events ? `${basis} The others are fitted on the past only.` : "None yet.");
+  const rules = "The micro-price weighs the best quotes by their sizes. Order-flow imbalance sums "
+    + "their recent changes. The desk regression joins such signals. All are fitted on the past.";
+  note("#peers-note", events ? `${basis} ${rules}` : "None yet.");
 }
