@@ -20,7 +20,7 @@ from adapters.numerics import Floats, Record, Row, bounded
 from adapters.ridge import TERMS
 from adapters.signals import DESCRIBED
 from adapters.spec import CLASSES, DOWN, UP, WIDTH
-from adapters.targets import CLIP, SCALE, follow_scale, head_worth, restart_scale
+from adapters.targets import CLIP, SCALE, follow_scale, head_worth, restart_scale, ripeness
 
 # The columns of `sums`. F is a forecast and Y its outcome, in bps. GAIN and SKILL are in squared
 # running sizes: the base head's squared error less the served head's, and Y² less the blend's.
@@ -37,11 +37,14 @@ _FROM_SHORTER = 2
 _LEAN, _MICRO_PRICE, _RETURN, _FLOW, _TRADED = range(3, TERMS)
 _USUAL_HEAD_WEIGHT = 0.75
 
-_LEVERAGE = 0.1  # an outcome weighs less the larger its terms are, so that freaks teach little
-_RECENT_MEMORY = 200.0  # independent outcomes
+_LEVERAGE = 0.15  # an outcome weighs less the larger its terms are, so that freaks teach little
+_RECENT_MEMORY = 170.0  # independent outcomes
 _STEEPEST_SLOPE = 1.05
-_LONG_PRECISION = 6.0  # of the long slope's prior, which is 1
-_RECENT_PRECISION = 8.0  # of the recent slope's prior, the long slope
+# The long slope's prior is 1, but less below a second, where a base is most often too sure.
+_SHORT_NS = 10**9
+_SHORT_SLOPE = 0.6
+_LONG_PRECISION = 6.0
+_RECENT_PRECISION = 2.0  # of the recent slope's prior, the long slope
 _LONG, _RECENT = range(2)
 _FIRST_HEAD = len(CLASSES)  # among a network's outputs
 _UNKNOWN, _ON_BASE, _ON_ADAPTER = range(3)
@@ -76,6 +79,7 @@ _FIT = np.dtype(
     [
         *ridge.FIELDS,
         ("slope", np.float64),
+        ("first_slope", np.float64),
         ("fitted_squares", np.float64, 2),  # _LONG and _RECENT sums of fitted²
         ("fitted_products", np.float64, 2),  # and of fitted × outcome
         ("forecasts", _FORECAST, RING + 1),  # of the drawn events, and last of one that is not
@@ -131,7 +135,7 @@ def at_horizon(
     if event.mark == ODD:  # the price lies somewhere between the quotes
         usual = variances.usual * (1e-9 * horizon_ns)
         return 0.0, np.sqrt(usual + event.spread_bps**2 / 4)
-    _follow_model(blend, event.is_adapted)
+    _follow_model(blend, horizon_ns, event.is_adapted)
     if event.mark != USUAL:
         maturing.clear(blend.sample)
     while maturing.is_due(blend.sample, horizon_ns, event.ts_ns):
@@ -161,13 +165,14 @@ def at_horizon(
 
 
 @inlined
-def _follow_model(blend: Record, is_adapted: bool) -> None:
+def _follow_model(blend: Record, horizon_ns: int, is_adapted: bool) -> None:
     """Start the fits from their priors, and move them as a first adapter comes or the last goes."""
     served_by = _ON_ADAPTER if is_adapted else _ON_BASE
     if blend.served_by == served_by:
         return
     if blend.served_by == _UNKNOWN:
         for model in range(2):
+            blend.fits[model].first_slope = _SHORT_SLOPE if horizon_ns < _SHORT_NS else 1.0
             if ridge.is_new(blend.fits[model]):
                 _start(blend.fits[model], is_adapted and model == _SERVED)
     elif is_adapted:
@@ -181,7 +186,7 @@ def _follow_model(blend: Record, is_adapted: bool) -> None:
 @inlined
 def _start(fit: Record, of_adapter: bool) -> None:
     ridge.start(fit, priors.ADAPTER_BLEND if of_adapter else priors.BASE_BLEND)
-    fit.slope = 1.0
+    fit.slope = fit.first_slope
     for span in (_LONG, _RECENT):
         fit.fitted_squares[span] = fit.fitted_products[span] = 0.0
 
@@ -247,7 +252,9 @@ def _mature(blend: Record, event: Record, scores: Record, stack: Record) -> None
     outcomes = blend.sample.outcomes
     rate = min(weight / min(outcomes, 1_000.0), 1.0)
     blend.noise += rate * (outcome * outcome + 1e-3 - blend.noise)
-    noise = blend.noise + 5 / (outcomes + 5)  # a few calm outcomes prove no calm market
+    # A few calm outcomes prove no calm market, and where moves are rare they come in clusters.
+    noise = blend.noise + 5 / (outcomes + 5) + 0.15
+    weight *= ripeness(blend.scale)
     for model in range(models):
         prior = priors.BASE_BLEND if model == models - 1 else priors.ADAPTER_BLEND
         _learn(blend.fits[model], prior, place, outcome, weight, noise)
@@ -277,24 +284,22 @@ def _learn(
     fit: Record, prior: Row, place: int, outcome: float, weight: float, noise: float
 ) -> None:
     forecast = fit.forecasts[place]
-    length = ridge.dot(forecast.terms, forecast.terms)
     left = ridge.MEMORY / (ridge.MEMORY + weight)
-    ridge.add(fit, forecast.terms, outcome, weight / (1 + _LEVERAGE * length), left)
+    recent_left = max(1 - weight / _RECENT_MEMORY, 0.0)
+    weight /= 1 + _LEVERAGE * ridge.dot(forecast.terms, forecast.terms)
+    ridge.add(fit, forecast.terms, outcome, weight, left)
     ridge.refine(fit, prior, noise, -np.inf)
-    _follow_slope(fit, forecast.fitted, outcome, weight, left, noise)
 
-
-@inlined
-def _follow_slope(
-    fit: Record, fitted: float, outcome: float, weight: float, left: float, noise: float
-) -> None:
-    """The recent slope of outcomes on what was fitted before they were known, near the long one."""
-    for span, kept in ((_LONG, left), (_RECENT, max(1 - weight / _RECENT_MEMORY, 0.0))):
+    # The slope is that of outcomes on what was fitted before they were known. The recent one is
+    # noisy, so it counts only where it lies well below the long one.
+    fitted = forecast.fitted
+    for span, kept in ((_LONG, left), (_RECENT, recent_left)):
         fit.fitted_squares[span] = kept * fit.fitted_squares[span] + weight * fitted * fitted
         fit.fitted_products[span] = kept * fit.fitted_products[span] + weight * fitted * outcome
-    long_slope = _shrunk(fit, _LONG, 1.0, _LONG_PRECISION * noise)
-    slope = _shrunk(fit, _RECENT, long_slope, _RECENT_PRECISION * noise)
-    fit.slope = min(max(slope, 0.0), _STEEPEST_SLOPE)
+    long_slope = _shrunk(fit, _LONG, fit.first_slope, _LONG_PRECISION * noise)
+    recent_slope = _shrunk(fit, _RECENT, long_slope, _RECENT_PRECISION * noise)
+    error = np.sqrt(noise / (fit.fitted_squares[_RECENT] + _RECENT_PRECISION * noise))
+    fit.slope = max(min(long_slope, recent_slope + error / 4, _STEEPEST_SLOPE), 0.0)
 
 
 @inlined

@@ -47,8 +47,8 @@ _MOVE_WEIGHT = 20.0
 _SCALE_RATE = 0.002  # for each book, as in the features' own scales
 _RECENT_RATE = 0.1
 _CALM_NS = 1_800 * 10**9  # the memory of the calm roughness
-_STALE = 3.0  # scales that are so much rougher than both the recent and the calm market are stale
 _UPHEAVAL = 5.0  # times the calm roughness
+_CALMED = 3.0  # an upheaval is over once the recent roughness is so many times below the scales'
 
 CONDITIONS = np.dtype(
     [
@@ -159,7 +159,7 @@ def _is_outdated(record: Record, mid: float, spread: float) -> bool:
     """True if the running scales describe a market that is no longer there."""
     has_leapt = not mid / 2 < record.mid < 2 * mid
     has_narrowed = _NARROWING * spread < record.spread
-    has_calmed = record.scaled > _STALE * max(record.recent, record.calm)
+    has_calmed = is_upheaval(record) and record.scaled > _CALMED * record.recent
     return bool(has_leapt or has_narrowed or has_calmed)
 
 

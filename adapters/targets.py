@@ -66,14 +66,23 @@ def follow_scale(scale: Record, horizon_ns: int, fresh: bool, ts_ns: int, mid: f
     rate = max(young, min(1 / _REMEMBERED_EVENTS, scale.gap / _REMEMBERED_HORIZONS))
     scale.drift = (scale.drift * fading(gap) if abs(scale.drift) > 1e-9 else 0.0) + move
     square = scale.drift**2
-    if scale.square > 0:  # one jump must not inflate the forecasts that follow it
-        square = min(square, 100 * scale.square)
+    # One jump must not inflate the forecasts that follow it. While a mean is young its limit is
+    # looser, since the first moves may all have been tiny ones.
+    if scale.square > 0:
+        square = min(square, max(100.0, 30_000 * young) * scale.square)
     scale.square += rate * (square - scale.square)
     if abs(move) > 1e-7:  # less is the rounding of an unchanged mid
         scale.steps += 1
-        capped = min(abs(move), 5 * scale.step if scale.step else 1e4)
+        limit = max(5.0, 300 / scale.steps) * scale.step if scale.step else 1e4
+        capped = min(abs(move), limit)
         scale.step += warming(scale.steps, 0.005) * (capped - scale.step)
     return float(max(np.sqrt(2 * scale.square), _SMALLEST_SIZE * scale.step))
+
+
+@inlined
+def ripeness(scale: Record) -> float:
+    """From 0 to 1, how far a SCALE's size is to be trusted. It is too small for a few horizons."""
+    return float(min(max((scale.events * scale.gap - 3) / 5, 0.0), 1.0))
 
 
 @inlined

@@ -92,5 +92,5 @@ def grouped(results):
 
 
 def is_typical(market):
-    """False for the markets that means leave out: the simulator's, and odds in place of prices."""
-    return not market.startswith(("simulated", "betfair"))
+    """False for what means leave out: the simulator, odds for prices, and eight minutes of data."""
+    return not market.startswith(("simulated", "betfair", "binanceum"))

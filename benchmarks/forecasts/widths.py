@@ -140,6 +140,7 @@ def table(results):
         for name, each in horizons.items():
             gains = (f"{value:.3f}" for value in each.gains)
             table.add_row(market, name, _honesty(each.errors, each.sigmas), *gains)
+    results = {market: each for market, each in results.items() if markets.is_typical(market)}
     for group, own in markets.grouped(results):
         cases = [each for horizons in own.values() for each in horizons.values()]
         if cases:

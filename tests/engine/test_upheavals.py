@@ -47,7 +47,8 @@ def test_after_any_upheaval_forecasts_are_tame_at_once_and_themselves_in_five_mi
     assert upheaval is upheavals.storm or largest.max() < 2
     assert correlation.min() > 0.9
     assert (size > 2 / 3).all() and (size < 1.5).all()
-    assert (width > 0.8).all() and (width < 1.25).all()
+    # A storm too brief to count as an upheaval is rightly remembered by the width.
+    assert (width > 0.8).all() and (width < (2 if upheaval is upheavals.storm else 1.25)).all()
 
 
 @pytest.mark.parametrize("seed", range(12))
