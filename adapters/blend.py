@@ -38,6 +38,7 @@ _LEAN, _MICRO_PRICE, _RETURN, _FLOW, _TRADED = range(3, TERMS)
 _USUAL_HEAD_WEIGHT = 0.75
 
 _LEVERAGE = 0.15  # an outcome weighs less the larger its terms are, so that freaks teach little
+_LEFT_BY_A_SWAP = 0.3
 _RECENT_MEMORY = 170.0  # independent outcomes
 _STEEPEST_SLOPE = 1.05
 # The long slope's prior is 1, but less below a second, where a base is most often too sure.
@@ -95,6 +96,16 @@ BLEND = np.dtype(
         ("width", width.WIDTH_FIT),
     ]
 )
+
+
+def change_adapter(blends: Record) -> None:
+    """Note that one adapter follows another, whose record then says only a little about it.
+
+    After a change of regime the old adapter's head was of no use, and the new one's is.
+    """
+    fits = blends["fits"][..., _SERVED]
+    for sums in ("gram", "cross", "fitted_squares", "fitted_products"):
+        fits[sums] *= _LEFT_BY_A_SWAP
 
 
 @inlined

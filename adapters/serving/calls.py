@@ -10,6 +10,7 @@ import numpy as np
 
 from adapters.compiling import inlined
 from adapters.numerics import Record, Row, rough_log
+from adapters.serving.scoreboard import BASE, NAIVE, SERVED
 from adapters.spec import CLASSES, DOWN, FLAT, UP
 
 _CLASSES = len(CLASSES)
@@ -33,7 +34,37 @@ CALLING = np.dtype(
 
 
 @inlined
-def weighted_call(probabilities: Row, weights: Row) -> int:
+def note(
+    pending: Record,
+    calling: Record,
+    served: Row,
+    base: Row,
+    serving: Record,
+    rules: Record,
+    naive: int,
+) -> None:
+    """Fill a PENDING_CALL from the two models' outputs. An odd book, which is spoilt, is flat."""
+    if pending.is_spoilt:
+        base_call = served_call = FLAT
+    else:
+        if rules.is_live:
+            base_call = _learnt_call(calling, base, rules.base_call_weights, naive)
+        else:
+            base_call = _weighted_call(base, rules.base_call_weights)
+        served_call = base_call
+        if serving.is_adapted:
+            served_call = _weighted_call(served, serving.call_weights)
+    pending.is_current = True
+    pending.calls[SERVED] = served_call
+    pending.calls[BASE] = base_call
+    pending.calls[NAIVE] = naive
+    for label in range(_CLASSES):
+        pending.probabilities[SERVED, label] = served[label]
+        pending.probabilities[BASE, label] = base[label]
+
+
+@inlined
+def _weighted_call(probabilities: Row, weights: Row) -> int:
     """The class with the largest weighted probability."""
     best = 0
     for label in range(1, _CLASSES):
@@ -43,7 +74,7 @@ def weighted_call(probabilities: Row, weights: Row) -> int:
 
 
 @inlined
-def learnt_call(calling: Record, probabilities: Row, weights: Row, newest_label: int) -> int:
+def _learnt_call(calling: Record, probabilities: Row, weights: Row, newest_label: int) -> int:
     """A base's call on a symbol with this CALLING."""
     side = _side(calling, _lean(probabilities), newest_label)
     likelier = weights[UP] * (1 - probabilities[FLAT]) / 2
@@ -55,7 +86,7 @@ def learnt_call(calling: Record, probabilities: Row, weights: Row, newest_label:
 
 @inlined
 def learn(calling: Record, probabilities: Row, newest_label: int, call: int, label: int) -> None:
-    """Learn from the `label` of a `call`, which `learnt_call` gave for these arguments."""
+    """Learn from the `label` of a `call`, which `_learnt_call` gave for these arguments."""
     calling.labels += 1
     youth = 100 / (100 + calling.labels)
     too_bold = int(call != FLAT) - int(label != FLAT)

@@ -259,7 +259,7 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
             pending.published = batch.published[event] if rules.labels_are_given else FLAT
             pending.is_scorable = moment.is_scorable and pending.published != NO_LABEL
             pending.is_spoilt = note.mark == ODD
-            _note_calls(pending, memory.calls[slot], served, base, serving, rules, naive)
+            calls.note(pending, memory.calls[slot], served, base, serving, rules, naive)
             classes[CALL] = pending.calls[SERVED]
         for output in range(_CLASSES):
             batch.forecasts[event, output] = served[output]
@@ -303,7 +303,9 @@ def _read_moment(
     is_excluded = len(batch.excluded) > 0 and batch.excluded[event]
     is_behind = moment.ts_ns < board.learnt_ns  # so the blend has learnt from its future
     is_fair = not (is_excluded or is_behind or note.mark == ODD)
-    moment.is_scorable = is_fair and _is_unseen(serving, moment.ts_ns)
+    in_base = serving.base_first_ns <= moment.ts_ns <= serving.base_last_ns
+    is_trained_on = in_base or moment.ts_ns <= serving.adapter_last_ns
+    moment.is_scorable = is_fair and not is_trained_on
 
 
 @inlined
@@ -360,47 +362,11 @@ def _forecast_moves(pin: Pin, slot: int, row: Row, served: Row, base: Row, forec
 
 
 @inlined
-def _is_unseen(serving: Record, source_ns: int) -> bool:
-    """True if neither the base nor the adapter has learnt from an event at this time."""
-    in_base = serving.base_first_ns <= source_ns <= serving.base_last_ns
-    return bool(source_ns > serving.adapter_last_ns and not in_base)
-
-
-@inlined
 def _note_outcome(classes: NDArray[np.int8], pending: Record, label: int) -> None:
     classes[LABEL] = label
     classes[SCORED] = pending.is_scorable
     for forecaster in range(len(FORECASTERS)):
         classes[CALLS + forecaster] = pending.calls[forecaster]
-
-
-@inlined
-def _note_calls(
-    pending: Record,
-    calling: Record,
-    served: Row,
-    base: Row,
-    serving: Record,
-    rules: Record,
-    naive: int,
-) -> None:
-    if pending.is_spoilt:
-        base_call = served_call = FLAT
-    else:
-        if rules.is_live:
-            base_call = calls.learnt_call(calling, base, rules.base_call_weights, naive)
-        else:
-            base_call = calls.weighted_call(base, rules.base_call_weights)
-        served_call = base_call
-        if serving.is_adapted:
-            served_call = calls.weighted_call(served, serving.call_weights)
-    pending.is_current = True
-    pending.calls[SERVED] = served_call
-    pending.calls[BASE] = base_call
-    pending.calls[NAIVE] = naive
-    for label in range(_CLASSES):
-        pending.probabilities[SERVED, label] = served[label]
-        pending.probabilities[BASE, label] = base[label]
 
 
 @inlined

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from adapters import blend
 from adapters.model import Model, Span
 from adapters.serving import move_scores, pipeline, scoreboard, watch
 from adapters.serving.memory import SERVING, Memory, Part, parts, shared_memory, signal_parts
@@ -328,6 +329,8 @@ class Engine:
         models = self._rows("models")[slot]
         if models["serving"] == prepared.id.encode():
             return
+        if models["serving"].startswith(b"adapter") and prepared is not self._base:
+            blend.change_adapter(self._rows("blend")[slot])
         latest = self._rows("latest")[slot]
         if latest["is_current"]:
             models["earlier"] = models["serving"]

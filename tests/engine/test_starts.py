@@ -7,7 +7,7 @@ from adapters import scores, targets
 from adapters.spec import DEFAULT_HORIZONS
 from streamer.engine.step import confusion_of
 from tests.engine.runs import run
-from tests.markets import engine, market
+from tests.markets import engine, made_up_adapter, market
 
 FIVE_SECONDS = 2
 
@@ -37,3 +37,15 @@ def test_the_bases_calls_keep_up_with_the_naive_rule_even_where_it_is_wrong(regi
     rows = market(("A",), 3000, rate=10, seed=seed, regime_change_at=regime_change_at)
     served, _, naive = scores.macro_f1(confusion_of([run(engine(), rows)])[1][0])
     assert served > naive - 0.02
+
+
+def test_a_new_adapter_inherits_only_a_part_of_the_last_ones_record():
+    rows = market(("A",), 9000, rate=10, trades=True)
+    served = engine()
+    served.swap("A", made_up_adapter(served.base, "A", scale=1.0))
+    run(served, rows)
+    before = served.export()["blend"]["fits"]["gram"][0]
+    served.swap("A", made_up_adapter(served.base, "A", seed=1))
+    after = served.export()["blend"]["fits"]["gram"][0]
+    np.testing.assert_allclose(after[:, 0], 0.3 * before[:, 0], rtol=1e-5)
+    np.testing.assert_array_equal(after[:, 1], before[:, 1])  # the base's fit
