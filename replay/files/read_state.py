@@ -1,9 +1,10 @@
 """What the files of one call to `read` have in common."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from statistics import median
 from typing import TypeVar
 
 from replay.files.file import File
@@ -26,6 +27,7 @@ class Reading:
     separators: set[str] = field(default_factory=set)  # columns found to tell books apart
     trade_tables: dict[int, str] = field(default_factory=dict)  # whose sides may be turned
     counts: Counter[str] = field(default_factory=Counter)  # by a sentence with {} for the count
+    _has_said_lateness: bool = False
     _said: set[str] = field(default_factory=set)
 
     def note(self, file: File | str, text: str) -> None:
@@ -33,6 +35,22 @@ class Reading:
         if text not in self._said:
             self._said.add(text)
             self.say(f"{file}: {text}")
+
+    def note_lateness(self, file: File, lags_ns: Sequence[int]) -> None:
+        """Say how long after their own times a file's first rows were received, for one file only.
+
+        A store keeps no time of receipt, so the user has to carry this into the report's delay.
+        """
+        if self._has_said_lateness or not lags_ns:
+            return
+        self._has_said_lateness = True
+        late_ms = median(lags_ns) / 1e6
+        ending = "after their time; add that to the --delay-ms of a report"
+        if late_ms < 0:
+            ending = "before their time, so the two clocks disagree"
+        self.say(
+            f"{file}: its first rows were received a median of {abs(late_ms):,.1f} ms {ending}"
+        )
 
     def count(self, sentence: str, number: int) -> None:
         """Add to a total that is said when reading ends."""

@@ -119,10 +119,11 @@ def report(
     delay_ms: float = Terms.delay_ms,
     size: float = Terms.size,
     fee_bps: float = Terms.fee_bps,
+    maker_fee_bps: float = Terms.maker_fee_bps,
     delay: int = Terms.delay_events,
 ) -> ReportFigures:
     """Every figure of the store's report. Its page is `.html`, and is written to `out` if given."""
-    terms = Terms(delay_ms, size, fee_bps, delay)
+    terms = Terms(delay_ms, size, fee_bps, delay, maker_fee_bps)
     if out:
         check_out(Path(out), [])
     with _opened(store) as opened:

@@ -36,7 +36,10 @@ _Size = Annotated[
     float, typer.Option(help="The taker's order, as price times quantity.", metavar="VALUE")
 ]
 _FeeBps = Annotated[
-    float, typer.Option(help="The fee of each buy and each sale at the spread.", metavar="BPS")
+    float, typer.Option(help="The taker's fee for each buy and each sale.", metavar="BPS")
+]
+_MakerFeeBps = Annotated[
+    float, typer.Option(help="The maker's fee for each fill. A rebate is negative.", metavar="BPS")
 ]
 _Delay = Annotated[
     int,
@@ -67,6 +70,7 @@ def report(
     delay_ms: _DelayMs = 10.0,
     size: _Size = 10_000.0,
     fee_bps: _FeeBps = 0.0,
+    maker_fee_bps: _MakerFeeBps = 0.0,
     delay: _Delay = 1,
     as_json: _ReportJson = False,
 ) -> None:
@@ -77,7 +81,7 @@ def report(
     from streamer.evaluation.taker import Terms
     from streamer.store.store import Store
 
-    terms = Terms(delay_ms, size, fee_bps, delay)
+    terms = Terms(delay_ms, size, fee_bps, delay, maker_fee_bps)
     logs.configure()
     store = Store.existing(location or settings.store)
     out = out if as_json else out or Path("report.html")

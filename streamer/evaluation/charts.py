@@ -53,17 +53,41 @@ class Chart:
     swaps: Sequence[tuple[float, int]] = ()  # places along the top, each with its count
 
     @staticmethod
-    def fitted(across: Axis, title: str, lines: Sequence[Line], with_zero: bool = True) -> "Chart":
-        """A chart whose upright axis holds all its points and intervals."""
-        values = [value for line in lines for _, value in line.points]
-        values += [end for line in lines for _, *ends in line.intervals for end in ends]
-        return Chart(across, Axis.around(title, values + [0.0] * with_zero), lines)
+    def fitted(
+        across: Axis,
+        title: str,
+        lines: Sequence[Line],
+        with_zero: bool = True,
+        lowest: float = -math.inf,
+    ) -> "Chart":
+        """A chart whose upright axis holds its points down to `lowest`.
+
+        An interval may reach beyond the points by their own range. A wilder one is cut off.
+        """
+        values = [
+            max(value, lowest) for line in lines for _, value in line.points if value is not None
+        ]
+        values += [0.0] * with_zero
+        ends = [end for line in lines for _, *both in line.intervals for end in both]
+        if ends:
+            low, high = min(values), max(values)
+            values += [end for end in ends if max(2 * low - high, lowest) <= end <= 2 * high - low]
+        return Chart(across, Axis.around(title, values), lines)
+
+    def cut_off(self, line: Line) -> list[tuple[float, float]]:
+        """The points and ends of intervals that lie beyond the plot, and are drawn at its edge."""
+        ends = [(across, end) for across, *both in line.intervals for end in both]
+        return [
+            (across, up)
+            for across, up in [*line.points, *ends]
+            if up is not None and not -0.01 <= self.up.percent(up) <= 100.01
+        ]
 
     def x(self, value: float) -> float:
         return round(self.across.percent(value), 2)
 
     def y(self, value: float) -> float:
-        return round(100 - self.up.percent(value), 2)
+        return round(min(max(100 - self.up.percent(value), 0), 100), 2)
 
     def path(self, line: Line) -> str:
         steps = []

@@ -1,11 +1,13 @@
 """One pass over a store that gathers all that the report shows, as sums of bounded size."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from adapters.conditions import QUALITIES
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, NO_LABEL
 from streamer.evaluation import class_scores, frozen, move_scores
@@ -38,6 +40,8 @@ class SymbolEvidence:
     def __init__(self, name: str, join: Join) -> None:
         self.name = name
         self.predictions = 0
+        self.adapted = 0  # predictions that an adapter made
+        self.qualities = np.zeros(len(QUALITIES), np.int64)  # predictions of each
         self.excluded = 0
         self.unlabelled = 0  # of those that are not excluded
         self.times_ns: list[int] = []  # the first and the last
@@ -51,6 +55,7 @@ class SymbolEvidence:
         self.taker: list[BlockSums] = []
         self.frozen_classes = class_scores.confusion_sums(join.spec.label, 2)
         self.frozen_moves = [move_scores.move_sums(horizon, 2) for horizon in join.spec.horizons]
+        self.over_base = [move_scores.move_sums(horizon, 2) for horizon in join.spec.horizons]
         self._model: str | None = None
 
     def count(self, chunk: EventChunk) -> None:
@@ -61,7 +66,11 @@ class SymbolEvidence:
         self.unlabelled += int(np.sum((events.label == NO_LABEL) & ~events.excluded))
         times_ns = [*self.times_ns, int(events.ts_ns.min()), int(events.ts_ns.max())]
         self.times_ns = [min(times_ns), max(times_ns)]
-        for row, model in model_starts(chunk.rows):
+        self.qualities += np.bincount(events.quality[events.quality >= 0], None, len(QUALITIES))
+        starts = list(model_starts(chunk.rows))
+        for (row, model), (end, _) in pairwise([*starts, (len(events), "")]):
+            if model.startswith("adapter-"):
+                self.adapted += end - row
             if self._model not in (None, model):
                 ts_ns = int(events.ts_ns[row])
                 seq = int(events.seq[row])
@@ -75,6 +84,7 @@ class Pooled(NamedTuple):
     calibration: NDArray[np.float64]  # as `class_scores.calibration_sums` gives it
     confidence: NDArray[np.float64]  # as `class_scores.confidence_sums` gives it
     histograms: NDArray[np.float64]  # a `move_scores.forecast_histogram` for each horizon
+    qualities: NDArray[np.float64]  # the `move_scores.quality_sums` of each horizon
 
     @staticmethod
     def empty(horizons: int) -> "Pooled":
@@ -82,6 +92,7 @@ class Pooled(NamedTuple):
             np.zeros((len(CLASSES), class_scores.BANDS, 3)),
             np.zeros((class_scores.BANDS, 4)),
             np.zeros((horizons, 3, move_scores.BINS)),
+            np.zeros((horizons, len(QUALITIES), 4)),
         )
 
 
@@ -126,7 +137,7 @@ class Evidence:
     def _examine_symbol(self, rows: SymbolRows, symbol: str, pooled: Pooled) -> SymbolEvidence:
         found = SymbolEvidence(symbol, self._join)
         peers = Peers(self.horizons, with_classes=not self.spec.horizons)
-        maker = Maker(rows, symbol, self.horizons, self.terms.delay_ns)
+        maker = Maker(rows, symbol, self.horizons, self.terms)
         taker = Taker(self.horizons, self.terms)
         traders = [
             Trader(self.terms.delay_events, 0 if name == "free" else self.terms.fee_bps)
@@ -139,6 +150,7 @@ class Evidence:
             kept = Frozen(self._store, self._join, symbol, first, self.frozen_events)
             found.frozen_classes = kept.classes
             found.frozen_moves = kept.moves
+            found.over_base = kept.over_base
 
         for chunk in self._join.chunks(rows, symbol):
             events = chunk.events
@@ -154,6 +166,7 @@ class Evidence:
                 expected_bps = _score_moves(found.moves, pooled.histograms, peers, events)
                 for place, sums in enumerate(found.widths):
                     move_scores.add_widths(sums, events, place)
+                    pooled.qualities[place] += move_scores.quality_sums(events, place)
                 maker.add(chunk, expected_bps)
                 taker.add(chunk, expected_bps)
         return found

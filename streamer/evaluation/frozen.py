@@ -1,6 +1,6 @@
-"""What re-adapting earns: the served model beside the symbol's first adapter, kept frozen.
+"""What adapting earns: adapters beside the base, and later adapters beside the first, kept frozen.
 
-The frozen model's forecasts are not stored, so an engine serves the journal again with it. That is
+Only the served forecasts are stored, so an engine serves the journal again with each rival. That is
 costly, and a large store is judged on each symbol's newest events. An engine that starts there has
 yet to learn the size of its forecasts, so the models that served are run again from the same start.
 """
@@ -25,16 +25,22 @@ FirstAdapter = tuple[str, int]  # its id, and the `seq` from which it served
 SERVED_AGAIN = 1_000_000  # events of all symbols together
 FEWEST_SERVED = 25_000  # events of one symbol; with more symbols, only the busiest are judged
 SIDES = ("served", "frozen")
+BASE_SIDES = ("served", "base")
 
 
 class Frozen:
-    """One symbol's sums for both SIDES, from the first prediction of a later model on."""
+    """One symbol's adapters, each scored only on the events that it served.
+
+    `over_base` holds the errors of BASE_SIDES under any adapter. `classes` and `moves` hold those
+    of SIDES under a later adapter, so a return to the base or to the first counts for neither side.
+    """
 
     def __init__(
         self, store: Store, join: Join, symbol: str, first: FirstAdapter, most_events: int
     ) -> None:
         self.classes = confusion_sums(join.spec.label, len(SIDES))
         self.moves = [move_sums(horizon, len(SIDES)) for horizon in join.spec.horizons]
+        self.over_base = [move_sums(horizon, len(BASE_SIDES)) for horizon in join.spec.horizons]
         self._store = store
         self._policy = join.policy
         self._symbol = symbol
@@ -44,7 +50,7 @@ class Frozen:
         types = {"direction": pa.int8()} | dict.fromkeys(self._fields, pa.float32())
         self._schema = pa.schema(
             {"seq": pa.int64()}
-            | {f"{side}_{name}": kind for side in SIDES for name, kind in types.items()}
+            | {f"{side}_{name}": kind for side in (*SIDES, "base") for name, kind in types.items()}
         )
         self._predictions = RowStream(self._serve_again(), self._schema, "seq")
 
@@ -53,38 +59,41 @@ class Frozen:
         if rows["seq"].null_count == len(rows):
             return
         calls = np.stack([rows[f"{side}_direction"].fill_null(NO_LABEL) for side in SIDES], axis=1)
-        count_calls(self.classes, events, events.scored & (calls[:, 0] != NO_LABEL), calls)
+        count_calls(self.classes, events, events.scored & (calls[:, 1] != NO_LABEL), calls)
         for place, field in enumerate(self._fields):
-            forecasts = [rows[f"{side}_{field}"].to_numpy() for side in SIDES]
-            add_errors(self.moves[place], events, place, forecasts)
+            for sums, sides in ((self.moves, SIDES), (self.over_base, BASE_SIDES)):
+                forecasts = [rows[f"{side}_{field}"].to_numpy() for side in sides]
+                add_errors(sums[place], events, place, forecasts)
 
     def _serve_again(self) -> Iterator[pa.Table]:
-        """Both sides' predictions of the newest events, once the first adapter was replaced."""
+        """Each side's predictions of the newest events that an adapter served."""
         first_model, first_seq = self._first
         swaps = {first_seq: first_model} | self._later_swaps()
-        replaced_seq = next((seq for seq, model in swaps.items() if model != first_model), None)
-        if replaced_seq is None:
-            return
         base = self._store.load(self._policy.bases[-1])
-        engines = {side: spare_engine(base, self._policy) for side in SIDES}
+        later = set(swaps.values()) - {first_model, base.id}
+        rivals = ["frozen"] * bool(later) + ["base"] * bool(self._fields)
+        if not rivals:
+            return
+        engines = {side: spare_engine(base, self._policy) for side in ("served", *rivals)}
         scored_seq = None
         for model, books in by_model(
             newest_rows(self._store, self._symbol, self._most_events), swaps
         ):
             assert books.origin is not None
             if scored_seq is None:
-                is_cold = books.origin[0] > 0
-                scored_seq = max(replaced_seq, books.origin[0] + WARM_UP if is_cold else 0)
+                scored_seq = books.origin[0] + WARM_UP if books.origin[0] > 0 else 0
+            models = {"served": model, "frozen": model and first_model, "base": None}
             columns: Columns = {}
             for side, engine in engines.items():
-                self._put(engine, first_model if model and side == "frozen" else model)
+                self._put(engine, models[side])
                 predicted = prediction_columns(engine.process(books)[0], with_offsets=True)
-                columns |= {f"{side}_{name}": column for name, column in predicted.items()}
-            columns["seq"] = columns["served_offset"]
-            counted = columns["seq"] >= scored_seq
-            yield pa.table(
-                [columns[name][counted] for name in self._schema.names], schema=self._schema
-            )
+                if side != "frozen" or model in later:
+                    columns |= {f"{side}_{name}": column for name, column in predicted.items()}
+            if model not in (None, base.id):
+                columns["seq"] = columns["served_offset"]
+                nulls = pa.nulls(len(columns["seq"]))
+                rows = pa.table({name: columns.get(name, nulls) for name in self._schema.names})
+                yield rows.cast(self._schema).filter(columns["seq"] >= scored_seq)
 
     def _later_swaps(self) -> dict[int, str]:
         """The models of the newest predictions after the first adapter's, by their first `seq`."""

@@ -23,6 +23,7 @@ from streamer.evaluation.intervals import (
 )
 from streamer.evaluation.outcomes import EventChunk, source_times
 from streamer.evaluation.rows import RowStream, SymbolRows
+from streamer.evaluation.taker import Terms
 
 # A quote is pulled while the expected move is against it by more than this share of the spread.
 PULLS = {"any": 0.0, "quarter": 0.25, "half": 0.5}
@@ -37,11 +38,11 @@ class Maker:
     """One symbol's fills. `sums` has, for each horizon, what `markout_figures` needs."""
 
     def __init__(
-        self, rows: SymbolRows, symbol: str, horizons: Sequence[Horizon], delay_ns: int
+        self, rows: SymbolRows, symbol: str, horizons: Sequence[Horizon], terms: Terms
     ) -> None:
         self._trades = RowStream(rows.pieces("trades", _TRADES, symbol), _TRADES, "seq")
         self._horizons = horizons
-        self._delay_ns = delay_ns
+        self._terms = terms
         self._expected_bps = np.empty((0, len(horizons)), np.float32)  # by row of the context
         columns = 1 + 2 * (1 + len(PULLS))
         self.sums = [BlockSums(columns, horizon.ns, _BLOCK_FILLS) for horizon in horizons]
@@ -61,7 +62,7 @@ class Maker:
         )
         # A book with the trade's own timestamp may already show the trade, so it does not count.
         quoted = clock.searchsorted(trade_ns) - 1
-        signalled = clock.searchsorted(trade_ns - self._delay_ns) - 1
+        signalled = clock.searchsorted(trade_ns - self._terms.delay_ns) - 1
 
         price = trades["price"].to_numpy()
         at_ask = (price >= events.ask[quoted]) & _may_be(trades, "buy")
@@ -79,6 +80,7 @@ class Maker:
             against_bps = -position * self._expected_bps[signalled, place]
             counted = filled & matured & np.isfinite(against_bps)
             markout_bps = 1e4 * position * (events.mid[beyond - 1] / fill_price - 1)
+            markout_bps -= self._terms.maker_fee_bps
             stays = [against_bps <= share * spread_bps for share in PULLS.values()]
             amounts = np.array([value, value * markout_bps]).compress(counted, axis=1)
             columns = [*amounts]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from adapters.conditions import QUALITIES
 from adapters.scores import width_scores
 from adapters.spec import Horizon
 from streamer.evaluation.intervals import (
@@ -65,7 +66,7 @@ def share_moved(sums: Sums) -> float | None:
 
 def width_sums(horizon: Horizon) -> BlockSums:
     """Empty sums for `width_figures`."""
-    return BlockSums(5, outcome_ns=horizon.ns)
+    return BlockSums(6, outcome_ns=horizon.ns)
 
 
 def add_widths(sums: BlockSums, events: Events, horizon: int) -> None:
@@ -77,12 +78,26 @@ def add_widths(sums: BlockSums, events: Events, horizon: int) -> None:
     )
     width = np.hypot(sigma, expected)
     columns = [((moved - expected) / sigma) ** 2, abs(moved), abs(moved) / width, np.log(width)]
-    sums.add(events.ts_ns[counted], events.day[counted], columns)
+    sums.add(events.ts_ns[counted], events.day[counted], [*columns, sigma])
 
 
 def width_figures(sums: Sums) -> Named:
-    """The errors' root mean square in sigmas, and the widths' gain over a constant in nats."""
-    return dict(zip(("error_sigmas", "gain"), width_scores(sums), strict=True))
+    """The errors' root mean square in sigmas, the gain over a constant in nats, the mean sigma."""
+    error_sigmas, gain = width_scores(sums[..., :5])
+    return {"sigma_bps": sums[..., 5] / sums[..., 0], "error_sigmas": error_sigmas, "gain": gain}
+
+
+def quality_sums(events: Events, horizon: int) -> NDArray[np.float64]:
+    """(qualities, 4) for each of QUALITIES, the sums of its matured events that have a width.
+
+    They are the events, their squared moves, their squared errors, and those over sigma².
+    """
+    counted = events.matured(horizon) & (events.sigma_bps[:, horizon] > 0) & (events.quality >= 0)
+    moved = events.moved_bps[counted, horizon].astype(np.float64)
+    errors = moved - events.expected_bps[counted, horizon]
+    amounts = (None, moved**2, errors**2, (errors / events.sigma_bps[counted, horizon]) ** 2)
+    sums = [np.bincount(events.quality[counted], each, len(QUALITIES)) for each in amounts]
+    return np.array(sums, np.float64).T
 
 
 def forecast_histogram(

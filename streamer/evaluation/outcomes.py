@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from adapters.conditions import ODD_BOOK, QUALITIES
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, NO_LABEL, Horizon
 from adapters.targets import moves_bps
@@ -52,7 +53,7 @@ class Events:
     sigma_bps: NDArray[np.float32]  # likewise
     moved_bps: NDArray[np.floating]  # (events, horizons); NaN if excluded or the run ends too soon
     excluded: NDArray[np.bool_]
-    is_odd: NDArray[np.bool_]  # its quotes are absurdly far apart, so its mid is no price
+    quality: NDArray[np.int8]  # its place in QUALITIES; -1 in rows from before it was stored
     scored: NDArray[np.bool_]  # labelled, not excluded, and new to the model
     # The last book of its timestamp. Nobody can act on the others, and their next change is known.
     final: NDArray[np.bool_]
@@ -75,6 +76,11 @@ class Events:
     @cached_property
     def spread_bps(self) -> NDArray[np.float64]:
         return 1e4 * (self.ask - self.bid) / self.mid
+
+    @property
+    def is_odd(self) -> NDArray[np.bool_]:
+        """(events,) those whose quotes are absurdly far apart, so that the mid is no price."""
+        return np.asarray(self.quality == ODD_BOOK)
 
     def matured(self, horizon: int) -> NDArray[np.bool_]:
         """(events,) those on which a forecast for the horizon at this place is scored."""
@@ -175,7 +181,8 @@ class Join:
         ask = rows["ask"].to_numpy()
         market = market_of(symbol, self.policy.markets)
         excluded = ~outside(self.policy.excluded, {symbol: 0}, np.zeros(len(seq), np.int8), ts_ns)
-        is_odd = pc.equal(rows["quality"], "odd_book").fill_null(False).to_numpy()
+        quality = _places(rows["quality"], QUALITIES)
+        is_odd = quality == ODD_BOOK
         levels = matrix(rows.select(self._levels)) if self._levels else np.empty((len(seq), 0))
         levels[is_odd] = np.nan
 
@@ -191,7 +198,7 @@ class Join:
         horizons_ns = np.array([horizon.ns for horizon in self.horizons], np.int64)
         moved_bps = moves_bps(np.array(source_ns), fresh, (bid + ask) / 2, horizons_ns)
         moved_bps[excluded] = np.nan
-        label = _classes(rows["label"])
+        label = _places(rows["label"])
         is_behind = source_ns < _learnt_ns(source_ns, label, learnt_ns)
         return Events(
             seq=seq,
@@ -204,14 +211,14 @@ class Join:
             ask=ask,
             levels=levels,
             probabilities=_floats(rows, [f"p_{name}" for name in CLASSES]),
-            calls=np.stack([_classes(rows[name]) for name in ("direction", *FORECASTERS[1:])]).T,
+            calls=np.stack([_places(rows[name]) for name in ("direction", *FORECASTERS[1:])]).T,
             label=label,
             label_bps=rows["move_bps"].to_numpy(),
             expected_bps=_floats(rows, [horizon.field for horizon in self.horizons]),
             sigma_bps=_floats(rows, [horizon.sigma_field for horizon in self.horizons]),
             moved_bps=moved_bps,
             excluded=excluded,
-            is_odd=is_odd,
+            quality=quality,
             scored=pc.fill_null(rows["scored"], False).to_numpy() & ~excluded & ~is_behind,
             final=np.append(steps_ns > 0, True),
         )
@@ -298,11 +305,11 @@ def _coded(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
     return pa.schema({name: TEXT if kind == pa.string() else kind for name, kind in types.items()})
 
 
-def _classes(column: pa.ChunkedArray) -> NDArray[np.int8]:
-    """(rows,) the place of each name in CLASSES, or NO_LABEL for null."""
+def _places(column: pa.ChunkedArray, names: Sequence[str] = CLASSES) -> NDArray[np.int8]:
+    """(rows,) the place of each value among the names, or NO_LABEL for null."""
     parts = []
     for part in column.chunks:
-        codes = np.array([*map(CLASSES.index, part.dictionary.to_pylist()), NO_LABEL], np.int8)
+        codes = np.array([*map(names.index, part.dictionary.to_pylist()), NO_LABEL], np.int8)
         indices = part.indices.fill_null(-1) if part.null_count else part.indices
         parts.append(codes.take(indices.to_numpy()))
     return np.concatenate(parts)

@@ -7,7 +7,7 @@ import jinja2
 
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
-from streamer.evaluation import report_charts
+from streamer.evaluation import findings, report_charts
 from streamer.evaluation.class_scores import BANDS
 from streamer.evaluation.fitting import FIRST_FIT
 from streamer.evaluation.intervals import FEWEST_EVENTS
@@ -36,7 +36,11 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "over": _over, "moment": report_charts.utc_time}
+    environment.filters |= {
+        "number": findings.number,
+        "over": _over,
+        "moment": report_charts.utc_time,
+    }
     shared: dict[str, Any] = {
         "BANDS": BANDS,
         "CLASSES": CLASSES,
@@ -45,17 +49,12 @@ def _template() -> jinja2.Template:
         "FORECASTERS": FORECASTERS,
         "PEERS": PEERS,
         "charts": report_charts,
+        "counted": findings.counted,
         "version": version("lob-streamer"),
         "zip": zip,
     }
     environment.globals |= shared
     return environment.get_template("report.html")
-
-
-def _number(value: float | None, decimals: int = 0, sign: str = "", scale: float = 1) -> str:
-    if value is None:
-        return "–"
-    return f"{scale * value:{sign}z,.{decimals}f}".replace("-", "−")
 
 
 def _over(above: float, below: float) -> float | None:

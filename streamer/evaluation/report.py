@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
 from streamer.errors import StreamerError
+from streamer.evaluation.answers import Answers
 from streamer.evaluation.charts import Chart
 from streamer.evaluation.evidence import STRATEGIES, Evidence, Swap
 from streamer.evaluation.explaining import Explanation, explain
@@ -27,7 +28,7 @@ Figures = dict[str, Any]
 _MOST_SWAPS = 200
 _MOST_VERDICTS = 20_000
 _MOST_EXPLAINED = 3  # symbols, as each is served again many times
-_TRADE_SUMS = ("trades", "sum_bps", "gained", "larger_than_book")
+_TRADE_SUMS = ("trades", "sum_bps", "gained", "larger_than_book", "sum_delay_ms", "sum_held_ms")
 
 
 class Report:
@@ -48,8 +49,13 @@ class Report:
         swaps = sorted((swap for each in evidence.symbols for swap in each.swaps), reverse=True)
         self.swap_count = len(swaps)
         self.swaps = [(swap, _cause(swap, verdicts)) for swap in swaps[:_MOST_SWAPS]]
-        self.outcomes = Counter(each.outcome for each in verdicts if not each.dry_run).most_common()
         self.all_verdicts = len(verdicts) < _MOST_VERDICTS
+        verdicts = [each for each in verdicts if not each.dry_run]
+        self.outcomes = Counter(each.outcome for each in verdicts).most_common()
+        self.answers = {}
+        if self.summary and self.summary.scored:
+            answers = Answers(evidence, self.summary, self.explanations, verdicts)
+            self.answers = answers.by_question()
 
     def figures(self) -> Figures:
         """Every figure of the page, as JSON would hold it. Shares are from 0 to 1."""
@@ -64,6 +70,7 @@ class Report:
             "excluded": sum(each.excluded for each in symbols),
             "bases": self.evidence.policy.bases,
             "terms": asdict(self.evidence.terms),
+            "answers": self.answers,
             **self._scores(),
             "explanations": self.explanations,
             "swap_count": self.swap_count,
@@ -82,6 +89,8 @@ class Report:
         return {
             "headline_horizon": summary.headline.horizon.name if summary.headline else None,
             "horizons": {each.horizon.name: _at_horizon(each) for each in summary.horizons},
+            "qualities": [row._asdict() for row in summary.qualities],
+            "adapted": summary.adapted,
             "classes": summary.classes,
             "frozen_classes": summary.frozen,
             "confusion": dict(zip(FORECASTERS, summary.confusion.astype(np.int64), strict=True)),
@@ -135,6 +144,7 @@ def _at_horizon(summary: HorizonSummary) -> Figures:
         "share_moved": summary.share_moved,
         "deciles": [{"expected_bps": one, "realised_bps": other} for one, other in deciles],
         "width": summary.width,
+        "adapted": summary.adapted,
         "frozen": summary.frozen,
         "maker": {"fills": summary.maker.total[0], "markouts_bps": summary.maker.figures},
         "taker": _money(summary.taker),

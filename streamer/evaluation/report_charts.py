@@ -1,5 +1,6 @@
 """The report's charts, from its evidence and their summary."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -80,7 +81,10 @@ class Timeline:
 
 def r2_chart(horizons: Sequence[HorizonSummary]) -> Chart:
     names = {"served": "served", **PEERS}
-    return _by_horizon(horizons, [each.r2 for each in horizons], names, "R² (%)", 100)
+    figures = [each.r2 for each in horizons]
+    best = max(each.estimates[name].value for each in figures if each for name in names)
+    # R² has no lower end, and one bad fit must not flatten the others.
+    return _by_horizon(horizons, figures, names, "R² (%)", 100, lowest=-max(100 * best, 5))
 
 
 def markout_chart(horizons: Sequence[HorizonSummary]) -> Chart:
@@ -94,7 +98,7 @@ def decile_chart(summary: HorizonSummary) -> Chart:
     points = [(forecast, moved) for forecast, moved in summary.deciles.tolist()]
     ends = [points[0][0], points[-1][0]]
     lines = [
-        Line(f"deciles at {summary.horizon.name}", "served", points),
+        Line(f"tenths of the forecasts at {summary.horizon.name}", "served", points),
         Line("true to size", "guide", [(end, end) for end in ends]),
     ]
     return Chart.fitted(Axis.around("Expected move (bps)", ends), "Realised move (bps)", lines)
@@ -139,6 +143,7 @@ def _by_horizon(
     names: Mapping[str, str],
     title: str,
     scale: float,
+    lowest: float = -math.inf,
 ) -> Chart:
     """A line with intervals for each named figure, set a little apart so that all can be seen."""
     lines = []
@@ -148,7 +153,8 @@ def _by_horizon(
         points = [(across, scale * each.value) for across, each in known]
         intervals = [(across, scale * each.low, scale * each.high) for across, each in known]
         lines.append(Line(name, key, points, intervals))
-    return Chart.fitted(Axis.of("Horizon", [each.horizon.name for each in horizons]), title, lines)
+    axis = Axis.of("Horizon", [each.horizon.name for each in horizons])
+    return Chart.fitted(axis, title, lines, lowest=lowest)
 
 
 def _duration(length_ns: int) -> str:

@@ -4,15 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from adapters.conditions import QUALITIES
 from adapters.spec import Horizon
 from streamer.evaluation import class_scores, move_scores
 from streamer.evaluation.daily import day_of
 from streamer.evaluation.evidence import STRATEGIES, Evidence, SymbolEvidence
-from streamer.evaluation.frozen import SIDES
+from streamer.evaluation.frozen import BASE_SIDES, SIDES
 from streamer.evaluation.intervals import (
+    FEWEST_EVENTS,
     BlockSums,
     Estimates,
     KeyedSums,
@@ -39,7 +42,9 @@ class Money(NamedTuple):
 
     @staticmethod
     def of_trades(symbols: Sequence[BlockSums]) -> "Money":
-        return Money(_total(symbols), over_all_symbols(symbols, mean_gain))
+        figures = over_all_symbols(symbols, mean_gain)
+        traded = sum(len(each.keys) > 0 for each in symbols)
+        return Money(_total(symbols), figures and msgspec.structs.replace(figures, symbols=traded))
 
 
 class HorizonSummary(NamedTuple):
@@ -48,7 +53,8 @@ class HorizonSummary(NamedTuple):
     r2: Estimates | None
     deciles: NDArray[np.float64] | None  # (10, 2) forecast and realised move in bps
     width: Estimates | None
-    frozen: Estimates | None
+    adapted: Estimates | None  # adapters against the base
+    frozen: Estimates | None  # later adapters against the first
     maker: Money
     taker: Money
 
@@ -76,6 +82,15 @@ class ScoreRow(NamedTuple):
     paper_rule: Sums  # trades, and their gains in bps
 
 
+class QualityRow(NamedTuple):
+    """The predictions of one `quality`, with their scores at the headline's horizon."""
+
+    name: str
+    predictions: int
+    r2: float | None = None
+    error_sigmas: float | None = None
+
+
 class Summary:
     """The figures of evidence in which at least one symbol has predictions."""
 
@@ -91,6 +106,7 @@ class Summary:
         self.frozen = mean_over_symbols(
             (each.frozen_classes for each in symbols), class_scores.f1_figures(SIDES)
         )
+        self.adapted = sum(each.adapted for each in symbols)
         self.is_readapted = any(len(each.frozen_classes.keys) for each in symbols)
         self.small_moves = _total([each.small_moves for each in symbols])
         self.paper_rule = {
@@ -100,8 +116,15 @@ class Summary:
         self.horizons = [_at_horizon(evidence, place) for place in range(len(evidence.horizons))]
         self._headline = _headline_place(self.horizons)
         self.headline = self.horizons[self._headline] if self.horizons else None
-        # Chosen by the number of trades, as the choice by their gain would flatter.
-        self.most_traded = max(self.horizons, key=lambda each: each.taker.total[0], default=None)
+        self.qualities = _quality_rows(evidence, self._headline) if self.horizons else []
+
+    @property
+    def traded(self) -> list[HorizonSummary]:
+        """The horizons with enough of a taker's trades: gains, then the unclear, then losses."""
+        gains = [
+            (at.taker.figures.estimates["gain"], at) for at in self.horizons if at.taker.figures
+        ]
+        return [at for _, at in sorted(gains, key=lambda pair: (-pair[0].sign, -pair[0].low))]
 
     def days(self) -> list[ScoreRow]:
         parts = zip(*map(self._row_sums, self._symbols), strict=True)
@@ -126,6 +149,7 @@ def _at_horizon(evidence: Evidence, place: int) -> HorizonSummary:
     errors = [each.moves[place] for each in symbols]
     r2 = mean_over_symbols(errors, _MOVE_FIGURES)
     frozen = (each.frozen_moves[place] for each in symbols if each.frozen_moves)
+    adapted = (each.over_base[place] for each in symbols if each.over_base)
     fills = [each.maker[place] for each in symbols]
     return HorizonSummary(
         horizon=evidence.horizons[place],
@@ -135,10 +159,26 @@ def _at_horizon(evidence: Evidence, place: int) -> HorizonSummary:
         width=mean_over_symbols(
             (each.widths[place] for each in symbols), move_scores.width_figures
         ),
+        adapted=mean_over_symbols(adapted, move_scores.r2_figures(BASE_SIDES)),
         frozen=mean_over_symbols(frozen, move_scores.r2_figures(SIDES)),
         maker=Money(_total(fills), mean_markouts(fills)),
         taker=Money.of_trades([each.taker[place] for each in symbols]),
     )
+
+
+def _quality_rows(evidence: Evidence, place: int) -> list[QualityRow]:
+    """A row for each quality that occurred, over the events of all symbols together."""
+    counts = np.sum([each.qualities for each in evidence.symbols], axis=0).tolist()
+    rows = []
+    for name, count, sums in zip(QUALITIES, counts, evidence.pooled.qualities[place], strict=True):
+        events, squares, errors, in_sigmas = sums.tolist()
+        if events >= FEWEST_EVENTS and squares:
+            rows.append(QualityRow(name, count, 1 - errors / squares, (in_sigmas / events) ** 0.5))
+        elif count:
+            rows.append(QualityRow(name, count))
+    if older := sum(each.predictions for each in evidence.symbols) - sum(counts):
+        rows.append(QualityRow("not stored", older))
+    return rows
 
 
 def _headline_place(horizons: list[HorizonSummary]) -> int:

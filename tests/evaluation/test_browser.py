@@ -6,6 +6,11 @@ import subprocess
 import pytest
 from playwright.sync_api import sync_playwright
 
+from streamer.evaluation.intervals import Estimate
+from streamer.evaluation.page import render
+from streamer.evaluation.report import Report
+from streamer.evaluation.taker import Terms
+from streamer.store.store import Store
 from tests.evaluation.desk import CALL, PUT
 from tests.evaluation.pages import report, rows_of
 from tests.shared_data import program
@@ -48,6 +53,49 @@ def test_on_a_phone_charts_are_whole_and_rows_keep_their_full_names(page):
     assert 0 <= name["x"] < name["x"] + name["width"] < last["x"] < last["x"] + last["width"] <= 390
 
 
+# The words in the tables' headings that lie on more than one line. A hyphen may end a line.
+BROKEN_WORDS = """() => [...document.querySelectorAll('th')].flatMap(cell =>
+    [...(cell.firstChild?.data ?? '').matchAll(/[^\\s–-]+/g)].filter(word => {
+        const range = new Range();
+        range.setStart(cell.firstChild, word.index);
+        range.setEnd(cell.firstChild, word.index + word[0].length);
+        return range.getClientRects().length > 1;
+    }).map(word => word[0]))"""
+
+
+@pytest.mark.parametrize(("media", "width"), [("screen", 390), ("print", 703)])  # A4 less margins
+def test_no_name_breaks_in_mid_word_and_verdicts_are_whole(page, html, media, width):
+    page.set_content(
+        html.replace(PUT, "binanceum_BTCUSDT_2024").replace("Made up.", "The loss fell. " * 9)
+    )
+    page.emulate_media(media=media)
+    page.set_viewport_size({"width": width, "height": 800})
+    broken = page.evaluate(BROKEN_WORDS)
+    whole_width = page.evaluate("document.documentElement.scrollWidth")
+    boxes = [each.bounding_box() for each in page.locator("#swaps .reason").all()]
+    page.emulate_media(media="null")
+    page.set_content(html)
+    assert broken == [] and whole_width == width and len(boxes) == 4
+    assert all(0.8 * width < box["width"] <= width - box["x"] for box in boxes)
+
+
+def test_one_wild_interval_leaves_the_chart_readable(page, html, readapted):
+    found = Report(Store.existing(readapted), CALL, Terms())
+    found.summary.horizons[-1].r2.estimates["order_flow"] = Estimate(-3, -40, 34)
+    page.set_content(render(found))
+    figure = page.locator("figure:has(g.order_flow)")
+    plot = figure.locator(".plot > svg").bounding_box()
+    served, cut = (
+        [each.bounding_box()["y"] for each in figure.locator(marks).all()]
+        for marks in ("g.served circle", ".cut")
+    )
+    legend = figure.locator("figcaption").inner_text()
+    page.set_content(html)
+    assert max(served) - min(served) > plot["height"] / 10
+    assert cut and all(plot["y"] - 20 < y < plot["y"] + plot["height"] for y in cut)
+    assert "runs off the chart" in legend
+
+
 def test_the_base_is_drawn_in_dashes_over_the_served_model(page):
     figure = page.locator("figure:has(g.base)").first
     lines = figure.locator("g:has(path)").evaluate_all(
@@ -75,8 +123,8 @@ def test_on_a4_tables_are_whole_and_headings_stay_with_their_charts(page, html, 
             assert re.search(r"\s.*".join(figures), text), (name, cells)
     sheets = [" ".join(sheet.split()) for sheet in text.split("\f")]
     for heading, axis in (
-        ("Against the signals that desks use", "Expected move (bps)"),
-        ("What adapting earns", "by their start (UTC)"),
+        ("The forecast, beside the signals that desks use", "Expected move (bps)"),
+        ("The three classes", "by their start (UTC)"),
         ("Markouts for a maker", "fills that remain"),
         ("The paper's rule", "Sum of the trades' returns"),
         ("Calibration and confidence", "Probability given (%)"),

@@ -154,7 +154,7 @@ def test_a_store_is_needed_and_counts_once(readapted, tmp_path):
 def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     text = (ROOT / "docs" / "evaluating.md").read_text()
     lines = [line.removesuffix(" &") for line in text.splitlines() if line.startswith("streamer ")]
-    report, compare_all, fork, start, try_base, compare_since, promote = (
+    report, _explain, compare_all, fork, start, try_base, compare_since, promote = (
         shlex.split(line)[1:] for line in lines
     )
     folder = daemons.folder

@@ -11,6 +11,7 @@ import pytest
 
 from streamer.evaluation import frozen
 from streamer.evaluation import rows as reading
+from streamer.evaluation.peers import PEERS
 from tests.evaluation import desk
 from tests.evaluation.desk import HORIZONS, by_symbol, matured, mean_over_symbols, r2_of
 from tests.evaluation.pages import assert_shows, report, rows_of, table, words
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 # The rebate makes the taker trade often, and the size makes it walk the book.
 TERMS = {"delay_ms": 400, "size": 150_000, "fee_bps": -0.6, "delay_events": 2}
+TERMS["maker_fee_bps"] = MAKER_FEE_BPS = 0.25
 DELAY_NS = 4 * 10**8
 MOVING = ("1s", "5s", "30s")  # no two books lie within 100 ms
 
@@ -130,9 +132,18 @@ def test_the_first_adapter_scores_as_in_a_store_that_kept_it(page, rows, rows_on
     served, kept = ([row for row in each if row["scored"]] for each in zip(*pairs, strict=True))
     shown = table(page, "frozen")
     both = [mean_f1(served, "served"), mean_f1(kept, "served")]
-    assert_shows(shown["Macro-F1 (%)"], [*both, both[0] - both[1], len(served)])
+    assert_shows(shown["Macro-F1 (%)"], [*both, both[0] - both[1], len(served), 2])
     both = [mean_r2(matured(each, "5s"), "5s") for each in (served, kept)]
-    assert_shows(shown["R² at 5s (%)"], [*both, both[0] - both[1], len(matured(served, "5s"))])
+    assert_shows(shown["R² at 5s (%)"], [*both, both[0] - both[1], len(matured(served, "5s")), 2])
+    assert both[0] != both[1]
+
+
+def test_the_base_scores_as_in_a_store_that_never_adapted(page, rows, arrivals, tmp_path):
+    never = desk.outcome_rows(desk.served(tmp_path / "never", arrivals))
+    pairs = [pair for pair in zip(rows, never, strict=True) if pair[0]["model"] != pair[1]["model"]]
+    served, base = (matured(each, "1s") for each in zip(*pairs, strict=True))
+    both = [mean_r2(served, "1s"), mean_r2(base, "1s")]
+    assert_shows(table(page, "adapted")["R² at 1s (%)"], [*both, both[0] - both[1], len(served), 2])
     assert both[0] != both[1]
 
 
@@ -145,7 +156,7 @@ def test_a_large_store_is_served_again_in_part_and_fairly(
     page = report(readapted)
     assert "on the newest 3,000 events of each of its busiest symbols" in " ".join(page.split())
     newest = [row for row in by_symbol(rows)[desk.CALL][-2_000:] if row["scored"]]
-    served, _, _, events = table(page, "frozen")["Macro-F1 (%)"]
+    served, _, _, events, _ = table(page, "frozen")["Macro-F1 (%)"]
     assert float(served) == pytest.approx(mean_f1(newest, "served"), abs=1)
     assert events == f"{len(newest):,}"
 
@@ -179,7 +190,7 @@ def fills(store, rows, horizon):
         yield {
             "symbol": trade["symbol"],
             "value": price * trade["size"],
-            "markout": position * 1e4 * (later["mid"] - price) / price,
+            "markout": position * 1e4 * (later["mid"] - price) / price - MAKER_FEE_BPS,
             "against": -position * signal[f"expected_bps_{horizon}"] / signal["spread_bps"],
         }
 
@@ -197,13 +208,13 @@ def test_a_makers_markouts(page, readapted, rows, horizon):
         kept = sum(each["value"] for each in own if each["against"] <= limit)
         return 100 * kept / sum(each["value"] for each in own)
 
-    wanted = [len(filled), mean_over_symbols(filled, markout)]
+    wanted = [len(filled), 2, mean_over_symbols(filled, markout)]
     for limit in (0, 0.25, 0.5):
         remaining = mean_over_symbols(
             [each for each in filled if each["against"] <= limit], markout
         )
         kept = mean_over_symbols(filled, partial(share_kept, limit=limit))
-        wanted += [remaining, remaining - wanted[1], kept]
+        wanted += [remaining, remaining - wanted[2], kept]
     place = 1 + list(HORIZONS).index(horizon)
     assert_shows([cells[place] for cells in rows_of(page, "markouts")], wanted)
     assert len(filled) > 2_000
@@ -222,7 +233,7 @@ def walked(row, side, quantity):
 
 
 def round_trips(rows, horizon):
-    """Each trade's gain in bps, and whether it exceeded the visible book."""
+    """Each trade's gain in bps, whether it exceeded the visible book, its delay and its length."""
     for own in by_symbol(matured(rows, horizon)).values():
         free = (None, 0)
         for row in own:
@@ -245,14 +256,16 @@ def round_trips(rows, horizon):
             entry, thin_entry = walked(stretch[opening], sides[0], quantity)
             close, thin_close = walked(stretch[closing], sides[1], quantity)
             gain = np.sign(expected) * 1e4 * (close - entry) / entry - 2 * TERMS["fee_bps"]
-            yield gain, thin_entry or thin_close
             free = (stretch, max(end_ns, times[closing]))
+            entry_ns = max(row["ts"] + DELAY_NS, times[opening])
+            yield gain, thin_entry or thin_close, entry_ns - row["ts"], free[1] - entry_ns
 
 
 @pytest.mark.parametrize("horizon", ["1s", "5s"])
 def test_a_takers_round_trips(page, rows, horizon):
-    gains, too_large = zip(*round_trips(rows, horizon), strict=True)
+    gains, too_large, delays_ns, held_ns = zip(*round_trips(rows, horizon), strict=True)
     wanted = [len(gains), 100 * fmean(gain > 0 for gain in gains), fmean(gains), sum(too_large)]
+    wanted += [fmean(delays_ns) / 1e6, fmean(held_ns) / 1e6]
     assert_shows(table(page, "round-trips")[horizon], wanted)
 
 
@@ -268,6 +281,7 @@ def test_the_papers_rule(page, rows):
 @pytest.mark.parametrize(("name", "key"), [("days", "day"), ("symbols", "symbol")])
 def test_scores_by_day_and_by_symbol(page, rows, scored, contested, name, key):
     shown = table(page, name)
+    peer = max(PEERS, key=lambda each: mean_r2(contested["1s"], "1s", each))
     trades = paper_trades(rows, "direction")
     swaps = [
         new
@@ -283,7 +297,7 @@ def test_scores_by_day_and_by_symbol(page, rows, scored, contested, name, key):
         small, moves = small_moves(own)
         wanted = [
             len(own),
-            *(mean_r2(timed, "1s", each) for each in ("expected_bps", "desk_regression")),
+            *(mean_r2(timed, "1s", each) for each in ("expected_bps", peer)),
             *(mean_f1(own, each) for each in ("served", "base", "naive")),
             mean_over_symbols(own, mcc),
             mean_over_symbols(own, win_rate),
@@ -354,18 +368,29 @@ def test_the_opening_answers_repeat_the_tables(page):
     best = max(
         ("Micro-price", "Order-flow imbalance", "Desk regression"), key=lambda name: float(r2[name])
     )
-    better = words(top, "better")
-    assert f"Over the next 1s, the forecast explains {r2['Served']}% (" in better
-    assert f"is the {best.lower()}, with {r2[best]}% (" in better
-    assert f"{table(page, 'frozen')['Macro-F1 (%)'][2]} points (" in words(top, "adapting")
+    assert f"Over the next 1s, the forecast explains {r2['Served']}% (" in words(top, "forecast")
+    assert f"is the {best.lower()}, with {r2[best]}% (" in words(top, "better")
+    told = re.findall(r"by (\S+) points", words(top, "adapting"))
+    shown = [table(page, name)["R² at 1s (%)"][2] for name in ("adapted", "frozen")]
+    assert_shows(shown, [float(each.replace("−", "-")) for each in told])
     assert f"are worth {table(page, 'markouts')['All fills'][1]} bps (" in words(top, "maker")
-    round_trips = table(page, "round-trips")
-    busiest = max(round_trips, key=lambda name: int(round_trips[name][0].replace(",", "")))
-    trades, _, gain, _ = round_trips[busiest]
-    assert f"{trades} round trips of {busiest} made {gain} bps (" in words(top, "taker")
-    tile = rf"<b>{re.escape(gain)}</b> <small>\S+ to \S+</small>[^<]*"
-    tile += f"{trades} trades, size 150,000, delay 400 ms"
-    assert re.search(tile, " ".join(top.split()))
+    for name in ("1s", "5s"):
+        trades, _, gain, *_ = table(page, "round-trips")[name]
+        assert f"{trades} round trips of {name} made {gain} bps (" in words(top, "taker")
+
+
+def test_each_quality_is_counted_and_scored_alone(page, rows):
+    shown = table(page, "qualities")
+    assert set(shown) == {row["quality"] for row in rows} >= {"ok", "warming_up"}
+    for name in ("ok", "warming_up"):
+        own = [row for row in rows if row["quality"] == name]
+        timed = matured(own, "1s")
+        errors = [
+            (row["moves"]["1s"] - row["expected_bps_1s"]) / row["sigma_bps_1s"] for row in timed
+        ]
+        scores = [100 * r2_of(timed, "1s"), np.sqrt(np.mean(np.square(errors)))]
+        assert_shows(shown[name], [len(own), 100 * len(own) / len(rows), *scores])
+        assert f"{name} for {len(own):,}" in words(page, "width")
 
 
 def test_the_scores_of_the_width(page, rows):
@@ -386,8 +411,15 @@ def test_the_scores_of_the_width(page, rows):
             -np.log(moves.mean()) - moves / moves.mean()
         )
 
+    def sigma(own, name):
+        return fmean(row[f"sigma_bps_{name}"] for row in own)
+
     shown = table(page, "widths")
-    for heading, figure in (("Errors, in sigmas", error_sigmas), ("Gain (nats)", gain)):
+    for heading, figure in (
+        ("Mean sigma_bps", sigma),
+        ("Errors, in sigmas", error_sigmas),
+        ("Gain (nats)", gain),
+    ):
         wanted = [
             mean_over_symbols(matured(rows, name), partial(figure, name=name)) for name in MOVING
         ]

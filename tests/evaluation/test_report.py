@@ -48,7 +48,8 @@ def test_the_command_writes_the_page_with_defaults_that_do_not_flatter(readapted
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page == report(readapted)
     assert "filled 1 event after its call" in " ".join(page.split())
-    assert "at a size of 10,000 and a delay of 10 ms, before fees" in words(page, "taker")
+    assert "a size of 10,000 and a delay of 10 ms or more" in words(page, "terms")
+    assert all("before fees" in words(page, each) for each in ("maker", "taker"))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,7 @@ def test_the_command_writes_the_page_with_defaults_that_do_not_flatter(readapted
     [
         (["--symbol", "NONE"], "no predictions of a symbol called 'NONE'"),
         (["--fee-bps", "nan"], "--fee-bps must lie between"),
+        (["--maker-fee-bps", "inf"], "--maker-fee-bps must lie between"),
         (["--size", "0"], "--size must lie between"),
         (["--delay-ms", "-1"], "--delay-ms must lie between"),
         (["."], "is not a store"),
@@ -103,7 +105,7 @@ def test_a_symbol_that_is_wholly_excluded_names_the_exclusion(readapted, tmp_pat
 def test_four_scored_events_are_too_little_data(tmp_path):
     page = report(replayed(tmp_path / "store", market(("A",), 23)))
     assert "4 of 14 predictions are scored" in words(page, "extent")
-    for answer in ("better", "adapting", "taker"):
+    for answer in ("forecast", "better", "width", "maker", "taker"):
         assert "There is too little data to tell." in words(page, answer)
     assert words(page, "headline") == ""
     assert set(table(page, "symbols")["A"][1:8]) == {"–"}

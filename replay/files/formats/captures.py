@@ -69,6 +69,7 @@ class Capture(FileReader):
         self.is_known = bool(messages)
         self._settle(messages)
         self._first = self._first_rows(sample, first)
+        self._lags_ns = list(self._lags(sample[:_OPENING_LINES]))
         options = reading.options
         # Read as a table, plain objects obey the options and may have their time in any field.
         self.may_be_table = bool(
@@ -84,6 +85,7 @@ class Capture(FileReader):
 
     def stream(self) -> Stream:
         name = str(self.file)
+        self.reading.note_lateness(self.file, self._lags_ns)
         only_trades = self.role is Role.TRADES
         return Stream(
             name, lambda: build(self.messages(), name, self.reading), self.start_ns, only_trades
@@ -146,6 +148,14 @@ class Capture(FileReader):
         label_id, times = np.array(rows, np.int64).reshape(-1, 2).T
         return FirstRows(list(labels), label_id.astype(np.int32), times)
 
+    def _lags(self, sample: Sequence[tuple[Message, bytes, int]]) -> Iterator[int]:
+        """The time of receipt less the message's own in ns, for each line that has both."""
+        for message, receipt, _ in sample:
+            if message.ts and receipt:
+                with suppress(ValueError):
+                    received_ns = parse_time(_bare(receipt), self._zone)
+                    yield received_ns - parse_time(message.ts, self._zone)
+
     def _parsed(
         self, records: Records, strict: bool = True
     ) -> Iterator[tuple[int, bytes, list[Message]]]:
@@ -192,7 +202,7 @@ class Capture(FileReader):
         is_book = message.type <= FETCHED
         if is_book and message.ts is None and message.symbol in self._updated:
             return NO_TIME
-        time = message.ts or receipt.strip(b" \t,;|").decode(errors="replace")
+        time = message.ts or _bare(receipt)
         if (
             not time
             and (match := _EPOCH_IN_NAME.search(self.file.stem))
@@ -206,3 +216,7 @@ class Capture(FileReader):
         except ValueError as error:
             cause = f"the time is {str(time)[:40]!r}: {error}" if time else "it has no time"
             raise self.file.error(cause, records.place(record)) from None
+
+
+def _bare(receipt: bytes) -> str:
+    return receipt.strip(b" \t,;|").decode(errors="replace")

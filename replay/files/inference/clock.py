@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -23,6 +24,7 @@ from replay.market.hours import DAY_NS
 
 _SOURCE = "(event|exch|exchange|origin|action|source|server|venue|transact|transaction)"
 _RECEIPT = r".*(local|recv|receive|receipt|arriv|capture|system|insert|ingest|record|creat|sent).*"
+_RECEIVED = re.compile(r"local|recv|receiv|receipt|arriv")
 _TIMELY = r".*(time|date|stamp|epoch|unix|second|day).*|ts.*|.*(ts|ms|us|ns)|t|e|dt"
 # The names of time columns, the best first. Databento orders its records by `ts_recv`.
 _RANKS = (
@@ -104,6 +106,20 @@ def find_clock(table: Table, candidates: Sequence[str], options: ReadOptions) ->
         cause = f"`{parts[0].name}` has times of day, and nothing gives their date; set --date"
         raise table.file.error(cause)
     return Clock(parts, options.timezone, day)
+
+
+def receipt_lags(sample: pa.Table, clock: Clock, options: ReadOptions) -> list[int]:
+    """Each row's time of receipt less its own time in ns, if the table has both."""
+    for name in filter(is_receipt, sample.column_names):
+        part = time_column(name, sample[name], options)
+        if part and part.kind is Kind.MOMENT and name not in clock.names:
+            with suppress(BadCell):  # a column that is not read may hold anything
+                return list(map(int, Clock([part], clock.zone)(sample) - clock(sample)))
+    return []
+
+
+def is_receipt(name: str) -> bool:
+    return bool(_RECEIVED.search(letters(leaf(name)))) and is_timely(name)
 
 
 def is_timely(name: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from replay.files.building import build
 from replay.files.containers.table import Table
+from replay.files.inference.clock import is_receipt, receipt_lags
 from replay.files.inference.databento import ByOrder, ByPrice, changed_only
 from replay.files.inference.infer import infer, is_book_table
 from replay.files.inference.layout import Layout
@@ -48,7 +49,8 @@ class TableReader(FileReader):
         reading.separators.update(draft.labels.details)
         self.constants = constants_in(table.sample, draft.spare)
         # There may be thousands of files, so each keeps only what may yet name its rows.
-        table.sample = table.sample.select(list(dict.fromkeys([*draft.stamp_names, *draft.spare])))
+        kept = [*draft.stamp_names, *draft.spare, *filter(is_receipt, table.sample.column_names)]
+        table.sample = table.sample.select(list(dict.fromkeys(kept)))
 
     @cached_property
     def layout(self) -> Layout:
@@ -129,6 +131,8 @@ class TableReader(FileReader):
     def _say_layout(self) -> None:
         if not self._is_ours or self.layout.labels.names != ["symbol"]:
             self.reading.note(self.file, str(self.layout))
+            lags_ns = receipt_lags(self._table.sample, self.layout.clock, self.reading.options)
+            self.reading.note_lateness(self.file, lags_ns)
 
     def _settle_role(self, rows: Books) -> None:
         """Learn from the first rows whether the file needs, or can give, another's snapshot."""
