@@ -113,8 +113,9 @@ def test_explain_says_what_it_cannot_do(store):
 
 
 def test_the_reports_json_holds_the_figures_of_its_page(store, tmp_path):
-    figures = streamer.report(store, out=tmp_path / "page.html", fee_bps=0.1)
-    assert figures == json.loads(run("report", store, "--json", "--fee-bps", 0.1, cwd=tmp_path))
+    figures = streamer.report(store, out=tmp_path / "page.html", fee_bps=0.1, maker_fee_bps=-0.2)
+    flags = ("--fee-bps", 0.1, "--maker-fee-bps", -0.2)
+    assert figures == json.loads(run("report", store, "--json", *flags, cwd=tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["page.html"]
     page = (tmp_path / "page.html").read_text()
     assert page == figures.html and figures._repr_html_().startswith("<iframe sandbox")
@@ -133,6 +134,8 @@ def test_the_reports_json_holds_the_figures_of_its_page(store, tmp_path):
     titles = [row[0] for row in rows_of(page, "worths-1")]
     assert titles[-3:] == ["Signal leak", "a book late", "a second late"]
     assert "Signal &lt;noise&gt;" in page
+    told = {each["text"].split()[2]: each["verdict"] for each in figures["answers"]["signals"]}
+    assert told["leak"] == "It helps." != told["<noise>"]
 
 
 def test_compare_takes_a_table_of_forecasts(store):

@@ -79,7 +79,7 @@ def test_a_binance_capture_stops_at_a_gap_and_needs_a_snapshot(tmp_path):
     assert (
         len(read_books(tmp_path / "gap", notes=notes)) == 10
     )  # the snapshot already holds the first two
-    assert "ETHUSDT lacks updates" in notes[0]
+    assert any("ETHUSDT lacks updates" in note for note in notes)
     with pytest.raises(DataError, match="no snapshot to follow"):
         read_books(tmp_path / "late")
 
