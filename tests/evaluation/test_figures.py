@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
+from adapters import blend
 from streamer.evaluation import frozen
 from streamer.evaluation import rows as reading
 from streamer.evaluation.peers import PEERS
@@ -160,7 +161,9 @@ def test_a_large_store_is_served_again_in_part_and_fairly(
     assert float(served) == pytest.approx(mean_f1(newest, "served"), abs=1)
     assert events == f"{len(newest):,}"
 
-    # Adapters that change nothing earn nothing, however cold the start.
+    # Adapters that change nothing earn nothing, however cold the start. A swap by itself fades
+    # the blend's record, which is a true effect of adapting again and is turned off here.
+    monkeypatch.setattr(blend, "_LEFT_BY_A_SWAP", 1.0)
     idle = desk.served(tmp_path / "idle", arrivals, (8_500, 11_000), scale=1e-9)
     shown = table(report(idle), "frozen")
     assert [shown[name][2] for name in ("Macro-F1 (%)", "R² at 1s (%)", "R² at 5s (%)")] == [
