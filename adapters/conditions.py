@@ -175,7 +175,7 @@ def _follow_roughness(record: Record, spread: float, move: float, interval_ns: f
     if record.all_books * _SCALE_RATE < 1:
         record.calm = record.scaled
     else:
-        calm_rate = min(interval_ns / _CALM_NS, _SCALE_RATE)
+        calm_rate = min(interval_ns * (1 / _CALM_NS), _SCALE_RATE)
         record.calm += calm_rate * (min(roughness, 4 * record.calm) - record.calm)
 
 

@@ -44,8 +44,15 @@ def start(fit: Record, prior: Row) -> None:
 
 @inlined
 def fitted(fit: Record, terms: Row) -> np.float32:
-    """What the regression makes of these terms."""
-    return np.float32(dot(fit.weights, terms))
+    """What the regression makes of these terms.
+
+    They have just been written one by one, so reading them as a vector would stall the processor.
+    """
+    even = odd = np.float32(0)
+    for term in range(TERMS - 2, -1, -2):
+        even += fit.weights[term] * terms[term]
+        odd += fit.weights[term + 1] * terms[term + 1]
+    return even + odd
 
 
 @inlined
@@ -67,7 +74,7 @@ def refine(fit: Record, prior: Row, noise: float, lowest: float) -> None:
     fit.turn = (turn + 1) % TERMS
     penalty = noise / prior[DEVIATION, turn] ** 2
     residual = fit.cross[turn] - penalty * (fit.weights[turn] - prior[MEAN, turn])
-    residual -= fitted(fit, fit.gram[turn])
+    residual -= dot(fit.weights, fit.gram[turn])
     step = residual / (fit.gram[turn, turn] + penalty)
     fit.weights[turn] = max(fit.weights[turn] + step, lowest)
 

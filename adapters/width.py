@@ -134,7 +134,7 @@ def forecast(
         fit.level = 1.0
     kept = fit.forecasts[place]
     usual = variances.usual * (1e-9 * horizon_ns)
-    share = abs(expected) / usual
+    share = np.float32(abs(expected)) / np.float32(usual)
     for term in range(_EXPECTED_STEPS):
         kept.terms[term] = variances.terms[term]
     kept.terms[_EXPECTED_STEPS] = min(share * step, _LARGEST_TERM)
