@@ -10,6 +10,7 @@ import pytest
 from replay.market.book_table import from_arrow
 from replay.market.books import concat
 from replay.wire.decoder import Decoder
+from streamer import clock
 from streamer.errors import Fenced
 from streamer.settings.reading import ReadingSettings
 from streamer.sources.recording import Recording
@@ -381,17 +382,17 @@ def test_after_a_move_even_a_quiet_partition_of_another_replica_commits_often_fo
     topic.put(0, books[:100], written=1)
     with replica(tmp_path, topic, 0, 1) as one, replica(tmp_path, topic, 2) as other:
 
-        def commits_in(seconds):
-            before = other.daemon.store.latest_numbers()
-            let_pass(seconds, one, other)
-            after = other.daemon.store.latest_numbers()
-            return min(after[name] - before[name] for name in after)
+        def is_due_after_a_second():
+            quiet = other.run.partition(2)
+            clock.advance(1.1)
+            return quiet.committer.is_due(quiet.position, heartbeat_seconds=20)
 
-        let_pass(30, one, other)
-        assert commits_in(6) <= 1
+        let_pass(ROUND_SECONDS, one, other)
+        assert not is_due_after_a_second()
         topic.put(1, books[100:])
-        while one.daemon.store.placements.read()["A"][-1].endswith("0"):
-            let_pass(ROUND_SECONDS, one, other)
-        assert commits_in(6) >= 4
-        let_pass(20, one, other)
-        assert commits_in(6) <= 1
+        let_pass(6, one, other)
+        assert one.daemon.store.placements.read()["A"][-1].endswith("1")
+        assert is_due_after_a_second()
+        clock.advance(20)
+        let_pass(ROUND_SECONDS, one, other)
+        assert not is_due_after_a_second()

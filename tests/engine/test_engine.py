@@ -126,7 +126,9 @@ def test_any_few_steps_can_be_stored_even_if_they_hold_only_trades(sample):
     for groups in (commits, [steps]):
         stored = list(map(records.stored_tables, groups))
         for name, table in whole.items():
-            rows = pa.concat_tables(each[name] for each in stored if len(each[name]))
+            rows = pa.concat_tables(
+                [table[:0], *(each[name] for each in stored if len(each[name]))]
+            )
             assert rows.sort_by(ORDER) == table.sort_by(ORDER)
 
 

@@ -142,7 +142,7 @@ def untidy(random, count):
 def as_books(rows):
     stamps, contents, is_trade, after_loss = map(np.array, zip(*rows, strict=True))
     books = replace(ladder(contents), ts_ns=stamps, after_loss=after_loss)
-    books.trade = np.where(is_trade[:, None], books.levels[:, :3], np.nan)
+    books.trade = np.where(is_trade[:, None], books.levels[:, :3] * [1, 1, 0], np.nan)
     books.levels[is_trade] = np.nan
     return books
 

@@ -54,7 +54,7 @@ def test_a_symbol_has_the_same_partition_of_both_topics(client, message_format, 
     counts = publish([rows[:1], rows[1:]], given, in_real_time=True)
     books = rows_on(topics, topics.name)
     trades = rows_on(topics, topics.trades)
-    assert counts == (len(books), len(trades)) == (300, rows.is_trade.sum())
+    assert counts == (len(books), len(trades), 0) == (300, rows.is_trade.sum(), 0)
     places = {(symbol, partition) for symbol, partition, _ in books}
     assert len(places) == 5
     assert set(books) == {(*place, False) for place in places}
