@@ -103,7 +103,12 @@ function showFailure(error) {
 function pointAtAdapt() {
   pointsAtAdapt = false;
   $("#adapt").classList.add("pointed");
-  $("#adapt").scrollIntoView({block: "center"});
+  // The charts above it come later, and would push it off the screen. The user's first move wins.
+  const layout = new ResizeObserver(() => $("#adapt").scrollIntoView({block: "center"}));
+  layout.observe(document.body);
+  for (const move of ["wheel", "pointerdown", "keydown"]) {
+    addEventListener(move, () => layout.disconnect(), {once: true});
+  }
 }
 
 function remember(name, value) {
