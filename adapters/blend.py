@@ -63,6 +63,7 @@ EVENT = np.dtype(  # the event in hand
         ("is_scorable", np.bool_),
         ("is_upheaval", np.bool_),  # so outcomes are scored, but not learnt from
         ("is_adapted", np.bool_),  # an adapter serves it
+        ("model_number", np.int64),  # tells that adapter from others
         ("inputs", np.float32, TERMS),  # from _MICRO_PRICE on, the terms before their damping
         ("from_shorter_bps", np.float32, 2),  # of _SERVED and _BASE, from one horizon to the next
         ("signals", DESCRIBED),
@@ -91,21 +92,12 @@ BLEND = np.dtype(
         ("scale", SCALE),
         ("noise", np.float64),  # the mean square of an outcome, in running sizes
         ("served_by", np.int64),  # what kind of model the _SERVED fit is for
+        ("model_number", np.int64),  # and which one, or 0 if that is not known
         ("sample", MATURING),
         ("fits", _FIT, 2),  # _SERVED, and beside an adapter _BASE
         ("width", width.WIDTH_FIT),
     ]
 )
-
-
-def change_adapter(blends: Record) -> None:
-    """Note that one adapter follows another, whose record then says only a little about it.
-
-    After a change of regime the old adapter's head was of no use, and the new one's is.
-    """
-    fits = blends["fits"][..., _SERVED]
-    for sums in ("gram", "cross", "fitted_squares", "fitted_products"):
-        fits[sums] *= _LEFT_BY_A_SWAP
 
 
 @inlined
@@ -146,6 +138,7 @@ def at_horizon(
     if event.mark == ODD:  # the price lies somewhere between the quotes
         usual = variances.usual * (1e-9 * horizon_ns)
         return 0.0, np.sqrt(usual + event.spread_bps**2 / 4)
+    _follow_adapter(blend, event)
     _follow_model(blend, horizon_ns, event.is_adapted)
     if event.mark != USUAL:
         maturing.clear(blend.sample)
@@ -173,6 +166,26 @@ def at_horizon(
                 fit.forecasts[place].expected += added
         expected *= size
     return expected, width.forecast(blend.width, place, variances, horizon_ns, expected, step)
+
+
+@inlined
+def _follow_adapter(blend: Record, event: Record) -> None:
+    """When one adapter follows another, the record so far says only a little about the new one.
+
+    After a change of regime the old adapter's head was of no use, and the new one's is.
+    """
+    if blend.model_number == event.model_number:
+        return
+    if blend.model_number and blend.served_by == _ON_ADAPTER and event.is_adapted:
+        fit = blend.fits[_SERVED]
+        for term in range(TERMS):
+            fit.cross[term] *= np.float32(_LEFT_BY_A_SWAP)
+            for other in range(TERMS):
+                fit.gram[term, other] *= np.float32(_LEFT_BY_A_SWAP)
+        for span in (_LONG, _RECENT):
+            fit.fitted_squares[span] *= _LEFT_BY_A_SWAP
+            fit.fitted_products[span] *= _LEFT_BY_A_SWAP
+    blend.model_number = event.model_number
 
 
 @inlined

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 NAMES = (
-    *("serving", "serving_release", "forecaster"),
+    *("serving", "serving_release", "forecaster", "export"),
     *("throughput", "throughput_symbols", "latency", "latency_busy"),
     *("training", "nights", "nights_study"),
     *("readers", "evaluation", "page", "commands"),

@@ -145,7 +145,7 @@ class _ContentCache(caching.NullCache):
     def __init__(self, function: Any) -> None:
         self._name = f"{function.__module__}.{function.__qualname__}"
         # Read now, as the files may be replaced before the first call compiles what was imported.
-        self._sources = _digest(Path(function.__code__.co_filename))
+        self._sources = source_digest(Path(function.__code__.co_filename))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
@@ -177,7 +177,7 @@ class _ContentCache(caching.NullCache):
         return f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
 
-def _digest(module: Path) -> list[str]:
+def source_digest(module: Path) -> list[str]:
     """The checksums of a module and of all our modules that it imports, directly or not."""
     modules = [module]
     for path in modules:

@@ -26,7 +26,7 @@ from streamer.settings.http import DEFAULT_LISTEN
 from streamer.settings.model import TrainSettings
 from streamer.sources.recording import Recording
 from streamer.sources.replaying import Replay, ReplaySource
-from streamer.store.guarding import check_out
+from streamer.store.guarding import check_out, write_whole
 from streamer.store.partitions import REPLAY
 from streamer.store.policy import Policy
 from streamer.store.snapshots import Snapshots
@@ -198,9 +198,7 @@ def train(
         rows = starts[days] if days and len(starts) > days else None
         base = bases.train(recording, rows, settings, trainer, lambda: False)
     if out:
-        draft = out.with_name(f".{out.name}.draft")
-        draft.write_bytes(base.to_bytes())
-        draft.replace(out)
+        write_whole(out, base.to_bytes())
     return base
 
 

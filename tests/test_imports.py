@@ -27,6 +27,7 @@ LAYERS = (
     ("sources",),
     ("launch",),
     ("api", "demo", "paper"),
+    ("export",),
     ("cli",),
     ("__main__",),
 )

@@ -53,12 +53,16 @@ SERVING = np.dtype(  # the model that serves a symbol in this process, which is 
     [
         ("weights", np.int64),  # the address of its packed weights
         ("is_adapted", np.bool_),
+        ("model_number", np.int64),
         ("call_weights", np.float32, len(CLASSES)),
         # Events that a model has learnt from are never scored. An adapter counts as having seen
         # everything up to its last event.
         ("base_first_ns", np.int64),
         ("base_last_ns", np.int64),
         ("adapter_last_ns", np.int64),
+        # For single ticks: the address of the times at which its market closes and opens in turn.
+        ("edges", np.int64),
+        ("edge_count", np.int64),
     ],
     align=True,
 )

@@ -36,6 +36,23 @@ class Pinner:
         return pin
 
 
+def viewer(example: NDArray[Any]) -> Any:
+    """Gives `view(address, shape)` for compiled code, which makes an array like the example.
+
+    numba's own `carray` needs its runtime, which the code that serves does without.
+    """
+    kind = numba.typeof(example)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, shape = arguments
+        return _array(context, builder, kind, address, cgutils.unpack_tuple(builder, shape))
+
+    def view(_: Any, address: Any, shape: Any) -> Any:
+        return kind(types.int64, types.UniTuple(types.int64, example.ndim)), generate
+
+    return intrinsic(view)
+
+
 def _kinds(arrays: Sequence[NDArray[Any]]) -> list[tuple[Any, ...]]:
     return [(array.dtype, array.ndim, array.flags.c_contiguous) for array in arrays]
 

@@ -300,6 +300,7 @@ def _read_moment(
     moment.is_ready = note.age >= KEPT and not note.has_stale_rows
     moment.is_upheaval = note.is_upheaval
     moment.is_adapted = serving.is_adapted
+    moment.model_number = serving.model_number
     is_excluded = len(batch.excluded) > 0 and batch.excluded[event]
     is_behind = moment.ts_ns < board.learnt_ns  # so the blend has learnt from its future
     is_fair = not (is_excluded or is_behind or note.mark == ODD)

@@ -44,5 +44,10 @@ class Prepared:
         return self.model.id
 
     @property
+    def number(self) -> int:
+        """Its id as compiled code can compare it."""
+        return int(self.id[-15:], 16)
+
+    @property
     def address(self) -> int:
         return self.weights.ctypes.data

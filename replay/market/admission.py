@@ -62,19 +62,13 @@ ADMISSION = np.dtype(
 
 
 @inlined
-def screen(record: Record, book: Book, ts_ns: int, priced: bool) -> int:
-    """The book's fault, REPEAT if it is the last book again with the same time, or else SERVED."""
-    return book_fault(book, priced) or (REPEAT if _is_last_again(record, book, ts_ns) else SERVED)
-
-
-@inlined
-def is_on_time(record: Record, ts_ns: int, pause_ns: int) -> bool:
+def _is_on_time(record: Record, ts_ns: int, pause_ns: int) -> bool:
     """True if a book at this time goes on from the last one, and so need not be held."""
     return bool(record.has_started and _goes_on(record.last_ns, ts_ns, pause_ns))
 
 
 @inlined
-def accept(record: Record, book: Book, ts_ns: int) -> int:
+def _accept(record: Record, book: Book, ts_ns: int) -> int:
     """Make this the symbol's last book, and return the time of its event."""
     is_jitter = record.has_started and follows(ts_ns, record.last_ns, JITTER_NS)
     record.last_ns = record.last_ns if is_jitter else ts_ns
@@ -101,12 +95,33 @@ def admit(
     Returns the accepted rows in order, and for every row whether it opens a run and its reason.
     Last comes every row's time by its symbol's clock, or None if that changes no time.
     """
+    size = len(rows[0])
+    accepted = np.empty(size, np.int64)
+    opens_run = np.empty(size, np.bool_)
+    reasons = np.empty(size, np.int8)
+    clock_ns = np.empty(size, np.int64)
+    out = (accepted, opens_run, reasons, clock_ns, np.empty(len(records), np.int64))
+    count, has_jitter = judge_rows(records, pasts, rows, held, priced, pause_ns, out)
+    return accepted[:count], opens_run, reasons, clock_ns if has_jitter else None
+
+
+@inlined
+def judge_rows(
+    records: NDArray[Any],
+    pasts: NDArray[Any],
+    rows: tuple[NDArray[Any], ...],
+    held: int,
+    priced: bool,
+    pause_ns: int,
+    out: tuple[NDArray[Any], ...],
+) -> tuple[int, bool]:
+    """Fill `out` with the results of `admit`. Returns the count accepted, and if any was jitter."""
     slot, stamp_ns, source_ns, levels, trade, after_loss = rows
-    accepted = np.empty(len(slot), np.int64)
-    opens_run = np.ones(len(slot), np.bool_)
-    reasons = np.full(len(slot), HELD, np.int8)
-    clock_ns = source_ns.copy()
-    held_row = np.empty(len(records), np.int64)  # by slot; read only while it is holding
+    accepted, opens_run, reasons, clock_ns, held_row = out  # the last by slot, while it is holding
+    for row in range(len(slot)):
+        opens_run[row] = True
+        reasons[row] = HELD
+        clock_ns[row] = source_ns[row]
     for row in range(held):
         held_row[slot[row]] = row
     has_jitter = False
@@ -156,7 +171,7 @@ def admit(
         if reason != SERVED:
             reasons[row] = reason if is_trade else _dropped(record, reason)
             continue
-        if not is_trade and not is_on_time(record, ts_ns, pause_ns):
+        if not is_trade and not _is_on_time(record, ts_ns, pause_ns):
             _hold(record)
             held_row[slot[row]] = row
             continue
@@ -166,14 +181,14 @@ def admit(
             reasons[row] = _dropped(record, REPEAT)
             continue
         if not is_trade:
-            clock_ns[row] = accept(record, book, ts_ns)
+            clock_ns[row] = _accept(record, book, ts_ns)
             has_jitter |= clock_ns[row] != ts_ns
             opens_run[row] = record.has_lost
             record.has_lost = False
         reasons[row] = SERVED
         accepted[count] = row
         count += 1
-    return accepted[:count], opens_run, reasons, clock_ns if has_jitter else None
+    return count, has_jitter
 
 
 @inlined
@@ -207,7 +222,7 @@ def _release(
 ) -> int:
     """Accept or reject the held book by the time of the next one, and return its reason."""
     is_behind = record.has_started and held_ns < record.last_ns
-    if is_on_time(record, next_ns, pause_ns) or not is_next_new:
+    if _is_on_time(record, next_ns, pause_ns) or not is_next_new:
         is_confirmed = False
     elif is_behind:
         is_confirmed = next_ns < record.last_ns and _goes_on(held_ns, next_ns, pause_ns)
@@ -215,7 +230,7 @@ def _release(
         is_confirmed = next_ns >= held_ns or follows(next_ns, held_ns, pause_ns)
     record.is_holding = False
     if is_confirmed:
-        accept(record, book, held_ns)
+        _accept(record, book, held_ns)
         return SERVED
     record.has_lost |= record.had_lost
     return _dropped(record, TIME_BACKWARDS if is_behind else TIME_JUMP)

@@ -71,11 +71,14 @@ def trade_fault(trade: NDArray[np.float64], ts_ns: int) -> int:
     if trade[TRADE_SIDE] < PLAIN_SIGNAL:
         return _level_fault(trade[TRADE_PRICE], trade[TRADE_SIZE])
     value, number, kind = trade[0], trade[1], trade[2]
+    return signal_fault(value, kind) or (TOO_MANY_SIGNALS if number < 0 else SERVED)
+
+
+@inlined
+def signal_fault(value: float, kind: float) -> int:
     if not abs(value) <= LARGEST:
         return NOT_FINITE
-    if kind == REFERENCE_PRICE and value < SMALLEST_PRICE:
-        return BAD_PRICE
-    return TOO_MANY_SIGNALS if number < 0 else SERVED
+    return BAD_PRICE if kind == REFERENCE_PRICE and value < SMALLEST_PRICE else SERVED
 
 
 @inlined

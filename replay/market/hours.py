@@ -76,6 +76,13 @@ class Market:
             close_ns[rows] = _next_closed(self, each)[ts_ns[rows] % DAY_NS // MINUTE_NS]
         return np.maximum(close_ns, ts_ns)
 
+    def edges(self, first_day: int, end_day: int) -> NDArray[np.int64]:
+        """The times at which the market closes and opens in turn, over these days since 1970.
+
+        Before and after those days it counts as open.
+        """
+        return _edges(self, first_day, end_day)
+
     def _sessions(self) -> list[tuple[int, int]]:
         """The start and the end of each session, in minutes after midnight."""
         sessions = []
@@ -109,6 +116,20 @@ def _next_closed(market: Market, day: int) -> NDArray[np.int64]:
     _, is_open = market.calendar(minutes_ns)
     closed_ns = np.where(is_open, NEVER_NS, minutes_ns)
     return np.minimum.accumulate(closed_ns[::-1])[::-1][: 24 * 60].copy()
+
+
+@lru_cache(maxsize=256)
+def _edges(market: Market, first_day: int, end_day: int) -> NDArray[np.int64]:
+    import numpy as np
+
+    edges = []
+    was_open = True
+    for day in range(first_day, end_day, 365):
+        minutes_ns = np.arange(day * DAY_NS, min(day + 365, end_day) * DAY_NS, MINUTE_NS)
+        _, is_open = market.calendar(minutes_ns)
+        edges += minutes_ns[np.diff(is_open, prepend=was_open)].tolist()
+        was_open = is_open[-1]
+    return np.array(edges if was_open else [*edges, end_day * DAY_NS], np.int64)
 
 
 def check_zone(name: str) -> str:

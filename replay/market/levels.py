@@ -39,19 +39,30 @@ def fill_side(
     """Fill one side of (books, 40) from lists laid end to end."""
     start = 0
     for book, end in enumerate(ends):
-        count = 0
-        while count < min(end - start, DEPTH):  # the usual case: in order, and none absent
-            at = start + count
-            in_order = count == 0 or (prices[at] - prices[at - 1]) * (1 - 2 * side) > 0
-            if not (in_order and sizes[at] > 0):
-                break
-            out[book, 4 * count + 2 * side] = prices[at]
-            out[book, 4 * count + 2 * side + 1] = sizes[at]
-            count += 1
-        for at in range(start + count, end):
-            count = _insert(out, book, side, count, prices[at], sizes[at])
-        _pad(out, book, side, count)
+        fill_levels(out, book, side, prices[start:end], sizes[start:end])
         start = end
+
+
+@inlined
+def fill_levels(
+    out: NDArray[np.float64],
+    book: int,
+    side: int,
+    prices: NDArray[np.float64],
+    sizes: NDArray[np.float64],
+) -> None:
+    """Fill one side of one row of (books, 40)."""
+    count = 0
+    while count < min(len(prices), DEPTH):  # the usual case: in order, and none absent
+        in_order = count == 0 or (prices[count] - prices[count - 1]) * (1 - 2 * side) > 0
+        if not (in_order and sizes[count] > 0):
+            break
+        out[book, 4 * count + 2 * side] = prices[count]
+        out[book, 4 * count + 2 * side + 1] = sizes[count]
+        count += 1
+    for at in range(count, len(prices)):
+        count = _insert(out, book, side, count, prices[at], sizes[at])
+    _pad(out, book, side, count)
 
 
 @compiled(nogil=True)

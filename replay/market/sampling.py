@@ -131,7 +131,7 @@ def pick_rows(
 
 
 @inlined
-def stand(record: Record, book: Book, ts_ns: int) -> None:
+def _stand(record: Record, book: Book, ts_ns: int) -> None:
     """Make this the book that the clock's next tick gives."""
     record.last_ns = ts_ns
     record.skipped += 1
@@ -140,6 +140,19 @@ def stand(record: Record, book: Book, ts_ns: int) -> None:
 
 @compiled
 def tick_rows(
+    records: NDArray[Any],
+    accepted: Integers,
+    rows: tuple[NDArray[Any], ...],
+    reasons: NDArray[np.int8],
+    clock: tuple[int, int],
+    out: tuple[NDArray[Any], ...],
+) -> tuple[int, int]:
+    """`run_clocks`, for Python to call."""
+    return run_clocks(records, accepted, rows, reasons, clock, out)
+
+
+@inlined
+def run_clocks(
     records: NDArray[Any],
     accepted: Integers,
     rows: tuple[NDArray[Any], ...],
@@ -183,5 +196,5 @@ def tick_rows(
             continue
         if record.skipped:  # the book before this one never stood at a tick
             reasons[row] = SAMPLED_OUT
-        stand(record, levels[row], ts_ns[row])
+        _stand(record, levels[row], ts_ns[row])
     return len(accepted), count

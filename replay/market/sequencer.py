@@ -60,6 +60,8 @@ class Sequencer:
     def __init__(self, pause_ns: int, sampling: Sampling, serves_once: bool = False) -> None:
         self.pause_ns = pause_ns
         self.sampling = sampling
+        # Under a clock, a longer one ends the run.
+        self.longest_silence_ns = min(MOST_IDLE_PERIODS * sampling.clock_ns, pause_ns)
         self.slots = Slots()
         self.admission = self.slots.declare("admission", ADMISSION)
         self.numbering = self.slots.declare("numbering", NUMBERING)
@@ -152,8 +154,7 @@ class Sequencer:
     def _tick(
         self, books: Books, accepted: Integers, rows: Rows, reasons: NDArray[np.int8]
     ) -> tuple[Books, Integers]:
-        period_ns = self.sampling.clock_ns
-        clock = (period_ns, min(MOST_IDLE_PERIODS * period_ns, self.pause_ns))
+        clock = (self.sampling.clock_ns, self.longest_silence_ns)
         room = len(accepted) + MOST_IDLE_PERIODS + 1
         out = (
             np.empty((4, room), np.int64),

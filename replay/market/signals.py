@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from replay.compiling import compiled, inlined
 from replay.market.book_table import TIME, filled, symbol_ids, time_column
 from replay.market.books import COLUMNS, NO_TIME, PLAIN_SIGNAL, REFERENCE_PRICE, Books
-from replay.market.checks import LARGEST, SMALLEST_PRICE
+from replay.market.checks import signal_fault
 
 MOST_SIGNALS = 8  # of one symbol
 NAME_BYTES = 64
@@ -23,6 +24,8 @@ SIGNAL_TABLE = pa.schema(
 )
 VALUE, NUMBER, KIND = range(3)  # the columns of `Books.trade` in a signal's row
 NO_NUMBER = -1.0
+REFERENCE_ENDING = "_price"
+NAME_WORDS = NAME_BYTES // 8
 
 
 def checked_name(name: str) -> bytes:
@@ -35,7 +38,7 @@ def checked_name(name: str) -> bytes:
 
 
 def kind_of(name: str) -> float:
-    return REFERENCE_PRICE if name.lower().endswith("_price") else PLAIN_SIGNAL
+    return REFERENCE_PRICE if name.lower().endswith(REFERENCE_ENDING) else PLAIN_SIGNAL
 
 
 def signal_rows(
@@ -69,19 +72,35 @@ def put_signals(
 
 
 def with_numbers(rows: Books, known: NDArray[np.bytes_]) -> NDArray[np.float64]:
-    """The rows' `trade` with each signal's number, or NO_NUMBER if its symbol has no room for it.
-
-    `known` are the (slots, MOST_SIGNALS) names so far. A name joins with its first sound value.
-    """
+    """The rows' `trade` with each signal's number. `known` are the (slots, 8) names so far."""
     assert rows.trade is not None and rows.signal is not None
     trade = rows.trade.copy()
-    lowest = np.where(trade[:, KIND] == REFERENCE_PRICE, SMALLEST_PRICE, -LARGEST)
-    is_sound = (trade[:, VALUE] >= lowest) & (trade[:, VALUE] <= LARGEST)
-    sound = np.flatnonzero(rows.is_signal & is_sound)
-    pairs = list(zip(rows.symbol_id[sound].tolist(), rows.signal[sound].tolist(), strict=True))
-    numbers = {pair: _number(known[pair[0]], pair[1]) for pair in dict.fromkeys(pairs)}
-    trade[sound, NUMBER] = [numbers[pair] for pair in pairs]
+    _number_rows(as_words(known), rows.symbol_id, as_words(rows.signal), trade)
     return trade
+
+
+def as_words(names: NDArray[np.bytes_]) -> NDArray[np.int64]:
+    """The same memory with one more axis, of NAME_WORDS integers, as compiled code compares it."""
+    return names.view(np.int64).reshape(*names.shape, NAME_WORDS)
+
+
+@inlined
+def number_of(
+    known: NDArray[np.int64], name: NDArray[np.int64], value: float, kind: float
+) -> float:
+    """A name's place among a symbol's, or NO_NUMBER. A name joins with its first sound value."""
+    if signal_fault(value, kind):
+        return NO_NUMBER
+    for number in range(MOST_SIGNALS):
+        is_free = known[number, 0] == 0
+        is_same = True
+        for word in range(NAME_WORDS):
+            if is_free:
+                known[number, word] = name[word]
+            is_same &= known[number, word] == name[word]
+        if is_same:
+            return float(number)
+    return NO_NUMBER
 
 
 def signals_to_arrow(signals: Books) -> pa.Table:
@@ -112,9 +131,13 @@ def signals_from_arrow(table: pa.Table | pa.RecordBatch) -> Books:
     return signals
 
 
-def _number(known: NDArray[np.bytes_], name: bytes) -> float:
-    for number, taken in enumerate(known.tolist()):
-        if taken in (name, b""):
-            known[number] = name
-            return number
-    return NO_NUMBER
+@compiled
+def _number_rows(
+    known: NDArray[np.int64],
+    slot: NDArray[np.int32],
+    names: NDArray[np.int64],
+    trade: NDArray[np.float64],
+) -> None:
+    for row, own in enumerate(trade):
+        if own[KIND] >= PLAIN_SIGNAL:
+            own[NUMBER] = number_of(known[slot[row]], names[row], own[VALUE], own[KIND])

@@ -18,14 +18,13 @@ from numpy.typing import ArrayLike, NDArray
 from adapters.conditions import QUALITIES
 from adapters.model import Model
 from adapters.serving.memory import LATEST
-from adapters.serving.pipeline import CALL
 from adapters.spec import CLASSES, WINDOW
 from replay.errors import first_few
 from replay.market import signals
-from replay.market.books import BUY, COLUMNS, SELL, UNKNOWN_SIDE, Books
-from replay.market.checks import EXPLANATIONS, HELD, REASONS, SAMPLED_OUT
+from replay.market.books import BUY, SELL, UNKNOWN_SIDE
+from replay.market.checks import EXPLANATIONS, REASONS
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
-from replay.market.hours import MINUTE_NS, NEVER_NS, market_of
+from replay.market.hours import DAY_NS, market_of
 from streamer.api import saving
 from streamer.api.models import check_servable, engine_for, load_model
 from streamer.engine import Prepared, States, ticks
@@ -44,6 +43,7 @@ _SIDES: dict[object, float] = {
 }
 _WARMING_UP = f"warming_up: a prediction needs {WINDOW} events of one run"
 _DROPPED = [f"{reason}: {EXPLANATIONS[reason]}" for reason in REASONS]
+_DAYS_OF_HOURS = 9  # ahead; a market that stays open for longer never closes
 _ARRAY = np.ndarray
 _FLOAT = np.dtype(np.float64)
 # A LATEST record opens with the fields of a prediction from `ts` to `p_up`.
@@ -60,7 +60,7 @@ class _Route:
     slot: int
     offset: int  # of its latest prediction, in bytes
     model: str
-    close_ns: int  # the end of the session
+    edges: NDArray[np.int64] | None  # of its trading hours, which the engine has the address of
     from_ns: int  # the times for which all this holds
     until_ns: int
     signals: dict[str, tuple[float, ...]] = field(default_factory=dict)  # their number and kind
@@ -96,7 +96,6 @@ class Forecaster:
         self._routes: dict[str, _Route] = {}
         self._on_book, self._on_trade = ticks.entry_points()
         self._bind()
-        self._warm_up()
 
     @classmethod
     def follow(
@@ -187,11 +186,10 @@ class Forecaster:
                 if checked is None:
                     return None
                 route, ts_ns = checked
-            code = self._on_book(self._pin, route.slot, ts_ns, route.close_ns, bids, asks)
+            code = self._on_book(self._pin, route.slot, ts_ns, bids, asks)
             if code < 0:
-                code = self._settle(code, symbol, ts_ns, (bids, asks))
-                if code < 0:
-                    return None
+                self._explain(code, bids, asks)
+                return None
             self.reason = None
             return self._prediction(
                 symbol,
@@ -218,7 +216,7 @@ class Forecaster:
             raise TypeError(f"price and size must be numbers, not {price!r}, {size!r}") from None
         with self._lock:
             checked = self._check(symbol, ts_ns)
-            return checked is not None and self._take_trade(symbol, *checked, values)
+            return checked is not None and self._take_trade(*checked, values)
 
     def signal(self, symbol: str, ts_ns: int, name: str, value: float) -> bool:
         """Take a value of your own signal, from the symbol's next book on. False if it is dropped.
@@ -236,9 +234,8 @@ class Forecaster:
             if checked is None:
                 return False
             route, ts_ns = checked
-            if name in route.signals:
-                return self._take_trade(symbol, route, ts_ns, (value, *route.signals[name]), name)
-            return self._take_new_signal(symbol, route, ts_ns, name, value)
+            known = route.signals.get(name) or self._number(route, name, value)
+            return self._take_trade(route, ts_ns, (value, *known))
 
     def gap(self, symbol: str | None = None) -> None:
         """Say that books of this symbol, or of all, were lost, as after a reconnect.
@@ -328,12 +325,16 @@ class Forecaster:
             self._bind()
         slot = engine.slot_of[symbol]
         offset = slot * LATEST.itemsize
-        route = _Route(slot, offset, engine.model_of(symbol), NEVER_NS, EARLIEST_NS, LATEST_NS + 1)
+        route = _Route(slot, offset, engine.model_of(symbol), None, EARLIEST_NS, LATEST_NS + 1)
+        serving = engine.memory().serving[slot]
+        serving["edge_count"] = 0
         if engine.markets:
-            market = market_of(symbol, engine.markets)
-            route.close_ns = int(market.closes(np.array([ts_ns]))[0])
-            route.from_ns = ts_ns - ts_ns % MINUTE_NS
-            route.until_ns = min(max(route.close_ns, route.from_ns + MINUTE_NS), route.until_ns)
+            day = ts_ns // DAY_NS
+            route.edges = market_of(symbol, engine.markets).edges(day - 1, day + _DAYS_OF_HOURS)
+            route.from_ns = max(day * DAY_NS, route.from_ns)
+            route.until_ns = min((day + 1) * DAY_NS, route.until_ns)
+            serving["edges"] = route.edges.ctypes.data
+            serving["edge_count"] = len(route.edges)
         return route
 
     def _begin(self, symbol: str) -> None:
@@ -356,7 +357,7 @@ class Forecaster:
         self._room = ticks.Room(self._engine.sequencer, spec)
         self._memory_pin = self._engine.pinned()
         self._pin = self._room.pin(self._memory_pin)
-        self._latest = self._engine.latest_records().view(np.uint8).data
+        self._latest = self._engine.memory().latest.view(np.uint8).data
         self._prediction = prediction_type(spec)
         expected = f"{_HEAD.size}x{len(spec.horizons)}f"
         sigmas = f"{_SIGMAS_AT - struct.calcsize(expected)}x{len(spec.horizons)}f"
@@ -365,68 +366,31 @@ class Forecaster:
             nulls = (None,) * len(move_fields(spec))
             self._read_moves = lambda *_: nulls
 
-    def _warm_up(self) -> None:
-        """Load the rest of the compiled code now, so that no real tick waits for it."""
-        for number in range(2):
-            self.update("warm-up", EARLIEST_NS + number, [(1, 1)], [(2, 1)])
-        self.forget("warm-up")
-        self.reason = None
-
-    def _take_trade(
-        self, symbol: str, route: _Route, ts_ns: int, values: tuple[float, ...], name: str = ""
-    ) -> bool:
-        """Take a row of `Books.trade`, which is a signal if it has a name."""
+    def _take_trade(self, route: _Route, ts_ns: int, values: tuple[float, ...]) -> bool:
+        """Take a row of `Books.trade`, which may be a signal."""
         code = self._on_trade(self._pin, route.slot, ts_ns, *values)
-        if code == ticks.UNUSUAL:
-            row = _row(symbol, ts_ns, np.full((1, len(COLUMNS)), np.nan))
-            row.trade = np.array([values])
-            row.signal = np.array([name.encode()], signals.NAME) if name else None
-            self._process(row)
-        self.reason = _DROPPED[code + ticks.DROPPED] if code < ticks.WRONG_SHAPE else None
+        self.reason = None if code == ticks.NO_CALL else _DROPPED[code + ticks.DROPPED]
         return self.reason is None
 
-    def _take_new_signal(
-        self, symbol: str, route: _Route, ts_ns: int, name: str, value: float
-    ) -> bool:
-        """Send a signal the way of a batch, which gives its name a number for the next time."""
-        first = np.zeros(1, np.int32)
-        stamps = ((symbol,), first, np.array([ts_ns]))
-        row = signals.signal_rows(*stamps, [name], first, np.array([value]))
-        _, sequenced = self._engine.process(row)
+    def _number(self, route: _Route, name: str, value: float) -> tuple[float, float]:
+        """A signal's number and kind. Once it has a number, the route remembers both."""
+        words = signals.as_words(np.array([signals.checked_name(name)], signals.NAME))[0]
+        kind = signals.kind_of(name)
+        self._engine.make_room_for_signals()
         if self._engine.pinned() is not self._memory_pin:
             self._bind()
-        if sequenced.trades.trade is None or not len(sequenced.trades):
-            self.reason = _DROPPED[sequenced.reasons[0]]
-            return False
-        route.signals[name] = tuple(sequenced.trades.trade[0, signals.NUMBER :].tolist())
-        self.reason = None
-        return True
+        known = self._room.stream.signal_names[route.slot]
+        number = signals.number_of(known, words, value, kind)
+        if number != signals.NO_NUMBER:
+            route.signals[name] = (number, kind)
+        return number, kind
 
-    def _settle(self, code: int, symbol: str, ts_ns: int, sides: tuple[Any, Any]) -> int:
-        """Deal with a book that has given no call. Returns one after all, or a negative number."""
+    def _explain(self, code: int, bids: Any, asks: Any) -> None:
+        """Say why a book has given no prediction."""
         if code == ticks.WRONG_SHAPE:
-            _side("bids", sides[0])
-            _side("asks", sides[1])
-        if code == ticks.UNUSUAL:
-            code = self._process(_row(symbol, ts_ns, self._room.batch.levels.copy()))
-        # A symbol's very first book is held too, although nothing is wrong with its time.
-        is_first = code + ticks.DROPPED == HELD and not self._engine.next_seq(symbol)
-        is_sound = is_first or code >= ticks.NO_CALL
-        self.reason = _WARMING_UP if is_sound else _DROPPED[code + ticks.DROPPED]
-        return code
-
-    def _process(self, row: Books) -> int:
-        """Send a row the way of a batch, and return what `ticks.on_book` would."""
-        step, _ = self._engine.process(row)
-        if self._engine.is_holding(row.symbols[0]):
-            return HELD - ticks.DROPPED
-        if len(step):
-            return int(step.classes[-1, CALL])
-        return SAMPLED_OUT - ticks.DROPPED
-
-
-def _row(symbol: str, ts_ns: int, levels: NDArray[np.float64]) -> Books:
-    return Books((symbol,), np.zeros(1, np.int32), np.array([ts_ns]), levels)
+            _side("bids", bids)
+            _side("asks", asks)
+        self.reason = _WARMING_UP if code == ticks.NO_CALL else _DROPPED[code + ticks.DROPPED]
 
 
 def _side(name: str, levels: ArrayLike) -> NDArray[np.float64]:

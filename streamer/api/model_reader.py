@@ -21,7 +21,7 @@ from streamer.store.policy import Policy
 from streamer.store.snapshots import Snapshots, StoredRecords, newest_states
 from streamer.store.store import Store, naming_the_store
 
-_LEARNT = ("blend", "calls", "variances", "conditions", "signal_names", "signals", "stacks")
+LEARNT = ("blend", "calls", "variances", "conditions", "signal_names", "signals", "stacks")
 
 
 class Changes(NamedTuple):
@@ -139,7 +139,7 @@ def read_learnt(store: Store, followed: Followed) -> dict[str, States]:
     """
     learnt = {}
     for symbols in newest_states(store):
-        tables = {name: symbols.states[name] for name in _LEARNT if name in symbols.states.tables}
+        tables = {name: symbols.states[name] for name in LEARNT if name in symbols.states.tables}
         states = replace(symbols.states, tables=tables)
         for symbol in filter(followed.wants, states.symbols):
             learnt[symbol] = states.select([symbol])

@@ -4,8 +4,6 @@ It is stored data. A field that a later release adds must have a default, and th
 are in the form that commits use, so every release can open the files of earlier ones.
 """
 
-import os
-import secrets
 import zlib
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import msgspec
 
 from replay.market.hours import Market
 from streamer.errors import StreamerError
+from streamer.store.guarding import write_whole
 
 FORMAT = 1
 _OPENING = b"lob-streamer forecaster\n"
@@ -39,18 +38,14 @@ class _Format(msgspec.Struct):
 
 
 def write(saved: Saved, path: Path) -> None:
-    """Write the file whole or not at all, so that a crash leaves the earlier one."""
     content = _OPENING + msgspec.msgpack.encode(saved)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with draft.open("wb") as file:
-            file.write(content + zlib.crc32(content).to_bytes(_CHECKSUM_BYTES))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise StreamerError(f"{path} cannot be written: {error.strerror}") from None
+    write_whole(path, content + zlib.crc32(content).to_bytes(_CHECKSUM_BYTES))
+
+
+def is_saved(path: Path) -> bool:
+    """True if the file opens as those of `write` do."""
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING
 
 
 def read(path: Path) -> Saved:

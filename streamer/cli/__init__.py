@@ -14,14 +14,30 @@ from typer.core import TyperGroup
 
 from adapters.errors import ModelError
 from replay.errors import DataError
-from streamer.cli import data, demo, operate, publish, report, reproduce, serve, store, train
+from streamer.cli import (
+    data,
+    demo,
+    export,
+    operate,
+    publish,
+    report,
+    reproduce,
+    serve,
+    store,
+    train,
+)
 from streamer.cli.flags import command
 from streamer.errors import StreamerError
 
 # The headings of `--help`, and the commands under each.
 TASKS = {
     "Forecast": (*demo.COMMANDS, *serve.COMMANDS),
-    "Prepare data and models": (*data.COMMANDS, *publish.COMMANDS, *train.COMMANDS),
+    "Prepare data and models": (
+        *data.COMMANDS,
+        *publish.COMMANDS,
+        *train.COMMANDS,
+        *export.COMMANDS,
+    ),
     "Judge the forecasts": (*report.COMMANDS, *reproduce.COMMANDS),
     "Operate a running daemon": operate.COMMANDS,
     "Look after a store": store.COMMANDS,

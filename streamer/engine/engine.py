@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import blend
 from adapters.model import Model, Span
 from adapters.serving import move_scores, pipeline, scoreboard, watch
 from adapters.serving.memory import SERVING, Memory, Part, parts, shared_memory, signal_parts
@@ -73,7 +72,7 @@ class Engine:
             for slot in self._unconfirmed.intersection(events.symbol_id.tolist()):
                 self._serve_with(slot, self._base)
         if sequenced.trades.signal is not None:
-            self._make_room_for_signals()
+            self.make_room_for_signals()
         batch = self._batch(sequenced)
         models = self._model_ids
         model_id = events.symbol_id
@@ -129,10 +128,6 @@ class Engine:
     def held_origins(self) -> list[int]:
         """The `origin` of each book that waits for its time to be confirmed."""
         return self.sequencer.held_origins()
-
-    def is_holding(self, symbol: str) -> bool:
-        """True if the symbol's last book waits for its time to be confirmed."""
-        return bool(self._rows("admission")["is_holding"][self.slot_of[symbol]])
 
     # Models
 
@@ -230,7 +225,7 @@ class Engine:
         self._slots.add(states.symbols)
         slots = [self.slot_of[symbol] for symbol in states.symbols]
         if "signals" in states.tables:  # which it has wherever a symbol has had one
-            self._make_room_for_signals()
+            self.make_room_for_signals()
         outdated = _all_parts(states.spec).keys() - _kept_parts(states.base, states.spec, self.base)
         for name in self._tables:
             is_given = name in states.tables and name not in outdated
@@ -239,6 +234,13 @@ class Engine:
         self._start_on_base(states.symbols)
         named = self._rows("models")["serving"][slots] != self.base.id.encode()
         self._unconfirmed.update(np.array(slots, np.intp)[named].tolist())
+
+    def make_room_for_signals(self) -> None:
+        """Add the tables for signals, if they are not there yet."""
+        if "signals" not in self._tables:
+            for name, part in signal_parts(self.base.spec).items():
+                self._slots.declare(name, part.record, part.shape)
+            self._memory = None
 
     def pinned(self) -> NDArray[np.int64]:
         """The pin of the serving memory. A new symbol, a new base or a first signal may end it."""
@@ -249,18 +251,14 @@ class Engine:
             self._pin = pipeline.MEMORY.pin(self._memory)
         return self._pin
 
-    def latest_records(self) -> NDArray[Any]:
-        """The live LATEST record of every slot. It is good for as long as the pin is."""
-        return self._tables["latest"].allocated
+    def memory(self) -> Memory:
+        """The arrays that are pinned."""
+        self.pinned()
+        assert self._memory is not None
+        return self._memory
 
     def _rows(self, table: str) -> NDArray[Any]:
         return self._tables[table].rows
-
-    def _make_room_for_signals(self) -> None:
-        if "signals" not in self._tables:
-            for name, part in signal_parts(self.base.spec).items():
-                self._slots.declare(name, part.record, part.shape)
-            self._memory = None
 
     def _take_base(self, base: Model, kept: Iterable[str]) -> None:
         prepared = Prepared.of(base)
@@ -310,6 +308,7 @@ class Engine:
     def _point_to(self, slots: int | list[int], prepared: Prepared, last_learnt_ns: int) -> None:
         serving = self._rows(_UNSAVED)
         serving["weights"][slots] = prepared.address
+        serving["model_number"][slots] = prepared.number
         serving["call_weights"][slots] = prepared.call_weights
         serving["is_adapted"][slots] = prepared is not self._base
         serving["adapter_last_ns"][slots] = last_learnt_ns
@@ -329,8 +328,6 @@ class Engine:
         models = self._rows("models")[slot]
         if models["serving"] == prepared.id.encode():
             return
-        if models["serving"].startswith(b"adapter") and prepared is not self._base:
-            blend.change_adapter(self._rows("blend")[slot])
         latest = self._rows("latest")[slot]
         if latest["is_current"]:
             models["earlier"] = models["serving"]
@@ -390,8 +387,7 @@ class Engine:
         if self._base.forward is None:
             pipeline.serve(pin, (*batch,))
         else:
-            assert self._memory is not None
-            pipeline.serve_by_torch(pin, self._memory, batch, self._forwards)
+            pipeline.serve_by_torch(pin, self.memory(), batch, self._forwards)
 
     def _forwards(self, slot: int) -> list[Forward]:
         models = [self._adapters.get(slot), self._base]

@@ -1,5 +1,7 @@
-"""What a file that is written for the user may not overwrite."""
+"""Files that are written for the user: what they may not overwrite, and how they appear whole."""
 
+import os
+import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,6 +24,20 @@ def check_out(out: Path, inputs: Iterable[Path | None]) -> None:
     for path in filter(None, inputs):
         if out.exists() and _is_read_from(out, path):
             raise StreamerError(f"{out} is both read and written; choose another name")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write the file whole or not at all. A crash, or a reader meanwhile, finds the earlier one."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise StreamerError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def _is_read_from(out: Path, path: Path) -> bool:

@@ -46,6 +46,9 @@ def test_a_new_adapter_inherits_only_a_part_of_the_last_ones_record():
     run(served, rows)
     before = served.export()["blend"]["fits"]["gram"][0]
     served.swap("A", made_up_adapter(served.base, "A", seed=1))
+    last = rows[~rows.is_trade][-1:]
+    last.levels = last.levels * np.tile([1, 2], 20)
+    run(served, last)  # at the same time, so that no outcome matures
     after = served.export()["blend"]["fits"]["gram"][0]
     np.testing.assert_allclose(after[:, 0], 0.3 * before[:, 0], rtol=1e-5)
     np.testing.assert_array_equal(after[:, 1], before[:, 1])  # the base's fit

@@ -9,7 +9,6 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from adapters import blend
 from streamer.evaluation import frozen
 from streamer.evaluation import rows as reading
 from streamer.evaluation.peers import PEERS
@@ -163,7 +162,7 @@ def test_a_large_store_is_served_again_in_part_and_fairly(
 
     # Adapters that change nothing earn nothing, however cold the start. A swap by itself fades
     # the blend's record, which is a true effect of adapting again and is turned off here.
-    monkeypatch.setattr(blend, "_LEFT_BY_A_SWAP", 1.0)
+    monkeypatch.setattr("adapters.serving.prepared.Prepared.number", 1)
     idle = desk.served(tmp_path / "idle", arrivals, (8_500, 11_000), scale=1e-9)
     shown = table(report(idle), "frozen")
     assert [shown[name][2] for name in ("Macro-F1 (%)", "R² at 1s (%)", "R² at 5s (%)")] == [
