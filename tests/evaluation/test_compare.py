@@ -196,4 +196,5 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     (folder / "mine.csv").write_text("symbol,ts,expected_bps_1s\n" + mine)
     assert re.search(r"R² 1s .* mine.csv +0.00 .* worse", run(*compare_all, cwd=folder))
     run(*report, cwd=folder)
-    assert "a size of 50,000 and a delay of 5 ms" in (folder / "report.html").read_text()
+    words = " ".join((folder / "report.html").read_text().split())
+    assert "a size of 50,000 and a delay of 5 ms" in words
