@@ -127,16 +127,13 @@ class Forecaster:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Go on exactly where the Forecaster that saved this file was. It follows no store."""
         saved = saving.read(Path(path))
-        models = {name: Model.from_bytes(content) for name, content in saved.models.items()}
-        base = models.pop(saved.base)
+        base, adapter, adapters = saved.prepared()
         forecaster = cls(base, pause_minutes=saved.pause_minutes, sample=saved.sample)
         engine = forecaster._engine
         engine.markets = saved.markets
         engine.restore(States.from_bytes(saved.states))
-        prepared = {name: engine.prepare(model) for name, model in models.items()}
-        forecaster._adapter = prepared.get(saved.adapter or "")
-        for symbol, name in saved.adapters.items():
-            forecaster._adapters[symbol] = prepared.get(name or "")
+        forecaster._adapter = adapter
+        forecaster._adapters = adapters
         for states in map(States.from_bytes, saved.learnt):
             forecaster._learnt[states.symbols[0]] = states
         return forecaster

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from adapters.model import Model
 from replay.market.hours import Market
+from streamer.engine import Prepared
 from streamer.errors import StreamerError
 from streamer.store.guarding import write_whole
 
@@ -31,6 +33,14 @@ class Saved(msgspec.Struct, kw_only=True):
     adapters: dict[str, str | None] = {}  # by symbol; None for the base
     states: bytes  # of the symbols that have been served
     learnt: list[bytes] = []  # what a followed store knew of symbols that have yet to be
+
+    def prepared(self) -> tuple[Model, Prepared | None, dict[str, Prepared | None]]:
+        """The base, and `adapter` and `adapters` ready to serve."""
+        models = {name: Model.from_bytes(content) for name, content in self.models.items()}
+        base = models.pop(self.base)
+        ready = {name: Prepared.of(base, model) for name, model in models.items()}
+        by_symbol = {symbol: ready.get(name or "") for symbol, name in self.adapters.items()}
+        return base, ready.get(self.adapter or ""), by_symbol
 
 
 class _Format(msgspec.Struct):

@@ -9,7 +9,6 @@ from pathlib import Path
 import structlog
 
 from adapters.errors import ModelError
-from adapters.model import Model
 from streamer.api import saving
 from streamer.api.model_reader import Followed, ModelReader, read_learnt, served_base
 from streamer.api.models import check_servable, engine_for, load_model
@@ -119,18 +118,10 @@ def _of_file(path: str | None) -> Contents:
         sample = str(engine.sequencer.sampling)
         return Contents(engine.base, DEFAULT_PAUSE_MINUTES, sample, (), adapter)
     saved = saving.read(Path(path))
-    models = {name: Model.from_bytes(content) for name, content in saved.models.items()}
-    base = models.pop(saved.base)
-    prepared = {name: Prepared.of(base, model) for name, model in models.items()}
-    return Contents(
-        base,
-        saved.pause_minutes,
-        saved.sample,
-        saved.markets,
-        prepared.get(saved.adapter or ""),
-        {symbol: prepared.get(name or "") for symbol, name in saved.adapters.items()},
-        list(map(States.from_bytes, [*saved.learnt, saved.states])),
-    )
+    base, adapter, adapters = saved.prepared()
+    states = list(map(States.from_bytes, [*saved.learnt, saved.states]))
+    settings = (saved.pause_minutes, saved.sample, saved.markets)
+    return Contents(base, *settings, adapter, adapters, states)
 
 
 def _without_waiting(states: States) -> States:
