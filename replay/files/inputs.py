@@ -15,7 +15,7 @@ from replay.errors import DataError, first_few
 from replay.files.containers import columnar, dbn, json_rows
 from replay.files.containers.cells import numbers
 from replay.files.containers.delimited import Delimited
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.file import File, NoRows, NotBooks, is_hidden, natural_order
 from replay.files.formats import captures, fi2010, lobster
 from replay.files.inference.columns import is_level_column
@@ -25,7 +25,7 @@ from replay.files.inference.shape import Shape
 from replay.files.inference.table_reader import TableReader
 from replay.files.inference.trades import with_known_header
 from replay.files.joining import streams_of
-from replay.files.merge import BATCH, Stream, merge
+from replay.files.merge import BATCH, RowSource, merge
 from replay.files.naming import name_files, symbol_of
 from replay.files.options import ReadOptions
 from replay.files.overlap import overlap_screen
@@ -37,7 +37,7 @@ from replay.files.turning import with_sides_turned
 from replay.files.twins import tell_apart
 from replay.market.books import Books
 
-StreamsAt = Callable[[Path], list[Stream] | None]
+StreamsAt = Callable[[Path], list[RowSource] | None]
 
 _DEFAULTS = ReadOptions()
 _BLOCK_BYTES = range(2**17, 2**22 + 1)  # the more files there are, the less is read of each at once
@@ -121,7 +121,7 @@ def read_signals(path: Path, options: ReadOptions) -> Iterator[pa.Table]:
 
 
 def _columns(
-    table: Table, wanted: Callable[[str], bool] | None, options: ReadOptions
+    table: TableFile, wanted: Callable[[str], bool] | None, options: ReadOptions
 ) -> Iterator[pa.Table]:
     names = list(filter(wanted, table.sample.column_names)) if wanted else []
     with table.placing_faults():
@@ -137,8 +137,8 @@ def _columns(
     return table.read(convert, [*layout.stamp_names, *names], names)
 
 
-def _in_memory(name: str, table: pa.Table, reading: Reading) -> Table:
-    return Table(columnar.Columnar(File(Path(name)), reading, table), reading)
+def _in_memory(name: str, table: pa.Table, reading: Reading) -> TableFile:
+    return TableFile(columnar.Columnar(File(Path(name)), reading, table), reading)
 
 
 def _is_row_number(column: str) -> bool:
@@ -170,7 +170,7 @@ def listed_paths(paths: Sequence[Path]) -> str:
     return ", ".join(map(str, paths[:3])) + (" and the rest" if len(paths) > 3 else "")
 
 
-def _merged(streams: Sequence[Stream], reading: Reading) -> Iterator[Books]:
+def _merged(streams: Sequence[RowSource], reading: Reading) -> Iterator[Books]:
     books = [stream for stream in streams if not stream.only_trades]
     trades = [stream for stream in streams if stream.only_trades]
     opened = [partial(merge, each, overlap_screen(reading)) for each in (books, trades)]
@@ -179,15 +179,15 @@ def _merged(streams: Sequence[Stream], reading: Reading) -> Iterator[Books]:
     return with_sides_turned(rows, reading) if reading.trade_tables else rows
 
 
-def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> list[Stream]:
-    found: dict[object, File | Stream] = {}  # each once, by whatever paths it is reached
+def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> list[RowSource]:
+    found: dict[object, File | RowSource] = {}  # each once, by whatever paths it is reached
     for path in map(Path, paths):
         for item in _walk(path, streams_at, set(), named=True):
             found[item.path.resolve() if isinstance(item, File) else item.name] = item
     files = [file for item in found.values() if isinstance(item, File) for file in item.unpacked()]
     reading.block_bytes = min(max(2**24 // max(len(files), 1), _BLOCK_BYTES[0]), _BLOCK_BYTES[-1])
     reading.few_files = len(files) <= 4
-    streams = [item for item in found.values() if isinstance(item, Stream)]
+    streams = [item for item in found.values() if isinstance(item, RowSource)]
     lobster_files = []  # the files of these two formats depend on each other
     fi2010_files = []
     readers = []
@@ -217,7 +217,7 @@ def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> 
 
 def _walk(
     path: Path, streams_at: StreamsAt, above: set[Path], named: bool = False
-) -> Iterator[File | Stream]:
+) -> Iterator[File | RowSource]:
     if (named or path.is_dir()) and (streams := streams_at(path)) is not None:
         yield from streams
     elif path.is_dir():
@@ -258,14 +258,14 @@ def _reader(file: File, head: bytes, reading: Reading) -> FileReader:
         raise
 
 
-def _table(file: File, head: bytes, reading: Reading) -> Table:
+def _table(file: File, head: bytes, reading: Reading) -> TableFile:
     if head.startswith(columnar.MAGIC):
-        return Table(columnar.Columnar(file, reading), reading)
+        return TableFile(columnar.Columnar(file, reading), reading)
     if json_rows.is_json(head):
-        return Table(json_rows.JsonTable(file, changes_the_books, reading.block_bytes), reading)
+        return TableFile(json_rows.JsonTable(file, changes_the_books, reading.block_bytes), reading)
     if head.startswith(dbn.MAGIC):
         file = dbn.DbnAsCsv(file.path, file.members, file.named)
-    return Table(with_known_header(Delimited.sniff(file, reading)), reading)
+    return TableFile(with_known_header(Delimited.sniff(file, reading)), reading)
 
 
 class _Chooser:
@@ -278,7 +278,7 @@ class _Chooser:
         self._has_trades = False
         self._stream_by_priced: dict[bool, str] = {}
 
-    def read(self, stream: Stream) -> Iterator[Books]:
+    def read(self, stream: RowSource) -> Iterator[Books]:
         for books in filter(len, map(self._chosen, stream.open())):
             self._stream_by_priced.setdefault(books.priced, stream.name)
             if len(names := self._stream_by_priced) > 1:

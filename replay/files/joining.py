@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from replay.files.building import build
-from replay.files.merge import Stream, merge
+from replay.files.merge import RowSource, merge
 from replay.files.overlap import overlap_screen, row_checksums
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Role
@@ -15,7 +15,7 @@ from replay.market.books import Books
 from replay.market.messages import Messages, concat_messages
 
 
-def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[Stream]:
+def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[RowSource]:
     """A stream for each file, or for each group of files that must pass through one builder."""
     if not any(reader.role is Role.UPDATES for reader in readers):
         return [reader.stream() for reader in readers]
@@ -27,7 +27,7 @@ def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[Stream]:
             group.sort(key=lambda reader: reader.role is Role.UPDATES)  # snapshots win ties
             start = min(reader.start_ns() for reader in group)
             opened = partial(_read_together, group, reading)
-            streams.append(Stream(str(group[-1].file), opened, partial(int, start)))
+            streams.append(RowSource(str(group[-1].file), opened, partial(int, start)))
     return streams
 
 
@@ -49,7 +49,8 @@ def _groups(readers: Sequence[FileReader]) -> list[list[FileReader]]:
 
 def _read_together(group: Sequence[FileReader], reading: Reading) -> Iterator[Books]:
     streams = [
-        Stream(str(reader.file), partial(_comparable, reader), reader.start_ns) for reader in group
+        RowSource(str(reader.file), partial(_comparable, reader), reader.start_ns)
+        for reader in group
     ]
     messages = merge(streams, overlap_screen(reading), concat_messages)
     first_is_snapshot = all(reader.first_is_snapshot for reader in group)

@@ -40,7 +40,7 @@ Screen = Callable[[Books, NDArray[np.intp], Origins], NDArray[np.intp]]
 
 
 @dataclass(frozen=True)
-class Stream:
+class RowSource:
     """Rows in their own order, from one file or from several that continue each other."""
 
     name: str
@@ -51,7 +51,7 @@ class Stream:
 
 
 def merge(
-    streams: Sequence[Stream], screen: Screen | None = None, join: _Join = concat
+    streams: Sequence[RowSource], screen: Screen | None = None, join: _Join = concat
 ) -> Iterator[Books]:
     """The rows of all streams by time. Ties go to the earlier stream.
 
@@ -131,10 +131,12 @@ def by_time(batches: Iterable[Books], newest_first: bool = False) -> Iterator[Bo
     with tempfile.SpooledTemporaryFile(2**24) as file:
         priced = False not in set(map(write, filter(len, batches)))
         symbols = list(pieces)[::step]
-        yield from merge([Stream(name, partial(read, name), lambda: NO_TIME) for name in symbols])
+        yield from merge(
+            [RowSource(name, partial(read, name), lambda: NO_TIME) for name in symbols]
+        )
 
 
-def _keyed(stream: Stream, join: _Join) -> Iterator[tuple[Books, Keys]]:
+def _keyed(stream: RowSource, join: _Join) -> Iterator[tuple[Books, Keys]]:
     """A stream's rows with their keys, so that one wild time holds nothing up."""
     held = Books.empty()
     key = NO_TIME
@@ -151,7 +153,7 @@ def _keyed(stream: Stream, join: _Join) -> Iterator[tuple[Books, Keys]]:
         yield held, _keys(held.ts_ns, len(held), key)
 
 
-def _start(stream: Stream, join: _Join) -> int:
+def _start(stream: RowSource, join: _Join) -> int:
     if stream.start:
         return stream.start()
     return next((int(keys[0]) for _, keys in _keyed(stream, join)), NO_TIME)

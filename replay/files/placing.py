@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.files.merge import Keys, Origins, Stream, merge
+from replay.files.merge import Keys, Origins, RowSource, merge
 from replay.files.series import rows_by_symbol
 from replay.market.books import Books
 
@@ -36,7 +36,7 @@ def with_trades(
         drop(int(is_doubled.sum()))
         return np.insert(books, places[~is_doubled], trades[~is_doubled])
 
-    return merge([Stream("books", open_books), Stream("trades", open_trades)], place)
+    return merge([RowSource("books", open_books), RowSource("trades", open_trades)], place)
 
 
 def _places(

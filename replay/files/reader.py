@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.files.file import File
-from replay.files.merge import Stream
+from replay.files.merge import RowSource
 from replay.files.read_state import Reading
 from replay.market.books import NO_TIME, Books
 
@@ -61,7 +61,7 @@ class FileReader(ABC):
     def first_rows(self) -> FirstRows: ...
 
     @abstractmethod
-    def stream(self) -> Stream:
+    def stream(self) -> RowSource:
         """The file's books and trades, read alone."""
 
     @abstractmethod

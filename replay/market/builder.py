@@ -19,7 +19,7 @@ import numpy as np
 from replay.errors import DataError
 from replay.market.books import NO_TIME, Books
 from replay.market.exchange_rules import Channel, ConnectionCount
-from replay.market.following import Book, Plan, Recent, Step
+from replay.market.following import Book, MessageRow, Recent, Verdicts
 from replay.market.ladder import Ladder
 from replay.market.messages import (
     COUNT,
@@ -83,7 +83,7 @@ class Builder:
 
         An update that lacked a snapshot may yet give its book, when a fetched snapshot comes late.
         """
-        plan = Plan(messages)
+        plan = Verdicts(messages)
         if not (is_plain := self._plan_at_once(plan, messages)):
             self._recent.advance(len(messages.changes) + len(messages))
             self._plan_each(plan, messages)
@@ -152,7 +152,7 @@ class Builder:
         strangers = [name for name in lost if not self._books[name].applied]
         return sorted(set(lost) - set(strangers[:-_MAX_STRANGERS]))
 
-    def _plan_at_once(self, plan: Plan, messages: Messages) -> bool:
+    def _plan_at_once(self, plan: Verdicts, messages: Messages) -> bool:
         """The usual batch of a table has nothing to judge: it has no numbers, and books exist."""
         if len(messages) < _FEW_MESSAGES or messages.header["channel"].any():
             return False
@@ -171,7 +171,7 @@ class Builder:
             self._books[name].sequence = NO_NUMBER
         return True
 
-    def _plan_each(self, plan: Plan, messages: Messages) -> None:
+    def _plan_each(self, plan: Verdicts, messages: Messages) -> None:
         columns = (messages.symbol_id.tolist(), messages.ts_ns.tolist(), messages.header.tolist())
         for row, (symbol_id, ts_ns, header) in enumerate(zip(*columns, strict=True)):
             symbol = messages.symbols[symbol_id]
@@ -180,7 +180,7 @@ class Builder:
                 if kind != COUNT or self._count.skips(sequence, flags=previous):
                     self._doubt([symbol] if kind == LOST else list(self._books))
                 continue
-            step = Step(kind, previous, sequence, end - start, ts_ns, messages, row)
+            step = MessageRow(kind, previous, sequence, end - start, ts_ns, messages, row)
             if kind in (WHOLE, TRADE):
                 is_chosen = not channel or self._is_chosen(plan, symbol, channel, step, None)
                 if is_chosen and ts_ns != NO_TIME:
@@ -204,9 +204,9 @@ class Builder:
                 self._note_proof(name, book)
 
     def _is_chosen(
-        self, plan: Plan, symbol: str, number: int, step: Step, book: Book | None
+        self, plan: Verdicts, symbol: str, number: int, step: MessageRow, book: Book | None
     ) -> bool:
-        """Step 4. A book that changes its channel opens a run."""
+        """MessageRow 4. A book that changes its channel opens a run."""
         subject = symbol + _MARK if step.kind == TRADE else symbol
         chosen = self._channels.get(subject)
         if step.ts_ns == NO_TIME:
@@ -227,7 +227,7 @@ class Builder:
             del self._channels[next(iter(self._channels))]
         return True
 
-    def _new_book(self, name: str, step: Step) -> Book | None:
+    def _new_book(self, name: str, step: MessageRow) -> Book | None:
         book = Book(is_known=self._opens and step.kind == UPDATE)
         if (symbol := _symbol_of(name)) not in self._channels:
             book = self._books.pop(symbol, book)  # an older store holds it without its channel

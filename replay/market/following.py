@@ -17,7 +17,7 @@ _RECENT_UPDATES = 10_000
 _RECENT_LEVELS = 2**19
 
 
-class Step(msgspec.Struct, gc=False):
+class MessageRow(msgspec.Struct, gc=False):
     """One message, and where it lies."""
 
     kind: int
@@ -29,7 +29,7 @@ class Step(msgspec.Struct, gc=False):
     row: int
 
 
-class Plan:
+class Verdicts:
     """What one batch comes to, by row. A message that is applied again gets a further row."""
 
     def __init__(self, messages: Messages) -> None:
@@ -39,7 +39,7 @@ class Plan:
         self.after_loss: list[int] = []
         self.unused: dict[int, str] = {}  # the first reason for which each gave no row
 
-    def again(self, step: Step, place: int) -> int:
+    def again(self, step: MessageRow, place: int) -> int:
         """A new row for this message, with the `origin` of the row at `place`."""
         origin = self.parts[0][place : place + 1].origin
         self.parts.append(replace(step.batch[step.row : step.row + 1], origin=origin))
@@ -50,7 +50,7 @@ class Recent:
     """The latest updates of all books. Each holds on to its batch, so levels limit them too."""
 
     def __init__(self) -> None:
-        self.updates: deque[tuple[int, Book, Step]] = deque(maxlen=_RECENT_UPDATES)
+        self.updates: deque[tuple[int, Book, MessageRow]] = deque(maxlen=_RECENT_UPDATES)
         self.levels_seen = 0  # an update's first item is this count at its time
 
     def advance(self, levels: int) -> None:
@@ -70,13 +70,13 @@ class Book:
     has_lost: bool = False  # whether updates are missing since the last row that it gave
     applied: int = 0  # messages
     newest: int = NO_NUMBER  # the last update's number, whether or not it was applied
-    fetched: list[Step] = field(default_factory=list)  # snapshots that wait, by number
+    fetched: list[MessageRow] = field(default_factory=list)  # snapshots that wait, by number
 
     def lose(self) -> None:
         self.is_known = False
         self.has_lost = True
 
-    def follow(self, step: Step, plan: Plan, recent: Recent) -> None:
+    def follow(self, step: MessageRow, plan: Verdicts, recent: Recent) -> None:
         """Apply a snapshot or an update, or note why it cannot be applied."""
         reason = None
         if step.kind == UPDATE:
@@ -95,7 +95,7 @@ class Book:
         while self.fetched and self.fetched[0].sequence < self.newest:
             self._restart(self.fetched.pop(0), step.row, plan, recent)
 
-    def _take(self, step: Step, row: int, plan: Plan, gives_book: bool = True) -> None:
+    def _take(self, step: MessageRow, row: int, plan: Verdicts, gives_book: bool = True) -> None:
         plan.applied[self].append(row)
         self.is_known = True
         self.sequence = step.sequence
@@ -108,7 +108,7 @@ class Book:
                 plan.after_loss.append(row)
             self.has_lost = False
 
-    def _is_out_of_step(self, snapshot: Step) -> bool:
+    def _is_out_of_step(self, snapshot: MessageRow) -> bool:
         """Whether a fetched snapshot must wait. Timed polls without updates need not."""
         if snapshot.sequence == NO_NUMBER:
             return False
@@ -117,7 +117,7 @@ class Book:
         is_poll = self.newest == NO_NUMBER and snapshot.ts_ns != NO_TIME
         return not is_poll or snapshot.sequence < self.sequence
 
-    def _keep_for_later(self, snapshot: Step, plan: Plan) -> None:
+    def _keep_for_later(self, snapshot: MessageRow, plan: Verdicts) -> None:
         """Meanwhile it is a whole book, if it has a time and is not late."""
         row = snapshot.row
         if snapshot.ts_ns != NO_TIME and snapshot.sequence >= self.newest:
@@ -130,7 +130,7 @@ class Book:
         insort(self.fetched, kept, key=attrgetter("sequence"))
         del self.fetched[:-_MAX_FETCHED]
 
-    def _restart(self, snapshot: Step, place: int, plan: Plan, recent: Recent) -> None:
+    def _restart(self, snapshot: MessageRow, place: int, plan: Verdicts, recent: Recent) -> None:
         """Go back to a fetched snapshot, if the updates since are all there.
 
         Even a book that is up to date gains by it: the levels beyond its first snapshot are known
@@ -149,7 +149,7 @@ class Book:
                 self._take(step, plan.again(step, place), plan, gives_book=is_news)
 
 
-def _misfit(held: int, update: Step) -> str | None:
+def _misfit(held: int, update: MessageRow) -> str | None:
     """Why the update cannot be applied to a book that is at number `held`, if it cannot."""
     if update.previous == held or NO_NUMBER in (held, update.previous, update.sequence):
         return None

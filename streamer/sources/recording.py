@@ -13,7 +13,7 @@ import structlog
 from adapters.model import Span
 from replay.files.inputs import files_at, listed_paths, read, read_signals
 from replay.files.market_check import MarketCheck
-from replay.files.merge import Stream
+from replay.files.merge import RowSource
 from replay.files.options import ReadOptions
 from replay.files.signal_tables import with_signals
 from replay.market.books import NO_TIME, Books, concat
@@ -130,7 +130,7 @@ class Recording:
                 break
         return starts[:most], rows
 
-    def _streams_at(self, path: Path) -> list[Stream] | None:
+    def _streams_at(self, path: Path) -> list[RowSource] | None:
         """A store within a folder is likely a replay of its files, or the one being written."""
         if path in self.paths or not _is_store(path):
             return streams_at(path)

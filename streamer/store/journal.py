@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from replay.files.merge import BATCH, Origins, Stream, by_time, merge
+from replay.files.merge import BATCH, Origins, RowSource, by_time, merge
 from replay.market.book_table import from_arrow
 from replay.market.books import NO_TIME, Books, concat
 from replay.market.signals import signals_from_arrow
@@ -31,7 +31,7 @@ def store_at(path: Path) -> Store | None:
     return found and Store.existing(found[0])
 
 
-def streams_at(path: Path) -> list[Stream] | None:
+def streams_at(path: Path) -> list[RowSource] | None:
     """Give the streams of the journal at the path, or None if it is no journal.
 
     The live partitions are one stream, since symbols move among them. What was replayed is another:
@@ -42,7 +42,7 @@ def streams_at(path: Path) -> list[Stream] | None:
         return None
     store = Store.existing(found[0])
     streams = {
-        partition: Stream(
+        partition: RowSource(
             store.blobs.where(f"journal/{partition}"), partial(_read, store, partition)
         )
         for partition in store.partitions()
@@ -51,13 +51,13 @@ def streams_at(path: Path) -> list[Stream] | None:
     replayed = [streams.pop(REPLAY)] if REPLAY in streams else []
     live = list(streams.values())
     if len(live) > 1:
-        live = [Stream(store.blobs.where("journal"), partial(merge, live, _in_order_served))]
+        live = [RowSource(store.blobs.where("journal"), partial(merge, live, _in_order_served))]
     if store.policy().sample != "all":
         return replayed + live  # the books that moved the clock may be missing
     return [replace(each, open=partial(_as_stamped, each)) for each in replayed + live]
 
 
-def _as_stamped(stream: Stream) -> Iterator[Books]:
+def _as_stamped(stream: RowSource) -> Iterator[Books]:
     """The rows with the times that they came with, so that a replay meets the same jitter."""
     for books in stream.open():
         if books.own_ns is not None:

@@ -13,7 +13,7 @@ import pytest
 
 from replay.errors import DataError
 from replay.files.inputs import read
-from replay.files.merge import BATCH, Stream, merge
+from replay.files.merge import BATCH, RowSource, merge
 from replay.market.book_table import from_arrow, to_arrow, write_parquet
 from replay.market.books import NO_TIME, Books, concat
 from replay.wire.encoder import encode_json
@@ -117,7 +117,7 @@ def test_many_files_are_open_only_while_their_time_lasts():
             most.append(len(opened))
             opened.discard(number)
 
-    streams = [Stream("", lambda number=number: part(number)) for number in reversed(range(40))]
+    streams = [RowSource("", lambda number=number: part(number)) for number in reversed(range(40))]
     assert_same(concat(list(merge(streams))), books)
     assert max(most) <= 2
 
@@ -135,7 +135,7 @@ def test_long_streams_merge_like_a_stable_sort_in_bounded_batches():
         for i, size in enumerate([90_000, 3, 40_000, 70_000])
     ]
     streams = [
-        Stream("", lambda part=part: (part[i : i + 7001] for i in range(0, len(part), 7001)))
+        RowSource("", lambda part=part: (part[i : i + 7001] for i in range(0, len(part), 7001)))
         for part in parts
     ]
     batches, whole = list(merge(streams)), concat(parts)

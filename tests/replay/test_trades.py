@@ -7,7 +7,7 @@ import pytest
 
 from replay.errors import DataError
 from replay.files.inputs import read, read_columns, read_tables
-from replay.files.merge import Stream, merge
+from replay.files.merge import RowSource, merge
 from replay.files.overlap import without_overlap
 from replay.files.placing import with_trades
 from replay.files.writing import write_tables
@@ -282,7 +282,7 @@ def test_any_overlapping_stretches_of_a_stream_give_each_symbol_its_rows_once(se
         whole[a - random.integers(30) * bool(a) : b]
         for a, b in zip([0, *cuts], [*cuts, 400], strict=True)
     ]
-    streams = [Stream("", in_pieces(parts[i], 17)) for i in random.permutation(5)]
+    streams = [RowSource("", in_pieces(parts[i], 17)) for i in random.permutation(5)]
     got = concat(list(merge(streams, without_overlap)))
     for number, symbol in enumerate("ABC"):
         rows = got.levels[np.array(names(got)) == symbol, 0]

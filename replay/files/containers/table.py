@@ -43,7 +43,7 @@ class Container(Protocol):
         """
 
 
-class Table:
+class TableFile:
     """A container's rows but the blank ones. A nested field is a column, called `column.field`."""
 
     def __init__(self, container: Container, reading: Reading) -> None:

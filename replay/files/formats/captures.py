@@ -19,7 +19,7 @@ from replay.files.building import build
 from replay.files.containers import json_rows
 from replay.files.containers.json_rows import Records
 from replay.files.file import File, NotBooks
-from replay.files.merge import Stream
+from replay.files.merge import RowSource
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, FirstRows, Label, Role
 from replay.market.books import NO_TIME, Books
@@ -83,11 +83,11 @@ class Capture(FileReader):
     def first_rows(self) -> FirstRows:
         return self._first
 
-    def stream(self) -> Stream:
+    def stream(self) -> RowSource:
         name = str(self.file)
         self.reading.note_lateness(self.file, self._lags_ns)
         only_trades = self.role is Role.TRADES
-        return Stream(
+        return RowSource(
             name, lambda: build(self.messages(), name, self.reading), self.start_ns, only_trades
         )
 

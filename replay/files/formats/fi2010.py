@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell, numbers
 from replay.files.containers.delimited import Delimited
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.file import BOM, MAX_LINE_BYTES, File
 from replay.files.inference.wide import column_values
-from replay.files.merge import Stream
+from replay.files.merge import RowSource
 from replay.files.read_state import Reading
 from replay.market.books import Books
 from replay.market.epochs import datetime_ns
@@ -67,7 +67,7 @@ def recognises(file: File, head: bytes) -> bool:
     return bool(named or _MATRIX.match(head) or _CSV_HEADER.match(head))
 
 
-def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
+def streams(files: Sequence[File], reading: Reading) -> list[RowSource]:
     """One stream, which has each day once, from the best variant that is given."""
     folds = [_fold(file) for file in files]
     best = min(fold.variant for fold in folds)
@@ -81,7 +81,7 @@ def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
             chosen.append(fold)
             taken.update(fold.days or ())
     chosen.sort(key=lambda fold: (fold.days or range(0)).start)
-    return [Stream(str(chosen[0].file), partial(_read, chosen, reading))]
+    return [RowSource(str(chosen[0].file), partial(_read, chosen, reading))]
 
 
 def _fold(file: File) -> _Fold:
@@ -150,7 +150,7 @@ def _lines(file: File) -> Iterator[bytes]:
 
 def _csv_values(file: File, reading: Reading) -> NDArray[np.float64]:
     names = [str(number) for number in _KEPT]
-    table = Table(Delimited.sniff(file, reading), reading)
+    table = TableFile(Delimited.sniff(file, reading), reading)
     return np.concatenate(list(table.read(partial(column_values, names=names), names, names)))
 
 

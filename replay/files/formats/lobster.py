@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from replay.files.containers.cells import bad_cell, floats
 from replay.files.containers.delimited import Delimited
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.file import File
 from replay.files.inference.trades import after_trades
 from replay.files.inference.wide import Wide
-from replay.files.merge import Stream
+from replay.files.merge import RowSource
 from replay.files.read_state import Reading
 from replay.market.books import DEPTH, UNKNOWN_SIDE, Books, concat
 from replay.market.epochs import datetime_ns, epoch_ns
@@ -36,7 +36,7 @@ def recognises(file: File) -> bool:
     return _NAME.fullmatch(file.stem) is not None
 
 
-def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
+def streams(files: Sequence[File], reading: Reading) -> list[RowSource]:
     """One for each pair. A file that is given alone finds its partner beside it."""
     pairs: dict[tuple[object, ...], dict[str, File]] = defaultdict(dict)
     for file in files:
@@ -51,7 +51,9 @@ def streams(files: Sequence[File], reading: Reading) -> list[Stream]:
             missing = "orderbook" if "message" in pair else "message"
             raise next(iter(pair.values())).error(f"LOBSTER's {missing} file is not beside it")
     return [
-        Stream(str(pair["orderbook"]), partial(_read, pair["message"], pair["orderbook"], reading))
+        RowSource(
+            str(pair["orderbook"]), partial(_read, pair["message"], pair["orderbook"], reading)
+        )
         for pair in pairs.values()
     ]
 
@@ -61,7 +63,7 @@ def _series(file: File) -> str:
 
 
 def _read(messages: File, orderbook: File, reading: Reading) -> Iterator[Books]:
-    table = Table(Delimited.sniff(orderbook, reading), reading)
+    table = TableFile(Delimited.sniff(orderbook, reading), reading)
     names = table.sample.column_names
     if len(names) % 4:
         raise orderbook.error(f"it has {len(names)} columns, not four for each level")
@@ -88,7 +90,7 @@ def _message_rows(messages: File, reading: Reading) -> Iterator[Books]:
         day = date.fromisoformat(written_day)
     except ValueError as error:
         raise messages.error(f"the date in its name is wrong: {error}") from None
-    table = Table(Delimited.sniff(messages, reading), reading)
+    table = TableFile(Delimited.sniff(messages, reading), reading)
     names = table.sample.column_names
     if len(names) <= _DIRECTION:
         raise messages.error(f"it has {len(names)} columns, and LOBSTER's messages have six")

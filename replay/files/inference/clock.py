@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell, bad_cell, blank, first_failure, text
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.inference.columns import leaf, letters, listed, named_columns, rank_among
 from replay.files.inference.dates import day_of
 from replay.files.inference.time_columns import Kind, TimeColumn, time_column
@@ -82,7 +82,7 @@ class Clock:
             raise BadCell(first_failure(wall, place), f"{cause}; write its offset") from None
 
 
-def find_clock(table: Table, candidates: Sequence[str], options: ReadOptions) -> Clock:
+def find_clock(table: TableFile, candidates: Sequence[str], options: ReadOptions) -> Clock:
     """The clock that the options name, or else the best that the candidate columns make."""
     sample = table.sample
     if options.time_column:
@@ -148,7 +148,7 @@ def _rank(name: str, column: pa.ChunkedArray) -> float:
     return rank
 
 
-def _best_parts(table: Table, names: Sequence[str], options: ReadOptions) -> list[TimeColumn]:
+def _best_parts(table: TableFile, names: Sequence[str], options: ReadOptions) -> list[TimeColumn]:
     sample = table.sample
     ranks = {name: _rank(name, sample[name]) for name in names}
     ranked = sorted(names, key=ranks.__getitem__)
@@ -195,7 +195,7 @@ def _named_part(name: str, sample: pa.Table, options: ReadOptions) -> TimeColumn
     raise bad_cell(sample[name], 0, name, f"a time{advice}")
 
 
-def _are_nights_ahead(clock: Clock, table: Table) -> bool:
+def _are_nights_ahead(clock: Clock, table: TableFile) -> bool:
     """Whether an evening is followed by a morning of the same trading day, and not of the next."""
     word = letters(clock.names[0])
     if len(clock.parts) < 2 or not _TRADING_DAY.fullmatch(word):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.inference.long import Long, OneLevel
 from replay.files.inference.message_kinds import DELETE, Flags
 from replay.files.inference.shape import Shape
@@ -19,7 +19,7 @@ _HOLE_SHARE = 0.05  # of rows with a size of 0 where whole books have none
 _LEAST_UPDATES = 10  # so many updates that all look like whole books are no chance
 
 
-def settled_flags(shape: Shape, rows: Books, table: Table, layout: str | None) -> Flags:
+def settled_flags(shape: Shape, rows: Books, table: TableFile, layout: str | None) -> Flags:
     """The flags by which to read a table, given its sample's symbols and times as `rows`.
 
     `shape` has the flags that the headings and words suggest. The levels must agree with them.

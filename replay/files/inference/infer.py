@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from replay.files.containers.cells import BadCell, blank
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.file import File
 from replay.files.inference import columns, wide
 from replay.files.inference.clock import find_clock
@@ -31,7 +31,7 @@ from replay.market.messages import TRADE, WHOLE
 _VENDORS = ({"exchange", "localtimestamp"}, {"instid", "action", "ts"})
 
 
-def infer(table: Table, options: ReadOptions) -> Layout:
+def infer(table: TableFile, options: ReadOptions) -> Layout:
     """The layout of a table, but for the order of its rows."""
     sample = table.sample
     names = sample.column_names
@@ -60,7 +60,7 @@ def infer(table: Table, options: ReadOptions) -> Layout:
 
 
 def find_stamps(
-    table: Table, shape: Shape, options: ReadOptions, taken: Sequence[str] = ()
+    table: TableFile, shape: Shape, options: ReadOptions, taken: Sequence[str] = ()
 ) -> Layout:
     """A layout with this shape, and the symbol and time that the other columns give."""
     sample = table.sample

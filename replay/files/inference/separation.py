@@ -18,7 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from replay.files.containers.cells import SAMPLE_ROWS, distinct_words, is_plain
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.inference.clock import names_a_period
 from replay.files.inference.columns import is_level_column, leaf, letters
 from replay.files.inference.layout import Layout
@@ -48,7 +48,7 @@ _MAX_VENUES = 16
 _COMPARED_ROWS = 200
 
 
-def separators_in(table: Table, layout: Layout) -> list[str]:
+def separators_in(table: TableFile, layout: Layout) -> list[str]:
     """The spare columns that split a table's symbols into different books."""
     names = _candidates(table.sample, layout.spare)
     if not names:

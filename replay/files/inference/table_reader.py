@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from replay.files.building import build
-from replay.files.containers.table import Table
+from replay.files.containers.table import TableFile
 from replay.files.inference.clock import is_receipt, receipt_lags
 from replay.files.inference.databento import ByOrder, ByPrice, changed_only
 from replay.files.inference.infer import infer, is_book_table
 from replay.files.inference.layout import Layout
 from replay.files.inference.long import Long
 from replay.files.inference.separation import constants_in
-from replay.files.merge import Stream, by_time
+from replay.files.merge import RowSource, by_time
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, FirstRows, Label, Role
 from replay.files.series import previous_rows, with_losses
@@ -39,7 +39,7 @@ class _Survey(NamedTuple):
 class TableReader(FileReader):
     """Reads a table of any container, so that the same table gives the same books in each."""
 
-    def __init__(self, table: Table, reading: Reading) -> None:
+    def __init__(self, table: TableFile, reading: Reading) -> None:
         super().__init__(table.file, reading)
         self._table = table
         self._is_ours = is_book_table(table.sample.schema)
@@ -87,14 +87,14 @@ class TableReader(FileReader):
     def end_ns(self) -> int:
         return self._ends.end_ns
 
-    def stream(self) -> Stream:
+    def stream(self) -> RowSource:
         self._say_layout()
         opened = self._read
         trades = self.layout.shape.trades
         is_message = self.layout.shape.flags.columns  # these mean in a file what they do in Kafka
         if trades and not (self.layout.is_vendors or is_message):
             opened = marked(opened, self.file, self.reading)
-        return Stream(str(self.file), opened, self.start_ns, self.role is Role.TRADES)
+        return RowSource(str(self.file), opened, self.start_ns, self.role is Role.TRADES)
 
     def messages(self) -> Iterator[Books]:
         self._say_layout()
