@@ -9,6 +9,8 @@ import structlog
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
+Bar = Callable[[int, int | None], None]  # takes the work done, and the work in all if it is known
+
 
 class _Stderr:
     """Writes to the current standard error, which a progress bar replaces while it shows."""
@@ -53,8 +55,8 @@ def use_pythons_logging() -> None:
 
 
 @contextmanager
-def progress(what: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Show a bar on a terminal. Call what this yields with the work done and the work in all."""
+def progress(what: str) -> Iterator[Bar]:
+    """Show a progress bar while the block runs, if standard error is a terminal."""
     columns = (
         *Progress.get_default_columns()[:3],
         TextColumn("{task.completed:,.0f}"),

@@ -93,6 +93,13 @@ class Folder:
         return str(self.path / name)
 
 
+def get_if_any(blobs: Blobs, name: str) -> bytes | None:
+    """Read a whole blob, or give None if there is none of this name."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return blobs.get(name)
+    return None
+
+
 def at_once(request: Callable[[Item], Result], items: Collection[Item]) -> list[Result]:
     """Make a request for each item. A remote store answers each slowly, but many at once."""
     if len(items) < 2:

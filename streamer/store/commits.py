@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -34,7 +34,7 @@ class CommitLog:
         """Call `claim` next, unless `last` is the commit to go on from."""
         self.partition = partition
         self._store = store
-        self._blobs = _PatientBlobs(store)
+        self._blobs = store.blobs
         self._last = last or Commit(Manifest(partition))
         self._lock = threading.Lock()
 
@@ -49,15 +49,15 @@ class CommitLog:
         The earlier owner's next commit then fails. So whatever it had written without committing
         can never become live, and is deleted here.
         """
-        blobs = self._store.blobs
         written = set(self._list_written())
         while True:
             last = self._last = self._store.latest(self.partition)
             with suppress(Fenced):
-                self._append(blobs, *last.followed_by(last.state, final=False))
+                self._append(*last.followed_by(last.state, final=False), patient=False)
                 break
-        at_once(blobs.delete, written - self.manifest.names())
-        self._store.requests.refresh(with_verdicts=True)
+        at_once(self._blobs.delete, written - self.manifest.names())
+        self._store.requests.refresh()
+        self._store.requests.read_verdicts()
         return last
 
     def commit(
@@ -77,15 +77,13 @@ class CommitLog:
         if verdicts:
             tables["verdicts"] = verdicts_table(verdicts)
         with self._lock:
-            # 1. Requests that were made before the state was taken, since it counts on them.
-            self._store.patiently(self._store.requests.flush)
-            # 2. The rows. No reader finds them yet.
+            # 1. The rows. No reader finds them yet.
             files = self._write_tables(tables)
-            # 3. The commit, which makes them live.
+            # 2. The commit, which makes them live.
             commit, new_blobs = self._last.followed_by(
                 state, files, attach=attach, final=final, documents=self._store.document_numbers()
             )
-            self._append(self._blobs, commit, new_blobs, files)
+            self._append(commit, new_blobs, files)
         self._store.requests.note(verdicts)
 
     def replace_files(self, old: Sequence[DataFile], new: Sequence[DataFile] = ()) -> None:
@@ -96,55 +94,64 @@ class CommitLog:
             changes = {} if new else _expiry_record(last.manifest, old)
             changes["documents"] = self._store.document_numbers()
             commit, new_blobs = last.followed_by(last.state, new, names, None, **changes)
-            self._append(self._blobs, commit, new_blobs, new)
+            self._append(commit, new_blobs, new)
         for name in names:
-            self._blobs.delete(name)
+            self._store.patiently(partial(self._blobs.delete, name))
 
     def _write_tables(self, tables: Mapping[str, pa.Table]) -> list[DataFile]:
         number = self._last.number + 1
+        span = (number, number)
         files = []
         try:
             for table, rows in tables.items():
                 if len(rows) and table in EVENT_TABLES:
                     rows = by_symbol(rows)
                 for place, start in enumerate(range(0, len(rows), FILE_ROWS)):
-                    name = file_name(table, self.partition, number, number, place)
+                    name = file_name(table, self.partition, *span, place)
                     piece = rows.slice(start, FILE_ROWS)
-                    file = write_file(self._blobs, name, piece, (number, number), clock.now_ns())
-                    files.append(file)
+                    write = partial(write_file, self._blobs, name, piece, span, clock.now_ns())
+                    files.append(self._store.patiently(write))
         except Unavailable:
             raise
         except OSError:
-            discard(self._store.blobs, (file.name for file in files))  # the disk may be full
+            discard(self._blobs, (file.name for file in files))  # the disk may be full
             raise
         return files
 
     def _append(
         self,
-        blobs: Blobs,
         commit: Commit,
         new_blobs: Mapping[str, bytes],
         new_files: Collection[DataFile] = (),
+        patient: bool = True,
     ) -> None:
-        for name, content in new_blobs.items():
-            blobs.put(name, content)
-        if not commit_log(blobs, self.partition).append(commit.number, commit.to_bytes()):
+        """Write the commit, or raise Fenced.
+
+        An owner is `patient` with S3, as it would otherwise not know whether its commit stands.
+        Writing again is safe, since S3's `put` counts a blob with the same content as its own.
+        """
+
+        def write() -> bool:
+            for name, content in new_blobs.items():
+                self._blobs.put(name, content)
+            return commit_log(self._blobs, self.partition).append(commit.number, commit.to_bytes())
+
+        if not (self._store.patiently(write) if patient else write()):
             # The next owner may have built on this very commit, and then needs its files.
             with suppress(Unavailable):
                 live = self._store.manifest(self.partition).names()
                 written = {*new_blobs, *(file.name for file in new_files)}
-                discard(self._store.blobs, written - live)
+                discard(self._blobs, written - live)
             raise Fenced(self.partition)
-        outdated = set(self.manifest.parts()) - set(commit.manifest.parts())
+        outdated = set(self.manifest.state_blobs()) - set(commit.manifest.state_blobs())
         self._last = commit
         self._store.remember(commit)
-        for part in outdated:
-            blobs.delete(part.name)
+        discard(self._blobs, (blob.name for blob in outdated))
 
     def _list_written(self) -> Iterable[str]:
         """List what owners of the partition have written, leaving out the files of others."""
         folders = [f"{top}/{self.partition}/" for top in (*TABLES, STATE_FOLDER, "commits")]
-        for name in chain.from_iterable(at_once(self._store.blobs.list, folders)):
+        for name in chain.from_iterable(at_once(self._blobs.list, folders)):
             if name.startswith(STATE_FOLDER) or commit_span(name) or name.endswith(DRAFT_SUFFIX):
                 yield name
 
@@ -166,28 +173,3 @@ def _expiry_record(manifest: Manifest, expired: Sequence[DataFile]) -> dict[str,
     for file in expired:
         commits[file.table] = max(file.last_commit, commits.get(file.table, 0))
     return {"expired_commits": commits, "expired_ns": max(times, default=None)}
-
-
-@dataclass(frozen=True)
-class _PatientBlobs:
-    """Blobs whose every operation is repeated until S3 answers.
-
-    A commit cannot be abandoned halfway: its owner would not know whether it had been written.
-    """
-
-    store: Store
-
-    def put(self, name: str, content: bytes) -> bool:
-        return self.store.patiently(lambda: self.store.blobs.put(name, content))
-
-    def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        return self.store.patiently(lambda: self.store.blobs.get(name, start, stop))
-
-    def list(self, prefix: str) -> set[str]:
-        return self.store.patiently(lambda: self.store.blobs.list(prefix))
-
-    def delete(self, name: str) -> None:
-        self.store.patiently(lambda: self.store.blobs.delete(name))
-
-    def where(self, name: str) -> str:
-        return self.store.blobs.where(name)

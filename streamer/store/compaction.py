@@ -44,7 +44,7 @@ def compact(
 ) -> None:
     """Make each merge that is worth making, and commit it.
 
-    A file that has rotted is added to `damaged`, and is left out of merges from then on.
+    A file that proves to be damaged is added to `damaged`, and is left out of merges from then on.
     """
     for table in TABLES:
         for parts in _merges(commits.manifest, table, damaged):

@@ -1,32 +1,31 @@
 """A consistent copy of a store, also of one that is in use."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from adapters.errors import ModelError
 from streamer.errors import StreamerError
-from streamer.store.blobs import at_once
+from streamer.logs import Bar
+from streamer.store.blobs import at_once, get_if_any
+from streamer.store.consistency import check_consistent
 from streamer.store.locations import Location
 from streamer.store.manifest import TABLES, Commit, opening_blobs
 from streamer.store.marker import MARKER, OWN_NAMES, new_marker
-from streamer.store.parquet import read_whole
 from streamer.store.presence import check_conditional_writes
 from streamer.store.requests import CLOSED
 from streamer.store.store import MODELS, Store, model_name
 from streamer.store.tables import Placements, Replaced
-from streamer.store.tears import refuse_torn_copy
 
-Progress = Callable[[int, int], None]  # files done, files in all
 # These two blobs lie in the target until the copy is complete.
 _SOURCE = "unfinished-copy"  # the identity of the store that is being copied
 _RUN = "unfinished-copy-run"  # a random name of the latest run, so that an earlier one stops
 
 
 def copy_store(
-    source: Store, location: Location, fork: bool, progress: Progress = lambda done, total: None
+    source: Store, location: Location, fork: bool, progress: Bar = lambda done, total: None
 ) -> Store:
     """Copy a store as it was at one moment, proving each file on the way.
 
@@ -36,14 +35,14 @@ def copy_store(
     """
     target = Store(location)
     _check_target(source, target)
-    refuse_torn_copy(source)
+    check_consistent(source)
     run = secrets.token_hex(8).encode()
     target.blobs.put(_SOURCE, source.identity().encode())
     target.blobs.delete(_RUN)
     target.blobs.put(_RUN, run)
     copied = _keep_only_files_and_models(target)
 
-    def before_file(done: int, total: int) -> None:
+    def before_file(done: int, total: int | None) -> None:
         progress(done, total)
         _check_latest_run(target, run)
 
@@ -69,7 +68,7 @@ def copy_store(
         with suppress(FileNotFoundError):
             target.blobs.put(name, source.blobs.get(name))
     for request in () if fork else requests:
-        target.requests.submit(request, wait=True)
+        target.requests.submit(request)
     _check_latest_run(target, run)
     # After all the content, so that a copy that was cut short is not taken for a store.
     target.blobs.put(MARKER, new_marker(secrets.randbits(63) if fork else int(source.id, 16)))
@@ -86,8 +85,8 @@ def _check_target(source: Store, target: Store) -> None:
     if is_inside:
         raise StreamerError(f"{target.location} lies in the store that is to be copied")
     if not target.is_vacant():
-        begun_from = _read(target, _SOURCE)
-        if begun_from is None or _read(target, MARKER) is not None:
+        begun_from = get_if_any(target.blobs, _SOURCE)
+        if begun_from is None or get_if_any(target.blobs, MARKER) is not None:
             raise StreamerError(f"{target.location} is not empty; a copy needs a new place")
         if begun_from != source.identity().encode():
             raise StreamerError(
@@ -111,15 +110,8 @@ def _keep_only_files_and_models(target: Store) -> set[str]:
 
 
 def _check_latest_run(target: Store, run: bytes) -> None:
-    if _read(target, _RUN) != run:
+    if get_if_any(target.blobs, _RUN) != run:
         raise StreamerError(f"another `copy` has taken over at {target.location}")
-
-
-def _read(store: Store, name: str) -> bytes | None:
-    try:
-        return store.blobs.get(name)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
 
 
 def _latest_commits(source: Store) -> tuple[list[Commit], Placements]:
@@ -132,7 +124,7 @@ def _latest_commits(source: Store) -> tuple[list[Commit], Placements]:
 
 
 def _copy_files(
-    source: Store, target: Store, commits: Sequence[Commit], copied: set[str], progress: Progress
+    source: Store, target: Store, commits: Sequence[Commit], copied: set[str], progress: Bar
 ) -> bool:
     """Copy the files that `copied` lacks, and tell whether all were still there."""
     files = [file for commit in commits for file in commit.manifest.files.values()]
@@ -142,14 +134,10 @@ def _copy_files(
     for done, file in enumerate(sorted(lacking, key=lambda file: -file.written_ns)):
         progress(len(files) - len(lacking) + done, len(files))
         try:
-            content = read_whole(source.blobs, file)
-        except FileNotFoundError:
-            if not isinstance(cause := source.why_missing(file), Replaced):
-                raise cause from None
+            target.blobs.put(file.name, source.content(file))
+            copied.add(file.name)
+        except Replaced:
             is_complete = False
-            continue
-        target.blobs.put(file.name, content)
-        copied.add(file.name)
     return is_complete
 
 

@@ -1,6 +1,5 @@
 """What the store no longer keeps: old files, and the models and requests that nothing names."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -9,12 +8,13 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
+from streamer import clock
 from streamer.errors import Damaged
 from streamer.store.blobs import DRAFT_SUFFIX
 from streamer.store.manifest import INPUT_TABLES, TABLES, DataFile, Manifest
 from streamer.store.parquet import Selection
 from streamer.store.store import MODELS, Store, model_name
-from streamer.store.tables import Replaced, retrying
+from streamer.store.tables import FileCache, Replaced, retrying
 
 _DAY_NS = 86_400 * 10**9
 _DORMANT_NS = 30 * _DAY_NS  # a symbol this far behind the others needs no history
@@ -33,16 +33,19 @@ Needs = Callable[[], Mapping[str, SymbolNeeds]]
 
 
 class Expiry:
-    """Chooses what to delete. It remembers what it has read of files, which never change."""
+    """Chooses which files and blobs to delete. `Upkeep` deletes them."""
 
     def __init__(self, store: Store, keep_seconds: float, keep_bytes: float, needs: Needs) -> None:
         self._store = store
         self._keep_ns = int(keep_seconds * 1e9)
         self._keep_bytes = keep_bytes
         self._needs = needs
-        self._last_write = (0, 0)  # the newest time of writing, and when this process first saw it
-        self._last_seqs: dict[str, dict[str, int]] = {}  # by file, then by symbol
-        self._models: dict[str, frozenset[str]] = {}  # by file of predictions
+        self._last_write = (
+            0,
+            0.0,
+        )  # the newest time of writing, and when we first saw it
+        self._last_seqs = FileCache(self._read_last_seqs)
+        self._models = FileCache(self._read_models)
 
     def expired_files(self, manifests: Sequence[Manifest]) -> list[DataFile]:
         """List the files that are too old, or the oldest of a store that is too large.
@@ -52,18 +55,17 @@ class Expiry:
         files = sorted(_dated(manifests), key=lambda dated: dated[0])
         total = sum(file.size for _, file in files)
         needed = cache(self._needed_seqs)
-        last_seqs: dict[str, dict[str, int]] = {}
+        self._last_seqs.keep_only(file for _, file in files)
         expired = []
         for age_ns, (_, file) in zip(self._ages([ns for ns, _ in files]), files, strict=True):
             if total <= self._keep_bytes and age_ns <= self._keep_ns:
                 break
             if file.table in INPUT_TABLES:
-                seqs = last_seqs[file.name] = self._read_last_seqs(file)
+                seqs = self._last_seqs.get(file)
                 if any(seq >= needed().get(symbol, seq + 1) for symbol, seq in seqs.items()):
                     continue
             expired.append(file)
             total -= file.size
-        self._last_seqs = last_seqs
         return expired
 
     def unnamed_blobs(self) -> set[str]:
@@ -72,20 +74,14 @@ class Expiry:
         Any of these may be about to be named by a commit. So delete only one that is listed twice,
         a good while apart.
         """
-        blobs = self._store.blobs
-        stored = blobs.list(MODELS)
+        stored = self._store.blobs.list(MODELS)
         adapters = {name for name in stored if name.startswith(f"{MODELS}adapter-")}
         adapters -= {model_name(each) for needs in self._needs().values() for each in needs.models}
         if adapters:
-            adapters -= set(map(model_name, retrying(self._predicting_models)))
+            named = retrying(lambda: self._models.get_all(self._store.live_files("predictions")))
+            adapters -= set(map(model_name, set[str]().union(*named)))
         drafts = {name for name in stored if name.endswith(DRAFT_SUFFIX)}
         return adapters | drafts | set(self._store.requests.forget_expired())
-
-    def _predicting_models(self) -> set[str]:
-        """Give the models that stored predictions name."""
-        files = [file for each in self._store.manifests() for file in each.files_of("predictions")]
-        self._models = {file.name: self._read_models(file) for file in files}
-        return set().union(*self._models.values())
 
     def _ages(self, written_ns: Sequence[int]) -> list[int]:
         """Give each file's age, from their times of writing in ascending order.
@@ -96,16 +92,16 @@ class Expiry:
         if not written_ns:
             return []
         if self._last_write[0] != written_ns[-1]:
-            self._last_write = (written_ns[-1], time.monotonic_ns())
+            self._last_write = (written_ns[-1], clock.monotonic())
         longest_ns = min(_DAY_NS, self._keep_ns // 2)
-        times = [*written_ns, time.time_ns()]
+        times = [*written_ns, clock.now_ns()]
         gaps = [min(later - earlier, longest_ns) for earlier, later in pairwise(times)]
-        gaps[-1] = max(gaps[-1], time.monotonic_ns() - self._last_write[1])
+        gaps[-1] = max(gaps[-1], int(1e9 * (clock.monotonic() - self._last_write[1])))
         return list(accumulate(reversed(gaps)))[::-1]
 
     def _needed_seqs(self) -> dict[str, int]:
         needs = self._needs()
-        newest_ns = min(max((each.last_ns for each in needs.values()), default=0), time.time_ns())
+        newest_ns = min(max((each.last_ns for each in needs.values()), default=0), clock.now_ns())
         return {
             symbol: each.needed_seq
             for symbol, each in needs.items()
@@ -113,8 +109,7 @@ class Expiry:
         }
 
     def _read_last_seqs(self, file: DataFile) -> dict[str, int]:
-        if file.name in self._last_seqs:
-            return self._last_seqs[file.name]
+        """Give the highest `seq` of each symbol in the file."""
         with suppress(Damaged, Replaced):  # then it is of no use to adaptation
             rows = self._store.fragment(file, Selection()).read(["seq"])
             last = rows.group_by("symbol", use_threads=False).aggregate([("seq", "max")])
@@ -122,8 +117,7 @@ class Expiry:
         return {}
 
     def _read_models(self, file: DataFile) -> frozenset[str]:
-        if file.name in self._models:
-            return self._models[file.name]
+        """Give the models that a file of predictions names."""
         with suppress(Damaged):  # then its predictions cannot be read either
             rows = self._store.fragment(file, Selection()).read(["model"])
             return frozenset(pc.unique(rows["model"]).to_pylist())
@@ -137,7 +131,7 @@ def _dated(manifests: Sequence[Manifest]) -> Iterator[tuple[int, DataFile]]:
     """
     for manifest in manifests:
         for table in TABLES:
-            written_ns = time.time_ns()
+            written_ns = clock.now_ns()
             dated = []
             for file in reversed(manifest.files_of(table)):
                 written_ns = min(written_ns, file.written_ns)

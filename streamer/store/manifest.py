@@ -63,8 +63,8 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True):
         return self.crc32 is None
 
 
-class Part(msgspec.Struct, frozen=True, array_like=True):
-    """A catalog or an attachment: a blob that many commits can name."""
+class StateBlob(msgspec.Struct, frozen=True, array_like=True):
+    """A catalog or an attachment: a blob in `state/` that many commits can name."""
 
     name: str
     crc32: int
@@ -83,10 +83,10 @@ class Header(msgspec.Struct, frozen=True):
 
     nonce: str = ""  # makes each commit's bytes unique, so that a writer can recognise its own
     final: bool = True  # its owner served nothing after it
-    catalog: Part | None = None
+    catalog: StateBlob | None = None
     added: tuple[DataFile, ...] = ()  # since the catalog
     removed: tuple[str, ...] = ()  # from the catalog
-    attachments: dict[str, Part] = {}
+    attachments: dict[str, StateBlob] = {}
     state_crc32: int = 0
     documents: dict[str, int] = {}  # the versions of the policy and placements that it counts on
     expired_commits: dict[str, int] = {}  # by table: rows up to this commit may have expired
@@ -114,13 +114,13 @@ class Manifest:
         """List the live files of one table, oldest first."""
         return [file for name, file in self.files.items() if name.startswith(f"{table}/")]
 
-    def parts(self) -> list[Part]:
+    def state_blobs(self) -> list[StateBlob]:
         """List the catalog and the attachments."""
         return [*filter(None, [self.header.catalog]), *self.header.attachments.values()]
 
     def names(self) -> set[str]:
         """Name every blob that the commit needs."""
-        return {*self.files, *(part.name for part in self.parts())}
+        return {*self.files, *(blob.name for blob in self.state_blobs())}
 
 
 @dataclass(frozen=True)
@@ -156,21 +156,21 @@ class Commit:
         partition = self.manifest.partition
         old = self.manifest.header
         new_blobs: dict[str, bytes] = {}
-        parts = dict(old.attachments)
+        named = dict(old.attachments)  # the blob of each attachment
         attachments = dict(self.attachments)
         for key, content in (attach or {}).items():
-            parts.pop(key, None)
+            named.pop(key, None)
             attachments.pop(key, None)
             if content is not None:
-                parts[key] = Part.new(partition, content)
-                attachments[key] = new_blobs[parts[key].name] = content
+                named[key] = StateBlob.new(partition, content)
+                attachments[key] = new_blobs[named[key].name] = content
         recent = {file.name for file in old.added}
         header = replace(
             old,
             nonce=secrets.token_hex(8),
             added=(*(file for file in old.added if file.name not in removed), *added),
             removed=(*old.removed, *(name for name in removed if name not in recent)),
-            attachments=parts,
+            attachments=named,
             state_crc32=zlib.crc32(state),
             **changes,
         )
@@ -223,11 +223,11 @@ def read_commit(blobs: Blobs, manifest: Manifest, earlier: Commit | None) -> Com
     content = blobs.get(name)
     state = checked(blobs, name, content[_state_start(content) :], manifest.header.state_crc32)
     attachments = {}
-    for key, part in manifest.header.attachments.items():
-        if earlier and earlier.manifest.header.attachments.get(key) == part:
+    for key, blob in manifest.header.attachments.items():
+        if earlier and earlier.manifest.header.attachments.get(key) == blob:
             attachments[key] = earlier.attachments[key]
         else:
-            attachments[key] = part.read(blobs)
+            attachments[key] = blob.read(blobs)
     return Commit(manifest, state, attachments)
 
 
@@ -253,12 +253,12 @@ def _with_new_catalog(manifest: Manifest, new_blobs: dict[str, bytes]) -> Manife
     recent_names = {file.name for file in recent}
     catalog = [file for name, file in manifest.files.items() if name not in recent_names]
     content = zlib.compress(msgspec.msgpack.encode(catalog), 1)
-    part = Part.new(manifest.partition, content)
-    new_blobs[part.name] = content
-    header = replace(manifest.header, catalog=part, added=recent, removed=())
+    blob = StateBlob.new(manifest.partition, content)
+    new_blobs[blob.name] = content
+    header = replace(manifest.header, catalog=blob, added=recent, removed=())
     return Manifest(manifest.partition, manifest.number, header, catalog)
 
 
 @lru_cache(64)
-def _read_catalog(blobs: Blobs, part: Part) -> list[DataFile]:
-    return msgspec.msgpack.decode(zlib.decompress(part.read(blobs)), type=list[DataFile])
+def _read_catalog(blobs: Blobs, blob: StateBlob) -> list[DataFile]:
+    return msgspec.msgpack.decode(zlib.decompress(blob.read(blobs)), type=list[DataFile])

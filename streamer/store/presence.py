@@ -1,4 +1,4 @@
-"""A serving process on S3: what it has in place of a file lock, and how it hears of changes.
+"""How processes on S3 do without a file lock, and how they hear of each other's changes.
 
 Each process keeps a blob in `processes/` while it runs. One that may not run beside another puts a
 question next to the other's blob. A live process answers by deleting the question, so the blob of
@@ -18,8 +18,9 @@ from typing import Self
 
 import structlog
 
+from streamer import clock
 from streamer.errors import StreamerError
-from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable, get_if_any
 
 log = structlog.get_logger(__name__)
 POLL_SECONDS = 2.0
@@ -37,8 +38,7 @@ class Presence:
         self._blobs = blobs
         self._alone = alone
         self._name = f"{_PROCESSES}{'alone' if alone else 'replica'}-{secrets.token_hex(8)}"
-        self._woken = threading.Event()
-        self._closed = False
+        self._closed = threading.Event()
         self._failure = ""  # why the latest poll failed, if it did
 
     def __enter__(self) -> Self:
@@ -46,8 +46,7 @@ class Presence:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed = True
-        self.wake()
+        self._closed.set()
         if not self._failure:  # or else the stop would wait for a timeout
             with suppress(Unavailable):
                 self._blobs.delete(self._name)
@@ -66,17 +65,13 @@ class Presence:
         if rivals:
             self._question(rivals)
 
-    def wake(self) -> None:
-        """Poll now, since there is something to write."""
-        self._woken.set()
-
     def _question(self, rivals: set[str]) -> None:
         log.info("asking whether another process still uses the store")
         for name in rivals:
             self._blobs.put(name + _QUESTION, b"running?")
         announce_change(self._blobs)
-        deadline = time.monotonic() + ANSWER_SECONDS
-        while time.monotonic() < deadline:
+        deadline = clock.monotonic() + ANSWER_SECONDS
+        while clock.monotonic() < deadline:
             time.sleep(POLL_SECONDS / 2)
             names = self._blobs.list(_PROCESSES)
             if any(name in names and name + _QUESTION not in names for name in rivals):
@@ -88,14 +83,14 @@ class Presence:
     def _poll(self, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
         seen = None
         reread_at = 0.0
-        while not self._closed:
+        while not self._closed.is_set():
             try:
-                announced = _latest_announcement(self._blobs)
-                if announced != seen or time.monotonic() > reread_at:
+                announced = get_if_any(self._blobs, _CHANGED)
+                if announced != seen or clock.monotonic() > reread_at:
                     self._blobs.delete(self._name + _QUESTION)
                     on_change()
                     seen = announced
-                    reread_at = time.monotonic() + _REREAD_SECONDS
+                    reread_at = clock.monotonic() + _REREAD_SECONDS
                 on_poll()
                 self._failure = ""
             except Exception as error:  # without this thread, no request would be heard of again
@@ -103,8 +98,7 @@ class Presence:
                 if failure != self._failure:
                     log.warning("the policy and the requests cannot be read", cause=failure)
                 self._failure = failure
-            self._woken.wait(POLL_SECONDS)
-            self._woken.clear()
+            self._closed.wait(POLL_SECONDS)
 
 
 def announce_change(blobs: Blobs) -> None:
@@ -132,10 +126,3 @@ def in_use(location: str) -> StreamerError:
         f"the store {location} is in use; only replicas on Kafka can share a store, and a replay "
         "needs it to itself"
     )
-
-
-def _latest_announcement(blobs: Blobs) -> bytes:
-    try:
-        return blobs.get(_CHANGED)
-    except FileNotFoundError:
-        return b""

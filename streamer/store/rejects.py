@@ -12,8 +12,8 @@ from streamer.store.parquet import Selection
 from streamer.store.tables import Tables, retrying
 
 
-class Reject(NamedTuple):
-    """A message or book that was refused."""
+class RejectRow(NamedTuple):
+    """A row of the table: a message or book that was refused."""
 
     ts: int  # when it was refused, in nanoseconds
     reason: str
@@ -25,6 +25,7 @@ class Reject(NamedTuple):
     symbol: str | None = None  # if it is known
 
 
+Reject = RejectRow
 REJECTS = pa.schema(
     {
         "ts": pa.timestamp("ns", "UTC"),
@@ -39,14 +40,14 @@ REJECTS = pa.schema(
 )
 
 
-def rejects_table(rejects: Sequence[Reject]) -> pa.Table:
+def rejects_table(rejects: Sequence[RejectRow]) -> pa.Table:
     """The rejects as rows of the store's table."""
     return pa.Table.from_pylist([reject._asdict() for reject in rejects], REJECTS)
 
 
-def newest_rejects(store: Tables, reason: str | None, limit: int) -> list[Reject]:
+def newest_rejects(store: Tables, reason: str | None, limit: int) -> list[RejectRow]:
     """List the newest rejects of all partitions, oldest first."""
-    found: list[Reject] = []
+    found: list[RejectRow] = []
     for partition in store.partitions():
         found += retrying(partial(_newest_of_partition, store, partition, reason, limit))
     return heapq.nlargest(limit, found, key=lambda reject: reject.ts)[::-1]
@@ -54,8 +55,8 @@ def newest_rejects(store: Tables, reason: str | None, limit: int) -> list[Reject
 
 def _newest_of_partition(
     store: Tables, partition: str, reason: str | None, limit: int
-) -> list[Reject]:
-    found: list[Reject] = []
+) -> list[RejectRow]:
+    found: list[RejectRow] = []
     for fragment in store.newest_first("rejects", partition, Selection()):
         rows = fragment.read()
         if reason:
@@ -70,7 +71,7 @@ def _newest_of_partition(
 class Example(NamedTuple):
     """The newest reject of one reason, and the symbols that had this reason at about that time."""
 
-    newest: Reject
+    newest: RejectRow
     symbols: list[str]
 
 
@@ -111,6 +112,6 @@ def _example(rows: pa.Table) -> Example:
     return Example(_as_rejects(rows.slice(len(rows) - 1))[0], symbols)
 
 
-def _as_rejects(rows: pa.Table) -> list[Reject]:
+def _as_rejects(rows: pa.Table) -> list[RejectRow]:
     rows = rows.set_column(0, "ts", rows["ts"].cast(pa.int64()))
-    return [Reject(**row) for row in rows.to_pylist()]
+    return [RejectRow(**row) for row in rows.to_pylist()]

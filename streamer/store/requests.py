@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -19,11 +20,11 @@ from msgspec.structs import replace
 from adapters.gate import Figures
 from streamer import clock
 from streamer.errors import Damaged
-from streamer.store.blobs import at_once
+from streamer.store.blobs import Unavailable
 from streamer.store.manifest import DataFile
 from streamer.store.numbered import read_json
 from streamer.store.parquet import Selection
-from streamer.store.tables import Tables, retrying
+from streamer.store.tables import FileCache, Tables, retrying
 
 log = structlog.get_logger(__name__)
 Action = Literal["adapt", "rollback", "withdraw", "forget"]
@@ -34,6 +35,7 @@ Outcome = Literal[
     "swapped", "kept", "reverted", "skipped", "failed", "rolled_back", "withdrawn", "forgotten"
 ]
 RequestState = Literal["queued", "running", "done", "failed"]
+_Patiently = Callable[[Callable[[], None]], None]  # repeats a write until S3 answers
 OPEN = "requests/"
 CLOSED = "closed/"
 _RUNNING = "+running"  # ends the name of a marker beside an open request; no id has a plus
@@ -111,55 +113,58 @@ class _VerdictFile(NamedTuple):
 class Requests:
     """The store's requests and verdicts.
 
-    In a folder every call goes to the disk. On S3 a background thread calls `refresh`, and sets
-    `wake`. The calls that serving makes then answer from memory and leave their writes to it.
+    In a folder every call reads the disk. On S3 a thread calls `refresh` whenever another process
+    announces a change. It sets `is_followed`, and the frequent calls then answer from memory.
     """
 
-    def __init__(self, store: Tables) -> None:
-        self.wake: Callable[[], None] | None = None
-        self.on_write: Callable[[], None] = lambda: None
+    def __init__(self, store: Tables, announce: Callable[[], None], patiently: _Patiently) -> None:
+        self.is_followed = False
         self._store = store
         self._blobs = store.blobs
-        self._stored: dict[str, Request] = {}  # open requests and their markers, by blob name
-        self._unwritten: dict[str, Request | None] = {}  # None for a blob to delete
+        self._announce = announce
+        self._patiently = patiently
+        self._open: dict[str, Request] = {}  # open requests and their markers, by blob name
         self._answered: dict[str, set[str]] = {}  # symbols, by request
-        self._files: dict[str, _VerdictFile] = {}
-        self._memory = threading.Lock()  # never held during I/O
-        self._io = threading.RLock()
+        self._files = FileCache(self._read_file)
+        self._io = threading.Lock()  # or a listing under way could undo a write in `_open`
 
-    def submit(self, request: Request, wait: bool = False) -> None:
-        """Open a request. Asking again under the same id changes nothing."""
-        name = OPEN + request.id
-        request = replace(request, made_ns=clock.now_ns())
-        if wait:
-            self._write_now(name, request)  # if that fails, nothing is left to happen later
-            self.on_write()
-        elif name not in self._present():
-            self._write({name: request})
+    def submit(self, request: Request, patient: bool = True) -> None:
+        """Open a request. Asking again under the same id changes nothing.
+
+        While S3 is away, a `patient` call waits for it, and any other raises Unavailable.
+        """
+        if OPEN + request.id not in self._open:
+            made = replace(request, made_ns=clock.now_ns())
+            write = partial(self._write, {OPEN + request.id: made})
+            if patient:
+                self._patiently(write)
+            else:
+                write()
 
     def open(self) -> list[Request]:
         """List the requests that are not closed."""
-        if not self.wake:
-            self._read_open()
-        return [each for name, each in sorted(self._present().items()) if name == OPEN + each.id]
+        if not self.is_followed:
+            self.refresh()
+        return [each for name, each in sorted(self._open.items()) if name == OPEN + each.id]
 
     def age(self, request: Request) -> float:
         """Give the seconds since an open request was made."""
         return max(clock.now_ns() - request.made_ns, 0) / 1e9 if request.made_ns else 0.0
 
     def mark_running(self, request: Request) -> None:
-        """Note that training for the request has begun."""
+        """Note that training for the request has begun. Training does not wait for S3 to say so."""
         if not self.is_running(request):
-            self._write({OPEN + request.id + _RUNNING: replace(request, symbols=())})
+            with suppress(Unavailable):
+                self._write({OPEN + request.id + _RUNNING: replace(request, symbols=())})
 
     def is_running(self, request: Request) -> bool:
         """Tell whether training for the request had begun when `open` was last called."""
-        return OPEN + request.id + _RUNNING in self._present()
+        return OPEN + request.id + _RUNNING in self._open
 
     def unanswered(self, request: Request) -> list[str]:
         """List the request's symbols that have no committed verdict."""
-        if not self.wake:
-            self._read_verdicts()
+        if not self.is_followed:
+            self.read_verdicts()
         answered = self._answered.get(request.id, ())
         return [symbol for symbol in request.symbols if symbol not in answered]
 
@@ -170,7 +175,8 @@ class Requests:
     def close(self, request: Request) -> None:
         """Take the request off the open ones. Its progress can still be read."""
         name = OPEN + request.id
-        self._write({CLOSED + request.id: request, name + _RUNNING: None, name: None})
+        changes = {CLOSED + request.id: request, name + _RUNNING: None, name: None}
+        self._patiently(partial(self._write, changes))
 
     def note(self, verdicts: Sequence[Verdict]) -> None:
         """Learn of verdicts that this process has just committed."""
@@ -182,18 +188,16 @@ class Requests:
         if not _ID.fullmatch(request_id):
             return None
         self.refresh()
-        present = self._present()
+        present = self._open
         request = present.get(OPEN + request_id)
         state: RequestState = "running" if OPEN + request_id + _RUNNING in present else "queued"
         if request is None:
-            closed = CLOSED + request_id
             try:
-                # Another thread may have closed it just now, and have yet to write that.
-                request = present.get(closed) or read_json(self._blobs, closed, Request)
+                request = read_json(self._blobs, CLOSED + request_id, Request)
             except FileNotFoundError:
                 return None
             state = "failed"  # unless it proves to be answered
-        files = [file for file in self._read_verdicts() if request_id in file.requests]
+        files = [file for file in self.read_verdicts() if request_id in file.requests]
         verdicts = _decoded(files, pc.field("request") == request_id)[::-1]
         if {verdict.symbol for verdict in verdicts} >= set(request.symbols):
             state = "failed" if any(each.outcome == "failed" for each in verdicts) else "done"
@@ -208,86 +212,42 @@ class Requests:
         wanted = ~pc.field("outcome").isin(pa.array(list(skip), pa.string()))
         if symbol is not None:
             wanted &= pc.field("symbol") == symbol
-        return _decoded(self._read_verdicts(), wanted, limit)
+        return _decoded(self.read_verdicts(), wanted, limit)
 
     def forget_expired(self) -> list[str]:
         """Forget requests whose verdicts have expired, and list the blobs of closed ones."""
         closed = self._blobs.list(CLOSED)
         known = set(self._answered)
-        live = {request for file in self._read_verdicts() for request in file.requests}
+        live = {request for file in self.read_verdicts() for request in file.requests}
         for request in known - live:
             self._answered.pop(request, None)
         return [name for name in closed if name.removeprefix(CLOSED) not in live]
 
-    def refresh(self, with_verdicts: bool = False) -> None:
-        """Write what is waiting, and read what other processes have written."""
-        self.flush()
-        self._read_open()
-        if with_verdicts:
-            self._read_verdicts()
-
-    def follow_answers(self) -> None:
-        """Read new verdicts, but only while a request waits for them."""
-        if self._present():
-            self._read_verdicts()
-
-    def flush(self) -> None:
-        """Write what is waiting to be written."""
-        if not self._unwritten:
-            return
+    def refresh(self) -> None:
+        """Read which requests are open, since other processes make and close them too."""
         with self._io:
-            for name, request in self._unwritten.copy().items():
-                self._write_now(name, request)
-                with self._memory:
-                    if self._unwritten[name] is request:
-                        del self._unwritten[name]
-            self.on_write()
-
-    def _present(self) -> dict[str, Request]:
-        with self._memory:
-            blobs = self._stored | self._unwritten
-        return {name: request for name, request in blobs.items() if request}
-
-    def _write(self, changes: dict[str, Request | None]) -> None:
-        with self._memory:
-            self._unwritten |= changes
-        (self.wake or self.flush)()
-
-    def _write_now(self, name: str, request: Request | None) -> None:
-        with self._io:
-            if request:
-                self._blobs.put(name, msgspec.json.encode(request))
-            else:
-                self._blobs.delete(name)
-            with self._memory:
-                self._stored.pop(name, None)
-                if request and name.startswith(OPEN):
-                    self._stored[name] = request
-
-    def _read_open(self) -> None:
-        with self._io:
-            stored = {}
+            found = {}
             for name in self._blobs.list(OPEN):
                 if _ID.fullmatch(name.removeprefix(OPEN).removesuffix(_RUNNING)):
                     with suppress(FileNotFoundError):  # closed since the listing
-                        known = self._stored.get(name)
-                        stored[name] = known or read_json(self._blobs, name, Request)
-            with self._memory:
-                self._stored = stored
+                        found[name] = self._open.get(name) or read_json(self._blobs, name, Request)
+            self._open = found
 
-    def _read_verdicts(self) -> list[_VerdictFile]:
+    def read_verdicts(self) -> list[_VerdictFile]:
         """Read the verdicts of all partitions. Each file is fetched once."""
+        return retrying(lambda: self._files.get_all(self._store.live_files("verdicts")))
 
-        def read() -> dict[str, _VerdictFile]:
-            live = [file for each in self._store.manifests() for file in each.files_of("verdicts")]
-            known = dict(self._files)
-            new = [file for file in live if file.name not in known]
-            read = at_once(self._read_file, new)
-            known.update(zip((file.name for file in new), read, strict=True))
-            return {file.name: known[file.name] for file in live}
-
-        files = self._files = retrying(read)
-        return list(files.values())
+    def _write(self, changes: dict[str, Request | None]) -> None:
+        """Write these blobs in their order. None deletes one."""
+        with self._io:
+            for name, request in changes.items():
+                if request:
+                    self._blobs.put(name, msgspec.json.encode(request))
+                else:
+                    self._blobs.delete(name)
+            blobs = (self._open | changes).items()
+            self._open = {name: each for name, each in blobs if each and name.startswith(OPEN)}
+        self._announce()
 
     def _read_file(self, file: DataFile) -> _VerdictFile:
         try:

@@ -82,9 +82,10 @@ class Snapshots:
 def newest_holder(
     symbol: str, lived_on: Sequence[str], partitions: Mapping[str, StoredPartition]
 ) -> str | None:
-    """The partition with the symbol's newest state. One that it has left keeps an older state.
+    """Name the partition that has the symbol's newest state. Those that it left keep older ones.
 
-    A stay may bring no event, yet a held book, trades or another model. Then the later stay counts.
+    The highest `seq` decides. At equal `seq` the partition that it came to later does, because a
+    symbol can get trades or another model there without getting an event.
     """
     holders = [
         name for name in lived_on if name in partitions and symbol in partitions[name].progress
@@ -155,7 +156,7 @@ def newest_states(store: Store) -> Iterator[Symbols]:
 
 
 def _needed_from(day_ends: NDArray[np.int64], days: int, events: int) -> int:
-    """A `seq` before which an adaptation with this lookback reads nothing that it needs."""
+    """Give the first `seq` to keep, so that the whole `days` and at least `events` events stay."""
     latest_start = day_ends[-1] - events
     reached = day_ends[-1 - np.arange(days + 1, len(day_ends))]
     return int(next((seq for seq in reached if seq <= latest_start), max(latest_start, 0)))

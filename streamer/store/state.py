@@ -60,13 +60,16 @@ class Position(msgspec.Struct, frozen=True):
     input: str = ""  # the fingerprint of the files that are being replayed
 
 
-class Message(NamedTuple):
+class Provenance(NamedTuple):
     """Where a book or a trade came from, for the table of rejects."""
 
     topic: str | None
     partition: int | None
     offset: int  # of the message, or the row of a replay
     value: bytes | None = None  # None where the row had no message to itself
+
+
+Message = Provenance
 
 
 class Undecoded(NamedTuple):
@@ -78,7 +81,7 @@ class Undecoded(NamedTuple):
 
 
 class Unserved(NamedTuple):
-    """A symbol's first unserved rows: those that Kafka received within the grace of a move."""
+    """The first rows of a symbol that a blocked partition holds back until its move is settled."""
 
     first_ms: int  # Kafka's timestamp of the first
     earliest_ns: int
@@ -236,7 +239,7 @@ class Snapshot:
     source_state: bytes = b""
     undecoded: Sequence[Undecoded] = ()
     deferred: Books = field(default_factory=Books.empty)  # the unserved rest of the last batch
-    messages: Mapping[int, Message] = field(default_factory=dict)  # of held books, by origin
+    messages: Mapping[int, Provenance] = field(default_factory=dict)  # of held books, by origin
 
     def symbols(self) -> Symbols | None:
         """The newest state of every symbol, wherever it lies."""
@@ -345,4 +348,4 @@ class _StoredSnapshot(msgspec.Struct, kw_only=True):
     source_state: bytes = b""
     undecoded: Sequence[Undecoded] = ()
     deferred: StoredRows | None = None
-    messages: dict[int, Message] = {}
+    messages: dict[int, Provenance] = {}

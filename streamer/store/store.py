@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import re
 import secrets
 import shutil
 import threading
@@ -16,7 +17,8 @@ import structlog
 from adapters.errors import ModelError
 from adapters.model import Model
 from streamer.errors import StreamerError
-from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Result, Unavailable, make_folder
+from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Result, Unavailable, get_if_any, make_folder
+from streamer.store.consistency import check_consistent
 from streamer.store.locations import Location, is_remote, normalised, open_blobs
 from streamer.store.manifest import INPUT_TABLES
 from streamer.store.marker import MARKER, Marker, new_marker, read_marker
@@ -24,13 +26,12 @@ from streamer.store.policy import Policy, policy_document
 from streamer.store.presence import Presence, announce_change, check_conditional_writes, in_use
 from streamer.store.requests import Requests
 from streamer.store.tables import Placements, Tables
-from streamer.store.tears import refuse_torn_copy
 from streamer.store.upgrade.marker import readable, upgrade_bucket, upgrade_folder
 
 log = structlog.get_logger(__name__)
 _RETRY_SECONDS = 1.0
 MODELS = "models/"
-MODEL_SUFFIX = ".safetensors"
+_MODEL_NAME = re.compile(r"models/((?:base|adapter)-.*)\.safetensors")
 
 
 class Store(Tables):
@@ -43,8 +44,7 @@ class Store(Tables):
         super().__init__(blobs or open_blobs(location))
         self.location = normalised(location)
         self.folder = None if is_remote(location) else Path(location)
-        self.requests = Requests(self)
-        self.requests.on_write = self.announce
+        self.requests = Requests(self, self.announce, self.patiently)
         self._policy = policy_document(self.blobs)
         self._is_followed = False  # whether a thread keeps the policy up to date
         self._is_announced = True
@@ -61,11 +61,11 @@ class Store(Tables):
 
     @classmethod
     @contextmanager
-    def serving(cls, location: Location, alone: bool, torn: bool = False) -> Iterator[Self]:
+    def serving(cls, location: Location, alone: bool, for_repair: bool = False) -> Iterator[Self]:
         """Open a store to write to it, making or upgrading it if need be.
 
-        Replicas share a store with one another, and a replay is `alone` on it. A torn copy is
-        refused, unless `torn` says that it is about to be repaired.
+        Replicas share a store with one another, and a replay is `alone` on it. A store whose files
+        disagree with its commits is refused, unless it is opened `for_repair`.
         """
         store = cls(location, open_blobs(location, patient=False))
         with ExitStack() as stack:
@@ -73,15 +73,15 @@ class Store(Tables):
                 make_folder(store.folder)
                 store._create_if_empty()
                 lock = stack.enter_context((store.folder / MARKER).open("r+b", buffering=0))
-                upgrade_folder(store.folder, lock, torn)
+                upgrade_folder(store.folder, lock, for_repair)
                 store._lock(lock, alone)
             else:
                 check_conditional_writes(store.blobs)
                 store._create_if_empty()
                 upgrade_bucket(store.blobs, store.location)
                 store._follow(stack.enter_context(Presence(store.blobs, alone)))
-            if not torn:
-                refuse_torn_copy(store)
+            if not for_repair:
+                check_consistent(store)
             yield store
 
     @property
@@ -198,28 +198,21 @@ class Store(Tables):
         return model
 
     def model_ids(self) -> list[str]:
-        """List the stored models."""
-        names = (name.removeprefix(MODELS) for name in self.blobs.list(MODELS))
-        return sorted(name.removesuffix(MODEL_SUFFIX) for name in names if is_model_file(name))
+        """List the stored models, but not the files that a user has put among them."""
+        found = map(_MODEL_NAME.fullmatch, self.blobs.list(MODELS))
+        return sorted(match[1] for match in found if match)
 
     @cached_property
     def _marker(self) -> Marker:
         return read_marker(self.blobs, self.location)
 
     def _create_if_empty(self) -> None:
-        if not self._has_marker():
-            # Another replica may be creating the store at this moment.
-            if not self.is_vacant() and not self._has_marker():
+        # The marker is looked for twice, since another replica may be creating the store just now.
+        if get_if_any(self.blobs, MARKER) is None:
+            if not self.is_vacant() and get_if_any(self.blobs, MARKER) is None:
                 raise StreamerError(f"{self.location} is neither empty nor a store")
             self.blobs.put(MARKER, new_marker(secrets.randbits(63)))
         read_marker(self.blobs, self.location)
-
-    def _has_marker(self) -> bool:
-        try:
-            self.blobs.get(MARKER)
-        except FileNotFoundError:
-            return False
-        return True
 
     def _lock(self, lock: BinaryIO, alone: bool) -> None:
         try:
@@ -236,24 +229,19 @@ class Store(Tables):
             self.requests.refresh()
 
         def on_poll() -> None:
-            self.requests.flush()
-            self.requests.follow_answers()
+            if self.requests.open():
+                self.requests.read_verdicts()
             if not self._is_announced:
                 self.announce()
 
+        self.requests.is_followed = True
         presence.start(on_change, on_poll)
-        self.requests.wake = presence.wake
         self._is_followed = True
 
 
 def model_name(model_id: str) -> str:
     """Give the name of a model's blob."""
-    return f"{MODELS}{model_id}{MODEL_SUFFIX}"
-
-
-def is_model_file(name: str) -> bool:
-    """Tell the store's own files in `models/` from any that a user has put there."""
-    return name.startswith(("base-", "adapter-")) and name.endswith(MODEL_SUFFIX)
+    return f"{MODELS}{model_id}.safetensors"
 
 
 def read_model(path: Path) -> Model:

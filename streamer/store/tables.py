@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ from streamer.store.manifest import (
     read_manifest,
 )
 from streamer.store.numbered import Document
-from streamer.store.parquet import Fragment, Selection
+from streamer.store.parquet import Fragment, Selection, read_whole
 from streamer.store.partitions import reading_order
 
 Columns: TypeAlias = Sequence[str] | pa.Schema | None
@@ -45,22 +45,13 @@ class Tables:
         self._manifests: dict[str, Manifest] = {}
         self._commits: dict[str, Commit] = {}
 
-    def latest_numbers(self) -> dict[str, int]:
-        """Give the number of each partition's latest commit."""
-        numbers: dict[str, int] = {}
-        for name in self.blobs.list("commits/"):
-            partition, _, number = name.removeprefix("commits/").partition("/")
-            if number.isdecimal():
-                numbers[partition] = max(int(number), numbers.get(partition, 0))
-        return {name: numbers[name] for name in sorted(numbers, key=reading_order)}
-
     def partitions(self) -> list[str]:
         """List the partitions that have a commit."""
-        return list(self.latest_numbers())
+        return list(self._latest_numbers())
 
     def manifests(self) -> list[Manifest]:
         """Give the latest manifest of every partition."""
-        numbers = self.latest_numbers()
+        numbers = self._latest_numbers()
         known = dict(self._manifests)
         changed = [
             name for name in numbers if name not in known or known[name].number != numbers[name]
@@ -68,6 +59,10 @@ class Tables:
         read = at_once(lambda name: self._manifest(name, numbers[name]), changed)
         known.update(zip(changed, read, strict=True))
         return [known[name] for name in numbers]
+
+    def live_files(self, table: str) -> list[DataFile]:
+        """List the files that make up a table now, over all partitions."""
+        return [file for manifest in self.manifests() for file in manifest.files_of(table)]
 
     def manifest(self, partition: str) -> Manifest:
         """Give a partition's latest manifest."""
@@ -122,15 +117,15 @@ class Tables:
                 return iter(retrying(lambda: self._newest(table, partition, chosen, columns, last)))
             return (piece for _, piece in self.scan_partition(table, partition, chosen, columns))
 
-        names, wanderers = self._plan(table, selection.symbols, partitions)
+        names, interleaved = self._plan(table, selection.symbols, partitions)
         for name in names:
             for piece in pieces(name, selection):
-                if wanderers:
-                    piece = piece.filter(~pc.field("symbol").isin(wanderers))
+                if interleaved:
+                    piece = piece.filter(~pc.field("symbol").isin(interleaved))
                 if len(piece):
                     yield _shaped(piece, columns)
-        for wanderer in wanderers:
-            alone = replace(selection, symbols=[wanderer])
+        for each in interleaved:
+            alone = replace(selection, symbols=[each])
             for piece in _merged_by_seq([pieces(name, alone) for name in names]):
                 yield _shaped(piece, columns)
 
@@ -188,17 +183,32 @@ class Tables:
             yield self.fragment(file, selection)
 
     def fragment(self, file: DataFile, selection: Selection) -> Fragment:
-        """Fetch a part of a file. Raise Replaced if the file is rightly gone."""
+        """Fetch the selected rows of a file. Raise Replaced if the file is rightly gone."""
         try:
             return Fragment(self.blobs, file, selection)
         except FileNotFoundError:
-            raise self.why_missing(file) from None
+            raise self._why_missing(file) from None
 
-    def why_missing(self, file: DataFile) -> Exception:
+    def content(self, file: DataFile) -> bytes:
+        """Fetch a whole file and check it. Raise Damaged, or Replaced if it is rightly gone."""
+        try:
+            return read_whole(self.blobs, file)
+        except FileNotFoundError:
+            raise self._why_missing(file) from None
+
+    def _why_missing(self, file: DataFile) -> Exception:
         """Tell a file that is lost from one that a later commit has dropped."""
         if file.name in self.manifest(file.partition).files:
             return Damaged(self.blobs.where(file.name), "it is missing")
         return Replaced(file.name)
+
+    def _latest_numbers(self) -> dict[str, int]:
+        numbers: dict[str, int] = {}
+        for name in self.blobs.list("commits/"):
+            partition, _, number = name.removeprefix("commits/").partition("/")
+            if number.isdecimal():
+                numbers[partition] = max(int(number), numbers.get(partition, 0))
+        return {name: numbers[name] for name in sorted(numbers, key=reading_order)}
 
     def _manifest(self, partition: str, number: int) -> Manifest:
         known = self._manifests.get(partition, Manifest(partition))
@@ -219,19 +229,22 @@ class Tables:
     def _plan(
         self, table: str, symbols: Sequence[str] | None, partitions: Collection[str] | None
     ) -> tuple[list[str], list[str]]:
-        """Give the partitions to read, in order, and the symbols that moved against that order."""
+        """Give the partitions to read, in order, and the symbols whose rows must be merged.
+
+        Those have moved against that order, so their rows would not come by rising `seq`.
+        """
         placements = self.placements.read() if table in EVENT_TABLES else {}
         if symbols is not None:
             placements = {name: placements[name] for name in symbols if name in placements}
         if partitions is None and symbols is not None and len(placements) == len(symbols):
             partitions = {name for lived_on in placements.values() for name in lived_on}
         names = sorted(self.partitions() if partitions is None else partitions, key=reading_order)
-        wanderers = [
+        interleaved = [
             symbol
             for symbol, lived_on in placements.items()
             if len(lived_on) > 1 and list(lived_on) != sorted(set(lived_on), key=reading_order)
         ]
-        return names, wanderers if len(names) > 1 else []
+        return names, interleaved if len(names) > 1 else []
 
     def _newest(
         self, table: str, partition: str, selection: Selection, columns: Columns, rows: int
@@ -244,6 +257,31 @@ class Tables:
             if rows <= 0:
                 break
         return list(filter(len, pieces))
+
+
+class FileCache(Generic[Result]):
+    """Remembers what `read` has made of each file. A file never changes, so once is enough."""
+
+    def __init__(self, read: Callable[[DataFile], Result]) -> None:
+        self._read = read
+        self._known: dict[str, Result] = {}
+
+    def get(self, file: DataFile) -> Result:
+        known = self._known
+        if file.name not in known:
+            known[file.name] = self._read(file)
+        return known[file.name]
+
+    def keep_only(self, files: Iterable[DataFile]) -> None:
+        """Forget all other files, so that the cache does not grow with the store's age."""
+        known = self._known
+        self._known = {file.name: known[file.name] for file in files if file.name in known}
+
+    def get_all(self, files: Sequence[DataFile]) -> list[Result]:
+        """Give the result for each of these files, and forget all others."""
+        self.keep_only(files)
+        at_once(self.get, [file for file in files if file.name not in self._known])
+        return list(map(self.get, files))
 
 
 def retrying(read: Callable[[], Result]) -> Result:

@@ -1,6 +1,6 @@
 """Proving that a store is whole, and repairing one that is not by accepting its losses."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -10,17 +10,17 @@ import pyarrow as pa
 from adapters.errors import ModelError
 from adapters.spec import WINDOW
 from streamer.errors import Damaged
+from streamer.logs import Bar
 from streamer.store.commits import CommitLog
+from streamer.store.consistency import find_mismatches
 from streamer.store.expiry import Needs, SymbolNeeds
 from streamer.store.manifest import DataFile, commit_span
 from streamer.store.numbered import read_json
-from streamer.store.parquet import Selection, read_whole
+from streamer.store.parquet import Selection
 from streamer.store.requests import CLOSED, Request
 from streamer.store.store import Store, model_name
 from streamer.store.tables import SYMBOLS, Replaced
-from streamer.store.tears import find_tears
 
-Progress = Callable[[int, int], None]  # files done, files in all
 _SET_ASIDE = "lost+found/"
 _KEYS = pa.schema({"symbol": SYMBOLS, "seq": pa.int64(), "ts": pa.timestamp("ns", "UTC")})
 
@@ -47,7 +47,7 @@ class Findings:
             self.add(error)
 
 
-def verify(store: Store, needs: Needs, progress: Progress = lambda done, total: None) -> Findings:
+def verify(store: Store, needs: Needs, progress: Bar = lambda done, total: None) -> Findings:
     """Read all of a store, which may be in use, and say what is missing, doubled or damaged."""
     findings = Findings()
     for partition in store.partitions():
@@ -81,15 +81,12 @@ def repair(store: Store, findings: Findings) -> None:
         CommitLog(store, partition, store.latest(partition)).replace_files(lost)
 
 
-def _check_files(store: Store, findings: Findings, progress: Progress) -> None:
+def _check_files(store: Store, findings: Findings, progress: Bar) -> None:
     files = [file for manifest in store.manifests() for file in manifest.files.values()]
     for done, file in enumerate(files):
         progress(done, len(files))
         try:
-            try:
-                read_whole(store.blobs, file)
-            except FileNotFoundError:
-                raise store.why_missing(file) from None
+            store.content(file)
         except Replaced:
             continue
         except Damaged as error:
@@ -101,13 +98,13 @@ def _check_files(store: Store, findings: Findings, progress: Progress) -> None:
 def _check_listing(store: Store, findings: Findings) -> None:
     """An owner writes files before it commits them, so those may be under way in a live store."""
     served = {each.partition for each in store.manifests() if not each.header.final}
-    for tear in find_tears(store):
-        is_under_way = commit_span(tear.name) and tear.name.split("/")[1] in served
-        if tear.kind == "missing" or (tear.kind == "stray" and is_under_way):
+    for mismatch in find_mismatches(store):
+        is_under_way = commit_span(mismatch.name) and mismatch.name.split("/")[1] in served
+        if mismatch.kind == "missing" or (mismatch.kind == "stray" and is_under_way):
             continue  # reading the files has named the missing ones
-        findings.add(tear.describe(store))
-        if tear.kind != "outdated":
-            findings.useless.append(tear.name)
+        findings.add(mismatch.describe(store))
+        if mismatch.kind != "outdated":
+            findings.useless.append(mismatch.name)
 
 
 def _check_requests(store: Store, findings: Findings) -> None:

@@ -18,7 +18,7 @@ from streamer import logs
 from streamer.daemon.source import Batch, Checkpoint, Rejected
 from streamer.store.marker import FORMAT
 from streamer.store.partitions import kafka_partition
-from streamer.store.state import Message, Position
+from streamer.store.state import Position, Provenance
 from tests.local import ask, live, local, swapping
 from tests.markets import market, saved, stored
 
@@ -44,7 +44,7 @@ def write(folder):
         source.checkpoint = lambda partition: Checkpoint(decoder.dump())
         source.serve(incremental(decoder, 0, "snapshot", [[100 - each, 1] for each in range(30)]))
         source.serve(incremental(decoder, 1, "update", [[100, 0]]))
-        reject = Rejected("bad_json", "JSON is malformed", Message("books", 0, 2, b"{"))
+        reject = Rejected("bad_json", "JSON is malformed", Provenance("books", 0, 2, b"{"))
         source.partition().serve(Batch(books[:0], [reject]), Position(2))
         source.release()
     saved(books[3_200:], folder / "next.parquet")

@@ -150,7 +150,6 @@ def test_a_request_is_known_while_another_thread_closes_it(store, monkeypatch):
     request = Request("night", "adapt", "operator", ("A",), 0)
     requests.submit(request)
     Writer(store).commit("", verdicts=[verdict("night", "A")])
-    requests.wake = lambda: None  # so the closing is noted, but not written yet
     monkeypatch.setattr(requests, "refresh", lambda: requests.close(request))
     assert requests.progress("night").state == "done"
 

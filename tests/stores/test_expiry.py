@@ -1,6 +1,5 @@
 """What expires, and what must not."""
 
-import time
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -23,8 +22,8 @@ DAY = 86_400 * 10**9
 def clock(monkeypatch):
     """A wall clock that the test sets, and a steady one that it may advance."""
     now = SimpleNamespace(wall=20_000 * DAY, steady=0)
-    monkeypatch.setattr(time, "time_ns", lambda: now.wall)
-    monkeypatch.setattr(time, "monotonic_ns", lambda: now.steady)
+    monkeypatch.setattr("streamer.clock.now_ns", lambda: now.wall)
+    monkeypatch.setattr("streamer.clock.monotonic", lambda: now.steady / 1e9)
     return now
 
 

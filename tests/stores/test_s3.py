@@ -197,27 +197,25 @@ def test_a_start_and_a_claim_wait_for_the_listings_of_all_tables_at_once(locatio
     assert sum("store%2Fjournal%2F" in path for _, path in s3.requests) == 2
 
 
-def test_in_an_outage_a_commit_waits_and_serving_does_not(location, s3, quick_polls):
-    with Store.serving(location, alone=False) as store, ThreadPoolExecutor(1) as pool:
+def test_in_an_outage_writes_wait_and_reads_come_from_memory(location, s3, quick_polls):
+    with Store.serving(location, alone=False) as store, ThreadPoolExecutor(2) as pool:
         writer = Writer(store)
         writer.commit("A")
-        is_back = threading.Event()
-        s3.fault = lambda request, forward: is_back.wait() and forward()
         request = Request("night", "adapt", "schedule", ("A",), 0)
-        store.requests.submit(request)
-        store.requests.mark_running(request)
-        assert [each.id for each in store.requests.open()] == ["night"]
-        assert (store.requests.unanswered(request), store.policy().paused) == (["A"], False)
         s3.fault = lambda request, forward: error(503, "SlowDown")
-        is_back.set()
+        with pytest.raises(Unavailable):
+            store.requests.submit(request, patient=False)
+        assert store.requests.open() == []
+        assert (store.requests.unanswered(request), store.policy().paused) == (["A"], False)
         s3.requests.clear()
-        committing = pool.submit(writer.log.commit, b"later")
-        eventually(lambda: len(s3.requests) > 6)
-        assert not committing.done()
+        writes = [pool.submit(store.requests.submit, request), pool.submit(writer.log.commit, b"1")]
+        eventually(lambda: sum(method == "PUT" for method, _ in s3.requests) > 6)
+        assert not any(each.done() for each in writes)
         s3.fault = None
-        committing.result()
+        assert [each.result() for each in writes] == [None, None]
+        store.requests.mark_running(request)
         reader = Store.existing(location)
-        assert reader.latest("p").state == b"later"
+        assert reader.latest("p").state == b"1"
         assert reader.requests.progress("night").state == "running"
         s3.fault = lambda request, forward: error(403, "ExpiredToken")
         store.give_up()

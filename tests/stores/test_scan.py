@@ -13,7 +13,7 @@ import pytest
 from streamer.errors import Damaged
 from streamer.store.blobs import Folder
 from streamer.store.compaction import compact
-from streamer.store.rejects import Reject, newest_rejects, rejects_table
+from streamer.store.rejects import RejectRow, newest_rejects, rejects_table
 from streamer.store.store import Store
 from streamer.store.tables import SYMBOLS
 from tests.stores.building import KEYS, Counting, Writer, rot, seqs
@@ -129,7 +129,7 @@ def test_a_rotten_file_is_named_and_does_not_stop_compaction(where, store, small
 
 def test_the_newest_rejects_of_a_reason_come_oldest_first(store, small_files):
     writer = Writer(store)
-    rejects = [Reject(ts, "ab"[ts % 2], "", None, None, ts, b"{") for ts in range(20)]
+    rejects = [RejectRow(ts, "ab"[ts % 2], "", None, None, ts, b"{") for ts in range(20)]
     for start in range(0, 20, 4):
         writer.log.commit(b"", {"rejects": rejects_table(rejects[start : start + 4])})
         compact(store, writer.log, set())

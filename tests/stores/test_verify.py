@@ -116,7 +116,7 @@ def test_a_copy_whose_folders_are_of_different_moments_does_not_open(stale, writ
         Store.serving(torn, alone=False).__enter__()
     with pytest.raises(StreamerError, match="not whole"):
         copy_store(Store.existing(torn), tmp_path / "copy", fork=False)
-    with Store.serving(torn, alone=True, torn=True) as store:
+    with Store.serving(torn, alone=True, for_repair=True) as store:
         findings = verify(store, dict)
         assert len(findings.problems) == 2
         repair(store, findings)
@@ -135,7 +135,7 @@ def test_a_copy_that_missed_a_change_of_policy_or_a_new_symbol_does_not_open(
     (lost := max(torn.glob(f"{folder}/*"))).unlink()
     with pytest.raises(StreamerError, match=f"not whole: {lost} is missing"):
         Store.serving(torn, alone=False).__enter__()
-    with Store.serving(torn, alone=True, torn=True) as store:
+    with Store.serving(torn, alone=True, for_repair=True) as store:
         findings = verify(store, dict)
         assert findings.problems == [f"{lost} is missing, although a commit counts on it"]
         repair(store, findings)

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from replay.market.books import BID_PX, Books
 from streamer.daemon.source import Batch, Rejected
-from streamer.store.state import Message
+from streamer.store.state import Provenance
 from streamer.web import server
 from tests.local import ask, live, swapping
 from tests.web.rigs import InProcess, assert_accessible, books, in_process
@@ -145,9 +145,9 @@ def test_a_burst_of_rejects_hides_no_other_kind_and_each_is_counted_whole(page, 
     broken = b'{"bids": [' + b"[1, 2], " * 200 + b"oops" + b", [1, 2]" * 200
     detail = f"JSON is malformed: invalid character (byte {broken.index(b'oops')})"
     rejects = [
-        Rejected("bad_json", detail, Message("books", 0, 7, broken)),
-        Rejected("offsets_lost", "deleted", Message("books", 0, 8), messages=5_000),
-        Rejected("offsets_lost", "deleted", Message("books", 0, 9_000), messages=7_000),
+        Rejected("bad_json", detail, Provenance("books", 0, 7, broken)),
+        Rejected("offsets_lost", "deleted", Provenance("books", 0, 8), messages=5_000),
+        Rejected("offsets_lost", "deleted", Provenance("books", 0, 9_000), messages=7_000),
     ]
     with in_process(tmp_path, adapt=False) as daemon:
         partition = daemon.replay.partition

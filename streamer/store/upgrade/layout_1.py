@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from streamer.errors import Damaged
 from streamer.store.blobs import Folder, sync_folder
+from streamer.store.consistency import check_consistent
 from streamer.store.manifest import Commit, DataFile, Header, Manifest, commit_span, opening_blobs
 from streamer.store.marker import MARKER, new_marker
 from streamer.store.numbered import Document, NumberedLog, read_json
@@ -28,7 +29,6 @@ from streamer.store.parquet import describe_file, file_name, write_file
 from streamer.store.policy import Policy, policy_document
 from streamer.store.requests import CLOSED, Request, Verdict, verdicts_table
 from streamer.store.tables import Tables
-from streamer.store.tears import refuse_torn_copy
 
 _OLD_TABLES = ("journal", "predictions", "outcomes", "rejects")
 _NEW_FOLDERS = ("commits", "state", "placements", "policies", "closed")
@@ -99,7 +99,7 @@ def migrate(folder: Folder, torn: bool) -> bytes:
     path = folder.path
     converted = _convert(folder)
     if not torn:
-        refuse_torn_copy(Tables(converted))
+        check_consistent(Tables(converted))
     written = [name for each in (*_NEW_FOLDERS, "verdicts") for name in folder.list(f"{each}/")]
     for name in [*filter(_is_from_an_attempt, written), *converted.covered]:
         folder.delete(name)

@@ -8,14 +8,14 @@ import msgspec
 
 from replay.market.books import Books, concat
 from replay.wire.encoder import encode_json
-from streamer.store.state import Message, Snapshot, StoredRows, Undecoded
+from streamer.store.state import Provenance, Snapshot, StoredRows, Undecoded
 
 
 class _Update(NamedTuple):
     """A snapshot or an update of a book. A row without levels stood in for it."""
 
     symbol: str
-    message: Message  # without a value if it was lost
+    message: Provenance  # without a value if it was lost
     key: bytes | None = None
 
 

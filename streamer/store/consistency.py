@@ -17,7 +17,7 @@ _EXPLANATIONS = {
 }
 
 
-class Tear(NamedTuple):
+class Mismatch(NamedTuple):
     """A blob that disagrees with its partition's latest commit."""
 
     kind: Literal["missing", "outdated", "ahead", "stray"]
@@ -27,14 +27,14 @@ class Tear(NamedTuple):
         return f"{store.blobs.where(self.name)} {_EXPLANATIONS[self.kind]}"
 
 
-def find_tears(store: Tables) -> Iterator[Tear]:
+def find_mismatches(store: Tables) -> Iterator[Mismatch]:
     """Compare a listing with the commits before and after it, so the store may be in use."""
     manifests = store.manifests()
     counted_on = {pair for each in manifests for pair in each.header.documents.items()}
     for folder, number in dict(sorted(counted_on)).items():  # the highest of each
         versions = NumberedLog(store.blobs, folder)
         if versions.latest_number() < number:
-            yield Tear("outdated", versions.name(number))
+            yield Mismatch("outdated", versions.name(number))
     before = _live_names(manifests)
     folders = [f"{top}/" for top in (*TABLES, STATE_FOLDER)]
     listed = {name for names in at_once(store.blobs.list, folders) for name in names}
@@ -42,32 +42,33 @@ def find_tears(store: Tables) -> Iterator[Tear]:
     after = _live_names(manifests)
     numbers = {manifest.partition: manifest.number for manifest in manifests}
     for name in sorted((before & after) - listed):
-        yield Tear("missing", name)
+        yield Mismatch("missing", name)
     for name in sorted(listed - before - after):
         span = commit_span(name)
         if span and span[1] > numbers.get(name.split("/")[1], 0) + _is_written_ahead(name):
-            yield Tear("ahead", name)
+            yield Mismatch("ahead", name)
         elif name.endswith(".parquet") and not name.rpartition("/")[2].startswith((".", "_")):
-            yield Tear("stray", name)
+            yield Mismatch("stray", name)
 
 
-def refuse_torn_copy(store: Tables) -> None:
+def check_consistent(store: Tables) -> None:
     """Refuse to go on from commits that do not match the files: rows would be lost or doubled.
 
-    A kill leaves at most strays, which the next claim removes. A rotten file fails its readers.
+    A kill leaves at most stray files, which the next claim removes. The content of files is not
+    read here: a damaged one fails whatever reads it.
     """
-    for tear in find_tears(store):
-        if tear.kind != "stray":
+    for mismatch in find_mismatches(store):
+        if mismatch.kind != "stray":
             raise StreamerError(
-                f"the store is not whole: {tear.describe(store)}. Was it copied while in use? "
+                f"the store is not whole: {mismatch.describe(store)}. Was it copied while in use? "
                 "Back up with `streamer copy`. `streamer verify` lists the damage, and with "
                 "--repair accepts the loss"
             )
 
 
 def _is_written_ahead(name: str) -> bool:
-    """A file exists just before its commit. In format 1, whose names have two parts, it did not."""
-    return name.rpartition("/")[2].count("-") > 1
+    """Tell whether the file may exist just before its commit. One of format 1 may not."""
+    return name.rpartition("/")[2].count("-") > 1  # format 1 named its files FIRST-LAST
 
 
 def _live_names(manifests: list[Manifest]) -> set[str]:
