@@ -1,7 +1,6 @@
 """Puts a daemon together with its store, trainers, HTTP server and source."""
 
 import os
-import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from streamer.daemon.daemon import Daemon
 from streamer.daemon.source import Source
 from streamer.daemon.warmup import tune_interpreter, warm_up
 from streamer.errors import StreamerError
+from streamer.processes import Stop
 from streamer.settings.daemon import DaemonSettings, ReplaySettings, RunSettings
 from streamer.settings.http import DEFAULT_LISTEN
 from streamer.settings.model import TrainSettings
@@ -38,28 +38,9 @@ _MOST_TRAINERS = 4  # by default; each takes about half a gigabyte
 _MOST_LIVE_TRAINERS = 2
 
 
-class Stop:
-    """Tells whether SIGTERM or Ctrl-C has come.
-
-    A second signal ends the process at once, which loses nothing either.
-    """
-
-    def __init__(self) -> None:
-        self._asked = False
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._ask)
-
-    def __call__(self) -> bool:
-        return self._asked
-
-    def _ask(self, number: int, _: object) -> None:
-        self._asked = True
-        signal.signal(number, signal.SIG_DFL)
-
-
 @dataclass
 class Launch:
-    """What is open before the base is known."""
+    """The store, the port and the trainers, which are open before the daemon can be made."""
 
     settings: DaemonSettings
     store: Store
@@ -70,7 +51,7 @@ class Launch:
     listener: server.Listener | None
 
     def daemon(self, source: Source, warm: bool) -> tuple[Daemon, Automation]:
-        """HTTP answers first, so that the health checks do while `warm` compiles."""
+        """Make the daemon. HTTP starts first, so that health checks pass while `warm` compiles."""
         daemon = self.stack.enter_context(Daemon(self.store, self.settings, source))
         automation = daemon.automation = Automation(daemon, self.trainers)
         if self.listener:

@@ -1,4 +1,4 @@
-"""Processes that work for this one: each talks to it through a pipe, and ends when it does."""
+"""How this process is stopped, and the children that work for it and end when it does."""
 
 import os
 import signal
@@ -12,6 +12,25 @@ from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class Stop:
+    """Tells whether SIGTERM or Ctrl-C has come.
+
+    A second signal ends the process at once, which loses nothing either.
+    """
+
+    def __init__(self) -> None:
+        self._asked = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._ask)
+
+    def __call__(self) -> bool:
+        return self._asked
+
+    def _ask(self, number: int, _: object) -> None:
+        self._asked = True
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Child(NamedTuple):

@@ -14,33 +14,17 @@ from typer.core import TyperGroup
 
 from adapters.errors import ModelError
 from replay.errors import DataError
-from streamer.cli import (
-    data,
-    demo,
-    export,
-    operate,
-    publish,
-    report,
-    reproduce,
-    serve,
-    store,
-    train,
-)
+from streamer.cli import operate, prepare, report, reproduce, serve, store
 from streamer.cli.flags import command
 from streamer.errors import StreamerError
 
 # The headings of `--help`, and the commands under each.
 TASKS = {
-    "Forecast": (*demo.COMMANDS, *serve.COMMANDS),
-    "Prepare data and models": (
-        *data.COMMANDS,
-        *publish.COMMANDS,
-        *train.COMMANDS,
-        *export.COMMANDS,
-    ),
-    "Judge the forecasts": (*report.COMMANDS, *reproduce.COMMANDS),
+    "Forecast": (serve.demo, serve.run, serve.replay),
+    "Prepare data and models": prepare.COMMANDS,
+    "Judge the forecasts": (report.report, report.explain, report.compare, reproduce.reproduce),
     "Operate a running daemon": operate.COMMANDS,
-    "Look after a store": store.COMMANDS,
+    "Look after a store": (store.verify, store.copy, store.rejects),
 }
 
 

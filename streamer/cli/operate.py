@@ -6,31 +6,23 @@ from typing import Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson
+from streamer.cli.flags import AsJson, argument, option
 from streamer.cli.printing import moment, show, show_json, verdict_lines
 from streamer.cli.remote import Remote
 from streamer.cli.status import models, status
 from streamer.errors import StreamerError
 from streamer.settings.http import RemoteSettings, RemoteSymbolSettings
 
-Symbol = Annotated[str, typer.Argument(metavar="SYMBOL")]
-ExpectedModel = Annotated[
-    str | None, typer.Option(help="Refuse unless this model is serving.", metavar="MODEL")
-]
+Symbol = Annotated[str, argument("SYMBOL")]
+ExpectedModel = Annotated[str | None, option("Refuse unless this model is serving.", "MODEL")]
 
 
 def adapt(
     settings: RemoteSymbolSettings,
-    symbols: Annotated[
-        list[str] | None, typer.Argument(help="By default, all.", metavar="[SYMBOL]...")
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Give the verdict, but swap nothing.")
-    ] = False,
-    days: Annotated[
-        int | None, typer.Option(help="Learn from this many of the latest days.", metavar="N")
-    ] = None,
-    rank: Annotated[int | None, typer.Option(help="The adapter's rank.", metavar="N")] = None,
+    symbols: Annotated[list[str] | None, argument("[SYMBOL]...", "By default, all.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Judge, but swap nothing.")] = False,
+    days: Annotated[int | None, option("Learn from this many of the latest days.", "N")] = None,
+    rank: Annotated[int | None, option("The adapter's rank.", "N")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train fresh adapters now, and print each verdict."""
@@ -54,7 +46,7 @@ def rollback(
 
 def forget(
     settings: RemoteSettings,
-    symbols: Annotated[list[str], typer.Argument(metavar="SYMBOL...")],
+    symbols: Annotated[list[str], argument("SYMBOL...")],
     as_json: AsJson = False,
 ) -> None:
     """Drop the live state of delisted or mistaken symbols. Their stored rows stay."""
@@ -89,13 +81,9 @@ def unpin(settings: RemoteSettings, symbol: Symbol) -> None:
 def exclude(
     settings: RemoteSettings,
     symbol: Symbol,
-    first: Annotated[
-        str, typer.Argument(help="An ISO time; UTC unless it names an offset.", metavar="FROM")
-    ],
-    last: Annotated[str, typer.Argument(metavar="TO")],
-    undo: Annotated[
-        bool, typer.Option("--undo", help="Take back the exclusion with these times.")
-    ] = False,
+    first: Annotated[str, argument("FROM", "An ISO time; UTC unless it names an offset.")],
+    last: Annotated[str, argument("TO")],
+    undo: Annotated[bool, typer.Option("--undo", help="Take this exclusion back.")] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Also if it has no events, or ends over a day ahead.")
     ] = False,
@@ -109,9 +97,7 @@ def exclude(
 
 def base(
     settings: RemoteSettings,
-    file: Annotated[
-        Path | None, typer.Argument(exists=True, dir_okay=False, metavar="[FILE]")
-    ] = None,
+    file: Annotated[Path | None, argument("[FILE]", "A model from `streamer train`.")] = None,
     packaged: Annotated[
         bool, typer.Option("--packaged", help="Take the base that came with the daemon.")
     ] = False,

@@ -1,13 +1,13 @@
 """The commands that judge the forecasts in a store."""
 
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson
+from streamer.cli.flags import AsJson, Location, argument, option, time_ns
 from streamer.cli.printing import printable, show, show_json
-from streamer.errors import StreamerError
 from streamer.settings.reading import ReadingSettings, SymbolSettings
 from streamer.settings.store import StoreSettings
 from streamer.store.guarding import check_out
@@ -17,45 +17,30 @@ if TYPE_CHECKING:
     from streamer.evaluation.explaining import Explanation
     from streamer.evaluation.intervals import Estimate
 
-_Location = Annotated[str | None, typer.Argument(help="The same as --store.", metavar="[STORE]")]
-_Page = Annotated[
-    Path | None,
-    typer.Option(help="The file to write. [default: report.html]", metavar="FILE", dir_okay=False),
-]
+_QUESTIONS = {
+    "forecast": "Does the forecast foresee the move?",
+    "better": "Is it better than what desks have?",
+    "width": "Is its width right?",
+    "signals": "Do your signals help?",
+    "adapting": "Is adapting better than the frozen base?",
+    "maker": "Is it worth money to a maker?",
+    "taker": "Is it worth money to a taker?",
+}
+_Page = Annotated[Path | None, option("The page. [default: report.html]", "FILE", dir_okay=False)]
 _ReportJson = Annotated[
     bool, typer.Option("--json", help="Print every figure as JSON. Only --out then writes a page.")
 ]
-_Events = Annotated[
-    int | None,
-    typer.Option(min=1, help="Use the newest N events. [default: 100000]", metavar="N"),
-]
-_DelayMs = Annotated[
-    float, typer.Option(help="The time that an order or a cancellation takes.", metavar="MS")
-]
-_Size = Annotated[
-    float, typer.Option(help="The taker's order, as price times quantity.", metavar="VALUE")
-]
-_FeeBps = Annotated[
-    float, typer.Option(help="The taker's fee for each buy and each sale.", metavar="BPS")
-]
-_MakerFeeBps = Annotated[
-    float, typer.Option(help="The maker's fee for each fill. A rebate is negative.", metavar="BPS")
-]
+_Events = Annotated[int | None, option("Use the newest N events. [default: 100000]", "N", min=1)]
+_DelayMs = Annotated[float, option("The time that an order or a cancellation takes.", "MS")]
+_Size = Annotated[float, option("The taker's order, as price times quantity.", "VALUE")]
+_FeeBps = Annotated[float, option("The taker's fee for each buy and each sale.", "BPS")]
+_MakerFeeBps = Annotated[float, option("The maker's fee a fill. A rebate is negative.", "BPS")]
 _Delay = Annotated[
-    int,
-    typer.Option(
-        min=0, max=100_000, help="In the paper's rule, fill N events after the call.", metavar="N"
-    ),
+    int, option("In the paper's rule, fill N events after the call.", "N", min=0, max=100_000)
 ]
-_Since = Annotated[
-    str | None,
-    typer.Option(
-        help="Leave out earlier events. ISO, and UTC unless it has an offset.", metavar="TIME"
-    ),
-]
+_Since = Annotated[str | None, option("Leave out earlier events. ISO, in UTC.", "TIME")]
 _Contenders = Annotated[
-    list[str],
-    typer.Argument(help="Stores, and tables of symbol, ts and expected_bps_*.", metavar="STORE..."),
+    list[str], argument("STORE...", "Stores, and tables of symbol, ts and expected_bps_*.")
 ]
 
 
@@ -65,7 +50,7 @@ class ReportSettings(SymbolSettings, StoreSettings):
 
 def report(
     settings: ReportSettings,
-    location: _Location = None,
+    location: Location = None,
     out: _Page = None,
     delay_ms: _DelayMs = 10.0,
     size: _Size = 10_000.0,
@@ -75,14 +60,12 @@ def report(
     as_json: _ReportJson = False,
 ) -> None:
     """Write a store's scores, markouts and simulated trades as one HTML file."""
-    from streamer import logs
     from streamer.evaluation.page import render
     from streamer.evaluation.report import Report
     from streamer.evaluation.taker import Terms
     from streamer.store.store import Store
 
     terms = Terms(delay_ms, size, fee_bps, delay, maker_fee_bps)
-    logs.configure()
     store = Store.existing(location or settings.store)
     out = out if as_json else out or Path("report.html")
     if out:
@@ -92,22 +75,25 @@ def report(
         out.write_text(render(found), encoding="utf-8")
     if as_json:
         show_json(found.figures())
-    else:
-        print(out)
+        return
+    for question, findings in found.answers.items():
+        print(_QUESTIONS[question])
+        for each in findings:
+            line = printable(f"{each.verdict} {each.text}")
+            print(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="  "))
+    print(f"The whole report is in {out}")
 
 
 def explain(
     settings: ReportSettings,
-    location: _Location = None,
+    location: Location = None,
     events: _Events = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the R² that each group of inputs and each signal adds to a symbol's forecast."""
-    from streamer import logs
     from streamer.evaluation import explaining
     from streamer.store.store import Store
 
-    logs.configure()
     store = Store.existing(location or settings.store)
     found = explaining.explain(store, settings.symbol, events or explaining.EVENTS)
     if as_json:
@@ -120,15 +106,9 @@ def compare(
     settings: ReadingSettings, locations: _Contenders, since: _Since = None, as_json: AsJson = False
 ) -> None:
     """Score stores and your own forecasts side by side, on the events that all scored."""
-    from replay.market.epochs import parse_time
-    from streamer import logs
     from streamer.evaluation import comparison
 
-    try:
-        since_ns = None if since is None else parse_time(since)
-    except ValueError as error:
-        raise StreamerError(f"--since {since}: {error}") from None
-    logs.configure()
+    since_ns = None if since is None else time_ns("--since", since)
     result = comparison.compare(locations, settings, since_ns)
     if as_json:
         show_json(result)
@@ -189,6 +169,3 @@ def _percent(estimate: "Estimate | None", sign: str) -> str | None:
         f"{100 * each:{sign}z.2f}" for each in (estimate.value, estimate.low, estimate.high)
     )
     return f"{value} ({low} to {high})"
-
-
-COMMANDS = (report, explain, compare)

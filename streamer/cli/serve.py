@@ -2,46 +2,59 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson, Paths, Signals, Speed
+from replay.errors import first_few
+from streamer.cli.flags import AsJson, Paths, Signals, Speed, option
 from streamer.cli.printing import printable, show, show_json
 from streamer.settings.daemon import ReplaySettings, RunSettings
-
-if TYPE_CHECKING:
-    from streamer.store.requests import Verdict
+from streamer.settings.http import ListenSettings
+from streamer.settings.model import SeedSettings
+from streamer.settings.store import StoreSettings
 
 _MOST_REASONS = 5  # for failed adaptations, in a replay's summary
 
 
+class DemoSettings(SeedSettings, ListenSettings, StoreSettings):
+    """Unless they are given, the store is a temporary folder and the port any free one."""
+
+
+def demo(
+    settings: DemoSettings,
+    keep_running: Annotated[bool, typer.Option("--keep-running", help="Run until Ctrl-C.")] = False,
+) -> None:
+    """Run the daemon on a simulated market. Needs nothing else."""
+    # Said before the imports, which take a moment.
+    print("This market is simulated, so its scores say nothing about a real one.", flush=True)
+
+    from streamer.demo import run
+
+    run(settings.model_dump(exclude_unset=True), keep_running)
+
+
 def run(settings: RunSettings) -> None:
     """Serve the books and trades of Kafka topics, or of an exchange."""
-    from streamer import launch, logs
+    from streamer import launch
 
-    logs.configure()
     launch.run(settings)
 
 
 def replay(
     settings: ReplaySettings,
     paths: Paths,
-    base_days: Annotated[
-        int | None, typer.Option(min=1, help="Train a base on the first N days.", metavar="N")
-    ] = None,
+    base_days: Annotated[int | None, option("Train a base on N days first.", "N", min=1)] = None,
     signals: Signals = None,
     speed: Speed = None,
     as_json: AsJson = False,
 ) -> None:
     """Serve recorded books and trades, then print the scores."""
     from streamer import launch, logs
-    from streamer.store.store import Store
 
-    logs.configure()
     if launch.replay(paths, settings, base_days, speed, signals):
         show_scores(settings.store, as_json)
-        for line in _about_adaptations(Store.existing(settings.store).requests.verdicts()):
+        for line in _about_adaptations(settings.store):
             (logs.say if as_json else print)(line)  # the JSON must stay alone on standard output
     else:
         logs.say("stopped; the same command goes on from here")
@@ -49,7 +62,6 @@ def replay(
 
 def show_scores(location: str | Path, as_json: bool) -> None:
     """Print a store's scores by day and symbol."""
-    from replay.errors import first_few
     from streamer.evaluation.daily import forecasters_of, score_rows
     from streamer.evaluation.outcomes import prediction_counts
     from streamer.store.store import Store
@@ -88,11 +100,11 @@ def show_scores(location: str | Path, as_json: bool) -> None:
     show(headings, cells, note)
 
 
-def _about_adaptations(verdicts: list["Verdict"]) -> list[str]:
+def _about_adaptations(location: str) -> list[str]:
     """How many had each outcome, and why any failed: the scores alone would not show it."""
-    from replay.errors import first_few
+    from streamer.store.store import Store
 
-    verdicts = [each for each in verdicts if not each.dry_run]
+    verdicts = [each for each in Store.existing(location).requests.verdicts() if not each.dry_run]
     if not verdicts:
         return []
     outcomes = Counter(each.outcome.replace("_", " ") for each in verdicts)
@@ -106,6 +118,3 @@ def _about_adaptations(verdicts: list["Verdict"]) -> list[str]:
     if len(reasons) > _MOST_REASONS:
         lines.append("The others failed for other reasons, which the log gives.")
     return lines
-
-
-COMMANDS = (run, replay)

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson
+from streamer.cli.flags import AsJson, Location, argument, option
 from streamer.cli.printing import moment, show, show_json
 from streamer.errors import StreamerError
-from streamer.settings.fields import SettingsGroup
 from streamer.settings.store import StoreSettings
 
 if TYPE_CHECKING:
@@ -16,18 +15,13 @@ if TYPE_CHECKING:
     from streamer.store.verifying import Findings
 
 _SHOWN_BYTES = 60  # of a rejected message
-_Store = Annotated[str, typer.Argument(help="A folder, or s3://BUCKET/PREFIX.", metavar="STORE")]
-
-_OptionalStore = Annotated[
-    str | None, typer.Argument(help="The store. By default --store.", metavar="STORE")
-]
 
 
 def rejects(
     settings: StoreSettings,
-    location: _OptionalStore = None,
-    reason: Annotated[str | None, typer.Option(help="Only those refused for this reason.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="How many of the newest.")] = 20,
+    location: Location = None,
+    reason: Annotated[str | None, option("Only those refused for this reason.", "REASON")] = None,
+    limit: Annotated[int, option("How many of the newest.", "N", min=1)] = 20,
     as_json: AsJson = False,
 ) -> None:
     """Show the messages and books that were refused."""
@@ -43,7 +37,6 @@ def rejects(
             [each._asdict() | {"value": text} for each, text in zip(found, texts, strict=True)]
         )
         return
-    # repr() escapes whatever a terminal would act on.
     rows = (
         (
             moment(each.ts),
@@ -51,7 +44,7 @@ def rejects(
             each.topic,
             each.partition,
             each.offset,
-            repr(each.detail)[1:-1],
+            each.detail,
             each.value and repr(each.value[:_SHOWN_BYTES])[2:-1],
         )
         for each in found
@@ -61,7 +54,7 @@ def rejects(
 
 def verify(
     settings: StoreSettings,
-    location: _OptionalStore = None,
+    location: Location = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="Accept the loss of missing and damaged files.")
     ] = False,
@@ -74,7 +67,7 @@ def verify(
     store = Store.existing(location)
     with naming_the_store(store.location):
         if repair:
-            with Store.serving(location, alone=True, torn=True):
+            with Store.serving(location, alone=True, for_repair=True):
                 # Unlike the one that serves, this store waits for faults of S3 to pass.
                 store = Store.existing(location)
                 verifying.repair(store, _findings(store))
@@ -86,11 +79,8 @@ def verify(
 
 
 def copy(
-    settings: SettingsGroup,
-    source: _Store,
-    destination: Annotated[
-        str, typer.Argument(help="A new folder, or s3://BUCKET/PREFIX.", metavar="DEST")
-    ],
+    source: Annotated[str, argument("STORE", "A folder, or s3://BUCKET/PREFIX.")],
+    destination: Annotated[str, argument("DEST", "A new folder, or s3://BUCKET/PREFIX.")],
     fork: Annotated[
         bool, typer.Option("--fork", help="Make another store with the same history and models.")
     ] = False,
@@ -126,6 +116,3 @@ def _findings(store: "Store") -> "Findings":
     for problem in findings.problems:
         print(problem)
     return findings
-
-
-COMMANDS = (verify, copy, rejects)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from streamer.errors import StreamerError
 from streamer.settings.daemon import DaemonSettings
@@ -28,20 +27,12 @@ class Settings(FeedSettings, ReadingSettings, DaemonSettings, RemoteSettings):
     """Every setting that any command knows. A name that is not among these is a mistake."""
 
 
-class _Variables(Settings, BaseSettings):  # type: ignore[misc]  # both bases are configured
-    """The same settings, in the form that pydantic needs to read them from variables."""
-
-
 def load(kind: type[Wanted], config: Path | None, flags: Mapping[str, Any]) -> Wanted:
     """The settings of this kind, from the file `config`, the variables and the flags."""
     values: dict[str, Any] = {}
     for source in (_from_file(config) if config else {}, _from_variables(), flags):
         # Client settings add up, so that a password can come from a variable.
-        try:
-            kafka = {**values.get("kafka", {}), **pairs(source.get("kafka", {}))}
-        except (ValueError, TypeError):
-            advice = "give KEY=VALUE pairs, a table or a JSON object"
-            raise StreamerError(f"wrong setting kafka: {advice}") from None
+        kafka = _joined("kafka", values.get("kafka", {}), source.get("kafka", {}))
         values |= {**source, "kafka": kafka}
     own = {name: value for name, value in values.items() if name in kind.model_fields}
     try:
@@ -65,14 +56,23 @@ def from_keywords(kind: type[Wanted], keywords: Mapping[str, Any]) -> Wanted:
 
 
 def _from_variables() -> dict[str, Any]:
-    for variable in map(str.upper, os.environ):
-        if variable.startswith(PREFIX) and variable != f"{PREFIX}CONFIG":
-            name = variable.removeprefix(PREFIX).partition("__")[0]
-            _check_known(name.lower(), variable)
-    source = EnvSettingsSource(
-        _Variables, env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True
-    )
-    return source()
+    """STREAMER_RANK gives the setting `rank`, and STREAMER_KAFKA__ACKS one key of `kafka`."""
+    values: dict[str, Any] = {}
+    for variable, text in sorted(os.environ.items()):  # a whole setting comes before its keys
+        name, _, key = variable.lower().removeprefix(PREFIX.lower()).partition("__")
+        if variable.upper().startswith(PREFIX) and name != "config":
+            _check_known(name, variable)
+            if text:
+                values[name] = _joined(name, values.get(name, {}), {key: text}) if key else text
+    return values
+
+
+def _joined(name: str, earlier: Any, later: Any) -> dict[str, Any]:
+    try:
+        return {**pairs(earlier), **pairs(later)}
+    except (ValueError, TypeError):
+        advice = "give KEY=VALUE pairs, a table or a JSON object"
+        raise StreamerError(f"wrong setting {name}: {advice}") from None
 
 
 def _from_file(config: Path) -> dict[str, Any]:

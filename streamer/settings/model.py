@@ -4,7 +4,6 @@ import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
-from pydantic_settings import NoDecode
 
 from replay.market.hours import Market
 from streamer.settings.fields import SettingsGroup, about, from_json
@@ -65,7 +64,7 @@ class EventSettings(SettingsGroup):
     pause_minutes: float | None = about(
         "A longer pause ends a run. A new store takes 30.", gt=0, le=10**6
     )
-    markets: Annotated[list[Market], NoDecode, BeforeValidator(from_json)] = about(
+    markets: Annotated[list[Market], BeforeValidator(from_json)] = about(
         "Time zones and trading hours by symbol pattern.", []
     )
 

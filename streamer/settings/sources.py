@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
-from pydantic_settings import NoDecode
 
 from streamer.settings.fields import Address, SettingsGroup, about, from_json, listed, pairs
 
@@ -11,13 +10,11 @@ from streamer.settings.fields import Address, SettingsGroup, about, from_json, l
 class KafkaSettings(SettingsGroup):
     """How to reach Kafka, and the topics of books and trades."""
 
-    brokers: Annotated[list[Address], NoDecode, BeforeValidator(listed)] = about(
-        "Kafka's HOST:PORT.", []
-    )
-    topic: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
+    brokers: Annotated[list[Address], BeforeValidator(listed)] = about("Kafka's HOST:PORT.", [])
+    topic: Annotated[list[str], BeforeValidator(listed)] = about(
         "The topic of the books. `run` takes several, and patterns such as 'book-*'.", []
     )
-    trade_topic: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
+    trade_topic: Annotated[list[str], BeforeValidator(listed)] = about(
         "The topic of the trades, if they have their own: one for each topic, such as 'trades-*'.",
         [],
     )
@@ -29,7 +26,7 @@ class KafkaSettings(SettingsGroup):
     client: Literal["librdkafka", "kafka-python"] = about(
         "The Kafka client: librdkafka, or kafka-python, which is slower.", "librdkafka"
     )
-    kafka: Annotated[dict[str, Any], NoDecode, BeforeValidator(pairs)] = about(
+    kafka: Annotated[dict[str, Any], BeforeValidator(pairs)] = about(
         "KEY=VALUE passed to the Kafka client, such as security_protocol=SASL_SSL.", {}, repr=False
     )
 
@@ -38,10 +35,10 @@ class ExchangeSettings(SettingsGroup):
     """Which markets to read straight from an exchange."""
 
     exchange: str | None = about("Read this exchange's public feed, by its name in ccxt.")
-    symbols: Annotated[list[str], NoDecode, BeforeValidator(listed)] = about(
+    symbols: Annotated[list[str], BeforeValidator(listed)] = about(
         "The exchange's markets, such as BTC/USDT,ETH/USDT.", []
     )
-    exchange_options: Annotated[dict[str, Any], NoDecode, BeforeValidator(from_json)] = about(
+    exchange_options: Annotated[dict[str, Any], BeforeValidator(from_json)] = about(
         "A JSON object passed to ccxt, such as a proxy. Never an API key.", {}, repr=False
     )
 

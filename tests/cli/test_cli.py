@@ -4,6 +4,7 @@ import socket
 import sys
 from importlib.metadata import version
 
+import pyarrow.parquet as pq
 import pytest
 
 from streamer import logs
@@ -75,6 +76,23 @@ def test_an_unknown_variable_is_an_error(monkeypatch):
     monkeypatch.setenv("STREAMER_STROE", "x")
     with pytest.raises(StreamerError, match="STREAMER_STROE; did you mean store"):
         load(Settings, None, {})
+
+
+def test_a_variable_adds_one_key_to_a_table_and_an_empty_one_counts_as_unset(monkeypatch):
+    given = {"KAFKA__B": "2", "KAFKA": '{"a": 1, "b": 1}', "EXCHANGE_OPTIONS__X": "y", "RANK": ""}
+    for name, value in given.items():
+        monkeypatch.setenv(f"STREAMER_{name}", value)
+    settings = load(Settings, None, {})
+    assert (settings.kafka, settings.exchange_options) == ({"a": 1, "b": "2"}, {"x": "y"})
+    assert settings.rank is None
+
+
+def test_a_simulated_market_has_trades_and_begins_when_asked(tmp_path):
+    flags = ("--events", "200", "--start", "2025-03-04T10:00+01:00", "--trades-out", "t.parquet")
+    run("simulate", "--out", "b.parquet", *flags, cwd=tmp_path)
+    books, trades = (pq.read_table(tmp_path / name) for name in ("b.parquet", "t.parquet"))
+    assert len(books) == 600 and len(trades) > 0
+    assert f"{books['ts'].to_numpy()[0]}".startswith("2025-03-04T09:00:00")
 
 
 def test_it_tells_its_version():
