@@ -19,15 +19,16 @@ from streamer.daemon.daemon import Daemon
 from streamer.engine.spans import LATEST_NS
 from streamer.settings.daemon import MAX_DAYS, MAX_RANK
 from streamer.store.policy import Policy
+from streamer.store.presence import POLL_SECONDS
 from streamer.store.requests import Action, Request, Requests
-from streamer.web.bodies import Body, answer, parse, unknown_symbol
-from streamer.web.observer import Observer
+from streamer.web.bodies import Body, answer, parse
 from streamer.web.sentences import duration, utc
-from streamer.web.views import named_entries
+from streamer.web.survey import Survey
 
 _MOST_OPEN_REQUESTS = 32  # of operators
 _MOST_EXCLUSIONS = 1_000
 _POLICY_SECONDS = 0.5
+_SWAP_SECONDS = 1.5  # within which another replica commits a swap, and this one reads that
 _FORCE = "force it if that is meant"
 _SEQ = pa.schema({"seq": pa.int64()})
 Member = TypeVar("Member")
@@ -71,47 +72,43 @@ class ExclusionBody(msgspec.Struct, forbid_unknown_fields=True):
     force: bool = False  # also a stretch that looks like a slip of the hand
 
 
-def request_actions(observer: Observer) -> APIRouter:
-    """Actions that each symbol's owner carries out, and answers with a verdict."""
-    router = APIRouter()
-    requests = observer.daemon.store.requests
+def add_requests(router: APIRouter, daemon: Daemon) -> None:
+    """Add the actions that each symbol's owner carries out, and answers with a verdict."""
     lock = threading.Lock()
 
     def submit(action: Action, symbols: tuple[str, ...], **options: Any) -> Response:
         name = f"{action}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}"
-        request = Request(name, action, "operator", symbols, observer.daemon.now_ns(), **options)
+        request = Request(name, action, "operator", symbols, daemon.now_ns(), **options)
         with lock:
-            submitted = _submit_once(requests, request)
+            submitted = _submit_once(daemon.store.requests, request)
         return answer({"id": submitted.id, "symbols": symbols}, 202)
 
     @router.post("/v1/adaptations")
     def adapt(body: Body) -> Response:
         asked = parse(body, AdaptBody)
-        symbols = _served(observer, asked.symbols)
-        _check_serving(observer, symbols, asked.expected_model)
-        return submit(
-            "adapt",
-            symbols,
-            days=asked.days,
-            rank=asked.rank,
-            dry_run=asked.dry_run,
-            expected_model=asked.expected_model,
-        )
+        survey = Survey(daemon, only=asked.symbols or ())
+        symbols = _served(daemon, survey, asked.symbols)
+        _check_serving(survey, symbols, asked.expected_model)
+        options = msgspec.structs.asdict(asked)
+        del options["symbols"]
+        return submit("adapt", symbols, **options)
 
     @router.post("/v1/rollbacks")
     def roll_back(body: Body) -> Response:
         asked = parse(body, RollbackBody)
-        symbols = _served(observer, [asked.symbol])
-        _check_serving(observer, symbols, asked.expected_model)
-        _check_model_before(observer, asked)
+        survey = Survey(daemon, only=[asked.symbol])
+        symbols = _served(daemon, survey, [asked.symbol])
+        _check_serving(survey, symbols, asked.expected_model)
+        before = ["no model", "no model", *survey.models(asked.symbol)][-2]
+        if asked.to_model not in (None, before):
+            raise HTTPException(409, f"a rollback now leads to {before}, not to {asked.to_model}")
         return submit("rollback", symbols, expected_model=asked.expected_model)
 
     @router.post("/v1/forget")
     def forget(body: Body) -> Response:
         symbols = parse(body, ForgetBody).symbols
-        return submit("forget", _served(observer, symbols, needs_book=False))
-
-    return router
+        survey = Survey(daemon, only=symbols)
+        return submit("forget", _served(daemon, survey, symbols, needs_book=False))
 
 
 def _submit_once(requests: Requests, request: Request) -> Request:
@@ -127,38 +124,25 @@ def _submit_once(requests: Requests, request: Request) -> Request:
     if len(waiting) >= _MOST_OPEN_REQUESTS:
         cause = f"{_MOST_OPEN_REQUESTS} requests are open already; wait for their verdicts"
         raise HTTPException(429, cause)
-    requests.submit(request, wait=True)
+    requests.submit(request, patient=False)
     return request
 
 
-def _check_serving(observer: Observer, symbols: Sequence[str], expected: str | None) -> None:
+def _check_serving(survey: Survey, symbols: Sequence[str], expected: str | None) -> None:
     """Refuse at once an action that is out of date. The owner checks a request again later."""
-    if expected is None:
-        return
-    survey = observer.survey()
-    entries = [entry for symbol in symbols for entry in named_entries(survey, symbol)]
-    for status in survey.symbols(entries):
-        if status.model != expected:
-            cause = f"the model has changed: {status.model} serves now, not {expected}"
-            raise HTTPException(409, cause)
+    for symbol in symbols if expected is not None else ():
+        serving = ["no model", *survey.models(symbol)][-1]
+        if serving != expected:
+            raise HTTPException(409, f"the model has changed: {serving} serves now, not {expected}")
 
 
-def _check_model_before(observer: Observer, asked: RollbackBody) -> None:
-    survey = observer.survey()
-    (status,) = survey.symbols(named_entries(survey, asked.symbol))
-    before = status.models[-2].model if len(status.models) > 1 else "no model"
-    if asked.to_model not in (None, before):
-        raise HTTPException(409, f"a rollback now leads to {before}, not to {asked.to_model}")
-
-
-def policy_actions(observer: Observer) -> APIRouter:
-    """Actions that change the store's policy, which every replica follows."""
-    router = APIRouter()
-    store = observer.daemon.store
+def add_policy(router: APIRouter, daemon: Daemon) -> None:
+    """Add the actions that change the store's policy, which every replica follows."""
+    store = daemon.store
 
     def amend(change: Callable[[Policy], Policy]) -> Response:
         policy = store.amend(change)
-        _await_policy(observer.daemon, policy)
+        _await_policy(daemon, policy)
         return answer(policy)
 
     def set_pin(symbol: str, is_pinned: bool) -> Response:
@@ -172,18 +156,23 @@ def policy_actions(observer: Observer) -> APIRouter:
     @router.post("/v1/pins")
     def pin(body: Body) -> Response:
         asked = parse(body, PinBody)
+        symbols = [asked.symbol]
+        survey = Survey(daemon, only=symbols)
         was_pinned = asked.symbol in store.policy().pinned
         if not was_pinned:
-            _served(observer, [asked.symbol])
-        _check_serving(observer, [asked.symbol], asked.expected_model)
-        pinned = set_pin(asked.symbol, asked.pinned)
-        if asked.pinned and not was_pinned:
-            try:  # a swap may have come while the pin was being stored
-                _check_serving(observer, [asked.symbol], asked.expected_model)
+            _served(daemon, survey, symbols)
+        _check_serving(survey, symbols, asked.expected_model)
+        policy = set_pin(asked.symbol, asked.pinned)
+        if asked.pinned and asked.expected_model and not was_pinned:
+            # The symbol's owner may swap its model until it has heard of the pin.
+            if survey.entries[asked.symbol].partition not in daemon.partitions:
+                time.sleep(_SWAP_SECONDS + (0 if store.folder else POLL_SECONDS))
+            try:
+                _check_serving(Survey(daemon, only=symbols), symbols, asked.expected_model)
             except HTTPException:
                 set_pin(asked.symbol, False)
                 raise
-        return pinned
+        return policy
 
     @router.post("/v1/exclusions")
     def exclude(body: Body) -> Response:
@@ -191,10 +180,11 @@ def policy_actions(observer: Observer) -> APIRouter:
         span = Span(asked.symbol, asked.first_ns, asked.last_ns)
         excluded = store.policy().excluded
         if asked.excluded:
-            _served(observer, [asked.symbol])
+            survey = Survey(daemon, only=[asked.symbol])
+            _served(daemon, survey, [asked.symbol])
             _check_new_exclusion(span, excluded)
             if not asked.force:
-                _check_is_meant(observer, span)
+                _check_is_meant(daemon, survey, span)
         elif span not in excluded:
             raise HTTPException(404, "no exclusion has this symbol and these times")
         return amend(lambda old: replace(old, excluded=_with(old.excluded, span, asked.excluded)))
@@ -205,8 +195,6 @@ def policy_actions(observer: Observer) -> APIRouter:
             raise HTTPException(422, "give a model file or ask for the packaged base, not both")
         bases.install(store, bases.packaged(store) if packaged else Model.from_bytes(body))
         return answer(store.policy())
-
-    return router
 
 
 def _await_policy(daemon: Daemon, policy: Policy) -> None:
@@ -226,12 +214,11 @@ def _check_new_exclusion(span: Span, excluded: Sequence[Span]) -> None:
         raise HTTPException(409, cause)
 
 
-def _check_is_meant(observer: Observer, span: Span) -> None:
+def _check_is_meant(daemon: Daemon, survey: Survey, span: Span) -> None:
     """Refuse a stretch that probably comes of a wrong date or time zone."""
-    survey = observer.survey()
-    (status,) = survey.symbols(named_entries(survey, span.symbol))
-    newest_ns: int | None = getattr(status.prediction, "ts", None)
-    ahead_ns = span.last_ns - max(observer.daemon.now_ns(), newest_ns or 0)
+    predictions = survey.predictions(survey.named(span.symbol))
+    newest_ns: int | None = predictions[0].ts if predictions else None
+    ahead_ns = span.last_ns - max(daemon.now_ns(), newest_ns or 0)
     if ahead_ns > DAY_NS:
         doubt = f"the stretch ends {duration(ahead_ns / 1e9)} from now"
         raise HTTPException(409, f"{doubt}, and nothing is learnt or scored until then; {_FORCE}")
@@ -239,27 +226,24 @@ def _check_is_meant(observer: Observer, span: Span) -> None:
         return  # that event may not be in the store yet
     window = {"start_ns": span.first_ns, "end_ns": min(span.last_ns + 1, LATEST_NS), "last": 1}
     for table in ("predictions", "journal"):
-        if len(observer.daemon.store.read(table, _SEQ, symbol=span.symbol, **window)):
+        if len(daemon.store.read(table, _SEQ, symbol=span.symbol, **window)):
             return
     newest = f" (its newest is from {utc(newest_ns)})" if newest_ns else ""
     raise HTTPException(409, f"{span.symbol} has no event in this stretch{newest}; {_FORCE}")
 
 
 def _served(
-    observer: Observer, asked: list[str] | None, needs_book: bool = True
+    daemon: Daemon, survey: Survey, asked: list[str] | None, needs_book: bool = True
 ) -> tuple[str, ...]:
     """The symbols asked for, or all for None. Each must be one that some replica is to serve."""
-    entries = observer.survey().entries
     served = {
         symbol
-        for symbol, entry in entries.items()
-        if observer.daemon.reads(entry.partition)
+        for symbol, entry in survey.entries.items()
+        if daemon.reads(entry.partition)
         and (entry.events or entry.state != "no_book" or not needs_book)
     }
     for symbol in asked or ():
-        if symbol not in entries:
-            raise unknown_symbol(symbol)
-        if symbol not in served:
+        if survey.named(symbol) and symbol not in served:
             cause = f"{symbol!r} is not served: it has no book, or its partition is not read"
             raise HTTPException(404, cause)
     if not served:

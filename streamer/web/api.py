@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -19,6 +19,7 @@ from streamer.web.access import Access
 from streamer.web.bodies import Body, answer, refusal
 from streamer.web.metrics import registry
 from streamer.web.observer import Observer
+from streamer.web.survey import UnknownSymbol
 
 _STALLED_SECONDS = 300.0
 _MOST_STORE_CALLS = 8  # of the 40 threads that Starlette has
@@ -42,10 +43,12 @@ def application(observer: Observer, access: Access) -> FastAPI:
     _add_errors(app)
     _add_page(app, page)
     _add_health(app, observer)
-    app.include_router(views.live_views(observer))
-    store_turn = Depends(_turns(_MOST_STORE_CALLS))
-    for build in (views.stored_views, actions.request_actions, actions.policy_actions):
-        app.include_router(build(observer), dependencies=[store_turn])
+    views.add_live_views(app.router, observer)
+    on_store = APIRouter(dependencies=[Depends(_turns(_MOST_STORE_CALLS))])
+    views.add_stored_views(on_store, observer)
+    actions.add_requests(on_store, observer.daemon)
+    actions.add_policy(on_store, observer.daemon)
+    app.include_router(on_store)
     return app
 
 
@@ -90,6 +93,7 @@ def _add_errors(app: FastAPI) -> None:
     def on(kind: type[Exception], status: int, describe: Callable[[Any], str]) -> None:
         app.add_exception_handler(kind, lambda _, error: refusal(describe(error), status))
 
+    on(UnknownSymbol, 404, str)
     on(StreamerError, 409, str)
     on(ModelError, 409, str)
     on(ClientDisconnect, 400, lambda _: "the body was cut short")

@@ -29,7 +29,3 @@ def answer(content: object, status: int = 200) -> Response:
 
 def refusal(cause: str, status: int) -> Response:
     return answer({"detail": cause}, status)
-
-
-def unknown_symbol(symbol: str) -> HTTPException:
-    return HTTPException(404, f"no symbol is called {symbol[:200]!r}")

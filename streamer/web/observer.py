@@ -68,7 +68,7 @@ class Observer:
     def status(self) -> Status:
         """The status as it is now, with every symbol."""
         survey = self.survey()
-        return survey.status(list(survey.entries.values()))
+        return survey.status(survey.named(None))
 
     def overview(
         self, symbol: str | None, search: str, only: str | None, order: Order, fresh: bool

@@ -41,6 +41,10 @@ _GONE_SHOWN_SECONDS = 3600  # for a replica whose partitions others have taken o
 _NOTICE_SECONDS = 10  # within which every replica notices that the feed is lost
 
 
+class UnknownSymbol(LookupError):
+    """A request names a symbol that no replica knows."""
+
+
 class Entry(NamedTuple):
     """As much of a symbol as counting, finding and ordering need."""
 
@@ -56,15 +60,19 @@ class Survey:
     """An entry for every symbol, and the full status of those asked for.
 
     With `everywhere` it covers other replicas' partitions too, as they last committed them.
+    With `only` it leaves all other symbols out, so that a question on a few of them is cheap.
     """
 
-    def __init__(self, daemon: Daemon, everywhere: bool = True) -> None:
+    def __init__(self, daemon: Daemon, everywhere: bool = True, only: Sequence[str] = ()) -> None:
         self._daemon = daemon
         self._policy = daemon.policy
         self._feed_outage = daemon.meter.feed_outage
         self._now_ns = daemon.now_ns()
         self._views = dict(sorted(daemon.views(everywhere).items()))
-        entries = {entry.symbol: entry for name in self._views for entry in self._entries(name)}
+        entries: dict[str, Entry] = {}
+        for name, view in self._views.items():
+            symbols = [each for each in only or view.records if each in view.records]
+            entries.update((entry.symbol, entry) for entry in self._entries(name, symbols))
         for name, view in self._views.items():
             state = self._partition_state(name) or "no_book"
             for symbol in view.header.waiting:
@@ -82,6 +90,28 @@ class Survey:
         """Whether the policy or the feed's health, which decide states and flags, has changed."""
         daemon = self._daemon
         return self._policy != daemon.policy or self._feed_outage != daemon.meter.feed_outage
+
+    def named(self, symbol: str | None) -> list[Entry]:
+        """The entry of the symbol that a request names, or all if it names none."""
+        if symbol is None:
+            return list(self.entries.values())
+        if symbol not in self.entries:
+            raise UnknownSymbol(f"no symbol is called {symbol[:200]!r}")
+        return [self.entries[symbol]]
+
+    def models(self, symbol: str) -> list[str]:
+        """The symbol's models, the serving one last. It has none before its first book."""
+        (entry,) = self.named(symbol)
+        record = self._views[entry.partition].records.get(symbol)
+        return [served.model for served in record.models] if record else []
+
+    def predictions(self, entries: Sequence[Entry]) -> list[Any]:
+        """The latest predictions of these symbols, without the cost of their whole status."""
+        found: dict[str, Any] = {}
+        for view, symbols in self._by_view(entries):
+            latest = view.readings.latest([view.slot_of[symbol] for symbol in symbols])
+            found.update(zip(symbols, latest, strict=True))
+        return [found[entry.symbol] for entry in entries if found.get(entry.symbol)]
 
     def status(self, entries: Sequence[Entry]) -> Status:
         """The status of the whole, which lists the symbols of these entries."""
@@ -132,47 +162,50 @@ class Survey:
             )
             for entry in entries
         }
-        by_partition: dict[str, list[SymbolStatus]] = {}
-        for status in found.values():
-            if status.symbol in self._views[status.partition].records:
-                by_partition.setdefault(status.partition, []).append(status)
-        for name, statuses in by_partition.items():
-            self._add_records(self._views[name], statuses)
-            _add_readings(self._views[name], statuses)
+        for view, symbols in self._by_view(entries):
+            statuses = [found[symbol] for symbol in symbols]
+            self._add_records(view, statuses)
+            _add_readings(view, statuses)
         for status in found.values():
             view = self._views[status.partition]
             status.grounds = {flag: ground(flag, status, view) for flag in status.flags}
         return list(found.values())
 
-    def _entries(self, name: str) -> Iterator[Entry]:
+    def _by_view(self, entries: Sequence[Entry]) -> list[tuple[PartitionView, list[str]]]:
+        """Group by partition the symbols that have a state in the engine."""
+        symbols: dict[str, list[str]] = {}
+        for entry in entries:
+            if entry.symbol in self._views[entry.partition].records:
+                symbols.setdefault(entry.partition, []).append(entry.symbol)
+        return [(self._views[name], group) for name, group in symbols.items()]
+
+    def _entries(self, name: str, symbols: list[str]) -> Iterator[Entry]:
         view = self._views[name]
         readings = view.readings
-        symbols = list(view.records)
         slots = np.array([view.slot_of[symbol] for symbol in symbols], np.int64)
         f1 = scores.macro_f1(readings.confusion[slots])
         gains = np.where(readings.recent_labels[slots] > 0, f1[:, SERVED] - f1[:, BASE], np.inf)
         states = self._states(name, symbols, slots.tolist())
-        # A symbol that gets no events has nothing to warn of but that.
+        # Most flags are left off a symbol that gets no events, since its state says all.
         is_flowing = np.isin(states, ("live", "lagging"))
-        has_failed = [_has_failed(record.verdict) for record in view.records.values()]
+        has_failed = [_has_failed(view.records[symbol].verdict) for symbol in symbols]
         pinned = set(self._policy.pinned)
-        flags = zip(
-            (view.drop_reasons[slots] > 0).tolist(),
-            [view.header.blocked is not None] * len(symbols),
-            (is_steadily_late(view.activity)[slots] & is_flowing).tolist(),
-            ((readings.worse_than_base[slots] > 0) & is_flowing).tolist(),
-            np.logical_and(has_failed, is_flowing).tolist(),
-            (readings.clock_is_off[slots] & is_flowing).tolist(),
-            (readings.trades_stopped[slots] & is_flowing).tolist(),
-            (readings.signal_stopped[slots] & is_flowing).tolist(),
-            (symbol in pinned for symbol in symbols),
-            strict=True,
-        )
-        flag_names = get_args(Flag)
+        flags: dict[Flag, Any] = {
+            "all_dropped": view.drop_reasons[slots] > 0,
+            "blocked": np.full(len(symbols), view.header.blocked is not None),
+            "late": is_steadily_late(view.activity)[slots] & is_flowing,
+            "worse_than_base": (readings.worse_than_base[slots] > 0) & is_flowing,
+            "adaptation_failed": np.logical_and(has_failed, is_flowing),
+            "clock_off": readings.clock_is_off[slots] & is_flowing,
+            "trades_stopped": readings.trades_stopped[slots] & is_flowing,
+            "signal_stopped": readings.signal_stopped[slots] & is_flowing,
+            "pinned": [symbol in pinned for symbol in symbols],
+        }
+        flags_of = np.column_stack(list(flags.values())).tolist()
         events_of = readings.next_seq[slots].tolist()
-        rows = zip(symbols, states, flags, events_of, gains.tolist(), strict=True)
+        rows = zip(symbols, states, flags_of, events_of, gains.tolist(), strict=True)
         for symbol, state, is_set, events, gain in rows:
-            yield Entry(symbol, name, state, tuple(compress(flag_names, is_set)), events, gain)
+            yield Entry(symbol, name, state, tuple(compress(flags, is_set)), events, gain)
 
     def _states(self, name: str, symbols: list[str], slots: list[int]) -> list[SymbolState]:
         """Each symbol's state, which is the first in this list that holds."""
@@ -302,6 +335,7 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
     moves = _stacked(readings.r2, readings.correlation, readings.slope)
     widths = _stacked(readings.error_sigmas, readings.width_gain)
     predictions = readings.latest(range(len(statuses)))
+    horizons = readings.horizons
 
     for place, status in enumerate(statuses):
         status.prediction = predictions[place]
@@ -316,11 +350,11 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
         status.recent_labels = int(readings.recent_labels[place])
         status.moves = {
             horizon: {"served": MoveScore(*served), "base": MoveScore(*base)}
-            for horizon, (served, base) in zip(readings.horizons, moves[place], strict=True)
+            for horizon, (served, base) in zip(horizons, moves[place], strict=True)
         }
         status.widths = {
             horizon: WidthScore(*figures)
-            for horizon, figures in zip(readings.horizons, widths[place], strict=True)
+            for horizon, figures in zip(horizons, widths[place], strict=True)
         }
         if status.recent_labels:
             losses = [*readings.log_loss[place].tolist(), None]

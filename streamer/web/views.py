@@ -10,10 +10,10 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from streamer.evaluation.recent import recent_forecasts, recent_peers, recent_scores
 from streamer.store.rejects import Example, Examples
 from streamer.store.requests import Request, Requests
-from streamer.web.bodies import answer, unknown_symbol
+from streamer.web.bodies import answer
 from streamer.web.observer import Observer, Order
 from streamer.web.status import PartitionStatus
-from streamer.web.survey import Entry, Survey
+from streamer.web.survey import Survey
 
 _NAMED_SYMBOLS = 3  # of an open request, or of a reason for rejects
 _NEAR_BYTES = 80  # shown on each side of a fault whose place is known
@@ -44,20 +44,18 @@ class RejectGroup(msgspec.Struct):
     newest: dict[str, object] | None = None  # None until it is committed, and once it has expired
 
 
-def live_views(observer: Observer) -> APIRouter:
-    """Views of the daemon's memory, which answer whatever the store does."""
-    router = APIRouter()
+def add_live_views(router: APIRouter, observer: Observer) -> None:
+    """Add the views of the daemon's memory, which answer whatever the store does."""
 
     @router.get("/v1/status")
     def status(symbol: str | None = None) -> Response:
         survey = observer.survey()
-        return answer(survey.status(named_entries(survey, symbol)))
+        return answer(survey.status(survey.named(symbol)))
 
     @router.get("/v1/predictions")
     def predictions(symbol: str | None = None) -> Response:
-        survey = observer.survey()
-        symbols = survey.symbols(named_entries(survey, symbol))
-        return answer([each.prediction for each in symbols if each.prediction])
+        survey = Survey(observer.daemon, only=[symbol] if symbol else ())
+        return answer(survey.predictions(survey.named(symbol)))
 
     @router.get("/v1/overview")
     def overview(
@@ -69,28 +67,16 @@ def live_views(observer: Observer) -> APIRouter:
     ) -> Response:
         return answer(observer.overview(symbol, search, only, order, fresh))
 
-    return router
 
-
-def named_entries(survey: Survey, symbol: str | None) -> list[Entry]:
-    """The entry of the symbol that a request names, or all if it names none."""
-    if symbol is None:
-        return list(survey.entries.values())
-    if symbol not in survey.entries:
-        raise unknown_symbol(symbol)
-    return [survey.entries[symbol]]
-
-
-def stored_views(observer: Observer) -> APIRouter:
-    """Views that read the store."""
-    router = APIRouter()
+def add_stored_views(router: APIRouter, observer: Observer) -> None:
+    """Add the views that read the store."""
     store = observer.daemon.store
     requests = store.requests
     examples = Examples(store)
 
     def known(symbol: str) -> str:
         if symbol not in observer.survey(fresh=False).entries:
-            named_entries(observer.survey(), symbol)
+            observer.survey().named(symbol)
         return symbol
 
     @router.get("/v1/policy")
@@ -138,8 +124,6 @@ def stored_views(observer: Observer) -> APIRouter:
         if found is None:
             raise HTTPException(404, "no request has this id")
         return answer(found)
-
-    return router
 
 
 def _describe(requests: Requests, request: Request, symbol: str | None) -> OpenRequest:

@@ -6,21 +6,23 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 
 from adapters.model import Model
-from streamer import load_model
+from streamer import clock, load_model
 from streamer.errors import StreamerError
+from streamer.web import server
 from streamer.web.access import MOST_MODEL_BYTES, Access
 from streamer.web.api import application
 from streamer.web.connections import MOST_CONNECTIONS
 from streamer.web.observer import Observer
 from tests.daemons import wait_for
-from tests.local import ask, swapping
-from tests.web.rigs import HORIZONS, MANUAL, TOKEN, books, in_process
+from tests.local import ask, live, submit, swapping
+from tests.web.rigs import HORIZONS, MANUAL, TOKEN, InProcess, books, in_process
 
 ODD = "B/../C"
 
@@ -233,6 +235,33 @@ def test_a_pin_is_taken_back_if_a_swap_comes_while_it_is_stored(own_daemon, monk
     monkeypatch.setattr(store, "amend", swap_first)
     assert own_daemon.ask("/v1/pins", body)[0] == 409
     assert own_daemon.get("/v1/policy")["pinned"] == []
+
+
+def test_a_pin_is_taken_back_if_another_replica_swaps_before_it_hears_of_it(tmp_path, monkeypatch):
+    with (
+        live(tmp_path, swapping(), adapt=False) as owner,
+        live(tmp_path, adapt=False) as other,
+        server.bind("127.0.0.1:0") as listener,
+        server.serving(other.daemon, listener),
+    ):
+        owner.serve(books(["A"], 3_100))
+        owner.settle()
+        unpinned = owner.daemon.store.policy()
+        monkeypatch.setattr(owner.daemon.store, "policy", lambda: unpinned)
+
+        def swap_meanwhile(seconds):
+            if seconds > 1:
+                submit(owner.daemon, "adapt")
+                owner.settle()
+                clock.advance(seconds)
+
+        monkeypatch.setattr("streamer.web.actions.time", Mock(sleep=swap_meanwhile))
+        asked = InProcess(other, listener.getsockname()[1], None)
+        body = {"symbol": "A", "expected_model": unpinned.bases[0]}
+        status, refusal = asked.ask("/v1/pins", body)
+        assert status == 409
+        assert refusal["detail"].startswith("the model has changed: adapter-")
+        assert asked.get("/v1/policy")["pinned"] == []
 
 
 @pytest.mark.slow
