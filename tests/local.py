@@ -13,7 +13,7 @@ from replay.market.books import Books
 from streamer.adapt import bases
 from streamer.adapt.automation import Automation
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.source import Batch, Checkpoint
+from streamer.daemon.source import Checkpoint, SourceBatch
 from streamer.engine import records
 from streamer.errors import StreamerError
 from streamer.settings import Settings
@@ -120,7 +120,7 @@ class Live:
     def send(self, partition, step):
         predictions = records.predictions(step)
         predictions = predictions.set_column(1, "ts", predictions["ts"].cast("int64"))
-        streams = self.daemon.partitions[partition].roster.streams
+        streams = self.daemon.partitions[partition].symbols.streams
         slots = records.prediction_columns(step)["symbol"]
         if len(predictions):
             self._sent.append(predictions.append_column("stream", [[streams[s] for s in slots]]))
@@ -146,7 +146,8 @@ class Live:
         books.origin = first + np.arange(len(books))
         position = Position(first + len(books), None, 1 + int(1000 * written))
         partition.serve(
-            Batch(books, message_at=partial(Message, self._topics[0], number), lost=lost), position
+            SourceBatch(books, message_at=partial(Message, self._topics[0], number), lost=lost),
+            position,
         )
         self.daemon.report_lag(partition.name, lag)
 

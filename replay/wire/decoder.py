@@ -16,7 +16,7 @@ from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
 from replay.market.messages import FETCHED, LOST, LOST_ANY, SNAPSHOT, TRADE, WHOLE, Messages
 from replay.wire import events
 from replay.wire.ipc import ARROW_MAGIC, decode_arrow
-from replay.wire.rejects import MAX_DEPTH, MAX_MESSAGE_BYTES, Refused, Reject, checked_symbol
+from replay.wire.rejects import MAX_DEPTH, MAX_MESSAGE_BYTES, BadMessage, Refused, checked_symbol
 from replay.wire.scanner import scan_books
 
 _DETAILS = {
@@ -34,7 +34,7 @@ class Parsed(msgspec.Struct, gc=False):
 
     ready: list[Books] = []  # plain books, and Arrow's rows
     messages: Messages | None = None  # all other JSON
-    rejects: list[Reject] = []
+    rejects: list[BadMessage] = []
 
     @property
     def symbols(self) -> list[str]:
@@ -51,7 +51,7 @@ class Parsed(msgspec.Struct, gc=False):
 
 class Decoded(msgspec.Struct, gc=False):
     books: Books  # in message order; `origin` is the message's index
-    rejects: list[Reject]  # in message order
+    rejects: list[BadMessage]  # in message order
 
 
 class Decoder(Builder):
@@ -90,7 +90,7 @@ class Decoder(Builder):
             try:
                 self._parse_one(parsed, gathered, index, values[index], key)
             except Refused as refused:
-                parsed.rejects.append(Reject(index, refused.reason, refused.detail))
+                parsed.rejects.append(BadMessage(index, refused.reason, refused.detail))
         if gathered:
             parsed.messages, spoilt = gathered.messages()
             for row in spoilt:
@@ -108,7 +108,7 @@ class Decoder(Builder):
         for row, reason in unused.items():
             if (index := messages.origin.item(row)) not in used:
                 detail = f"{messages.symbols[messages.symbol_id.item(row)]} {_DETAILS[reason]}"
-                rejects.setdefault(index, Reject(index, reason, detail))
+                rejects.setdefault(index, BadMessage(index, reason, detail))
         return Decoded(_in_message_order([*parsed.ready, books]), sorted(rejects.values()))
 
     def _parse_one(
@@ -168,7 +168,7 @@ def _symbol(message: Message, key: bytes | None) -> str:
 def _spoil(parsed: Parsed, messages: Messages, row: int) -> None:
     """Reject a row that is not finite, and leave in its place only what it costs its book."""
     assert messages.origin is not None
-    parsed.rejects.append(Reject(messages.origin.item(row), "not_finite", events.NOT_FINITE))
+    parsed.rejects.append(BadMessage(messages.origin.item(row), "not_finite", events.NOT_FINITE))
     messages.ts_ns[row] = NO_TIME
     if messages.kind[row] not in (WHOLE, TRADE):
         messages.kind[row] = LOST

@@ -28,7 +28,7 @@ REASONS = (
 )
 
 
-class Reject(NamedTuple):
+class BadMessage(NamedTuple):
     """A message that gave neither a book nor a trade."""
 
     index: int  # type: ignore[assignment]  # of the message in its call; hides the tuple's method
@@ -37,7 +37,7 @@ class Reject(NamedTuple):
 
 
 class Refused(Exception):
-    """Ends the decoding of one message, and becomes its Reject."""
+    """Ends the decoding of one message, and becomes its BadMessage."""
 
     def __init__(self, reason: str, detail: str) -> None:
         self.reason = reason

@@ -155,7 +155,7 @@ class Daemon:
             raise Fenced(name) from None
         with self._shared.lock:
             self.partitions[name] = partition
-            self._shared.rosters[name] = partition.roster
+            self._shared.symbol_tables[name] = partition.symbols
         self._shared.needs_tick = True
         offset = partition.position.next_offset
         log.info("claimed", partition=name, symbols=len(partition.served), offset=offset)
@@ -198,7 +198,7 @@ class Daemon:
         """Let the partition go without a commit."""
         with self._shared.lock:
             partition = self.partitions.pop(name)
-            del self._shared.rosters[name]
+            del self._shared.symbol_tables[name]
             self._leaving.pop(partition, None)
             self._shared.uncommitted_rows -= partition.committer.rows
 

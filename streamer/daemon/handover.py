@@ -10,8 +10,8 @@ from streamer import clock
 from streamer.daemon.loading import load_adapters
 from streamer.daemon.partition import Partition
 from streamer.daemon.rebasing import rebase
-from streamer.daemon.roster import on_new_base
 from streamer.daemon.shared import Shared
+from streamer.daemon.symbol_table import on_new_base
 from streamer.store.commits import CommitLog
 from streamer.store.snapshots import FRESH_SECONDS, Snapshots, StoredPartition, newest_holder
 from streamer.store.state import Symbols
@@ -54,9 +54,9 @@ class Handover:
         for partition in partitions:
             if self._obeyed.get(partition) is not placements:
                 with self._lock:
-                    symbols = partition.roster.displaced(partition.name, placements)
+                    symbols = partition.symbols.displaced(partition.name, placements)
                 if symbols:
-                    self._decide(partition, partial(partition.roster.depart, symbols), commit=True)
+                    self._decide(partition, partial(partition.symbols.depart, symbols), commit=True)
         self._obeyed = dict.fromkeys(partitions, placements)
 
     def bring(self, partition: Partition, symbols: Sequence[str], home: str) -> None:
@@ -87,7 +87,7 @@ class Handover:
             if holder:
                 self._take(partition, names, holder, stored[holder], placements)
             else:
-                self._decide(partition, partial(partition.intake.clear, names), commit=False)
+                self._decide(partition, partial(partition.newcomers.clear, names), commit=False)
 
     def _held_back(self, old: str, symbols: Sequence[str], placements: Placements) -> list[str]:
         """Those of the symbols that the old partition may still serve.
@@ -110,7 +110,7 @@ class Handover:
             self._asked_at.setdefault((name, len(placements[name])), now) for name in staying
         )
         if own := self._partitions.get(old):
-            self._decide(own, partial(own.roster.depart, staying), commit=True)
+            self._decide(own, partial(own.symbols.depart, staying), commit=True)
         elif now < since + _HANDOVER_SECONDS:
             return staying
         else:
@@ -145,7 +145,7 @@ class Handover:
                 Symbols(records, states), adapters, holder, stored.snapshot.source_state
             )
             if rebased:
-                partition.roster.take_warmed(rebased.warmed)
+                partition.symbols.take_warmed(rebased.warmed)
 
         self._decide(partition, arrive, commit=False)
         if damaged:

@@ -16,7 +16,7 @@ from replay.market.hours import MINUTE_NS
 from streamer import clock
 from streamer.daemon.decisions import Refusal
 from streamer.daemon.handover import Decide, Handover
-from streamer.daemon.intake import GRACE_MS, LEASE_MS, NO_REFUSAL
+from streamer.daemon.newcomers import GRACE_MS, LEASE_MS, NO_REFUSAL
 from streamer.daemon.partition import BEHIND_SECONDS, Partition
 from streamer.daemon.shared import Shared
 from streamer.daemon.views import PartitionView
@@ -70,7 +70,7 @@ class Mover:
         self._waits = {partition: self._waits.get(partition, {}) for partition in partitions}
         are_leases_due = self._renewals.elapsed()
         for partition in partitions:
-            if (blocked := partition.intake.blocked) and partition.intake.is_waiting:
+            if (blocked := partition.newcomers.blocked) and partition.newcomers.is_waiting:
                 self._settle(partition, blocked)
             elif are_leases_due:
                 self._renew_leases(partition)
@@ -122,14 +122,14 @@ class Mover:
         return placements[symbol][-1] if symbol in placements else next(own, None)
 
     def _admit(self, partition: Partition, symbols: list[str]) -> None:
-        self._decide(partition, partial(partition.intake.clear, symbols), commit=False)
+        self._decide(partition, partial(partition.newcomers.clear, symbols), commit=False)
 
     def _note_waits(self, partition: Partition, blocked: Blocked) -> list[_Wait]:
         """A symbol's wait goes on for as long as the same message of it is the first."""
         earlier = self._waits[partition]
         waits = {}
         for symbol, rows in blocked.symbols.items():
-            if partition.intake.must_wait(symbol):
+            if partition.newcomers.must_wait(symbol):
                 wait = earlier.get(symbol)
                 is_same = wait is not None and wait.rows.first_ms == rows.first_ms
                 waits[symbol] = earlier[symbol] if is_same else _Wait(symbol, rows)
@@ -176,7 +176,7 @@ class Mover:
         pause_ns = self._store.policy().pause_minutes * MINUTE_NS
         is_near_last = rows.earliest_ns <= last_ns + pause_ns
         is_near_kafka = abs(rows.earliest_ns - rows.first_ms * 10**6) <= pause_ns
-        books = rows.books + partition.intake.refused_rows[wait.symbol]
+        books = rows.books + partition.newcomers.refused_rows[wait.symbol]
         return is_near_last or is_near_kafka or books >= WINDOW
 
     def _refuse(
@@ -187,20 +187,20 @@ class Mover:
         Without it, a second feed of one symbol would block its partition again and again.
         """
         now_ms = clock.now_ns() // 10**6
-        earlier = partition.intake.refusals.get(symbol, NO_REFUSAL)
+        earlier = partition.newcomers.refusals.get(symbol, NO_REFUSAL)
         is_recent = now_ms < min(earlier.made_ms, partition.position.record_ms) + LEASE_MS
         is_lease = is_recent and earlier.before_ns < last_ns
         until_ms = now_ms + LEASE_MS if is_lease else max(until_ms, earlier.until_ms)
-        rows = partition.intake.refused_rows[symbol]
+        rows = partition.newcomers.refused_rows[symbol]
         refusal = Refusal(symbol, home, last_ns, until_ms, is_lease, now_ms, rows)
-        self._decide(partition, partial(partition.intake.refuse, refusal), commit=False)
+        self._decide(partition, partial(partition.newcomers.refuse, refusal), commit=False)
         self._waits[partition].pop(symbol, None)
 
     def _renew_leases(self, partition: Partition) -> None:
         """A lease goes on while the symbol has both strays here and new books at home."""
-        intake = partition.intake
-        for symbol, refusal in list(intake.refusals.items()):
-            is_in_use = refusal.is_lease and intake.refused_rows[symbol] > refusal.rows_before
+        newcomers = partition.newcomers
+        for symbol, refusal in list(newcomers.refusals.items()):
+            is_in_use = refusal.is_lease and newcomers.refused_rows[symbol] > refusal.rows_before
             if is_in_use and (view := self._view_of(refusal.lives_on)):
                 last_ns = self._last_book_ns(symbol, view, partition.name)
                 if last_ns > refusal.before_ns:

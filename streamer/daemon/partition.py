@@ -16,14 +16,14 @@ from streamer import clock
 from streamer.daemon.activity import Activity
 from streamer.daemon.committer import Committer, Draft
 from streamer.daemon.decisions import Answer
-from streamer.daemon.intake import Intake, WrittenMs
 from streamer.daemon.loading import load_adapters
+from streamer.daemon.newcomers import Newcomers, WrittenMs
 from streamer.daemon.rebasing import Rebased
 from streamer.daemon.rejecting import Rejecter
-from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
-from streamer.daemon.source import Batch
+from streamer.daemon.source import SourceBatch
 from streamer.daemon.swaps import Swaps
+from streamer.daemon.symbol_table import SymbolTable, short_name
 from streamer.daemon.views import PartitionView
 from streamer.engine import Engine, Prepared
 from streamer.store.attachments import Attachments
@@ -69,9 +69,9 @@ class Partition:
         self.committer = Committer(commits, header.position, shared)
         self.swaps = Swaps(engine, partial(shared.source.send, name))
         self._activity = Activity(engine, header.listened_seconds)
-        self.roster = Roster(store.id, engine, self._activity)
+        self.symbols = SymbolTable(store.id, engine, self._activity)
         self._rejecter = Rejecter(name, snapshot, shared.meter, self.committer.add_reject)
-        self.intake = Intake(name, self.roster, self._rejecter, shared)
+        self.newcomers = Newcomers(name, self.symbols, self._rejecter, shared)
         self._shared = shared
         self._header = header
         self._policy = policy
@@ -80,14 +80,14 @@ class Partition:
         self._attachments = Attachments(snapshot)
         self._restore(snapshot)
 
-    def serve(self, batch: Batch, position: Position) -> None:
+    def serve(self, batch: SourceBatch, position: Position) -> None:
         """Predict a batch, and hand the predictions to the source. `position` is that after it."""
         with self._shared.lock:
             written_ms = self.position.record_ms
             events_before = self.events_served
             self._move_on(position, batch.lost)
             for rejected in batch.rejects:
-                self.intake.reject(rejected)
+                self.newcomers.reject(rejected)
             rows = concat([self.deferred, batch.books]) if len(self.deferred) else batch.books
             self.deferred = self._serve_rows(rows, written_ms, batch)
             seconds = time.perf_counter() - batch.arrived
@@ -96,9 +96,9 @@ class Partition:
     def block(self, rows: Books, written_ms: WrittenMs, is_newest: bool) -> None:
         """The first of these unserved rows must wait for a decision, and the others behind it."""
         with self._shared.lock:
-            earlier = self.intake.blocked
-            self.intake.block(rows, written_ms, is_newest)
-        if self.intake.blocked != earlier:
+            earlier = self.newcomers.blocked
+            self.newcomers.block(rows, written_ms, is_newest)
+        if self.newcomers.blocked != earlier:
             self.committer.hurry()  # other replicas may be waiting to hear how far this one is
         self._shared.has_work.set()
 
@@ -125,8 +125,8 @@ class Partition:
         """Between batches: commit if that is due, and go on with deferred rows if there is room."""
         if self.collect() and self.committer.is_due(self.position, self._header.heartbeat_seconds):
             self.commit()
-        if len(self.deferred) and self.committer.has_room and not self.intake.is_waiting:
-            self.serve(Batch(_NOTHING), self.position)
+        if len(self.deferred) and self.committer.has_room and not self.newcomers.is_waiting:
+            self.serve(SourceBatch(_NOTHING), self.position)
 
     # Serving
 
@@ -135,20 +135,20 @@ class Partition:
         if position.input != header.position.input:
             self._engine.sequencer.change_source()
         header.position = position
-        self.intake.unblock()
+        self.newcomers.unblock()
         if lost:
             header.epoch = short_name(header.epoch, position)
-            self.roster.open_runs(header.epoch)
+            self.symbols.open_runs(header.epoch)
             self.committer.hurry()
 
-    def _serve_rows(self, rows: Books, written_ms: int, batch: Batch) -> Books:
+    def _serve_rows(self, rows: Books, written_ms: int, batch: SourceBatch) -> Books:
         """Serve the rows, and return those that must be deferred."""
         # 1. Symbols that do not live here yet. Kafka's feed keeps back those that must wait.
-        if not self.intake.knows(rows.symbols):
-            if self.intake.first_to_wait(rows, written_ms) is not None:
+        if not self.newcomers.knows(rows.symbols):
+            if self.newcomers.first_to_wait(rows, written_ms) is not None:
                 self.block(rows, written_ms, is_newest=True)
                 return rows
-            rows = self.intake.sort(rows, self._header.epoch, batch)
+            rows = self.newcomers.sort(rows, self._header.epoch, batch)
 
         # 2. Under a clock one book can give a thousand events, so the rest may wait for a commit.
         done = 0
@@ -159,7 +159,7 @@ class Partition:
             done += len(portion)
         return _NOTHING
 
-    def _predict(self, rows: Books, batch: Batch) -> None:
+    def _predict(self, rows: Books, batch: SourceBatch) -> None:
         rows = self._engine.numbered(rows)
         self._activity.note_arrivals(rows.symbol_id, self._shared.source.now_ns())
         step, sequenced = self._engine.process(rows)
@@ -178,7 +178,7 @@ class Partition:
             bool(answers) and self._shared.in_real_time and all(map(self._is_light, answers))
         )
         for answer in answers:
-            verdict = self.roster.enter(answer, now_ns, self._lead_events)
+            verdict = self.symbols.enter(answer, now_ns, self._lead_events)
             copies = [
                 replace(verdict, request=each.id, trigger=each.trigger) for each in answer.also
             ]
@@ -206,7 +206,7 @@ class Partition:
 
     def replace_base(self, rebased: Rebased) -> None:
         """Serve every symbol with another base. A commit must come next."""
-        verdicts = self.roster.replace_base(rebased, self._shared.source.now_ns())
+        verdicts = self.symbols.replace_base(rebased, self._shared.source.now_ns())
         self._header.base = rebased.base.id
         self.committer.add_verdicts(verdicts)
         self.swaps.expect(verdicts)
@@ -217,12 +217,12 @@ class Partition:
         """Begin to serve symbols that have moved here. `built_books` are their old source's."""
         source = self._shared.source
         names = symbols.states.symbols
-        self.roster.arrive(symbols, adapters)
+        self.symbols.arrive(symbols, adapters)
         self._note_stored(names)
         self._engine.sequencer.change_source(names)
 
         # Within a topic nothing is missing in between, so runs and built books go on.
-        broken = self.intake.welcome(names, self.position.record_ms)
+        broken = self.newcomers.welcome(names, self.position.record_ms)
         if not (is_same_topic(self.name, came_from) and source.reads(came_from)):
             broken = set(names)
         source.set_books(self.name, names, built_books)
@@ -240,7 +240,7 @@ class Partition:
         """So much time has passed, and the operator's policy may have changed."""
         if policy is not self._policy:
             self._policy = policy
-            self.roster.follow(policy)
+            self.symbols.follow(policy)
         is_listening = not self._header.behind_seconds and self._shared.meter.feed_outage is None
         self._activity.listen(self._shared.source.now_ns(), seconds if is_listening else 0.0)
         if is_listening and self.name != REPLAY:  # a replay's clock is made of the stamps
@@ -257,7 +257,7 @@ class Partition:
         header.behind_seconds = age_seconds if is_behind else 0.0
         if messages == 0:
             header.caught_up_ns = clock.now_ns()
-        self.intake.is_live = header.caught_up_ns != self.at_claim.caught_up_ns and not is_behind
+        self.newcomers.is_live = header.caught_up_ns != self.at_claim.caught_up_ns and not is_behind
         since_claim = self.events_served - self.at_claim.counts.get("served", 0)
         if messages == 0 or since_claim > 2 * MOST_UNCOMMITTED:
             self.is_repeating = False
@@ -266,18 +266,18 @@ class Partition:
 
     def _draft(self, final: bool) -> Draft:
         checkpoint = self._shared.source.checkpoint(self.name)
-        self._header.waiting = sorted(set(checkpoint.waiting) - self.intake.refusals.keys())
-        changes = self.roster.take_changes()
+        self._header.waiting = sorted(set(checkpoint.waiting) - self.newcomers.refusals.keys())
+        changes = self.symbols.take_changes()
         plan = self._attachments.plan(changes.changed, changes.evicted)
         snapshot = Snapshot(
             replace(self.header(), owner="") if final else self.header(),
-            self.roster.export(plan.recent),
+            self.symbols.export(plan.recent),
             source_state=checkpoint.state,
             undecoded=self.undecoded,
             deferred=self.deferred,
             messages=self._rejecter.keep(self._engine.held_origins()),
         )
-        quiet = self.roster.export(plan.quiet)
+        quiet = self.symbols.export(plan.quiet)
         return Draft(
             snapshot, plan, quiet, changes.admitted, changes.evicted, checkpoint.confirm, final
         )
@@ -287,12 +287,12 @@ class Partition:
         placements = store.placements.read()
         if symbols := snapshot.symbols():
             symbols, upgraded = with_pasts(store, symbols)
-            self.roster.restore(symbols, self.name, placements, [*snapshot.amended, *upgraded])
-        self.roster.follow(self._policy)
+            self.symbols.restore(symbols, self.name, placements, [*snapshot.amended, *upgraded])
+        self.symbols.follow(self._policy)
         self._note_stored(self.served)
-        records = [self.roster.records[name] for name in self.served]
+        records = [self.symbols.records[name] for name in self.served]
         adapters, damaged = load_adapters(store, self.base, records)
-        self.roster.load_models(self.served, adapters)
+        self.symbols.load_models(self.served, adapters)
         self.answer(damaged)
         self.swaps.release()  # any next owner would put the base in their place too
         if damaged or self.name != REPLAY:
@@ -323,7 +323,7 @@ class Partition:
     @property
     def served(self) -> set[str]:
         """The symbols that live here. Another thread must hold the lock to walk through them."""
-        return self.roster.served
+        return self.symbols.served
 
     @property
     def is_full(self) -> bool:
@@ -332,7 +332,7 @@ class Partition:
 
     def record(self, symbol: str) -> SymbolRecord | None:
         """The symbol's record, if it lives here."""
-        return self.roster.records.get(symbol) if symbol in self.served else None
+        return self.symbols.records.get(symbol) if symbol in self.served else None
 
     def stored_events(self, symbol: str) -> int:
         """How many of the symbol's events are in the journal."""
@@ -347,7 +347,7 @@ class Partition:
                 clock_ns=shared.source.now_ns(),
                 counts=dict(self._rejecter.counts),
                 listened_seconds=dict(self._activity.listened_seconds),
-                blocked=self.intake.blocked,
+                blocked=self.newcomers.blocked,
                 rejected_ns=self._rejecter.rejected_ns,
                 connected=shared.meter.feed_outage is None,
                 written_ns=clock.now_ns(),
@@ -358,7 +358,7 @@ class Partition:
             return PartitionView(
                 self.header(),
                 is_own=True,
-                records=self.roster.served_records(),
+                records=self.symbols.served_records(),
                 readings=self._engine.readings().copy(),
                 activity=self._activity.table.rows.copy(),
             )

@@ -13,7 +13,7 @@ from replay.market.sequencer import REASONS, REJECTED, REPEAT, Sequenced
 from replay.wire.encoder import encode_json
 from streamer import clock
 from streamer.daemon.meter import Meter
-from streamer.daemon.source import Batch, Rejected
+from streamer.daemon.source import Rejected, SourceBatch
 from streamer.store.partitions import topic_of
 from streamer.store.rejects import Reject
 from streamer.store.state import Message, Snapshot
@@ -55,7 +55,7 @@ class Rejecter:
         )
 
     def reject_rows(
-        self, rows: Books, reasons: Iterable[str], batch: Batch, detail: str = ""
+        self, rows: Books, reasons: Iterable[str], batch: SourceBatch, detail: str = ""
     ) -> None:
         """Reject each row for its reason. `detail` explains one that is not the engine's."""
         assert rows.origin is not None
@@ -72,7 +72,7 @@ class Rejecter:
                 Rejected(reason, f"{name}: {detail or EXPLANATIONS[reason]}", message, name)
             )
 
-    def account(self, sequenced: Sequenced, batch: Batch) -> None:
+    def account(self, sequenced: Sequenced, batch: SourceBatch) -> None:
         """Count the events and the rows that the engine dropped, and reject the faulty ones."""
         self.count("served", len(sequenced.events))
         reasons = sequenced.reasons
@@ -84,7 +84,7 @@ class Rejecter:
             names = [REASONS[number] for number in reasons[faulty].tolist()]
             self.reject_rows(sequenced.dropped[faulty], names, batch)
 
-    def remember(self, origins: Sequence[int], batch: Batch) -> None:
+    def remember(self, origins: Sequence[int], batch: SourceBatch) -> None:
         """Keep the messages of those held books that came with this batch."""
         for origin, message in _messages_of(batch, origins).items():
             if len(message.value or b"") <= _MOST_BYTES:
@@ -96,7 +96,7 @@ class Rejecter:
         return dict(self._messages)
 
 
-def _messages_of(batch: Batch, origins: ArrayLike) -> dict[int, Message]:
+def _messages_of(batch: SourceBatch, origins: ArrayLike) -> dict[int, Message]:
     """The messages of those of these rows that came with the batch."""
     if batch.books.origin is None:
         return {}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from streamer.daemon.capacity import Capacity
 from streamer.daemon.meter import Meter
-from streamer.daemon.roster import Roster
 from streamer.daemon.source import Source
+from streamer.daemon.symbol_table import SymbolTable
 from streamer.settings.daemon import DaemonSettings
 from streamer.store.partitions import kafka_partition, topic_of
 from streamer.store.requests import Verdict
@@ -37,7 +37,7 @@ class Shared:
     moving_until: float = 0.0  # by the clock; until then, symbols are taken to be moving
     in_real_time: bool = False  # the background thread runs, and swaps are placed ahead
     partition_counts: Mapping[str, int] = field(default_factory=dict)  # by topic
-    rosters: dict[str, Roster] = field(default_factory=dict)  # of this process's partitions
+    symbol_tables: dict[str, SymbolTable] = field(default_factory=dict)  # by own partition
 
     def siblings_of(self, partition: str) -> list[str]:
         """The other partitions of this one's topic, whichever replica serves them."""

@@ -30,7 +30,7 @@ def _row(origin: int) -> Message:
 
 
 @dataclass(slots=True)
-class Batch:
+class SourceBatch:
     """What a source has read of one partition."""
 
     books: Books  # books and trades in order of arrival, each with an `origin`

@@ -13,7 +13,7 @@ from streamer.adapt.automation import Automation
 from streamer.clock import Periodic
 from streamer.daemon.buffer import COMMIT_ROWS
 from streamer.daemon.daemon import Daemon
-from streamer.daemon.source import Batch, Checkpoint
+from streamer.daemon.source import Checkpoint, SourceBatch
 from streamer.engine import Step
 from streamer.store.partitions import REPLAY
 from streamer.store.state import Position
@@ -107,7 +107,7 @@ class Replay:
         if len(books):
             self._source.clock_ns = self._source.clock_ns or int(books.ts_ns[0])
             self.next_row += len(books)
-            self.partition.serve(Batch(books), Position(self.next_row, input=self._name))
+            self.partition.serve(SourceBatch(books), Position(self.next_row, input=self._name))
         self._catch_up()
 
     def _catch_up(self) -> None:
@@ -115,7 +115,7 @@ class Replay:
         partition = self.partition
         self.daemon.tick()
         while len(partition.deferred) or partition.committer.rows >= 2 * COMMIT_ROWS:
-            if partition.intake.is_waiting:
+            if partition.newcomers.is_waiting:
                 self._unblock()
             self.daemon.wait_for_commit(partition)
             self.daemon.tick()

@@ -257,7 +257,7 @@ def _group_bounds(symbol_ends: Sequence[int]) -> list[int]:
 
 
 def _symbol_runs(table: pa.Table) -> Any:
-    """Give the stretches of equal symbols, which is quicker than hashing every row's."""
+    """Give the runs of equal symbols, which is quicker than hashing every row's."""
     return pc.run_end_encode(table["symbol"].cast(pa.string()).combine_chunks())
 
 

@@ -190,7 +190,7 @@ class Scenario:
         unread = self._topics[self._topic][max(self.run.partition().position.next_offset, 0) :]
         for batch in cut(unread, self.random, most=self.random.choice([1, 3, 50])):
             self.run.serve(_as_decoded(batch))
-        while self.run.partition().intake.blocked:
+        while self.run.partition().newcomers.blocked:
             self._commit()
 
     def _refer(self):

@@ -14,7 +14,7 @@ from adapters.recipe import MAX_EVENTS, MIN_EVENTS
 from streamer import load_model
 from streamer.adapt import retries
 from streamer.adapt.trainer import Trainer
-from streamer.daemon.roster import KEPT_MODELS
+from streamer.daemon.symbol_table import KEPT_MODELS
 from streamer.evaluation.daily import daily_scores
 from streamer.store.requests import Verdict
 from streamer.store.snapshots import first_adapters, stored_symbols

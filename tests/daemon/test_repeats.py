@@ -12,7 +12,7 @@ import streamer
 from replay.market.book_table import from_arrow
 from replay.market.books import BID_PX, concat
 from replay.pacing import restamped
-from streamer.daemon.source import Batch
+from streamer.daemon.source import SourceBatch
 from streamer.evaluation.comparison import compare
 from streamer.settings.reading import ReadingSettings
 from streamer.sources.recording import Recording
@@ -165,7 +165,7 @@ def test_a_book_that_waited_for_the_next_one_is_rejected_with_its_own_message(se
 
     with live(tmp_path) as run:
         for row in range(15):
-            batch = Batch(books[row : row + 1], message_at=message_at)
+            batch = SourceBatch(books[row : row + 1], message_at=message_at)
             run.partition(0).serve(batch, Position(row + 1))
             run.settle()
     wild = [b"%d" % row for row, second in enumerate(seconds, 12) if second != row]

@@ -58,8 +58,10 @@ class Logs:
 
 def start(logs, served, position):
     """A feed whose partition only notes each row's time, and whether it is a trade."""
-    intake = SimpleNamespace(is_waiting=False, knows=lambda rows: True)
-    partition = SimpleNamespace(position=position, source_state=b"", undecoded=(), intake=intake)
+    newcomers = SimpleNamespace(is_waiting=False, knows=lambda rows: True)
+    partition = SimpleNamespace(
+        position=position, source_state=b"", undecoded=(), newcomers=newcomers
+    )
 
     def serve(batch, position):
         partition.position = position

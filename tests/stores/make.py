@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from adapters.model import Span
 from replay.wire.decoder import Decoder
 from streamer import logs
-from streamer.daemon.source import Batch, Checkpoint, Rejected
+from streamer.daemon.source import Checkpoint, Rejected, SourceBatch
 from streamer.store.marker import FORMAT
 from streamer.store.partitions import kafka_partition
 from streamer.store.state import Position, Provenance
@@ -45,7 +45,7 @@ def write(folder):
         source.serve(incremental(decoder, 0, "snapshot", [[100 - each, 1] for each in range(30)]))
         source.serve(incremental(decoder, 1, "update", [[100, 0]]))
         reject = Rejected("bad_json", "JSON is malformed", Provenance("books", 0, 2, b"{"))
-        source.partition().serve(Batch(books[:0], [reject]), Position(2))
+        source.partition().serve(SourceBatch(books[:0], [reject]), Position(2))
         source.release()
     saved(books[3_200:], folder / "next.parquet")
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from replay.market.books import BID_PX, Books
-from streamer.daemon.source import Batch, Rejected
+from streamer.daemon.source import Rejected, SourceBatch
 from streamer.store.state import Provenance
 from streamer.web import server
 from tests.local import ask, live, swapping
@@ -151,7 +151,7 @@ def test_a_burst_of_rejects_hides_no_other_kind_and_each_is_counted_whole(page, 
     ]
     with in_process(tmp_path, adapt=False) as daemon:
         partition = daemon.replay.partition
-        partition.serve(Batch(Books.empty(), rejects), partition.position)
+        partition.serve(SourceBatch(Books.empty(), rejects), partition.position)
         daemon.settle()
         crossed = books(["A", "B"], 500)
         crossed.levels[:, BID_PX] *= 2

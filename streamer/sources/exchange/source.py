@@ -11,7 +11,7 @@ import structlog
 from replay.market.books import Books
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.partition import Partition
-from streamer.daemon.source import Batch, Checkpoint
+from streamer.daemon.source import Checkpoint, SourceBatch
 from streamer.engine import Step
 from streamer.errors import Fenced, StreamerError
 from streamer.settings.sources import FeedSettings
@@ -46,7 +46,7 @@ class ExchangeSource:
 
     def send(self, partition: str, step: Step) -> None:
         if self._publisher:
-            self._publisher.send(step, self._partition.roster.streams)
+            self._publisher.send(step, self._partition.symbols.streams)
 
     def checkpoint(self, partition: str) -> Checkpoint:
         return Checkpoint(waiting=sorted(self._subscription.missing))
@@ -77,7 +77,7 @@ class ExchangeSource:
             self._partition = daemon.claim(PARTITION)
             rows = max(self._partition.position.next_offset, 0)
             position = Position(rows, extra=secrets.token_bytes(8))
-            self._partition.serve(Batch(Books.empty(), lost=True), position)
+            self._partition.serve(SourceBatch(Books.empty(), lost=True), position)
 
     def _serve(self, daemon: Daemon) -> None:
         if self._partition.is_full:
@@ -94,7 +94,7 @@ class ExchangeSource:
             position = Position(
                 last.next_offset + len(books), None, time.time_ns() // 10**6, last.extra
             )
-            self._partition.serve(Batch(books), position)
+            self._partition.serve(SourceBatch(books), position)
 
     def _report(self, daemon: Daemon) -> None:
         if outage := self._subscription.outage:

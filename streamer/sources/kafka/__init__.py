@@ -1,5 +1,5 @@
 """Kafka as a source of books and trades, and as the destination of predictions.
 
-`connection` holds the serving loop, and `feed` turns messages into batches. `client` says what they
+`loop` holds the serving loop, and `feed` turns messages into batches. `client` says what they
 need of a client library, and `librdkafka` and `kafka_python` provide that.
 """

@@ -21,7 +21,7 @@ from replay.wire.rejects import MAX_SYMBOL_LENGTH
 from streamer import clock
 from streamer.daemon.meter import Meter
 from streamer.daemon.partition import BEHIND_SECONDS, Partition
-from streamer.daemon.source import Batch, Rejected
+from streamer.daemon.source import Rejected, SourceBatch
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Fetched, TopicPartition
 from streamer.sources.kafka.cursor import NOTHING, Clients, Cursor
 from streamer.store.state import Message, Position
@@ -114,11 +114,11 @@ class Feed:
         """Warn of a symbol whose trades bear the maker's side. Only served symbols take room."""
         if self._sides is None and rows.trade is not None:
             self._sides = SideCheck()
-        if self._sides and self.partition.intake.knows(rows.symbols):
+        if self._sides and self.partition.newcomers.knows(rows.symbols):
             for sentence in self._sides.warnings(rows):
                 log.warning(sentence)
 
-    def _next_loss(self) -> Batch | None:
+    def _next_loss(self) -> SourceBatch | None:
         """Lost books end every symbol's run. Lost trades are only counted."""
         for cursor in self.cursors:
             if (loss := cursor.take_loss()) is None:
@@ -132,17 +132,17 @@ class Feed:
             first = Message(topic, number, loss.offset)
             rejects = [Rejected("offsets_lost", loss.detail, first, messages=loss.messages or 1)]
             if cursor is not self.books:
-                return Batch(Books.empty(), rejects)
+                return SourceBatch(Books.empty(), rejects)
             self.decoder.lose()
-            return Batch(Books.empty(), rejects, lost=True)
+            return SourceBatch(Books.empty(), rejects, lost=True)
         return None
 
-    def _next_messages(self) -> Batch | None:
-        intake = self.partition.intake
-        if intake.is_waiting and clock.monotonic() < self._looked_at + _LOOK_SECONDS:
+    def _next_messages(self) -> SourceBatch | None:
+        newcomers = self.partition.newcomers
+        if newcomers.is_waiting and clock.monotonic() < self._looked_at + _LOOK_SECONDS:
             return None
         reads = self._read(self._peek())
-        if not all(intake.knows(read.parsed.symbols) for read in reads):
+        if not all(newcomers.knows(read.parsed.symbols) for read in reads):
             reads = self._before_first_to_wait(reads)
         if not reads:
             return None
@@ -154,7 +154,7 @@ class Feed:
             else self._placed(reads[0], parts[0])
         )
         arrived = max(cursor.fetched_at for cursor in self.cursors)
-        return Batch(rows, rejects, partial(self._message_at, reads), arrived=arrived)
+        return SourceBatch(rows, rejects, partial(self._message_at, reads), arrived=arrived)
 
     def _peek(self) -> list[tuple[Cursor, Fetched]]:
         """Books and trades, as far as neither topic can still bring earlier ones."""
@@ -180,11 +180,11 @@ class Feed:
 
     def _before_first_to_wait(self, reads: list[_Read]) -> list[_Read]:
         """The messages that can be served now. If the very first must wait, the partition does."""
-        intake = self.partition.intake
-        if not any(intake.must_wait(name) for read in reads for name in read.parsed.symbols):
+        newcomers = self.partition.newcomers
+        if not any(newcomers.must_wait(name) for read in reads for name in read.parsed.symbols):
             return reads
         rows, written_ms, places = self._in_order_of_arrival(reads)
-        first = intake.first_to_wait(rows, written_ms)
+        first = newcomers.first_to_wait(rows, written_ms)
         if first is None:
             return reads
         earlier = []

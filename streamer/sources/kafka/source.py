@@ -12,10 +12,10 @@ from streamer.engine import Step
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings
 from streamer.sources.kafka import topics
-from streamer.sources.kafka.connection import RETRY_SECONDS, Connection
 from streamer.sources.kafka.cursor import Clients
 from streamer.sources.kafka.health import Health
 from streamer.sources.kafka.libraries import library
+from streamer.sources.kafka.loop import RETRY_SECONDS, ServingLoop
 from streamer.sources.kafka.output import Output
 from streamer.sources.kafka.ownership import Ownership, join_group
 from streamer.sources.kafka.watcher import Watcher
@@ -33,7 +33,7 @@ class KafkaSource:
         topics.check_feed(settings)
         self._settings = settings
         self._library = library(settings)
-        self._connection: Connection
+        self._loop: ServingLoop
         self._watcher: Watcher | None = None
 
     def now_ns(self) -> int:
@@ -46,17 +46,17 @@ class KafkaSource:
         return not (self._watcher and self._watcher.is_gone(source))
 
     def send(self, partition: str, step: Step) -> None:
-        feed = self._connection.feeds[partition]
+        feed = self._loop.feeds[partition]
         number = feed.books.partition[1]
-        self._connection.output.send_predictions(step, feed.partition.roster.streams, number)
+        self._loop.output.send_predictions(step, feed.partition.symbols.streams, number)
 
     def checkpoint(self, partition: str) -> Checkpoint:
-        decoder = self._connection.feeds[partition].decoder
-        confirm = self._connection.output.confirmation()
+        decoder = self._loop.feeds[partition].decoder
+        confirm = self._loop.output.confirmation()
         return Checkpoint(decoder.dump(), sorted(decoder.waiting), confirm)
 
     def set_books(self, partition: str, symbols: Collection[str], state: bytes) -> None:
-        self._connection.feeds[partition].decoder.adopt(state, symbols)
+        self._loop.feeds[partition].decoder.adopt(state, symbols)
 
     def run(self, daemon: Daemon, stopping: Callable[[], bool]) -> None:
         settings = self._settings
@@ -66,8 +66,8 @@ class KafkaSource:
         while not stopping():
             with ExitStack() as stack:
                 try:
-                    self._connection = self._connect(stack, daemon, ownership, health, stopping)
-                    self._connection.run(stopping)
+                    self._loop = self._connect(stack, daemon, ownership, health, stopping)
+                    self._loop.run(stopping)
                 except BrokerError as error:  # reported before the closing, which may take seconds
                     health.disconnected(error)
             if not stopping():
@@ -82,7 +82,7 @@ class KafkaSource:
         ownership: Ownership,
         health: Health,
         stopping: Callable[[], bool],
-    ) -> Connection:
+    ) -> ServingLoop:
         settings = self._settings
         admin = stack.enter_context(closing(self._library.admin(settings)))
         ownership.admit(admin, stopping)
@@ -94,7 +94,7 @@ class KafkaSource:
         self._watcher = watcher
         output = Output(producer, settings.format, health.waited)
         clients = Clients(member, reader, watcher.is_compacted)
-        connection = Connection(daemon, settings, clients, output, watcher)
-        stack.callback(connection.abandon)
+        loop = ServingLoop(daemon, settings, clients, output, watcher)
+        stack.callback(loop.abandon)
         health.connected()
-        return connection
+        return loop

@@ -23,7 +23,7 @@ from streamer.store.tables import Placements
 KEPT_MODELS = 6  # the one that serves, and five to roll back to
 
 
-class RosterChanges(NamedTuple):
+class SymbolChanges(NamedTuple):
     """What has happened to a partition's symbols since its last commit."""
 
     changed: set[str]
@@ -31,7 +31,7 @@ class RosterChanges(NamedTuple):
     evicted: set[str]
 
 
-class Roster:
+class SymbolTable:
     """Keeps a partition's records in step with its engine, and notes what a commit must write.
 
     A symbol that has moved away or been forgotten keeps its record and its slot, but is not served.
@@ -239,11 +239,11 @@ class Roster:
     def take_warmed(self, warmed: States) -> None:
         self._engine.take_warmed(warmed)
 
-    def take_changes(self) -> RosterChanges:
+    def take_changes(self) -> SymbolChanges:
         slots = self._activity.take_arrivals()
         changed = self._changed.union(self._engine.symbols[slot] for slot in slots)
         changed &= self.records.keys()
-        changes = RosterChanges(changed, self._admitted, self._evicted - changed)
+        changes = SymbolChanges(changed, self._admitted, self._evicted - changed)
         self._changed = set()
         self._admitted = set()
         self._evicted = set()

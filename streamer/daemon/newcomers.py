@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from replay.market.books import NO_TIME, Books
 from streamer.daemon.decisions import Refusal
 from streamer.daemon.rejecting import Rejecter
-from streamer.daemon.roster import Roster, short_name
 from streamer.daemon.shared import Shared
-from streamer.daemon.source import Batch, Rejected
+from streamer.daemon.source import Rejected, SourceBatch
+from streamer.daemon.symbol_table import SymbolTable, short_name
 from streamer.store.state import Blocked, Unserved
 
 # Producers disagree by up to half of this about the time of a move. A symbol that still has books
@@ -28,20 +28,22 @@ WrittenMs = NDArray[np.int64] | int  # Kafka's timestamp of each row, or one for
 NO_REFUSAL = Refusal("", "", NO_TIME)
 
 
-class Intake:
+class Newcomers:
     """Tells a partition's rows that can be served from those that are refused or must wait.
 
     It never asks the store: a commit places new symbols, and fails if another replica was first.
     """
 
-    def __init__(self, partition: str, roster: Roster, rejecter: Rejecter, shared: Shared) -> None:
+    def __init__(
+        self, partition: str, symbols: SymbolTable, rejecter: Rejecter, shared: Shared
+    ) -> None:
         self.blocked: Blocked | None = None
         self.is_waiting = False  # it is blocked, and no decision has come since
         self.is_live = False  # the partition has caught up, and so waits for no other's backlog
         self.refusals: dict[str, Refusal] = {}
         self.refused_rows: Counter[str] = Counter()
         self._partition = partition
-        self._roster = roster
+        self._symbols = symbols
         self._rejecter = rejecter
         self._shared = shared
         self._cleared: set[str] = set()  # new symbols of which no other partition has earlier rows
@@ -49,17 +51,17 @@ class Intake:
 
     def knows(self, symbols: Sequence[str]) -> bool:
         """True if the partition serves all these symbols, as it nearly always does."""
-        return self._roster.served.issuperset(symbols)
+        return self._symbols.served.issuperset(symbols)
 
     def must_wait(self, symbol: str) -> bool:
         """True if it takes a decision before the symbol can be served here."""
-        if symbol in self._roster.served:
+        if symbol in self._symbols.served:
             return False
         if self._lives_elsewhere(symbol):
             return True
         if symbol in self._cleared:
             return False
-        record = self._roster.records.get(symbol)
+        record = self._symbols.records.get(symbol)
         moves = len(self._shared.store.placements.cached.get(symbol, ())[1:])
         is_on_its_way = moves != (record.moves if record else 0)  # a crash cut its move short
         return is_on_its_way or bool(not self.is_live and self._shared.siblings_of(self._partition))
@@ -94,11 +96,11 @@ class Intake:
         self.blocked = None
         self.is_waiting = False
 
-    def sort(self, rows: Books, epoch: str, batch: Batch) -> Books:
+    def sort(self, rows: Books, epoch: str, batch: SourceBatch) -> Books:
         """Reject the refused rows and admit the new symbols of a batch in which no row waits."""
         counts = np.bincount(rows.symbol_id, minlength=len(rows.symbols)).tolist()
         present = {name: count for name, count in zip(rows.symbols, counts, strict=True) if count}
-        new = {name: count for name, count in present.items() if name not in self._roster.served}
+        new = {name: count for name, count in present.items() if name not in self._symbols.served}
         for name in [name for name in new if name in self.refusals and self.must_wait(name)]:
             self.refused_rows[name] += new.pop(name)
             rows = self._reject(rows, {name}, "other_partition", self._why_refused(name), batch)
@@ -114,7 +116,7 @@ class Intake:
             self.refused_rows[name] += 1
             detail = f"{name}: {self._why_refused(name)}"
             rejected = rejected._replace(reason="other_partition", detail=detail)
-        elif name and name not in self._roster.served and self._lives_elsewhere(name):
+        elif name and name not in self._symbols.served and self._lives_elsewhere(name):
             self._damaged.add(name)
         self._rejecter.reject(rejected)
 
@@ -142,8 +144,10 @@ class Intake:
     def _lives_elsewhere(self, symbol: str) -> bool:
         """A symbol that this process has just admitted is not in the placements yet."""
         lived_on = self._shared.store.placements.cached.get(symbol, (self._partition,))
-        rosters = list(self._shared.rosters.values())
-        return lived_on[-1] != self._partition or any(symbol in each.served for each in rosters)
+        symbol_tables = list(self._shared.symbol_tables.values())
+        return lived_on[-1] != self._partition or any(
+            symbol in each.served for each in symbol_tables
+        )
 
     def _are_refused(self, rows: Books, written_ms: WrittenMs) -> NDArray[np.bool_]:
         refusals = [self.refusals.get(name, NO_REFUSAL) for name in rows.symbols]
@@ -163,7 +167,9 @@ class Intake:
         shared = self._shared
         now_ns = shared.source.now_ns()
         self._cleared.difference_update(new)
-        fit = shared.capacity.make_room(list(shared.rosters.values()), len(new), spared, now_ns)
+        fit = shared.capacity.make_room(
+            list(shared.symbol_tables.values()), len(new), spared, now_ns
+        )
         surplus = set(sorted(new, key=lambda name: -new[name])[fit:])
 
         # A symbol's stream is named after its first message, so a repeat of it names the same.
@@ -174,11 +180,11 @@ class Intake:
             for number, origin in zip(ids, rows.origin[first_rows].tolist(), strict=True)
             if (name := rows.symbols[number]) in new and name not in surplus
         }
-        self._roster.admit(epochs, now_ns, shared.store.placements.cached)
+        self._symbols.admit(epochs, now_ns, shared.store.placements.cached)
         return surplus
 
     def _reject(
-        self, rows: Books, symbols: Collection[str], reason: str, detail: str, batch: Batch
+        self, rows: Books, symbols: Collection[str], reason: str, detail: str, batch: SourceBatch
     ) -> Books:
         """Reject the symbols' rows, and return the others."""
         are_theirs = np.array([name in symbols for name in rows.symbols], np.bool_)[rows.symbol_id]

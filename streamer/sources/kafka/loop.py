@@ -28,7 +28,7 @@ _POLLED_PER_FEED = 1_024
 _POLLED_PER_SYMBOL = 16
 
 
-class Connection:
+class ServingLoop:
     """Fetches and serves the partitions that the consumer group assigns to this process."""
 
     def __init__(
