@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from streamer.engine import Step, records
-from streamer.store.rejects import Reject, rejects_table
+from streamer.store.rejects import RejectRow, rejects_table
 from streamer.store.requests import Verdict
 
 COMMIT_ROWS = 200_000  # a buffer of this size is committed without waiting for the timer
@@ -19,7 +19,7 @@ class Buffer:
         self.verdicts: list[Verdict] = []
         self._joined: list[Step] = []
         self._small: list[Step] = []
-        self._rejects: list[Reject] = []
+        self._rejects: list[RejectRow] = []
 
     @property
     def steps(self) -> list[Step]:
@@ -37,7 +37,7 @@ class Buffer:
                 self._small = []
         return rows
 
-    def reject(self, reject: Reject) -> int:
+    def reject(self, reject: RejectRow) -> int:
         """Keep the reject, and return the number of rows that it weighs."""
         rows = 1 + len(reject.value or b"") // _ROW_BYTES
         self.rows += rows

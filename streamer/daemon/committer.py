@@ -14,7 +14,7 @@ from streamer.engine import Step
 from streamer.errors import Fenced
 from streamer.store.attachments import AttachmentPlan
 from streamer.store.commits import CommitLog
-from streamer.store.rejects import Reject
+from streamer.store.rejects import RejectRow
 from streamer.store.requests import Verdict
 from streamer.store.state import AMENDED, Position, Snapshot, SymbolRecord, Symbols
 from streamer.store.tables import Placements
@@ -87,7 +87,7 @@ class Committer:
     def add_step(self, step: Step) -> None:
         self._count(self._buffer.add(step))
 
-    def add_reject(self, reject: Reject) -> None:
+    def add_reject(self, reject: RejectRow) -> None:
         self._count(self._buffer.reject(reject))
 
     def add_verdicts(self, verdicts: Sequence[Verdict]) -> None:

@@ -15,8 +15,8 @@ from streamer import clock
 from streamer.daemon.meter import Meter
 from streamer.daemon.source import Rejected, SourceBatch
 from streamer.store.partitions import topic_of
-from streamer.store.rejects import Reject
-from streamer.store.state import Message, Snapshot
+from streamer.store.rejects import RejectRow
+from streamer.store.state import Provenance, Snapshot
 
 log = structlog.get_logger(__name__)
 DROP_REASONS = REASONS[REPEAT:REJECTED]  # rows that are only counted
@@ -28,7 +28,7 @@ class Rejecter:
     """A held book may be rejected batches after it came, so its message is kept until then."""
 
     def __init__(
-        self, partition: str, last: Snapshot, meter: Meter, store: Callable[[Reject], None]
+        self, partition: str, last: Snapshot, meter: Meter, store: Callable[[RejectRow], None]
     ) -> None:
         self.counts = Counter(last.header.counts)
         self.rejected_ns = last.header.rejected_ns
@@ -51,7 +51,7 @@ class Rejecter:
         value = value and value[:_MOST_BYTES]
         self.rejected_ns = clock.now_ns()
         self._store(
-            Reject(self.rejected_ns, reason, detail, topic, partition, offset, value, symbol)
+            RejectRow(self.rejected_ns, reason, detail, topic, partition, offset, value, symbol)
         )
 
     def reject_rows(
@@ -66,7 +66,7 @@ class Rejecter:
         for origin, name, event, reason in zip(
             origins, names, encode_json(rows), reasons, strict=False
         ):
-            message = messages.get(origin) or Message(topic, number, origin)
+            message = messages.get(origin) or Provenance(topic, number, origin)
             message = message._replace(value=message.value or event)
             self.reject(
                 Rejected(reason, f"{name}: {detail or EXPLANATIONS[reason]}", message, name)
@@ -90,13 +90,13 @@ class Rejecter:
             if len(message.value or b"") <= _MOST_BYTES:
                 self._messages[origin] = message
 
-    def keep(self, origins: Sequence[int]) -> dict[int, Message]:
+    def keep(self, origins: Sequence[int]) -> dict[int, Provenance]:
         """Drop the messages of all books but those with these origins, and return the rest."""
         self._messages = {at: self._messages[at] for at in origins if at in self._messages}
         return dict(self._messages)
 
 
-def _messages_of(batch: SourceBatch, origins: ArrayLike) -> dict[int, Message]:
+def _messages_of(batch: SourceBatch, origins: ArrayLike) -> dict[int, Provenance]:
     """The messages of those of these rows that came with the batch."""
     if batch.books.origin is None:
         return {}

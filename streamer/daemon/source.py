@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from replay.market.books import Books
 from streamer.engine import Step
-from streamer.store.state import Message
+from streamer.store.state import Provenance
 
 
 class Rejected(NamedTuple):
@@ -20,13 +20,13 @@ class Rejected(NamedTuple):
 
     reason: str
     detail: str
-    message: Message
+    message: Provenance
     symbol: str | None = None
     messages: int = 1  # for which it stands, since a loss is reported once for all that it took
 
 
-def _row(origin: int) -> Message:
-    return Message(None, None, origin)
+def _row(origin: int) -> Provenance:
+    return Provenance(None, None, origin)
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class SourceBatch:
 
     books: Books  # books and trades in order of arrival, each with an `origin`
     rejects: Sequence[Rejected] = ()  # messages that could not be decoded
-    message_at: Callable[[int], Message] = _row  # for an `origin` of this batch
+    message_at: Callable[[int], Provenance] = _row  # for an `origin` of this batch
     lost: bool = False  # messages of unknown symbols are missing before this batch
     arrived: float = field(default_factory=time.perf_counter)  # latency is measured from here
 

@@ -24,7 +24,7 @@ from streamer.daemon.partition import BEHIND_SECONDS, Partition
 from streamer.daemon.source import Rejected, SourceBatch
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Fetched, TopicPartition
 from streamer.sources.kafka.cursor import NOTHING, Clients, Cursor
-from streamer.store.state import Message, Position
+from streamer.store.state import Position, Provenance
 
 log = structlog.get_logger(__name__)
 Offset = TypeVar("Offset", int, NDArray[np.int64])
@@ -129,7 +129,7 @@ class Feed:
                 where = {"topic": topic, "partition": number}
                 log.error("offsets lost", **where, messages=loss.messages, detail=loss.detail)
             self._meter.count_lost(loss.messages or 1)
-            first = Message(topic, number, loss.offset)
+            first = Provenance(topic, number, loss.offset)
             rejects = [Rejected("offsets_lost", loss.detail, first, messages=loss.messages or 1)]
             if cursor is not self.books:
                 return SourceBatch(Books.empty(), rejects)
@@ -226,7 +226,7 @@ class Feed:
         for index, reason, detail in decoded.rejects:
             value = fetched.values[index]
             symbol = symbol_of(value, fetched.keys[index])
-            message = Message(*cursor.partition, fetched.offsets[index], value)
+            message = Provenance(*cursor.partition, fetched.offsets[index], value)
             rejects.append(Rejected(reason, detail, message, symbol and symbol[:MAX_SYMBOL_LENGTH]))
         if is_trades:
             return _only_trades(decoded.books, cursor.partition, fetched, rejects)
@@ -259,7 +259,7 @@ class Feed:
         rows = concat(list(map(self._placed, reads, parts)))
         return rows[order], written_ms[order], np.concatenate(places)[order]
 
-    def _message_at(self, reads: Sequence[_Read], origin: int) -> Message:
+    def _message_at(self, reads: Sequence[_Read], origin: int) -> Provenance:
         cursor = self.trades if origin < 0 and self.trades else self.books
         fetched = next((read.fetched for read in reads if read.cursor is cursor), NOTHING)
         return _message(cursor.partition, fetched, origin if origin >= 0 else _trade_origin(origin))
@@ -284,12 +284,12 @@ def _trade_origin(offset: Offset) -> Offset:
     return -2 - offset
 
 
-def _message(source: TopicPartition, fetched: Fetched, offset: int) -> Message:
+def _message(source: TopicPartition, fetched: Fetched, offset: int) -> Provenance:
     """An Arrow message holds many rows, so its bytes are not given as those of one."""
     value = None
     if fetched.offsets and fetched.offsets[0] <= offset <= fetched.offsets[-1]:
         value = fetched.values[bisect_left(fetched.offsets, offset)]
-    return Message(*source, offset, None if value and value.startswith(ARROW_MAGIC) else value)
+    return Provenance(*source, offset, None if value and value.startswith(ARROW_MAGIC) else value)
 
 
 def _array(offsets: Sequence[int]) -> NDArray[np.int64]:
