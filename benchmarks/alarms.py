@@ -7,7 +7,7 @@ import numpy as np
 
 from replay.simulator import simulate
 from streamer import logs
-from streamer.evaluation.daily import daily_scores
+from streamer.evaluation.daily import score_rows
 from streamer.store.store import Store
 from tests.daemons import streamer
 from tests.local import local
@@ -34,7 +34,7 @@ def simulated(store, symbols, events, **market):
 def false_alarms(what, store):
     found = [f"{each.symbol} {each.trigger}" for each in alarms(store)]
     print(
-        f"{what}: {len(found)} alarms in {len(daily_scores(Store(store)))} symbol-days {found}  target 1 in 20",
+        f"{what}: {len(found)} alarms in {sum(bool(row['symbol']) for row in score_rows(Store(store)))} symbol-days {found}  target 1 in 20",
         flush=True,
     )
 

@@ -41,16 +41,6 @@ from streamer.store.store import Store, naming_the_store
 
 Location = str | os.PathLike[str]
 _ROWS = ("books", "trades", "signals")
-_SCHEMAS = {  # of the tables but the predictions, whose fields depend on the base
-    "journal": pa.schema(
-        [*to_arrow(Books.empty()).schema, ("run", pa.int64()), ("seq", pa.int64())]
-    ),
-    "trades": records.TRADES,
-    "signals": records.SIGNALS,
-    "outcomes": records.OUTCOMES,
-    "rejects": REJECTS,
-    "verdicts": verdicts_table([]).schema,
-}
 
 
 class ReportFigures(dict[str, Any]):
@@ -198,8 +188,7 @@ def table(
         raise ValueError(f"a store's tables are {', '.join(TABLES)}, and not {name!r}")
     times = {"start_ns": time_ns("start", start), "end_ns": time_ns("end", end)}
     with _opened(store) as opened:
-        spec = opened.load(opened.policy().bases[-1]).spec
-        pieces = [_SCHEMAS.get(name, records.prediction_schema(spec)).empty_table()]
+        pieces = [_schema(name, opened).empty_table()]
         pieces += opened.scan(name, symbol=symbol, **times)  # type: ignore[arg-type]
     return pa.concat_tables(pieces, promote_options="default")
 
@@ -235,6 +224,21 @@ def _opened(store: Location) -> Iterator[Store]:
     logs.use_pythons_logging()
     with naming_the_store(os.fspath(store)):
         yield Store.existing(os.fspath(store))
+
+
+def _schema(table: str, store: Store) -> pa.Schema:
+    """The columns that a table has, even if no stored row has them all."""
+    if table == "predictions":
+        return records.prediction_schema(store.load(store.policy().bases[-1]).spec)
+    books = to_arrow(Books.empty()).schema
+    return {
+        "journal": pa.schema([*books, ("run", pa.int64()), ("seq", pa.int64())]),
+        "trades": records.TRADES,
+        "signals": records.SIGNALS,
+        "outcomes": records.OUTCOMES,
+        "rejects": REJECTS,
+        "verdicts": verdicts_table([]).schema,
+    }[table]
 
 
 def _positive(name: str, count: int | None) -> int | None:

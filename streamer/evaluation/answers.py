@@ -48,8 +48,8 @@ class Answers:
         answers = {
             "forecast": [self._forecast(headline)],
             "better": [self._against_peers(headline)],
-            "width": [self._width(headline)] if self._evidence.spec.horizons else [],
-            "signals": list(self._signals(headline.horizon.name)),
+            "width": [self._width(headline)] if self._evidence.join.spec.horizons else [],
+            "signals": list(self._signals(headline.name)),
             "adapting": adapting,
             "maker": list(self._maker(headline)),
             "taker": list(self._taker(headline)),
@@ -57,18 +57,18 @@ class Answers:
         return {question: findings for question, findings in answers.items() if findings}
 
     def _forecast(self, at: HorizonSummary) -> Finding:
-        if at.r2 is None or at.deciles is None:
+        if at.r2 is None:
             return too_little()
         lowest, highest = (
             f"it expected {number(expected, 2, '+')} bps and the mid moved {number(moved, 2, '+')}"
-            for expected, moved in at.deciles[[0, -1]]
+            for expected, moved in (at.deciles[0].values(), at.deciles[-1].values())
         )
         return judged(
-            at.r2.estimates["served"],
+            at.r2["served"],
             SHARE,
             "Yes.",
             "No, it is worse than expecting no move.",
-            f"Over the next {at.horizon.name}, the forecast explains",
+            f"Over the next {at.name}, the forecast explains",
             f" of the mid's squared moves (R²). In its highest tenth, {highest} on average. "
             f"In its lowest tenth, {lowest}.{self._basis(at.r2)}",
         )
@@ -76,13 +76,13 @@ class Answers:
     def _against_peers(self, at: HorizonSummary) -> Finding:
         if at.r2 is None:
             return too_little()
-        r2 = at.r2.estimates
+        r2 = at.r2
         return judged(
             r2[f"over_{at.best_peer}"],
             POINTS,
             "Yes.",
             "No.",
-            f"Its R² at {at.horizon.name} differs by",
+            f"Its R² at {at.name} differs by",
             f" from that of the best of three usual signals. That is the {PEERS[at.best_peer]}, "
             f"with {said(r2[at.best_peer], SHARE)}.{self._basis(at.r2)}",
         )
@@ -92,7 +92,7 @@ class Answers:
         if f1 is None:
             return too_little()
         return judged(
-            f1.estimates["over_naive"],
+            f1["over_naive"],
             POINTS,
             "It beats the naive rule.",
             "It loses to the naive rule.",
@@ -102,15 +102,15 @@ class Answers:
         )
 
     def _width(self, at: HorizonSummary) -> Finding:
-        counts = (f"{row.name} for {row.predictions:,}" for row in self._summary.qualities)
+        counts = (f"{row['name']} for {row['predictions']:,}" for row in self._summary.qualities)
         quality = f"The predictions' quality is {'; '.join(counts)}."
         if at.width is None:
             return too_little(quality)
-        sigma = number(at.width.estimates["sigma_bps"].value, 2)
+        sigma = number(at.width["sigma_bps"].value, 2)
         return judged_width(
-            at.width.estimates["error_sigmas"],
-            f"The errors at {at.horizon.name} measure",
-            f". The mean {at.horizon.sigma_field} is {sigma} bps.{self._basis(at.width)} {quality}",
+            at.width["error_sigmas"],
+            f"The errors at {at.name} measure",
+            f". The mean sigma_bps_{at.name} is {sigma} bps.{self._basis(at.width)} {quality}",
         )
 
     def _signals(self, horizon: str) -> Iterator[Finding]:
@@ -138,15 +138,15 @@ class Answers:
             if not tally["failed"]:  # or else that is the answer
                 yield Finding("No adapter has served.", "unclear", text)
             return
-        score, over_base, again = "macro-F1", summary.classes, summary.frozen
-        if summary.headline and self._evidence.spec.horizons:
+        score, over_base, again = "macro-F1", summary.classes, summary.frozen_classes
+        if summary.headline and self._evidence.join.spec.horizons:
             at = summary.headline
-            score, over_base, again = f"R² at {at.horizon.name}", at.adapted, at.frozen
+            score, over_base, again = f"R² at {at.name}", at.adapted, at.frozen
         if over_base is None:
             yield too_little(f"Adapters made {counted(summary.adapted, 'prediction')}.")
             return
         yield judged(
-            over_base.estimates["over_base"],
+            over_base["over_base"],
             POINTS,
             "Yes.",
             "No.",
@@ -155,7 +155,7 @@ class Answers:
         )
         if again:
             yield judged(
-                again.estimates["over_frozen"],
+                again["over_frozen"],
                 POINTS,
                 "Adapting again pays.",
                 "Adapting again does harm.",
@@ -180,11 +180,10 @@ class Answers:
                 yield Finding(f"{counted(count, what)}.", "unclear", who)
 
     def _maker(self, at: HorizonSummary) -> Iterator[Finding]:
-        fills = at.maker.figures
-        if fills is None:
-            yield too_little(f"The stored trades gave {counted(at.maker.total[0], 'fill')}.")
+        markouts = at.maker["markouts_bps"]
+        if markouts is None:
+            yield too_little(f"The stored trades gave {counted(at.maker['fills'], 'fill')}.")
             return
-        markouts = fills.estimates
         fees = self._evidence.terms.maker_fees
         yield judged(
             markouts["any_gain"],
@@ -193,14 +192,14 @@ class Answers:
             "The forecast worsens the fills.",
             "Pulling each quote that the forecast is against changes a fill's worth by",
             f", and keeps {number(markouts['any_kept'].value, 0, '', 100)}% of the volume. All "
-            f"fills are worth {said(markouts['all'], BPS)}, {fees}.{self._basis(fills)}",
+            f"fills are worth {said(markouts['all'], BPS)}, {fees}.{self._basis(markouts)}",
         )
         yield judged(
             markouts["any"],
             BPS,
             "The fills that remain gain.",
             "The fills that remain lose.",
-            f"Against the mid {at.horizon.name} later, the remaining fills are worth",
+            f"Against the mid {at.name} later, the remaining fills are worth",
             f", {fees}. No queue is simulated.",
         )
 
@@ -208,21 +207,21 @@ class Answers:
         """A finding for each horizon, so that no choice among them decides the answer."""
         terms = self._evidence.terms
         for at in self._summary.traded:
-            assert at.taker.figures is not None
-            name = at.horizon.name
+            name = at.name
+            trades = at.taker["trades"]
             yield judged(
-                at.taker.figures.estimates["gain"],
+                at.taker["mean_bps"]["gain"],
                 BPS,
                 f"Yes, at {name}.",
                 f"Not at {name}.",
-                f"{counted(at.taker.total[0], 'round trip')} of {name} made",
+                f"{counted(trades, 'round trip')} of {name} made",
                 f" each, {terms.taker_fees}. On average, an order was filled "
-                f"{number(at.taker.total[4] / at.taker.total[0])} ms after its forecast."
-                + self._basis(at.taker.figures),
+                f"{number(at.taker['sum_delay_ms'] / trades)} ms after its forecast."
+                + self._basis(at.taker["mean_bps"]),
             )
         if self._summary.traded:
             return
-        if trades := sum(at.taker.total[0] for at in self._summary.horizons):
+        if trades := sum(at.taker["trades"] for at in self._summary.horizons.values()):
             yield too_little(f"All horizons together led to {counted(trades, 'round trip')}.")
             return
         text = (

@@ -23,10 +23,10 @@ def confusion_sums(rule: LabelRule, forecasters: int = len(FORECASTERS)) -> Bloc
 def count_calls(
     sums: BlockSums, events: Events, counted: NDArray[np.bool_], calls: NDArray[np.int8]
 ) -> None:
-    """Add the `counted` events to confusion sums. `calls` is (events, forecasters)."""
-    row = 1 + len(CLASSES) * events.label[counted].astype(np.int64)
-    cells = [row + _CELLS * place + call[counted] for place, call in enumerate(calls.T)]
-    sums.count(events.ts_ns[counted], events.day[counted], cells)
+    """Add the `counted` events to confusion sums. `calls` is (forecasters, events)."""
+    cells = [len(CLASSES) * events.label[counted] + call[counted] for call in calls]
+    columns = [own == cell for own in cells for cell in range(_CELLS)]
+    sums.add(events.ts_ns[counted], events.day[counted], columns)
 
 
 def confusion(sums: Sums) -> NDArray[np.float64]:
@@ -65,13 +65,11 @@ def confidence_sums(events: Events, priced: bool) -> NDArray[np.float64]:
     called = np.flatnonzero(events.scored & (events.calls[:, 0] != FLAT))
     call = events.calls[called, 0]
     band = np.minimum((events.probabilities[called, call] * BANDS).astype(np.int64), BANDS - 1)
-    amounts: list[NDArray[np.generic] | None] = [None, events.label[called] == call]
-    if priced:
-        amounts += [np.where(call == UP, 1, -1) * events.label_bps[called]]
-        amounts += [events.spread_bps[called]]
-    sums = np.zeros((BANDS, 4))
-    for column, amount in enumerate(amounts):
-        sums[:, column] = np.bincount(band, amount, BANDS)
+    move_bps = np.where(call == UP, 1, -1) * events.label_bps[called]
+    amounts = (None, events.label[called] == call, move_bps, events.spread_bps[called])
+    sums = np.array([np.bincount(band, amount, BANDS) for amount in amounts], np.float64).T
+    if not priced:
+        sums[:, 2:] = 0
     return sums
 
 

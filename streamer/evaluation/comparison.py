@@ -4,23 +4,24 @@ The first store gives the outcomes, so every contender is judged against the sam
 difference is taken block by block, which cancels what the market did to all of them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
 from adapters.spec import NO_LABEL
 from replay.errors import first_few
 from replay.files.options import ReadOptions
 from streamer.errors import StreamerError
 from streamer.evaluation import class_scores, move_scores
-from streamer.evaluation.contenders import Contender, StoreContender, TableContender, comparable
+from streamer.evaluation.contenders import StoreContender, TableContender, comparable
 from streamer.evaluation.intervals import BlockSums, Estimate, Statistic, mean_over_symbols
-from streamer.evaluation.outcomes import Events, Join
-from streamer.evaluation.rows import RowStream, SymbolRows, in_groups
+from streamer.evaluation.outcomes import Join
+from streamer.evaluation.rows import RowStream, SymbolRows, for_each_symbol
+
+Contender = StoreContender | TableContender
 
 _DEFAULTS = ReadOptions()
 
@@ -68,7 +69,6 @@ def compare(
     stores = [each for each in contenders if isinstance(each, StoreContender)]
     if not stores:
         raise StreamerError("give at least one store, from which the outcomes are taken")
-    judge = _Judge(contenders, stores, since_ns)
     common = set.intersection(*(set(each.counts) for each in contenders))
     counts = {
         name: max(each.counts[name] for each in contenders)
@@ -79,8 +79,14 @@ def compare(
         missing = f"forecasts of {symbol!r}" if symbol else "a symbol"
         held = "; ".join(map(_symbols_held, contenders))
         raise StreamerError(f"{' and '.join(locations)} do not have {missing} in common: {held}")
-    symbols = [each for group in in_groups(counts, judge.score) for each in group]
-    events = int(sum(sums[0].total()[0] for sums in symbols))
+
+    truth = stores[0].join
+    callers = [each for each in stores if _labels(each.join) == _labels(truth)]
+    horizons = sorted({horizon for each in contenders for horizon in each.horizons})
+    join = Join(truth.store, horizons if truth.spec.priced else ())
+    judge = _Judge(join, contenders, callers)
+    symbols = list(for_each_symbol(counts, judge.score, start_ns=since_ns))
+    events = int(sum(sums[0].total[0] for sums in symbols))
     if not events:
         raise StreamerError(
             "no event was scored by all of them; events match by symbol and by their exact time"
@@ -88,7 +94,7 @@ def compare(
     return SideBySide(
         events=events,
         forecasts={each.name: sum(each.counts.values()) for each in contenders},
-        scores=list(judge.contests(symbols)),
+        scores=judge.contests(symbols),
         settings=_differences(stores),
         notes=judge.notes(),
     )
@@ -101,97 +107,79 @@ class _Judge:
     """
 
     def __init__(
-        self,
-        contenders: Sequence[Contender],
-        stores: Sequence[StoreContender],
-        since_ns: int | None,
+        self, join: Join, contenders: Sequence[Contender], callers: Sequence[StoreContender]
     ) -> None:
-        self._since_ns = since_ns
+        """`callers` are the stores whose classes mean the same. `join` reads the first of them."""
+        self._join = join
         self._contenders = contenders
-        self._truth = stores[0]
-        self._callers = [each.name for each in stores if _labels(each) == _labels(self._truth)]
-        self._other_labels = [each.name for each in stores if each.name not in self._callers]
-        horizons = sorted({horizon for each in contenders for horizon in each.horizons})
+        self._callers = [each.name for each in callers]
         self._forecasters = {
             horizon: [each.name for each in contenders if horizon in each.horizons]
-            for horizon in horizons
-            if self._truth.join.spec.priced
+            for horizon in join.horizons
         }
-        self._join = Join(self._truth.store, list(self._forecasters))
 
-    def score(self, symbols: list[str]) -> list[list[BlockSums]]:
-        rows = SymbolRows(self._truth.store, symbols, start_ns=self._since_ns)
-        others = [each for each in self._contenders if each is not self._truth]
-        forecasts = [each.forecasts(symbols, self._since_ns) for each in others]
-        found = []
-        for symbol in symbols:
-            streams = {
-                each.name: RowStream(next(own), each.schema, "ts")
-                for each, own in zip(others, forecasts, strict=True)
-            }
-            sums = [class_scores.confusion_sums(self._join.spec.label, len(self._callers))]
-            sums += [
-                move_scores.move_sums(key, len(names)) for key, names in self._forecasters.items()
-            ]
-            for events in comparable(chunk.events for chunk in self._join.chunks(rows, symbol)):
-                matched = {name: stream.at(events.ts_ns) for name, stream in streams.items()}
-                self._add(sums, events, matched)
-            found.append(sums)
-        return found
+    def score(self, rows: SymbolRows) -> list[BlockSums]:
+        streams = {
+            each.name: RowStream(each.forecasts(rows), each.schema, "ts")
+            for each in self._contenders
+            if each.name != self._callers[0]
+        }
+        sums = [class_scores.confusion_sums(self._join.spec.label, len(self._callers))]
+        sums += [move_scores.move_sums(at, len(names)) for at, names in self._forecasters.items()]
+        for events in comparable(self._join, rows):
+            others = {name: stream.at(events.ts_ns) for name, stream in streams.items()}
+            common = np.ones(len(events), np.bool_)
+            for each in others.values():
+                common &= each["ts"].is_valid().to_numpy()
+            calls = [others[name]["call"].fill_null(NO_LABEL) for name in self._callers[1:]]
+            class_scores.count_calls(
+                sums[0], events, common, np.stack([events.calls[:, 0], *calls])
+            )
+            for place, (horizon, names) in enumerate(self._forecasters.items()):
+                own = events.expected_bps[:, place]
+                given = [others[name][horizon.field] if name in others else own for name in names]
+                move_scores.add_errors(sums[1 + place], events, place, np.stack(given), common)
+        return sums
 
-    def contests(self, symbols: Sequence[list[BlockSums]]) -> Iterator[Contest]:
+    def contests(self, symbols: Sequence[list[BlockSums]]) -> list[Contest]:
         """A score that only one of several contenders has is left out."""
-        scores = {"macro_f1": (self._callers, class_scores.f1_figures)}
+        scores = [("macro_f1", self._callers, class_scores.f1_figures)]
         for horizon, names in self._forecasters.items():
-            scores[f"r2_{horizon.name}"] = (names, move_scores.r2_figures)
-        for place, (score, (names, figures_of)) in enumerate(scores.items()):
-            if len(names) >= min(len(self._contenders), 2):
-                statistic = figures_of([str(number) for number in range(len(names))])
-                yield _contest(score, names, [sums[place] for sums in symbols], statistic)
+            scores.append((f"r2_{horizon.name}", names, move_scores.r2_figures))
+        return [
+            _contest(score, names, [sums[place] for sums in symbols], figures_of)
+            for place, (score, names, figures_of) in enumerate(scores)
+            if len(names) >= min(len(self._contenders), 2)
+        ]
 
     def notes(self) -> list[str]:
         """Why a contender lacks a score."""
         notes = [
-            f"{name} has no macro-F1, as its labels or sampling are not the first store's."
-            for name in self._other_labels
+            f"{each.name} has no macro-F1, as its labels or sampling are not the first store's."
+            for each in self._contenders
+            if isinstance(each, StoreContender) and each.name not in self._callers
         ]
         for each in self._contenders:
-            lacking = [
-                horizon.name for horizon in self._forecasters if horizon not in each.horizons
-            ]
-            if lacking:
+            if lacking := [at.name for at in self._forecasters if at not in each.horizons]:
                 notes.append(f"{each.name} has no forecasts at {', '.join(lacking)}.")
         return notes
 
-    def _add(self, sums: list[BlockSums], events: Events, matched: dict[str, pa.Table]) -> None:
-        common = np.ones(len(events), np.bool_)
-        for rows in matched.values():
-            common &= rows["ts"].is_valid().to_numpy()
-        calls = [matched[name]["call"].fill_null(NO_LABEL).to_numpy() for name in self._callers[1:]]
-        class_scores.count_calls(sums[0], events, common, np.stack([events.calls[:, 0], *calls]).T)
-        for place, (horizon, names) in enumerate(self._forecasters.items()):
-            forecasts = [
-                matched[name][horizon.field].to_numpy()
-                if name in matched
-                else events.expected_bps[:, place]
-                for name in names
-            ]
-            forecasts[0] = np.where(common, forecasts[0], np.float32("nan"))
-            move_scores.add_errors(sums[1 + place], events, place, forecasts)
-
 
 def _contest(
-    score: str, names: Sequence[str], symbols: Sequence[BlockSums], statistic: Statistic
+    score: str,
+    names: Sequence[str],
+    symbols: Sequence[BlockSums],
+    figures_of: Callable[[Sequence[str]], Statistic],
 ) -> Contest:
-    """`statistic` names the contenders by their numbers."""
-    figures = mean_over_symbols(symbols, statistic)
+    """The figures go by the contenders' numbers, since a store may have any name."""
+    figures = mean_over_symbols(symbols, figures_of([str(number) for number in range(len(names))]))
     if figures is None:
-        return Contest(score, int(sum(sums.total()[0] for sums in symbols)), 0, [])
+        return Contest(score, int(sum(sums.total[0] for sums in symbols)), 0, [])
     standings = []
     for number, name in enumerate(names):
         behind = figures.estimates.get(f"over_{number}")
         ahead = Estimate(-behind.value, -behind.high, -behind.low) if behind else None
-        standings.append(Standing(name, figures.estimates[str(number)], ahead))
+        standings.append(Standing(name, figures[str(number)], ahead))
     return Contest(score, figures.events, figures.symbols, standings)
 
 
@@ -199,9 +187,9 @@ def _symbols_held(contender: Contender) -> str:
     return f"{contender.name} has {first_few(sorted(contender.counts)) or 'none'}"
 
 
-def _labels(store: StoreContender) -> tuple[object, ...]:
+def _labels(join: Join) -> tuple[object, ...]:
     """What decides an event's label."""
-    return store.join.spec.label, store.join.policy.sample
+    return join.spec.label, join.policy.sample
 
 
 def _differences(stores: Sequence[StoreContender]) -> dict[str, dict[str, Any]]:

@@ -1,13 +1,13 @@
 """The two things that can be compared: a store, and a user's own table of forecasts.
 
 Both give a symbol's forecasts as rows in rising time, one for each timestamp, because `seq` need
-not agree between stores.
+not agree between stores. A row has `ts`, the fields of the horizons, and in a store the `call`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,27 +25,14 @@ _PREFIX = "expected_bps_"
 _SORTED_ROWS = 1_000_000  # at a time; each symbol gets one part of them
 
 
-class Contender(Protocol):
-    name: str
-    horizons: tuple[Horizon, ...]
-    counts: dict[str, int]  # the rows of each symbol
-    schema: pa.Schema  # `ts`, the fields of its horizons, and `call` if it calls classes
-
-    def forecasts(
-        self, symbols: Sequence[str], since_ns: int | None
-    ) -> Iterator[Iterator[pa.Table]]:
-        """For each of these symbols in turn, its scorable forecasts, at least from this time."""
-
-
 class StoreContender:
     """A store's scored predictions."""
 
     def __init__(self, location: str) -> None:
         self.name = location
-        self.store = Store.existing(location)
-        self.join = Join(self.store)
+        self.join = Join(Store.existing(location))
         self.horizons = self.join.horizons
-        self.counts = prediction_counts(self.store)
+        self.counts = prediction_counts(self.join.store)
         self.schema = _schema(self.horizons).append(pa.field("call", pa.int8()))
 
     def settings(self) -> dict[str, Any]:
@@ -60,14 +47,8 @@ class StoreContender:
             "pause_minutes": policy.pause_minutes,
         }
 
-    def forecasts(
-        self, symbols: Sequence[str], since_ns: int | None
-    ) -> Iterator[Iterator[pa.Table]]:
-        rows = SymbolRows(self.store, symbols, start_ns=since_ns)
-        return (self._forecasts(rows, symbol) for symbol in symbols)
-
-    def _forecasts(self, rows: SymbolRows, symbol: str) -> Iterator[pa.Table]:
-        for events in comparable(chunk.events for chunk in self.join.chunks(rows, symbol)):
+    def forecasts(self, rows: SymbolRows) -> Iterator[pa.Table]:
+        for events in comparable(self.join, rows):
             columns = [events.ts_ns, *events.expected_bps.T, events.calls[:, 0]]
             yield pa.table(columns, schema=self.schema)
 
@@ -92,15 +73,9 @@ class TableContender:
             raise StreamerError(f"{path} holds no forecasts")
         self.counts = {symbol: sum(map(len, parts)) for symbol, parts in self._parts.items()}
 
-    def forecasts(
-        self, symbols: Sequence[str], since_ns: int | None
-    ) -> Iterator[Iterator[pa.Table]]:
-        for symbol in symbols:
-            rows = pa.concat_tables(self._parts[symbol])
-            ts_ns = rows["ts"].to_numpy()
-            order = np.argsort(ts_ns, kind="stable")
-            is_last = np.append(np.diff(ts_ns[order]) > 0, True)
-            yield iter([rows.take(order[is_last])])
+    def forecasts(self, rows: SymbolRows) -> Iterator[pa.Table]:
+        own = pa.concat_tables(self._parts[rows.symbol]).sort_by("ts")
+        yield own.filter(np.append(np.diff(own["ts"].to_numpy()) > 0, True))
 
     def _named_horizons(self, columns: Sequence[str]) -> dict[Horizon, str]:
         named = {}
@@ -117,13 +92,13 @@ class TableContender:
         return named
 
 
-def comparable(chunks: Iterable[Events]) -> Iterator[Events]:
+def comparable(join: Join, rows: SymbolRows) -> Iterator[Events]:
     """One symbol's scored events that a time identifies.
 
     Each is the last book of its timestamp. Of two runs at the same times, only the first counts.
     """
     latest_ns = np.iinfo(np.int64).min
-    for events in chunks:
+    for events in join.events(rows):
         usable = events.scored & events.final
         passed_ns: NDArray[np.int64] = np.maximum.accumulate(
             np.append(latest_ns, np.where(usable, events.ts_ns, latest_ns))

@@ -13,7 +13,7 @@ Tone = Literal["good", "bad", "unclear"]
 _MORE_DECIMALS = 2  # at most, to show on which side of a limit an interval ends
 
 
-class Form(NamedTuple):
+class Notation(NamedTuple):
     """How a kind of figure is written."""
 
     decimals: int
@@ -22,10 +22,10 @@ class Form(NamedTuple):
     unit: str = ""
 
 
-SHARE = Form(1, "", 100, "%")
-POINTS = Form(1, "+", 100, " points")
-BPS = Form(2, "+", 1, " bps")
-SIGMAS = Form(2, "", 1, " sigmas")
+SHARE = Notation(1, "", 100, "%")
+POINTS = Notation(1, "+", 100, " points")
+BPS = Notation(2, "+", 1, " bps")
+SIGMAS = Notation(2, "", 1, " sigmas")
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -37,15 +37,17 @@ class Finding(msgspec.Struct, frozen=True):
     figure: Estimate | None = None
 
 
-def judged(figure: Estimate, form: Form, good: str, bad: str, before: str, after: str) -> Finding:
+def judged(
+    figure: Estimate, notation: Notation, good: str, bad: str, before: str, after: str
+) -> Finding:
     """`good` if the whole interval lies above zero, and `bad` if below.
 
     The figure is written between `before` and `after`.
     """
-    sign = _printed(figure, form)[0].sign
+    sign = _printed(figure, notation)[0].sign
     tone: Tone = "good" if sign > 0 else "bad" if sign < 0 else "unclear"
     verdict = {"good": good, "bad": bad, "unclear": "The data cannot tell."}[tone]
-    return Finding(verdict, tone, f"{before} {said(figure, form)}{after}", figure)
+    return Finding(verdict, tone, f"{before} {said(figure, notation)}{after}", figure)
 
 
 def judged_width(figure: Estimate, before: str, after: str) -> Finding:
@@ -66,11 +68,13 @@ def too_little(text: str = "") -> Finding:
     return Finding("There is too little data to tell.", "unclear", text)
 
 
-def said(figure: Estimate, form: Form, limits: tuple[float, ...] = (0,)) -> str:
+def said(figure: Estimate, notation: Notation, limits: tuple[float, ...] = (0,)) -> str:
     """A figure with its unit and its interval, such as "+1.1 points (+0.6 to +1.5)"."""
-    printed, decimals = _printed(figure, form, limits)
-    value, low, high = (number(x, decimals, form.sign) for x in msgspec.structs.astuple(printed))
-    return f"{value}{form.unit} ({low} to {high})"
+    printed, decimals = _printed(figure, notation, limits)
+    value, low, high = (
+        number(x, decimals, notation.sign) for x in msgspec.structs.astuple(printed)
+    )
+    return f"{value}{notation.unit} ({low} to {high})"
 
 
 def number(value: float | None, decimals: int = 0, sign: str = "", scale: float = 1) -> str:
@@ -84,12 +88,12 @@ def counted(count: float, thing: str) -> str:
 
 
 def _printed(
-    figure: Estimate, form: Form, limits: tuple[float, ...] = (0,)
+    figure: Estimate, notation: Notation, limits: tuple[float, ...] = (0,)
 ) -> tuple[Estimate, int]:
     """The figure scaled and rounded, and its decimals. It gets more if an end falls on a limit."""
-    for decimals in range(form.decimals, form.decimals + _MORE_DECIMALS + 1):
+    for decimals in range(notation.decimals, notation.decimals + _MORE_DECIMALS + 1):
         value, low, high = (
-            round(form.scale * each, decimals) for each in msgspec.structs.astuple(figure)
+            round(notation.scale * each, decimals) for each in msgspec.structs.astuple(figure)
         )
         if figure.low == figure.high or not {low, high}.intersection(limits):
             break

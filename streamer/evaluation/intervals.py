@@ -6,7 +6,7 @@ gives its error. Blocks of all symbols lie on one grid, because symbols that mov
 together. Only the sums are kept, so memory does not grow with the number of events.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -45,36 +45,24 @@ class Estimate(msgspec.Struct, frozen=True):
 class KeyedSums:
     """Columns of sums, with a row for each whole number that occurred, such as a trading day."""
 
-    def __init__(self, columns: int) -> None:
-        self.keys = np.empty(0, np.int64)  # (rows,) ascending
-        self.sums: Sums = np.empty((0, columns))
-
-    def add_rows(self, keys: NDArray[np.int64], sums: NDArray[Any]) -> None:
-        sums = np.concatenate([self.sums, sums])
-        self.keys, row = np.unique(np.concatenate([self.keys, keys]), return_inverse=True)
-        self.sums = np.zeros((len(self.keys), sums.shape[1]))
-        np.add.at(self.sums, row, sums)
+    def __init__(self, keys: Integers, amounts: Sums) -> None:
+        """Add up the rows of `amounts` that have the same key."""
+        self.keys, row = np.unique(keys, return_inverse=True)
+        self.sums: Sums = np.zeros((len(self.keys), amounts.shape[1]))
+        np.add.at(self.sums, row, amounts)
 
     @staticmethod
     def added(parts: Sequence["KeyedSums"]) -> "KeyedSums":
-        """The sums of several symbols together, where their keys mean the same."""
-        total = KeyedSums(parts[0].sums.shape[1])
+        """The sums of several parts together, such as symbols, where their keys mean the same."""
         keys = np.concatenate([part.keys for part in parts])
-        total.add_rows(keys, np.concatenate([part.sums for part in parts]))
-        return total
+        return KeyedSums(keys, np.concatenate([part.sums for part in parts]))
 
     def at(self, key: int) -> Sums:
         """The key's row, which is zero if the key never occurred."""
         return np.asarray(self.sums[self.keys == key].sum(axis=0))
 
-    def items(self) -> Iterator[tuple[int, Sums]]:
-        return zip(self.keys.tolist(), self.sums, strict=True)
 
-    def total(self) -> Sums:
-        return np.asarray(self.sums.sum(axis=0))
-
-
-class BlockSums(KeyedSums):
+class BlockSums:
     """Sums by blocks of time, which double in length so that they stay few, and by trading day.
 
     `outcome_ns` is how far an outcome reaches in time. `block_events` is the fewest events that
@@ -82,65 +70,49 @@ class BlockSums(KeyedSums):
     """
 
     def __init__(self, columns: int, outcome_ns: int = 0, block_events: int = 50) -> None:
-        super().__init__(columns)
-        self.days = KeyedSums(columns)
+        self.blocks = self.days = KeyedSums(np.empty(0, np.int64), np.empty((0, columns)))
         self.block_events = block_events
         self.length_ns = _GRID_NS
         while self.length_ns < OVERLAPS * outcome_ns:
             self.length_ns *= 2
 
+    @property
+    def total(self) -> Sums:
+        return np.asarray(self.blocks.sums.sum(axis=0))
+
     def add(self, ts_ns: Integers, day: Integers, columns: Sequence[NDArray[Any]]) -> None:
         """Count events in column 0, and add their amounts to the others. All are (events,)."""
         if len(ts_ns):
-            block = self._blocks(ts_ns)
+            block = self._blocks_of(ts_ns)
             starts = _starts(block, day)
             amounts = [np.add.reduceat(column, starts, dtype=np.float64) for column in columns]
             sums = np.stack([np.diff(starts, append=len(ts_ns)), *amounts], axis=1)
-            self.add_rows(block[starts], sums)
-            self.days.add_rows(day[starts], sums)
-
-    def count(self, ts_ns: Integers, day: Integers, cells: Sequence[NDArray[np.integer]]) -> None:
-        """Count events in column 0, and in the column that each of `cells` names for them."""
-        if len(ts_ns):
-            block = self._blocks(ts_ns)
-            starts = _starts(block, day)
-            events = np.diff(starts, append=len(ts_ns))
-            counts = np.zeros((len(starts), self.sums.shape[1]))
-            first_cell = np.repeat(np.arange(0, counts.size, counts.shape[1]), events)
-            for cell in cells:
-                counts += np.bincount(first_cell + cell, None, counts.size).reshape(counts.shape)
-            counts[:, 0] = events
-            self.add_rows(block[starts], counts)
-            self.days.add_rows(day[starts], counts)
+            self.blocks = KeyedSums.added([self.blocks, KeyedSums(block[starts], sums)])
+            self.days = KeyedSums.added([self.days, KeyedSums(day[starts], sums)])
 
     def lengthened(self, length_ns: int) -> KeyedSums:
         """The sums in blocks of this length, which is the present one times a power of two."""
-        joined = KeyedSums(self.sums.shape[1])
-        joined.add_rows(self.keys * self.length_ns // length_ns, self.sums)
-        return joined
+        return KeyedSums(self.blocks.keys * self.length_ns // length_ns, self.blocks.sums)
 
     @classmethod
     def pooled(cls, parts: Sequence[Self]) -> Self:
-        """The sums of several symbols together."""
-        pool = cls(parts[0].sums.shape[1], block_events=parts[0].block_events)
+        """The sums of several symbols together, as if they were one. It has no days."""
+        pool = cls(len(parts[0].total), block_events=parts[0].block_events)
         pool.length_ns = max(part.length_ns for part in parts)
-        starts_ns = np.concatenate([part.keys * part.length_ns for part in parts])
-        if len(starts_ns):
-            pool.add_rows(pool._blocks(starts_ns), np.concatenate([part.sums for part in parts]))
+        joined = KeyedSums.added([part.lengthened(pool.length_ns) for part in parts])
+        if len(joined.keys):
+            pool.blocks = KeyedSums(pool._blocks_of(joined.keys * pool.length_ns), joined.sums)
         return pool
 
-    def _blocks(self, ts_ns: Integers) -> Integers:
+    def _blocks_of(self, ts_ns: Integers) -> Integers:
         """(events,) the block of each time, after making the blocks long enough for these too."""
         block = ts_ns // self.length_ns
-        occupied = np.sort(np.concatenate([self.keys, block[_starts(block)]]), kind="stable")
+        occupied = np.sort(np.concatenate([self.blocks.keys, block[_starts(block)]]), kind="stable")
         doublings = 0
-        while np.count_nonzero(occupied[1:] != occupied[:-1]) >= _MOST_BLOCKS:
-            occupied >>= 1
+        while np.count_nonzero(np.diff(occupied >> doublings)) >= _MOST_BLOCKS:
             doublings += 1
         if doublings:
-            joined = self.lengthened(self.length_ns << doublings)
-            self.keys = joined.keys
-            self.sums = joined.sums
+            self.blocks = self.lengthened(self.length_ns << doublings)
             self.length_ns <<= doublings
         return block >> doublings
 
@@ -163,6 +135,9 @@ class Estimates(msgspec.Struct, frozen=True):
     symbols: int
     events: int
 
+    def __getitem__(self, name: str) -> Estimate:
+        return self.estimates[name]
+
 
 def mean_over_symbols(symbols: Iterable[BlockSums], statistic: Statistic) -> Estimates | None:
     """Each figure's mean over the symbols, or None if no symbol has enough data.
@@ -184,23 +159,16 @@ def mean_over_symbols(symbols: Iterable[BlockSums], statistic: Statistic) -> Est
     return Estimates(estimates, len(kept), int(sum(each.events.sum() for each in kept)))
 
 
-def over_all_symbols(symbols: Sequence[BlockSums], statistic: Statistic) -> Estimates | None:
-    """Figures of the symbols' pooled sums, for money, which adds up across symbols."""
-    return mean_over_symbols([BlockSums.pooled(symbols)], statistic) if symbols else None
-
-
 def means_by_key(symbols: Sequence[KeyedSums], statistic: Statistic) -> dict[int, dict[str, float]]:
     """Each key's figures, as means over the symbols that have FEWEST_EVENTS under it."""
     keys = np.concatenate([each.keys for each in symbols])
     sums = np.concatenate([each.sums for each in symbols])
     names, figures = _figures(statistic, sums)
     usable = (sums[:, 0] >= FEWEST_EVENTS) & np.isfinite(figures).all(axis=1)
-    means = KeyedSums(1 + len(names))
-    means.add_rows(keys[usable], np.insert(figures[usable], 0, 1, axis=1))
-    return {
-        key: dict(zip(names, (row[1:] / row[0]).tolist(), strict=True))
-        for key, row in means.items()
-    }
+    totals = KeyedSums(keys[usable], np.insert(figures[usable], 0, 1, axis=1))
+    means = (totals.sums[:, 1:] / totals.sums[:, :1]).tolist()
+    rows = (dict(zip(names, row, strict=True)) for row in means)
+    return dict(zip(totals.keys.tolist(), rows, strict=True))
 
 
 def with_leads(names: Sequence[str], scores: NDArray[np.float64]) -> Named:
@@ -211,9 +179,9 @@ def with_leads(names: Sequence[str], scores: NDArray[np.float64]) -> Named:
 
 def _jackknife(symbol: BlockSums, statistic: Statistic) -> _Jackknife | None:
     """None unless there are enough blocks that each hold enough events."""
-    blocks: KeyedSums = symbol
+    blocks = symbol.blocks
     length_ns = symbol.length_ns
-    total = symbol.total()
+    total = symbol.total
     while total[0] < symbol.block_events * len(blocks.keys) and len(blocks.keys) >= _FEWEST_BLOCKS:
         length_ns *= 2
         blocks = symbol.lengthened(length_ns)
@@ -241,17 +209,10 @@ def _covariance(symbols: list[_Jackknife]) -> NDArray[np.float64]:
     They are measured on the median symbol's blocks. A negative sum is most likely noise.
     """
     length_ns = sorted(each.length_ns for each in symbols)[len(symbols) // 2]
-    keys = []
-    residuals = []
-    for each in symbols:
-        block = each.starts_ns // length_ns
-        starts = _starts(block)
-        keys.append(block[starts])
-        residuals.append(np.add.reduceat(each.residuals, starts))
-    apart = np.concatenate(residuals)
-    together = KeyedSums(apart.shape[1])
-    together.add_rows(np.concatenate(keys), apart)
-    return np.asarray(np.maximum((together.sums**2).sum(axis=0) - (apart**2).sum(axis=0), 0))
+    apart = [KeyedSums(each.starts_ns // length_ns, each.residuals) for each in symbols]
+    squares_together = (KeyedSums.added(apart).sums ** 2).sum(axis=0)
+    squares_apart = sum((each.sums**2).sum(axis=0) for each in apart)
+    return np.asarray(np.maximum(squares_together - squares_apart, 0))
 
 
 def _effective_blocks(events: NDArray[np.float64]) -> float:

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from adapters.spec import Horizon
 from replay.market.book_table import TIME
 from streamer.evaluation.intervals import (
     BlockSums,
@@ -21,7 +20,7 @@ from streamer.evaluation.intervals import (
     Sums,
     mean_over_symbols,
 )
-from streamer.evaluation.outcomes import EventChunk, source_times
+from streamer.evaluation.outcomes import EventChunk, Join, source_times
 from streamer.evaluation.rows import RowStream, SymbolRows
 from streamer.evaluation.taker import Terms
 
@@ -37,11 +36,9 @@ _BLOCK_FILLS = 10
 class Maker:
     """One symbol's fills. `sums` has, for each horizon, what `markout_figures` needs."""
 
-    def __init__(
-        self, rows: SymbolRows, symbol: str, horizons: Sequence[Horizon], terms: Terms
-    ) -> None:
-        self._trades = RowStream(rows.pieces("trades", _TRADES, symbol), _TRADES, "seq")
-        self._horizons = horizons
+    def __init__(self, join: Join, rows: SymbolRows, terms: Terms) -> None:
+        self._trades = RowStream(rows.pieces(join.store, "trades", _TRADES), _TRADES, "seq")
+        self._horizons = horizons = join.horizons
         self._terms = terms
         self._expected_bps = np.empty((0, len(horizons)), np.float32)  # by row of the context
         columns = 1 + 2 * (1 + len(PULLS))
@@ -109,13 +106,10 @@ def markout_figures(sums: Sums) -> Named:
 def mean_markouts(symbols: Sequence[BlockSums]) -> Estimates | None:
     """`markout_figures` as means over the symbols. A share's interval ends at 0 and at 1."""
     figures = mean_over_symbols(symbols, markout_figures)
-    if figures is None:
-        return None
-    for name in PULLS:
-        kept = figures.estimates[f"{name}_kept"]
-        figures.estimates[f"{name}_kept"] = Estimate(
-            kept.value, max(kept.low, 0.0), min(kept.high, 1.0)
-        )
+    if figures:
+        for name in (f"{pull}_kept" for pull in PULLS):
+            kept = figures[name]
+            figures.estimates[name] = Estimate(kept.value, max(kept.low, 0.0), min(kept.high, 1.0))
     return figures
 
 

@@ -34,15 +34,18 @@ def move_sums(horizon: Horizon, forecasters: int) -> BlockSums:
 
 
 def add_errors(
-    sums: BlockSums, events: Events, horizon: int, forecasts: Sequence[NDArray[np.floating]]
+    sums: BlockSums,
+    events: Events,
+    horizon: int,
+    forecasts: NDArray[np.floating],
+    among: NDArray[np.bool_] | bool = True,
 ) -> NDArray[np.bool_]:
     """Add the matured events for which every forecaster has a forecast, and say which they are.
 
-    `horizon` is its place among the events' horizons. Each forecast is (events,), in bps.
+    `horizon` is its place among the events' horizons. `forecasts` is (forecasters, events), in bps.
+    Only the events that `among` marks can count.
     """
-    counted = events.matured(horizon)
-    for forecast in forecasts:
-        counted &= np.isfinite(forecast)
+    counted: NDArray[np.bool_] = events.matured(horizon) & among & np.isfinite(forecasts).all(0)
     moved = events.moved_bps[:, horizon][counted].astype(np.float64)
     errors = [(moved - forecast[counted]) ** 2 for forecast in forecasts]
     sums.add(events.ts_ns[counted], events.day[counted], [moved != 0, moved**2, *errors])
@@ -69,35 +72,31 @@ def width_sums(horizon: Horizon) -> BlockSums:
     return BlockSums(6, outcome_ns=horizon.ns)
 
 
-def add_widths(sums: BlockSums, events: Events, horizon: int) -> None:
-    """Add the matured events that have a width at the horizon in this place."""
+def add_widths(sums: BlockSums, events: Events, horizon: int) -> NDArray[np.float64]:
+    """Add the matured events that have a width at the horizon in this place.
+
+    Returns their (qualities, 4) sums for each of QUALITIES: the events, their squared moves, their
+    squared errors, and those over sigma².
+    """
     counted = events.matured(horizon) & (events.sigma_bps[:, horizon] > 0)
     moved, expected, sigma = (
         each[counted, horizon].astype(np.float64)
         for each in (events.moved_bps, events.expected_bps, events.sigma_bps)
     )
     width = np.hypot(sigma, expected)
-    columns = [((moved - expected) / sigma) ** 2, abs(moved), abs(moved) / width, np.log(width)]
-    sums.add(events.ts_ns[counted], events.day[counted], [*columns, sigma])
+    errors = (moved - expected) ** 2
+    in_sigmas = errors / sigma**2
+    columns = [in_sigmas, abs(moved), abs(moved) / width, np.log(width), sigma]
+    sums.add(events.ts_ns[counted], events.day[counted], columns)
+    place = events.quality[counted] + 1  # 0 for rows that have no quality
+    amounts = (None, moved**2, errors, in_sigmas)
+    return np.array([np.bincount(place, each, 1 + len(QUALITIES))[1:] for each in amounts], float).T
 
 
 def width_figures(sums: Sums) -> Named:
     """The errors' root mean square in sigmas, the gain over a constant in nats, the mean sigma."""
     error_sigmas, gain = width_scores(sums[..., :5])
     return {"sigma_bps": sums[..., 5] / sums[..., 0], "error_sigmas": error_sigmas, "gain": gain}
-
-
-def quality_sums(events: Events, horizon: int) -> NDArray[np.float64]:
-    """(qualities, 4) for each of QUALITIES, the sums of its matured events that have a width.
-
-    They are the events, their squared moves, their squared errors, and those over sigma².
-    """
-    counted = events.matured(horizon) & (events.sigma_bps[:, horizon] > 0) & (events.quality >= 0)
-    moved = events.moved_bps[counted, horizon].astype(np.float64)
-    errors = moved - events.expected_bps[counted, horizon]
-    amounts = (None, moved**2, errors**2, (errors / events.sigma_bps[counted, horizon]) ** 2)
-    sums = [np.bincount(events.quality[counted], each, len(QUALITIES)) for each in amounts]
-    return np.array(sums, np.float64).T
 
 
 def forecast_histogram(

@@ -24,7 +24,8 @@ from replay.market.books import COLUMNS, NO_TIME
 from replay.market.hours import DAY_NS, MINUTE_NS, market_of
 from streamer.engine.records import OUTCOMES, prediction_schema
 from streamer.engine.spans import LATEST_NS, outside
-from streamer.evaluation.rows import TEXT, RowStream, SymbolRows, in_groups
+from streamer.errors import StreamerError
+from streamer.evaluation.rows import TEXT, RowStream, SymbolRows, for_each_symbol
 from streamer.store.store import Store
 
 _LABELS = ("label", "move_bps", "base", "naive")  # the columns that an outcome adds
@@ -45,6 +46,7 @@ class Events:
     bid: NDArray[np.float64]
     ask: NDArray[np.float64]
     levels: NDArray[np.float64]  # (events, 40) if asked for; NaN if it has expired or is odd
+    model: NDArray[np.object_]  # the id of the model that served
     probabilities: NDArray[np.float32]  # (events, 3)
     calls: NDArray[np.int8]  # (events, forecasters); the last two are -1 until the label arrives
     label: NDArray[np.int8]  # -1 until it arrives
@@ -115,8 +117,10 @@ class Join:
         delay_ns: int = 0,
         with_peers: bool = False,
     ) -> None:
+        self.store = store
         self.policy = store.policy()
-        self.spec = store.load(self.policy.bases[-1]).spec
+        self.base = store.load(self.policy.bases[-1])
+        self.spec = self.base.spec
         self.horizons = self.spec.horizons if horizons is None else tuple(horizons)
         self._levels: Sequence[str] = ()
         if with_peers and self.spec.priced:
@@ -134,18 +138,19 @@ class Join:
                 stored = stored.append(pa.field(horizon.sigma_field, pa.float32()))
         self._predictions = _coded(stored, [name for name in stored.names if name != "symbol"])
 
-    def chunks(self, rows: SymbolRows, symbol: str) -> Iterator[EventChunk]:
+    def chunks(self, rows: SymbolRows) -> Iterator[EventChunk]:
         """Each of the symbol's predictions once, in the order of `seq`."""
-        held = None  # rows that later ones need as context, then those that are not settled
+        held: pa.Table = None  # rows that later ones need as context, then the unsettled ones
         done = 0  # the number of the former
         elapsed_ns = 0  # at the first of them
         learnt_ns = NO_TIME  # the latest labelled event before them
         carried = 0  # the rows that were held after the last join
-        for piece, is_last in _with_last(self._joined(rows, symbol)):
+        for piece, following in pairwise(chain(self._joined(rows), [None])):
+            is_last = following is None
             held = piece if held is None else pa.concat_tables([held, piece])
             if len(held) < 2 * carried and not is_last:
                 continue  # or a long horizon would have the same rows joined over and over
-            context = self._events(held, symbol, elapsed_ns, learnt_ns)
+            context = self._events(held, rows.symbol, elapsed_ns, learnt_ns)
             clock = context.elapsed_ns
             settled = len(held) if is_last else int(clock.searchsorted(clock[-1] - self.reach_ns))
             if settled > done:
@@ -157,16 +162,20 @@ class Join:
                 learnt_ns = int(_learnt_ns(context.source_ns, context.label, learnt_ns)[kept])
             carried = len(held)
 
-    def _joined(self, rows: SymbolRows, symbol: str) -> Iterator[pa.Table]:
+    def events(self, rows: SymbolRows) -> Iterator[Events]:
+        """The same without the chunks' context."""
+        return (chunk.events for chunk in self.chunks(rows))
+
+    def _joined(self, rows: SymbolRows) -> Iterator[pa.Table]:
         """Predictions with the columns of their outcomes and books, which are null if missing."""
         others = {"outcomes": self._outcomes}
-        if self.horizons or self._levels:
+        if self.horizons:
             others["journal"] = self._journal
         streams = [
-            RowStream(rows.pieces(table, schema, symbol), schema, "seq")
+            RowStream(rows.pieces(self.store, table, schema), schema, "seq")
             for table, schema in others.items()
         ]
-        for piece in rows.pieces("predictions", self._predictions, symbol):
+        for piece in rows.pieces(self.store, "predictions", self._predictions):
             columns = dict(zip(piece.column_names, piece.columns, strict=True))
             for stream in streams:
                 found = stream.at(piece["seq"].to_numpy())
@@ -199,6 +208,7 @@ class Join:
         moved_bps = moves_bps(np.array(source_ns), fresh, (bid + ask) / 2, horizons_ns)
         moved_bps[excluded] = np.nan
         label = _places(rows["label"])
+        models, model_id = symbol_ids(rows["model"])
         is_behind = source_ns < _learnt_ns(source_ns, label, learnt_ns)
         return Events(
             seq=seq,
@@ -210,6 +220,7 @@ class Join:
             bid=bid,
             ask=ask,
             levels=levels,
+            model=np.array(models, object)[model_id],
             probabilities=_floats(rows, [f"p_{name}" for name in CLASSES]),
             calls=np.stack([_places(rows[name]) for name in ("direction", *FORECASTERS[1:])]).T,
             label=label,
@@ -248,9 +259,8 @@ def joined_outcomes(
     beyond_ns = join.reach_ns + int(join.policy.pause_minutes * MINUTE_NS) + 1
     until_ns = None if end_ns is None else min(end_ns + beyond_ns, LATEST_NS)
 
-    def read(symbols: list[str]) -> list[pa.Table]:
-        rows = SymbolRows(store, symbols, start_ns=start_ns, end_ns=until_ns)
-        return [as_table(chunk, name) for name in symbols for chunk in join.chunks(rows, name)]
+    def read(rows: SymbolRows) -> list[pa.Table]:
+        return [as_table(chunk, rows.symbol) for chunk in join.chunks(rows)]
 
     def as_table(chunk: EventChunk, name: str) -> pa.Table:
         events = chunk.events
@@ -262,8 +272,9 @@ def joined_outcomes(
         table = pa.table(columns).select(schema.names).cast(schema)
         return table if end_ns is None else table.filter(events.ts_ns < end_ns)
 
-    groups = in_groups(prediction_counts(store), read) if symbol is None else [read([symbol])]
-    return pa.concat_tables([schema.empty_table(), *chain.from_iterable(groups)])
+    symbols = prediction_counts(store) if symbol is None else {symbol: 0}
+    tables = for_each_symbol(symbols, read, start_ns=start_ns, end_ns=until_ns)
+    return pa.concat_tables([schema.empty_table(), *chain.from_iterable(tables)])
 
 
 def prediction_counts(store: Store, symbol: str | None = None) -> dict[str, int]:
@@ -274,19 +285,17 @@ def prediction_counts(store: Store, symbol: str | None = None) -> dict[str, int]
     return {symbol: count} if count else {}
 
 
-def model_starts(predictions: pa.Table) -> Iterator[tuple[int, str]]:
-    """The first row and each row at which the model changes, with the model's id."""
-    models, model_id = symbol_ids(predictions["model"])
-    for row in np.flatnonzero(np.diff(model_id, prepend=-1)).tolist():
-        yield row, models[model_id[row]]
+def no_predictions(store: Store, symbol: str) -> StreamerError:
+    """The error for a symbol that the user named, and that the store knows nothing of."""
+    return StreamerError(
+        f"the store {store.location} has no predictions of a symbol called {symbol!r}"
+    )
 
 
 def source_times(rows: pa.Table) -> NDArray[np.int64]:
     """(rows,) when each event or trade took place: `recorded_ts` where it has one, or else `ts`."""
-    times = rows["ts"]
-    if "recorded_ts" in rows.column_names and rows["recorded_ts"].null_count < len(rows):
-        times = pc.coalesce(rows["recorded_ts"], times)
-    return np.asarray(times.cast(pa.int64()).to_numpy())
+    times = [rows[name] for name in ("recorded_ts", "ts") if name in rows.column_names]
+    return np.asarray(pc.coalesce(*times).cast(pa.int64()).to_numpy())
 
 
 def _learnt_ns(
@@ -307,21 +316,11 @@ def _coded(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
 
 def _places(column: pa.ChunkedArray, names: Sequence[str] = CLASSES) -> NDArray[np.int8]:
     """(rows,) the place of each value among the names, or NO_LABEL for null."""
-    parts = []
-    for part in column.chunks:
-        codes = np.array([*map(names.index, part.dictionary.to_pylist()), NO_LABEL], np.int8)
-        indices = part.indices.fill_null(-1) if part.null_count else part.indices
-        parts.append(codes.take(indices.to_numpy()))
-    return np.concatenate(parts)
+    places = pc.index_in(column, pa.array(names))
+    return np.asarray(places.fill_null(NO_LABEL).to_numpy(), np.int8)
 
 
 def _floats(rows: pa.Table, names: Sequence[str]) -> NDArray[np.float32]:
     """(rows, names), with NaN for null, laid out column after column."""
     columns = np.array([rows[name].to_numpy() for name in names], np.float32)
     return columns.reshape(len(names), len(rows)).T
-
-
-def _with_last(pieces: Iterator[pa.Table]) -> Iterator[tuple[pa.Table, bool]]:
-    """Each piece, and whether it is the last."""
-    for piece, following in pairwise(chain(pieces, [None])):
-        yield piece, following is None

@@ -1,16 +1,13 @@
 """The signals that desks already use, each turned into an expected move by a fit to the past."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from adapters import baselines
-from adapters.spec import DOWN, UP, Horizon
+from adapters.spec import DOWN, UP
 from adapters.targets import SCALE, follow_scales
 from streamer.evaluation.fitting import PastFits
-from streamer.evaluation.outcomes import Events
+from streamer.evaluation.outcomes import Events, Join
 
 PEERS = {
     "micro_price": "micro-price",
@@ -23,29 +20,27 @@ _INPUTS = ("micro_price", "flow_", "")  # how the names of each peer's inputs be
 class Peers:
     """The PEERS of one symbol.
 
-    `with_classes` adds a fit of `p_up - p_down`, which stands in for the expected move of a base
-    that has no horizons.
+    A base that has no horizons gives no expected move. A fit of `p_up - p_down` stands in for it.
     """
 
-    def __init__(self, horizons: Sequence[Horizon], with_classes: bool = False) -> None:
+    def __init__(self, join: Join) -> None:
+        horizons = join.horizons
         self._state = baselines.new_state()
-        self._with_classes = with_classes
+        self._with_classes = not join.spec.horizons
         self._horizons_ns = np.array([horizon.ns for horizon in horizons], np.int64)
         self._scales = np.zeros(len(horizons), SCALE)
         groups = [[name.startswith(prefix) for name in baselines.NAMES] for prefix in _INPUTS]
-        if with_classes:
+        if self._with_classes:
             groups = [[False] * len(baselines.NAMES) + [True], *([*row, False] for row in groups)]
         self._fits = PastFits(horizons, np.array(groups))
 
-    def forecasts(self, events: Events) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """The model's expected moves (events, horizons), and the peers' (horizons, PEERS, events).
+    def forecasts(self, events: Events) -> NDArray[np.float32]:
+        """(horizons, 1 + PEERS, events) the expected moves of the model, then those of the peers.
 
         Peers forecast the last book of each timestamp, where the journal still holds it.
         """
         has_book = ~np.isnan(events.levels[:, 0])
-        inputs = baselines.desk_inputs(
-            self._state, _where(has_book, events.fresh), _where(has_book, events.levels)
-        )
+        inputs = baselines.desk_inputs(self._state, events.fresh[has_book], events.levels[has_book])
         if self._with_classes:
             lean = events.probabilities[:, UP] - events.probabilities[:, DOWN]
             inputs = np.column_stack([inputs, lean[has_book]])
@@ -53,22 +48,10 @@ class Peers:
             self._scales, events.elapsed_ns, events.fresh, events.mid, self._horizons_ns
         )
         used = has_book & events.final
-        forecasts = self._fits.forecast(
-            _where(used, events.elapsed_ns),
-            _where(used[has_book], inputs),
-            _where(used, events.moved_bps),
-            _where(used, scales),
+        fitted = self._fits.forecast(
+            events.elapsed_ns[used], inputs[used[has_book]], events.moved_bps[used], scales[used]
         )
-        if not used.all():
-            forecasts = np.append(
-                forecasts, np.full((*forecasts.shape[:2], 1), np.nan, np.float32), -1
-            )
-            forecasts = forecasts.take(np.where(used, used.cumsum() - 1, -1), axis=-1)
-        if self._with_classes:
-            return forecasts[:, 0].T, forecasts[:, 1:]
-        return events.expected_bps, forecasts
-
-
-def _where(kept: NDArray[np.bool_], rows: NDArray[Any]) -> NDArray[Any]:
-    """Some rows of an array, which is not copied if they are all."""
-    return rows if kept.all() else rows.compress(kept, axis=0)
+        forecasts = np.full((len(fitted), 1 + len(PEERS), len(events)), np.nan, np.float32)
+        forecasts[:, 0] = events.expected_bps.T
+        forecasts[:, -fitted.shape[1] :, used] = fitted
+        return forecasts

@@ -1,6 +1,6 @@
 """Scores of one symbol's newest events, read from the store so that serving pays nothing."""
 
-from itertools import groupby
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -10,7 +10,7 @@ from adapters import scores
 from adapters.spec import Horizon
 from streamer.evaluation import move_scores
 from streamer.evaluation.intervals import mean_over_symbols
-from streamer.evaluation.outcomes import Events, Join, model_starts
+from streamer.evaluation.outcomes import Events, Join
 from streamer.evaluation.peers import PEERS, Peers
 from streamer.evaluation.rows import SymbolRows
 from streamer.store.store import Store
@@ -45,7 +45,7 @@ class PeerScores(msgspec.Struct):
     r2: dict[str, dict[str, float | None]]
 
 
-class Forecast(msgspec.Struct):
+class TracePoint(msgspec.Struct):
     """One forecast, and what then happened. A figure that is not known is NaN, or null in JSON."""
 
     ts: int
@@ -60,7 +60,7 @@ class Trace(msgspec.Struct):
     """The newest forecasts at one horizon. The counts are of all of them, not only those listed."""
 
     horizon: str
-    forecasts: list[Forecast] = []  # spread evenly over time, oldest first
+    forecasts: list[TracePoint] = []  # spread evenly over time, oldest first
     matured: int = 0  # forecasts whose move is known
     within_band: int = 0  # of those, the ones whose error was at most `sigma_bps`
     moved: int = 0  # of those, the ones after which the mid was not the same
@@ -85,7 +85,7 @@ def recent_forecasts(store: Store, symbol: str, horizon: Horizon) -> Trace:
     columns = (events.ts_ns, events.fresh.cumsum(), events.mid, expected, sigma, moves)
     return Trace(
         horizon.name,
-        list(map(Forecast, *(column[shown].tolist() for column in columns))),
+        list(map(TracePoint, *(column[shown].tolist() for column in columns))),
         matured=int(matured.sum()),
         within_band=int((np.abs(moves - expected) <= sigma).sum()),
         moved=int(moved.sum()),
@@ -102,8 +102,8 @@ def _traced_events(store: Store, symbol: str, horizon: Horizon) -> Events | None
     if not len(newest_ns):
         return None
     start_ns = int(min(newest_ns.min(), newest_ns[-1] - span_ns))
-    rows = SymbolRows(store, [symbol], start_ns=start_ns, last=_MOST_TRACED)
-    chunks = [chunk.events for chunk in Join(store, [horizon]).chunks(rows, symbol)]
+    rows = SymbolRows(symbol, {"start_ns": start_ns, "last": _MOST_TRACED})
+    chunks = list(Join(store, [horizon]).events(rows))
     if not chunks:
         return None
     events = Events.joined(chunks)
@@ -119,42 +119,36 @@ def _traced_events(store: Store, symbol: str, horizon: Horizon) -> Events | None
 def recent_scores(store: Store, symbol: str) -> list[Point]:
     """The symbol's newest scored events in stretches of a thousand, oldest first."""
     join = Join(store)
-    rows = SymbolRows(store, [symbol], last=(_MOST_POINTS + 1) * _POINT_EVENTS)
-    stretches = []
-    for chunk in join.chunks(rows, symbol):
-        starts = list(model_starts(chunk.rows))
-        ends = [row for row, _ in starts[1:]] + [len(chunk.events)]
-        for (start, model), end in zip(starts, ends, strict=True):
-            stretches.append((model, chunk.events[start:end]))
+    chunks = list(join.events(SymbolRows(symbol, {"last": (_MOST_POINTS + 1) * _POINT_EVENTS})))
+    if not chunks:
+        return []
+    events = Events.joined(chunks)
+    swaps = np.flatnonzero(events.model[1:] != events.model[:-1]) + 1
     points = []
-    for model, parts in groupby(stretches, key=lambda stretch: stretch[0]):
-        events = Events.joined([part for _, part in parts])
-        events = events[events.scored]
-        for start in range(len(events) % _POINT_EVENTS, len(events), _POINT_EVENTS):
-            points.append(_point(join, model, events[start : start + _POINT_EVENTS]))
+    for first, end in pairwise([0, *swaps, len(events)]):
+        own = events[first:end][events.scored[first:end]]
+        for start in range(len(own) % _POINT_EVENTS, len(own), _POINT_EVENTS):
+            points.append(_point(join, own[start : start + _POINT_EVENTS]))
     return points[-_MOST_POINTS:]
 
 
 def recent_peers(store: Store, symbol: str) -> PeerScores:
     """The peers learn from the same newest events, each forecast only from those before it."""
     join = Join(store, with_peers=True)
-    peers = Peers(join.horizons, with_classes=not join.spec.horizons)
+    peers = Peers(join)
     errors = [move_scores.move_sums(horizon, 1 + len(PEERS)) for horizon in join.horizons]
-    for chunk in join.chunks(SymbolRows(store, [symbol], last=_PEER_EVENTS), symbol):
-        expected_bps, of_peers = peers.forecasts(chunk.events)
-        for place, sums in enumerate(errors):
-            move_scores.add_errors(
-                sums, chunk.events, place, [expected_bps[:, place], *of_peers[place]]
-            )
+    for events in join.events(SymbolRows(symbol, {"last": _PEER_EVENTS})):
+        for place, forecasts in enumerate(peers.forecasts(events) if errors else ()):
+            move_scores.add_errors(errors[place], events, place, forecasts)
     r2: dict[str, dict[str, float | None]] = {name: {} for name in ("served", *PEERS)}
     for horizon, sums in zip(join.horizons, errors, strict=True):
         figures = mean_over_symbols([sums], move_scores.r2_figures(list(r2)))
         for name, own in r2.items():
-            own[horizon.name] = figures.estimates[name].value if figures else None
-    return PeerScores(int(max((sums.total()[0] for sums in errors), default=0)), r2)
+            own[horizon.name] = figures[name].value if figures else None
+    return PeerScores(int(max((sums.total[0] for sums in errors), default=0)), r2)
 
 
-def _point(join: Join, model: str, events: Events) -> Point:
+def _point(join: Join, events: Events) -> Point:
     counts = np.array([scores.confusion(events.label, call) for call in events.calls.T])
     served, base, naive = scores.macro_f1(counts).tolist()
     r2: dict[str, float | None] = {}
@@ -163,4 +157,4 @@ def _point(join: Join, model: str, events: Events) -> Point:
         moved = events.moved_bps[counted, place]
         errors = moved - events.expected_bps[counted, place]
         r2[horizon.name] = float(1 - errors @ errors / (moved @ moved)) if moved.any() else None
-    return Point(int(events.ts_ns[-1]), len(events), served, base, naive, model, r2)
+    return Point(int(events.ts_ns[-1]), len(events), served, base, naive, events.model[0], r2)

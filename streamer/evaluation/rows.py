@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,36 +19,35 @@ TEXT = pa.dictionary(pa.int32(), pa.string())  # spares decoding the same few wo
 PIECE_ROWS = 32_768  # fewer would waste calls, and more the processor's cache
 GROUP_ROWS = 300_000
 _GROUP_SYMBOLS = 200
-_MOST_SLICES = 32  # the journal has a few more rows at the start of each run; slices copy nothing
 _MOST_THREADS = 3  # each holds a group's rows
 
 
+@dataclass(frozen=True)
 class SymbolRows:
-    """The rows of a few symbols. `window` holds further arguments of `Store.scan`.
+    """One symbol's rows in any store. `window` holds further arguments of `Store.scan`.
 
-    One symbol is streamed. Several are small ones that share the cost of opening each file, so
-    they are read at once.
+    A symbol by itself is streamed. Small symbols come in a `group`, whose rows are read at once
+    and kept in `shared`, so that each file is opened only once for all of them.
     """
 
-    def __init__(self, store: Store, symbols: Sequence[str], **window: Any) -> None:
-        self.store = store
-        self.symbols = symbols
-        self._window = window
-        self._read: dict[tuple[str, ...], dict[str, pa.Table]] = {}
+    symbol: str
+    window: Mapping[str, Any] = field(default_factory=dict)
+    group: Sequence[str] = ()
+    shared: dict[object, dict[str, pa.Table]] = field(default_factory=dict)
 
-    def pieces(self, table: str, schema: pa.Schema, symbol: str) -> Iterator[pa.Table]:
+    def pieces(self, store: Store, table: str, schema: pa.Schema) -> Iterator[pa.Table]:
         """The symbol's rows in the order of `seq`, which the schema must hold."""
-        if len(self.symbols) == 1:
-            pieces = self.store.scan(table, symbol=symbol, columns=schema, **self._window)
+        if len(self.group) < 2:
+            pieces = store.scan(table, symbol=self.symbol, columns=schema, **self.window)
             yield from in_pieces(pieces, PIECE_ROWS)
             return
-        key = (table, *schema.names)
-        if key not in self._read:
+        key = (store, table, *schema.names)
+        if key not in self.shared:
             named = schema.append(pa.field("symbol", TEXT))
-            rows = self.store.read(table, named, symbols=self.symbols, **self._window)
-            self._read[key] = by_symbol(rows, "seq")
-        if symbol in self._read[key]:
-            yield self._read[key][symbol]
+            rows = store.read(table, named, symbols=self.group, **self.window)
+            self.shared[key] = by_symbol(rows, "seq")
+        if self.symbol in self.shared[key]:
+            yield self.shared[key][self.symbol]
 
 
 class RowStream:
@@ -80,19 +79,10 @@ class RowStream:
             return rows
         place = np.searchsorted(own, keys)
         found = np.append(own, keys[-1] + 1)[place] == keys
-        ends = np.flatnonzero(np.diff(place, append=-1) != 1) + 1
-        if not found.all() or len(ends) > _MOST_SLICES:
-            return rows.take(pa.array(place, mask=~found))
-        stretches = pairwise([0, *ends.tolist()])
-        return pa.concat_tables(rows.slice(place[start], end - start) for start, end in stretches)
+        return rows.take(pa.array(place, mask=~found))
 
     def _count_below(self, key: int) -> int:
-        keys = self._held[self._key]
-        if not len(keys) or key <= keys[0].as_py():
-            return 0
-        if key > keys[-1].as_py():
-            return len(keys)
-        return int(keys.to_numpy().searchsorted(key))
+        return int(self._held[self._key].to_numpy().searchsorted(key))
 
 
 def by_symbol(rows: pa.Table, order: str) -> dict[str, pa.Table]:
@@ -108,8 +98,15 @@ def by_symbol(rows: pa.Table, order: str) -> dict[str, pa.Table]:
     }
 
 
-def in_groups(counts: Mapping[str, int], work: Callable[[list[str]], Result]) -> Iterator[Result]:
-    """Apply `work` to groups of symbols on a few threads. `counts` holds each symbol's rows."""
+def for_each_symbol(
+    counts: Mapping[str, int], work: Callable[[SymbolRows], Result], **window: Any
+) -> Iterator[Result]:
+    """Apply `work` to each symbol on a few threads, in order of name. `counts` holds their rows."""
+
+    def work_on(group: list[str]) -> list[Result]:
+        shared: dict[object, dict[str, pa.Table]] = {}
+        return [work(SymbolRows(symbol, window, group, shared)) for symbol in group]
+
     groups: list[list[str]] = []
     rows = 0
     for symbol in sorted(counts):
@@ -119,7 +116,8 @@ def in_groups(counts: Mapping[str, int], work: Callable[[list[str]], Result]) ->
             rows = counts[symbol]
         groups[-1].append(symbol)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
-        yield from threads.map(work, groups)
+        for results in threads.map(work_on, groups):
+            yield from results
 
 
 def in_pieces(pieces: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:

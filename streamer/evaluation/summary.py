@@ -1,19 +1,22 @@
-"""The report's figures: means over the symbols with their intervals, and its tables' rows."""
+"""The report's scores: means over the symbols with their intervals, and its tables' rows.
+
+They have the names and the shape that `report --json` prints, and the page is drawn from them.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from adapters.conditions import QUALITIES
-from adapters.spec import Horizon
+from adapters.serving.scoreboard import FORECASTERS
+from adapters.spec import CLASSES
+from replay.market.hours import DAY_NS
 from streamer.evaluation import class_scores, move_scores
 from streamer.evaluation.daily import day_of
-from streamer.evaluation.evidence import STRATEGIES, Evidence, SymbolEvidence
-from streamer.evaluation.frozen import BASE_SIDES, SIDES
+from streamer.evaluation.evidence import STRATEGIES, Evidence
 from streamer.evaluation.intervals import (
     FEWEST_EVENTS,
     BlockSums,
@@ -22,41 +25,34 @@ from streamer.evaluation.intervals import (
     Sums,
     mean_over_symbols,
     means_by_key,
-    over_all_symbols,
 )
 from streamer.evaluation.maker import mean_markouts
 from streamer.evaluation.peers import PEERS
 from streamer.evaluation.taker import mean_gain
 
+Row = dict[str, Any]
+
 _MOVE_FIGURES = move_scores.r2_figures(["served", *PEERS])
-_NO_MOVES = move_scores.move_sums(Horizon(0), 1 + len(PEERS))  # for books without prices
 _HEADLINE_MS = 1_000
 _HEADLINE_MOVED = 0.1  # the share of events after which the mid must have moved
+_FEWEST_DAYS = 5  # with fewer, the charts over time go by shorter stretches
+# The names of the columns in some kinds of sums. The paper's rule has the first three of a taker's.
+_TRADES = ("trades", "sum_bps", "gained", "larger_than_book", "sum_delay_ms", "sum_held_ms")
+_SMALL_MOVES = ("moves", "under_half_the_spread")
+_CALIBRATION = ("events", "sum_probability", "came_true")
+_CONFIDENCE = ("calls", "right", "sum_move_bps", "sum_spread_bps")
 
 
-class Money(NamedTuple):
-    """Simulated trades or fills of all symbols together."""
-
-    total: Sums  # column 0 counts them
-    figures: Estimates | None
-
-    @staticmethod
-    def of_trades(symbols: Sequence[BlockSums]) -> "Money":
-        figures = over_all_symbols(symbols, mean_gain)
-        traded = sum(len(each.keys) > 0 for each in symbols)
-        return Money(_total(symbols), figures and msgspec.structs.replace(figures, symbols=traded))
-
-
-class HorizonSummary(NamedTuple):
-    horizon: Horizon
-    share_moved: float | None  # of the events; None if there are too few to say
+class HorizonSummary(msgspec.Struct):
+    name: str
     r2: Estimates | None
-    deciles: NDArray[np.float64] | None  # (10, 2) forecast and realised move in bps
+    share_moved: float | None  # of the events; None if there are too few to say
+    deciles: list[Row]  # the `expected_bps` and the `realised_bps` of each tenth of the forecasts
     width: Estimates | None
     adapted: Estimates | None  # adapters against the base
     frozen: Estimates | None  # later adapters against the first
-    maker: Money
-    taker: Money
+    maker: Row  # `fills` and `markouts_bps`
+    taker: Row  # the sums in _TRADES, and `mean_bps`
 
     @property
     def is_still(self) -> bool:
@@ -65,163 +61,187 @@ class HorizonSummary(NamedTuple):
 
     @property
     def best_peer(self) -> str:
-        assert self.r2 is not None
-        estimates = self.r2.estimates
-        return max(PEERS, key=lambda name: estimates[name].value)
-
-
-class ScoreRow(NamedTuple):
-    """A day's or a symbol's scores. The dictionaries are empty where too few events are scored."""
-
-    name: str
-    events: int
-    classes: dict[str, float]
-    r2: dict[str, float]  # at the headline's horizon
-    swaps: int
-    small_moves: Sums  # moves up or down, and those under half the spread
-    paper_rule: Sums  # trades, and their gains in bps
-
-
-class QualityRow(NamedTuple):
-    """The predictions of one `quality`, with their scores at the headline's horizon."""
-
-    name: str
-    predictions: int
-    r2: float | None = None
-    error_sigmas: float | None = None
+        r2 = self.r2
+        return max(PEERS, key=lambda name: r2[name].value) if r2 else "desk_regression"
 
 
 class Summary:
-    """The figures of evidence in which at least one symbol has predictions."""
+    """The scores of evidence in which something has been scored. Each attribute is one key."""
 
     def __init__(self, evidence: Evidence) -> None:
-        symbols = evidence.symbols
-        self._symbols = symbols
-        total = _total([each.classes for each in symbols])
-        self.scored = int(total[0])
-        self.confusion = class_scores.confusion(total)
-        self.classes = mean_over_symbols(
-            (each.classes for each in symbols), class_scores.class_figures
+        totals = evidence.totals
+        horizons = [_at_horizon(evidence, place) for place in range(len(evidence.join.horizons))]
+        headline = _headline_place(evidence, horizons)
+        self.headline_horizon = horizons[headline].name if horizons else None
+        self.horizons = {each.name: each for each in horizons}
+        self.qualities = _quality_rows(evidence, headline) if horizons else []
+        self.adapted: int = totals["adapted"]
+        self.classes = mean_over_symbols(evidence.sums("classes"), class_scores.class_figures)
+        self.frozen_classes = mean_over_symbols(
+            evidence.sums("frozen_classes"), class_scores.f1_figures(["served", "frozen"])
         )
-        self.frozen = mean_over_symbols(
-            (each.frozen_classes for each in symbols), class_scores.f1_figures(SIDES)
-        )
-        self.adapted = sum(each.adapted for each in symbols)
-        self.is_readapted = any(len(each.frozen_classes.keys) for each in symbols)
-        self.small_moves = _total([each.small_moves for each in symbols])
+        confusion = class_scores.confusion(_total(evidence.sums("classes"))).astype(np.int64)
+        self.confusion = dict(zip(FORECASTERS, confusion, strict=True))
+        calibration = [_bands(_CALIBRATION, each) for each in totals["calibration"]]
+        self.calibration = dict(zip(CLASSES, calibration, strict=True))
+        self.confidence = _bands(_CONFIDENCE, totals["confidence"])
+        self.small_moves = _named(_SMALL_MOVES, _total(evidence.sums("small_moves")))
         self.paper_rule = {
-            name: Money.of_trades([each.paper_rule[place] for each in symbols])
+            name: _money(evidence.sums("paper_rule", place))
             for place, name in enumerate(STRATEGIES)
         }
-        self.horizons = [_at_horizon(evidence, place) for place in range(len(evidence.horizons))]
-        self._headline = _headline_place(self.horizons)
-        self.headline = self.horizons[self._headline] if self.horizons else None
-        self.qualities = _quality_rows(evidence, self._headline) if self.horizons else []
+        self.days = _day_rows(evidence, headline)
+        self.symbols = _symbol_rows(evidence, headline)
+        self.over_time = _over_time(evidence, by_day=len(self.days) >= _FEWEST_DAYS)
+
+    @property
+    def headline(self) -> HorizonSummary | None:
+        """The horizon that the opening answers use. Books without prices have none."""
+        return self.horizons.get(self.headline_horizon or "")
 
     @property
     def traded(self) -> list[HorizonSummary]:
         """The horizons with enough of a taker's trades: gains, then the unclear, then losses."""
-        gains = [
-            (at.taker.figures.estimates["gain"], at) for at in self.horizons if at.taker.figures
-        ]
-        return [at for _, at in sorted(gains, key=lambda pair: (-pair[0].sign, -pair[0].low))]
-
-    def days(self) -> list[ScoreRow]:
-        parts = zip(*map(self._row_sums, self._symbols), strict=True)
-        by_day = [[each.days for each in part] for part in parts]
-        swaps = Counter(swap.day for each in self._symbols for swap in each.swaps)
-        return [row._replace(name=str(day_of(day))) for day, row in _rows(by_day, swaps).items()]
-
-    def symbols(self) -> list[ScoreRow]:
-        parts = zip(*map(self._row_sums, self._symbols), strict=True)
-        by_symbol = [[_as_row(*numbered) for numbered in enumerate(part)] for part in parts]
-        swaps = Counter({number: len(each.swaps) for number, each in enumerate(self._symbols)})
-        rows = _rows(by_symbol, swaps)
-        return [row._replace(name=self._symbols[number].name) for number, row in rows.items()]
-
-    def _row_sums(self, symbol: SymbolEvidence) -> list[BlockSums]:
-        errors = symbol.moves[self._headline] if symbol.moves else _NO_MOVES
-        return [symbol.classes, errors, symbol.small_moves, symbol.paper_rule[0]]
+        enough = [at for at in self.horizons.values() if at.taker["mean_bps"]]
+        gains = {at.name: at.taker["mean_bps"]["gain"] for at in enough}
+        return sorted(enough, key=lambda at: (-gains[at.name].sign, -gains[at.name].low))
 
 
 def _at_horizon(evidence: Evidence, place: int) -> HorizonSummary:
-    symbols = evidence.symbols
-    errors = [each.moves[place] for each in symbols]
+    errors = evidence.sums("moves", place)
+    fills = evidence.sums("maker", place)
     r2 = mean_over_symbols(errors, _MOVE_FIGURES)
-    frozen = (each.frozen_moves[place] for each in symbols if each.frozen_moves)
-    adapted = (each.over_base[place] for each in symbols if each.over_base)
-    fills = [each.maker[place] for each in symbols]
+    deciles = list(move_scores.deciles(evidence.totals[f"histogram {place}"])) if r2 else []
+    against_base = move_scores.r2_figures(["served", "base"])
+    against_first = move_scores.r2_figures(["served", "frozen"])
     return HorizonSummary(
-        horizon=evidence.horizons[place],
-        share_moved=move_scores.share_moved(_total(errors)),
+        name=evidence.join.horizons[place].name,
         r2=r2,
-        deciles=move_scores.deciles(evidence.pooled.histograms[place]) if r2 else None,
-        width=mean_over_symbols(
-            (each.widths[place] for each in symbols), move_scores.width_figures
-        ),
-        adapted=mean_over_symbols(adapted, move_scores.r2_figures(BASE_SIDES)),
-        frozen=mean_over_symbols(frozen, move_scores.r2_figures(SIDES)),
-        maker=Money(_total(fills), mean_markouts(fills)),
-        taker=Money.of_trades([each.taker[place] for each in symbols]),
+        share_moved=move_scores.share_moved(_total(errors)),
+        deciles=[_named(("expected_bps", "realised_bps"), each) for each in deciles],
+        width=mean_over_symbols(evidence.sums("widths", place), move_scores.width_figures),
+        adapted=mean_over_symbols(evidence.sums("over_base", place), against_base),
+        frozen=mean_over_symbols(evidence.sums("over_first", place), against_first),
+        maker={"fills": _total(fills)[0], "markouts_bps": mean_markouts(fills)},
+        taker=_money(evidence.sums("taker", place)),
     )
 
 
-def _quality_rows(evidence: Evidence, place: int) -> list[QualityRow]:
-    """A row for each quality that occurred, over the events of all symbols together."""
-    counts = np.sum([each.qualities for each in evidence.symbols], axis=0).tolist()
-    rows = []
-    for name, count, sums in zip(QUALITIES, counts, evidence.pooled.qualities[place], strict=True):
-        events, squares, errors, in_sigmas = sums.tolist()
-        if events >= FEWEST_EVENTS and squares:
-            rows.append(QualityRow(name, count, 1 - errors / squares, (in_sigmas / events) ** 0.5))
-        elif count:
-            rows.append(QualityRow(name, count))
-    if older := sum(each.predictions for each in evidence.symbols) - sum(counts):
-        rows.append(QualityRow("not stored", older))
-    return rows
+def _headline_place(evidence: Evidence, horizons: list[HorizonSummary]) -> int:
+    """The first horizon of a second or more within which the mid often moves.
 
-
-def _headline_place(horizons: list[HorizonSummary]) -> int:
-    """The horizon that the opening answers use. It never depends on how well anything scored.
-
-    It is the first of a second or more within which the mid often moves. Failing that, it is the
-    longest with enough data.
+    Failing that, it is the longest with enough data. It never depends on how well anything scored.
     """
     measured = [place for place, each in enumerate(horizons) if each.r2]
     for place in measured:
-        each = horizons[place]
-        if each.horizon.ms >= _HEADLINE_MS and (each.share_moved or 0) >= _HEADLINE_MOVED:
+        is_long = evidence.join.horizons[place].ms >= _HEADLINE_MS
+        if is_long and (horizons[place].share_moved or 0) >= _HEADLINE_MOVED:
             return place
     return measured[-1] if measured else 0
 
 
-def _rows(parts: Sequence[Sequence[KeyedSums]], swaps: Counter[int]) -> dict[int, ScoreRow]:
-    """A row without a name for each key. `parts` holds the symbols' sums of each of four kinds."""
-    confusions, errors, small_moves, trades = parts
-    class_means = means_by_key(confusions, class_scores.class_figures)
-    r2_means = means_by_key(errors, _MOVE_FIGURES)
-    small_by_key = KeyedSums.added(small_moves)
-    trades_by_key = KeyedSums.added(trades)
+def _money(symbols: Sequence[BlockSums]) -> Row:
+    """The trades of all symbols are pooled, because money adds up."""
+    figures = mean_over_symbols([BlockSums.pooled(symbols)], mean_gain)
+    traded = sum(len(each.blocks.keys) > 0 for each in symbols)
+    figures = figures and msgspec.structs.replace(figures, symbols=traded)
+    return _named(_TRADES, _total(symbols)) | {"mean_bps": figures}
+
+
+def _quality_rows(evidence: Evidence, place: int) -> list[Row]:
+    """A row for each quality that occurred, over the events of all symbols together."""
+    counts = evidence.totals["qualities"].tolist()
+    rows = []
+    for name, count, sums in zip(
+        QUALITIES, counts, evidence.totals[f"qualities {place}"], strict=True
+    ):
+        events, squares, errors, in_sigmas = sums.tolist()
+        is_enough = events >= FEWEST_EVENTS and squares
+        r2 = 1 - errors / squares if is_enough else None
+        rows.append((name, count, r2, (in_sigmas / events) ** 0.5 if is_enough else None))
+    rows.append(("not stored", evidence.totals["predictions"] - sum(counts), None, None))
+    names = ("name", "predictions", "r2", "error_sigmas")
+    return [dict(zip(names, row, strict=True)) for row in rows if row[1]]
+
+
+def _day_rows(evidence: Evidence, headline: int) -> list[Row]:
+    swaps = Counter(swap.day for each in evidence.symbols for swap in each.swaps)
+    rows = _score_rows(evidence, headline, lambda _, sums: sums.days)
+    return [{"name": str(day_of(day)), "swaps": swaps[day]} | row for day, row in rows.items()]
+
+
+def _symbol_rows(evidence: Evidence, headline: int) -> list[Row]:
+    rows = _score_rows(
+        evidence, headline, lambda number, sums: KeyedSums(np.array([number]), sums.total[None])
+    )
+    named = zip(evidence.symbols, rows.values(), strict=True)
+    return [{"name": symbol.name, "swaps": len(symbol.swaps)} | row for symbol, row in named]
+
+
+def _score_rows(
+    evidence: Evidence, headline: int, keyed: Callable[[int, BlockSums], KeyedSums]
+) -> dict[int, Row]:
+    """A row for each key under which `keyed` puts the sums of the symbol with some number.
+
+    Its `classes` and its `r2`, which is at the headline's horizon, are empty if events are too few.
+    """
+
+    def sums(kind: str, place: int = 0) -> list[KeyedSums]:
+        return [keyed(*numbered) for numbered in enumerate(evidence.sums(kind, place))]
+
+    calls = KeyedSums.added(sums("classes"))
+    classes = means_by_key(sums("classes"), class_scores.class_figures)
+    r2 = means_by_key(sums("moves", headline), _MOVE_FIGURES) if evidence.join.horizons else {}
+    small_moves = KeyedSums.added(sums("small_moves"))
+    trades = KeyedSums.added(sums("paper_rule"))
     return {
-        key: ScoreRow(
-            name="",
-            events=int(sums[0]),
-            classes=class_means.get(key, {}),
-            r2=r2_means.get(key, {}),
-            swaps=swaps[key],
-            small_moves=small_by_key.at(key),
-            paper_rule=trades_by_key.at(key),
-        )
-        for key, sums in KeyedSums.added(confusions).items()
+        key: {
+            "events": int(calls.at(key)[0]),
+            "classes": classes.get(key, {}),
+            "r2": r2.get(key, {}),
+            "small_moves": _named(_SMALL_MOVES, small_moves.at(key)),
+            "paper_rule": _named(_TRADES, trades.at(key)),
+        }
+        for key in calls.keys.tolist()
     }
 
 
-def _as_row(key: int, sums: KeyedSums) -> KeyedSums:
-    """The total of some sums, under one key."""
-    row = KeyedSums(sums.sums.shape[1])
-    row.add_rows(np.array([key]), sums.total()[None])
-    return row
+def _over_time(evidence: Evidence, by_day: bool) -> Row:
+    """Scores and swaps by trading day or by equal stretches. The returns add up over time."""
+    period_ns = DAY_NS if by_day else BlockSums.pooled(evidence.sums("classes")).length_ns
+
+    def sums(kind: str, place: int = 0) -> list[KeyedSums]:
+        symbols = evidence.sums(kind, place)
+        return [each.days if by_day else each.lengthened(period_ns) for each in symbols]
+
+    keys = KeyedSums.added(sums("classes")).keys.tolist()
+    f1 = means_by_key(sums("classes"), class_scores.class_figures)
+    swaps = [swap for each in evidence.symbols for swap in each.swaps]
+    counts = Counter(swap.day if by_day else swap.ts_ns // period_ns for swap in swaps)
+    returns = {}
+    for place, name in enumerate(STRATEGIES):
+        trades = KeyedSums.added(sums("paper_rule", place))
+        returns[name] = [trades.sums[trades.keys <= key, 1].sum() / 1e4 for key in keys]
+    return {
+        "period_ns": period_ns,
+        "periods_from_ns": [key * period_ns for key in keys],
+        "swaps": [counts[key] for key in keys],
+        "macro_f1": {name: [f1.get(key, {}).get(name) for key in keys] for name in FORECASTERS},
+        "paper_rule_returns": returns,
+    }
 
 
-def _total(symbols: Sequence[KeyedSums]) -> Sums:
-    return np.asarray(np.sum([each.total() for each in symbols], axis=0))
+def _bands(names: Sequence[str], bands: Sums) -> list[Row]:
+    """Sums by equal bands of probability."""
+    return [
+        {"from_probability": place / len(bands)} | _named(names, sums)
+        for place, sums in enumerate(bands)
+    ]
+
+
+def _named(names: Sequence[str], sums: Sums) -> Row:
+    return dict(zip(names, sums.tolist(), strict=False))
+
+
+def _total(symbols: Sequence[BlockSums]) -> Sums:
+    return np.asarray(np.sum([each.total for each in symbols], axis=0))

@@ -15,7 +15,7 @@ from streamer import load_model
 from streamer.adapt import retries
 from streamer.adapt.trainer import Trainer
 from streamer.daemon.symbol_table import KEPT_MODELS
-from streamer.evaluation.daily import daily_scores
+from streamer.evaluation.daily import score_rows
 from streamer.store.requests import Verdict
 from streamer.store.snapshots import first_adapters, stored_symbols
 from streamer.store.state import Attempts
@@ -234,4 +234,4 @@ def test_an_exclusion_takes_past_events_out_of_the_scores(tmp_path):
         replay.serve(books)
         frozen = Span("A", int(books.ts_ns[100]), int(books.ts_ns[399]))
         replay.daemon.store.amend(lambda policy: replace(policy, excluded=(frozen,)))
-        assert daily_scores(replay.daemon.store)[0].confusion[0].sum() == 981 - 300
+        assert score_rows(replay.daemon.store)[0]["events"] == 981 - 300

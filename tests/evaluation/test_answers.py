@@ -56,8 +56,14 @@ def test_each_verdict_follows_from_the_first_figure_after_it(found):
     seen = set()
     for _ in range(40):
         summary = deepcopy(found.summary)
-        for at in summary.horizons:
-            for each in (at.r2, at.adapted, at.frozen, at.maker.figures, at.taker.figures):
+        for at in summary.horizons.values():
+            for each in (
+                at.r2,
+                at.adapted,
+                at.frozen,
+                at.maker["markouts_bps"],
+                at.taker["mean_bps"],
+            ):
                 for name in each.estimates if each else ():
                     each.estimates[name] = drawn(random)
         summary.headline.width.estimates["error_sigmas"] = drawn(random, random.choice([0.8, 1.25]))
@@ -85,7 +91,7 @@ def test_each_verdict_follows_from_the_first_figure_after_it(found):
 def test_adapting_is_judged_by_r2_and_not_by_macro_f1(found):
     summary = deepcopy(found.summary)
     summary.classes.estimates["over_base"] = Estimate(0.05, 0.04, 0.06)
-    summary.frozen.estimates["over_frozen"] = Estimate(0, -0.01, 0.01)
+    summary.frozen_classes.estimates["over_frozen"] = Estimate(0, -0.01, 0.01)
     summary.headline.adapted.estimates["over_base"] = Estimate(-0.02, -0.03, -0.01)
     summary.headline.frozen.estimates["over_frozen"] = Estimate(0.011, 0.006, 0.015)
     assert words(render(answered(found, summary)), "adapting") == (
@@ -97,13 +103,13 @@ def test_adapting_is_judged_by_r2_and_not_by_macro_f1(found):
 
 def test_a_horizon_that_makes_money_leads_even_if_another_trades_more(found):
     summary = deepcopy(found.summary)
-    *others, rarest = sorted(summary.traded, key=lambda at: -at.taker.total[0])
+    *others, rarest = sorted(summary.traded, key=lambda at: -at.taker["trades"])
     for at in others:
-        at.taker.figures.estimates["gain"] = Estimate(-1, -2, -0.5)
-    rarest.taker.figures.estimates["gain"] = Estimate(1, 0.5, 2)
+        at.taker["mean_bps"].estimates["gain"] = Estimate(-1, -2, -0.5)
+    rarest.taker["mean_bps"].estimates["gain"] = Estimate(1, 0.5, 2)
     taker = words(render(answered(found, summary)), "taker")
-    assert taker.startswith(f"Yes, at {rarest.horizon.name}.")
-    assert f"Not at {others[0].horizon.name}." in taker
+    assert taker.startswith(f"Yes, at {rarest.name}.")
+    assert f"Not at {others[0].name}." in taker
 
 
 def test_a_makers_rebate_is_in_the_makers_figures_alone(readapted, found):

@@ -81,7 +81,7 @@ def test_no_name_breaks_in_mid_word_and_verdicts_are_whole(page, html, media, wi
 
 def test_one_wild_interval_leaves_the_chart_readable(page, html, readapted):
     found = Report(Store.existing(readapted), CALL, Terms())
-    found.summary.horizons[-1].r2.estimates["order_flow"] = Estimate(-3, -40, 34)
+    found.summary.horizons["30s"].r2.estimates["order_flow"] = Estimate(-3, -40, 34)
     page.set_content(render(found))
     figure = page.locator("figure:has(g.order_flow)")
     plot = figure.locator(".plot > svg").bounding_box()

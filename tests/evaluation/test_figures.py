@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from streamer.evaluation import frozen
+from streamer.evaluation import frozen, serving_again
 from streamer.evaluation import rows as reading
 from streamer.evaluation.peers import PEERS
 from tests.evaluation import desk
@@ -152,7 +152,7 @@ def test_a_large_store_is_served_again_in_part_and_fairly(
 ):
     monkeypatch.setattr(frozen, "SERVED_AGAIN", 3_000)
     monkeypatch.setattr(frozen, "FEWEST_SERVED", 3_000)
-    monkeypatch.setattr(frozen, "WARM_UP", 1_000)
+    monkeypatch.setattr(serving_again, "WARM_UP", 1_000)
     page = report(readapted)
     assert "on the newest 3,000 events of each of its busiest symbols" in " ".join(page.split())
     newest = [row for row in by_symbol(rows)[desk.CALL][-2_000:] if row["scored"]]

@@ -9,7 +9,7 @@ from adapters import scores
 from adapters.spec import Horizon, LabelRule
 from replay.market.hours import DAY_NS
 from streamer.evaluation import class_scores, move_scores
-from streamer.evaluation.intervals import BlockSums, mean_over_symbols, over_all_symbols
+from streamer.evaluation.intervals import BlockSums, mean_over_symbols
 from streamer.evaluation.maker import mean_markouts
 from streamer.evaluation.taker import BLOCK_TRADES, mean_gain
 
@@ -50,7 +50,7 @@ def test_each_symbol_counts_once_in_a_mean_and_each_trade_once_in_money():
     ]
     mean = mean_over_symbols(symbols, mean_gain)
     assert (mean.estimates["gain"].value, mean.symbols, mean.events) == (2, 2, 10_000)
-    pooled = over_all_symbols(symbols, mean_gain)
+    pooled = mean_over_symbols([BlockSums.pooled(symbols)], mean_gain)
     assert pooled.estimates["gain"].value == pytest.approx(12_400 / 10_004)
 
 
@@ -70,9 +70,9 @@ def test_sums_do_not_depend_on_how_events_are_cut(times, cut):
     whole = summed(ts_ns, ts_ns % 7)
     parts = summed(ts_ns[:cut], ts_ns[:cut] % 7)
     parts.add(ts_ns[cut:], ts_ns[cut:] // DAY_NS, [ts_ns[cut:] % 7])
-    assert len(whole.keys) <= 40
-    assert parts.keys.tolist() == whole.keys.tolist()
-    assert parts.sums.tolist() == whole.sums.tolist()
+    assert len(whole.blocks.keys) <= 40
+    assert parts.blocks.keys.tolist() == whole.blocks.keys.tolist()
+    assert parts.blocks.sums.tolist() == whole.blocks.sums.tolist()
     assert parts.days.sums.tolist() == whole.days.sums.tolist()
 
 
@@ -116,7 +116,7 @@ def test_intervals_of_macro_f1_cover_the_truth(events):
     for _ in range(TRIALS):
         label, call = labels_and_calls(events)
         sums = class_scores.confusion_sums(LabelRule(), 1)
-        sums.count(ts_ns, ts_ns // DAY_NS, [1 + 3 * label + call])
+        sums.add(ts_ns, ts_ns // DAY_NS, [3 * label + call == cell for cell in range(9)])
         covered.append(
             holds(mean_over_symbols([sums], class_scores.f1_figures(["f1"])), "f1", truth)
         )
@@ -131,7 +131,7 @@ def test_intervals_of_profit_cover_the_truth_for_trades_that_come_in_bursts():
         ts_ns = (random.lognormal(0, 1.5, 300).cumsum() * 10 * SECOND).astype(np.int64)
         gains = 0.1 + overlapping(random.standard_t(4, 303), 3)
         sums = summed(ts_ns, gains, outcome_ns=SECOND, block_events=BLOCK_TRADES)
-        covered.append(holds(over_all_symbols([sums], mean_gain), "gain", 0.1))
+        covered.append(holds(mean_over_symbols([BlockSums.pooled([sums])], mean_gain), "gain", 0.1))
     assert 0.90 <= np.mean(covered) <= 0.99, np.mean(covered)
 
 

@@ -6,11 +6,10 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from adapters.scores import macro_f1
 from replay.market.hours import MINUTE_NS
 from streamer.errors import Damaged
 from streamer.evaluation import rows as reading
-from streamer.evaluation.daily import daily_scores
+from streamer.evaluation.daily import score_rows
 from streamer.evaluation.outcomes import joined_outcomes
 from streamer.evaluation.recent import recent_peers, recent_scores
 from streamer.store.store import Store
@@ -71,18 +70,19 @@ def test_restamped_events_are_judged_by_the_time_at_which_they_took_place(arriva
 
 
 def test_scores_by_day_and_symbol(readapted, rows):
-    days = daily_scores(Store.existing(readapted))
+    days = [day for day in score_rows(Store.existing(readapted)) if day["symbol"]]
     scored = [row for row in rows if row["scored"]]
     assert len(days) == 4
     for day in days:
-        own = [row for row in scored if (row["symbol"], row["day"]) == (day.symbol, str(day.day))]
-        assert day.confusion.sum((1, 2)).tolist() == [len(own)] * 3
-        assert day.r2 == pytest.approx(
+        key = (day["symbol"], str(day["day"]))
+        own = [row for row in scored if (row["symbol"], row["day"]) == key]
+        assert day["events"] == len(own)
+        assert day["r2"] == pytest.approx(
             {name: r2_of(matured(own, name), name) for name in HORIZONS if name != "100ms"}
             | {"100ms": None}
         )
-        wanted = [f1_of(own, name) for name in ("served", "base", "naive")]
-        assert macro_f1(day.confusion).tolist() == pytest.approx(wanted)
+        for name in ("served", "base", "naive"):
+            assert day[name]["macro_f1"] == pytest.approx(f1_of(own, name))
 
 
 def test_a_recent_point_never_spans_two_models(readapted, rows):

@@ -16,6 +16,7 @@ from replay.market.books import Books
 from streamer.errors import StreamerError
 from streamer.evaluation import rows as reading
 from streamer.evaluation.evidence import Evidence
+from streamer.evaluation.recent import recent_peers
 from streamer.evaluation.taker import Terms
 from streamer.store.store import Store
 from tests.evaluation import desk
@@ -133,6 +134,7 @@ def test_published_labels_carry_a_warning_and_unpriced_books_no_money(tmp_path, 
     assert "publishes for a horizon of 100" in page and "Repeat the last move" in page
     assert [text in page for text in ("bps", "A taker", "half the spread", "R²")] == [priced] * 4
     assert table(page, "frozen")["Macro-F1 (%)"][2:] == ["+0.0", "1,390"]
+    assert bool(recent_peers(Store.existing(tmp_path / "store"), "A").events) == priced
 
 
 def test_a_base_without_horizons_is_judged_by_its_probabilities(tmp_path):
@@ -162,7 +164,7 @@ def test_memory_does_not_grow_with_the_store(tmp_path, monkeypatch):
     for events in (20_000, 20_000, 100_000):  # the first also loads the compiled code
         store = Store.existing(replayed(tmp_path / f"{len(peaks)}", market(("A",), events)))
         tracemalloc.start()
-        assert Evidence(store, None, Terms(), {}).symbols[0].predictions == events - 9
+        assert Evidence(store, None, Terms()).totals["predictions"] == events - 9
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]
