@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import methodcaller
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -82,7 +83,7 @@ class Form:
     channel: Place | None = None
 
     def messages(self, fields: Fields) -> list[Message]:
-        """Empty unless the fields are of this form. Raises ValueError if they are, but broken."""
+        """The messages in these fields, or none if they have another form. ValueError if broken."""
         if not self.each:
             message = self._message(fields)
             return [] if message is None else [message]
@@ -92,12 +93,12 @@ class Form:
         return list(filter(None, map(self._message, items)))
 
     @cached_property
-    def _places(self) -> list[tuple[str, Any, Callable[[Fields], Any] | None]]:
-        """Each of Message's fields that such a message gives, with its place and its getter."""
+    def _getters(self) -> list[tuple[str, Callable[[Fields], Any]]]:
+        """Each of Message's fields that such a message gives, with the function that finds it."""
         names = ["symbol", "ts", "type", "sequence", "previous", "channel"]
         names += ["price", "size", "side"] if self.side else ["bids", "asks"]
         places = ((name, getattr(self, name)) for name in names)
-        return [(name, at, _getter(at)) for name, at in places if callable(at) or type(at) is str]
+        return [(name, _getter(at)) for name, at in places if callable(at) or type(at) is str]
 
     @cached_property
     def _patterns(self) -> list[tuple[str, Callable[[str], object]]]:
@@ -109,8 +110,8 @@ class Form:
                 return None
         values: Fields = {"venue": self.venue, "type": TRADE if self.side else self.type}
         try:
-            for name, key, getter in self._places:
-                values[name] = getter(fields) if getter else fields.get(key)
+            for name, getter in self._getters:
+                values[name] = getter(fields)
             if self.side:
                 if values["price"] is None or values["size"] is None:
                     raise ValueError(f"the trade has no `{self.price}` or no `{self.size}`")
@@ -158,17 +159,18 @@ def _unwrapped(value: bytes) -> Fields:
 
 
 def _items(fields: Fields, key: str) -> list[Fields]:
-    """Each object in this list, with the fields around the list. With no list, those alone."""
+    """Each object in the list under `key`, joined with the outer fields; or those, if no list."""
     items = fields.get(key)
     if not isinstance(items, list):
         return [fields]
     return [fields | item for item in items if isinstance(item, dict)]
 
 
-def _getter(place: Place) -> Callable[[Fields], Any] | None:
-    """None for a plain key, which is looked up sooner without a call."""
-    if callable(place) or place.isidentifier():
-        return place if callable(place) else None
+def _getter(place: Place) -> Callable[[Fields], Any]:
+    if callable(place):
+        return place
+    if place.isidentifier():
+        return methodcaller("get", place)
     paths = [
         [int(step) if step.isdigit() else step for step in path.split(".")]
         for path in place.split("|")

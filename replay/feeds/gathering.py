@@ -41,7 +41,7 @@ class Gathered:
         return len(self._columns) // 3
 
     def add(self, symbol: str | None, message: Message, ts_ns: int, origin: int) -> None:
-        """A message that only tells of others needs no symbol."""
+        """Add one message. `symbol` may be None for the kinds LOST_ANY and COUNT."""
         start = self._end
         if message.type == TRADE:
             self._trades += (message.price, message.size, message.side)
@@ -117,6 +117,6 @@ class Gathered:
 
 @lru_cache(4096)
 def _channel(venue: str, name: str | None, kind: int) -> int:
-    """As HEADER has it. Only a channel with a name has a book of its own."""
+    """A channel's number in HEADER: above 0 if it has a name, and so a book of its own."""
     number = 1 + zlib.crc32(f"{venue} {name} {kind == FETCHED}".encode())
     return number if name else -number

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from replay.errors import DataError, first_few
+from replay.files.building import streams_of
 from replay.files.containers import columnar, dbn, json_rows
 from replay.files.containers.cells import numbers
 from replay.files.containers.delimited import Delimited
@@ -24,7 +25,6 @@ from replay.files.inference.layout import Layout
 from replay.files.inference.shape import Shape
 from replay.files.inference.table_reader import TableReader
 from replay.files.inference.trades import with_known_header
-from replay.files.joining import streams_of
 from replay.files.merge import BATCH, RowSource, merge
 from replay.files.naming import name_files, symbol_of
 from replay.files.options import ReadOptions
@@ -67,8 +67,6 @@ def read(
             yield from (books[start : start + BATCH] for start in range(0, len(books), BATCH))
     except OSError as error:  # of a folder, or of the temporary files
         raise DataError(f"{error.filename or inputs}: {error.strerror or error}") from error
-    for sentence, count in (+reading.counts).items():
-        say(sentence.format(f"{count:,}"))
     if not chooser.has_books:
         raise DataError(f"{inputs}: found no books{chooser.instead()}")
 
@@ -108,7 +106,8 @@ def read_columns(
     reading = Reading(options, lambda note: None)
     for member in File(path, named=True).unpacked():
         with suppress(NoRows):
-            yield from _columns(_table(*_with_encoding(member, options), reading), wanted, options)
+            table = _table(*_with_encoding(member, options), reading, least_width=2)
+            yield from _columns(table, wanted, options)
 
 
 def read_signals(path: Path, options: ReadOptions) -> Iterator[pa.Table]:
@@ -152,7 +151,7 @@ def _is_named(name: str, symbol: str) -> bool:
 
 
 def _warn_of_spare_numbers(books: pa.Table, layout: Layout) -> None:
-    """Such a column may be a signal, which the user believes to be taken."""
+    """Warn of columns of floats that were not read, as the user may mean them as signals."""
     spare = [name for name in layout.spare if name not in layout.names]
     numbers = [name for name in spare if pa.types.is_floating(books[name].type)]
     if numbers := [name for name in numbers if not is_level_column(name)]:
@@ -171,12 +170,15 @@ def listed_paths(paths: Sequence[Path]) -> str:
 
 
 def _merged(streams: Sequence[RowSource], reading: Reading) -> Iterator[Books]:
+    """The rows of all streams in their final order. At the end it says what was left out."""
     books = [stream for stream in streams if not stream.only_trades]
     trades = [stream for stream in streams if stream.only_trades]
     opened = [partial(merge, each, overlap_screen(reading)) for each in (books, trades)]
     doubled = partial(reading.count, _DOUBLED_TRADES)
     rows = with_trades(opened[0], opened[1], doubled) if trades else opened[0]()
-    return with_sides_turned(rows, reading) if reading.trade_tables else rows
+    yield from with_sides_turned(rows, reading) if reading.trade_tables else rows
+    for sentence, count in (+reading.counts).items():
+        reading.say(sentence.format(f"{count:,}"))
 
 
 def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> list[RowSource]:
@@ -258,14 +260,14 @@ def _reader(file: File, head: bytes, reading: Reading) -> FileReader:
         raise
 
 
-def _table(file: File, head: bytes, reading: Reading) -> TableFile:
+def _table(file: File, head: bytes, reading: Reading, least_width: int = 3) -> TableFile:
     if head.startswith(columnar.MAGIC):
         return TableFile(columnar.Columnar(file, reading), reading)
     if json_rows.is_json(head):
         return TableFile(json_rows.JsonTable(file, changes_the_books, reading.block_bytes), reading)
     if head.startswith(dbn.MAGIC):
         file = dbn.DbnAsCsv(file.path, file.members, file.named)
-    return TableFile(with_known_header(Delimited.sniff(file, reading)), reading)
+    return TableFile(with_known_header(Delimited.sniff(file, reading, least_width)), reading)
 
 
 class _Chooser:

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from replay.compiling import compiled, inlined
 from replay.errors import DataError, first_few
-from replay.market.books import ASK_PX, ASK_SZ, BID_PX, BID_SZ, DEPTH, NO_TIME, Books
-from replay.market.checks import copy_book, same_book
+from replay.market.books import ASK_PX, ASK_SZ, BID_PX, BID_SZ, BOOK_SIZE, DEPTH, NO_TIME, Books
+from replay.market.checks import JITTER_NS, copy_book, same_book
 from replay.market.epochs import LATEST_NS
-from replay.market.levels import WIDTH
 from replay.market.sides import SideCheck
 from replay.market.slots import Slots
 
@@ -29,9 +28,8 @@ _SHOWN = {
     "out of order": _BACKWARDS,
 }
 _SYMBOL = np.dtype(
-    [("counts", "i8", 12), ("last_ns", "i8"), ("last_book", "f8", WIDTH), ("mids", "f8", 2)]
+    [("counts", "i8", 12), ("last_ns", "i8"), ("last_book", "f8", BOOK_SIZE), ("mids", "f8", 2)]
 )
-_JITTER_NS = 10**9  # a book that is no further behind the one before is served in its place
 # A median comes from counts of the leading bits of float32, which are exact to one in a thousand.
 _DROPPED_BITS = 13
 _DEPTH, _SPREAD_BPS, _INTERVAL_NS = range(3)
@@ -93,21 +91,20 @@ class MarketCheck:
 
     def summary(self) -> list[str]:
         counts = self._symbols.rows["counts"].sum(axis=0).tolist()
-        trades = f" and {counts[_TRADES]:,} trades" if counts[_TRADES] else ""
-        trades += f" and {self._signals:,} signals" if self._signals else ""
+        kinds = {"book": counts[_BOOKS], "trade": counts[_TRADES], "signal": self._signals}
+        rows = " and ".join(_counted(count, kind) for kind, count in kinds.items() if count)
+        shares = (f"{word} {_share(counts[at], counts[_BOOKS])}" for word, at in _SHOWN.items())
         depth, spread_bps, interval_ns = map(_median, self._bins)
         spread = f", spread {spread_bps:.3g} bps" if self._bins[_SPREAD_BPS].any() else ""
         interval = f", interval {_duration(interval_ns)}" if self._bins[_INTERVAL_NS].any() else ""
         lines = [
-            f"read {counts[_BOOKS]:,} books{trades} of {self._having(_BOOKS)}, "
+            f"read {rows} of {self._having(_BOOKS)}, "
             f"from {_moment(self._first_ns)} to {_moment(self._last_ns)} UTC",
             f"median depth {depth:.0f} levels{spread}{interval}",
-            ", ".join(
-                f"{word} {_share(counts[at], counts[_BOOKS])}" for word, at in _SHOWN.items()
-            ),
+            ", ".join(shares),
         ]
         if counts[_JUMPS]:
-            jumps = f"{counts[_JUMPS]:,} books lie over 5% from the book before"
+            jumps = f"the price jumps by over 5% at {_counted(counts[_JUMPS], 'book')}"
             lines.append(f"{jumps}, in {self._having(_JUMPS)}")
         return lines + self.doubts()
 
@@ -177,6 +174,10 @@ def _moment(ts_ns: int) -> str:
     return f"{datetime.fromtimestamp(ts_ns // 10**9, UTC):%Y-%m-%d %H:%M:%S}"
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def _share(count: int, books: int) -> str:
     return f"{count / books:.1%} ({count:,})" if count else "0%"
 
@@ -209,11 +210,10 @@ def _count(
         book = levels[row]
         if symbol.counts[_BOOKS]:
             step_ns = ts_ns[row] - symbol.last_ns
-            symbol.counts[_UNCHANGED if step_ns else _DUPLICATE] += same_book(
-                book, symbol.last_book
-            )
+            if same_book(book, symbol.last_book):
+                symbol.counts[_UNCHANGED if step_ns else _DUPLICATE] += 1
             symbol.counts[_BACKWARDS] += step_ns < 0
-            symbol.counts[_FAR_BACK] += step_ns < -_JITTER_NS
+            symbol.counts[_FAR_BACK] += step_ns < -JITTER_NS
             bins[_INTERVAL_NS, _bin(step_ns)] += 1
         symbol.counts[_BOOKS] += 1
         symbol.last_ns = ts_ns[row]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from replay.compiling import compiled
 from replay.files.series import rows_by_symbol
 from replay.market.books import NO_TIME, OPTIONAL, Books, concat
+from replay.market.messages import Messages, concat_messages
 
 BATCH = 65_536
 MAX_TIED_ROWS = 2**20  # rows of one time are held together, up to this many
@@ -23,7 +24,6 @@ _OPEN_AT_ONCE = 8
 _NEVER = int(np.iinfo(np.int64).max)
 
 Keys = NDArray[np.int64]  # (rows,) the time at which each row takes its turn; it never falls
-_Join = Callable[[Sequence[Books]], Books]  # concatenates batches, which may be of a subclass
 
 
 class Origins(NamedTuple):
@@ -50,9 +50,7 @@ class RowSource:
     only_trades: bool = False  # then each trade has yet to be placed among the books
 
 
-def merge(
-    streams: Sequence[RowSource], screen: Screen | None = None, join: _Join = concat
-) -> Iterator[Books]:
+def merge(streams: Sequence[RowSource], screen: Screen | None = None) -> Iterator[Books]:
     """The rows of all streams by time. Ties go to the earlier stream.
 
     Of many streams, each is open only while its time lasts. `screen` sees all the rows of a
@@ -61,9 +59,9 @@ def merge(
     if len(streams) == 1:
         yield from streams[0].open()
         return
-    readers = [_keyed(stream, join) for stream in streams]
+    readers = list(map(_keyed, streams))
     many = len(streams) > _OPEN_AT_ONCE
-    due = [(_start(stream, join) if many else NO_TIME, i) for i, stream in enumerate(streams)]
+    due = [(_start(stream) if many else NO_TIME, i) for i, stream in enumerate(streams)]
     heapq.heapify(due)
     first_keys = np.full(len(streams), _NEVER)
     last_keys = np.full(len(streams), NO_TIME)
@@ -81,7 +79,7 @@ def merge(
         else:
             heapq.heappop(due)
         if pool and (wanted <= 0 or not due):
-            books = join([piece[0] for piece in pool])
+            books = _joined([piece[0] for piece in pool])
             keys, numbers = (np.concatenate([piece[at] for piece in pool]) for at in (1, 2))
             ready, rest = _split(keys, numbers, due[0][0] if due else _NEVER)
             pool = [(books[rest], keys[rest], numbers[rest])] if len(rest) else []
@@ -131,17 +129,19 @@ def by_time(batches: Iterable[Books], newest_first: bool = False) -> Iterator[Bo
     with tempfile.SpooledTemporaryFile(2**24) as file:
         priced = False not in set(map(write, filter(len, batches)))
         symbols = list(pieces)[::step]
-        yield from merge(
-            [RowSource(name, partial(read, name), lambda: NO_TIME) for name in symbols]
-        )
+        yield from merge([RowSource("", partial(read, name), lambda: NO_TIME) for name in symbols])
 
 
-def _keyed(stream: RowSource, join: _Join) -> Iterator[tuple[Books, Keys]]:
+def _joined(batches: Sequence[Books]) -> Books:
+    return concat_messages(batches) if isinstance(batches[-1], Messages) else concat(batches)
+
+
+def _keyed(stream: RowSource) -> Iterator[tuple[Books, Keys]]:
     """A stream's rows with their keys, so that one wild time holds nothing up."""
     held = Books.empty()
     key = NO_TIME
     for batch in stream.open():
-        books = join([held, batch])
+        books = _joined([held, batch])
         del batch
         ready = max(len(books) - _WITNESSES, 0)
         held = books[np.arange(ready, len(books))]
@@ -153,10 +153,10 @@ def _keyed(stream: RowSource, join: _Join) -> Iterator[tuple[Books, Keys]]:
         yield held, _keys(held.ts_ns, len(held), key)
 
 
-def _start(stream: RowSource, join: _Join) -> int:
+def _start(stream: RowSource) -> int:
     if stream.start:
         return stream.start()
-    return next((int(keys[0]) for _, keys in _keyed(stream, join)), NO_TIME)
+    return next((int(keys[0]) for _, keys in _keyed(stream)), NO_TIME)
 
 
 @compiled

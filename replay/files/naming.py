@@ -60,8 +60,8 @@ def name_files(readers: Sequence[FileReader], reading: Reading) -> None:
     nameless = []
     for reader in readers:
         reader.venue = _partition_value(reader.file, VENUE)
-        reader.symbol = symbol_of(reader.file, int(reader.first_rows().ts_ns.max(initial=0)))
-        symbols = {label.symbol for label in reader.first_rows().labels} - {""}
+        reader.symbol = symbol_of(reader.file, int(reader.first_rows.ts_ns.max(initial=0)))
+        symbols = {label.symbol for label in reader.first_rows.labels} - {""}
         given[reader.role] |= symbols
         if not symbols:
             nameless.append(reader)

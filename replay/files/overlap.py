@@ -1,8 +1,9 @@
-"""The stretch that two files both hold, so that it is read once.
+"""Rows that two files both hold, which are read only once.
 
 Where stamps are coarse, a symbol has several rows of one time, and a book may really return to an
-earlier state among them. So a row goes only as part of a stretch that repeats, in order, the rows
-that another file has for that symbol and time, up to the end of either.
+earlier state among them. So it is not enough that a row equals another. Rows are dropped only if
+they repeat, in order, those that another file has for that symbol and time, up to the end of
+either. A B C and B C D give A B C D, while A B and A C give A B A C.
 """
 
 import numpy as np
@@ -12,10 +13,11 @@ from replay.compiling import compiled, inlined
 from replay.files.merge import Origins, Screen
 from replay.files.read_state import Reading
 from replay.market.books import Books
+from replay.market.repeats import fingerprint
 
 
 def overlap_screen(reading: Reading) -> Screen:
-    """Takes the rows that files share once, and counts the others."""
+    """A screen for `merge` that drops the rows which another file has too, and counts them."""
 
     def screen(books: Books, order: NDArray[np.intp], origins: Origins) -> NDArray[np.intp]:
         kept = without_overlap(books, order, origins)
@@ -67,16 +69,10 @@ def checksums(books: Books) -> NDArray[np.uint64]:
 
 @compiled
 def row_checksums(values: NDArray[np.float64]) -> NDArray[np.uint64]:
-    """(rows,) of (rows, columns). Every NaN counts alike."""
+    """(rows,) a fingerprint of each row of (rows, columns)."""
     sums = np.empty(len(values), np.uint64)
     for row in range(len(values)):
-        total = np.uint64(1)
-        for column in range(values.shape[1]):
-            value = values[row, column]
-            bits = np.float64(-np.inf if np.isnan(value) else value).view(np.uint64)
-            total = (total ^ bits) * np.uint64(0x9E3779B97F4A7C15)
-            total ^= total >> np.uint64(29)
-        sums[row] = total
+        sums[row] = fingerprint(values[row], values.shape[1])
     return sums
 
 

@@ -32,7 +32,9 @@ class Label(NamedTuple):
     detail: str = ""  # the values of further columns that tell books apart
 
 
-class FirstRows(NamedTuple):
+class Stamps(NamedTuple):
+    """The label and the time of each of some rows."""
+
     labels: Sequence[Label]
     label_id: NDArray[np.int32]  # (rows,)
     ts_ns: NDArray[np.int64]  # (rows,)
@@ -41,6 +43,7 @@ class FirstRows(NamedTuple):
 class FileReader(ABC):
     """Reads one file. Its first rows settle how, before any row is given out."""
 
+    first_rows: Stamps
     role = Role.BOOKS
     can_join = True  # whether its messages may be applied together with another file's
     # Whether a symbol's first update stands for a snapshot, unless another file has given one.
@@ -58,9 +61,6 @@ class FileReader(ABC):
         self.constants: dict[str, str] = {}  # columns with one value, which may name its books
 
     @abstractmethod
-    def first_rows(self) -> FirstRows: ...
-
-    @abstractmethod
     def stream(self) -> RowSource:
         """The file's books and trades, read alone."""
 
@@ -70,8 +70,8 @@ class FileReader(ABC):
 
     @cached_property
     def labels(self) -> Sequence[Label]:
-        """Those that are known before the file is read."""
-        return self.first_rows().labels
+        """The labels that are known before the file is read."""
+        return self.first_rows.labels
 
     def bare_name(self, label: Label) -> str:
         """The symbol of rows with this label, without its venue."""
@@ -96,10 +96,9 @@ class FileReader(ABC):
             return symbol
         return f"{venue}:{symbol}"
 
-    def named(
-        self, labels: Sequence[Label], label_id: NDArray[np.int32], ts_ns: NDArray[np.int64]
-    ) -> Books:
-        """Rows with symbols and times, and as yet no levels."""
+    def named(self, stamps: Stamps) -> Books:
+        """Rows with their final symbols and their times, and as yet no levels."""
+        labels, label_id, ts_ns = stamps
         symbols: dict[str, int] = {}
         ids = [symbols.setdefault(self.name(label), len(symbols)) for label in labels]
         symbol_id = label_id if len(symbols) == len(labels) else np.array(ids, np.int32)[label_id]
@@ -107,9 +106,9 @@ class FileReader(ABC):
 
     def start_ns(self) -> int:
         """A time no later than the file's first row's."""
-        ts_ns = self.first_rows().ts_ns
+        ts_ns = self.first_rows.ts_ns
         return int(ts_ns.min()) if len(ts_ns) else NO_TIME
 
     def end_ns(self) -> int:
         """The latest time that is known before the file is read."""
-        return int(self.first_rows().ts_ns.max(initial=NO_TIME))
+        return int(self.first_rows.ts_ns.max(initial=NO_TIME))

@@ -26,15 +26,15 @@ def previous_rows(groups: NDArray[np.integer]) -> NDArray[np.intp]:
 
 
 def with_losses(batches: Iterable[Books]) -> Iterator[Books]:
-    """Flags the events at which a symbol's recorded run changes, so that they open a run again."""
-    runs: dict[str, int] = {}
+    """A journal's events, with `after_loss` set wherever their recorded run changes."""
+    last_runs: dict[str, int] = {}
     for books in filter(len, batches):
-        assert books.run is not None
-        lost = (
-            np.zeros(len(books), np.bool_) if books.after_loss is None else books.after_loss.copy()
-        )
+        assert books.run is not None and books.seq is not None
+        lost = (books.seq == books.run) & (books.seq > 0)  # which shows even in a file's first row
         for symbol, rows in rows_by_symbol(books):
             run = books.run[rows]
-            lost[rows] |= np.diff(run, prepend=runs.get(symbol, run[0])) != 0
-            runs[symbol] = run[-1]
+            lost[rows] |= np.diff(run, prepend=last_runs.get(symbol, run[0])) != 0
+            last_runs[symbol] = run[-1]
+        if books.after_loss is not None:
+            lost |= books.after_loss
         yield replace(books, after_loss=lost)

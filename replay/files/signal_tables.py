@@ -71,5 +71,5 @@ def _check_spans(
     elif idle:
         warn(
             f"{name}: the signals of {first_few(idle)} met no book of that symbol and time; "
-            f"the books are of {first_few(sorted(books))}"
+            f"the books are of {first_few(sorted(books))}. A column `symbol` says whose they are"
         )

@@ -25,7 +25,10 @@ _COMPARED_BOOKS = 1000
 
 
 def tell_apart(readers: Sequence[FileReader], reading: Reading) -> list[FileReader]:
-    """Name such files apart. Returns those that do not just have others' books to fewer levels."""
+    """Give different books different names, and return the files that are worth reading.
+
+    A file is left out if another has all its books, to at least twice as many levels.
+    """
     judged: set[tuple[str, ...]] = {()}
     marks: dict[str, set[str]] = defaultdict(set)  # the columns and parts of paths, by verdict
     for symbol, one, other, parts in _neighbours(readers):
@@ -65,7 +68,7 @@ def _neighbours(
     """Each symbol's files two by two, and where their paths differ if their times overlap."""
     spans = defaultdict(list)  # of each symbol's rows among each file's first
     for reader in readers:
-        first = reader.named(*reader.first_rows())
+        first = reader.named(reader.first_rows)
         for symbol, rows in rows_by_symbol(first) if reader.role is Role.BOOKS else ():
             spans[symbol].append((first.ts_ns[rows].min(), first.ts_ns[rows].max(), reader))
     for symbol, of_symbol in spans.items():

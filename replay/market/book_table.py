@@ -1,10 +1,10 @@
 """The book table: Books as Arrow and as Parquet."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ _TYPES = {
     "own_ts": TIME,
     "after_loss": pa.bool_(),
 }
+_RUN_AND_SEQ = ("run", "seq")
+_OTHER_TIMES = {"recorded_ts": "recorded_ns", "own_ts": "own_ns"}  # each with its field of Books
 _BLOCK_ROWS = 64
 _FEW_ROWS = 1024  # so many books fit the second-level cache, where a transposition is cheap
 
@@ -61,11 +63,11 @@ def sorted_table(
         coded = (3 - books.published.T).astype(np.int8, order="C")
         for name, labels in zip(PUBLISHED, coded, strict=True):
             columns[name] = pa.array(labels, mask=labels > 3)
-    for name in ("run", "seq"):
-        if getattr(books, name) is not None:
-            columns[name] = pa.array(getattr(books, name))
-    for name, times in (("recorded_ts", books.recorded_ns), ("own_ts", books.own_ns)):
-        if times is not None:
+    for name in _RUN_AND_SEQ:
+        if (numbers := getattr(books, name)) is not None:
+            columns[name] = pa.array(numbers)
+    for name, field in _OTHER_TIMES.items():
+        if (times := getattr(books, field)) is not None:
             columns[name] = time_column(times)
     schema = _schema(tuple(columns), books.priced)
     return pa.Table.from_arrays(list(columns.values()), schema=schema)
@@ -86,21 +88,17 @@ def time_column(ts_ns: NDArray[np.int64]) -> pa.Array:
 
 def optional_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Any]:
     """The fields of Books that a book table may hold beside symbol, time and levels."""
-    schema = table.schema
-    fields: dict[str, Any] = {"priced": not UNPRICED.items() <= (schema.metadata or {}).items()}
-    if schema.get_field_index(PUBLISHED[0]) >= 0:
-        fields["published"] = 3 - np.stack(
-            [filled(table[name], 4, "int8") for name in PUBLISHED], axis=1
-        )
-    for name, field, absent in (
-        ("run", "run", -1),
-        ("seq", "seq", -1),
-        ("recorded_ts", "recorded_ns", NO_TIME),
-        ("own_ts", "own_ns", NO_TIME),
-    ):
-        if schema.get_field_index(name) >= 0:
-            fields[field] = filled(table[name], absent)
-    if schema.get_field_index("after_loss") >= 0:
+    given = set(table.schema.names)
+    metadata = table.schema.metadata or {}
+    fields: dict[str, Any] = {"priced": not UNPRICED.items() <= metadata.items()}
+    if PUBLISHED[0] in given:
+        coded = [filled(table[name], 4, "int8") for name in PUBLISHED]
+        fields["published"] = 3 - np.stack(coded, axis=1)
+    for name in given.intersection(_RUN_AND_SEQ):
+        fields[name] = filled(table[name], -1)
+    for name in given.intersection(_OTHER_TIMES):
+        fields[_OTHER_TIMES[name]] = filled(table[name], NO_TIME)
+    if "after_loss" in given:
         fields["after_loss"] = filled(table["after_loss"], 0) != 0
     return fields
 
@@ -110,7 +108,7 @@ def own_columns(schema: pa.Schema) -> list[str]:
     given = {field.name for field in schema if _TYPES.get(field.name) == field.type}
     if not given >= {"ts", *COLUMNS}:
         return []
-    groups = (PUBLISHED, ("run", "seq"), ("recorded_ts",), ("after_loss",))
+    groups = (PUBLISHED, _RUN_AND_SEQ, ("recorded_ts",), ("after_loss",))
     return [name for group in groups if given >= set(group) for name in group]
 
 
@@ -142,39 +140,54 @@ def matrix(table: pa.Table | pa.RecordBatch) -> NDArray[np.float64]:
 
 
 def write_parquet(batches: Iterable[Books], path: Path) -> int:
-    """Write one book table, which appears whole or not at all, and count its rows.
-
-    The first batch sets the columns.
-    """
-    tables = map(_with_losses, filter(len, batches))
-    first = next(tables, to_arrow(Books.empty()))
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    """Write the books as one book table, and return how many they were."""
     rows = 0
-    try:
-        with (
-            draft.open("wb") as file,
-            pq.ParquetWriter(file, first.schema, compression="zstd") as writer,
-        ):
-            for table in chain([first], tables):
-                writer.write_table(_conformed(table, first.schema))
-                rows += table.num_rows
-        draft.replace(path)
-    except OSError as error:
-        raise DataError(f"{path}: cannot be written: {error.strerror or error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    with parquet_writer(path, to_arrow(Books.empty()).schema) as write:
+        for books in filter(len, batches):
+            table = to_arrow(books)
+            if books.after_loss is not None:
+                table = table.append_column("after_loss", pa.array(books.after_loss))
+            write(table)
+            rows += len(books)
     return rows
 
 
-def _with_losses(books: Books) -> pa.Table:
-    table = to_arrow(books)
-    if books.after_loss is None:
-        return table
-    return table.append_column("after_loss", pa.array(books.after_loss))
+@contextmanager
+def parquet_writer(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
+    """A function that adds a table's rows to a file, which appears whole or not at all.
+
+    Any table may bring a new column, as the first one after a lost update brings `after_loss`.
+    The rows so far are then written again, with nulls in that column.
+    """
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    writer: pq.ParquetWriter
+
+    def write(table: pa.Table) -> None:
+        nonlocal writer
+        fields = list(pa.unify_schemas([writer.schema, table.schema]))
+        wider = pa.schema(fields, table.schema.metadata)
+        if not wider.equals(writer.schema, check_metadata=True):
+            writer.close()
+            with pq.ParquetFile(draft) as written:
+                draft.unlink()  # it stays readable while it is open
+                writer = stack.enter_context(pq.ParquetWriter(draft, wider, compression="zstd"))
+                for batch in written.iter_batches():
+                    writer.write_table(_conformed(batch, wider))
+        writer.write_table(_conformed(table, wider))
+
+    try:
+        with ExitStack() as stack:
+            draft.touch()  # Python tells why it cannot in plainer words than Arrow does
+            stack.callback(draft.unlink, missing_ok=True)
+            writer = stack.enter_context(pq.ParquetWriter(draft, schema, compression="zstd"))
+            yield write
+            writer.close()
+            draft.replace(path)
+    except OSError as error:
+        raise DataError(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
-def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+def _conformed(table: pa.Table | pa.RecordBatch, schema: pa.Schema) -> pa.Table:
     given = set(table.column_names)
     columns = [
         table[field.name] if field.name in given else pa.nulls(len(table), field.type)

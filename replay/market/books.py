@@ -17,6 +17,7 @@ COLUMNS = tuple(
     for level in range(DEPTH)
     for field in ("ask_px", "ask_sz", "bid_px", "bid_sz")
 )
+BOOK_SIZE = len(COLUMNS)  # the 40 numbers of one book
 PUBLISHED_HORIZONS = (10, 20, 30, 50, 100)
 TRADE_PRICE, TRADE_SIZE, TRADE_SIDE = range(3)
 BUY, SELL, UNKNOWN_SIDE = 1.0, -1.0, 0.0  # the aggressor of a trade

@@ -19,7 +19,7 @@ import numpy as np
 from replay.errors import DataError
 from replay.market.books import NO_TIME, Books
 from replay.market.exchange_rules import Channel, ConnectionCount
-from replay.market.following import Book, MessageRow, Recent, Verdicts
+from replay.market.following import Book, BuildPlan, MessageRow, Recent
 from replay.market.ladder import Ladder
 from replay.market.messages import (
     COUNT,
@@ -83,7 +83,7 @@ class Builder:
 
         An update that lacked a snapshot may yet give its book, when a fetched snapshot comes late.
         """
-        plan = Verdicts(messages)
+        plan = BuildPlan(messages)
         if not (is_plain := self._plan_at_once(plan, messages)):
             self._recent.advance(len(messages.changes) + len(messages))
             self._plan_each(plan, messages)
@@ -152,7 +152,7 @@ class Builder:
         strangers = [name for name in lost if not self._books[name].applied]
         return sorted(set(lost) - set(strangers[:-_MAX_STRANGERS]))
 
-    def _plan_at_once(self, plan: Verdicts, messages: Messages) -> bool:
+    def _plan_at_once(self, plan: BuildPlan, messages: Messages) -> bool:
         """The usual batch of a table has nothing to judge: it has no numbers, and books exist."""
         if len(messages) < _FEW_MESSAGES or messages.header["channel"].any():
             return False
@@ -171,7 +171,7 @@ class Builder:
             self._books[name].sequence = NO_NUMBER
         return True
 
-    def _plan_each(self, plan: Verdicts, messages: Messages) -> None:
+    def _plan_each(self, plan: BuildPlan, messages: Messages) -> None:
         columns = (messages.symbol_id.tolist(), messages.ts_ns.tolist(), messages.header.tolist())
         for row, (symbol_id, ts_ns, header) in enumerate(zip(*columns, strict=True)):
             symbol = messages.symbols[symbol_id]
@@ -180,19 +180,19 @@ class Builder:
                 if kind != COUNT or self._count.skips(sequence, flags=previous):
                     self._doubt([symbol] if kind == LOST else list(self._books))
                 continue
-            step = MessageRow(kind, previous, sequence, end - start, ts_ns, messages, row)
+            message = MessageRow(kind, previous, sequence, end - start, ts_ns, messages, row)
             if kind in (WHOLE, TRADE):
-                is_chosen = not channel or self._is_chosen(plan, symbol, channel, step, None)
+                is_chosen = not channel or self._is_chosen(plan, symbol, channel, message, None)
                 if is_chosen and ts_ns != NO_TIME:
                     plan.given.append(row)
                 continue
             name = f"{symbol}{_MARK}{channel}" if channel > 0 else symbol
-            if not (book := self._books.get(name) or self._new_book(name, step)):
+            if not (book := self._books.get(name) or self._new_book(name, message)):
                 plan.unused[row] = "too_many_symbols"
                 continue
-            if channel and not self._is_chosen(plan, symbol, channel, step, book):
-                step.ts_ns = NO_TIME  # so it only keeps its own book up to date
-            book.follow(step, plan, self._recent)
+            if channel and not self._is_chosen(plan, symbol, channel, message, book):
+                message.ts_ns = NO_TIME  # so it only keeps its own book up to date
+            book.follow(message, plan, self._recent)
             if not book.is_known or name in self._unproven:
                 self._note_proof(name, book)
 
@@ -204,38 +204,38 @@ class Builder:
                 self._note_proof(name, book)
 
     def _is_chosen(
-        self, plan: Verdicts, symbol: str, number: int, step: MessageRow, book: Book | None
+        self, plan: BuildPlan, symbol: str, number: int, message: MessageRow, book: Book | None
     ) -> bool:
-        """MessageRow 4. A book that changes its channel opens a run."""
-        subject = symbol + _MARK if step.kind == TRADE else symbol
+        """Whether this channel gives the rows (step 4). A change of channel opens a run."""
+        subject = symbol + _MARK if message.kind == TRADE else symbol
         chosen = self._channels.get(subject)
-        if step.ts_ns == NO_TIME:
+        if message.ts_ns == NO_TIME:
             return True
         if chosen and chosen.number == number:
-            chosen.last_ns = step.ts_ns
+            chosen.last_ns = message.ts_ns
             return True
-        depth = book.depth if book and step.kind == UPDATE else step.levels
-        channel = Channel(number, (step.kind in (SNAPSHOT, UPDATE), depth), step.ts_ns)
+        depth = book.depth if book and message.kind == UPDATE else message.levels
+        channel = Channel(number, (message.kind in (SNAPSHOT, UPDATE), depth), message.ts_ns)
         if chosen and not chosen.yields_to(channel):
-            if step.kind != FETCHED:  # which still serves the updates
-                plan.unused[step.row] = "second_channel"
+            if message.kind != FETCHED:  # which still serves the updates
+                plan.unused[message.row] = "second_channel"
             return False
-        if chosen and step.kind != TRADE:
-            plan.after_loss.append(step.row)
+        if chosen and message.kind != TRADE:
+            plan.after_loss.append(message.row)
         self._channels[subject] = channel
         if len(self._channels) > 2 * MAX_SYMBOLS:
             del self._channels[next(iter(self._channels))]
         return True
 
-    def _new_book(self, name: str, step: MessageRow) -> Book | None:
-        book = Book(is_known=self._opens and step.kind == UPDATE)
+    def _new_book(self, name: str, message: MessageRow) -> Book | None:
+        book = Book(is_known=self._opens and message.kind == UPDATE)
         if (symbol := _symbol_of(name)) not in self._channels:
             book = self._books.pop(symbol, book)  # an older store holds it without its channel
             self._unproven.pop(symbol, None)
         return self._admit(name, book)
 
     def _admit(self, name: str, book: Book) -> Book | None:
-        """None if there is no room."""
+        """Add a book, if need be in place of the oldest unproven one. None if there is no room."""
         if len(self._books) >= MAX_SYMBOLS:
             if not self._unproven:
                 return None
@@ -246,6 +246,7 @@ class Builder:
         return book
 
     def _note_proof(self, name: str, book: Book) -> None:
+        """List the book among those that may give way to new ones, or take it off that list."""
         if book.is_known and book.applied >= _PROVING_MESSAGES and not book.has_lost:
             self._unproven.pop(name, None)
         else:

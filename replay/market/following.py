@@ -18,7 +18,7 @@ _RECENT_LEVELS = 2**19
 
 
 class MessageRow(msgspec.Struct, gc=False):
-    """One message, and where it lies."""
+    """One message of a batch: the fields by which it is judged, and the row that has its levels."""
 
     kind: int
     previous: int
@@ -29,25 +29,31 @@ class MessageRow(msgspec.Struct, gc=False):
     row: int
 
 
-class Verdicts:
-    """What one batch comes to, by row. A message that is applied again gets a further row."""
+class BuildPlan:
+    """What is to be done with each message of a batch, decided before any level is changed.
+
+    A message from an earlier batch that is applied again gets a further row, after the batch's own.
+    """
 
     def __init__(self, messages: Messages) -> None:
         self.parts = [messages]
         self.applied: dict[Book, list[int]] = defaultdict(list)
-        self.given: list[int] = []
-        self.after_loss: list[int] = []
+        self.given: list[int] = []  # the rows that give a book or a trade, in order
+        self.after_loss: list[int] = []  # those of them that open a run
         self.unused: dict[int, str] = {}  # the first reason for which each gave no row
 
-    def again(self, step: MessageRow, place: int) -> int:
+    def again(self, message: MessageRow, place: int) -> int:
         """A new row for this message, with the `origin` of the row at `place`."""
         origin = self.parts[0][place : place + 1].origin
-        self.parts.append(replace(step.batch[step.row : step.row + 1], origin=origin))
+        self.parts.append(replace(message.batch[message.row : message.row + 1], origin=origin))
         return len(self.parts[0]) + len(self.parts) - 2
 
 
 class Recent:
-    """The latest updates of all books. Each holds on to its batch, so levels limit them too."""
+    """The latest updates of all books, kept in case a fetched snapshot comes late.
+
+    Each keeps its whole batch in memory, so they are limited by the count of levels too.
+    """
 
     def __init__(self) -> None:
         self.updates: deque[tuple[int, Book, MessageRow]] = deque(maxlen=_RECENT_UPDATES)
@@ -76,33 +82,35 @@ class Book:
         self.is_known = False
         self.has_lost = True
 
-    def follow(self, step: MessageRow, plan: Verdicts, recent: Recent) -> None:
+    def follow(self, message: MessageRow, plan: BuildPlan, recent: Recent) -> None:
         """Apply a snapshot or an update, or note why it cannot be applied."""
         reason = None
-        if step.kind == UPDATE:
-            self.newest = step.sequence
-            if step.sequence != NO_NUMBER:
-                recent.updates.append((recent.levels_seen, self, step))
-            reason = _misfit(self.sequence, step) if self.is_known else NO_SNAPSHOT
+        if message.kind == UPDATE:
+            self.newest = message.sequence
+            if message.sequence != NO_NUMBER:
+                recent.updates.append((recent.levels_seen, self, message))
+            reason = _misfit(self.sequence, message) if self.is_known else NO_SNAPSHOT
         if reason:
-            plan.unused.setdefault(step.row, reason)
+            plan.unused.setdefault(message.row, reason)
             if reason != STALE:
                 self.lose()
-        elif step.kind == FETCHED and self._is_out_of_step(step):
-            self._keep_for_later(step, plan)
+        elif message.kind == FETCHED and self._is_out_of_step(message):
+            self._keep_for_later(message, plan)
         else:
-            self._take(step, step.row, plan)
+            self._take(message, message.row, plan)
         while self.fetched and self.fetched[0].sequence < self.newest:
-            self._restart(self.fetched.pop(0), step.row, plan, recent)
+            self._restart(self.fetched.pop(0), message.row, plan, recent)
 
-    def _take(self, step: MessageRow, row: int, plan: Verdicts, gives_book: bool = True) -> None:
+    def _take(
+        self, message: MessageRow, row: int, plan: BuildPlan, gives_book: bool = True
+    ) -> None:
         plan.applied[self].append(row)
         self.is_known = True
-        self.sequence = step.sequence
+        self.sequence = message.sequence
         self.applied += 1
-        if step.kind != UPDATE:
-            self.depth = step.levels
-        if gives_book and step.ts_ns != NO_TIME:
+        if message.kind != UPDATE:
+            self.depth = message.levels
+        if gives_book and message.ts_ns != NO_TIME:
             plan.given.append(row)
             if self.has_lost:
                 plan.after_loss.append(row)
@@ -117,8 +125,8 @@ class Book:
         is_poll = self.newest == NO_NUMBER and snapshot.ts_ns != NO_TIME
         return not is_poll or snapshot.sequence < self.sequence
 
-    def _keep_for_later(self, snapshot: MessageRow, plan: Verdicts) -> None:
-        """Meanwhile it is a whole book, if it has a time and is not late."""
+    def _keep_for_later(self, snapshot: MessageRow, plan: BuildPlan) -> None:
+        """Keep a snapshot until the updates pass it. If it is timed and new, it is a book too."""
         row = snapshot.row
         if snapshot.ts_ns != NO_TIME and snapshot.sequence >= self.newest:
             plan.given.append(row)
@@ -130,23 +138,23 @@ class Book:
         insort(self.fetched, kept, key=attrgetter("sequence"))
         del self.fetched[:-_MAX_FETCHED]
 
-    def _restart(self, snapshot: MessageRow, place: int, plan: Verdicts, recent: Recent) -> None:
+    def _restart(self, snapshot: MessageRow, place: int, plan: BuildPlan, recent: Recent) -> None:
         """Go back to a fetched snapshot, if the updates since are all there.
 
         Even a book that is up to date gains by it: the levels beyond its first snapshot are known
         only where they have changed since.
         """
-        steps = [snapshot]
+        chain = [snapshot]
         for _, book, update in recent.updates:
-            if book is self and update.sequence > steps[-1].sequence:
-                if _misfit(steps[-1].sequence, update):
+            if book is self and update.sequence > chain[-1].sequence:
+                if _misfit(chain[-1].sequence, update):
                     return
-                steps.append(update)
+                chain.append(update)
         was_known = self.is_known
-        if steps[-1].sequence >= max(self.newest, self.sequence if was_known else 0):
-            for step in steps:
-                is_news = not was_known and step is not snapshot
-                self._take(step, plan.again(step, place), plan, gives_book=is_news)
+        if chain[-1].sequence >= max(self.newest, self.sequence if was_known else 0):
+            for message in chain:
+                is_news = not was_known and message is not snapshot
+                self._take(message, plan.again(message, place), plan, gives_book=is_news)
 
 
 def _misfit(held: int, update: MessageRow) -> str | None:

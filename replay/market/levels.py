@@ -8,18 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replay.compiling import compiled, inlined
-from replay.market.books import DEPTH
+from replay.market.books import BOOK_SIZE, DEPTH
 
 ASK, BID = 0, 1
-WIDTH = 4 * DEPTH
 
 
 @compiled(nogil=True)
 def tidy(levels: NDArray[np.float64]) -> NDArray[np.float64]:
     """(books, 4 × any depth) in the order of COLUMNS, as (books, 40). In place at depth ten."""
-    out = levels if levels.shape[1] == WIDTH else np.empty((len(levels), WIDTH))
+    out = levels if levels.shape[1] == BOOK_SIZE else np.empty((len(levels), BOOK_SIZE))
     for book in range(len(levels)):
-        if levels.shape[1] != WIDTH or not _in_order(levels, book):
+        if levels.shape[1] != BOOK_SIZE or not _in_order(levels, book):
             for side in range(2):
                 count = 0
                 for at in range(2 * side, levels.shape[1], 4):
@@ -68,7 +67,7 @@ def fill_levels(
 @compiled(nogil=True)
 def whole_books(changes: NDArray[np.float64], ends: NDArray[np.int64]) -> NDArray[np.float64]:
     """(books, 40) from (levels, 3) side, price and size. Book i holds those up to `ends[i]`."""
-    out = np.empty((len(ends), WIDTH))
+    out = np.empty((len(ends), BOOK_SIZE))
     for book, end in enumerate(ends):
         fill_book(out, book, changes, ends[book - 1] if book else 0, end)
     return out
@@ -92,7 +91,7 @@ def fill_book(
 @inlined
 def _in_order(levels: NDArray[np.float64], book: int) -> bool:
     good = (levels[book, 1] > 0) & (levels[book, 3] > 0)
-    for at in range(4, WIDTH, 4):
+    for at in range(4, BOOK_SIZE, 4):
         good &= (levels[book, at] > levels[book, at - 4]) & (levels[book, at + 1] > 0)
         good &= (levels[book, at + 2] < levels[book, at - 2]) & (levels[book, at + 3] > 0)
     return bool(good)
@@ -112,13 +111,13 @@ def _insert(
     if at >= 4 and price == out[book, at - 4] and size > 0 and out[book, at - 3] > 0:
         out[book, at - 3] += size
         return count
-    if end >= WIDTH:
+    if end >= BOOK_SIZE:
         end -= 4  # the tenth level makes way
     while end > at:
         out[book, end] = out[book, end - 4]
         out[book, end + 1] = out[book, end - 3]
         end -= 4
-    if at < WIDTH:
+    if at < BOOK_SIZE:
         out[book, at] = price
         out[book, at + 1] = size
     return min(count + 1, DEPTH)
@@ -126,5 +125,5 @@ def _insert(
 
 @inlined
 def _pad(out: NDArray[np.float64], book: int, side: int, count: int) -> None:
-    for at in range(4 * count + 2 * side, WIDTH, 4):
+    for at in range(4 * count + 2 * side, BOOK_SIZE, 4):
         out[book, at] = out[book, at + 1] = np.nan

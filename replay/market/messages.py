@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replay.compiling import compiled
-from replay.market.books import Books, concat
-from replay.market.levels import WIDTH, fill_book
+from replay.market.books import BOOK_SIZE, Books, concat
+from replay.market.levels import fill_book
 
 # The kinds of message. A WHOLE book stands alone, and a SNAPSHOT starts the book that each UPDATE
 # changes. A FETCHED snapshot was asked for apart from the updates, so only its number places it.
@@ -104,7 +104,7 @@ def concat_messages(batches: Sequence[Any]) -> Messages:
 
 @compiled(nogil=True)
 def _own_books(header: NDArray[Any], changes: NDArray[np.float64]) -> NDArray[np.float64]:
-    levels = np.empty((len(header), WIDTH))
+    levels = np.empty((len(header), BOOK_SIZE))
     for row in range(len(header)):
         end = header[row]["end"] if header[row]["kind"] in (WHOLE, FETCHED) else 0
         fill_book(levels, row, changes, header[row]["start"], end)

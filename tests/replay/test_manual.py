@@ -26,7 +26,7 @@ def test_the_messages_convert_to_books_and_trades_with_a_summary(tmp_path, monke
     with structlog.testing.capture_logs() as logs:
         result = CliRunner().invoke(app, shlex.split(block("sh"))[1:])
     assert result.stdout == "books.parquet: 3 books\ntrades.parquet: 1 trades\n"
-    assert logs[-3]["event"].startswith("read 3 books and 1 trades of AAPL")
+    assert logs[-3]["event"].startswith("read 3 books and 1 trade of AAPL")
     assert pq.read_table("books.parquet")["bid_sz_00"].to_pylist() == [300, 200, 80]
     assert pq.read_table("trades.parquet")["side"].to_pylist() == ["sell"]
 

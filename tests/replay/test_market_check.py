@@ -32,7 +32,7 @@ def test_the_summary_is_exact_however_the_rows_are_cut(size):
     symbol_id = np.int32([0] * 10 + [1])
     rows = Books(("A", "Z"), symbol_id, (1_710_421_200 + seconds) * 10**9, levels, trade=trade)
     assert summary([rows[start : start + size] for start in range(0, 11, size)]) == [
-        "read 10 books and 1 trades of A, from 2024-03-14 13:00:00 to 2024-03-14 13:00:15 UTC",
+        "read 10 books and 1 trade of A, from 2024-03-14 13:00:00 to 2024-03-14 13:00:15 UTC",
         "median depth 2 levels, spread 2 bps, interval 2 s",
         "crossed 10.0% (1), locked 10.0% (1), one-sided 0%, unchanged 10.0% (1), "
         "duplicates 10.0% (1), out of order 10.0% (1)",

@@ -167,7 +167,7 @@ def test_a_price_may_leap_between_sessions_or_over_days(tmp_path, heading, days)
     parts = [table(ONE[:60], **{heading: ["a"] * 60}), table(later, **{heading: ["b"] * 60})]
     rows, notes = summarised(write_table(tmp_path / "A.csv", stacked(parts)))
     assert set(names(rows)) == {"A"}
-    assert notes[-1] == "1 books lie over 5% from the book before, in A"
+    assert notes[-1] == "the price jumps by over 5% at 1 book, in A"
 
 
 @pytest.mark.parametrize(

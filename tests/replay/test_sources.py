@@ -268,6 +268,22 @@ def test_converted_books_keep_their_losses(tmp_path):
     assert np.flatnonzero(read_all(tmp_path / "out.parquet").after_loss).tolist() == [50]
 
 
+def test_a_loss_that_comes_after_the_first_batch_is_converted_too(tmp_path):
+    later = replace(BOOKS[70:], after_loss=np.arange(50) == 5)
+    write_parquet([BOOKS[:70], later[:20], replace(later[20:], after_loss=None)], tmp_path / "a.pq")
+    books = read_all(tmp_path)
+    assert_same(books, BOOKS)
+    assert np.flatnonzero(books.after_loss).tolist() == [75]
+
+
+def test_a_journals_file_keeps_its_runs(tmp_path):
+    books = read_all(save(tmp_path / "journal.parquet", journalled()))
+    assert np.flatnonzero(books.after_loss).tolist() == [61]
+    filtered = journalled()[np.arange(120) != 61]
+    books = read_all(save(tmp_path / "journal.parquet", filtered))
+    assert np.flatnonzero(books.after_loss).tolist() == [63]  # the next book of B
+
+
 def test_a_failed_conversion_leaves_the_old_file(tmp_path):
     path = save(tmp_path / "out.parquet", BOOKS)
 

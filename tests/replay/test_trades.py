@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from replay.errors import DataError
-from replay.files.inputs import read, read_columns, read_tables
+from replay.files.inputs import ReadOptions, read, read_columns, read_signals, read_tables
 from replay.files.merge import RowSource, merge
 from replay.files.overlap import without_overlap
 from replay.files.placing import with_trades
@@ -302,3 +302,26 @@ def test_our_messages_keep_their_losses_and_their_recorded_times(tmp_path):
     got = read_all(write_lines(tmp_path / "feed.jsonl", lines))
     assert got.after_loss.tolist() == [False, True]
     assert got.source_ns.tolist() == [S * 10**9, 10**18 + 1]
+
+
+def test_converted_trades_keep_their_recorded_times_as_the_books_do(tmp_path):
+    book = {"symbol": "A", "ts": S, "bids": [[9, 1]], "asks": [[10, 1]], "recorded_ts": 10**18}
+    trade = {"type": "trade", "symbol": "A", "ts": S + 1, "price": 9, "size": 2}
+    path = write_lines(tmp_path / "feed.jsonl", [book, trade | {"recorded_ts": 10**18 + 5}])
+    out = [tmp_path / "b.parquet", tmp_path / "t.parquet"]
+    write_tables(read([path]), *out)
+    assert read_all(*out).source_ns.tolist() == [10**18, 10**18 + 5]
+
+
+def test_tables_in_memory_tell_of_the_rows_that_are_left_out():
+    rows = [(S, "update", [[8, 1]], []), (S + 1, "snapshot", [[9, 1]], [[10, 1]])]
+    rows.append((S + 2, "update", [[9, 2]], []))
+    with pytest.warns(UserWarning, match="passed over 1 updates"):
+        list(read_tables(pa.table(table_of(rows, "ts type bids asks"))))
+
+
+@pytest.mark.parametrize("text", ["ts,x\n{},1.5\n", "Ts;x\n{};1,5\n", "A title\nts\tx\n{}\t1.5\n"])
+def test_a_table_of_one_signal_needs_only_two_columns(tmp_path, text):
+    (tmp_path / "alpha.csv").write_text(text.format("2024-03-14 13:00:00"))
+    [table] = read_signals(tmp_path / "alpha.csv", ReadOptions(symbol="A"))
+    assert table.to_pydict() == {"symbol": ["A"], "ts": [S * 10**9], "x": [1.5]}

@@ -48,7 +48,8 @@ class Delimited:
     start: int = 0  # the byte at which the rows begin
 
     @classmethod
-    def sniff(cls, file: File, reading: Reading) -> Self:
+    def sniff(cls, file: File, reading: Reading, least_width: int = 3) -> Self:
+        """Find the separator, the header and the decimal mark from the first lines."""
         head = bytes(next(file.blocks(SAMPLE_BYTES), b""))
         if head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise file.error("it is UTF-16 text; set --encoding utf-16, or save it as UTF-8")
@@ -59,9 +60,8 @@ class Delimited:
             raise file.no_books(f"{cause}; save each as an object, or as CSV with a header")
         lines = head.splitlines(keepends=True)[:_SNIFFED_LINES]
         texts = [line.decode("utf-8-sig", errors="replace") for line in lines]
-        splits = [
-            split for mark in "\t;|, " if mark.encode() in head and (split := _split(texts, mark))
-        ]
+        marks = [mark for mark in "\t;|, " if mark.encode() in head]
+        splits = [split for mark in marks if (split := _split(texts, mark, least_width))]
         if not splits:
             raise file.no_books("it is no table of books" if head.strip() else "it is empty")
         _, separator, rows, starts, width = max(splits, key=itemgetter(0))
@@ -183,14 +183,14 @@ class _Split(NamedTuple):
     width: int  # the usual count of fields
 
 
-def _split(lines: list[str], separator: str) -> _Split | None:
+def _split(lines: list[str], separator: str, least_width: int) -> _Split | None:
     reader = csv.reader(lines, delimiter=separator)
     try:
         read = [(row, reader.line_num) for row in reader]
     except csv.Error:
         return None
     rows = [row for row, _ in read]
-    widths = Counter(len(row) for row in rows if len(row) >= 3)
+    widths = Counter(len(row) for row in rows if len(row) >= least_width)
     width = max(widths, key=lambda width: (widths[width], width), default=0)
     if not width or not sum(map(any, rows)) - 6 <= 2 * widths.total() <= 4 * widths[width]:
         return None

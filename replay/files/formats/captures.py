@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from replay.errors import DataError
 from replay.feeds.exchanges import BOOK_TICKER, FORMS
 from replay.feeds.forms import Form, Message, parse
 from replay.feeds.gathering import COUNTED, Gathered
@@ -21,7 +20,7 @@ from replay.files.containers.json_rows import Records
 from replay.files.file import File, NotBooks
 from replay.files.merge import RowSource
 from replay.files.read_state import Reading
-from replay.files.reader import FileReader, FirstRows, Label, Role
+from replay.files.reader import FileReader, Label, Role, Stamps
 from replay.market.books import NO_TIME, Books
 from replay.market.epochs import parse_time
 from replay.market.messages import FETCHED, SNAPSHOT, TRADE, UPDATE, WHOLE
@@ -68,20 +67,17 @@ class Capture(FileReader):
         self._forms = sorted(FORMS, key=lambda form: form.venue not in venues)  # the likely first
         self.is_known = bool(messages)
         self._settle(messages)
-        self._first = self._first_rows(sample, first)
-        self._lags_ns = list(self._lags(sample[:_OPENING_LINES]))
+        self._lags_ns: list[int] = []  # the time of receipt less the own, of the first messages
+        self.first_rows = self._stamps(sample, first)
         options = reading.options
         # Read as a table, plain objects obey the options and may have their time in any field.
         self.may_be_table = bool(
             all(map(_TOP_LEVEL_SIDE.match, first.texts))
-            or (self._first.ts_ns == NO_TIME).all()
+            or (self.first_rows.ts_ns == NO_TIME).all()
             or options.time_column
             or options.symbol_column
             or options.level_columns
         )
-
-    def first_rows(self) -> FirstRows:
-        return self._first
 
     def stream(self) -> RowSource:
         name = str(self.file)
@@ -133,28 +129,20 @@ class Capture(FileReader):
             self.can_join = False
         self._labels = {Label(each.venue, each.symbol) for each in messages if each.symbol}
 
-    def _first_rows(
-        self, sample: Sequence[tuple[Message, bytes, int]], first: Records
-    ) -> FirstRows:
+    def _stamps(self, sample: Sequence[tuple[Message, bytes, int]], first: Records) -> Stamps:
         labels: dict[Label, int] = {}
-        rows = []
+        rows: list[tuple[int, int]] = []
         for message, receipt, record in sample:
             if message.symbol or not self._labels:
                 label = self._label(message.venue, message.symbol)
                 ts_ns = NO_TIME
-                with suppress(DataError):  # reading the message will raise it
+                with suppress(ValueError):  # reading the message will raise it
                     ts_ns = self._time(message, receipt, first, record)
+                    if message.ts and receipt and len(rows) < _OPENING_LINES:
+                        self._lags_ns.append(parse_time(_bare(receipt), self._zone) - ts_ns)
                 rows.append((labels.setdefault(label, len(labels)), ts_ns))
         label_id, times = np.array(rows, np.int64).reshape(-1, 2).T
-        return FirstRows(list(labels), label_id.astype(np.int32), times)
-
-    def _lags(self, sample: Sequence[tuple[Message, bytes, int]]) -> Iterator[int]:
-        """The time of receipt less the message's own in ns, for each line that has both."""
-        for message, receipt, _ in sample:
-            if message.ts and receipt:
-                with suppress(ValueError):
-                    received_ns = parse_time(_bare(receipt), self._zone)
-                    yield received_ns - parse_time(message.ts, self._zone)
+        return Stamps(list(labels), label_id.astype(np.int32), times)
 
     def _parsed(
         self, records: Records, strict: bool = True
@@ -198,17 +186,16 @@ class Capture(FileReader):
         return next(iter(self._labels))
 
     def _time(self, message: Message, receipt: bytes, records: Records, record: int) -> int:
-        """NO_TIME for a book without a time among updates, whose clock is not that of receipt."""
+        """A message's own time, or else that of its receipt.
+
+        A snapshot among updates gets NO_TIME if it has none, as their clock is the exchange's.
+        """
         is_book = message.type <= FETCHED
         if is_book and message.ts is None and message.symbol in self._updated:
             return NO_TIME
         time = message.ts or _bare(receipt)
-        if (
-            not time
-            and (match := _EPOCH_IN_NAME.search(self.file.stem))
-            and len(records.texts) == 1
-        ):
-            time = match[0]
+        if not time and len(records.texts) == 1:  # a poll in a file of its own
+            time = match[0] if (match := _EPOCH_IN_NAME.search(self.file.stem)) else ""
         if not time and message.type in (SNAPSHOT, FETCHED):
             return NO_TIME
         try:

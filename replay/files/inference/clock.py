@@ -127,7 +127,7 @@ def is_timely(name: str) -> bool:
 
 
 def names_a_period(name: str) -> bool:
-    """Whether a heading is that of a stretch of time, and not of a contract's date."""
+    """Whether a heading names a period of the recording, such as `session`, and no expiry."""
     word = letters(name)
     is_timely = re.search("time|date|day|stamp|bucket|session|hour|minute|second", word)
     return bool(is_timely and not re.search("expir|matur|settle|deliver|contract", word))

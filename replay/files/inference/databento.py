@@ -1,16 +1,16 @@
 """Databento's records, as DBN or as any export of it: books by price, single orders, trades."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from replay.files.containers.cells import distinct_words, floats, is_text, numbers, text
+from replay.files.containers.cells import floats, is_text, numbers, text
 from replay.files.file import File
 from replay.files.inference.columns import Slot, leaf
 from replay.files.inference.message_kinds import coded
@@ -55,22 +55,25 @@ class ByPrice(Shape):
     def numeric(self) -> list[str]:
         return [self.record_flags, *super().numeric]
 
-    def read(self, table: pa.Table, rows: Books) -> Books:
-        """A row for each record, with its flags as `origin`."""
+    def reader(self, file: File, reading: Reading) -> Callable[[pa.Table, Books], Books]:
+        return partial(self._books, reading)
+
+    def _books(self, reading: Reading, table: pa.Table, rows: Books) -> Books:
+        assert self.levels
+        _, flags, rows.trade = self._records(table, reading)
+        rows.levels = self.levels.books(table)
+        if not self.book_is_before:
+            return after_trades(rows, flags & F_LAST != 0)
+        parted = after_trades(rows[np.arange(len(rows))[::-1]])
+        return parted[np.arange(len(parted))[::-1]]
+
+    def _records(self, table: pa.Table, reading: Reading) -> tuple[Any, Any, Any]:
+        """Each record's action, its flags, and its trade as `Books.trade` holds it."""
         assert self.trades
         actions = coded(table, self.action, _ACTIONS, "one of Databento's actions")
         flags = _flags(table, self.record_flags) | (0 if self.has_last else F_LAST)
-        trade = self.trades.values_at(table, actions == _TRADE)
-        levels = self.levels.books(table) if self.levels else actions[:, None]
-        return replace(rows, levels=levels, origin=flags, trade=trade)
-
-    def grouped(self, batches: Iterator[Books], file: File, reading: Reading) -> Iterator[Books]:
-        for records, flags in _with_flags(batches, reading):
-            if self.book_is_before:
-                parted = after_trades(records[np.arange(len(records))[::-1]])
-                yield parted[np.arange(len(parted))[::-1]]
-            else:
-                yield after_trades(records, flags & F_LAST != 0)
+        reading.count(_BAD_BOOKS, int(np.count_nonzero(flags & F_MAYBE_BAD_BOOK)))
+        return actions, flags, self.trades.values_at(table, actions == _TRADE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,45 +89,48 @@ class ByOrder(ByPrice):
     def __str__(self) -> str:
         return f"books from Databento's single orders; {self.trades}"
 
-    def read(self, table: pa.Table, rows: Books) -> Books:
-        """Records with action, side, price and size as `levels`, and the order as `seq`."""
-        assert self.trades and self.trades.side
-        records = super().read(table, rows)
-        price, size = (floats(table, name) for name in self.trades.numeric)
-        sides = coded(table, self.trades.side, _SIDES, "A, B or N")
-        levels = np.column_stack([records.levels, sides, price / self.trades.price_scale, size])
-        words, ids = distinct_words(table[self.order])
-        return replace(records, levels=levels, seq=np.array(list(map(hash, words)), np.int64)[ids])
+    def reader(self, file: File, reading: Reading) -> Callable[[pa.Table, Books], Books]:
+        return partial(self._messages, file, reading, defaultdict(_Orders))
 
-    def grouped(self, batches: Iterator[Books], file: File, reading: Reading) -> Iterator[Books]:
+    def _messages(
+        self,
+        file: File,
+        reading: Reading,
+        books: "dict[str, _Orders]",
+        table: pa.Table,
+        rows: Books,
+    ) -> Messages:
         """A message at the end of each event, and one for each trade."""
-        books: dict[str, _Orders] = defaultdict(_Orders)
-        unknown = 0
-        for number, (records, flags) in enumerate(_with_flags(batches, reading)):
-            messages = _events(records, flags, books)
-            unknown = sum(book.unknown_cancels for book in books.values())
-            cancels = np.count_nonzero(records.levels[:, 0] == _CANCEL)
-            if not number and unknown > 10 + cancels / 100 and reading.options.check_market:
-                raise file.error(
-                    f"it cancels {unknown:,} orders that it never added, so its books lack levels; "
-                    "download it from midnight UTC, where a snapshot opens it. To read it as it "
-                    "is, set --no-check-market"
-                )
-            yield messages
+        assert self.trades and self.trades.side
+        is_first_chunk = not books
+        actions, flags, rows.trade = self._records(table, reading)
+        sides = coded(table, self.trades.side, _SIDES, "A, B or N")
+        price, size = (floats(table, name) for name in self.trades.numeric)
+        ids = table[self.order].cast(pa.string()).to_numpy()
+        orders = np.where(flags & F_TOB, sides, ids)  # such a record replaces its side
+        records = (actions, orders, sides, price / self.trades.price_scale, size, flags & F_LAST)
+        messages, unknown = _events(rows, records, books)
         reading.count(_UNKNOWN_ORDERS, unknown)
+        is_incomplete = is_first_chunk and unknown > 10 + np.sum(actions == _CANCEL) / 100
+        if is_incomplete and reading.options.check_market:
+            raise file.error(
+                f"it cancels {unknown:,} orders that it never added, so its books lack levels; "
+                "download it from midnight UTC, where a snapshot opens it. To read it as it is, "
+                "set --no-check-market"
+            )
+        return messages
 
 
 @dataclass(slots=True)
 class _Orders:
     """One instrument's resting orders, and how the event under way has changed its levels."""
 
-    orders: dict[int, tuple[int, float, float]] = field(default_factory=dict)  # side, price, size
+    orders: dict[str, _Change] = field(default_factory=dict)  # side, price and size, by id
     sizes: dict[tuple[int, float], float] = field(default_factory=dict)  # by side and price
     changes: list[_Change] = field(default_factory=list)
     cleared: bool = True
-    unknown_cancels: int = 0
 
-    def apply(self, action: int, order: int, side: int, price: float, size: float) -> None:
+    def apply(self, action: int, order: str, side: int, price: float, size: float) -> None:
         if action == _CLEAR:
             self.orders.clear()
             self.sizes.clear()
@@ -134,10 +140,7 @@ class _Orders:
         resting = self.orders.pop(order, None)
         if resting:
             self._resize(resting[0], resting[1], -resting[2])
-        if action == _CANCEL:
-            if resting is None:
-                self.unknown_cancels += 1
-                return
+        if resting and action == _CANCEL:
             side, price, before = resting
             size = before - size
         if size > 0 and side != _NO_SIDE and price < _UNDEFINED_PRICE:
@@ -198,43 +201,34 @@ def changed_only(batches: Iterable[Books]) -> Iterator[Books]:
         yield books[kept]
 
 
-def _with_flags(
-    batches: Iterable[Books], reading: Reading
-) -> Iterator[tuple[Books, NDArray[np.int64]]]:
-    for records in batches:
-        assert records.origin is not None
-        reading.count(_BAD_BOOKS, int(np.count_nonzero(records.origin & F_MAYBE_BAD_BOOK)))
-        yield replace(records, origin=None), records.origin
-
-
-def _events(records: Books, flags: NDArray[np.int64], books: dict[str, _Orders]) -> Messages:
-    assert records.seq is not None
-    of_symbol = [books[symbol] for symbol in records.symbols]
-    rows: list[tuple[int, int, int]] = []  # the record, the kind of message, the end of its changes
+def _events(rows: Books, records: Sequence[Any], books: dict[str, _Orders]) -> tuple[Messages, int]:
+    """Apply the columns of some records. Also counts the cancels of orders that are not known."""
+    of_symbol = [books[symbol] for symbol in rows.symbols]
+    events: list[tuple[int, int, int]] = []  # the row, the kind of message, the end of its changes
     changes: list[_Change] = []
-    actions, sides = records.levels[:, :2].astype(np.int64).T
-    orders = np.where(flags & F_TOB, sides, records.seq)  # such a record replaces its side
-    columns = (records.symbol_id, actions, orders, sides, *records.levels[:, 2:].T, flags & F_LAST)
-    each = zip(*(column.tolist() for column in columns), strict=True)
+    unknown = 0
+    each = zip(*(column.tolist() for column in (rows.symbol_id, *records)), strict=True)
     for row, (symbol_id, action, order, side, price, size, is_last) in enumerate(each):
         book = of_symbol[symbol_id]
-        if action <= _CLEAR:
+        if action == _CANCEL and order not in book.orders:
+            unknown += 1
+        elif action <= _CLEAR:
             book.apply(action, order, side, price, size)
         elif action == _TRADE:
-            rows.append((row, TRADE, len(changes)))
+            events.append((row, TRADE, len(changes)))
         if is_last and book.changes:
             changes += book.changes
-            rows.append((row, SNAPSHOT if book.cleared else UPDATE, len(changes)))
+            events.append((row, SNAPSHOT if book.cleared else UPDATE, len(changes)))
             book.changes = []
             book.cleared = False
-    record, kinds, ends = np.array(rows, np.int64).reshape(-1, 3).T
-    taken = replace(records[record], seq=None)
+    at, kinds, ends = np.array(events, np.int64).reshape(-1, 3).T
+    taken = rows[at]
     if taken.trade is not None:
         taken.trade[kinds != TRADE] = np.nan
-    return Messages.of(taken, kinds, ends, np.array(changes, np.float64).reshape(-1, 3))
+    return Messages.of(taken, kinds, ends, np.array(changes, np.float64).reshape(-1, 3)), unknown
 
 
-def _flags(table: pa.Table, name: str) -> NDArray[np.int64]:
+def _flags(table: pa.Table, name: str) -> Any:
     return np.nan_to_num(floats(table, name)).astype(np.int64)
 
 

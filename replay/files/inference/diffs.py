@@ -36,11 +36,11 @@ def settled_flags(shape: Shape, rows: Books, table: TableFile, layout: str | Non
     deletes = bool(has_holes.any() or DELETE in kinds)
     as_whole = Flags()
     if is_one_level := isinstance(shape.levels, OneLevel):
-        assert isinstance(shape, Long)
         as_whole = replace(flags, columns=(), default=WHOLE)
         # Here an absent level needs no row, so any size of 0 deletes one.
         deletes |= not messages.changes[messages.changes[:, 1] > 0, 2].all()
-        is_doubtful = bool(shape.level and updates and len(kinds) > 100)
+        is_numbered = isinstance(shape, Long) and shape.level
+        is_doubtful = bool(is_numbered and updates and len(kinds) > 100)
         if (kinds != WHOLE).any() and (deletes or shape.is_tardis):
             return flags
         if "snap" in table.file.stem.lower() and not deletes and (kinds == WHOLE).all():
@@ -73,6 +73,7 @@ def settled_flags(shape: Shape, rows: Books, table: TableFile, layout: str | Non
 def _sign_of_diffs(
     depths: NDArray[np.int64], has_holes: NDArray[np.bool_], symbol_id: NDArray[np.int32]
 ) -> str | None:
+    """What shows the rows to be changed levels, in the words of an error, if anything does."""
     if has_holes.mean() > _HOLE_SHARE:
         return "a size of 0 at the best level or between filled ones"
     filled = depths.any(axis=1)

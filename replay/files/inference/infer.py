@@ -14,16 +14,15 @@ from replay.files.inference.clock import find_clock
 from replay.files.inference.columns import SYMBOL, VENUE, find, is_level_column, letters, listed
 from replay.files.inference.databento import find_databento, is_consolidated, is_databento
 from replay.files.inference.diffs import settled_flags
-from replay.files.inference.layout import MESSAGE_TYPES, LabelColumns, Layout
+from replay.files.inference.layout import LabelColumns, Layout
 from replay.files.inference.lists import find_lists, holds_lists
 from replay.files.inference.long import Long, find_long
 from replay.files.inference.message_kinds import FLAG_NAME, find_flags
 from replay.files.inference.separation import separators_in
 from replay.files.inference.shape import Shape
-from replay.files.inference.signal_rows import SIGNAL_COLUMNS, may_have_signals
 from replay.files.inference.trades import find_trades, trade_columns
 from replay.files.options import ReadOptions
-from replay.market.book_table import optional_columns, own_columns
+from replay.market.book_table import optional_columns
 from replay.market.books import COLUMNS
 from replay.market.messages import TRADE, WHOLE
 
@@ -32,7 +31,7 @@ _VENDORS = ({"exchange", "localtimestamp"}, {"instid", "action", "ts"})
 
 
 def infer(table: TableFile, options: ReadOptions) -> Layout:
-    """The layout of a table, but for the order of its rows."""
+    """A table's layout, from its first rows. The order of the rows is left to TableReader."""
     sample = table.sample
     names = sample.column_names
     is_ours = is_book_table(sample.schema) and not options.level_columns
@@ -40,14 +39,8 @@ def infer(table: TableFile, options: ReadOptions) -> Layout:
     levels = wide.Wide(COLUMNS, priced=priced)
     shape = Shape(levels) if is_ours else _find_shape(sample, table.file, options)
     layout = find_stamps(table, shape, options)
-    own = own_columns(sample.schema)
-    if not own and layout.clock.names == ["ts"] and ("bids" in names or not shape.levels):
-        own = [name for name in MESSAGE_TYPES if name in names]
     is_vendors = is_databento(names) or any(map(set(map(letters, names)).issuperset, _VENDORS))
-    layout = replace(layout, has_signals=may_have_signals(sample))
-    taken = [*own, *SIGNAL_COLUMNS[1:]] if layout.has_signals else own
-    spare = [name for name in layout.spare if name not in taken]
-    layout = replace(layout, own=own, spare=spare, priced=priced, is_vendors=is_vendors)
+    layout = replace(layout, priced=priced, is_vendors=is_vendors).with_own_columns(sample)
     if not shape.levels or is_databento(names):
         return layout
     if not (is_ours or options.symbol_column):

@@ -8,16 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from replay.files.containers.cells import BadCell, cast, is_text, text
+from replay.files.containers.cells import BadCell, blank, cast, is_text, numbers, text
 from replay.files.inference.clock import Clock
 from replay.files.inference.columns import listed
 from replay.files.inference.shape import Shape
-from replay.files.inference.signal_rows import SIGNAL_COLUMNS, with_signal_rows
-from replay.files.reader import FirstRows, Label
-from replay.market.book_table import optional_columns, symbol_ids
+from replay.files.reader import Label, Stamps
+from replay.market.book_table import optional_columns, own_columns, symbol_ids
 from replay.market.books import Books
+from replay.market.signals import put_signals
 
-MESSAGE_TYPES = {"recorded_ts": pa.int64(), "after_loss": pa.bool_()}
+_MESSAGE_TYPES = {"recorded_ts": pa.int64(), "after_loss": pa.bool_()}
+_SIGNAL_COLUMNS = ("type", "name", "value")
 _NOT_UTF8 = "not UTF-8 text; set --encoding, such as gbk or cp1252"
 
 
@@ -75,7 +76,7 @@ class Layout:
     @property
     def names(self) -> list[str]:
         names = [*self.stamp_names, *self.own, *self.shape.names]
-        return names + [name for name in SIGNAL_COLUMNS if self.has_signals and name not in names]
+        return names + [name for name in _SIGNAL_COLUMNS if self.has_signals and name not in names]
 
     def __str__(self) -> str:
         symbol = listed([*self.labels.symbol, *self.labels.details]) or "its path"
@@ -89,24 +90,60 @@ class Layout:
             parts.append(f"did not read {listed(unread)}")
         return "; ".join(parts)
 
-    def stamps(self, table: pa.Table) -> FirstRows:
-        """Each row's label and time."""
-        return FirstRows(*self.labels.read(table), self.clock(table))
+    def with_own_columns(self, sample: pa.Table) -> "Layout":
+        """The layout with the further columns that our own tables and messages may have."""
+        names = sample.column_names
+        own = own_columns(sample.schema)
+        if not own and self.clock.names == ["ts"] and ("bids" in names or not self.shape.levels):
+            own = [name for name in _MESSAGE_TYPES if name in names]
+        has_signals = _may_have_signals(sample)
+        taken = [*own, "name", "value"] if has_signals else own
+        spare = [name for name in self.spare if name not in taken]
+        return replace(self, own=own, spare=spare, has_signals=has_signals)
+
+    def stamps(self, table: pa.Table) -> Stamps:
+        return Stamps(*self.labels.read(table), self.clock(table))
 
     def unnamed(self, table: pa.Table) -> Books:
         """Rows with only their times, and stand-ins for symbols that are yet to be settled."""
         labels, label_id, ts_ns = self.stamps(table)
         return Books(tuple(map(str, labels)), label_id, ts_ns, np.empty((len(ts_ns), 0)))
 
-    def read(self, named: Callable[..., Books], table: pa.Table) -> Books:
-        """The books or messages in some rows. `named` makes symbols of their labels."""
+    def read(
+        self, named: Callable[[Stamps], Books], fill: Callable[..., Books], table: pa.Table
+    ) -> Books:
+        """The books or messages in some rows. `named` gives their symbols, and `fill` the rest."""
         own = {name: table[name] for name in self.own}
         for name in [name for name in own if is_text(own[name].type)]:
-            kind = MESSAGE_TYPES[name]
+            kind = _MESSAGE_TYPES[name]
             own[name] = cast(text(own[name]), kind, name, str(kind))
             if own[name].null_count == table.num_rows:
                 del own[name]
         optional = optional_columns(pa.table(own))
         optional["priced"] = self.priced
-        rows = self.shape.read(table, replace(named(*self.stamps(table)), **optional))
-        return with_signal_rows(table, rows) if self.has_signals else rows
+        rows = fill(table, replace(named(self.stamps(table)), **optional))
+        if self.has_signals:
+            _read_signals(table, rows)
+        return rows
+
+
+def _may_have_signals(sample: pa.Table) -> bool:
+    """True if the table has the columns of our signals, and only signals have a `name`."""
+    if not {"bids", *_SIGNAL_COLUMNS} <= set(sample.column_names):
+        return False
+    return is_text(sample["type"].type) and bool((blank(sample["name"]) | _is_signal(sample)).all())
+
+
+def _read_signals(table: pa.Table, rows: Books) -> None:
+    """Make a signal of each row whose `type` says so."""
+    if (is_signal := _is_signal(table)).any():
+        values = numbers(pc.if_else(is_signal, table["value"], None), "value").to_numpy()
+        names = symbol_ids(table["name"].filter(is_signal))
+        try:
+            put_signals(rows, is_signal, *names, values[is_signal])
+        except ValueError as error:
+            raise BadCell(int(is_signal.argmax()), f"here or soon after, {error}") from None
+
+
+def _is_signal(table: pa.Table) -> NDArray[np.bool_]:
+    return np.asarray(pc.equal(table["type"], "signal").fill_null(False).to_numpy())

@@ -16,8 +16,8 @@ from replay.files.containers import cells
 from replay.files.containers.cells import BadCell, is_text, text
 from replay.files.containers.table import parse_literal
 from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find, listed
-from replay.market.books import new_levels
-from replay.market.levels import ASK, BID, WIDTH, fill_side
+from replay.market.books import BOOK_SIZE, new_levels
+from replay.market.levels import ASK, BID, fill_side
 
 # JSON, Python, NumPy, Postgres and ClickHouse differ only in brackets and commas.
 _PUNCTUATION = r"""Decimal|np\.\w+|[\[\]{}(),;'"]"""
@@ -54,7 +54,7 @@ class Lists:
         return f"levels from the lists in {listed(self.names)}"
 
     def books(self, table: pa.Table) -> NDArray[np.float64]:
-        levels = new_levels(table.num_rows, WIDTH)
+        levels = new_levels(table.num_rows, BOOK_SIZE)
         for side, names in enumerate(self.columns):
             fill_side(levels, side, *_side(table, names))
         return levels

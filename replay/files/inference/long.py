@@ -17,7 +17,6 @@ from replay.files.inference.shape import Shape
 from replay.files.inference.trades import NO_SIDE, TradeColumns
 from replay.files.inference.wide import Wide
 from replay.files.merge import MAX_TIED_ROWS
-from replay.files.read_state import Reading
 from replay.market.books import Books
 from replay.market.levels import ASK, BID, whole_books
 from replay.market.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages, concat_messages
@@ -60,18 +59,21 @@ class OneLevel:
 
 @dataclass(frozen=True)
 class Long(Shape):
-    """Each row is a part of a message."""
+    """The shape of a table in which several rows, one for each level, make one message."""
 
     level: str | None = None  # numbers the levels, or the orders, of a whole book
     receipt: str | None = None  # equal in the rows of one message
-    is_tardis: bool = False
 
     @property
     def names(self) -> list[str]:
         return [*filter(None, [self.level, self.receipt]), *super().names]
 
     def read(self, table: pa.Table, rows: Books) -> Messages:
-        """A message for each row. `origin` tells its message, and `levels` its place in a book."""
+        """A message for each row, with two marks by which `grouped` joins them.
+
+        `origin` is equal in the rows of one message. `levels` holds the row's side, and its price
+        or the number of its level.
+        """
         kinds = self.flags.kinds(table)
         messages = self.read_messages(table, rows, kinds)
         messages.origin = self._receipts(table, rows.ts_ns)
@@ -85,7 +87,8 @@ class Long(Shape):
     def as_whole_books(self, table: pa.Table, rows: Books) -> Messages:
         return self._joined(replace(self, flags=Flags(), trades=None).read(table, rows))
 
-    def grouped(self, batches: Iterator[Books], file: File, reading: Reading) -> Iterator[Books]:
+    def grouped(self, batches: Iterator[Books], file: File) -> Iterator[Books]:
+        """Join the rows that `read` gave to whole messages, which may span two batches."""
         held = concat_messages([])
         for batch in batches:
             rows = concat_messages([held, batch])

@@ -1,6 +1,6 @@
 """What a table's rows hold: whole books, snapshots and changed levels, or trades."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -13,8 +13,7 @@ from replay.files.file import File
 from replay.files.inference.message_kinds import DELETE, DIFFERENCES, Flags
 from replay.files.inference.trades import TradeColumns
 from replay.files.read_state import Reading
-from replay.market.books import Books
-from replay.market.levels import WIDTH
+from replay.market.books import BOOK_SIZE, Books
 from replay.market.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
 
@@ -41,6 +40,7 @@ class Shape:
     levels: Levels | None
     trades: TradeColumns | None = None
     flags: Flags = field(default_factory=Flags)
+    is_tardis: bool = field(default=False, kw_only=True)  # whether these are Tardis's changes
 
     @property
     def names(self) -> list[str]:
@@ -57,18 +57,23 @@ class Shape:
         parts = (self.levels, str(self.flags), self.trades)
         return "; ".join(str(part) for part in parts if part)
 
+    def reader(self, file: File, reading: Reading) -> Callable[[pa.Table, Books], Books]:
+        """A function like `read` for one pass over a file. It may remember the rows before."""
+        return self.read
+
     def read(self, table: pa.Table, rows: Books) -> Books:
-        """`rows`, which have only their symbols and times, with what these columns hold."""
+        """Fill `rows`, which have only symbols and times, with the table's levels and trades."""
         kinds = self.flags.kinds(table)
         if (kinds != WHOLE).any():
-            return self.read_messages(table, rows, kinds)
-        levels = self.levels.books(table) if self.levels else np.full((len(rows), WIDTH), np.nan)
-        books = replace(rows, levels=levels)
-        if self.trades and not self.levels:
-            books.trade = self.trades.values(table)
-        elif self.trades and not self.flags.columns:  # a row with a price and no levels is a trade
+            return self.read_messages(table, rows, kinds).summed()
+        if not self.levels:
+            trade = self.trades.values(table) if self.trades else None
+            return replace(rows, levels=np.full((len(rows), BOOK_SIZE), np.nan), trade=trade)
+        books = replace(rows, levels=self.levels.books(table))
+        if self.trades and not self.flags.columns:  # a row with a price and no levels is a trade
             has_price = ~np.isnan(floats(table, self.trades.price))
-            books.trade = self.trades.values_at(table, has_price & np.isnan(levels[:, :4]).all(1))
+            has_no_levels = np.isnan(books.levels[:, :4]).all(axis=1)
+            books.trade = self.trades.values_at(table, has_price & has_no_levels)
         return books
 
     def read_messages(self, table: pa.Table, rows: Books, kinds: NDArray[np.int64]) -> Messages:
@@ -99,10 +104,6 @@ class Shape:
         """The levels of these rows as they stand, whatever the flags say."""
         assert self.levels
         return Messages.of(rows, WHOLE, *self.levels.changes(table))
-
-    def grouped(self, batches: Iterator[Books], file: File, reading: Reading) -> Iterator[Books]:
-        """The books and messages that all the rows of a file make, given what `read` gave."""
-        return (each.summed() if isinstance(each, Messages) else each for each in batches)
 
 
 def _refuse(rows: NDArray[np.intp], cause: str) -> None:

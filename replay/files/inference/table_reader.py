@@ -18,7 +18,7 @@ from replay.files.inference.long import Long
 from replay.files.inference.separation import constants_in
 from replay.files.merge import RowSource, by_time
 from replay.files.read_state import Reading
-from replay.files.reader import FileReader, FirstRows, Label, Role
+from replay.files.reader import FileReader, Label, Role, Stamps
 from replay.files.series import previous_rows, with_losses
 from replay.files.turning import marked
 from replay.market.books import Books
@@ -54,8 +54,12 @@ class TableReader(FileReader):
 
     @cached_property
     def layout(self) -> Layout:
-        """Ask for it once all files are known: what tells books apart in one does so in all."""
-        first = self.first_rows()
+        """The final layout, with the order of the rows.
+
+        Ask for it only once all files are known: a column that tells books apart in one of them
+        does so in all.
+        """
+        first = self.first_rows
         before = previous_rows(first.label_id)
         steps = (first.ts_ns - first.ts_ns[before])[before >= 0]
         if np.sum(steps < 0) > 2 * np.sum(steps > 0) and steps.sum() < 0:
@@ -66,8 +70,10 @@ class TableReader(FileReader):
             return self._labelled
         return replace(self._labelled, needs_sorting=self._ends.restarts or self._whole.restarts)
 
-    def first_rows(self) -> FirstRows:
-        return self._first_rows
+    @cached_property
+    def first_rows(self) -> Stamps:  # type: ignore[override]
+        with self._table.placing_faults():
+            return self._labelled.stamps(self._table.sample)
 
     @cached_property
     def labels(self) -> list[Label]:
@@ -78,8 +84,8 @@ class TableReader(FileReader):
             return _survey(chunks, _VENDOR_ROWS).labels
         if layout.labels.venue:
             return self._whole.labels
-        is_known = len(self._first_rows.labels) > 1 or not layout.labels.names
-        return list(self._first_rows.labels) if is_known else self._ends.labels
+        is_known = len(self.first_rows.labels) > 1 or not layout.labels.names
+        return list(self.first_rows.labels) if is_known else self._ends.labels
 
     def start_ns(self) -> int:
         return self._whole.start_ns if self.layout.needs_sorting else super().start_ns()
@@ -109,13 +115,9 @@ class TableReader(FileReader):
         layout = self.layout
         if self._has_updates and layout.is_newest_first:
             raise self.file.error("its changes run from newest to oldest; sort it by time")
-        books = build(
-            self._rows(layout),
-            str(self.file),
-            self.reading,
-            uncross=isinstance(layout.shape, Long) and layout.shape.is_tardis,
-            first_is_snapshot=self.first_is_snapshot,
-        )
+        rows = self._rows(layout)
+        uncross = layout.shape.is_tardis
+        books = build(rows, str(self.file), self.reading, uncross, self.first_is_snapshot)
         if isinstance(layout.shape, ByOrder):
             books = changed_only(books)
         if layout.needs_sorting:
@@ -124,9 +126,10 @@ class TableReader(FileReader):
 
     def _rows(self, layout: Layout) -> Iterator[Books]:
         """The table's books, or the messages that will make them."""
-        read = partial(layout.read, self.named)
-        rows = self._table.read(read, layout.names, layout.shape.numeric)
-        return layout.shape.grouped(rows, self.file, self.reading)
+        shape = layout.shape
+        read = partial(layout.read, self.named, shape.reader(self.file, self.reading))
+        rows = self._table.read(read, layout.names, shape.numeric)
+        return shape.grouped(rows, self.file) if isinstance(shape, Long) else rows
 
     def _say_layout(self) -> None:
         if not self._is_ours or self.layout.labels.names != ["symbol"]:
@@ -138,8 +141,8 @@ class TableReader(FileReader):
         """Learn from the first rows whether the file needs, or can give, another's snapshot."""
         shape = self._draft.shape
         self.role = Role.BOOKS if shape.levels or isinstance(shape, ByOrder) else Role.TRADES
-        is_tardis = isinstance(shape, Long) and shape.is_tardis  # each day has its own snapshot
-        self.can_join = bool(shape.levels) and not (is_tardis or isinstance(shape, ByPrice))
+        # Each of these vendors' files has its own snapshot.
+        self.can_join = bool(shape.levels) and not (shape.is_tardis or isinstance(shape, ByPrice))
         self._has_updates = isinstance(rows, Messages) and UPDATE in rows.kind
         if not (isinstance(rows, Messages) and self._has_updates):
             return
@@ -159,16 +162,11 @@ class TableReader(FileReader):
         return replace(self._draft, labels=replace(self._draft.labels, details=details))
 
     @cached_property
-    def _first_rows(self) -> FirstRows:
-        with self._table.placing_faults():
-            return self._labelled.stamps(self._table.sample)
-
-    @cached_property
     def _ends(self) -> _Survey:
         """A quick survey, which may see only the first rows and the end of each block."""
         layout = self._labelled
         ends = self._table.read(layout.stamps, layout.stamp_names, thinned=True)
-        return _survey(chain([self._first_rows], ends))
+        return _survey(chain([self.first_rows], ends))
 
     @cached_property
     def _whole(self) -> _Survey:
@@ -176,7 +174,7 @@ class TableReader(FileReader):
         return _survey(self._table.read(layout.stamps, layout.stamp_names))
 
 
-def _survey(chunks: Iterable[FirstRows], most_rows: float = np.inf) -> _Survey:
+def _survey(chunks: Iterable[Stamps], most_rows: float = np.inf) -> _Survey:
     labels: dict[Label, None] = {}
     times = []
     restarts = False
