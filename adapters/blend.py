@@ -16,7 +16,7 @@ from adapters.compiling import inlined
 from adapters.conditions import ODD, RESCALED, USUAL
 from adapters.context import Context
 from adapters.maturing import MATURING, NOT_DRAWN, RING
-from adapters.numerics import Floats, Record, Row, bounded
+from adapters.numerics import Floats, Record, Row, bounded, squared
 from adapters.ridge import TERMS
 from adapters.signals import DESCRIBED
 from adapters.spec import CLASSES, DOWN, UP, WIDTH
@@ -137,7 +137,7 @@ def at_horizon(
     """
     if event.mark == ODD:  # the price lies somewhere between the quotes
         usual = variances.usual * (1e-9 * horizon_ns)
-        return 0.0, np.sqrt(usual + event.spread_bps**2 / 4)
+        return 0.0, np.sqrt(usual + squared(event.spread_bps) / 4)
     _follow_adapter(blend, event)
     _follow_model(blend, horizon_ns, event.is_adapted)
     if event.mark != USUAL:

@@ -7,10 +7,8 @@ Without trades, or once they have stopped, the inputs on trades are zero.
 """
 
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from adapters.compiling import inlined
 from adapters.features import BEST, MEDIUM, NEAR
@@ -49,8 +47,7 @@ class Context(IntEnum):
 
 
 TRADE_COLUMNS = [column for column in Context if column.name.startswith(("TRADE", "CANCELLED"))]
-TRADE_FLOWS = ("none", "flowing", "stopped")
-NONE, FLOWING, STOPPED = range(3)
+NONE, FLOWING, STOPPED = range(3)  # the states of a feed of trades
 
 _SUMS = Context.TRADE_DISTANCE - WIDTH
 # Trades have stopped after this many times the usual number of events between two, and a minute.
@@ -87,11 +84,6 @@ CONTEXT_MEMORY = np.dtype(
         ("usual_silence", np.float64),  # events between two trades that have a book between them
     ]
 )
-
-
-def trade_flow(contexts: NDArray[Any]) -> NDArray[np.int64]:
-    """(symbols,) the index in TRADE_FLOWS of each CONTEXT_MEMORY record."""
-    return np.asarray(contexts["trade_flow"])
 
 
 @inlined

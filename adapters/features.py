@@ -12,7 +12,18 @@ from enum import IntEnum
 import numpy as np
 
 from adapters.compiling import inlined
-from adapters.numerics import HUGE, Floats, Record, Row, bounded, log, soft, squash, warming
+from adapters.numerics import (
+    HUGE,
+    Floats,
+    Record,
+    Row,
+    bounded,
+    log,
+    soft,
+    squared,
+    squash,
+    warming,
+)
 from adapters.spec import WIDTH
 
 
@@ -65,7 +76,7 @@ class Feature(IntEnum):
 DEPTH = 10
 BEST, NEAR, DEEP = range(3)  # bands of levels: 1, 2-3 and 4-10
 SMALL, MEDIUM, LARGE = range(3)  # orders
-_BAND = np.array([BEST, NEAR, NEAR, *[DEEP] * 7])
+_BAND = np.array([BEST, NEAR, NEAR, *[DEEP] * 7], np.uint64)
 _WEIGHT = 0.7 ** np.arange(DEPTH)  # of each level in the net flow
 
 _SIDE = np.dtype(
@@ -278,7 +289,8 @@ def _close_size(side: Record, mid: float, per_unit: float) -> float:
     """Sizes, weighted by their closeness to the mid."""
     total = 0.0
     for level in range(DEPTH):
-        total += side.size[level] / (1 + ((side.price[level] - mid) * per_unit) ** 2) ** 2
+        distance = (side.price[level] - mid) * per_unit
+        total += side.size[level] / squared(1 + squared(distance))
     return total
 
 
@@ -332,21 +344,23 @@ def _follow_flow(side: Record, size: float) -> float:
     """
     for band in range(3):
         side.added[band] = side.removed[band] = 0.0
-    new = old = grown = 0
+    new = old = np.uint64(0)
+    grown = 0
     net = 0.0
-    while new < DEPTH and old < DEPTH:
-        in_new = not side.price[new] > side.old_price[old]
-        in_old = not side.price[new] < side.old_price[old]
-        change = (side.size[new] if in_new else 0.0) - (side.old_size[old] if in_old else 0.0)
-        if change > 0:
-            side.added[_BAND[new]] += change
-            net += change * _WEIGHT[new]
-            grown += new > 0
-        elif change < 0:
-            side.removed[_BAND[old]] -= change
-            net += change * _WEIGHT[old]
-        new += in_new
-        old += in_old
+    while new < DEPTH and old < DEPTH:  # without branches, since no processor could guess them
+        price, size_now = side.price[new], side.size[new]
+        old_price, old_size = side.old_price[old], side.old_size[old]
+        in_new = price <= old_price
+        in_old = price >= old_price
+        change = in_new * size_now - in_old * old_size
+        gained = max(change, 0.0)
+        lost = gained - change
+        side.added[_BAND[new]] += gained
+        side.removed[_BAND[old]] += lost
+        net += gained * _WEIGHT[new] - lost * _WEIGHT[old]
+        grown += (change > 0) & (new > 0)
+        new += np.uint64(in_new)
+        old += np.uint64(in_old)
     side.grown = grown
     for band in range(3):
         side.added[band] = soft(side.added[band], size / 3)

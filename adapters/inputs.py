@@ -11,37 +11,12 @@ from numpy.typing import NDArray
 
 from adapters.compiling import compiled, inlined
 from adapters.conditions import ODD, USUAL, Marks, marks_of
-from adapters.context import (
-    CONTEXT_MEMORY,
-    TRADE_COLUMNS,
-    TRADE_FLOWS,
-    Context,
-    on_context,
-    on_trade,
-    trade_flow,
-)
+from adapters.context import CONTEXT_MEMORY, TRADE_COLUMNS, Context, on_context, on_trade
 from adapters.features import MEMORY, Feature, on_book
 from adapters.history import NO_TRADES, History
 from adapters.model import Model
 from adapters.numerics import LIMIT, Floats, Record, Row, bounded
 from adapters.spec import CONTEXT, WIDTH
-
-__all__ = [
-    "CONTEXT_MEMORY",
-    "GROUPS",
-    "IS_SLOW",
-    "MEMORY",
-    "MIRROR",
-    "NAMES",
-    "TRADE_FLOWS",
-    "WITHOUT_TRADES",
-    "inputs_and_units",
-    "inputs_of",
-    "on_event",
-    "on_trade",
-    "trade_flow",
-    "z_score",
-]
 
 Inputs = NDArray[np.float32]  # (events, width)
 

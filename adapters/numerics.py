@@ -12,6 +12,7 @@ Row = NDArray[np.float32]  # the inputs or the outputs of one event
 Record = Any  # one element of a structured array; compiled code reads its fields as attributes
 
 LIMIT = 50.0  # of a z-score, and of an input before it is squashed
+_LIMIT_32 = np.float32(LIMIT)  # in single precision, twice as many fit in a vector
 HUGE = 1e30  # no real price or size; sums and products below it cannot overflow
 _BITS_OF_ONE = 127 << 23  # a float32 has 23 bits below its exponent, which is offset by 127
 _LOG_PER_BIT = float(np.log(2)) / (1 << 23)
@@ -21,8 +22,15 @@ _LOG_PER_BIT = float(np.log(2)) / (1 << 23)
 def squash(row: Row, start: int, stop: int) -> None:
     """Keep inputs within ±2.5, linear near zero, so that no market looks wholly strange."""
     for column in range(start, stop):
-        value = np.float32(bounded(row[column], LIMIT))
+        value = min(max(row[column], -_LIMIT_32), _LIMIT_32)
+        value = value if row[column] == row[column] else np.float32(0)
         row[column] = value / np.sqrt(np.float32(1) + np.float32(0.16) * value * value)
+
+
+@inlined
+def squared(value: float) -> float:
+    """numba makes `value**2` a call with a loop in it, which takes ten times as long."""
+    return value * value
 
 
 @inlined

@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from adapters.compiling import inlined
-from adapters.numerics import Record, Row
+from adapters.numerics import Record, Row, squared
 
 TERMS = 8
 FIELDS = [
@@ -72,7 +72,7 @@ def refine(fit: Record, prior: Row, noise: float, lowest: float) -> None:
     """
     turn = fit.turn
     fit.turn = (turn + 1) % TERMS
-    penalty = noise / prior[DEVIATION, turn] ** 2
+    penalty = noise / squared(prior[DEVIATION, turn])
     residual = fit.cross[turn] - penalty * (fit.weights[turn] - prior[MEAN, turn])
     residual -= dot(fit.weights, fit.gram[turn])
     step = residual / (fit.gram[turn, turn] + penalty)

@@ -7,7 +7,7 @@ those of the events. Each term is a series less its own recent mean, so no level
 import numpy as np
 
 from adapters.compiling import inlined, subroutine
-from adapters.numerics import Record, Row, bounded, fading, warming
+from adapters.numerics import Record, Row, bounded, fading, squared, warming
 
 MOST_SIGNALS = 8  # of one symbol
 TERMS_EACH = 5
@@ -129,7 +129,7 @@ def _judge(signal: Record, own_level: float) -> None:
     if signal.values and abs(value - signal.center) <= reach:
         signal.values += 1
         rate = warming(signal.values, 1 / _VALUES_REMEMBERED)
-        signal.variance += rate * ((value - signal.center) ** 2 - signal.variance)
+        signal.variance += rate * (squared(value - signal.center) - signal.variance)
         signal.center += rate * (value - signal.center)
     elif not _is_new_scale(signal, value):
         return
@@ -152,7 +152,7 @@ def _is_new_scale(signal: Record, value: float) -> bool:
         return False
     signal.values = _STRAYS
     signal.center = kept[_STRAYS // 2]
-    signal.variance = (0.7 * (kept[-_STRAYS // 4] - kept[_STRAYS // 4 - 1])) ** 2
+    signal.variance = squared(0.7 * (kept[-_STRAYS // 4] - kept[_STRAYS // 4 - 1]))
     signal.seconds = 0.0
     return True
 
@@ -184,4 +184,4 @@ def _presence(signal: Record, ts_ns: int) -> float:
     patience = max(_FADING_GAPS * _usual_gap(signal), _FADING_SECONDS)
     if age <= patience:
         return 1.0
-    return float((patience / age) ** 2) if age < _stopped_after(signal) else 0.0
+    return squared(patience / age) if age < _stopped_after(signal) else 0.0

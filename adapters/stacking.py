@@ -13,7 +13,7 @@ import numpy as np
 
 from adapters.compiling import inlined, subroutine
 from adapters.maturing import RING
-from adapters.numerics import Record, Row, bounded, warming
+from adapters.numerics import Record, Row, bounded, squared, warming
 from adapters.signals import MOST_SIGNALS, TERMS_EACH
 
 # Term and part 0 are the blend's forecast. Each signal's follow.
@@ -121,7 +121,9 @@ def learn(stack: Record, place: int, signals: int, move_bps: float, weight: floa
     stack.outcomes += weight
     rate = weight / min(stack.outcomes, _MEMORY)
     stack.noise += rate * (unexplained * unexplained - stack.noise)
-    stack.unit_square += rate * ((move * move + _STILL) * forecast.unit**2 - stack.unit_square)
+    stack.unit_square += rate * (
+        (move * move + _STILL) * squared(forecast.unit) - stack.unit_square
+    )
     recent_rate = min(weight / min(stack.outcomes, _RECENT_MEMORY), 1.0)
     stack.recent_noise += recent_rate * (unexplained * unexplained - stack.recent_noise)
     stack.in_block = (stack.in_block + 1) % _BLOCK
@@ -171,18 +173,18 @@ def _clearness(ballot: Record, product: float, closes: bool) -> float:
             abs(ballot.block) - ballot.usual_block
         )
         ballot.votes = _VOTES_LEFT * ballot.votes + vote
-        ballot.doubt = _VOTES_LEFT**2 * ballot.doubt + vote * vote
+        ballot.doubt = squared(_VOTES_LEFT) * ballot.doubt + vote * vote
         ballot.block = 0.0
     if ballot.votes <= _TINY:
         return 0.0
-    return float(max(1 - (_LUCK * ballot.doubt / ballot.votes**2) ** 2, 0.0))
+    return float(max(1 - squared(_LUCK * ballot.doubt / squared(ballot.votes)), 0.0))
 
 
 @inlined
 def _refit(stack: Record, terms: Row, outcome: float, weight: float) -> None:
     """Add the outcome to the faded sums, and move each weight to its best value given the rest."""
     left = np.float32(_MEMORY / (_MEMORY + weight))
-    penalty = (stack.noise + 5 / (stack.outcomes + 5)) / _WEIGHT_DEVIATION**2
+    penalty = (stack.noise + 5 / (stack.outcomes + 5)) / squared(_WEIGHT_DEVIATION)
     for one in range(len(terms)):
         weighted = np.float32(weight * terms[one])
         stack.cross[one] = left * stack.cross[one] + weighted * outcome + _TINY

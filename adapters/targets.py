@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from adapters.compiling import compiled, inlined
 from adapters.conditions import ODD, RESCALED, USUAL, Marks
 from adapters.history import History
-from adapters.numerics import Floats, Record, bounded, fading, warming
-from adapters.spec import Horizon, Spec
+from adapters.numerics import Floats, Record, bounded, fading, squared, warming
+from adapters.spec import Spec
 
 CLIP = 4.0  # running sizes; a larger move is learnt as one of this size
 _REMEMBERED_EVENTS = 2_000  # the running size goes by at least this many events,
@@ -65,7 +65,7 @@ def follow_scale(scale: Record, horizon_ns: int, fresh: bool, ts_ns: int, mid: f
     scale.gap += max(young, 1 / _REMEMBERED_EVENTS) * (min(gap, 1.0) - scale.gap)
     rate = max(young, min(1 / _REMEMBERED_EVENTS, scale.gap / _REMEMBERED_HORIZONS))
     scale.drift = (scale.drift * fading(gap) if abs(scale.drift) > 1e-9 else 0.0) + move
-    square = scale.drift**2
+    square = squared(scale.drift)
     # One jump must not inflate the forecasts that follow it. While a mean is young its limit is
     # looser, since the first moves may all have been tiny ones.
     if scale.square > 0:
@@ -110,13 +110,6 @@ def moves_bps(
     return moves
 
 
-def move_scales(
-    ts_ns: NDArray[np.int64], fresh: NDArray[np.bool_], mids: Floats, horizons_ns: NDArray[np.int64]
-) -> Floats:
-    """(events, horizons) the running size of such moves in basis points, as known at each event."""
-    return follow_scales(np.zeros(len(horizons_ns), SCALE), ts_ns, fresh, mids, horizons_ns)
-
-
 @compiled(nogil=True)
 def follow_scales(
     scales: NDArray[Any],
@@ -125,7 +118,10 @@ def follow_scales(
     mids: Floats,
     horizons_ns: NDArray[np.int64],
 ) -> Floats:
-    """`move_scales` for a stream that comes in pieces. `scales` has a SCALE for each horizon."""
+    """(events, horizons) the running size of such moves in basis points, as known at each event.
+
+    `scales` has a SCALE for each horizon, and moves on, so that a stream can come in pieces.
+    """
     sizes = np.empty((len(ts_ns), len(horizons_ns)))
     for event in range(len(ts_ns)):
         for column, horizon_ns in enumerate(horizons_ns):
@@ -133,12 +129,6 @@ def follow_scales(
                 scales[column], horizon_ns, fresh[event], ts_ns[event], mids[event]
             )
     return sizes
-
-
-def moves_of(history: History, horizons: tuple[Horizon, ...]) -> Floats:
-    """(events, horizons) the moves of a history in basis points; NaN where there is none."""
-    horizons_ns = np.array([horizon.ns for horizon in horizons], np.int64)
-    return moves_bps(history.ts_ns, history.fresh, history.mids, horizons_ns)
 
 
 class Targets(NamedTuple):

@@ -13,7 +13,7 @@ from adapters.compiling import inlined
 from adapters.conditions import RESCALED, USUAL
 from adapters.context import Context
 from adapters.maturing import RING
-from adapters.numerics import Record, Row, fading
+from adapters.numerics import Record, Row, fading, squared
 from adapters.ridge import TERMS
 from adapters.spec import FLAT, WIDTH
 
@@ -80,18 +80,18 @@ def on_event(variances: Record, event: Record, row: Row, outputs: Row) -> None:
     """Move a symbol's VARIANCES on by an EVENT of `adapters.blend` whose book is not odd."""
     _follow(variances, event)
     # A short calm proves little, so the span is taken to hold one more move than was seen in it.
-    unseen = (event.spread_bps / 2 + _UNSEEN_MOVE_BPS) ** 2 / variances.span_seconds
+    unseen = squared(event.spread_bps / 2 + _UNSEEN_MOVE_BPS) / variances.span_seconds
     variances.usual = (variances.short[-1] + variances.long) / 2 + unseen
     per_usual = 1 / variances.usual
     terms = variances.terms
     terms[_CONSTANT] = 1
     for span in range(len(_SPANS_SECONDS)):
         terms[_VARIANCE_300MS + span] = min(variances.short[span] * per_usual, _LARGEST_TERM)
-    terms[_UNREST] = 3 * (1 - outputs[FLAT]) ** 2 if event.is_ready else 1.0
+    terms[_UNREST] = 3 * squared(1 - outputs[FLAT]) if event.is_ready else 1.0
     if len(row) > WIDTH:
         opened = max(row[Context.SPREAD_CHANGE_3S], 0)
-        sudden = row[Context.TRADED_3S] ** 2 + row[Context.RETURN_300MS] ** 2
-        terms[_BURST] = (sudden + opened**2) / 3
+        sudden = squared(row[Context.TRADED_3S]) + squared(row[Context.RETURN_300MS])
+        terms[_BURST] = (sudden + squared(opened)) / 3
 
 
 @inlined
@@ -99,7 +99,7 @@ def _follow(variances: Record, event: Record) -> None:
     is_new = not variances.span_seconds
     if is_new:  # the guess is a move of half the spread in two seconds
         variances.span_seconds = _FIRST_SPAN_SECONDS
-        variances.calm = event.spread_bps**2 / 8
+        variances.calm = squared(event.spread_bps) / 8
     if is_new or event.mark == RESCALED:
         variances.span_seconds = min(variances.span_seconds, _RESCALED_SPAN_SECONDS)
         variances.long = variances.calm
@@ -107,7 +107,7 @@ def _follow(variances: Record, event: Record) -> None:
             variances.short[span] = variances.calm
     elif event.mark == USUAL:
         seconds = 1e-9 * max(event.ts_ns - variances.last_ns, 0)
-        square = (1e4 * (event.mid - variances.mid) / event.mid) ** 2 + _LEAST_VARIANCE * seconds
+        square = squared(1e4 * (event.mid - variances.mid) / event.mid) + _LEAST_VARIANCE * seconds
         variances.span_seconds = min(variances.span_seconds + seconds / 2, _LONG_SECONDS)
         per_longest = 1 / variances.span_seconds
         for span in range(len(_SPANS_SECONDS)):
@@ -130,7 +130,7 @@ def forecast(
     `step` is the usual size of one move of the mid. All three are in bps.
     """
     if ridge.is_new(fit):
-        ridge.start(fit, priors.WIDTH)
+        ridge.start(fit, priors.WIDTH_FIT)
         fit.level = 1.0
     kept = fit.forecasts[place]
     usual = variances.usual * (1e-9 * horizon_ns)
@@ -151,12 +151,12 @@ def learn(fit: Record, place: int, error_bps: float, weight: float) -> None:
     kept = fit.forecasts[place]
     if not kept.usual:  # it was made by a release that gave no widths
         return
-    square = error_bps**2 / kept.usual
+    square = squared(error_bps) / kept.usual
     ordinary = max(kept.factor, 0.3)
     left = ridge.MEMORY / (ridge.MEMORY + weight)
     # Where errors are large they also scatter more, so they weigh less.
     ridge.add(fit, kept.terms, min(square, _LARGEST_MISS * ordinary), weight / kept.factor, left)
-    ridge.refine(fit, priors.WIDTH, _NOISE, 0.0)
+    ridge.refine(fit, priors.WIDTH_FIT, _NOISE, 0.0)
 
     left = _LEVEL_MEMORY / (_LEVEL_MEMORY + weight)
     weight /= np.sqrt(kept.factor)
@@ -174,9 +174,9 @@ def score(
     sigma = fit.forecasts[place].sigma
     if not sigma:
         return
-    width = np.sqrt(np.float32(sigma**2 + expected_bps**2))
+    width = np.sqrt(np.float32(squared(sigma) + squared(expected_bps)))
     sums[EVENTS] += events
-    sums[SQUARED_SIGMAS] += events * ((move_bps - expected_bps) / sigma) ** 2
+    sums[SQUARED_SIGMAS] += events * squared((move_bps - expected_bps) / sigma)
     sums[ABSOLUTE_MOVES] += events * abs(move_bps)
     sums[ABSOLUTE_WIDTHS] += events * abs(move_bps) / width
     sums[LOG_WIDTHS] += events * np.log(width)

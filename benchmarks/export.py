@@ -16,9 +16,10 @@ from benchmarks.forecasts.markets import files_of
 from benchmarks.workload import compare, events, whole
 from replay.files.inputs import read
 from replay.market.books import concat
+from streamer.api.saving import Contents
 from streamer.engine import Prepared
 from streamer.export import exporting, library
-from streamer.export.image import Contents, image
+from streamer.export.image import image
 from streamer.export.library import Target
 from tests.export.binding import Handle, built
 from tests.export.test_export import BASE, REAL_MARKETS, assert_same_with_swaps, troubled

@@ -29,10 +29,11 @@ def real_inputs(model):
 
 
 @compiled(_nrt=False)
-def _forward(plan, weights, strip, scratch, out):
+def _forward(plan, weights, strip, projected, scratch, out):
     for first in range(0, len(out), GROUP):
         windows = min(len(out) - first, GROUP)
-        kernel.forward(plan, weights, strip[first:], windows, scratch, out[first:])
+        kept = (projected, first > 0)
+        kernel.forward(plan, weights, strip[first:], windows, *kept, scratch, out[first:])
 
 
 def our_call(model, inputs):
@@ -41,7 +42,8 @@ def our_call(model, inputs):
     strip = packing.aligned(len(inputs), STRIDE)
     strip[:, : inputs.shape[1]] = inputs
     out = packing.aligned(len(inputs) - KEPT, LANES)
-    call = partial(_forward, plan, weights.ctypes.data, strip, packing.scratch_for(plan), out)
+    room = (packing.aligned(1, KEPT * plan["padded"][0])[0], packing.scratch_for(plan))
+    call = partial(_forward, plan, weights.ctypes.data, strip, *room, out)
     call.kept = weights
     call()
     return call, out

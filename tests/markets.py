@@ -8,6 +8,7 @@ import pyarrow.dataset as ds
 
 from adapters.model import Card, Model, Span
 from adapters.recipe import DEFAULT_SPEC
+from adapters.targets import SCALE, follow_scales
 from replay.market.book_table import to_arrow, write_parquet
 from replay.market.books import Books, concat
 from replay.market.sequencer import Sampling
@@ -131,3 +132,8 @@ def assert_store_is_whole(store, rows, load=None):
     assert len(outcomes) == len(predictions) - 10 * len(rows.symbols)
     assert len(outcomes.group_by(["symbol", "seq"]).aggregate([])) == len(outcomes)
     return predictions
+
+
+def move_scales(ts_ns, fresh, mids, horizons_ns):
+    """The running sizes of a whole stream's moves."""
+    return follow_scales(np.zeros(len(horizons_ns), SCALE), ts_ns, fresh, mids, horizons_ns)

@@ -12,20 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.compiling import inlined, subroutine
-from adapters.serving.vectors import (
-    FLOAT,
-    LANES,
-    ROWS,
-    VECTORS,
-    mix,
-    narrow,
-    pointer,
-    softmax,
-    wide,
-)
+from adapters.serving.vectors import FLOAT, LANES, ROWS, band, copy, mix, pointer, softmax
 from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW
 
-GROUP = 63  # windows; with the rows before them they make a whole number of tiles
+GROUP = 10 * ROWS  # windows, which so make a whole number of tiles
+KEPT = WINDOW - 1  # rows of a strip before its first window's newest
 STRIDE = WIDTH + CONTEXT  # floats in a row of the strip
 _CLASSES = len(CLASSES)
 _address: Any = np.intp
@@ -60,39 +51,70 @@ LAYER = np.dtype(
 
 @subroutine
 def forward(
-    plan: NDArray[Any], weights: int, strip: Floats, windows: int, scratch: Floats, out: Floats
+    plan: NDArray[Any],
+    weights: int,
+    strip: Floats,
+    windows: int,
+    projected: Floats,
+    is_projected: bool,
+    scratch: Floats,
+    out: Floats,
 ) -> None:
     """Fill `out` (GROUP, LANES) with the probabilities and the heads of a strip's first windows.
 
-    `plan` has a LAYER for each layer, and `weights` is the address of a packed model.
+    `plan` has a LAYER for each layer, and `weights` is the address of a packed model. `projected`
+    gets the first layer's Eq. 1 for the strip's last KEPT rows. `is_projected` says that it has
+    that of the first KEPT rows from the call before, which spares a single window half its work.
     """
     x = _address(strip.ctypes.data)
     hidden = _address(scratch.ctypes.data)
     one = hidden + scratch.strides[0]
     two = one + scratch.strides[0]
     for number in range(len(plan)):
+        layer = plan[number]
         is_last = number == len(plan) - 1
         y = _address(out.ctypes.data) if is_last else hidden
         floor = _NO_FLOOR if is_last else _RELU
-        if plan[number].shortens_first:
-            _time_first(plan[number], weights, windows, x, y, floor, one)
+        if layer.shortens_first:
+            _time_first(layer, weights, windows, x, y, floor, one)
         else:
-            _features_first(plan[number], weights, windows, x, y, floor, one, two)
+            if number:
+                _project(layer, weights, x, one, 0, windows * layer.steps_in)
+            else:
+                _project_strip(layer, weights, x, one, windows, projected, is_projected)
+            _features_first(layer, weights, windows, x, y, floor, one, two)
         x = y
     _classify(x, windows, hidden)
+
+
+@inlined
+def _project(layer: Layer, weights: int, x: int, x_bar: int, first: int, end: int) -> None:
+    """Eq. 1 for these rows of x."""
+    x += FLOAT * first * layer.stride_in
+    x_bar += FLOAT * first * layer.padded
+    eq_1 = (x_bar, x, weights + layer.w1, _NO_BIAS)
+    multiply(eq_1, end - first, layer.features_in, layer.stride_in, layer.padded, end, _NO_FLOOR)
+
+
+@inlined
+def _project_strip(
+    layer: Layer, weights: int, x: int, x_bar: int, windows: int, kept: Floats, is_known: bool
+) -> None:
+    """Eq. 1 for a strip. Its windows overlap, and so share their rows."""
+    if is_known:
+        copy(x_bar, _address(kept.ctypes.data), len(kept))
+    _project(layer, weights, x, x_bar, KEPT if is_known else 0, KEPT + windows)
+    copy(_address(kept.ctypes.data), x_bar + FLOAT * windows * layer.padded, len(kept))
 
 
 @inlined
 def _features_first(
     layer: Layer, weights: int, windows: int, x: int, y: int, floor: float, x_bar: int, spare: int
 ) -> None:
-    """A layer as the paper writes it. Windows that overlap share the rows of Eq. 1."""
+    """The rest of a layer as the paper writes it, once Eq. 1 has filled `x_bar`."""
     steps_in = layer.steps_in
     padded = layer.padded
     apart = layer.apart_in
-    rows = (windows - 1) * apart + steps_in
-    eq_1 = (x_bar, x, weights + layer.w1, _NO_BIAS)
-    _along_features(eq_1, rows, layer.features_in, layer.stride_in, padded, rows, _NO_FLOOR)
     if layer.attends:
         eq_2 = (spare, weights + layer.w, x_bar, _NO_BIAS)
         _along_time(eq_2, windows, steps_in, steps_in, apart, padded, 0, _NO_FLOOR)
@@ -103,9 +125,9 @@ def _features_first(
     bias_apart = 0
     if layer.has_context:
         # Each window gets a bias of its own: the layer's plus a projection of its context.
-        newest = x + FLOAT * ((WINDOW - 1) * STRIDE + WIDTH)
+        newest = x + FLOAT * (KEPT * STRIDE + WIDTH)
         projection = (y, newest, weights + layer.context, bias)
-        _along_features(projection, windows, CONTEXT, STRIDE, layer.steps * padded, 1, _NO_FLOOR)
+        multiply(projection, windows, CONTEXT, STRIDE, layer.steps * padded, 1, _NO_FLOOR)
         bias = y
         bias_apart = layer.steps
     eq_5 = (y, weights + layer.w2, x_bar, bias)
@@ -122,7 +144,7 @@ def _time_first(
     by_w2 = (shortened, weights + layer.w2, x, _NO_BIAS)
     _along_time(by_w2, windows, steps, layer.steps_in, layer.apart_in, stride, 0, _NO_FLOOR)
     by_w1 = (y, shortened, weights + layer.w1, weights + layer.bias)
-    _along_features(by_w1, windows * steps, layer.features_in, stride, layer.padded, steps, floor)
+    multiply(by_w1, windows * steps, layer.features_in, stride, layer.padded, steps, floor)
 
 
 @inlined
@@ -156,7 +178,7 @@ def _classify(outputs: int, windows: int, spare: int) -> None:
 
 
 @subroutine
-def _along_features(
+def multiply(
     addresses: tuple[int, int, int, int],
     rows: int,
     inner: int,
@@ -170,25 +192,14 @@ def _along_features(
     The bias repeats every `period` rows, and so is packed with ROWS rows to spare.
     """
     out, x, w, bias = addresses
-    column = 0
-    while column < columns:
-        is_wide = column + VECTORS * LANES <= columns
-        phase = 0
-        for row in range(0, rows, ROWS):
-            tile = (
-                out + FLOAT * (row * columns + column),
-                x + FLOAT * row * x_stride,
-                w + FLOAT * column,
-                bias + FLOAT * (phase * columns + column) if bias else _NO_BIAS,
-            )
-            if is_wide:
-                wide(min(rows - row, ROWS), *tile, inner, x_stride, columns, floor)
-            else:
-                narrow(min(rows - row, ROWS), *tile, inner, x_stride, columns, floor)
-            phase += ROWS
-            while phase >= period:
-                phase -= period
-        column += LANES * (VECTORS if is_wide else 1)
+    phase = 0
+    for row in range(0, rows, ROWS):
+        own = (out + FLOAT * row * columns, x + FLOAT * row * x_stride, w)
+        own_bias = bias + FLOAT * phase * columns if bias else _NO_BIAS
+        band(min(rows - row, ROWS), *own, own_bias, inner, x_stride, columns, floor)
+        phase += ROWS
+        while phase >= period:
+            phase -= period
 
 
 @subroutine
@@ -207,21 +218,10 @@ def _along_time(
     The windows start `apart` rows from each other in x, and `bias_apart` rows in the bias.
     """
     out, w, x, bias = addresses
-    column = 0
-    while column < columns:
-        is_wide = column + VECTORS * LANES <= columns
-        for row in range(0, rows, ROWS):
-            height = min(rows - row, ROWS)
-            for window in range(windows):
-                bias_row = window * bias_apart + row
-                tile = (
-                    out + FLOAT * ((window * rows + row) * columns + column),
-                    w + FLOAT * row * inner,
-                    x + FLOAT * (window * apart * columns + column),
-                    bias + FLOAT * (bias_row * columns + column) if bias else _NO_BIAS,
-                )
-                if is_wide:
-                    wide(height, *tile, inner, inner, columns, floor)
-                else:
-                    narrow(height, *tile, inner, inner, columns, floor)
-        column += LANES * (VECTORS if is_wide else 1)
+    row_bytes = FLOAT * columns
+    for row in range(0, rows, ROWS):
+        for window in range(windows):
+            own_out = out + (window * rows + row) * row_bytes
+            own = (own_out, w + FLOAT * row * inner, x + window * apart * row_bytes)
+            own_bias = bias + (window * bias_apart + row) * row_bytes if bias else _NO_BIAS
+            band(min(rows - row, ROWS), *own, own_bias, inner, inner, columns, floor)

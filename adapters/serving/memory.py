@@ -10,9 +10,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import inputs
+from adapters import features, inputs
 from adapters.blend import BLEND, EVENT
 from adapters.conditions import CONDITIONS
+from adapters.context import CONTEXT_MEMORY
 from adapters.model import Model
 from adapters.serving import packing
 from adapters.serving.calls import CALLING
@@ -44,6 +45,8 @@ LATEST = np.dtype(  # a symbol's newest prediction
         ("is_set", np.bool_),  # false until the window of the symbol's last event is full
         ("is_current", np.bool_),  # no swap has come since
         ("was_ever_set", np.bool_),
+        # For single ticks: the `model_number` that made it, until a call has returned it.
+        ("unreturned", np.int64),
         ("signals", np.int8),  # how many the symbol has
         ("signal_states", np.int8, MOST_SIGNALS),  # of `adapters.signals`
     ],
@@ -102,7 +105,7 @@ class Part(NamedTuple):
     record: np.dtype[Any]
     shape: tuple[int, ...]  # of one symbol's records
     # What its content depends on. It starts afresh when another base changes that.
-    depends_on: Literal["stream", "horizons", "classes", "base"]
+    depends_on: Literal["stream", "horizons", "classes", "base", "process"]
     version: int = 1
 
 
@@ -111,13 +114,13 @@ def parts(spec: Spec) -> dict[str, Part]:
     horizons = len(spec.horizons)
     delay = spec.label.delay
     return {
-        "features": Part(inputs.MEMORY, (), "classes"),
+        "features": Part(features.MEMORY, (), "classes"),
         "window": Part(WINDOW_RECORD, (), "classes"),
         "mids": Part(np.dtype(np.float64), (delay + 2,), "classes"),
         "last_mids": Part(np.dtype(np.float64), (3,), "classes"),
         "pending": Part(PENDING_CALL, (delay,), "classes"),
         "scoreboard": Part(SCOREBOARD, (), "classes"),
-        "context": Part(inputs.CONTEXT_MEMORY, (), "classes"),
+        "context": Part(CONTEXT_MEMORY, (), "classes"),
         "calls": Part(CALLING, (), "base"),
         "blend": Part(BLEND, (horizons,), "base"),
         "move_scores": Part(MOVE_SCORES, (horizons,), "base"),
@@ -129,11 +132,32 @@ def parts(spec: Spec) -> dict[str, Part]:
     }
 
 
+def meanings(base_id: str, spec: Spec) -> dict[str, object]:
+    """For each `Part.depends_on`, what must stay the same for the content to go on holding."""
+    return {
+        "stream": "always",
+        "horizons": ("horizons", spec.horizons),
+        "classes": (spec.input, spec.label),
+        "base": base_id,
+        "process": "",
+    }
+
+
 def signal_parts(spec: Spec) -> dict[str, Part]:
     """The tables for signals. They are large, so an engine has them only once a signal has come."""
     return {
         "signals": Part(SIGNAL, (MOST_SIGNALS,), "stream"),
         "stacks": Part(STACK, (len(spec.horizons),), "horizons"),
+    }
+
+
+def unsaved_parts(plan: Records) -> dict[str, Part]:
+    """The tables that make sense only in this process. See `kernel.forward` for the last two."""
+    first_features = int(plan["padded"][:1].sum())
+    return {
+        "serving": Part(SERVING, (), "process"),
+        "projected": Part(np.dtype(np.float32), (2, KEPT * first_features), "process"),
+        "is_projected": Part(np.dtype(np.bool_), (), "process"),
     }
 
 
@@ -155,13 +179,15 @@ class Memory(NamedTuple):
     variances: Records
     clock_offset: Records
     latest: Records
-    serving: Records  # (slots,)
+    serving: Records  # this and the next two are the `unsaved_parts`
+    projected: Floats
+    is_projected: NDArray[np.bool_]
     signals: Records  # this and the next have only one row, never used, until a signal has come
     stacks: Records
     rules: Records  # (1,)
     z_score: NDArray[np.float64]  # (2, 40) for a "book" input, else no rows
     plan: Records  # (layers,); no rows for a network that torch serves
-    scratch: Floats
+    scratch: Floats  # from here on, each thread has its own `workspace`
     strip: Floats  # (KEPT + GROUP, STRIDE) the inputs of the group in hand
     notes: Records  # (GROUP,)
     described_signals: Records  # (GROUP,) of the events that have any
@@ -187,6 +213,13 @@ def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[
         "rules": rules,
         "z_score": np.empty((0, WIDTH)) if base is None else inputs.z_score(base),
         "plan": plan,
+        **workspace(plan),
+    }
+
+
+def workspace(plan: Records) -> dict[str, Records]:
+    """The fields of Memory in which one thread works on its group of events."""
+    return {
         "scratch": packing.scratch_for(plan),
         "strip": packing.aligned(KEPT + GROUP, STRIDE),
         "notes": np.zeros(GROUP, NOTE),
@@ -198,6 +231,7 @@ def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[
 
 def example_memory() -> Memory:
     """A Memory of one symbol, from which the types of every other are known."""
-    tables = {name: np.zeros((1, *part.shape), part.record) for name, part in parts(Spec()).items()}
-    shared = shared_memory(None, np.zeros(0, LAYER), 0)
-    return Memory(**tables, serving=np.zeros(1, SERVING), **shared)
+    plan = np.zeros(0, LAYER)
+    tables = parts(Spec()) | unsaved_parts(plan)
+    rows = {name: np.zeros((1, *part.shape), part.record) for name, part in tables.items()}
+    return Memory(**rows, **shared_memory(None, plan, 0))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from adapters import blend, conditions, inputs, labels, signals
 from adapters.compiling import compiled, inlined, subroutine
 from adapters.conditions import ODD, OK, RESUMED, TRADES_STOPPED, USUAL, WARMING_UP
-from adapters.context import STOPPED
+from adapters.context import STOPPED, on_trade
 from adapters.numerics import Record, Row
 from adapters.serving import calls, clock_offset, kernel, move_scores, scoreboard, windows
 from adapters.serving.kernel import GROUP, STRIDE
@@ -95,11 +95,14 @@ def serve(pin: Pin, arrays: Any) -> None:
         count, trade = _describe_group(pin, arrays, done, trade)
         if not count:
             return
-        serving = memory.serving[batch.slot[batch.order[done]]]
+        slot = batch.slot[batch.order[done]]
+        serving = memory.serving[slot]
         for model in range(1 + serving.is_adapted):
             weights = serving.weights if model == SERVED else memory.rules[0].base_weights
-            out = memory.outputs[model]
-            kernel.forward(memory.plan, weights, memory.strip, count, memory.scratch, out)
+            kept = (memory.projected[slot, model], memory.is_projected[slot])
+            room = (memory.scratch, memory.outputs[model])
+            kernel.forward(memory.plan, weights, memory.strip, count, *kept, *room)
+        memory.is_projected[slot] = True
         _finish_group(pin, arrays, done, count)
         done += count
 
@@ -134,10 +137,10 @@ def take_trade(pin: Pin, slot: Any, ts_ns: int, price: float, size: float, side:
         return
     clock_offset.on_trade(memory.clock_offset[slot], ts_ns, price, side)
     if memory.rules[0].has_context:
-        inputs.on_trade(memory.context[slot], ts_ns, price, size, side)
+        on_trade(memory.context[slot], ts_ns, price, size, side)
 
 
-@subroutine
+@inlined
 def _describe_group(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int, int]:
     """Put the inputs of the next group on the strip. Returns its size, and the trades taken.
 
@@ -229,7 +232,7 @@ def _take_trades(pin: Pin, batch: Batch, taken: int, slot: int, seq: int) -> int
     return taken
 
 
-@subroutine
+@inlined
 def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
     """Turn the outputs of a group into predictions, and score the outcomes that it brings."""
     memory = _memory_at(pin)

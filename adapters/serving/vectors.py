@@ -17,9 +17,9 @@ LANES = 16  # floats in a vector
 FLOAT = 4  # bytes
 ROWS = 6  # of a tile
 _FEATURES = os.environ.get("NUMBA_CPU_FEATURES", binding.get_host_cpu_features().flatten())
-# Vectors across a wide tile, whose sums must stay in registers. AVX-512 has 32 registers of 16
-# floats, and other processors have at most a quarter of that room.
-VECTORS = 4 if "+avx512f" in _FEATURES else 1
+# A tile's sums must stay in registers. AVX-512 has 32 registers of 16 floats, and other processors
+# have at most a quarter of that room.
+_MOST_SUMS = 24 if "+avx512f" in _FEATURES else 4  # vectors
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 
@@ -78,63 +78,76 @@ class _Code:
         return self.builder.fmul(series, self.builder.bitcast(bits, _VECTOR))
 
 
-def _tile(vectors: int) -> Any:
-    """`out = max(a @ b + bias, floor)` for 1 to ROWS rows of `vectors` × LANES columns.
+def _band(
+    _: Any,
+    rows: Any,
+    out: Any,
+    a: Any,
+    b: Any,
+    bias: Any,
+    inner: Any,
+    a_stride: Any,
+    columns: Any,
+    floor: Any,
+) -> Any:
+    """`out = max(a @ b + bias, floor)` for 1 to ROWS rows. A bias at address 0 is none.
 
-    Its arguments are the rows, the addresses of out, a, b and the bias, the inner size, the stride
-    of a, the stride of the others, and the floor. A bias at address 0 is none.
+    The columns are cut into the widest tiles that fit the registers, and then into single vectors.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows, *others = arguments
+        columns = others[-2]
         done = builder.append_basic_block()
         switch = builder.switch(rows, done)
         for height in range(1, ROWS + 1):
             case = builder.append_basic_block()
             switch.add_case(height, case)
             builder.position_at_end(case)
-            _multiply(_Code(builder), height, vectors, *others)
+            widest = min(max(_MOST_SUMS // height, 1), 4)
+            first = columns.type(0)
+            for vectors in sorted({widest, 1}, reverse=True):
+                width = columns.type(vectors * LANES)
+                end = builder.sub(columns, builder.urem(columns, width))
+                with cgutils.for_range_slice(builder, first, end, width) as (column, _):
+                    _tile(_Code(builder), height, vectors, column, *others)
+                first = end
             builder.branch(done)
         builder.position_at_end(done)
 
-    def tile(
-        _: Any,
-        rows: Any,
-        out: Any,
-        a: Any,
-        b: Any,
-        bias: Any,
-        inner: Any,
-        a_stride: Any,
-        stride: Any,
-        floor: Any,
-    ) -> Any:
-        return types.void(*[types.intp] * 8, types.float32), generate
-
-    return intrinsic(tile)
+    return types.void(*[types.intp] * 8, types.float32), generate
 
 
-def _multiply(code: _Code, rows: int, vectors: int, *arguments: Any) -> None:
+def _tile(code: _Code, rows: int, vectors: int, first: Any, *arguments: Any) -> None:
+    """Multiply so many rows, and so many vectors of columns from the `first` on."""
     out, a, b, bias, inner, a_stride, stride, floor = arguments
-    cells = [(row, LANES * vector) for row in range(rows) for vector in range(vectors)]
+    columns = [code.builder.add(first, first.type(LANES * vector)) for vector in range(vectors)]
+    cells = [(row, vector) for vector in range(vectors) for row in range(rows)]
     sums = {cell: code.variable(_VECTOR(None)) for cell in cells}
     with code.builder.if_then(cgutils.is_not_null(code.builder, bias)):
-        for (row, column), total in sums.items():
-            code.store(code.load(code.at(bias, row, stride, column)), total)
+        for (row, vector), total in sums.items():
+            code.store(code.load(code.at(bias, row, stride, columns[vector])), total)
     with cgutils.for_range(code.builder, inner) as loop:
-        right = {
-            column: code.load(code.at(b, loop.index, stride, column))
-            for column in range(0, vectors * LANES, LANES)
-        }
+        right = [code.load(code.at(b, loop.index, stride, column)) for column in columns]
         left = [
             code.spread(code.load(code.at(a, row, a_stride, loop.index, ir.FloatType())))
             for row in range(rows)
         ]
-        for (row, column), total in sums.items():
-            code.store(code.fused(left[row], right[column], code.load(total)), total)
-    for (row, column), total in sums.items():
+        for (row, vector), total in sums.items():
+            code.store(code.fused(left[row], right[vector], code.load(total)), total)
+    for (row, vector), total in sums.items():
         floored = code.larger(code.load(total), code.spread(floor))
-        code.store(floored, code.at(out, row, stride, column))
+        code.store(floored, code.at(out, row, stride, columns[vector]))
+
+
+def _copy(_: Any, target: Any, source: Any, floats: Any) -> Any:
+    """Copy floats from one address to another. numba's own loops move them one at a time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(each, cgutils.voidptr_t) for each in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], FLOAT)
+
+    return types.void(*[types.intp] * 3), generate
 
 
 def _softmax(_: Any, start: Any, rows: Any, stride: Any) -> Any:
@@ -185,8 +198,8 @@ def _pointer(_: Any, address: Any) -> Any:
     return types.CPointer(types.float32)(types.intp), generate
 
 
-wide = _tile(VECTORS)
-narrow = _tile(1)
+band: Any = intrinsic(_band)
+copy: Any = intrinsic(_copy)
 softmax: Any = intrinsic(_softmax)
 mix: Any = intrinsic(_mix)
 pointer: Any = intrinsic(_pointer)

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from adapters.compiling import inlined
 from adapters.numerics import Record, Row
-from adapters.spec import WIDTH, WINDOW
+from adapters.serving.kernel import KEPT as KEPT
+from adapters.serving.vectors import copy
+from adapters.spec import WIDTH
 
-KEPT = WINDOW - 1
 _RECENT_RATE = 1 / 2_000  # per event
 _LONG_RATE = 1 / 50_000
 _EVERY = 8  # neighbouring inputs are much alike, so drift is followed on one event in eight
@@ -31,8 +32,7 @@ WINDOW_RECORD = np.dtype(
 def copy_rows(target: Row, source: Row) -> None:
     """Copy the kept rows between a record and a strip."""
     for row in range(KEPT):
-        for column in range(WIDTH):
-            target[row, column] = source[row, column]
+        copy(np.intp(target[row].ctypes.data), np.intp(source[row].ctypes.data), WIDTH)
 
 
 @inlined

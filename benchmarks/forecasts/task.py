@@ -53,7 +53,9 @@ class Task:
     @cached_property
     def moves(self):
         """(events, horizons) in basis points."""
-        return targets.moves_of(self.history, DEFAULT_SPEC.horizons)
+        return targets.moves_bps(
+            self.history.ts_ns, self.history.fresh, self.history.mids, DEFAULT_SPEC.horizons_ns
+        )
 
     @cached_property
     def scales(self):

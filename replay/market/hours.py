@@ -24,7 +24,7 @@ NEVER_NS = 2**63 - 1
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _THURSDAY = 3  # the weekday of day 0
 _TIME = r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)"
-_MINUTES_AHEAD = 8 * 24 * 60  # a market that stays open for longer than a week never closes
+DAYS_AHEAD = 9  # a market that stays open for longer never closes
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,10 @@ class Market:
         day = ts_ns // DAY_NS
         for each in np.unique(day).tolist():
             rows = day == each
-            close_ns[rows] = _next_closed(self, each)[ts_ns[rows] % DAY_NS // MINUTE_NS]
-        return np.maximum(close_ns, ts_ns)
+            edges = np.append(self.edges(each, each + DAYS_AHEAD), NEVER_NS)
+            passed = np.searchsorted(edges[:-1], ts_ns[rows], "right")
+            close_ns[rows] = np.where(passed % 2, ts_ns[rows], edges[passed])
+        return close_ns
 
     def edges(self, first_day: int, end_day: int) -> NDArray[np.int64]:
         """The times at which the market closes and opens in turn, over these days since 1970.
@@ -105,17 +107,6 @@ class Market:
             last = _WEEKDAYS.index(ends[-1])
             weekdays += [(first + step) % 7 for step in range((last - first) % 7 + 1)]
         return weekdays
-
-
-@lru_cache(maxsize=256)
-def _next_closed(market: Market, day: int) -> NDArray[np.int64]:
-    """(1440,) for each minute of a UTC day, the first minute from it on that the market is shut."""
-    import numpy as np
-
-    minutes_ns = (24 * 60 * day + np.arange(_MINUTES_AHEAD)) * MINUTE_NS
-    _, is_open = market.calendar(minutes_ns)
-    closed_ns = np.where(is_open, NEVER_NS, minutes_ns)
-    return np.minimum.accumulate(closed_ns[::-1])[::-1][: 24 * 60].copy()
 
 
 @lru_cache(maxsize=256)

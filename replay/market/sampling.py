@@ -138,20 +138,7 @@ def _stand(record: Record, book: Book, ts_ns: int) -> None:
     copy_book(record.book, book)
 
 
-@compiled
-def tick_rows(
-    records: NDArray[Any],
-    accepted: Integers,
-    rows: tuple[NDArray[Any], ...],
-    reasons: NDArray[np.int8],
-    clock: tuple[int, int],
-    out: tuple[NDArray[Any], ...],
-) -> tuple[int, int]:
-    """`run_clocks`, for Python to call."""
-    return run_clocks(records, accepted, rows, reasons, clock, out)
-
-
-@inlined
+@compiled(_nrt=False)
 def run_clocks(
     records: NDArray[Any],
     accepted: Integers,

@@ -19,7 +19,7 @@ from replay.market.sampling import (
     TICK_NS,
     Sampling,
     pick_rows,
-    tick_rows,
+    run_clocks,
 )
 from replay.market.sampling import RUN as RUN
 from replay.market.signals import SIGNAL_NAMES, with_numbers
@@ -164,7 +164,7 @@ class Sequencer:
         parts = [books[:0]]
         parts[0].run = parts[0].seq = accepted[:0]
         while len(accepted):
-            done, count = tick_rows(self.numbering.allocated, accepted, rows, reasons, clock, out)
+            done, count = run_clocks(self.numbering.allocated, accepted, rows, reasons, clock, out)
             parts.append(_ticks(books, out[0][:, :count].copy(), out[1][:count].copy()))
             accepted = accepted[done:]
         return concat(parts), out[2]

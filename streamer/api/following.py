@@ -11,8 +11,7 @@ import weakref
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from streamer.api.model_reader import Changes, Followed, ModelReader, read_learnt, served_base
-from streamer.api.models import check_servable
+from streamer.api.model_reader import Changes, Followed, ModelReader, read_learnt
 from streamer.errors import StreamerError
 from streamer.processes import spawn
 from streamer.store.locations import is_remote
@@ -30,13 +29,9 @@ class Follower:
             raise TypeError(f"symbols must be a list of names, such as [{symbols!r}]")
         # The reader may have to be started again after the program has changed its directory.
         location = os.fspath(location if is_remote(location) else Path(location).absolute())
-        wanted = None if symbols is None else frozenset(symbols)
         with naming_the_store(location):
             store = Store.existing(location)
-            policy = store.policy()
-            base = store.load(served_base(store))
-            check_servable(base)
-            self.followed = Followed(location, wanted, policy, base)
+            self.followed = Followed.of(store, location, symbols)
             self.learnt = read_learnt(store, self.followed)
         self.read_at = time.monotonic()
         self.error: str | None = None

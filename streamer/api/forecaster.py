@@ -3,7 +3,6 @@
 import logging
 import operator
 import os
-import struct
 import threading
 import time
 import weakref
@@ -24,11 +23,11 @@ from replay.market import signals
 from replay.market.books import BUY, SELL, UNKNOWN_SIDE
 from replay.market.checks import EXPLANATIONS, REASONS
 from replay.market.epochs import EARLIEST_NS, LATEST_NS, parse_time
-from replay.market.hours import DAY_NS, market_of
+from replay.market.hours import DAY_NS, DAYS_AHEAD, market_of
 from streamer.api import saving
 from streamer.api.models import check_servable, engine_for, load_model
 from streamer.engine import Prepared, States, ticks
-from streamer.engine.records import move_fields, prediction_type
+from streamer.engine.records import latest_reader, prediction_type
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 
 if TYPE_CHECKING:
@@ -43,14 +42,8 @@ _SIDES: dict[object, float] = {
 }
 _WARMING_UP = f"warming_up: a prediction needs {WINDOW} events of one run"
 _DROPPED = [f"{reason}: {EXPLANATIONS[reason]}" for reason in REASONS]
-_DAYS_OF_HOURS = 9  # ahead; a market that stays open for longer never closes
 _ARRAY = np.ndarray
 _FLOAT = np.dtype(np.float64)
-# A LATEST record opens with the fields of a prediction from `ts` to `p_up`.
-_HEAD = struct.Struct("qqdd3f")
-_read_head = _HEAD.unpack_from
-_SIGMAS_AT = LATEST.fields["sigmas"][1]  # type: ignore[index]
-_QUALITY_AT = LATEST.fields["quality"][1]  # type: ignore[index]
 
 
 @dataclass(slots=True)
@@ -127,15 +120,13 @@ class Forecaster:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Go on exactly where the Forecaster that saved this file was. It follows no store."""
         saved = saving.read(Path(path))
-        base, adapter, adapters = saved.prepared()
-        forecaster = cls(base, pause_minutes=saved.pause_minutes, sample=saved.sample)
-        engine = forecaster._engine
-        engine.markets = saved.markets
-        engine.restore(States.from_bytes(saved.states))
-        forecaster._adapter = adapter
-        forecaster._adapters = adapters
-        for states in map(States.from_bytes, saved.learnt):
-            forecaster._learnt[states.symbols[0]] = states
+        assert saved.states is not None
+        forecaster = cls(saved.base, pause_minutes=saved.pause_minutes, sample=saved.sample)
+        forecaster._engine.markets = saved.markets
+        forecaster._engine.restore(saved.states)
+        forecaster._adapter = saved.adapter
+        forecaster._adapters = saved.adapters
+        forecaster._learnt = {states.symbols[0]: states for states in saved.learnt}
         return forecaster
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -145,23 +136,11 @@ class Forecaster:
         """
         engine = self._engine
         with self._lock:
-            base = engine.base
-            states = engine.export()
-            adapters = dict(self._adapters)
-            learnt = list(self._learnt.values())
-        models = [base, *(each.model for each in (self._adapter, *adapters.values()) if each)]
-        saved = saving.Saved(
-            pause_minutes=self._pause_minutes,
-            sample=str(engine.sequencer.sampling),
-            markets=tuple(engine.markets),
-            models={model.id: model.to_bytes() for model in models},
-            base=base.id,
-            adapter=self._adapter.id if self._adapter else None,
-            adapters={symbol: each.id if each else None for symbol, each in adapters.items()},
-            states=states.to_bytes(),
-            learnt=[each.to_bytes() for each in learnt],
-        )
-        saving.write(saved, Path(path))
+            settings = (self._pause_minutes, str(engine.sequencer.sampling), engine.markets)
+            adapters = (self._adapter, dict(self._adapters))
+            states = (list(self._learnt.values()), engine.export())
+            contents = saving.Contents(engine.base, *settings, *adapters, *states)
+        saving.write(contents, Path(path))
 
     def update(self, symbol: str, ts_ns: int, bids: Any, asks: Any) -> Any:
         """Take a whole book, and return its prediction, or None.
@@ -188,14 +167,12 @@ class Forecaster:
                 self._explain(code, bids, asks)
                 return None
             self.reason = None
-            return self._prediction(
-                symbol,
-                *_read_head(self._latest, route.offset),
-                CLASSES[code],
-                route.model,
-                *self._read_moves(self._latest, route.offset),
-                QUALITIES[self._latest[route.offset + _QUALITY_AT]],
-            )
+            prediction = self._prediction(*self._read(self._latest, route.offset))
+            prediction.symbol = symbol
+            prediction.direction = CLASSES[code]
+            prediction.model = route.model
+            prediction.quality = QUALITIES[prediction.quality]
+            return prediction
 
     def trade(
         self, symbol: str, ts_ns: int, price: float, size: float, side: str | int | None = None
@@ -327,7 +304,7 @@ class Forecaster:
         serving["edge_count"] = 0
         if engine.markets:
             day = ts_ns // DAY_NS
-            route.edges = market_of(symbol, engine.markets).edges(day - 1, day + _DAYS_OF_HOURS)
+            route.edges = market_of(symbol, engine.markets).edges(day - 1, day + DAYS_AHEAD)
             route.from_ns = max(day * DAY_NS, route.from_ns)
             route.until_ns = min((day + 1) * DAY_NS, route.until_ns)
             serving["edges"] = route.edges.ctypes.data
@@ -356,12 +333,7 @@ class Forecaster:
         self._pin = self._room.pin(self._memory_pin)
         self._latest = self._engine.memory().latest.view(np.uint8).data
         self._prediction = prediction_type(spec)
-        expected = f"{_HEAD.size}x{len(spec.horizons)}f"
-        sigmas = f"{_SIGMAS_AT - struct.calcsize(expected)}x{len(spec.horizons)}f"
-        self._read_moves: Any = struct.Struct(expected + sigmas).unpack_from
-        if not spec.horizons:
-            nulls = (None,) * len(move_fields(spec))
-            self._read_moves = lambda *_: nulls
+        self._read = latest_reader(spec)
 
     def _take_trade(self, route: _Route, ts_ns: int, values: tuple[float, ...]) -> bool:
         """Take a row of `Books.trade`, which may be a signal."""

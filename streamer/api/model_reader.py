@@ -4,10 +4,10 @@
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from adapters.errors import ModelError
 from adapters.model import Model
@@ -44,6 +44,13 @@ class Followed:
     policy: Policy
     base: Model
     adapter_ids: dict[str, str] = field(default_factory=dict)  # by symbol
+
+    @classmethod
+    def of(cls, store: Store, location: str, symbols: Collection[str] | None) -> Self:
+        """The store's policy and base as they are now, and no adapters yet."""
+        base = store.load(served_base(store))
+        check_servable(base)
+        return cls(location, None if symbols is None else frozenset(symbols), store.policy(), base)
 
     def wants(self, symbol: str) -> bool:
         return self.symbols is None or symbol in self.symbols

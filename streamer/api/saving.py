@@ -5,13 +5,15 @@ are in the form that commits use, so every release can open the files of earlier
 """
 
 import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from adapters.model import Model
 from replay.market.hours import Market
-from streamer.engine import Prepared
+from streamer.engine import Prepared, States
 from streamer.errors import StreamerError
 from streamer.store.guarding import write_whole
 
@@ -20,8 +22,22 @@ _OPENING = b"lob-streamer forecaster\n"
 _CHECKSUM_BYTES = 4
 
 
-class Saved(msgspec.Struct, kw_only=True):
-    """All that a Forecaster needs to go on."""
+@dataclass
+class Contents:
+    """All that a Forecaster, or the C library, needs to go on."""
+
+    base: Model
+    pause_minutes: float
+    sample: str
+    markets: Sequence[Market] = ()
+    adapter: Prepared | None = None  # that serves every symbol without one of its own
+    adapters: dict[str, Prepared | None] = field(default_factory=dict)  # None for the base
+    learnt: Sequence[States] = ()  # what a followed store knew, with one symbol in each
+    states: States | None = None  # of the symbols that have been served
+
+
+class _Saved(msgspec.Struct, kw_only=True):
+    """The stored form of Contents, with ids in the place of models."""
 
     format: int = FORMAT
     pause_minutes: float
@@ -29,25 +45,31 @@ class Saved(msgspec.Struct, kw_only=True):
     markets: tuple[Market, ...] = ()
     models: dict[str, bytes]  # by id, each as in a model's own file
     base: str
-    adapter: str | None = None  # that serves every symbol without one of its own
-    adapters: dict[str, str | None] = {}  # by symbol; None for the base
-    states: bytes  # of the symbols that have been served
-    learnt: list[bytes] = []  # what a followed store knew of symbols that have yet to be
-
-    def prepared(self) -> tuple[Model, Prepared | None, dict[str, Prepared | None]]:
-        """The base, and `adapter` and `adapters` ready to serve."""
-        models = {name: Model.from_bytes(content) for name, content in self.models.items()}
-        base = models.pop(self.base)
-        ready = {name: Prepared.of(base, model) for name, model in models.items()}
-        by_symbol = {symbol: ready.get(name or "") for symbol, name in self.adapters.items()}
-        return base, ready.get(self.adapter or ""), by_symbol
+    adapter: str | None = None
+    adapters: dict[str, str | None] = {}
+    states: bytes
+    learnt: list[bytes] = []
 
 
 class _Format(msgspec.Struct):
     format: int
 
 
-def write(saved: Saved, path: Path) -> None:
+def write(contents: Contents, path: Path) -> None:
+    assert contents.states is not None
+    adapters = filter(None, (contents.adapter, *contents.adapters.values()))
+    models = [contents.base, *(adapter.model for adapter in adapters)]
+    saved = _Saved(
+        pause_minutes=contents.pause_minutes,
+        sample=contents.sample,
+        markets=tuple(contents.markets),
+        models={model.id: model.to_bytes() for model in models},
+        base=contents.base.id,
+        adapter=contents.adapter.id if contents.adapter else None,
+        adapters={symbol: each.id if each else None for symbol, each in contents.adapters.items()},
+        states=contents.states.to_bytes(),
+        learnt=[each.to_bytes() for each in contents.learnt],
+    )
     content = _OPENING + msgspec.msgpack.encode(saved)
     write_whole(path, content + zlib.crc32(content).to_bytes(_CHECKSUM_BYTES))
 
@@ -58,7 +80,7 @@ def is_saved(path: Path) -> bool:
         return file.read(len(_OPENING)) == _OPENING
 
 
-def read(path: Path) -> Saved:
+def read(path: Path) -> Contents:
     try:
         whole = path.read_bytes()
     except OSError as error:
@@ -71,4 +93,17 @@ def read(path: Path) -> Saved:
     content = content.removeprefix(_OPENING)
     if (found := msgspec.msgpack.decode(content, type=_Format).format) > FORMAT:
         raise StreamerError(f"{path} has format {found}, which needs a newer lob-streamer")
-    return msgspec.msgpack.decode(content, type=Saved)
+    saved = msgspec.msgpack.decode(content, type=_Saved)
+    models = {name: Model.from_bytes(stored) for name, stored in saved.models.items()}
+    base = models.pop(saved.base)
+    ready = {name: Prepared.of(base, model) for name, model in models.items()}
+    return Contents(
+        base,
+        saved.pause_minutes,
+        saved.sample,
+        saved.markets,
+        ready.get(saved.adapter or ""),
+        {symbol: ready.get(name or "") for symbol, name in saved.adapters.items()},
+        list(map(States.from_bytes, saved.learnt)),
+        States.from_bytes(saved.states),
+    )

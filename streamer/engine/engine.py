@@ -8,17 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.model import Model, Span
-from adapters.serving import move_scores, pipeline, scoreboard, watch
-from adapters.serving.memory import SERVING, Memory, Part, parts, shared_memory, signal_parts
-from adapters.serving.pipeline import Batch, Forward
+from adapters.serving import pipeline, watch
+from adapters.serving.memory import (
+    Memory,
+    meanings,
+    parts,
+    shared_memory,
+    signal_parts,
+    unsaved_parts,
+)
+from adapters.serving.pipeline import Batch
 from adapters.serving.prepared import Prepared
+from adapters.serving.threads import Threads
 from adapters.spec import CLASSES, Spec
 from replay.market.books import Books
 from replay.market.hours import Market, closes
 from replay.market.sequencer import Sampling, Sequenced, Sequencer
 from replay.market.slots import Table
 from streamer.engine.readings import Readings
-from streamer.engine.spans import EARLIEST_NS, learnt, outside
+from streamer.engine.slot_models import SlotModels
+from streamer.engine.spans import outside
 from streamer.engine.states import MODELS, States, put, take
 from streamer.engine.step import Step
 from streamer.errors import StreamerError
@@ -27,7 +36,6 @@ _NO_TIMES = np.empty(0, np.int64)
 _NO_LABELS = np.empty(0, np.int8)
 _NO_FLAGS = np.empty(0, np.bool_)
 _WARMED = ("blend", "calls")  # the tables that a base fills slowly, from matured outcomes
-_UNSAVED = "serving"  # the one table that makes sense only in this process
 _SIGNAL_TABLES = tuple(signal_parts(Spec()))
 
 
@@ -47,10 +55,9 @@ class Engine:
         self._slots = self.sequencer.slots
         self._tables = self._slots.tables
         self._slots.declare("models", MODELS)
-        self._slots.declare(_UNSAVED, SERVING)
-        self._own_tables = {*self._tables, *parts(base.spec), *_SIGNAL_TABLES}
-        self._memory: Memory | None = None
+        self._threads: Threads | None = None
         self._take_base(base, kept=())
+        self._own_tables = {*self._tables, *_SIGNAL_TABLES}
 
     @property
     def symbols(self) -> Sequence[str]:
@@ -68,18 +75,18 @@ class Engine:
         self.add(self._slots.missing(books))
         sequenced = self.sequencer.process(books)
         events = sequenced.events
-        if self._unconfirmed:
-            for slot in self._unconfirmed.intersection(events.symbol_id.tolist()):
-                self._serve_with(slot, self._base)
+        if self._models.unconfirmed:
+            for slot in self._models.unconfirmed.intersection(events.symbol_id.tolist()):
+                self._models.swap(slot, self._models.base)
         if sequenced.trades.signal is not None:
             self.make_room_for_signals()
         batch = self._batch(sequenced)
-        models = self._model_ids
+        models = self._models.ids
         model_id = events.symbol_id
-        if self._planned and (due := self._due_swaps()):
+        if self._models.planned and (due := self._due_swaps()):
             is_later = self._serve_around(batch, due)
             model_id = np.where(is_later, model_id + len(models), model_id)
-            models = [*models, *self._model_ids]
+            models = [*models, *self._models.ids]
         else:
             self._serve(batch)
         results = (batch.forecasts, batch.classes, batch.labelled_ns, batch.move_bps)
@@ -95,8 +102,7 @@ class Engine:
     def add(self, symbols: Iterable[str]) -> None:
         """Give a slot to each symbol that has none. The base serves it."""
         if new := self._slots.add(symbols):
-            self._start_on_base(new)
-            self._name_base(new)
+            self._start_new(new)
 
     def numbered(self, books: Books) -> Books:
         """The same rows with slots for symbol ids. New symbols are added."""
@@ -105,7 +111,7 @@ class Engine:
 
     def drop(self, symbols: Iterable[str]) -> None:
         """Remove the symbols with all their state. Later symbols reuse their slots."""
-        self._release(self._slots.drop(symbols))
+        self._models.release(self._slots.drop(symbols))
 
     def forget(self, symbols: Iterable[str]) -> None:
         """Make the symbols as good as new, except that their `seq` goes on."""
@@ -115,8 +121,7 @@ class Engine:
         for name in self._own_tables & self._tables.keys():
             self._rows(name)[slots] = np.zeros((), self._rows(name).dtype)
         self._rows("numbering")["next_seq"][slots] = next_seq
-        self._start_on_base(symbols)
-        self._name_base(symbols)
+        self._start_new(symbols)
 
     def open_run(self, symbols: Iterable[str] | None = None) -> None:
         """Make the next book of these symbols, or of all, open a run, because events were lost."""
@@ -143,16 +148,17 @@ class Engine:
         That begins with event `from_seq`, or with the next one if that is later. It replaces any
         swap of the symbol that has not begun.
         """
-        prepared = self.prepare(adapter) if isinstance(adapter, Model) else adapter or self._base
+        prepared = self.prepare(adapter) if isinstance(adapter, Model) else adapter
+        prepared = prepared or self._models.base
         if prepared.base_id != self.base.id:
             raise StreamerError(f"{prepared.id} was prepared for {prepared.base_id}")
         self.add([symbol])
         slot = self.slot_of[symbol]
         if from_seq is not None and from_seq > self.next_seq(symbol):
-            self._planned[slot] = (from_seq, prepared)
+            self._models.planned[slot] = (from_seq, prepared)
         else:
-            self._planned.pop(slot, None)
-            self._serve_with(slot, prepared)
+            self._models.planned.pop(slot, None)
+            self._models.swap(slot, prepared)
 
     def set_base(self, base: Model) -> None:
         """Serve every symbol with this base from its next event on.
@@ -164,7 +170,7 @@ class Engine:
         self._take_base(base, _kept_parts(old.id, old.spec, base))
         self._outdate_latest(list(self.slot_of.values()), old.spec)
         for slot in self.slot_of.values():
-            self._serve_with(slot, self._base)
+            self._models.swap(slot, self._models.base)
 
     def take_warmed(self, warmed: States) -> None:
         """Let these symbols go on with what they learnt on the same base in another engine."""
@@ -172,12 +178,9 @@ class Engine:
         if warmed.base != self.base.id or not symbols:
             return
         slots = [self.slot_of[symbol] for symbol in symbols]
-        warmed = warmed.select(symbols)
+        warmed = warmed.select(symbols).without_waiting()
         for name in _WARMED:
             put(self._rows(name), slots, warmed[name])
-        # Its forecasts that had yet to mature were never published, and their outcomes are unknown.
-        for field in ("waiting", "waiting_events"):
-            self._rows("blend")["sample"][field][slots] = 0
 
     def hide_inputs(self, columns: Sequence[int]) -> None:
         """Serve as if these inputs were always zero, to find out what they are worth."""
@@ -186,11 +189,11 @@ class Engine:
 
     def model_of(self, symbol: str) -> str:
         """The id of the model that serves the symbol's next event."""
-        return self._model_ids[self.slot_of[symbol]]
+        return self._models.ids[self.slot_of[symbol]]
 
     def restart_scores(self, symbol: str) -> None:
         """Start the symbol's recent scores anew, and with them the watch for drift."""
-        self._restart_recent(self.slot_of[symbol])
+        self._models.restart_scores(self.slot_of[symbol])
         self.restart_drift(symbol)
 
     def restart_drift(self, symbol: str) -> None:
@@ -212,7 +215,7 @@ class Engine:
         symbols = tuple(self.slot_of if symbols is None else symbols)
         slots = [self.slot_of[symbol] for symbol in symbols]
         has_signals = (self._rows("signal_names")["names"][slots, 0] != b"").any()
-        left_out = (_UNSAVED,) if has_signals else (_UNSAVED, *_SIGNAL_TABLES)
+        left_out = self._unsaved if has_signals else (*self._unsaved, *_SIGNAL_TABLES)
         names = [name for name in self._tables if name not in left_out]
         tables = {name: take(self._rows(name), slots) for name in names}
         return States(symbols, self.base.id, self.base.spec, tables)
@@ -226,36 +229,37 @@ class Engine:
         slots = [self.slot_of[symbol] for symbol in states.symbols]
         if "signals" in states.tables:  # which it has wherever a symbol has had one
             self.make_room_for_signals()
-        outdated = _all_parts(states.spec).keys() - _kept_parts(states.base, states.spec, self.base)
+        holding = _kept_parts(states.base, states.spec, self.base)
+        outdated = (parts(states.spec) | signal_parts(states.spec)).keys() - holding
         for name in self._tables:
             is_given = name in states.tables and name not in outdated
             put(self._rows(name), slots, states[name] if is_given else _NO_TIMES)
         self._outdate_latest(slots, states.spec)
-        self._start_on_base(states.symbols)
+        self._models.start_on_base(slots)
         named = self._rows("models")["serving"][slots] != self.base.id.encode()
-        self._unconfirmed.update(np.array(slots, np.intp)[named].tolist())
+        self._models.unconfirmed.update(np.array(slots, np.intp)[named].tolist())
 
     def make_room_for_signals(self) -> None:
         """Add the tables for signals, if they are not there yet."""
         if "signals" not in self._tables:
             for name, part in signal_parts(self.base.spec).items():
                 self._slots.declare(name, part.record, part.shape)
-            self._memory = None
+            self._threads = None
 
     def pinned(self) -> NDArray[np.int64]:
         """The pin of the serving memory. A new symbol, a new base or a first signal may end it."""
-        if self._memory is None or len(self._memory.serving) != self._slots.capacity:
-            own = self._tables.keys() & Memory._fields
-            tables = {name: self._tables[name].allocated for name in own}
-            self._memory = Memory(**(self._shared | tables))
-            self._pin = pipeline.MEMORY.pin(self._memory)
-        return self._pin
+        return self._current_threads().pin
 
     def memory(self) -> Memory:
         """The arrays that are pinned."""
-        self.pinned()
-        assert self._memory is not None
-        return self._memory
+        return self._current_threads().memory
+
+    def _current_threads(self) -> Threads:
+        if self._threads is None or len(self._threads.memory.serving) != self._slots.capacity:
+            own = self._tables.keys() & Memory._fields
+            tables = {name: self._tables[name].allocated for name in own}
+            self._threads = Threads(Memory(**(self._shared | tables)))
+        return self._threads
 
     def _rows(self, table: str) -> NDArray[Any]:
         return self._tables[table].rows
@@ -263,19 +267,15 @@ class Engine:
     def _take_base(self, base: Model, kept: Iterable[str]) -> None:
         prepared = Prepared.of(base)
         self.base = base
-        self._base = prepared
+        self._models = SlotModels(self._slots, prepared)
         self._shared = shared_memory(base, prepared.plan, prepared.address)
-        self._memory = None
-        self._adapters: dict[int, Prepared] = {}  # by slot; this keeps their weights alive
-        self._planned: dict[int, tuple[int, Prepared]] = {}  # by slot, with the first `seq`
-        self._unconfirmed: set[int] = set()  # restored slots whose state names another model
-        # Steps keep this list, so every change makes a new one.
-        self._model_ids: list[str] = []
-        wanted = _all_parts if "signals" in self._tables else parts
-        for name, part in wanted(base.spec).items():
+        self._threads = None
+        self._unsaved = unsaved_parts(prepared.plan)
+        for_signals = signal_parts(base.spec) if "signals" in self._tables else {}
+        for name, part in (self._unsaved | parts(base.spec) | for_signals).items():
             if name not in kept:
                 self._slots.declare(name, part.record, part.shape)
-        self._start_on_base(list(self.slot_of))
+        self._models.start_on_base(list(self.slot_of.values()))
 
     def _outdate_latest(self, slots: list[int], old: Spec) -> None:
         """A prediction from before a change of horizons has no expected moves at the new ones."""
@@ -283,62 +283,10 @@ class Engine:
             self._rows("latest")["forecasts"][slots, len(CLASSES) :] = np.nan
             self._rows("latest")["sigmas"][slots] = np.nan
 
-    def _start_on_base(self, symbols: Sequence[str]) -> None:
+    def _start_new(self, symbols: Sequence[str]) -> None:
         slots = [self.slot_of[symbol] for symbol in symbols]
-        self._release(slots)
-        self._model_ids += [self.base.id] * (len(self.symbols) - len(self._model_ids))
-        spans = [learnt(self.base, symbol) for symbol in symbols]
-        serving = self._rows(_UNSAVED)
-        serving["base_first_ns"][slots] = [span.first_ns for span in spans]
-        serving["base_last_ns"][slots] = [span.last_ns for span in spans]
-        self._point_to(slots, self._base, EARLIEST_NS)
-
-    def _name_base(self, symbols: Sequence[str]) -> None:
-        self._rows("models")["serving"][[self.slot_of[symbol] for symbol in symbols]] = self.base.id
-
-    def _release(self, slots: Sequence[int]) -> None:
-        """Let go of the adapters of these slots."""
-        self._model_ids = self._model_ids.copy()
-        self._unconfirmed.difference_update(slots)
-        for slot in slots:
-            self._planned.pop(slot, None)
-            if self._adapters.pop(slot, None):
-                self._model_ids[slot] = self.base.id
-
-    def _point_to(self, slots: int | list[int], prepared: Prepared, last_learnt_ns: int) -> None:
-        serving = self._rows(_UNSAVED)
-        serving["weights"][slots] = prepared.address
-        serving["model_number"][slots] = prepared.number
-        serving["call_weights"][slots] = prepared.call_weights
-        serving["is_adapted"][slots] = prepared is not self._base
-        serving["adapter_last_ns"][slots] = last_learnt_ns
-
-    def _serve_with(self, slot: int, prepared: Prepared) -> None:
-        """Carry out a swap now."""
-        if prepared is self._base:
-            self._point_to(slot, prepared, EARLIEST_NS)
-            self._adapters.pop(slot, None)
-        else:
-            self._point_to(slot, prepared, learnt(prepared.model, self.symbols[slot]).last_ns)
-            self._adapters[slot] = prepared
-        if self._model_ids[slot] != prepared.id:
-            self._model_ids = self._model_ids.copy()
-            self._model_ids[slot] = prepared.id
-        self._unconfirmed.discard(slot)
-        models = self._rows("models")[slot]
-        if models["serving"] == prepared.id.encode():
-            return
-        latest = self._rows("latest")[slot]
-        if latest["is_current"]:
-            models["earlier"] = models["serving"]
-            latest["is_current"] = False
-        models["serving"] = prepared.id
-        self._restart_recent(slot)
-
-    def _restart_recent(self, slot: int) -> None:
-        scoreboard.restart(self._rows("scoreboard")[slot : slot + 1], self._rows("pending")[slot])
-        move_scores.restart(self._rows("move_scores")[slot])
-        watch.forget_gains(self._rows("watch")[slot])
+        self._models.start_on_base(slots)
+        self._rows("models")["serving"][slots] = self.base.id
 
     def _batch(self, sequenced: Sequenced) -> Batch:
         spec = self.base.spec
@@ -383,25 +331,21 @@ class Engine:
         return keys.argsort(kind="stable")
 
     def _serve(self, batch: Batch) -> None:
-        pin = self.pinned()
-        if self._base.forward is None:
-            pipeline.serve(pin, (*batch,))
+        if self.base.spec.bilinear:
+            self._current_threads().serve(batch)
         else:
-            pipeline.serve_by_torch(pin, self.memory(), batch, self._forwards)
-
-    def _forwards(self, slot: int) -> list[Forward]:
-        models = [self._adapters.get(slot), self._base]
-        return [model.forward for model in models if model and model.forward]
+            pipeline.serve_by_torch(self.pinned(), self.memory(), batch, self._models.forwards)
 
     def _due_swaps(self) -> list[int]:
         """The slots whose planned swap falls within the batch just sequenced, or right after it."""
         next_seq = self._rows("numbering")["next_seq"]
-        return [slot for slot, (from_seq, _) in self._planned.items() if from_seq <= next_seq[slot]]
+        planned = self._models.planned.items()
+        return [slot for slot, (from_seq, _) in planned if from_seq <= next_seq[slot]]
 
     def _serve_around(self, batch: Batch, due: list[int]) -> NDArray[np.bool_]:
         """Serve what comes before the due swaps, make them, and serve the rest, which is marked."""
         from_seq = np.full(len(self.symbols), np.iinfo(np.int64).max)
-        from_seq[due] = [self._planned[slot][0] for slot in due]
+        from_seq[due] = [self._models.planned[slot][0] for slot in due]
         is_later = batch.seq >= from_seq[batch.slot]
         is_later_trade = batch.trade_seq >= from_seq[batch.trade_slot]
 
@@ -412,7 +356,7 @@ class Engine:
 
         serve_part(later=False)
         for slot in due:
-            self._serve_with(slot, self._planned.pop(slot)[1])
+            self._models.swap(slot, self._models.planned.pop(slot)[1])
         serve_part(later=True)
         return is_later
 
@@ -427,14 +371,7 @@ _WRONG_KIND = {  # by whether the books hold prices
 
 def _kept_parts(base_id: str, spec: Spec, new: Model) -> list[str]:
     """The parts of a state from one base that still hold under another."""
-    holds = {
-        "stream": True,
-        "horizons": spec.horizons == new.spec.horizons,
-        "classes": (spec.input, spec.label) == (new.spec.input, new.spec.label),
-        "base": base_id == new.id,
-    }
-    return [name for name, part in _all_parts(spec).items() if holds[part.depends_on]]
-
-
-def _all_parts(spec: Spec) -> dict[str, Part]:
-    return parts(spec) | signal_parts(spec)
+    before = meanings(base_id, spec)
+    after = meanings(new.id, new.spec)
+    tables = (parts(spec) | signal_parts(spec)).items()
+    return [name for name, part in tables if before[part.depends_on] == after[part.depends_on]]

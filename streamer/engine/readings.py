@@ -1,6 +1,5 @@
 """What can be read off the symbols' state, for status, metrics and the triggers of adaptation."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters import inputs, scores, signals, width
+from adapters import context, scores, signals, width
 from adapters.blend import WEIGHT
 from adapters.conditions import QUALITIES
 from adapters.serving import clock_offset, windows
@@ -179,8 +178,7 @@ class Readings:
 
     @cached_property
     def trades_stopped(self) -> Flags:
-        flow = self._fields["context"]["trade_flow"]
-        return np.asarray(flow == inputs.TRADE_FLOWS.index("stopped"))
+        return np.asarray(self._fields["context"]["trade_flow"] == context.STOPPED)
 
     @cached_property
     def clock_offset_ms(self) -> Figures:
@@ -221,23 +219,27 @@ class Readings:
 
     def latest(self, slots: Iterable[int]) -> list[Any]:
         """The prediction for each symbol's last event, as a `prediction_type`, or None."""
-        return [self._latest(slot) if self.is_predicting[slot] else None for slot in slots]
-
-    def _latest(self, slot: int) -> Any:
-        latest = {name: field[slot].tolist() for name, field in self._fields["latest"].items()}
-        model = self._fields["models"]["serving" if latest["is_current"] else "earlier"][slot]
-        moves = latest["forecasts"][len(CLASSES) : self.spec.outputs]
-        expected = [None if math.isnan(move) else move for move in moves]
-        sigmas = [sigma if sigma > 0 else None for sigma in latest["sigmas"][: len(moves)]]
-        return prediction_type(self.spec)(
-            self.symbols[slot],
+        rows = np.fromiter(slots, np.intp)
+        latest = {name: field[rows] for name, field in self._fields["latest"].items()}
+        models = self._fields["models"]
+        model = np.where(latest["is_current"], models["serving"][rows], models["earlier"][rows])
+        expected = latest["forecasts"][:, len(CLASSES) : self.spec.outputs]
+        sigmas = latest["sigmas"][:, : len(self.spec.horizons)]
+        moves = np.hstack([expected, np.where(sigmas > 0, sigmas, np.nan)])
+        if not self.spec.horizons:
+            moves = np.full((len(rows), len(move_fields(self.spec))), np.nan)
+        columns = [
+            np.array([self.symbols[slot] for slot in rows.tolist()], object),
             *(latest[name] for name in ("ts_ns", "seq", "bid", "ask")),
-            *latest["forecasts"][: len(CLASSES)],
-            CLASSES[latest["call"]],
-            model.decode(),
-            *(expected + sigmas or [None] * len(move_fields(self.spec))),
-            QUALITIES[latest["quality"]],
-        )
+            *latest["forecasts"][:, : len(CLASSES)].T,
+            np.take(CLASSES, latest["call"]),
+            model.astype(str),
+            *np.where(np.isnan(moves), None, moves.astype(object)).T,  # type: ignore[call-overload]
+            np.take(QUALITIES, latest["quality"]),
+        ]
+        predictions = map(prediction_type(self.spec), *(column.tolist() for column in columns))
+        pairs = zip(predictions, latest["is_set"].tolist(), strict=True)
+        return [prediction if is_set else None for prediction, is_set in pairs]
 
     @cached_property
     def _move_scores(self) -> Figures:

@@ -3,7 +3,8 @@
 The prediction's fields are declared here alone. Kafka, the store, HTTP and Python derive theirs.
 """
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adapters.conditions import QUALITIES
+from adapters.serving.memory import LATEST
 from adapters.serving.pipeline import CALL, CALLS, LABEL, QUALITY, SCORED
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES, DEFAULT_HORIZONS, Spec
@@ -77,6 +79,27 @@ def prediction_type(spec: Spec) -> Any:
     fields = [(name, _PYTHON_TYPES[kind]) for name, kind in _PREDICTION.items()]
     moves = [(name, float | None) for name in move_fields(spec)]
     return msgspec.defstruct("Prediction", [*fields, *moves, ("quality", str)], gc=False)
+
+
+def latest_reader(spec: Spec) -> Callable[[memoryview, int], tuple[Any, ...]]:
+    """Gives `read(bytes, offset)`, which turns a LATEST record into the fields of a prediction.
+
+    One call into `struct` is the quickest way there. It leaves `symbol`, `direction` and `model`
+    empty, and `quality` as its number.
+    """
+    assert LATEST.fields is not None
+    layout = f"0s qq dd {len(CLASSES)}f 0s 0s {len(spec.horizons)}f"
+    for field, code in (("sigmas", f"{len(spec.horizons)}f"), ("quality", "b")):
+        layout += f" {LATEST.fields[field][1] - struct.calcsize(layout)}x {code}"
+    read = struct.Struct(layout).unpack_from
+    if spec.horizons:
+        return read
+
+    def read_with_nulls(content: memoryview, offset: int) -> tuple[Any, ...]:
+        *fields, quality = read(content, offset)
+        return (*fields, *[None] * len(move_fields(spec)), quality)
+
+    return read_with_nulls
 
 
 def prediction_columns(

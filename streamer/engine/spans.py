@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from adapters.model import Model, Span
 
-EARLIEST_NS = np.iinfo(np.int64).min
+BEFORE_ALL_NS = np.iinfo(np.int64).min
 LATEST_NS = np.iinfo(np.int64).max
 
 
@@ -18,7 +18,7 @@ def learnt(model: Model, symbol: str) -> Span:
     """
     spans = [span for span in model.card.trained_on if span.symbol == symbol]
     first_ns = min((span.first_ns for span in spans), default=LATEST_NS)
-    last_ns = max((span.last_ns for span in spans), default=EARLIEST_NS)
+    last_ns = max((span.last_ns for span in spans), default=BEFORE_ALL_NS)
     return Span(symbol, first_ns, last_ns)
 
 

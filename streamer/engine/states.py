@@ -75,6 +75,13 @@ class States:
         tables = {name: take(table, rows) for name, table in self.tables.items()}
         return replace(self, symbols=symbols, tables=tables)
 
+    def without_waiting(self) -> Self:
+        """Without the forecasts that had yet to mature, whose outcomes another feed cannot tell."""
+        blend = self["blend"].copy()
+        blend["sample"]["waiting"] = 0
+        blend["sample"]["waiting_events"] = 0
+        return replace(self, tables={**self.tables, "blend": blend})
+
     @classmethod
     def join(cls, several: Sequence[Self]) -> Self:
         """States of different symbols on one base as one. A table that some lack is zero there."""

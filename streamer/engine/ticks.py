@@ -16,7 +16,7 @@ from adapters.numerics import Record
 from adapters.serving import pipeline
 from adapters.serving.memory import Memory
 from adapters.serving.pinning import Pin, Pinner, viewer
-from adapters.serving.pipeline import CALL, Batch
+from adapters.serving.pipeline import Batch
 from adapters.spec import Spec
 from replay.market import admission, sampling, signals
 from replay.market.books import COLUMNS, NO_TIME, TRADE_SIDE
@@ -167,9 +167,14 @@ def on_book(pin: Pin, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
         return NO_CALL  # a symbol's first book is held, although nothing is wrong with its time
     if reason not in (SERVED, SAMPLED_OUT):
         return reason - DROPPED
-    if not events:
-        return SAMPLED_OUT - DROPPED
-    return int(Batch(*_batch_at(pin[_BATCH_ROW:])).classes[events - 1, CALL])
+    # Under a clock, a trade or a signal may have ended a tick, which their calls cannot return.
+    memory = _memory_at(pin)
+    latest = memory.latest[slot]
+    is_owed = latest.unreturned == memory.serving[slot].model_number
+    latest.unreturned = 0
+    if events or (is_owed and latest.seq >= stream.numbering[slot].run):
+        return int(latest.call)
+    return SAMPLED_OUT - DROPPED
 
 
 @inlined
@@ -178,7 +183,9 @@ def on_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: f
     stream = _stream_at(pin[_STREAM_ROW:])
     trade = stream.trade[_NEW_ROW]
     trade[0], trade[1], trade[2] = price, size, side
-    _take_row(pin, slot, ts_ns)
+    if _take_row(pin, slot, ts_ns):
+        memory = _memory_at(pin)
+        memory.latest[slot].unreturned = memory.serving[slot].model_number
     if stream.reasons[_NEW_ROW] != SERVED:
         return int(stream.reasons[_NEW_ROW]) - DROPPED
     pipeline.take_trade(pin, slot, ts_ns, price, size, side)

@@ -3,19 +3,19 @@
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
 from adapters.errors import ModelError
 from streamer.api import saving
-from streamer.api.model_reader import Followed, ModelReader, read_learnt, served_base
+from streamer.api.model_reader import Followed, ModelReader, read_learnt
 from streamer.api.models import check_servable, engine_for, load_model
-from streamer.engine import Prepared, States
+from streamer.api.saving import Contents
+from streamer.engine import Prepared
 from streamer.errors import StreamerError
 from streamer.export import library
-from streamer.export.image import Contents, image
+from streamer.export.image import image
 from streamer.export.library import Target
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 from streamer.store.guarding import check_out, write_whole
@@ -32,11 +32,7 @@ class StoreContents:
     def __init__(self, location: str, symbols: Collection[str] | None) -> None:
         self._location = location
         with naming_the_store(location):
-            store = Store.existing(location)
-            base = store.load(served_base(store))
-            check_servable(base)
-            wanted = None if symbols is None else frozenset(symbols)
-            self._followed = Followed(location, wanted, store.policy(), base)
+            self._followed = Followed.of(Store.existing(location), location, symbols)
         self._reader = ModelReader(self._followed)
         self._adapters: dict[str, Prepared | None] = {}
         self._made_of: object = None  # the models and hours of the last contents
@@ -60,7 +56,7 @@ class StoreContents:
             log.warning("the store has not served these symbols, so they start cold", names=missing)
         self._made_of = made_of
         settings = (policy.pause_minutes, policy.sample, policy.markets)
-        states = list(map(_without_waiting, learnt.values()))
+        states = [each.without_waiting() for each in learnt.values()]
         return Contents(followed.base, *settings, None, dict(self._adapters), states)
 
 
@@ -117,16 +113,4 @@ def _of_file(path: str | None) -> Contents:
         engine, adapter = engine_for(model, DEFAULT_PAUSE_MINUTES, None)
         sample = str(engine.sequencer.sampling)
         return Contents(engine.base, DEFAULT_PAUSE_MINUTES, sample, (), adapter)
-    saved = saving.read(Path(path))
-    base, adapter, adapters = saved.prepared()
-    states = list(map(States.from_bytes, [*saved.learnt, saved.states]))
-    settings = (saved.pause_minutes, saved.sample, saved.markets)
-    return Contents(base, *settings, adapter, adapters, states)
-
-
-def _without_waiting(states: States) -> States:
-    """Without the daemon's forecasts that had yet to mature, whose outcomes nobody here sees."""
-    blend = states["blend"].copy()
-    blend["sample"]["waiting"] = 0
-    blend["sample"]["waiting_events"] = 0
-    return replace(states, tables={**states.tables, "blend": blend})
+    return saving.read(Path(path))

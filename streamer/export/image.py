@@ -15,19 +15,18 @@ It is not stored data, since only the library of the same build reads it. In ord
 import hashlib
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.model import Model
-from adapters.serving.memory import parts, signal_parts
-from replay.market.hours import DAY_NS, MINUTE_NS, Market
+from adapters.serving.memory import meanings, parts, signal_parts, unsaved_parts
+from replay.market.hours import DAY_NS, MINUTE_NS
 from replay.market.sequencer import Sampling
 from streamer import clock
 from streamer.api.model_reader import LEARNT
-from streamer.engine import Engine, Prepared, States, ticks
+from streamer.api.saving import Contents
+from streamer.engine import Engine, Prepared, ticks
 from streamer.errors import StreamerError
 
 MAGIC = b"lob-streamer lob"
@@ -60,19 +59,6 @@ _UNKNOWN = "\0"  # in an engine, the symbol that has no name in the file
 _SEQUENCERS = ("admission", "numbering", "signal_names")
 _YEARS_OF_HOURS = 10  # after today
 _CACHE_LINE = 64
-
-
-@dataclass
-class Contents:
-    """What a file is made of."""
-
-    base: Model
-    pause_minutes: float
-    sample: str
-    markets: Sequence[Market] = ()
-    adapter: Prepared | None = None  # that serves every symbol without one of its own
-    adapters: dict[str, Prepared | None] = field(default_factory=dict)
-    states: Sequence[States] = ()  # a later one replaces an earlier one of the same symbol
 
 
 class _Array(NamedTuple):
@@ -110,7 +96,7 @@ def image(contents: Contents, build: str) -> bytes:
             listed_arrays[place] = (shape, array[:1].nbytes, 0, key, is_reloaded)
     listed_models[:] = [(name, put(model.weights)) for name, model in models.items()]
     for place, market in enumerate(contents.markets):
-        edges = market.edges(*_days_of_hours(contents))
+        edges = market.edges(*_days_of_hours(engine))
         listed_markets[place] = (_text(market.symbols), put(edges), len(edges))
     events = _key((engine.sequencer.pause_ns, engine.sequencer.sampling))
     header[0] = (MAGIC, build, events, len(models), len(contents.markets), put(header[:0]))
@@ -128,7 +114,7 @@ def _engine(contents: Contents) -> Engine:
     engine = Engine(contents.base, pause_ns, Sampling.parse(contents.sample))
     engine.make_room_for_signals()
     engine.add([_UNKNOWN, *contents.adapters])
-    for states in contents.states:
+    for states in filter(None, [*contents.learnt, contents.states]):
         engine.restore(states)
     for symbol in engine.slot_of:
         engine.swap(symbol, contents.adapters.get(symbol, contents.adapter))
@@ -138,15 +124,10 @@ def _engine(contents: Contents) -> Engine:
 def _arrays(engine: Engine) -> list[_Array]:
     """The arrays in the order of their pin."""
     spec = engine.base.spec
-    meanings = {
-        "stream": "always",
-        "horizons": ("horizons", spec.horizons),
-        "classes": (spec.input, spec.label),
-        "base": engine.base.id,
-    }
-    tables = parts(spec) | signal_parts(spec)
-    holds_for = {name: meanings[part.depends_on] for name, part in tables.items()}
-    holds_for |= dict.fromkeys(_SEQUENCERS, "always") | {"serving": ""}
+    meaning = meanings(engine.base.id, spec)
+    tables = parts(spec) | signal_parts(spec) | unsaved_parts(engine.memory().plan)
+    holds_for = {name: meaning[part.depends_on] for name, part in tables.items()}
+    holds_for |= dict.fromkeys(_SEQUENCERS, meaning["stream"])
     room = ticks.Room(engine.sequencer, spec)
     named = [*engine.memory()._asdict().items(), *room.stream._asdict().items()]
     arrays = [
@@ -164,13 +145,13 @@ def _symbol(name: str, model: int, arrays: Sequence[_Array], slot: int) -> bytes
     return np.array([record], SYMBOL).tobytes() + b"".join(rows.values())
 
 
-def _days_of_hours(contents: Contents) -> tuple[int, int]:
+def _days_of_hours(engine: Engine) -> tuple[int, int]:
     """From a year before the oldest of the states, for a test on their past, until well ahead."""
     today = clock.now_ns() // DAY_NS
-    last_times = (states["blend"]["scale"]["last_ns"].max(initial=0) for states in contents.states)
-    oldest = min((int(ts_ns) // DAY_NS for ts_ns in last_times if ts_ns), default=today)
+    last_ns = engine.memory().blend["scale"]["last_ns"]
+    oldest = int(last_ns[last_ns > 0].min(initial=today * DAY_NS)) // DAY_NS
     # Whole years, so that the edges are worked out only once while a store is followed.
-    return (min(oldest, today) // 365 - 1) * 365, (today // 365 + 1 + _YEARS_OF_HOURS) * 365
+    return (oldest // 365 - 1) * 365, (today // 365 + 1 + _YEARS_OF_HOURS) * 365
 
 
 def _text(name: str) -> bytes:

@@ -69,6 +69,7 @@ class Replay:
         self._automation = automation
         self._name = name
         self._stopping = stopping
+        self._has_signals = False
         self._work_rounds = Periodic(_WORK_SECONDS, at_once=True)
         policy = daemon.policy
         self.next_row = policy.base_rows if policy.base_input == name else 0
@@ -101,12 +102,18 @@ class Replay:
         self._answer_requests()
         if repeats := daemon.meter.books["already_stored"]:
             log.warning(f"passed over {repeats:,} books and trades that the store already has")
+            if self._has_signals:
+                log.warning(
+                    "signals cannot change predictions that were already made; "
+                    "replay into a new --store to see what they add"
+                )
         daemon.commit(self.partition, final=True)
 
     def _serve(self, books: Books) -> None:
         if len(books):
             self._source.clock_ns = self._source.clock_ns or int(books.ts_ns[0])
             self.next_row += len(books)
+            self._has_signals |= books.signal is not None
             self.partition.serve(SourceBatch(books), Position(self.next_row, input=self._name))
         self._catch_up()
 

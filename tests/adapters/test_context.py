@@ -11,6 +11,7 @@ from adapters.model import Card, Model
 from adapters.recipe import DEFAULT_SPEC
 from adapters.spec import Spec, parse_horizons
 from tests.adapters.books import market
+from tests.markets import move_scales
 
 BASE = Model(Card(DEFAULT_SPEC), {})
 SECOND = 10**9
@@ -55,7 +56,7 @@ def spliced(past, future, cut):
 def all_that_is_causal(history):
     stream = (history.ts_ns, history.fresh, history.mids, DEFAULT_SPEC.horizons_ns)
     desk = baselines.desk_inputs(baselines.new_state(), history.fresh, history.levels)
-    return np.hstack([of(history), targets.move_scales(*stream), desk])
+    return np.hstack([of(history), move_scales(*stream), desk])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -78,7 +79,9 @@ def test_a_move_goes_to_the_mid_that_stands_a_horizon_later_in_the_same_run(seed
         due = history.ts_ns <= history.ts_ns[event] + horizons[column].ns
         if (~due & (run == run[event])).any():
             wanted[event, column] = 1e4 * (history.mids[due][-1] / history.mids[event] - 1)
-    np.testing.assert_array_equal(targets.moves_of(history, horizons), wanted)
+    horizons_ns = np.array([horizon.ns for horizon in horizons])
+    moves = targets.moves_bps(history.ts_ns, history.fresh, history.mids, horizons_ns)
+    np.testing.assert_array_equal(moves, wanted)
 
 
 def test_a_book_at_the_very_end_of_a_horizon_counts():

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from adapters.model import Model
 from adapters.recipe import PAPER_SPEC
+from replay.market.checks import SAMPLED_OUT
 from replay.wire.decoder import Decoder
 from streamer import Forecaster, load_model
 from streamer.engine import records
@@ -43,16 +44,35 @@ def test_it_gives_the_engines_predictions_bit_for_bit(seed, sample):
     assert feed(Forecaster(base(), sample=sample), rows) == as_dicts(wanted)
 
 
-def test_under_a_clock_it_gives_the_newest_tick_that_a_book_brings():
+def test_under_a_clock_a_book_gives_the_newest_tick_that_no_call_has_given():
     rows = damaged_market(0)
+    rows.origin = np.arange(len(rows))
     served = engine(base(), "40ms")
     wanted = []
+    owed = {}
     for row in range(len(rows)):
-        step = run(served, rows[row : row + 1])
-        if len(step) and not rows.is_trade[row]:
-            wanted += as_dicts(records.predictions(step))[-1:]
+        symbol = rows.symbols[rows.symbol_id[row]]
+        step, sequenced = served.process(rows[row : row + 1])
+        if len(step):
+            owed[symbol] = as_dicts(records.predictions(step))[-1:]
+        refused = sequenced.dropped[sequenced.reasons != SAMPLED_OUT]
+        is_refused = sequenced.is_holding or (len(refused) and row in refused.origin)
+        if not rows.is_trade[row] and not is_refused:
+            run_start = served.sequencer.numbering.rows["run"][served.slot_of[symbol]]
+            wanted += [each for each in owed.pop(symbol, []) if each["seq"] >= run_start]
     assert len(wanted) > 100
     assert feed(Forecaster(base(), sample="40ms"), rows) == wanted
+
+
+def test_no_tick_is_lost_because_a_trade_ended_it():
+    books = ladder(100 + np.arange(60) % 3, 0.01 + 0.1 * np.arange(60))
+    forecaster = Forecaster(base(), sample="100ms")
+    given = []
+    for ts_ns, book in zip(books.ts_ns.tolist(), books.levels, strict=True):
+        forecaster.trade("A", ts_ns - 1, 100, 1)
+        given.append(forecaster.update("A", ts_ns, *sides(book)))
+    assert [each.seq for each in given if each] == [*range(9, 59)]
+    assert forecaster.update("A", ts_ns + 1, *sides(book)) is None
 
 
 def test_a_loaded_adapter_serves_beside_its_base_as_in_the_daemon(tmp_path):

@@ -11,6 +11,7 @@ from adapters.errors import ModelError
 from adapters.history import History, Trades
 from adapters.labels import labels_of
 from adapters.model import Model, Span
+from adapters.serving import threads
 from adapters.serving.pipeline import CALL
 from adapters.spec import FLAT, Spec
 from adapters.training import predict as by_torch
@@ -44,6 +45,32 @@ def test_batching_changes_no_bit(most, sample):
     assert tables(run(in_parts, *cut(books, most, most))) == [predictions, outcomes]
     assert in_parts.export().to_bytes() == whole.export().to_bytes()
     assert pc.stddev(predictions["expected_bps_100ms"]).as_py() > 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_threads_change_no_bit(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    books = market(tuple("ABCDEFG"), 200, seed=seed, trades=True)
+    books = books[random.random(len(books)) < random.random(7)[books.symbol_id]]
+    books = books[books.is_trade | (books.symbol_id != seed)]  # one symbol has only trades
+    alone = adapted_engine()
+    wanted = tables(run(alone, books))
+    monkeypatch.setattr(threads, "LEAST_EVENTS", 5)
+    monkeypatch.setattr(pa, "cpu_count", lambda: 2 + 2 * seed)
+    together = adapted_engine()
+    assert tables(run(together, *cut(books, seed, 300))) == wanted
+    assert together.export().to_bytes() == alone.export().to_bytes()
+    assert together._threads._others
+
+
+def test_a_restored_window_replaces_what_was_projected_of_the_old_one():
+    books = market(("A",), 200)
+    restored = engine(base())
+    run(restored, market(("A",), 50, seed=1))
+    unbroken = engine(base())
+    run(unbroken, books[:100])
+    restored.restore(unbroken.export())
+    assert tables(run(restored, books[100:])) == tables(run(unbroken, books[100:]))
 
 
 @pytest.mark.parametrize("seed", range(12))

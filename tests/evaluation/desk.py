@@ -20,6 +20,7 @@ from streamer.evaluation.peers import PEERS
 from streamer.store.store import Store
 from tests.evaluation.stores import stored
 from tests.local import ask, local, swapping
+from tests.markets import move_scales
 
 CALL = "BTC-27DEC24-100000-STRIKE-EUROPEAN-C"
 PUT = CALL[:-1] + "P"
@@ -143,7 +144,7 @@ def with_peers(rows):
     # Every outcome before a break has matured when the next stretch opens.
     elapsed_ns = ts_ns + fresh.cumsum() * MINUTE_NS
     groups = np.array([np.arange(20) == 0, np.arange(20) >= 5, np.arange(20) >= 0])
-    known = (each[final] for each in (elapsed_ns, inputs, moved, targets.move_scales(*stream)))
+    known = (each[final] for each in (elapsed_ns, inputs, moved, move_scales(*stream)))
     forecasts = PastFits(DEFAULT_HORIZONS, groups).forecast(*known)
     for row, own in zip((row for row in rows if row["final"]), forecasts.T, strict=True):
         for peer, by_horizon in zip(PEERS, own, strict=True):

@@ -10,6 +10,7 @@ from adapters import baselines, targets
 from adapters.spec import Horizon
 from replay.market.book_table import from_arrow
 from streamer.evaluation.fitting import FIRST_FIT, PastFits
+from tests.markets import move_scales
 from tests.shared_data import data
 
 HORIZONS = (Horizon(1_000), Horizon(5_000))
@@ -100,7 +101,7 @@ def real_problem(market):
     stream = (books.ts_ns, fresh, books.levels[:, [0, 2]].mean(1), np.array([10**9]))
     inputs = baselines.desk_inputs(baselines.new_state(), fresh, books.levels)
     moved = targets.moves_bps(*stream)
-    scales = targets.move_scales(*stream)
+    scales = move_scales(*stream)
     usable = (np.diff(books.ts_ns, append=0) > 0) & np.isfinite(moved[:, 0]) & (scales[:, 0] > 0)
     return [each[usable] for each in (books.ts_ns, inputs, moved, scales)]
 

@@ -17,10 +17,11 @@ from replay.market.books import concat
 from replay.market.hours import Market
 from streamer import Forecaster, load_model
 from streamer.api.model_reader import LEARNT, Changes
+from streamer.api.saving import Contents
 from streamer.engine import Prepared
 from streamer.errors import StreamerError
 from streamer.export import calls, exporting, library
-from streamer.export.image import Contents, image
+from streamer.export.image import image
 from streamer.export.library import Target
 from tests.daemons import streamer, wait_for
 from tests.export.binding import Handle, assert_same, built, results
