@@ -1,8 +1,9 @@
 """How all three packages compile code with numba, and where they keep the result.
 
-numba's own cache watches only the file that defines a function, so it goes on serving old code
-after a callee or a constant changes elsewhere. This cache names compiled code by the content of
-its module and of all our modules that it imports. Equal sources share it wherever they lie.
+By itself, numba's cache watches only the file that defines a function, so it goes on serving old
+code after a callee or a constant changes elsewhere. Here a function is cached in a folder that is
+named by the content of its module and of all our modules that it imports. An edit to any of them
+leads to another folder, and equal sources share a folder wherever they lie.
 
 `adapters/compiling.py` is a link to `replay/compiling.py`, as neither package imports the other.
 """
@@ -11,31 +12,34 @@ import gc
 import hashlib
 import logging
 import os
-import pickle
 import re
 import sys
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, Self, TypeVar, cast, overload
 
 import numba
 import numpy as np
-from numba.core import caching, codegen, compiler, serialize, types
-from numba.core.registry import cpu_target
-from numba.core.targetconfig import ConfigStack
-from numba.core.typing import templates
-from numba.extending import lower_builtin
+from numba.core import event
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _log = logging.getLogger("streamer.compiling")  # the command line shows what "streamer" logs
+_config: Any = numba.config
+_njit: Any = numba.njit  # its stubs lack some options
 _ROOT = Path(__file__).parents[1]
 _IMPORT = re.compile(
     r"^(?:from|import) ((?:adapters|replay|streamer)[\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE
 )
+# Division by zero gives infinity and does not raise. No function needs numba's entry point for C.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+# Without `fastmath=False`, a helper would round as the first of its callers to be compiled does.
+_HELPER_OPTIONS = _OPTIONS | {"_nrt": False, "fastmath": False}
+_cached_functions: set[Callable[..., Any]] = set()
 
 
 @overload
@@ -46,11 +50,16 @@ def compiled(function: Any = None, /, **options: bool) -> Any:
     """Compile a function that Python calls, and cache it. `options` are those of `numba.njit`."""
     if function is None:
         return partial(compiled, **options)
-    jit: Any = numba.jit  # its stubs lack `no_cfunc_wrapper`
-    dispatcher = jit(function, error_model="numpy", no_cfunc_wrapper=True, **options)
-    dispatcher._cache = _ContentCache(function)
-    dispatcher._compiler.compile = _collections_paused()(dispatcher._compiler.compile)
-    return dispatcher
+    if _config.DISABLE_JIT:
+        return _Uncompiled()
+    _cached_functions.add(function)
+    # The setting is put back, so that the functions of a program that imports us are not affected.
+    usual_locators = _config.CACHE_LOCATOR_CLASSES
+    _config.CACHE_LOCATOR_CLASSES = f"{__name__}.{_Locator.__name__}"
+    try:
+        return _njit(function, cache=True, **_OPTIONS, **options)
+    finally:
+        _config.CACHE_LOCATOR_CLASSES = usual_locators
 
 
 def inlined(function: Function) -> Function:
@@ -59,122 +68,39 @@ def inlined(function: Function) -> Function:
     A helper can neither allocate nor return an array. In return it counts no references to the
     arrays that it is passed, which would double the cost of an event.
     """
-    return _register_helper(function, forceinline=True)
+    return cast(Function, register_jitable(forceinline=True, **_HELPER_OPTIONS)(function))
 
 
 def subroutine(function: Function) -> Function:
     """Like `inlined`, for a large helper: its callers share one copy, which compiles sooner."""
-    return _register_helper(function, forceinline=False)
+    return cast(Function, register_jitable(forceinline=False, **_HELPER_OPTIONS)(function))
 
 
-def cache_folders() -> list[Path]:
-    """Where compiled code is looked for. It is saved in the first of them that can be written."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen)]
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    environment = [Path(sys.prefix, "var", "cache")] if sys.prefix != sys.base_prefix else []
-    return [folder / "lob-streamer" for folder in (*environment, Path(user_cache))]
+def spliced(function: Function) -> Function:
+    """Compile a step as part of its caller, as if its lines stood there. Python must not call it.
 
-
-@contextmanager
-def _collections_paused() -> Iterator[None]:
-    """The compiler makes millions of objects, and searching them for cycles is a sixth of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-class _HelperLibrary(codegen.JITCodeLibrary):
-    """Code that is only ever linked into a caller, and is optimised there.
-
-    numba would optimise each helper and turn it into machine code, and do so again with every
-    level of callers. That is more than half the time of compiling.
+    numba turns each `inlined` helper into machine code, with all that it calls, and then does so
+    again for its caller. This spares that work for a step that calls much and has one caller.
     """
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
+    return cast(Function, _njit(function, inline="always"))
 
 
-def _register_helper(function: Function, forceinline: bool) -> Function:
-    """Teach numba to type a call of the function, and to link its code into the caller."""
+@cache
+def cache_folder(name: str) -> Path:
+    """The folder of this name in the cache of compiled code. It exists, and can be written.
 
-    @cache
-    def compile_for(*arguments: Any) -> Any:
-        flags: Any = compiler.Flags()
-        flags.no_compile = True
-        flags.no_cpython_wrapper = True
-        flags.no_cfunc_wrapper = True
-        flags.forceinline = forceinline
-        flags.error_model = "numpy"
-        flags.nrt = False
-        contexts = (cpu_target.typing_context, cpu_target.target_context)
-        generator = cpu_target.target_context.codegen()
-        library = _HelperLibrary(generator, function.__qualname__)  # type: ignore[no-untyped-call]
-        with ConfigStack().enter(flags):
-            return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
-
-    class Call(templates.AbstractTemplate):
-        key = staticmethod(function)
-
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            if keywords:
-                raise TypeError(f"{function.__name__} takes its arguments by position")
-            return compile_for(*map(types.unliteral, arguments)).signature
-
-    templates.infer_global(function, types.Function(Call))
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        result = compile_for(*signature.args)
-        context.add_linking_libs([result.library])
-        return context.call_internal(builder, result.fndesc, signature, arguments)
-
-    lower_builtin(function, types.VarArg(types.Any))(lower)
-    return function
-
-
-class _ContentCache(caching.NullCache):
-    """Keeps one file for each signature, so that processes can share a folder without locks."""
-
-    def __init__(self, function: Any) -> None:
-        self._name = f"{function.__module__}.{function.__qualname__}"
-        # Read now, as the files may be replaced before the first call compiles what was imported.
-        self._sources = source_digest(Path(function.__code__.co_filename))
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        target_context.refresh()
-        name = self._file_name(sig, target_context.codegen())
-        for folder in cache_folders():
-            with suppress(OSError, EOFError, pickle.UnpicklingError):
-                saved = pickle.loads((folder / name).read_bytes())
-                return compiler.CompileResult._rebuild(target_context, *saved)
-        _log.info("compiling %s, which later starts will load", self._name)
-        return None
-
-    def save_overload(self, sig: Any, cres: Any) -> None:
-        if cres.library.has_dynamic_globals:  # the code holds addresses of this process
-            return
-        name = self._file_name(sig, cres.codegen)
-        content = serialize.dumps(cres._reduce())
-        for folder in cache_folders():
-            with suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-                draft = folder / f".{uuid.uuid4().hex}"
-                draft.write_bytes(content)
-                draft.replace(folder / name)
-                return
-
-    def _file_name(self, signature: Any, generator: Any) -> str:
-        versions = (sys.version_info, numba.__version__, np.__version__)
-        target = (generator.magic_tuple(), os.environ.get("NUMBA_BOUNDSCHECK"))
-        key = repr((self._sources, str(signature), versions, target))
-        return f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    An installation that is read-only, such as an image, may hold compiled code too. The folder
+    then begins with links to that code, so that only what is missing there is compiled.
+    """
+    roots = _cache_roots()
+    folder = _first_writable(roots) / name
+    folder.mkdir(exist_ok=True)
+    installed = roots[0] / name
+    if installed != folder:
+        for file in installed.glob("*"):
+            with suppress(FileExistsError):
+                (folder / file.name).symlink_to(file)
+    return folder
 
 
 def source_digest(module: Path) -> list[str]:
@@ -185,12 +111,97 @@ def source_digest(module: Path) -> list[str]:
     return [_read(path)[0] for path in modules]
 
 
+def _cache_roots() -> tuple[Path, ...]:
+    if _config.CACHE_DIR:
+        return (Path(_config.CACHE_DIR).absolute(),)
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    environment = [Path(sys.prefix, "var", "cache")] if sys.prefix != sys.base_prefix else []
+    return tuple(folder / "lob-streamer" for folder in (*environment, Path(user_cache).absolute()))
+
+
+@cache
+def _first_writable(folders: tuple[Path, ...]) -> Path:
+    for folder in folders:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    return Path(tempfile.mkdtemp(prefix="lob-streamer-"))
+
+
 @cache
 def _read(module: Path) -> tuple[str, list[Path]]:
     """A module's checksum, and the files of our modules that it imports at its top level."""
     source = module.read_text("utf-8")
-    names = []
+    paths = []
     for parent, members in _IMPORT.findall(source):
-        names += [parent, *(f"{parent}.{member}" for member in re.findall(r"\w+", members))]
-    paths = [_ROOT.joinpath(*name.split(".")).with_suffix(".py") for name in dict.fromkeys(names)]
-    return hashlib.sha256(source.encode()).hexdigest(), [path for path in paths if path.is_file()]
+        place = _ROOT.joinpath(*parent.split("."))
+        for member in re.findall(r"\w+", members) or ["__init__"]:
+            homes = (place.with_suffix(".py"), place / f"{member}.py", place / "__init__.py")
+            paths += [home for home in homes if home.is_file()][:1]
+    return hashlib.sha256(source.encode()).hexdigest(), list(dict.fromkeys(paths))
+
+
+class _Locator:
+    """Tells numba where a function is cached. The methods are those that numba asks of a locator.
+
+    numba itself tells apart the signatures, processors and Pythons within a folder.
+    """
+
+    def __init__(self, module: str, source: Path) -> None:
+        versions = (numba.__version__, np.__version__)
+        key = repr((source_digest(source), versions, _config.BOUNDSCHECK, _config.OPT))
+        self._folder = cache_folder(f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:32]}")
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], source: str) -> Self:
+        return cls(function.__module__, Path(source))
+
+    def get_cache_path(self) -> str:
+        return str(self._folder)
+
+    def ensure_cache_path(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def get_source_stamp(self) -> str:
+        return self._folder.name
+
+    def get_disambiguator(self) -> str:
+        return "code"
+
+
+class _Progress(event.Listener):
+    """Logs each of our functions that has to be compiled, and holds off the garbage collector.
+
+    The compiler makes millions of objects, and searching them for cycles is a sixth of its time.
+    """
+
+    def __init__(self) -> None:
+        self._was_collecting: list[bool] = []  # a stack, as a function may compile its callees
+
+    def on_start(self, compiling: event.Event) -> None:
+        function = compiling.data["dispatcher"].py_func
+        if function in _cached_functions:
+            name = f"{function.__module__}.{function.__qualname__}"
+            _log.info("compiling %s, which later starts will load", name)
+            self._was_collecting.append(gc.isenabled())
+            gc.disable()
+
+    def on_end(self, compiling: event.Event) -> None:
+        if compiling.data["dispatcher"].py_func in _cached_functions and self._was_collecting.pop():
+            gc.enable()
+
+
+class _Uncompiled:
+    """Stands for a compiled function while numba is switched off, so that imports still work.
+
+    The function cannot run as Python instead: it handles addresses and vector registers.
+    """
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise RuntimeError("lob-streamer needs numba's compiler; unset NUMBA_DISABLE_JIT")
+
+    compile = __call__
+
+
+event.register("numba:compile", _Progress())

@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -17,7 +16,7 @@ from typing import Self
 import numba
 import structlog
 
-from adapters.compiling import cache_folders, source_digest
+from adapters.compiling import cache_folder, source_digest
 from adapters.serving.memory import RULES, SERVING, Memory
 from replay.market import signals
 from replay.market.books import PLAIN_SIGNAL, REFERENCE_PRICE
@@ -88,36 +87,29 @@ class Target:
         """The shared library. `flags` go to the C compiler, for a sanitiser, say."""
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            (folder / "calls.o").write_bytes(self._object_code(folder))
             (folder / "lob_build.h").write_text(self._definitions())
             linking = [f"-Wl,-soname,{NAME}", "-Wl,-z,now"]
             if sys.platform == "darwin":
                 linking = [f"-Wl,-install_name,@rpath/{NAME}"]
             command = [*self.compiler, "-O2", "-shared", "-fPIC", "-pthread", *flags, *linking]
-            files = [_SHELL, folder / "calls.o", "-I", folder, "-lm", "-o", folder / NAME]
+            files = [_SHELL, self._object_file(folder), "-I", folder, "-lm", "-o", folder / NAME]
             _run([*command, *map(str, files)], "the C compiler failed")
             return (folder / NAME).read_bytes()
 
-    def _object_code(self, scratch: Path) -> bytes:
+    def _object_file(self, scratch: Path) -> Path:
         """Compiling takes a minute, so the result is kept with our other compiled code."""
-        name = f"streamer.export.calls-{self.build}.o"
-        for folder in cache_folders():
-            with suppress(OSError):
-                return (folder / name).read_bytes()
-        log.info("compiling the library, which takes about a minute the first time")
-        processor = {
-            "NUMBA_CPU_NAME": "x86-64" if platform.machine() == "x86_64" else "generic",
-            "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in self.extensions),
-            "NUMBA_BOUNDSCHECK": "0",
-        }
-        command = [sys.executable, "-P", "-m", calls.__name__, str(scratch / name)]
-        _run(command, "the library could not be compiled", processor)
-        code = (scratch / name).read_bytes()
-        for folder in cache_folders():
-            with suppress(StreamerError):
-                write_whole(folder / name, code)
-                break
-        return code
+        kept = cache_folder(f"{calls.__name__}-{self.build}") / "calls.o"
+        if not kept.exists():
+            log.info("compiling the library, which takes about a minute the first time")
+            processor = {
+                "NUMBA_CPU_NAME": "x86-64" if platform.machine() == "x86_64" else "generic",
+                "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in self.extensions),
+                "NUMBA_BOUNDSCHECK": "0",
+            }
+            command = [sys.executable, "-P", "-m", calls.__name__, str(scratch / kept.name)]
+            _run(command, "the library could not be compiled", processor)
+            write_whole(kept, (scratch / kept.name).read_bytes())
+        return kept
 
     def _definitions(self) -> str:
         """All that the shell must know of the Python source, as C macros."""

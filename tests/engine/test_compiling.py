@@ -5,18 +5,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import pytest
 
-from replay.compiling import cache_folders
+from replay.compiling import cache_folder
 from streamer.api.compiling import compile_all
 
 ROOT = Path(__file__).parents[2]
 MODULES = {
+    "replay/__init__.py": "",
     "replay/constant.py": "GAIN = 2\n",
+    "replay/package/__init__.py": "from replay.constant import GAIN\n",
     "replay/unrelated.py": "",
     "replay/callee.py": """
 from replay.compiling import inlined
-from replay.constant import (
+from replay.package import (
     GAIN,
 )
 
@@ -44,30 +47,68 @@ def sources():
 
 def test_all_compiled_code_goes_through_the_one_cache():
     direct = [path.name for path in sources() if "cache=True" in path.read_text()]
-    assert direct == []
+    assert set(direct) == {"compiling.py"}
     assert (ROOT / "adapters/compiling.py").read_text() == (
         ROOT / "replay/compiling.py"
     ).read_text()
 
 
-@pytest.mark.slow
-def test_an_edit_in_another_file_is_never_served_stale_and_equal_sources_share_a_cache(tmp_path):
-    def run(folder):
-        environment = os.environ | {"PYTHONPATH": "", "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        command = [sys.executable, "-B", "-m", "replay.caller"]
-        return subprocess.check_output(command, cwd=folder, env=environment, text=True).strip()
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    (folder / "replay/package").mkdir(parents=True)
+    shutil.copy(ROOT / "replay/compiling.py", folder / "replay")
+    for name, source in MODULES.items():
+        (folder / name).write_text(source)
+    return folder
 
-    one = tmp_path / "one"
-    (one / "replay").mkdir(parents=True)
-    shutil.copy(ROOT / "replay/compiling.py", one / "replay")
-    for name, source in (MODULES | {"replay/__init__.py": ""}).items():
-        (one / name).write_text(source)
-    assert run(one) == "20 compiled"
-    other = shutil.copytree(one, tmp_path / "other")
+
+def run(project, code="import replay.caller"):
+    environment = os.environ | {"PYTHONPATH": "", "NUMBA_CACHE_DIR": str(project.parent / "cache")}
+    command = [sys.executable, "-B", "-c", code]
+    return subprocess.check_output(command, cwd=project, env=environment, text=True).strip()
+
+
+@pytest.mark.slow
+def test_an_edit_in_another_file_is_never_served_stale_and_equal_sources_share_a_cache(project):
+    assert run(project) == "20 compiled"
+    other = shutil.copytree(project, project.parent / "other")
     (other / "replay/unrelated.py").write_text("EDITED = True\n")
     assert run(other) == "20 cached"
     (other / "replay/constant.py").write_text("GAIN = 3\n")
     assert run(other) == "30 compiled"
+
+
+@pytest.mark.slow
+def test_a_read_only_installation_is_loaded_and_what_it_lacks_is_kept_elsewhere(project):
+    run(project)
+    installed = {path: path.read_bytes() for path in project.parent.glob("cache/*/*")}
+    code = """
+import os, pathlib
+from replay import compiling
+roots = (pathlib.Path("../cache").resolve(), pathlib.Path("../own").resolve())
+compiling._cache_roots = lambda: roots
+os.access = lambda path, mode: path != roots[0]  # permissions would not hold back root
+from replay.caller import result
+print(result(0.5), sum(result.stats.cache_hits.values()))
+"""
+    assert run(project, code) == "20 cached\n1.0 1"
+    assert run(project, code) == "20 cached\n1.0 2"
+    assert {path: path.read_bytes() for path in project.parent.glob("cache/*/*")} == installed
+
+
+def test_the_importing_programs_own_functions_keep_numbas_usual_cache():
+    assert numba.config.CACHE_LOCATOR_CLASSES == ""
+
+
+@pytest.mark.slow
+def test_with_numba_switched_off_imports_work_and_a_forecaster_names_the_cause():
+    code = "from streamer import Forecaster; print('imported'); Forecaster()"
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout == "imported\n"
+    assert done.stderr.endswith("needs numba's compiler; unset NUMBA_DISABLE_JIT\n")
 
 
 # Only the paper's preset or a convolutional network needs these.
@@ -87,6 +128,7 @@ def test_compile_all_leaves_no_function_to_compile():
         declared |= {f"{module}.{name}" for name in names}
     compile_all()
     cached = {
-        path.name.rpartition("-")[0] for folder in cache_folders() for path in folder.glob("*")
+        f"{index.parent.name.partition('-')[0]}.{index.name.partition('-')[0].partition('.')[2]}"
+        for index in cache_folder("").glob("*/*.nbi")
     }
     assert declared - cached - RARELY_NEEDED == set()
