@@ -8,18 +8,21 @@ leads to another folder, and equal sources share a folder wherever they lie.
 `adapters/compiling.py` is a link to `replay/compiling.py`, as neither package imports the other.
 """
 
+import atexit
+import fcntl
 import gc
 import hashlib
 import logging
 import os
 import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 import numba
 import numpy as np
@@ -40,6 +43,7 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # Without `fastmath=False`, a helper would round as the first of its callers to be compiled does.
 _HELPER_OPTIONS = _OPTIONS | {"_nrt": False, "fastmath": False}
 _cached_functions: set[Callable[..., Any]] = set()
+_saving = ExitStack()  # holds a folder's lock while numba writes to the folder
 
 
 @overload
@@ -50,16 +54,9 @@ def compiled(function: Any = None, /, **options: bool) -> Any:
     """Compile a function that Python calls, and cache it. `options` are those of `numba.njit`."""
     if function is None:
         return partial(compiled, **options)
-    if _config.DISABLE_JIT:
-        return _Uncompiled()
     _cached_functions.add(function)
-    # The setting is put back, so that the functions of a program that imports us are not affected.
-    usual_locators = _config.CACHE_LOCATOR_CLASSES
-    _config.CACHE_LOCATOR_CLASSES = f"{__name__}.{_Locator.__name__}"
-    try:
+    with _numba_settings(DISABLE_JIT=0, CACHE_LOCATOR_CLASSES=f"{__name__}.{_Locator.__name__}"):
         return _njit(function, cache=True, **_OPTIONS, **options)
-    finally:
-        _config.CACHE_LOCATOR_CLASSES = usual_locators
 
 
 def inlined(function: Function) -> Function:
@@ -74,15 +71,6 @@ def inlined(function: Function) -> Function:
 def subroutine(function: Function) -> Function:
     """Like `inlined`, for a large helper: its callers share one copy, which compiles sooner."""
     return cast(Function, register_jitable(forceinline=False, **_HELPER_OPTIONS)(function))
-
-
-def spliced(function: Function) -> Function:
-    """Compile a step as part of its caller, as if its lines stood there. Python must not call it.
-
-    numba turns each `inlined` helper into machine code, with all that it calls, and then does so
-    again for its caller. This spares that work for a step that calls much and has one caller.
-    """
-    return cast(Function, _njit(function, inline="always"))
 
 
 @cache
@@ -111,6 +99,21 @@ def source_digest(module: Path) -> list[str]:
     return [_read(path)[0] for path in modules]
 
 
+@contextmanager
+def _numba_settings(**settings: object) -> Iterator[None]:
+    """Change numba's settings for our code alone, so that a program that imports us keeps its own.
+
+    Ours is compiled even under NUMBA_DISABLE_JIT. It handles addresses and vector registers, so it
+    cannot run as Python.
+    """
+    usual = {name: getattr(_config, name) for name in settings}
+    vars(_config).update(settings)
+    try:
+        yield
+    finally:
+        vars(_config).update(usual)
+
+
 def _cache_roots() -> tuple[Path, ...]:
     if _config.CACHE_DIR:
         return (Path(_config.CACHE_DIR).absolute(),)
@@ -126,7 +129,9 @@ def _first_writable(folders: tuple[Path, ...]) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 return folder
-    return Path(tempfile.mkdtemp(prefix="lob-streamer-"))
+    temporary = tempfile.mkdtemp(prefix="lob-streamer-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return Path(temporary)
 
 
 @cache
@@ -161,7 +166,15 @@ class _Locator:
         return str(self._folder)
 
     def ensure_cache_path(self) -> None:
+        """numba calls this before it saves, and `_Unlock` ends the turn that begins here.
+
+        Processes must take turns, or two signatures of a function could be given the same file.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        _saving.callback(os.close, descriptor)
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
 
     def get_source_stamp(self) -> str:
         return self._folder.name
@@ -170,38 +183,43 @@ class _Locator:
         return "code"
 
 
-class _Progress(event.Listener):
-    """Logs each of our functions that has to be compiled, and holds off the garbage collector.
+class _Unlock(event.Listener):
+    """Gives up a folder's lock when numba gives up its own, which it holds until it has saved."""
 
-    The compiler makes millions of objects, and searching them for cycles is a sixth of its time.
+    def on_start(self, _: event.Event) -> None:
+        pass
+
+    def on_end(self, _: event.Event) -> None:
+        _saving.close()
+
+
+class _Compilation(event.Listener):
+    """Logs each of our functions that has to be compiled, and sets the process up for that.
+
+    The garbage collector is held off, since the compiler makes millions of objects, and searching
+    them for cycles is a sixth of its time.
     """
 
     def __init__(self) -> None:
-        self._was_collecting: list[bool] = []  # a stack, as a function may compile its callees
+        self._undo: list[ExitStack] = []  # several, as a function may compile its callees
 
     def on_start(self, compiling: event.Event) -> None:
         function = compiling.data["dispatcher"].py_func
-        if function in _cached_functions:
-            name = f"{function.__module__}.{function.__qualname__}"
-            _log.info("compiling %s, which later starts will load", name)
-            self._was_collecting.append(gc.isenabled())
+        if function not in _cached_functions:
+            return
+        name = f"{function.__module__}.{function.__qualname__}"
+        _log.info("compiling %s, which later starts will load", name)
+        undo = ExitStack()
+        undo.enter_context(_numba_settings(DISABLE_JIT=0))
+        if gc.isenabled():
             gc.disable()
+            undo.callback(gc.enable)
+        self._undo.append(undo)
 
     def on_end(self, compiling: event.Event) -> None:
-        if compiling.data["dispatcher"].py_func in _cached_functions and self._was_collecting.pop():
-            gc.enable()
+        if compiling.data["dispatcher"].py_func in _cached_functions:
+            self._undo.pop().close()
 
 
-class _Uncompiled:
-    """Stands for a compiled function while numba is switched off, so that imports still work.
-
-    The function cannot run as Python instead: it handles addresses and vector registers.
-    """
-
-    def __call__(self, *_: Any) -> NoReturn:
-        raise RuntimeError("lob-streamer needs numba's compiler; unset NUMBA_DISABLE_JIT")
-
-    compile = __call__
-
-
-event.register("numba:compile", _Progress())
+event.register("numba:compile", _Compilation())
+event.register("numba:compiler_lock", _Unlock())

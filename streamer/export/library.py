@@ -105,6 +105,7 @@ class Target:
                 "NUMBA_CPU_NAME": "x86-64" if platform.machine() == "x86_64" else "generic",
                 "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in self.extensions),
                 "NUMBA_BOUNDSCHECK": "0",
+                "NUMBA_DISABLE_JIT": "0",
             }
             command = [sys.executable, "-P", "-m", calls.__name__, str(scratch / kept.name)]
             _run(command, "the library could not be compiled", processor)

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numba
@@ -102,13 +103,40 @@ def test_the_importing_programs_own_functions_keep_numbas_usual_cache():
 
 
 @pytest.mark.slow
-def test_with_numba_switched_off_imports_work_and_a_forecaster_names_the_cause():
-    code = "from streamer import Forecaster; print('imported'); Forecaster()"
-    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.stdout == "imported\n"
-    assert done.stderr.endswith("needs numba's compiler; unset NUMBA_DISABLE_JIT\n")
+def test_with_numba_switched_off_our_code_is_compiled_and_the_programs_own_is_not(project):
+    code = """
+import os; os.environ["NUMBA_DISABLE_JIT"] = "1"
+import numba, replay.caller
+print(numba.njit(lambda: 1).__class__.__name__)
+"""
+    assert run(project, code) == "20 compiled\nfunction"
+    assert run(project, code) == "20 cached\nfunction"
+
+
+@pytest.mark.slow
+def test_two_processes_that_save_different_signatures_at_once_each_get_their_own_file(project):
+    """Both start together, and dawdle between choosing a file and recording it."""
+    code = """
+import pathlib, time
+from numba.core.caching import IndexDataCacheFile
+save_index = IndexDataCacheFile._save_index
+def late(*arguments):
+    time.sleep(0.5)
+    save_index(*arguments)
+from replay.caller import result
+IndexDataCacheFile._save_index = late
+pathlib.Path("../ready{0}").touch()
+while len(list(pathlib.Path("..").glob("ready*"))) < 2:
+    time.sleep(0.01)
+result({0})
+"""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda value: run(project, code.format(value)), ["0.5", "1j"]))
+    check = """
+from replay.caller import result
+print(result(0.5), result(1j), sum(result.stats.cache_hits.values()))
+"""
+    assert run(project, check) == "20 cached\n1.0 2j 3"
 
 
 # Only the paper's preset or a convolutional network needs these.
