@@ -65,12 +65,22 @@ def inlined(function: Function) -> Function:
     A helper can neither allocate nor return an array. In return it counts no references to the
     arrays that it is passed, which would double the cost of an event.
     """
-    return cast(Function, register_jitable(forceinline=True, **_HELPER_OPTIONS)(function))
+    return register_jitable(forceinline=True, **_HELPER_OPTIONS)(function)
 
 
 def subroutine(function: Function) -> Function:
     """Like `inlined`, for a large helper: its callers share one copy, which compiles sooner."""
-    return cast(Function, register_jitable(forceinline=False, **_HELPER_OPTIONS)(function))
+    return register_jitable(forceinline=False, **_HELPER_OPTIONS)(function)
+
+
+def spliced(function: Function) -> Function:
+    """Compile a step as part of its caller, as if its lines stood there. Python must not call it.
+
+    numba turns each `inlined` helper into machine code, with all that it calls, and then does so
+    again for its caller. This spares that work for a step that calls much and has few callers.
+    """
+    with _numba_settings(DISABLE_JIT=0):
+        return cast(Function, _njit(function, inline="always"))
 
 
 @cache

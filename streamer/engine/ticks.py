@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from adapters.compiling import compiled, inlined, subroutine
+from adapters.compiling import compiled, inlined, spliced
 from adapters.numerics import Record
 from adapters.serving import pipeline
 from adapters.serving.memory import Memory
@@ -154,7 +154,7 @@ def _on_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: 
     return on_trade(pin, slot, ts_ns, price, size, side)
 
 
-@inlined
+@spliced
 def on_book(pin: Pin, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
     """Serve a book whose sides are (levels, 2). Its prediction is then the symbol's latest."""
     stream = _stream_at(pin[_STREAM_ROW:])
@@ -177,7 +177,7 @@ def on_book(pin: Pin, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
     return SAMPLED_OUT - DROPPED
 
 
-@inlined
+@spliced
 def on_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: float) -> int:
     """Take a trade, or a signal's value, number and kind. Gives NO_CALL unless it is dropped."""
     stream = _stream_at(pin[_STREAM_ROW:])
@@ -192,7 +192,7 @@ def on_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: f
     return NO_CALL
 
 
-@inlined
+@spliced
 def on_signal(pin: Pin, slot: int, ts_ns: int, name: Integers, value: float, kind: float) -> int:
     """Take a signal by its name, as `signals.as_words` gives it."""
     known = _stream_at(pin[_STREAM_ROW:]).signal_names[slot]
@@ -205,7 +205,7 @@ def on_gap(pin: Pin, slot: int) -> None:
     _stream_at(pin[_STREAM_ROW:]).admission[slot].has_lost = True
 
 
-@subroutine
+@spliced
 def _take_row(pin: Pin, slot: int, ts_ns: int) -> int:
     """Judge the new row, serve the events that it brings about, and count them."""
     stream = _stream_at(pin[_STREAM_ROW:])
