@@ -1,13 +1,10 @@
 """Prometheus metrics of this process's own partitions, worked out when they are scraped."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from importlib.metadata import version
-from itertools import accumulate, product
-from typing import get_args
+from itertools import accumulate, chain, product
+from typing import Any, get_args
 
-import numpy as np
-from msgspec.structs import asdict
-from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -24,12 +21,62 @@ from streamer.daemon.daemon import Daemon
 from streamer.daemon.meter import LATENCY_BOUNDS_SECONDS, OTHERS, Meter
 from streamer.daemon.rejecting import DROP_REASONS, REJECT_REASONS
 from streamer.store.requests import Outcome, Trigger
-from streamer.web.status import Flag, Status, SymbolState, SymbolStatus
+from streamer.web.status import Flag, Status, SymbolStatus
 from streamer.web.survey import Survey
 
 _REJECT_REASONS = tuple(dict.fromkeys((*wire.REASONS, *REJECT_REASONS, "offsets_lost")))
-# A series: its labels' values, then its own. One whose value is None is left out.
-Series = tuple[*tuple[str, ...], float | None]
+_CELLS = list(product(FORECASTERS, CLASSES, CLASSES))  # of a symbol's confusion counts
+# Each metric's labels and meaning. A name that ends in `_total` is a counter, any other a gauge.
+_METRICS = {
+    "build_info": ("version base", "The version and the base."),
+    "connected": ("", "Whether the feed is connected."),
+    "outage_start_timestamp_seconds": ("part cause", "When an outage that still lasts began."),
+    "symbols": ("state", "Symbols by state."),
+    "flagged_symbols": ("flag", "Symbols by flag."),
+    "events_total": ("", "Events served."),
+    "dropped_total": ("reason", "Sound books that are no events."),
+    "rejects_total": ("reason", "Faulty messages, books and trades."),
+    "lost_messages_total": ("", "Messages that Kafka deleted before they were read."),
+    "lag_messages": ("partition", "Messages not yet read."),
+    "behind_seconds": ("partition", "The age of the backlog; 0 under five seconds."),
+    "store_stalled": ("", "Whether reading waits for the store."),
+    "commit_wait_seconds": ("", "How long the oldest unfinished commit has waited."),
+    "disk_free_bytes": ("", "Free space on the store's disk."),
+    "disk_size_bytes": ("", "The size of the store's disk."),
+    "verdicts_total": ("trigger outcome", "Verdicts, without dry runs."),
+    "next_adaptation_seconds": ("", "Until the schedule fires."),
+    "adaptation_paused": ("", "Whether adaptation is paused."),
+    "adaptation_waiting_symbols": ("", "Symbols that wait for a verdict."),
+    "oldest_request_seconds": ("", "How long the oldest open request has waited."),
+    "symbol_state": ("symbol state", "1 for the symbol's state."),
+    "symbol_flag": ("symbol flag", "1 for each of the symbol's flags."),
+    "symbol_events_total": ("symbol", "The symbol's events, since its first."),
+    "symbol_trades_total": ("symbol", "The symbol's trades, since its first."),
+    "symbol_quiet_seconds": ("symbol", "Trading time without an event."),
+    "symbol_delay_seconds": ("symbol", "From a book's stamp to its arrival."),
+    "signal_state": ("symbol signal state", "1 for the signal's state."),
+    "horizon_seconds": ("symbol", "How long a label takes to arrive."),
+    "clock_offset_seconds": ("symbol", "By how much books are stamped later than trades."),
+    "input_drift_ratio": ("symbol", "The inputs' recent means off their long ones, in deviations."),
+    "mid_price": ("symbol", "The mid at the latest prediction."),
+    "quality": ("symbol quality", "1 for the latest prediction's quality."),
+    "expected_move_bps": ("symbol horizon", "The latest prediction's expected move of the mid."),
+    "sigma_bps": ("symbol horizon", "The standard deviation around that expected move."),
+    "model_info": ("symbol model", "1 for the model that serves."),
+    "model_age_seconds": ("symbol", "How long the model has served."),
+    "model_pinned": ("symbol", "Whether the operator has pinned the model."),
+    "model_change_timestamp_seconds": ("symbol outcome model", "When the model last changed."),
+    "last_verdict_timestamp_seconds": ("symbol trigger outcome reason", "When it was decided."),
+    "confusion_total": ("symbol forecaster label call", "Scored predictions."),
+    "recent_log_loss_nats": ("symbol forecaster", "Log-loss over the last few thousand labels."),
+    "width_error_sigmas": ("symbol horizon", "Recent errors in sigmas."),
+    "width_gain_nats": ("symbol horizon", "Recent gain over a constant width."),
+    "move_r2": ("symbol horizon forecaster", "The recent R² of the expected move."),
+    "move_correlation": ("symbol horizon forecaster", "Of recent moves with the expected ones."),
+    "move_slope": ("symbol horizon forecaster", "Of recent moves on the expected ones."),
+}
+# Each is a metric's name, its labels' values, and its value. One whose value is None is left out.
+Samples = Iterator[tuple[Any, ...]]
 
 
 def registry(daemon: Daemon) -> CollectorRegistry:
@@ -53,52 +100,36 @@ class _DaemonCollector(Collector):
         if len(awake) < len(confusion) and not confusion[OTHERS].any():
             del confusion[OTHERS]
 
-        build = [(self._version, status.base, 1)]
-        yield _gauge("build_info", "The version and the base.", "version base", build)
-        yield from _health(status)
-        yield from _feed(daemon.meter, status)
-        yield from _store(status)
-        yield from _adaptation(daemon, status)
-        yield from _symbol_feeds(status.symbols)
-        yield from _symbol_predictions(status.symbols)
-        yield from _symbol_models(status.symbols)
-        yield from _symbol_scores(status.symbols, confusion)
+        samples = chain(
+            [("build_info", self._version, status.base, 1)],
+            _of_health(status),
+            _of_counts(daemon),
+            *map(_of_feed, status.symbols),
+            *map(_of_prediction, status.symbols),
+            *map(_of_model, status.symbols),
+            (
+                ("confusion_total", symbol, *cell, count)
+                for symbol, counts in confusion.items()
+                for cell, count in zip(_CELLS, counts.ravel().tolist(), strict=True)
+            ),
+        )
+        families = {name: _family(name) for name in _METRICS}
+        for name, *labels, value in samples:
+            if value is not None:
+                families[name].add_metric(labels, float(value))
+        yield from families.values()
+        yield _latency(daemon.meter)
 
 
-def _health(status: Status) -> Iterator[Metric]:
-    outages = {"feed": status.feed_outage, "store": status.store_outage}
-    yield _single("connected", "Whether the feed is connected.", status.connected)
-    yield _gauge(
-        "outage_start_timestamp_seconds",
-        "When the outage of the feed or the store began, while it lasts.",
-        "part cause",
-        ((part, each.cause, each.since_ns / 1e9) for part, each in outages.items() if each),
-    )
-    states = ((state, status.counts[state]) for state in get_args(SymbolState))
-    yield _gauge("symbols", "Symbols by state.", "state", states)
-    flags = ((flag, status.counts[flag]) for flag in get_args(Flag))
-    yield _gauge("flagged_symbols", "Symbols by flag.", "flag", flags)
+def _family(name: str) -> CounterMetricFamily | GaugeMetricFamily:
+    labels, meaning = _METRICS[name]
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"streamer_{name}", meaning, labels=labels.split())
 
 
-def _feed(meter: Meter, status: Status) -> Iterator[Metric]:
-    books = meter.books.copy()
-    yield _counter("events", "Events served.", "", [(books["served"],)])
-    dropped = ((reason, books[reason]) for reason in DROP_REASONS)
-    yield _counter("dropped", "Sound books that are no events.", "reason", dropped)
-    rejects = ((reason, books[reason]) for reason in _REJECT_REASONS)
-    yield _counter("rejects", "Faulty messages, books and trades.", "reason", rejects)
-    lost = [(meter.lost_messages,)]
-    yield _counter("lost_messages", "Messages that Kafka deleted before they were read.", "", lost)
-    lags = ((each.name, each.lag or 0) for each in status.partitions)
-    yield _gauge("lag_messages", "Messages not yet read.", "partition", lags)
-    yield _gauge(
-        "behind_seconds",
-        "The age of the last message read while more wait; 0 under five seconds.",
-        "partition",
-        ((each.name, each.behind_seconds) for each in status.partitions),
-    )
+def _latency(meter: Meter) -> Metric:
     bounds = (*map(str, LATENCY_BOUNDS_SECONDS), "+Inf")
-    yield HistogramMetricFamily(
+    return HistogramMetricFamily(
         "streamer_prediction_seconds",
         "From an event's arrival in the process until its prediction is handed on.",
         list(zip(bounds, accumulate(meter.latency_counts), strict=True)),
@@ -106,175 +137,86 @@ def _feed(meter: Meter, status: Status) -> Iterator[Metric]:
     )
 
 
-def _store(status: Status) -> Iterator[Metric]:
-    is_stalled = status.store_outage is not None
-    yield _single("store_stalled", "Whether reading waits for the store.", is_stalled)
-    waited = status.commit_wait_seconds
-    yield _single(
-        "commit_wait_seconds", "How long the oldest unfinished commit has waited.", waited
-    )
-    yield _single("disk_free_bytes", "Free space on the store's disk.", status.disk_free_bytes)
-    yield _single("disk_size_bytes", "The size of the store's disk.", status.disk_size_bytes)
+def _of_health(status: Status) -> Samples:
+    yield "connected", status.connected
+    for part, outage in (("feed", status.feed_outage), ("store", status.store_outage)):
+        if outage:
+            yield "outage_start_timestamp_seconds", part, outage.cause, outage.since_ns / 1e9
+    for name, count in status.counts.items():
+        yield "flagged_symbols" if name in get_args(Flag) else "symbols", name, count
+    for partition in status.partitions:
+        yield "lag_messages", partition.name, partition.lag or 0
+        yield "behind_seconds", partition.name, partition.behind_seconds
+    yield "store_stalled", status.store_outage is not None
+    yield "commit_wait_seconds", status.commit_wait_seconds
+    yield "disk_free_bytes", status.disk_free_bytes
+    yield "disk_size_bytes", status.disk_size_bytes
+    if status.next_adaptation_ns is not None:
+        yield "next_adaptation_seconds", (status.next_adaptation_ns - status.clock_ns) / 1e9
+    yield "adaptation_paused", status.paused
+    yield "oldest_request_seconds", status.oldest_request_seconds
 
 
-def _adaptation(daemon: Daemon, status: Status) -> Iterator[Metric]:
-    kinds = product(get_args(Trigger), get_args(Outcome))
-    verdicts = ((*kind, daemon.meter.verdicts[kind]) for kind in kinds)
-    yield _counter("verdicts", "Verdicts, without dry runs.", "trigger outcome", verdicts)
-    due_ns = status.next_adaptation_ns
-    due = None if due_ns is None else (due_ns - status.clock_ns) / 1e9
-    yield _single("next_adaptation_seconds", "Until the schedule fires.", due)
-    yield _single("adaptation_paused", "Whether adaptation is paused.", status.paused)
-    waiting = daemon.queued_symbols()
-    yield _single("adaptation_waiting_symbols", "Symbols that wait for a verdict.", waiting)
-    oldest = status.oldest_request_seconds
-    yield _single("oldest_request_seconds", "How long the oldest open request has waited.", oldest)
+def _of_counts(daemon: Daemon) -> Samples:
+    """Every counter is there from the start, since Prometheus sees no increase in a new series."""
+    books = daemon.meter.books.copy()
+    yield "events_total", books["served"]
+    for reason in DROP_REASONS:
+        yield "dropped_total", reason, books[reason]
+    for reason in _REJECT_REASONS:
+        yield "rejects_total", reason, books[reason]
+    yield "lost_messages_total", daemon.meter.lost_messages
+    for kind in product(get_args(Trigger), get_args(Outcome)):
+        yield "verdicts_total", *kind, daemon.meter.verdicts[kind]
+    yield "adaptation_waiting_symbols", daemon.queued_symbols()
 
 
-def _symbol_feeds(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
-    states = ((each.symbol, each.state, 1) for each in symbols)
-    yield _gauge("symbol_state", "1 for the symbol's state.", "symbol state", states)
-    flags = ((each.symbol, flag, 1) for each in symbols for flag in each.flags)
-    yield _gauge("symbol_flag", "1 for each of the symbol's flags.", "symbol flag", flags)
-    events = ((each.symbol, each.events) for each in symbols)
-    yield _counter("symbol_events", "The symbol's events, since its first.", "symbol", events)
-    trades = ((each.symbol, each.trades) for each in symbols)
-    yield _counter("symbol_trades", "The symbol's trades, since its first.", "symbol", trades)
-    quiet = ((each.symbol, each.quiet_seconds) for each in symbols)
-    yield _gauge("symbol_quiet_seconds", "Trading time without an event.", "symbol", quiet)
-    lateness = ((each.symbol, each.delay_seconds) for each in symbols)
-    yield _gauge("symbol_delay_seconds", "From a book's stamp to its arrival.", "symbol", lateness)
-    signals = ((each.symbol, *signal, 1) for each in symbols for signal in each.signals.items())
-    yield _gauge("signal_state", "1 for the signal's state.", "symbol signal state", signals)
-    delays = ((each.symbol, _seconds(each.horizon_ms)) for each in symbols)
-    yield _gauge("horizon_seconds", "How long a label takes to arrive.", "symbol", delays)
-    offsets = ((each.symbol, _seconds(each.clock_offset_ms)) for each in symbols)
-    yield _gauge("clock_offset_seconds", "Books' stamps less trades'.", "symbol", offsets)
-    yield _gauge(
-        "input_drift_ratio",
-        "The inputs' recent means off their long means, in deviations.",
-        "symbol",
-        ((each.symbol, each.input_drift) for each in symbols),
-    )
+def _of_feed(status: SymbolStatus) -> Samples:
+    symbol = status.symbol
+    yield "symbol_state", symbol, status.state, 1
+    for flag in status.flags:
+        yield "symbol_flag", symbol, flag, 1
+    yield "symbol_events_total", symbol, status.events
+    yield "symbol_trades_total", symbol, status.trades
+    yield "symbol_quiet_seconds", symbol, status.quiet_seconds
+    yield "symbol_delay_seconds", symbol, status.delay_seconds
+    for signal, state in status.signals.items():
+        yield "signal_state", symbol, signal, state, 1
+    yield "horizon_seconds", symbol, status.horizon_ms and status.horizon_ms / 1e3
+    yield "clock_offset_seconds", symbol, status.clock_offset_ms and status.clock_offset_ms / 1e3
+    yield "input_drift_ratio", symbol, status.input_drift
 
 
-def _symbol_predictions(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
-    """Each live symbol's latest prediction. That of any other would pass for a current one."""
-    live = [each for each in symbols if each.state == "live"]
-    latest = {each.symbol: asdict(each.prediction) for each in live if each.prediction}
-    mids = ((symbol, (own["bid"] + own["ask"]) / 2) for symbol, own in latest.items())
-    yield _gauge("mid_price", "The mid at the latest prediction.", "symbol", mids)
-    qualities = ((symbol, own["quality"], 1) for symbol, own in latest.items())
-    yield _gauge("quality", "1 for the latest prediction's quality.", "symbol quality", qualities)
-    for name, field, text in (
-        ("expected_move_bps", "expected_bps", "expected move of the mid"),
-        ("sigma_bps", "sigma_bps", "standard deviation around its expected move"),
-    ):
-        yield _gauge(
-            name,
-            f"The latest prediction's {text}, while the symbol is live.",
-            "symbol horizon",
-            (
-                (each.symbol, horizon, getattr(each.prediction, f"{field}_{horizon}", None))
-                for each in live
-                for horizon in each.moves
-            ),
-        )
+def _of_prediction(status: SymbolStatus) -> Samples:
+    """A live symbol's latest prediction. That of any other would pass for a current one."""
+    symbol = status.symbol
+    latest: Any = status.prediction
+    if latest and status.state == "live":
+        yield "mid_price", symbol, (latest.bid + latest.ask) / 2
+        yield "quality", symbol, latest.quality, 1
+        for horizon in status.moves:
+            yield "expected_move_bps", symbol, horizon, getattr(latest, f"expected_bps_{horizon}")
+            yield "sigma_bps", symbol, horizon, getattr(latest, f"sigma_bps_{horizon}")
 
 
-def _symbol_models(symbols: Sequence[SymbolStatus]) -> Iterator[Metric]:
-    models = ((each.symbol, each.model, 1) for each in symbols)
-    yield _gauge("model_info", "1 for the model that serves.", "symbol model", models)
-    ages = ((each.symbol, each.model_age_seconds) for each in symbols)
-    yield _gauge("model_age_seconds", "How long the model has served.", "symbol", ages)
-    pins = ((each.symbol, each.pinned) for each in symbols)
-    yield _gauge("model_pinned", "Whether the operator has pinned the model.", "symbol", pins)
-    yield _gauge(
-        "model_change_timestamp_seconds",
-        "When the served model last changed, and how.",
-        "symbol outcome model",
-        (
-            (each.symbol, served.outcome, served.model, served.decided_ns / 1e9)
-            for each in symbols
-            for served in each.models[-1:]
-            if served.outcome
-        ),
-    )
-    verdicts = [each.verdict for each in symbols if each.verdict]
-    yield _gauge(
-        "last_verdict_timestamp_seconds",
-        "When the last verdict was given, what it was and why.",
-        "symbol trigger outcome reason",
-        (
-            (each.symbol, each.trigger, each.outcome, each.reason, each.decided_ns / 1e9)
-            for each in verdicts
-        ),
-    )
-
-
-def _symbol_scores(
-    symbols: Sequence[SymbolStatus], confusion: dict[str, NDArray[np.int64]]
-) -> Iterator[Metric]:
-    cells = list(product(FORECASTERS, CLASSES, CLASSES))
-    yield _counter(
-        "confusion",
-        "Scored predictions. Symbols past metric_symbols share an empty name.",
-        "symbol forecaster label call",
-        (
-            (symbol, *cell, count)
-            for symbol, counts in confusion.items()
-            for cell, count in zip(cells, counts.ravel().tolist(), strict=True)
-        ),
-    )
-    yield _gauge(
-        "recent_log_loss_nats",
-        "Log-loss over the last few thousand labels of the model that serves.",
-        "symbol forecaster",
-        (
-            (each.symbol, forecaster, score.log_loss)
-            for each in symbols
-            for forecaster, score in each.scores.items()
-        ),
-    )
-    widths = [(each.symbol, *pair) for each in symbols for pair in each.widths.items()]
-    errors = ((symbol, horizon, score.error_sigmas) for symbol, horizon, score in widths)
-    yield _gauge("width_error_sigmas", "Recent errors in sigmas.", "symbol horizon", errors)
-    gains = ((symbol, horizon, score.gain) for symbol, horizon, score in widths)
-    yield _gauge("width_gain_nats", "Recent gain over a constant width.", "symbol horizon", gains)
-    for figure in ("r2", "correlation", "slope"):
-        yield _gauge(
-            f"move_{figure}",
-            f"The recent {figure} of the real move against the expected one.",
-            "symbol horizon forecaster",
-            (
-                (each.symbol, horizon, forecaster, getattr(score, figure))
-                for each in symbols
-                for horizon, by_forecaster in each.moves.items()
-                for forecaster, score in by_forecaster.items()
-            ),
-        )
-
-
-def _seconds(milliseconds: float | None) -> float | None:
-    return None if milliseconds is None else milliseconds / 1e3
-
-
-def _single(name: str, text: str, value: float | None) -> Metric:
-    return _gauge(name, text, "", [(value,)])
-
-
-def _family(
-    kind: type[GaugeMetricFamily | CounterMetricFamily],
-) -> Callable[[str, str, str, Iterable[Series]], Metric]:
-    def build(name: str, text: str, labels: str, series: Iterable[Series]) -> Metric:
-        family = kind(f"streamer_{name}", text, labels=labels.split())
-        for *label_values, value in series:
-            if value is not None:
-                family.add_metric(label_values, float(value))
-        return family
-
-    return build
-
-
-_gauge = _family(GaugeMetricFamily)
-_counter = _family(CounterMetricFamily)
+def _of_model(status: SymbolStatus) -> Samples:
+    """The model that serves the symbol, and its recent scores."""
+    symbol = status.symbol
+    yield "model_info", symbol, status.model, 1
+    yield "model_age_seconds", symbol, status.model_age_seconds
+    yield "model_pinned", symbol, status.pinned
+    if status.models and (served := status.models[-1]).outcome:
+        change = (served.outcome, served.model)
+        yield "model_change_timestamp_seconds", symbol, *change, served.decided_ns / 1e9
+    if verdict := status.verdict:
+        decision = (verdict.trigger, verdict.outcome, verdict.reason)
+        yield "last_verdict_timestamp_seconds", symbol, *decision, verdict.decided_ns / 1e9
+    for forecaster, classes in status.scores.items():
+        yield "recent_log_loss_nats", symbol, forecaster, classes.log_loss
+    for horizon, width in status.widths.items():
+        yield "width_error_sigmas", symbol, horizon, width.error_sigmas
+        yield "width_gain_nats", symbol, horizon, width.gain
+        for forecaster, move in status.moves[horizon].items():
+            yield "move_r2", symbol, horizon, forecaster, move.r2
+            yield "move_correlation", symbol, horizon, forecaster, move.correlation
+            yield "move_slope", symbol, horizon, forecaster, move.slope
