@@ -20,7 +20,7 @@ from streamer.settings import Settings
 from streamer.sources.replaying import Replay, ReplaySource
 from streamer.store.partitions import kafka_partition, topic_of
 from streamer.store.requests import Request
-from streamer.store.state import Message, Position
+from streamer.store.state import Position, Provenance
 from streamer.store.store import Store
 from tests.markets import made_up_adapter
 
@@ -146,7 +146,7 @@ class Live:
         books.origin = first + np.arange(len(books))
         position = Position(first + len(books), None, 1 + int(1000 * written))
         partition.serve(
-            SourceBatch(books, message_at=partial(Message, self._topics[0], number), lost=lost),
+            SourceBatch(books, message_at=partial(Provenance, self._topics[0], number), lost=lost),
             position,
         )
         self.daemon.report_lag(partition.name, lag)

@@ -3,7 +3,7 @@
 import errno
 import os
 import secrets
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -58,7 +58,9 @@ class Folder:
             os.link(draft, path)
         except FileExistsError:
             # NFS repeats a link whose answer was lost, and then reports the link that it made.
-            return _is_same_file(draft, path)
+            with suppress(FileNotFoundError):
+                return draft.samefile(path)
+            return False
         except FileNotFoundError:
             if draft.exists() or not path.parent.is_dir():
                 raise
@@ -108,6 +110,17 @@ def at_once(request: Callable[[Item], Result], items: Collection[Item]) -> list[
         return list(threads.map(request, items))
 
 
+def in_turns(
+    request: Callable[[Item], Result], items: Sequence[Item], progress: Callable[[int, int], None]
+) -> list[Result]:
+    """Like `at_once`, for long work: before each few items, `progress` hears how many are done."""
+    results: list[Result] = []
+    for done in range(0, len(items), _MOST_AT_ONCE):
+        progress(done, len(items))
+        results += at_once(request, items[done : done + _MOST_AT_ONCE])
+    return results
+
+
 def make_folder(folder: Path) -> None:
     """Create the folder and its parents so that they outlast a power cut."""
     if not folder.is_dir():
@@ -123,12 +136,6 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _is_same_file(draft: Path, path: Path) -> bool:
-    with suppress(FileNotFoundError):
-        return draft.samefile(path)
-    return False
 
 
 @contextmanager

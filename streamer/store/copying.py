@@ -1,22 +1,22 @@
 """A consistent copy of a store, also of one that is in use."""
 
 import secrets
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from adapters.errors import ModelError
 from streamer.errors import StreamerError
 from streamer.logs import Bar
-from streamer.store.blobs import at_once, get_if_any
+from streamer.store.blobs import at_once, get_if_any, in_turns
 from streamer.store.consistency import check_consistent
 from streamer.store.locations import Location
-from streamer.store.manifest import TABLES, Commit, opening_blobs
+from streamer.store.manifest import TABLES, Commit, DataFile, opening_blobs
 from streamer.store.marker import MARKER, OWN_NAMES, new_marker
 from streamer.store.presence import check_conditional_writes
 from streamer.store.requests import CLOSED
-from streamer.store.store import MODELS, Store, model_name
+from streamer.store.store import MODELS, Store
 from streamer.store.tables import Placements, Replaced
 
 # These two blobs lie in the target until the copy is complete.
@@ -29,9 +29,9 @@ def copy_store(
 ) -> Store:
     """Copy a store as it was at one moment, proving each file on the way.
 
-    A copy that was cut short is gone on with. A fork is another store with the same history and
-    models. It has its own id, belongs to no consumer group yet, and does not take over the requests
-    that were open.
+    If an earlier copy to this place was cut short, its files are kept. A fork is another store with
+    the same history and models. It has its own id, belongs to no consumer group yet, and does not
+    take over the requests that were open.
     """
     target = Store(location)
     _check_target(source, target)
@@ -42,20 +42,28 @@ def copy_store(
     target.blobs.put(_RUN, run)
     copied = _keep_only_files_and_models(target)
 
-    def before_file(done: int, total: int | None) -> None:
+    def before_files(done: int, total: int) -> None:
         progress(done, total)
         _check_latest_run(target, run)
 
-    is_complete = False
+    def copy_file(file: DataFile) -> None:
+        with suppress(Replaced):
+            target.blobs.put(file.name, source.content(file))
+            copied.add(file.name)
+
     # Each pass takes what compaction has changed during the one before, so the passes get shorter.
-    while not is_complete:
+    while True:
         requests = source.requests.open()
         commits, placements = _latest_commits(source)
         requests += source.requests.open()
-        is_complete = _copy_files(source, target, commits, copied, before_file)
+        live = {name: file for commit in commits for name, file in commit.manifest.files.items()}
+        lacking = [live[name] for name in live.keys() - copied]
+        lacking.sort(key=lambda file: -file.written_ns)  # the newest are the next to be compacted
+        in_turns(copy_file, lacking, before_files)
+        if live.keys() <= copied:
+            break
     _check_latest_run(target, run)
-    live = {name for commit in commits for name in commit.manifest.files}
-    at_once(target.blobs.delete, copied - live)
+    at_once(target.blobs.delete, copied - live.keys())
     for commit in commits:
         for name, content in opening_blobs(commit).items():
             target.blobs.put(name, content)
@@ -63,10 +71,9 @@ def copy_store(
     # The policy and the models are read after the commits, so that all that those name is there.
     policy = source.policy()
     target.begin(replace(policy, group=None, cluster=None) if fork else policy)
-    _copy_models(source, target, policy.bases)
-    for name in source.blobs.list(CLOSED):
-        with suppress(FileNotFoundError):
-            target.blobs.put(name, source.blobs.get(name))
+    models = {*source.model_ids(), *policy.bases} - set(target.model_ids())
+    at_once(partial(_copy_model, source, target), models)
+    at_once(partial(_copy_blob, source, target), source.blobs.list(CLOSED))
     for request in () if fork else requests:
         target.requests.submit(request)
     _check_latest_run(target, run)
@@ -123,32 +130,14 @@ def _latest_commits(source: Store) -> tuple[list[Commit], Placements]:
             return commits, placements
 
 
-def _copy_files(
-    source: Store, target: Store, commits: Sequence[Commit], copied: set[str], progress: Bar
-) -> bool:
-    """Copy the files that `copied` lacks, and tell whether all were still there."""
-    files = [file for commit in commits for file in commit.manifest.files.values()]
-    lacking = [file for file in files if file.name not in copied]
-    is_complete = True
-    # The newest first, since they are the next to be compacted.
-    for done, file in enumerate(sorted(lacking, key=lambda file: -file.written_ns)):
-        progress(len(files) - len(lacking) + done, len(files))
-        try:
-            target.blobs.put(file.name, source.content(file))
-            copied.add(file.name)
-        except Replaced:
-            is_complete = False
-    return is_complete
+def _copy_model(source: Store, target: Store, model: str) -> None:
+    try:
+        target.save(source.load(model))
+    except ModelError:
+        if model in (*source.policy().bases, *source.model_ids()):  # or else it has just expired
+            raise
 
 
-def _copy_models(source: Store, target: Store, bases: Sequence[str]) -> None:
-    wanted = {*source.model_ids(), *bases}
-    copied = set(target.model_ids())
-    for model in copied - wanted:
-        target.blobs.delete(model_name(model))
-    for model in sorted(wanted - copied):
-        try:
-            target.save(source.load(model))
-        except ModelError:
-            if model in (*bases, *source.model_ids()):  # or else it has just expired
-                raise
+def _copy_blob(source: Store, target: Store, name: str) -> None:
+    with suppress(FileNotFoundError):  # it has just expired
+        target.blobs.put(name, source.blobs.get(name))

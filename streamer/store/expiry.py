@@ -40,10 +40,7 @@ class Expiry:
         self._keep_ns = int(keep_seconds * 1e9)
         self._keep_bytes = keep_bytes
         self._needs = needs
-        self._last_write = (
-            0,
-            0.0,
-        )  # the newest time of writing, and when we first saw it
+        self._last_write = (0, 0.0)  # the newest time of writing, and when we first saw it
         self._last_seqs = FileCache(self._read_last_seqs)
         self._models = FileCache(self._read_models)
 

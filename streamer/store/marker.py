@@ -32,7 +32,8 @@ def read_marker(blobs: Blobs, location: str) -> Marker:
     try:
         marker = msgspec.json.decode(blobs.get(MARKER), type=Marker)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
-        raise StreamerError(f"{location} is not a store: it has no readable {MARKER}") from None
+        lacking = f"there is no readable {blobs.where(MARKER)}"
+        raise StreamerError(f"{location} is not a store: {lacking}") from None
     if marker.format > FORMAT:
         raise StreamerError(
             f"the store {location} has format {marker.format}, which needs a newer lob-streamer"

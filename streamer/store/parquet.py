@@ -35,6 +35,7 @@ class Selection:
     symbols: Sequence[str] | None = None  # sorted
     start_ns: int | None = None
     end_ns: int | None = None
+    last: int | None = None  # the reader keeps only so many of the newest, so others may be missing
 
     def overlaps(self, bounds: "DataFile | _Group") -> bool:
         """Tell whether a file or a row group may hold such rows."""
@@ -46,6 +47,19 @@ class Selection:
             return True
         place = bisect_left(self.symbols, bounds.first_symbol)
         return place < len(self.symbols) and self.symbols[place] <= bounds.last_symbol
+
+    def groups_among(self, groups: Sequence["_Group"]) -> list[int]:
+        """Give the places of the row groups that must be read, in order."""
+        places = []
+        wanted_rows = 0  # in the groups taken so far, counting only those that are wanted whole
+        for place, group in reversed(list(enumerate(groups))):
+            if self.overlaps(group) and (self.last is None or wanted_rows < self.last):
+                places.append(place)
+                has_end = self.end_ns is not None and group.max_ns >= self.end_ns
+                has_start = self.start_ns is not None and group.min_ns < self.start_ns
+                if group.first_symbol == group.last_symbol and not has_start and not has_end:
+                    wanted_rows += group.rows
+        return places[::-1]
 
     def apply(self, table: pa.Table) -> pa.Table:
         """Keep the wanted rows of a table."""
@@ -72,7 +86,7 @@ class Fragment:
         self._where = blobs.where(file.name)
         self._selection = selection
         self._metadata, groups = _footer(blobs, file.name, file.size, file.written_ns)
-        self._groups = [place for place, group in enumerate(groups) if selection.overlaps(group)]
+        self._groups = selection.groups_among(groups)
         start = min((groups[place].start for place in self._groups), default=0)
         stop = max((groups[place].stop for place in self._groups), default=0)
         self._content = blobs.get(file.name, start, stop) if self._groups else b""
@@ -192,6 +206,7 @@ class _Group(NamedTuple):
     last_symbol: str
     min_ns: int
     max_ns: int
+    rows: int
 
 
 class _ByteRange(io.BytesIO):
@@ -241,7 +256,9 @@ def _groups(metadata: Any) -> list[_Group]:
         symbols = group.column(names.index("symbol")).statistics if "symbol" in names else None
         first, last = (symbols.min, symbols.max) if symbols and symbols.has_min_max else ("", "")
         start = _column_start(group.column(0))
-        groups.append(_Group(start, stop, first, last, times.min_raw, times.max_raw))
+        groups.append(
+            _Group(start, stop, first, last, times.min_raw, times.max_raw, group.num_rows)
+        )
     return groups
 
 

@@ -1,8 +1,9 @@
 """The table of refused messages and books, which an operator reads to mend a feed."""
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -25,7 +26,6 @@ class RejectRow(NamedTuple):
     symbol: str | None = None  # if it is known
 
 
-Reject = RejectRow
 REJECTS = pa.schema(
     {
         "ts": pa.timestamp("ns", "UTC"),
@@ -47,25 +47,18 @@ def rejects_table(rejects: Sequence[RejectRow]) -> pa.Table:
 
 def newest_rejects(store: Tables, reason: str | None, limit: int) -> list[RejectRow]:
     """List the newest rejects of all partitions, oldest first."""
-    found: list[RejectRow] = []
-    for partition in store.partitions():
-        found += retrying(partial(_newest_of_partition, store, partition, reason, limit))
+
+    def newest_first(partition: str) -> Iterator[RejectRow]:
+        for fragment in store.newest_first("rejects", partition, Selection()):
+            rows = fragment.read()
+            if reason:
+                rows = rows.filter(pc.field("reason") == reason)
+            yield from reversed(_as_rejects(rows[-limit:]))
+
+    found = retrying(
+        lambda: [row for name in store.partitions() for row in islice(newest_first(name), limit)]
+    )
     return heapq.nlargest(limit, found, key=lambda reject: reject.ts)[::-1]
-
-
-def _newest_of_partition(
-    store: Tables, partition: str, reason: str | None, limit: int
-) -> list[RejectRow]:
-    found: list[RejectRow] = []
-    for fragment in store.newest_first("rejects", partition, Selection()):
-        rows = fragment.read()
-        if reason:
-            rows = rows.filter(pc.field("reason") == reason)
-        rows = rows.slice(max(len(rows) - (limit - len(found)), 0))
-        found += reversed(_as_rejects(rows))
-        if len(found) == limit:
-            break
-    return found
 
 
 class Example(NamedTuple):
@@ -109,7 +102,7 @@ class Examples:
 def _example(rows: pa.Table) -> Example:
     has_symbols = "symbol" in rows.column_names  # the oldest stores lack the column
     symbols = rows["symbol"].drop_null().unique().to_pylist() if has_symbols else []
-    return Example(_as_rejects(rows.slice(len(rows) - 1))[0], symbols)
+    return Example(_as_rejects(rows[-1:])[0], symbols)
 
 
 def _as_rejects(rows: pa.Table) -> list[RejectRow]:

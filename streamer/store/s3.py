@@ -5,11 +5,10 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from http import HTTPStatus
 from typing import Any, Self
 
 import boto3
@@ -23,10 +22,10 @@ from streamer.errors import StreamerError
 from streamer.store.blobs import Result, Unavailable
 
 log = structlog.get_logger(__name__)
-_CONFLICT_WAITS = (0.05, 0.2, 0.5, 1.0)  # seconds before each new try after a 409
 _FIRST_WAIT_SECONDS = 0.25  # before a request is repeated; each further wait is twice as long
 _PATIENT_TRIES = 8  # with half a minute of waiting in all
 _HASTY_TRIES = 2
+_PASSING_STATUSES = (408, 409, 429)  # a timeout, a race for one key, and too many requests
 _CONFIG = Config(
     connect_timeout=4,
     read_timeout=8,
@@ -77,41 +76,38 @@ class Bucket:
         return _client(self.variables)
 
     def put(self, name: str, content: bytes) -> bool:
-        """Write with `If-None-Match: *`.
+        """Write with `If-None-Match: *`, to which S3 answers 412 if the key exists.
 
-        412 means that the key exists. That is also the answer when a write is repeated because its
-        first answer was lost, so the stored content decides whose write it was. 409 means that the
-        write raced with another request for the key, and must be tried again.
+        It answers the same when a write is repeated because its first answer was lost. So the
+        stored content decides whose write it was.
         """
-        for seconds in _CONFLICT_WAITS:
-            status = self._request(lambda: self._put_once(name, content))
-            if status == HTTPStatus.OK:
-                return True
-            if status == HTTPStatus.PRECONDITION_FAILED:
-                with suppress(FileNotFoundError):
-                    return self.get(name, 0, len(content) + 1) == content
-                return False
-            time.sleep(seconds)
-        raise Unavailable(errno.EIO, "S3 kept answering 409 (conflict)")
+        request = {**self._key(name), "Body": content, "IfNoneMatch": "*"}
+        if self._request(lambda: self.client.put_object(**request), {412: None}) is not None:
+            return True
+        with suppress(FileNotFoundError):
+            return self.get(name, 0, len(content) + 1) == content
+        return False
 
     def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        content = self._request(lambda: self._get_once(name, start, stop))
+        request = self._key(name)
+        if start or stop:
+            request["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
+        content: bytes | None = self._request(
+            lambda: self.client.get_object(**request)["Body"].read(),
+            {"NoSuchKey": None, 416: b""},  # the range lies past the end
+        )
         if content is None:
             raise FileNotFoundError(errno.ENOENT, "No such key", self.where(name))
         return content
 
     def list(self, prefix: str) -> set[str]:
-        """Follow the listing through all its pages, which hold at most 1,000 keys each."""
-        asked = {"Bucket": self.bucket, "Prefix": self.prefix + prefix}
-        keys = []
-        while True:
-            page = self._request(lambda: self.client.list_objects_v2(**asked))
-            keys += [entry["Key"] for entry in page.get("Contents", ())]
-            if not page.get("IsTruncated"):
-                break
-            asked["ContinuationToken"] = page["NextContinuationToken"]
+        def keys() -> set[str]:
+            listing = self.client.get_paginator("list_objects_v2")
+            pages = listing.paginate(Bucket=self.bucket, Prefix=self.prefix + prefix)
+            return {entry["Key"] for page in pages for entry in page.get("Contents", ())}
+
         # Consoles mark a folder with a key that ends in a slash.
-        return {key.removeprefix(self.prefix) for key in keys if not key.endswith("/")}
+        return {key.removeprefix(self.prefix) for key in self._request(keys) if key[-1] != "/"}
 
     def delete(self, name: str) -> None:
         self._request(lambda: self.client.delete_object(**self._key(name)))
@@ -123,8 +119,11 @@ class Bucket:
     def where(self, name: str) -> str:
         return f"s3://{self.bucket}/{self.prefix}{name}"
 
-    def _request(self, call: Callable[[], Result]) -> Result:
-        """Make a request, and repeat it after a fault that may pass."""
+    def _request(self, call: Callable[[], Result], answers: Mapping[Any, Result] = {}) -> Result:
+        """Make a request, and repeat it after a fault that may pass.
+
+        `answers` gives the result for each status or error code that is no fault.
+        """
         failures = 0
         while True:
             try:
@@ -132,36 +131,17 @@ class Bucket:
             except StreamerError:
                 raise
             except Exception as error:  # the providers of credentials raise errors of any kind
-                failures += 1
-                if isinstance(error, ClientError) and _code(error) == "ExpiredToken":
+                status, code = _answer(error)
+                for expected in answers.keys() & {status, code}:
+                    return answers[expected]
+                if code == "ExpiredToken":
                     _client.cache_clear()  # a client reads a file of credentials only once
+                failures += 1
                 if failures == self.tries or not _may_pass(error):
                     raise Unavailable(errno.EIO, _cause(error)) from None
                 if failures == _HASTY_TRIES:
                     log.warning("waiting for the store", cause=_cause(error))
             time.sleep(_FIRST_WAIT_SECONDS * 2 ** (failures - 1))
-
-    def _put_once(self, name: str, content: bytes) -> int:
-        try:
-            self.client.put_object(**self._key(name), Body=content, IfNoneMatch="*")
-        except ClientError as error:
-            if _status(error) in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT):
-                return _status(error)
-            raise
-        return HTTPStatus.OK
-
-    def _get_once(self, name: str, start: int, stop: int | None) -> bytes | None:
-        """None if there is no such blob."""
-        last = "" if stop is None else stop - 1
-        span = {"Range": f"bytes={start}-{last}"} if start or stop else {}
-        try:
-            return bytes(self.client.get_object(**self._key(name), **span)["Body"].read())
-        except ClientError as error:
-            if _code(error) == "NoSuchKey":
-                return None
-            if _status(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                return b""
-            raise
 
     def _key(self, name: str) -> dict[str, str]:
         return {"Bucket": self.bucket, "Key": self.prefix + name}
@@ -178,29 +158,27 @@ def _client(variables: frozenset[tuple[str, str]]) -> Any:
         raise StreamerError("AWS_ENDPOINT_URL must be an http or https address") from None
 
 
-def _status(error: ClientError) -> int:
-    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
-
-
-def _code(error: ClientError) -> str:
-    return str(error.response.get("Error", {}).get("Code"))
+def _answer(error: Exception) -> tuple[int, str]:
+    """Give the status and the error code with which S3 answered, or 0 if it did not."""
+    if not isinstance(error, ClientError):
+        return 0, ""
+    status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+    return int(status), str(error.response.get("Error", {}).get("Code"))
 
 
 def _may_pass(error: Exception) -> bool:
     """Tell a busy server or a faulty network from a refusal."""
-    if not isinstance(error, ClientError):
-        return isinstance(error, _NETWORK_ERRORS)
-    return (
-        _status(error) >= HTTPStatus.INTERNAL_SERVER_ERROR
-        or _status(error) in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-        or _code(error) == "RequestTimeout"  # Amazon gives this one the status 400
-    )
+    status, code = _answer(error)
+    # Amazon gives its RequestTimeout the status 400.
+    is_busy = status >= 500 or status in _PASSING_STATUSES or code == "RequestTimeout"
+    return is_busy or isinstance(error, _NETWORK_ERRORS)
 
 
 def _cause(error: Exception) -> str:
     """Name only an error's kind: the text of a server or of the library can quote a key."""
-    if isinstance(error, ClientError):
-        return f"S3 answered {_status(error)} ({_code(error)})"
+    status, code = _answer(error)
+    if status:
+        return f"S3 answered {status} ({code})"
     if isinstance(error, NoCredentialsError):
         return "S3 needs credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     if isinstance(error, _NETWORK_ERRORS):

@@ -69,9 +69,6 @@ class Provenance(NamedTuple):
     value: bytes | None = None  # None where the row had no message to itself
 
 
-Message = Provenance
-
-
 class Undecoded(NamedTuple):
     """A message that lies before the partition's position, and has yet to be served."""
 

@@ -95,7 +95,6 @@ class Tables:
         symbol: str | None = None,
         symbols: Collection[str] | None = None,
         columns: Columns = None,
-        partitions: Collection[str] | None = None,
         start_ns: int | None = None,
         end_ns: int | None = None,
         last: int | None = None,
@@ -110,15 +109,16 @@ class Tables:
         """
         if symbol is not None:
             symbols = [symbol]
-        selection = Selection(None if symbols is None else sorted(symbols), start_ns, end_ns)
+        names = None if symbols is None else sorted(symbols)
+        selection = Selection(names, start_ns, end_ns, last)
 
         def pieces(partition: str, chosen: Selection) -> Iterator[pa.Table]:
             if last is not None:
                 return iter(retrying(lambda: self._newest(table, partition, chosen, columns, last)))
             return (piece for _, piece in self.scan_partition(table, partition, chosen, columns))
 
-        names, interleaved = self._plan(table, selection.symbols, partitions)
-        for name in names:
+        partitions, interleaved = self._plan(table, names)
+        for name in partitions:
             for piece in pieces(name, selection):
                 if interleaved:
                     piece = piece.filter(~pc.field("symbol").isin(interleaved))
@@ -126,7 +126,7 @@ class Tables:
                     yield _shaped(piece, columns)
         for each in interleaved:
             alone = replace(selection, symbols=[each])
-            for piece in _merged_by_seq([pieces(name, alone) for name in names]):
+            for piece in _merged_by_seq([pieces(name, alone) for name in partitions]):
                 yield _shaped(piece, columns)
 
     def read(self, table: str, schema: pa.Schema, **options: Any) -> pa.Table:
@@ -226,25 +226,25 @@ class Tables:
             raise Damaged(missing.filename, "it is missing") from None
         return newer
 
-    def _plan(
-        self, table: str, symbols: Sequence[str] | None, partitions: Collection[str] | None
-    ) -> tuple[list[str], list[str]]:
+    def _plan(self, table: str, symbols: Sequence[str] | None) -> tuple[list[str], list[str]]:
         """Give the partitions to read, in order, and the symbols whose rows must be merged.
 
-        Those have moved against that order, so their rows would not come by rising `seq`.
+        Those symbols have moved against that order, so their rows would not come by rising `seq`.
         """
         placements = self.placements.read() if table in EVENT_TABLES else {}
         if symbols is not None:
             placements = {name: placements[name] for name in symbols if name in placements}
-        if partitions is None and symbols is not None and len(placements) == len(symbols):
-            partitions = {name for lived_on in placements.values() for name in lived_on}
-        names = sorted(self.partitions() if partitions is None else partitions, key=reading_order)
+        if symbols is not None and len(placements) == len(symbols):
+            lived_on = {name for each in placements.values() for name in each}
+            names = sorted(lived_on, key=reading_order)
+        else:
+            names = self.partitions()
         interleaved = [
             symbol
             for symbol, lived_on in placements.items()
             if len(lived_on) > 1 and list(lived_on) != sorted(set(lived_on), key=reading_order)
         ]
-        return names, interleaved if len(names) > 1 else []
+        return names, interleaved
 
     def _newest(
         self, table: str, partition: str, selection: Selection, columns: Columns, rows: int

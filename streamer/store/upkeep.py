@@ -95,6 +95,8 @@ class Upkeep:
             with _postponing():
                 if files and (commits := own.get(manifest.partition) or self._adopt(manifest)):
                     commits.replace_files(files)
+                    size = sum(file.size for file in files)
+                    log.info("files have expired", partition=manifest.partition, bytes=size)
 
     def sweep(self) -> None:
         """Delete the blobs that nothing names now, and that nothing named at the last sweep."""

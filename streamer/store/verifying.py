@@ -1,5 +1,6 @@
 """Proving that a store is whole, and repairing one that is not by accepting its losses."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from adapters.errors import ModelError
 from adapters.spec import WINDOW
 from streamer.errors import Damaged
 from streamer.logs import Bar
+from streamer.store.blobs import at_once, in_turns
 from streamer.store.commits import CommitLog
 from streamer.store.consistency import find_mismatches
 from streamer.store.expiry import Needs, SymbolNeeds
@@ -22,6 +24,8 @@ from streamer.store.store import Store, model_name
 from streamer.store.tables import SYMBOLS, Replaced
 
 _SET_ASIDE = "lost+found/"
+_NO_ROW = (-1, -1)  # the `seq` and the time before a symbol's first row
+_MODELS = pa.schema({"model": SYMBOLS})
 _KEYS = pa.schema({"symbol": SYMBOLS, "seq": pa.int64(), "ts": pa.timestamp("ns", "UTC")})
 
 
@@ -82,17 +86,20 @@ def repair(store: Store, findings: Findings) -> None:
 
 
 def _check_files(store: Store, findings: Findings, progress: Bar) -> None:
-    files = [file for manifest in store.manifests() for file in manifest.files.values()]
-    for done, file in enumerate(files):
-        progress(done, len(files))
+    def damage_of(file: DataFile) -> str | None:
         try:
-            store.content(file)
-        except Replaced:
-            continue
+            with suppress(Replaced):
+                store.content(file)
         except Damaged as error:
-            findings.add(error)
+            return str(error)
+        return None
+
+    files = [file for manifest in store.manifests() for file in manifest.files.values()]
+    findings.files = len(files)
+    for file, damage in zip(files, in_turns(damage_of, files, progress), strict=True):
+        if damage:
+            findings.add(damage)
             findings.lost.append(file)
-        findings.files += 1
 
 
 def _check_listing(store: Store, findings: Findings) -> None:
@@ -108,66 +115,66 @@ def _check_listing(store: Store, findings: Findings) -> None:
 
 
 def _check_requests(store: Store, findings: Findings) -> None:
+    def check_closed(name: str) -> None:
+        with findings.collecting(), suppress(FileNotFoundError):
+            read_json(store.blobs, name, Request)
+
     with findings.collecting():
         store.requests.open()
-    for name in store.blobs.list(CLOSED):
-        with findings.collecting(), suppress(FileNotFoundError):
-            if not name.startswith(f"{CLOSED}."):
-                read_json(store.blobs, name, Request)
+    closed = store.blobs.list(CLOSED)
+    at_once(check_closed, [name for name in closed if not name.startswith(f"{CLOSED}.")])
 
 
 def _check_models(store: Store, symbols: Mapping[str, SymbolNeeds], findings: Findings) -> None:
-    needed = {*store.policy().bases, *(model for each in symbols.values() for model in each.models)}
-    for partition in store.partitions():
-        with findings.collecting():
-            for file, rows in store.scan_partition(
-                "predictions", partition, Selection(), ["model"]
-            ):
-                if not file.is_format_1:  # which deleted adapters that its predictions name
-                    needed.update(rows["model"].unique().to_pylist())
-    for model in sorted(needed | set(store.model_ids())):
+    """Load every stored model, and every one that the policy, a state or a prediction names."""
+
+    def check(model: str) -> None:
         try:
             store.load(model)
         except ModelError as error:
             findings.add(error)
             findings.useless.append(model_name(model))
 
+    needed = {*store.policy().bases, *(model for each in symbols.values() for model in each.models)}
+    for partition in store.partitions():
+        with findings.collecting():
+            for file, rows in store.scan_partition("predictions", partition, Selection(), _MODELS):
+                if not file.is_format_1:  # which deleted adapters that its predictions name
+                    needed.update(rows["model"].unique().to_pylist())
+    at_once(check, sorted(needed | set(store.model_ids())))
+
 
 def _check_rows(
     store: Store, table: str, symbols: Mapping[str, SymbolNeeds], findings: Findings
 ) -> None:
     """No table has an event twice, and the journal has every event that has not expired."""
-    newest: dict[str, tuple[int, int]] = {}  # each symbol's last `seq` and time so far
-    gaps: list[tuple[str, int, int, int | None]] = []  # symbol, first, last, the time before it
-    for symbol, seq, ts_ns in _by_symbol(store, table):
-        last_seq, last_ns = newest.get(symbol, (-1, None))
-        before = np.append(last_seq, seq[:-1])
-        # A symbol that never filled a window may have been forgotten, and begun again.
-        doubled = (seq <= before) & ~((seq == 0) & (before < WINDOW))
-        if doubled.any():
-            findings.add(f"{table}: {symbol!r} has events twice, from seq {seq[doubled][0]:,} on")
-        for row in np.flatnonzero(seq > before + 1) if table == "journal" else ():
-            gaps.append((symbol, before[row] + 1, seq[row] - 1, ts_ns[row - 1] if row else last_ns))
-        newest[symbol] = (seq[-1], ts_ns[-1])
-    if table != "journal":
-        return
-    for symbol, needs in symbols.items():
-        last_seq, _ = newest.get(symbol, (-1, None))
-        if last_seq + 1 < needs.next_seq:
-            gaps.append((symbol, last_seq + 1, needs.next_seq - 1, needs.last_ns))
     horizons = [each.header.expired_ns for each in store.manifests()]
-    expired_ns = max((ns for ns in horizons if ns is not None), default=None)
-    for symbol, first, last, time_ns in gaps:
-        if expired_ns is None or (time_ns is not None and time_ns > expired_ns):
-            findings.add(f"journal: {symbol!r} is missing seq {first:,} to {last:,}")
-
-
-def _by_symbol(store: Store, table: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Yield stretches of one symbol's `seq` and times."""
+    expired_ns = max((ns for ns in horizons if ns is not None), default=-math.inf)
+    newest: dict[str, tuple[int, int]] = {}  # each symbol's last `seq` and time so far
+    doubled: dict[str, int] = {}  # each symbol's first `seq` that comes again
+    gaps = []
     for piece in store.scan(table, columns=_KEYS):
-        symbols = piece["symbol"].combine_chunks()
+        names = piece["symbol"].combine_chunks()
         seq = piece["seq"].to_numpy()
-        ts_ns = piece["ts"].cast(pa.int64()).to_numpy()
-        starts = np.flatnonzero(np.diff(symbols.indices.to_numpy(), prepend=-1))
-        for start, stop in zip(starts, [*starts[1:], len(seq)], strict=True):
-            yield symbols[start].as_py(), seq[start:stop], ts_ns[start:stop]
+        rows = np.column_stack([seq, piece["ts"].cast(pa.int64())])
+        # Give each row the one before it. Before a symbol's first, that is from an earlier piece.
+        starts = np.flatnonzero(np.diff(names.indices.to_numpy(), prepend=-1))
+        starting = names.take(starts).cast(pa.string()).to_pylist()
+        before = np.roll(rows, 1, axis=0)
+        before[starts] = [newest.get(name, _NO_ROW) for name in starting]
+        newest.update(zip(starting, rows[np.roll(starts, -1) - 1].tolist(), strict=True))
+        last_seq, last_ns = before.T
+        # A symbol that never filled a window may have been forgotten, and begun again.
+        for row in np.flatnonzero((seq <= last_seq) & ~((seq == 0) & (last_seq < WINDOW))):
+            doubled.setdefault(names[row].as_py(), seq[row])
+        if table == "journal":
+            for row in np.flatnonzero((seq > last_seq + 1) & (last_ns > expired_ns)):
+                gaps.append((names[row].as_py(), last_seq[row] + 1, seq[row] - 1))
+    for symbol, needs in symbols.items() if table == "journal" else ():
+        next_seq = newest.get(symbol, _NO_ROW)[0] + 1
+        if next_seq < needs.next_seq and needs.last_ns > expired_ns:
+            gaps.append((symbol, next_seq, needs.next_seq - 1))
+    for symbol, first in doubled.items():
+        findings.add(f"{table}: {symbol!r} has events twice, from seq {first:,} on")
+    for symbol, first, last in gaps:
+        findings.add(f"journal: {symbol!r} is missing seq {first:,} to {last:,}")

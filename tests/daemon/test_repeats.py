@@ -17,7 +17,7 @@ from streamer.evaluation.comparison import compare
 from streamer.settings.reading import ReadingSettings
 from streamer.sources.recording import Recording
 from streamer.store.blobs import Folder
-from streamer.store.state import Message, Position
+from streamer.store.state import Position, Provenance
 from streamer.web.metrics import registry
 from streamer.web.observer import Observer
 from tests.daemon.test_commits import commits_held, tick_until
@@ -161,7 +161,7 @@ def test_a_book_that_waited_for_the_next_one_is_rejected_with_its_own_message(se
     books.origin = np.arange(15)
 
     def message_at(offset):
-        return Message("books", 0, offset, b"%d" % offset)
+        return Provenance("books", 0, offset, b"%d" % offset)
 
     with live(tmp_path) as run:
         for row in range(15):

@@ -73,6 +73,24 @@ def test_times_columns_and_the_newest_rows_can_be_chosen(store):
     assert (table.schema, table["new"].null_count) == (schema, 30)
 
 
+def test_the_newest_rows_cost_a_part_of_a_large_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamer.store.parquet._SMALL_GROUP_ROWS", 100)
+    monkeypatch.setattr("streamer.store.parquet.LARGE_GROUP_ROWS", 100)
+    Writer(Store(tmp_path)).commit("A" + "B" * 2_000 + "C")
+    reader = Store(tmp_path, blobs := Counting(Folder(tmp_path)))
+
+    def fetched(wanted, **options):
+        blobs.bytes.clear()
+        assert seqs(reader.scan("journal", symbol="B", **options)) == {"B": list(wanted)}
+        return blobs.bytes["get"]
+
+    fetched(range(2_000))  # the footer is kept from now on
+    whole = fetched(range(2_000), last=5_000)
+    assert fetched(range(1_850, 2_000), last=150) < whole / 6
+    assert fetched(range(901, 1_001), last=100, end_ns=1_001) < whole / 6
+    fetched(range(1_990, 2_000), last=100, start_ns=1_990)
+
+
 def test_a_symbol_that_would_lie_between_two_row_groups_has_no_rows(store, small_files):
     Writer(store).commit("AC" * 20)
     assert list(store.scan("journal", symbol="B", columns=KEYS)) == []

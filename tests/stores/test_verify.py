@@ -260,7 +260,9 @@ def test_only_an_unfinished_copy_of_the_same_store_is_gone_on_with(writer, tmp_p
     assert notes.exists()
 
 
-def test_of_two_copies_to_one_place_the_earlier_gives_way(writer, tmp_path):
+def test_of_two_copies_to_one_place_the_earlier_gives_way(writer, tmp_path, monkeypatch):
+    monkeypatch.setattr("streamer.store.blobs._MOST_AT_ONCE", 2)
+
     def overtake(done, total):
         if done == 2:
             writer.commit("AB", final=True)

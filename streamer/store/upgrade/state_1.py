@@ -13,9 +13,9 @@ from streamer.store.requests import Verdict
 from streamer.store.state import (
     ACTIVITY,
     Attempts,
-    Message,
     PartitionHeader,
     Position,
+    Provenance,
     ServedModel,
     Snapshot,
     SymbolRecord,
@@ -69,7 +69,7 @@ def convert(content: bytes, partition: str, load: Callable[[str], Model]) -> Sna
         written_ns=state.written_ns,
     )
     messages = {
-        offset: Message(topic, number, offset, value)
+        offset: Provenance(topic, number, offset, value)
         for offset, value in state.held_messages.items()
     }
     symbols = _symbols(state, tensors, load(state.base)) if state.symbols else None
