@@ -365,6 +365,19 @@ tests:
         eval_time: 35m
         exp_samples: [{labels: '{alertname="StreamerWorseThanBase"}', value: 1}]
 
+  - name: a symbol that has no series of its own is worse than the base
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'streamer_flagged_symbols{flag="worse_than_base"}', values: 1x40 0x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 35m
+        exp_samples: [{labels: '{alertname="StreamerWorseThanBase"}', value: 1}]
+      - expr: *firing
+        eval_time: 45m
+        exp_samples: []
+
   - name: a commit waits for Kafka, and later for the store
     interval: 1m
     input_series:

@@ -182,24 +182,27 @@ groups:
           summary: A request for adaptation is not being answered.
           runbook: |
             Look in `streamer status` for symbols that are `unserved`: only a symbol's owner can
-            answer. A replica trains one symbol at a time, at low priority. Give it a spare core,
-            or add replicas.
+            answer. A replica trains at low priority, and at most `trainers` symbols at a time. Give
+            it a spare core, or add replicas.
 
       - alert: StreamerWorseThanBase
+        # The last two lines cover the symbols past `metric_symbols`, which have no series.
         expr: |
           (streamer_recent_log_loss_nats{forecaster="served"}
             - ignoring (forecaster) streamer_recent_log_loss_nats{forecaster="base"} > 0.01
             or max without (flag) (streamer_symbol_flag{flag="worse_than_base"}))
           and on (job, instance, symbol) streamer_symbol_state{state="live"}
+          or (sum by (job) (streamer_flagged_symbols{flag="worse_than_base"}) > 0
+            unless on (job) streamer_symbol_flag{flag="worse_than_base"})
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.symbol }} is served worse than the base would serve it."
+          summary: '{{ or $labels.symbol "A symbol" }} is served worse than the base would serve it.'
           runbook: |
-            The daemon withdraws a clearly worse adapter, unless the symbol is pinned or was rolled
-            back, or adaptation is paused. Run `streamer adapt SYMBOL`, whose gate also considers
-            the base, or `streamer rollback SYMBOL`. If the adapter learnt from bad data,
-            `streamer exclude` that stretch first.
+            `streamer status` names the symbol. The daemon withdraws a clearly worse adapter, unless
+            the symbol is pinned or was rolled back, or adaptation is paused. Run `streamer adapt
+            SYMBOL`, whose gate also considers the base, or `streamer rollback SYMBOL`. If the
+            adapter learnt from bad data, `streamer exclude` that stretch first.
 
       - alert: StreamerDiskFilling
         expr: |
