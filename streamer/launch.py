@@ -116,7 +116,7 @@ def run(settings: RunSettings) -> None:
         bases.prepare(store, settings, live_base)
         base = store.load(store.policy().bases[-1])
         _check_live(base.spec.live)
-        log.info("starting", base=base.id)
+        log.info("starting", store=store.location, base=base.id)
         if base.spec.label == bases.packaged(store).spec.label and not base.spec.horizons:
             log.info("this base leaves expected_bps_* null; `streamer base --packaged` replaces it")
         daemon, _ = launch.daemon(source, warm=True)

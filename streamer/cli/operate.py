@@ -1,12 +1,11 @@
 """The commands that act on a running daemon."""
 
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from streamer.cli.flags import AsJson, argument, option
+from streamer.cli.flags import AsJson, argument, option, time_ns
 from streamer.cli.printing import moment, show, show_json, verdict_lines
 from streamer.cli.remote import Remote
 from streamer.cli.status import models, status
@@ -89,8 +88,9 @@ def exclude(
     ] = False,
 ) -> None:
     """Leave a stretch of a symbol's events out of training and scores."""
-    body = {"symbol": symbol, "first_ns": _ns(first), "last_ns": _ns(last), "excluded": not undo}
-    spans = Remote(settings).post("/v1/exclusions", body | {"force": force})["excluded"]
+    times = {"first_ns": time_ns("FROM", first), "last_ns": time_ns("TO", last)}
+    body = {"symbol": symbol, **times, "excluded": not undo, "force": force}
+    spans = Remote(settings).post("/v1/exclusions", body)["excluded"]
     rows = ((each["symbol"], moment(each["first_ns"]), moment(each["last_ns"])) for each in spans)
     show(("excluded", "from (UTC)", "to"), rows)
 
@@ -135,15 +135,6 @@ def _await_verdicts(
     if progress["state"] == "failed":
         raise typer.Exit(1)
     return {verdict["outcome"] for verdict in progress["verdicts"]}
-
-
-def _ns(text: str) -> int:
-    try:
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        raise StreamerError(f"{text!r} is not an ISO time such as 2026-03-02T14:30:00") from None
-    since_1970 = time.replace(tzinfo=time.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)
-    return 1000 * (since_1970 // timedelta(microseconds=1))
 
 
 COMMANDS = (status, models, adapt, rollback, forget, pause, resume, pin, unpin, exclude, base)

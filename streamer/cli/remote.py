@@ -66,5 +66,6 @@ class Remote:
             cause = f"{response.status} {response.reason}, but not as lob-streamer does"
             raise StreamerError(f"{self._url} answers {cause}") from None
         if response.status >= 300:
-            raise StreamerError(f"{self._url}: {answer.get('detail', response.reason)}")
+            advice = "; give it as STREAMER_TOKEN or in --config" if response.status == 401 else ""
+            raise StreamerError(f"{self._url}: {answer.get('detail', response.reason)}{advice}")
         return answer

@@ -52,7 +52,9 @@ def _add_peers(remote: Remote, state: Json) -> str | None:
 def _show_head(state: Json) -> None:
     print(printable(state["summary"]))
     for problem in state["problems"]:
-        print(printable(f"  {problem['severity']}: {problem['text']}. {problem['detail']}"))
+        text = f"{problem['text']}. {problem['detail']}"
+        text = text.removeprefix(f"{state['summary']} ")  # a lone problem is the summary too
+        print(printable(f"  {problem['severity']}: {text}"))
     partitions = state["partitions"]
     counts = sum((Counter(partition["rejects"]) for partition in partitions), Counter())
     rejects = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())

@@ -37,19 +37,13 @@ def rejects(
             [each._asdict() | {"value": text} for each, text in zip(found, texts, strict=True)]
         )
         return
-    rows = (
-        (
-            moment(each.ts),
-            each.reason,
-            each.topic,
-            each.partition,
-            each.offset,
-            each.detail,
-            each.value and repr(each.value[:_SHOWN_BYTES])[2:-1],
-        )
-        for each in found
-    )
-    show(("refused (UTC)", "reason", "topic", "partition>", "offset>", "detail", "begins"), rows)
+    columns = ("reason", "symbol", "topic", "partition>", "offset>", "detail")
+    rows = []
+    for each in found:
+        beginning = each.value and repr(each.value[:_SHOWN_BYTES])[2:-1]
+        cells = (getattr(each, name.removesuffix(">")) for name in columns)
+        rows.append((moment(each.ts), *cells, beginning))
+    show(("refused (UTC)", *columns, "begins"), rows)
 
 
 def verify(

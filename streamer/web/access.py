@@ -38,7 +38,7 @@ class Access:
         if is_guarded and not has_token and not is_static and path not in _MONITORING:
             cause = "this needs the bearer token"
             if not self.token:
-                cause = "off loopback this needs the setting token"
+                cause = "off loopback, the daemon and its clients need the setting token"
             raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
         _check_size(request)
 

@@ -24,7 +24,7 @@ _ATTENTION = ("disconnected", "unserved", "no_book", "silent", "lagging", *get_a
 _RANK = {name: rank for rank, name in enumerate(_ATTENTION, -len(_ATTENTION))} | {"dormant": 1}
 
 
-class Stretch(msgspec.Struct):
+class TimeSpan(msgspec.Struct):
     """An exclusion's times, as text, since JavaScript would round them as numbers."""
 
     first_ns: str
@@ -40,7 +40,7 @@ class Overview(msgspec.Struct, kw_only=True):
     events: int
     selected: SymbolStatus | None
     lately: dict[str, str]  # by horizon: how the selected symbol's forecast has done
-    exclusions: list[Stretch]  # of the selected symbol
+    exclusions: list[TimeSpan]  # of the selected symbol
 
 
 class Observer:
@@ -101,7 +101,7 @@ class Observer:
             selected=selected,
             lately=_lately(selected) if selected else {},
             exclusions=[
-                Stretch(str(span.first_ns), str(span.last_ns))
+                TimeSpan(str(span.first_ns), str(span.last_ns))
                 for span in self.daemon.policy.excluded
                 if span.symbol == symbol
             ],
