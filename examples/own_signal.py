@@ -28,7 +28,7 @@ def main(signals, *books):
         # 1. Serve the same books twice. Adapters are left out, so that only the signals differ.
         stores = [f"{folder}/without", f"{folder}/with"]
         streamer.replay(*books, store=stores[0], adapt=False)
-        streamer.replay(*books, store=stores[1], adapt=False, signals=signals)
+        scores = streamer.replay(*books, store=stores[1], adapt=False, signals=signals)
 
         # 2. What do they add together?
         rows = [row for row in streamer.compare(*stores).to_pylist() if row["score"] == SCORE]
@@ -37,7 +37,12 @@ def main(signals, *books):
         print(f"R² at 1 s: {rows[0]['value']:.1%} without signals, {rows[1]['value']:.1%} with")
 
         # 3. What does each add, and would it still if it came later?
-        for symbol in streamer.table(stores[1], "signals")["symbol"].unique().to_pylist():
+        with_signals = streamer.table(stores[1], "signals")["symbol"].unique().to_pylist()
+        with_books = scores["symbol"].to_pylist()
+        for symbol in with_signals:
+            if symbol not in with_books:
+                print(f"{symbol} has signals but no books, so check how its name is spelt")
+                continue
             for gain in streamer.explain(stores[1], symbol).to_pylist():
                 if gain["kind"] == "signal" and gain["horizon"] == "1s":
                     print(
@@ -47,4 +52,6 @@ def main(signals, *books):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

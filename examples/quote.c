@@ -2,15 +2,15 @@
  *
  *     streamer export --out lob
  *     cc quote.c -I lob -L lob -llob -Wl,-rpath,"$PWD/lob" -o quote
- *     ./quote lob/forecaster.lob
+ *     ./quote lob/forecaster.lob SYMBOL
  */
 #include <stdio.h>
 
 #include "lob.h"
 
 int main(int argc, char **argv) {
-    lob *forecaster = lob_open(argc > 1 ? argv[1] : "forecaster.lob");
-    int symbol = forecaster ? lob_symbol(forecaster, "BTC") : -1;
+    lob *forecaster = lob_open(argc > 1 ? argv[1] : "lob/forecaster.lob");
+    int symbol = forecaster ? lob_symbol(forecaster, argc > 2 ? argv[2] : "BTC") : -1;
     if (symbol < 0) {
         fprintf(stderr, "%s\n", lob_error());
         return 1;

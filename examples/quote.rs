@@ -2,7 +2,7 @@
 //!
 //!     streamer export --out lob
 //!     rustc --edition 2021 quote.rs -L lob -C link-arg=-Wl,-rpath,"$PWD/lob"
-//!     ./quote lob/forecaster.lob
+//!     ./quote lob/forecaster.lob SYMBOL
 use std::ffi::{c_char, c_int, c_void, CStr, CString};
 use std::mem::MaybeUninit;
 
@@ -52,8 +52,8 @@ extern "C" {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let path = CString::new(std::env::args().nth(1).unwrap_or("forecaster.lob".into()))?;
-    let name = CString::new("BTC")?;
+    let path = CString::new(std::env::args().nth(1).unwrap_or("lob/forecaster.lob".into()))?;
+    let name = CString::new(std::env::args().nth(2).unwrap_or("BTC".into()))?;
     // SAFETY: one thread uses the handle until it is closed, and each side has the levels it claims.
     unsafe {
         let lob = lob_open(path.as_ptr());

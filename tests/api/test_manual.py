@@ -1,15 +1,18 @@
-"""The commands and snippets of docs/python.md run."""
+"""The commands and snippets of docs/python.md and docs/signals.md run."""
 
 import os
 import re
 import shlex
 import subprocess
+from dataclasses import replace
 
 import pytest
 
+from replay.market.book_table import write_parquet
 from tests.daemons import streamer
 from tests.engine.runs import base
 from tests.manual import ROOT, blocks, commands, text_of
+from tests.markets import market
 from tests.shared_data import data, lacking
 
 PAGE = "docs/python.md"
@@ -57,3 +60,22 @@ def test_the_market_maker(tmp_path):
     assert without == ("553", "-1.03")  # which depends on no forecast but for its times
     assert with_skew != without
     assert f"{without[0]} fills" in text_of(PAGE)
+
+
+def test_the_page_on_signals_finds_a_venue_that_leads(tmp_path, monkeypatch):
+    """The leader has the very books of BTC, a second before it."""
+    books = market(("BTC",), 20_000)
+    leading = replace(books, ts_ns=books.ts_ns - 10**9)
+    for folder, rows in [("my-data", books), ("binance", leading)]:
+        (tmp_path / folder).mkdir()
+        write_parquet([rows], tmp_path / folder / "books.parquet")
+    monkeypatch.chdir(tmp_path)
+    exec(*blocks("docs/signals.md", "python"), {})
+    replay, explain = commands("docs/signals.md")
+    streamer(*replay, "--no-adapt", cwd=tmp_path)
+    printed = streamer(*explain, cwd=tmp_path).stdout
+    for row in re.findall(r"^\| `(signal .*?)`", text_of("docs/signals.md"), re.MULTILINE):
+        assert f"{row}  " in printed
+    gains = re.search(r"signal binance_price  (.*)", printed)[1]
+    _, at_one_second, *_ = re.findall(r"(\S+) \(", gains)
+    assert float(at_one_second) > 20
