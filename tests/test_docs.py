@@ -122,7 +122,9 @@ def test_the_list_of_settings_is_true():
 
 @pytest.mark.slow
 def test_the_readmes_commands(brokers, daemons, tmp_path):
-    replay, report, run = commands("README.md", 1)
+    """Those that judge files and run on Kafka. The tutorial's test adapts and rolls back."""
+    replay, report = commands("README.md", 1)
+    (run,) = commands("README.md", 3)
     (tmp_path / "my-data").mkdir()
     write_parquet([market(("MINE",), 500)], tmp_path / "my-data" / "books.parquet")
     assert "MINE" in streamer(*replay, cwd=tmp_path).stdout
