@@ -12,6 +12,7 @@ from replay.files.merge import RowSource, merge
 from replay.files.overlap import overlap_screen, row_checksums
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Role
+from replay.files.turning import marked
 from replay.market.books import Books
 from replay.market.builder import MAX_SYMBOLS, Builder
 from replay.market.following import GAP, NO_SNAPSHOT
@@ -62,7 +63,7 @@ def build(
 
 
 def _with_short_opening(batches: Iterable[Books]) -> Iterator[Books]:
-    """The first messages go alone, as the builder is far quicker on books that it knows."""
+    """Split off the first messages: a batch of known books takes the builder's quick way."""
     for number, batch in enumerate(batches):
         if not number and isinstance(batch, Messages):
             yield batch[:_OPENING_MESSAGES]
@@ -72,22 +73,23 @@ def _with_short_opening(batches: Iterable[Books]) -> Iterator[Books]:
 
 def streams_of(readers: Sequence[FileReader], reading: Reading) -> list[RowSource]:
     """A stream for each file, or for each group of files that must pass through one builder."""
-    if not any(reader.role is Role.UPDATES for reader in readers):
-        return [reader.stream() for reader in readers]
     streams = []
     for group in _groups(readers):
         if len(group) == 1 or all(reader.may_open_with_book for reader in group):
-            streams += [reader.stream() for reader in group]
+            streams += [marked(reader.stream(), [reader], reading) for reader in group]
         else:
             group.sort(key=lambda reader: reader.role is Role.UPDATES)  # snapshots win ties
             start = min(reader.start_ns() for reader in group)
             opened = partial(_read_together, group, reading)
-            streams.append(RowSource(str(group[-1].file), opened, partial(int, start)))
+            joined = RowSource(str(group[-1].file), opened, partial(int, start))
+            streams.append(marked(joined, group, reading))
     return streams
 
 
 def _groups(readers: Sequence[FileReader]) -> list[list[FileReader]]:
-    """Two files belong together if they share a symbol whose first row in one is an update."""
+    """Group the files that need one builder: they share a symbol that opens with an update."""
+    if not any(reader.role is Role.UPDATES for reader in readers):
+        return [[reader] for reader in readers]
     symbols = {reader: set(map(reader.name, reader.labels)) for reader in readers}
     updated = set().union(*(symbols[each] for each in readers if each.role is Role.UPDATES))
     groups: list[tuple[set[str], list[FileReader]]] = []

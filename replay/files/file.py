@@ -16,6 +16,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any, Self, cast
 
+import numpy as np
 import pyarrow as pa
 
 from replay.errors import DataError
@@ -85,7 +86,7 @@ class File:
 
     @property
     def may_be_data(self) -> bool:
-        """Judged by its name: a README, a licence or a script need not be understood."""
+        """False for a README, a licence or a script, which may be unreadable without harm."""
         is_prose = self.location.suffix.lower() in (".txt", ".log")
         return self.named or (self.stem != self.location.name and not is_prose)
 
@@ -130,7 +131,10 @@ class File:
                 yield copy
 
     def blocks(self, size: int, skip: int = 0, quoted: bool = True) -> Iterator[bytearray]:
-        """Whole lines, about `size` bytes at a time. If `quoted`, a line end may lie in quotes."""
+        """Yield whole lines, about `size` bytes at a time, from the byte `skip` on.
+
+        If `quoted`, a line end within quotes ends no line, as in CSV.
+        """
         with self.open() as stream:
             stream.read(skip)
             rest = bytearray()
@@ -254,7 +258,9 @@ class Pieces(io.RawIOBase):
 def last_line_end(block: bytearray, size: int, quoted: bool = True) -> int:
     """Where the last whole line ends within the first `size` bytes, or 0."""
     last = block.rfind(b"\n", 0, size) + 1 or block.rfind(b"\r", 0, size - 1) + 1
-    if not quoted or block.find(b'"', 0, last) < 0 or not block.count(b'"', 0, last) % 2:
+    if not quoted or block.find(b'"', 0, last) < 0:
+        return last
+    if not np.count_nonzero(np.frombuffer(block, np.uint8, last) == ord('"')) % 2:
         return last
     end = last
     for _ in range(1000):  # past this the quote is a stray one, which the parser is left to report

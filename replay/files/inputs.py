@@ -91,7 +91,7 @@ def read_tables(
         _warn_of_spare_numbers(books, reader.layout)
     rows = _merged(streams, reading)
     if signals is not None and signals.num_rows:
-        pieces = _columns(_in_memory("signals", signals, reading), None, _DEFAULTS)
+        pieces = _columns(_in_memory("signals", signals, reading), None, _DEFAULTS, "")
         rows = with_signals(rows, pieces, "signals", warnings.warn)
     return filter(len, rows)
 
@@ -101,13 +101,16 @@ def read_columns(
 ) -> Iterator[pa.Table]:
     """Any table's `symbol`, its time as `ts` in int64 ns, and each wanted column as float64.
 
-    Without `wanted`, that is every other column that has a name.
+    Without `wanted`, it is a table of signals. Every other column that has a name is then taken,
+    and if a lone file names no symbol, `symbol` is "" so that `with_signals` chooses it.
     """
     reading = Reading(options, lambda note: None)
-    for member in File(path, named=True).unpacked():
+    members = File(path, named=True).unpacked()
+    for member in members:
+        by_path = symbol_of(member) if wanted or len(members) > 1 else ""
         with suppress(NoRows):
             table = _table(*_with_encoding(member, options), reading, least_width=2)
-            yield from _columns(table, wanted, options)
+            yield from _columns(table, wanted, options, options.symbol or by_path)
 
 
 def read_signals(path: Path, options: ReadOptions) -> Iterator[pa.Table]:
@@ -120,8 +123,9 @@ def read_signals(path: Path, options: ReadOptions) -> Iterator[pa.Table]:
 
 
 def _columns(
-    table: TableFile, wanted: Callable[[str], bool] | None, options: ReadOptions
+    table: TableFile, wanted: Callable[[str], bool] | None, options: ReadOptions, symbol: str
 ) -> Iterator[pa.Table]:
+    """The pieces that `read_columns` gives of one table. `symbol` is that of rows without one."""
     names = list(filter(wanted, table.sample.column_names)) if wanted else []
     with table.placing_faults():
         layout = find_stamps(table, Shape(None), options, taken=names)
@@ -129,8 +133,8 @@ def _columns(
 
     def convert(chunk: pa.Table) -> pa.Table:
         labels, label_id, ts_ns = layout.stamps(chunk)
-        symbols = [label.symbol or options.symbol or symbol_of(table.file) for label in labels]
-        stamps = {"symbol": pa.array(symbols, pa.string()).take(label_id), "ts": ts_ns}
+        symbols = pa.array([label.symbol or symbol for label in labels], pa.string())
+        stamps = {"symbol": symbols.take(label_id), "ts": ts_ns}
         return pa.table(stamps | {name: numbers(chunk[name], name) for name in names})
 
     return table.read(convert, [*layout.stamp_names, *names], names)
@@ -141,12 +145,12 @@ def _in_memory(name: str, table: pa.Table, reading: Reading) -> TableFile:
 
 
 def _is_row_number(column: str) -> bool:
-    """pandas writes its index in such columns."""
+    """Whether this is the name under which pandas saves a table's index."""
     return not column.strip() or column.startswith(("__index_level_", "Unnamed: "))
 
 
 def _is_named(name: str, symbol: str) -> bool:
-    """True if this is the symbol, on any venue."""
+    """Whether `name` is this symbol, perhaps with a venue before it or details after it."""
     return f":{symbol}:" in f":{name}:"
 
 
@@ -182,6 +186,7 @@ def _merged(streams: Sequence[RowSource], reading: Reading) -> Iterator[Books]:
 
 
 def _streams(paths: Sequence[Path], reading: Reading, streams_at: StreamsAt) -> list[RowSource]:
+    """Find the files, choose a reader for each, and settle their symbols together."""
     found: dict[object, File | RowSource] = {}  # each once, by whatever paths it is reached
     for path in map(Path, paths):
         for item in _walk(path, streams_at, set(), named=True):
@@ -291,7 +296,7 @@ class _Chooser:
             yield books
 
     def instead(self) -> str:
-        """What was found, where no books were."""
+        """The end of the error for an input without books, which says what it held instead."""
         if self._has_trades:
             return ", only trades; give the file of their books too"
         if self._others:

@@ -40,7 +40,7 @@ _ANYWAY = ". To read them as they are, set --no-check-market"
 
 
 class _Limit(NamedTuple):
-    """How many books of one kind no market has."""
+    """A count and a share of odd books of one kind, beyond which the data cannot be a market."""
 
     column: int
     least: int
@@ -60,7 +60,7 @@ _LIMITS = (
 
 
 class MarketCheck:
-    """Counts what passes through `watch`. Bad books are only counted here, never changed."""
+    """Counts the odd books that pass through `watch`. It changes and drops none of them."""
 
     def __init__(self, name: str, stops: bool) -> None:
         self._name = name

@@ -90,7 +90,11 @@ def merge(streams: Sequence[RowSource], screen: Screen | None = None) -> Iterato
 
 
 def _split(keys: Keys, streams: NDArray[np.int64], next_key: int) -> list[NDArray[np.intp]]:
-    """The rows in order: those before this key, and the rest. Those of one key stay together."""
+    """Order the rows by key, and split them into those that are ready and those that must wait.
+
+    Rows of `next_key` wait, because a stream may have more of that time, and a screen must see them
+    all together.
+    """
     tied = np.count_nonzero(keys == next_key)
     ready = np.count_nonzero(keys < next_key) + (tied if tied > MAX_TIED_ROWS else 0)
     return np.split(np.lexsort((streams, keys)), [ready])
@@ -137,7 +141,7 @@ def _joined(batches: Sequence[Books]) -> Books:
 
 
 def _keyed(stream: RowSource) -> Iterator[tuple[Books, Keys]]:
-    """A stream's rows with their keys, so that one wild time holds nothing up."""
+    """Yield a stream's rows with their keys. The last few wait for their witnesses."""
     held = Books.empty()
     key = NO_TIME
     for batch in stream.open():
@@ -161,7 +165,11 @@ def _start(stream: RowSource) -> int:
 
 @compiled
 def _keys(ts_ns: NDArray[np.int64], count: int, key: int) -> Keys:
-    """The first `count` keys. A key rises to its row's time unless most next rows are earlier."""
+    """The keys of the first `count` rows, going on from `key`.
+
+    A row's key is its time, but keys never fall. If most of the next rows are earlier, the row's
+    time is wild and is not taken, since all later rows would otherwise wait for that time.
+    """
     keys = np.empty(count, np.int64)
     for row in range(count):
         end = min(row + 1 + _WITNESSES, len(ts_ns))

@@ -77,6 +77,8 @@ def name_files(readers: Sequence[FileReader], reading: Reading) -> None:
         reader.detail_is_symbol = have_one_name
         if (value := _partition_value(reader.file, _UNKNOWN_KEY)) != reader.symbol:
             reader.venue = reader.venue or value
+    venues = {name for each in readers if each.role is not Role.TRADES for name in each.venues()}
+    reading.has_several_venues = len(venues - {""}) > 1
     note_venues(readers, reading)
 
 
@@ -112,7 +114,10 @@ def _shorten_names(readers: Sequence[FileReader], given: dict[Role, set[str]]) -
 
 
 def _pair_files(nameless: Sequence[FileReader], given: dict[Role, set[str]]) -> None:
-    """Books, updates and trades of one subject get one symbol, spelt as any rows spell it."""
+    """Give the files of one instrument's books, updates and trades the same symbol.
+
+    Where a file's rows spell the symbol, as `BTC/USD` beside `BTC_USD.csv`, theirs is taken.
+    """
     for role in Role:
         symbols = given[Role.UPDATES] | (set() if role is Role.BOOKS else given[Role.BOOKS])
         traded = {letters(symbol): symbol for symbol in given[Role.TRADES]}
@@ -125,7 +130,11 @@ def _pair_files(nameless: Sequence[FileReader], given: dict[Role, set[str]]) -> 
 
 
 def _name_as_chosen(readers: Sequence[FileReader], chosen: str) -> None:
-    """The setting `symbol` names these files, unless it picks one from a file for each symbol."""
+    """Apply the setting `symbol` to files that are named by their paths.
+
+    If a file of books has that name already, the setting picks it from among the others, and they
+    keep their names. Otherwise the setting renames all the files.
+    """
     roles = {reader.role for reader in readers if reader.symbol == chosen} - {Role.TRADES}
     own_names = {reader.symbol for reader in readers if reader.role in roles}
     for reader in readers:
@@ -134,7 +143,10 @@ def _name_as_chosen(readers: Sequence[FileReader], chosen: str) -> None:
 
 
 def _name_by_folders(readers: Sequence[FileReader]) -> None:
-    """A file such as `books.csv` takes its folder's name, if another differs or has taken it."""
+    """Name files such as `books.csv` after their folders, if those can tell the symbols.
+
+    They can if they differ, as `A/` and `B/` do, or if another file is named after the folder.
+    """
     folders = {each: _folder_name(each.file) for each in readers if not _subject(each.symbol)}
     differ = len(set(filter(_subject, folders.values()))) > 1
     taken = {reader.symbol for reader in readers}
@@ -144,7 +156,7 @@ def _name_by_folders(readers: Sequence[FileReader]) -> None:
 
 
 def _partner(name: str, symbols: Collection[str]) -> str | None:
-    """The one symbol that a file of this name is about, as `AAPL_trades` is about `AAPL_books`."""
+    """The one symbol that a file's name refers to, as `AAPL_trades` does to `AAPL_books`."""
     if name in symbols:
         return name
     subject = letters(_subject(name))

@@ -84,9 +84,10 @@ def _kept(
     opening_trade: NDArray[np.bool_],
     closing_trade: NDArray[np.bool_],
 ) -> NDArray[np.int64]:
-    """For each symbol and time, its rows that stay and then -1 for each that goes.
+    """For each symbol and time, the rows that stay, followed by a -1 for each that is dropped.
 
-    A part is the rows that one stream has for them. The stream that began first comes first.
+    The rows are sorted by symbol, time and stream. A part is one stream's rows of a symbol and
+    time, and the part of the stream that began first comes first.
     """
     kept = np.full(len(sums), -1, np.int64)
     first = count = 0  # the rows so far of this symbol and time are kept[first : first + count]

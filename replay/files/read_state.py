@@ -23,6 +23,7 @@ class Reading:
     few_files: bool = False
     venues: dict[str, str] = field(default_factory=dict)  # each symbol's first venue
     venue_spellings: dict[str, str] = field(default_factory=dict)
+    has_several_venues: bool = False  # in all files together
     names_venues: bool = False  # whether symbols are written VENUE:SYMBOL, as some trade on two
     separators: set[str] = field(default_factory=set)  # columns found to tell books apart
     trade_tables: dict[int, str] = field(default_factory=dict)  # whose sides may be turned

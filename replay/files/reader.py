@@ -17,7 +17,7 @@ from replay.market.books import NO_TIME, Books
 
 
 class Role(Enum):
-    """What a file is to the others."""
+    """How a file goes together with the other files of its symbols."""
 
     BOOKS = auto()  # it stands alone
     UPDATES = auto()  # it opens with an update, so it may go on from another file's book
@@ -49,6 +49,7 @@ class FileReader(ABC):
     # Whether a symbol's first update stands for a snapshot, unless another file has given one.
     first_is_snapshot = False
     may_open_with_book = False  # whether that update has both sides, and deletes nothing
+    may_name_maker = False  # whether its trades' sides follow no known convention
     # For rows whose label lacks them. They are set once all files are known.
     symbol = ""
     venue = ""
@@ -72,6 +73,10 @@ class FileReader(ABC):
     def labels(self) -> Sequence[Label]:
         """The labels that are known before the file is read."""
         return self.first_rows.labels
+
+    def venues(self) -> set[str]:
+        """The venues of the file's rows, with "" for rows that have none."""
+        return set(map(self.venue_of, self.first_rows.labels))
 
     def bare_name(self, label: Label) -> str:
         """The symbol of rows with this label, without its venue."""

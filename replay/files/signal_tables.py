@@ -1,12 +1,17 @@
 """A user's table of signals: a symbol, a time, and a column for each signal."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from replay.errors import DataError, first_few
+from replay.files.file import File
 from replay.files.merge import BATCH, by_time
+from replay.files.naming import symbol_of
 from replay.files.placing import with_trades
 from replay.market.book_table import matrix, symbol_ids
 from replay.market.books import Books
@@ -18,7 +23,7 @@ def with_signals(
 ) -> Iterator[Books]:
     """The rows with the signals among them, each before its symbol's last book of that time.
 
-    `pieces` are as `read_columns` gives them, and `name` is that of their file.
+    `pieces` are as `read_signals` gives them, and `name` is that of their file.
     """
     spans: dict[bool, dict[str, tuple[int, int]]] = {False: {}, True: {}}  # of books, of signals
 
@@ -30,9 +35,34 @@ def with_signals(
                 spans[is_signal][batch.symbols[number]] = min(known + span), max(known + span)
             yield batch
 
-    signals = by_time(noted(_signals(pieces, name), True))
-    yield from with_trades(lambda: noted(rows, False), lambda: signals, None)
+    signals = filter(len, _signals(pieces, name))
+    first = next(signals, Books.empty())
+    unsorted: Iterable[Books] = chain([first], signals)
+    if "" in first.symbols:
+        owner, rows = _owner(rows, name)
+        unsorted = (replace(batch, symbols=(owner,)) for batch in unsorted)
+    yield from with_trades(lambda: noted(rows, False), lambda: by_time(noted(unsorted, True)), None)
     _check_spans(spans[False], spans[True], name, warn)
+
+
+def _owner(rows: Iterator[Books], name: str) -> tuple[str, Iterator[Books]]:
+    """The symbol of signals that name none, and the same rows again.
+
+    It is the symbol in the name of their file if the books have that, and else the books' only one.
+    """
+    first = next(filter(len, rows), Books.empty())
+    rows = chain([first], rows)
+    if (named := symbol_of(File(Path(name)))) in first.symbols or not len(first):
+        return named, rows
+    only = first.symbols[first.symbol_id[0]]
+
+    def checked(batch: Books) -> Books:
+        if any(batch.symbols[number] != only for number in np.unique(batch.symbol_id)):
+            cause = "it names no symbol, and the books have several; give it a column `symbol`"
+            raise DataError(f"{name}: {cause}")
+        return batch
+
+    return only, map(checked, rows)
 
 
 def _signals(pieces: Iterable[pa.Table], name: str) -> Iterator[Books]:
@@ -60,7 +90,7 @@ def _check_spans(
     name: str,
     warn: Callable[[str], None],
 ) -> None:
-    """A signal that meets no book does nothing, and would pass for one that is worth nothing."""
+    """Warn of signals that meet no book, as they would pass for signals that are worth nothing."""
     idle = [
         symbol
         for symbol, (first_ns, last_ns) in sorted(signals.items())
@@ -71,5 +101,5 @@ def _check_spans(
     elif idle:
         warn(
             f"{name}: the signals of {first_few(idle)} met no book of that symbol and time; "
-            f"the books are of {first_few(sorted(books))}. A column `symbol` says whose they are"
+            f"the books are of {first_few(sorted(books))}"
         )

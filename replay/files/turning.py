@@ -3,31 +3,43 @@
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from replay.files.file import File
+from replay.files.merge import RowSource
 from replay.files.read_state import Reading
+from replay.files.reader import FileReader
 from replay.market.books import TRADE_SIDE, Books
 from replay.market.sides import MAKER, MAKER_SHARE, SideCheck
 
-_VOTES = range(5, 200)  # fewer decide nothing, and more are not waited for
+_LEAST_VOTES = 5  # fewer decide nothing
+_ENOUGH_VOTES = 200  # more are not waited for
 _MOST_HELD_ROWS = 2**17
 
-_Opener = Callable[[], Iterator[Books]]
 
+def marked(stream: RowSource, readers: Sequence[FileReader], reading: Reading) -> RowSource:
+    """The stream of these files, with a number for its table as `origin` if it is to be judged.
 
-def marked(opened: _Opener, file: File, reading: Reading) -> _Opener:
-    """The same rows with a number for their table as `origin`. Daily files are one table."""
-    table = zlib.crc32(re.sub(r"\d+", "", ascii(str(file))).encode())
-    reading.trade_tables.setdefault(table, str(file))
-    return lambda: (replace(rows, origin=np.full(len(rows), table)) for rows in opened())
+    Files whose paths differ only in numbers, as daily files do, count as one table.
+    """
+    if not any(reader.may_name_maker for reader in readers):
+        return stream
+    table = zlib.crc32(re.sub(r"\d+", "", ascii(stream.name)).encode())
+    reading.trade_tables.setdefault(table, stream.name)
+
+    def opened() -> Iterator[Books]:
+        return (replace(rows, origin=np.full(len(rows), table)) for rows in stream.open())
+
+    return replace(stream, open=opened)
 
 
 def with_sides_turned(batches: Iterator[Books], reading: Reading) -> Iterator[Books]:
-    """Merged rows, which wait while a marked table's first trades are judged against the books."""
+    """The merged rows, with the sides turned in each marked table that names the maker.
+
+    From a table's first trade on, rows are held back until enough of its trades have voted.
+    """
     check = SideCheck()
     votes: dict[int, list[int]] = defaultdict(list)
     is_turned: dict[int, bool] = {}
@@ -35,7 +47,7 @@ def with_sides_turned(batches: Iterator[Books], reading: Reading) -> Iterator[Bo
 
     def released() -> Iterator[Books]:
         for table, cast in votes.items():
-            if table not in is_turned and len(cast) >= _VOTES.start:
+            if table not in is_turned and len(cast) >= _LEAST_VOTES:
                 is_turned[table] = cast.count(MAKER) > MAKER_SHARE * len(cast)
                 if is_turned[table]:
                     reading.say(
@@ -51,9 +63,9 @@ def with_sides_turned(batches: Iterator[Books], reading: Reading) -> Iterator[Bo
         if len(is_turned) < len(reading.trade_tables):
             cast = check.votes(rows)
             tables = np.full(len(rows), -1) if rows.origin is None else rows.origin
-            for table in set(np.unique(tables[cast != 0]).tolist()) - {-1, *is_turned}:
-                votes[table] += cast[(tables == table) & (cast != 0)][: _VOTES.stop].tolist()
-        waits = any(len(votes[table]) < _VOTES.stop for table in votes.keys() - is_turned)
+            for table in set(np.unique(tables[rows.is_trade]).tolist()) - {-1, *is_turned}:
+                votes[table] += cast[(tables == table) & (cast != 0)][:_ENOUGH_VOTES].tolist()
+        waits = any(len(votes[table]) < _ENOUGH_VOTES for table in votes.keys() - is_turned)
         if not waits or sum(map(len, held)) >= _MOST_HELD_ROWS:
             yield from released()
     yield from released()

@@ -65,7 +65,10 @@ def tell_apart(readers: Sequence[FileReader], reading: Reading) -> list[FileRead
 def _neighbours(
     readers: Sequence[FileReader],
 ) -> Iterator[tuple[str, FileReader, FileReader, Sequence[str]]]:
-    """Each symbol's files two by two, and where their paths differ if their times overlap."""
+    """Yield each symbol's files in pairs that follow each other in time.
+
+    If the two overlap in time, the last item has the first parts in which their paths differ.
+    """
     spans = defaultdict(list)  # of each symbol's rows among each file's first
     for reader in readers:
         first = reader.named(reader.first_rows)
@@ -84,7 +87,11 @@ def _neighbours(
 def _judge(
     symbol: str, one: FileReader, other: FileReader, columns: Sequence[str], parts: Sequence[str]
 ) -> tuple[str, Sequence[str]]:
-    """How two files' books differ, and the columns or parts of paths that tell which is which."""
+    """Compare one symbol's books in two files. Returns a verdict, and the names that it rests on.
+
+    The verdict is "same"; or "column" or "path" for different books, which those columns or parts
+    of paths tell apart; or "shallow" if the file with that part has only fewer levels.
+    """
     later = _books_from(other, symbol, NO_TIME)
     earlier = _books_from(one, symbol, int(later.ts_ns.min(initial=LATEST_NS)))
     both = later[later.ts_ns <= earlier.ts_ns.max(initial=NO_TIME)]

@@ -19,7 +19,7 @@ import numpy as np
 from replay.errors import DataError
 from replay.market.books import NO_TIME, Books
 from replay.market.exchange_rules import Channel, ConnectionCount
-from replay.market.following import Book, BuildPlan, MessageRow, Recent
+from replay.market.following import BuildPlan, FullBook, MessageRow, Recent
 from replay.market.ladder import Ladder
 from replay.market.messages import (
     COUNT,
@@ -63,7 +63,7 @@ class Builder:
         self.recovered = 0  # updates that gave their books late
         self._uncross = uncross
         self._opens = opens
-        self._books: dict[str, Book] = {}
+        self._books: dict[str, FullBook] = {}
         self._unproven: dict[str, None] = {}  # the books that may give way, oldest first
         self._channels: dict[str, Channel] = {}  # by symbol, and with _MARK after it for trades
         self._count = ConnectionCount()
@@ -129,13 +129,13 @@ class Builder:
         try:
             saved = msgspec.msgpack.decode(state, type=_Saved) if state else _Saved()
             books = {
-                name: Book(Ladder(asks, bids), True, NO_NUMBER if sequence is None else sequence)
-                for name, (sequence, asks, bids) in saved.books.items()
+                name: FullBook(Ladder(asks, bids), True, NO_NUMBER if number is None else number)
+                for name, (number, asks, bids) in saved.books.items()
             }
         except ValueError as error:
             raise DataError(f"the book builder's saved state is damaged: {error}") from error
         for name in saved.waiting:
-            books.setdefault(name, Book()).has_lost = True
+            books.setdefault(name, FullBook()).has_lost = True
         self.forget(symbols or ())
         for name, book in books.items():
             book.depth = len(book.ladder)
@@ -153,7 +153,7 @@ class Builder:
         return sorted(set(lost) - set(strangers[:-_MAX_STRANGERS]))
 
     def _plan_at_once(self, plan: BuildPlan, messages: Messages) -> bool:
-        """The usual batch of a table has nothing to judge: it has no numbers, and books exist."""
+        """Plan a batch that needs no judging, if this is one: it has no numbers or new books."""
         if len(messages) < _FEW_MESSAGES or messages.header["channel"].any():
             return False
         if (messages.header["sequence"] != NO_NUMBER).any() or NO_TIME in messages.ts_ns:
@@ -197,14 +197,14 @@ class Builder:
                 self._note_proof(name, book)
 
     def _doubt(self, names: list[str]) -> None:
-        """An update may be lost here. A numbered book stays, as its next update will tell."""
+        """An update of these books may be lost. Those with numbers go on, as a gap would show."""
         for name in names:
             if (book := self._books.get(name)) and book.is_known and book.sequence == NO_NUMBER:
                 book.lose()
                 self._note_proof(name, book)
 
     def _is_chosen(
-        self, plan: BuildPlan, symbol: str, number: int, message: MessageRow, book: Book | None
+        self, plan: BuildPlan, symbol: str, number: int, message: MessageRow, book: FullBook | None
     ) -> bool:
         """Whether this channel gives the rows (step 4). A change of channel opens a run."""
         subject = symbol + _MARK if message.kind == TRADE else symbol
@@ -227,14 +227,14 @@ class Builder:
             del self._channels[next(iter(self._channels))]
         return True
 
-    def _new_book(self, name: str, message: MessageRow) -> Book | None:
-        book = Book(is_known=self._opens and message.kind == UPDATE)
+    def _new_book(self, name: str, message: MessageRow) -> FullBook | None:
+        book = FullBook(is_known=self._opens and message.kind == UPDATE)
         if (symbol := _symbol_of(name)) not in self._channels:
             book = self._books.pop(symbol, book)  # an older store holds it without its channel
             self._unproven.pop(symbol, None)
         return self._admit(name, book)
 
-    def _admit(self, name: str, book: Book) -> Book | None:
+    def _admit(self, name: str, book: FullBook) -> FullBook | None:
         """Add a book, if need be in place of the oldest unproven one. None if there is no room."""
         if len(self._books) >= MAX_SYMBOLS:
             if not self._unproven:
@@ -245,7 +245,7 @@ class Builder:
         self._note_proof(name, book)
         return book
 
-    def _note_proof(self, name: str, book: Book) -> None:
+    def _note_proof(self, name: str, book: FullBook) -> None:
         """List the book among those that may give way to new ones, or take it off that list."""
         if book.is_known and book.applied >= _PROVING_MESSAGES and not book.has_lost:
             self._unproven.pop(name, None)

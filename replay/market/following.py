@@ -37,7 +37,7 @@ class BuildPlan:
 
     def __init__(self, messages: Messages) -> None:
         self.parts = [messages]
-        self.applied: dict[Book, list[int]] = defaultdict(list)
+        self.applied: dict[FullBook, list[int]] = defaultdict(list)
         self.given: list[int] = []  # the rows that give a book or a trade, in order
         self.after_loss: list[int] = []  # those of them that open a run
         self.unused: dict[int, str] = {}  # the first reason for which each gave no row
@@ -56,7 +56,7 @@ class Recent:
     """
 
     def __init__(self) -> None:
-        self.updates: deque[tuple[int, Book, MessageRow]] = deque(maxlen=_RECENT_UPDATES)
+        self.updates: deque[tuple[int, FullBook, MessageRow]] = deque(maxlen=_RECENT_UPDATES)
         self.levels_seen = 0  # an update's first item is this count at its time
 
     def advance(self, levels: int) -> None:
@@ -66,7 +66,7 @@ class Recent:
 
 
 @dataclass(slots=True, eq=False)
-class Book:
+class FullBook:
     """A full book, and how far its messages have come."""
 
     ladder: Ladder = field(default_factory=Ladder)
@@ -117,7 +117,7 @@ class Book:
             self.has_lost = False
 
     def _is_out_of_step(self, snapshot: MessageRow) -> bool:
-        """Whether a fetched snapshot must wait. Timed polls without updates need not."""
+        """Whether a fetched snapshot must wait for updates. A timed poll without any need not."""
         if snapshot.sequence == NO_NUMBER:
             return False
         if not self.is_known or self.sequence == NO_NUMBER:

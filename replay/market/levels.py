@@ -64,15 +64,6 @@ def fill_levels(
     _pad(out, book, side, count)
 
 
-@compiled(nogil=True)
-def whole_books(changes: NDArray[np.float64], ends: NDArray[np.int64]) -> NDArray[np.float64]:
-    """(books, 40) from (levels, 3) side, price and size. Book i holds those up to `ends[i]`."""
-    out = np.empty((len(ends), BOOK_SIZE))
-    for book, end in enumerate(ends):
-        fill_book(out, book, changes, ends[book - 1] if book else 0, end)
-    return out
-
-
 @inlined
 def fill_book(
     out: NDArray[np.float64], book: int, changes: NDArray[np.float64], start: int, end: int

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from replay.compiling import compiled
-from replay.market.books import BOOK_SIZE, Books, concat
+from replay.market.books import BOOK_SIZE, Books, concat, new_levels
 from replay.market.levels import fill_book
 
 # The kinds of message. A WHOLE book stands alone, and a SNAPSHOT starts the book that each UPDATE
@@ -81,7 +81,9 @@ class Messages(Books):
 
     def own_books(self) -> NDArray[np.float64]:
         """(messages, 40) the book that each whole book or fetched snapshot is, and else NaN."""
-        return _own_books(self.header, self.changes)
+        levels = new_levels(len(self), BOOK_SIZE)
+        _fill_own_books(self.header, self.changes, levels)
+        return levels
 
     def with_levels(self, levels: NDArray[np.float64]) -> Books:
         books = Books(*_book_fields(self))
@@ -103,12 +105,10 @@ def concat_messages(batches: Sequence[Any]) -> Messages:
 
 
 @compiled(nogil=True)
-def _own_books(header: NDArray[Any], changes: NDArray[np.float64]) -> NDArray[np.float64]:
-    levels = np.empty((len(header), BOOK_SIZE))
+def _fill_own_books(header: Any, changes: NDArray[np.float64], levels: NDArray[np.float64]) -> None:
     for row in range(len(header)):
         end = header[row]["end"] if header[row]["kind"] in (WHOLE, FETCHED) else 0
         fill_book(levels, row, changes, header[row]["start"], end)
-    return levels
 
 
 @compiled(nogil=True)

@@ -5,15 +5,17 @@ of `Books.trade` holds its value, its number and its kind, and `Books.signal` ho
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from replay.compiling import compiled, inlined
-from replay.market.book_table import TIME, filled, symbol_ids, time_column
-from replay.market.books import COLUMNS, NO_TIME, PLAIN_SIGNAL, REFERENCE_PRICE, Books
+from replay.market.book_table import TIME, filled, optional_columns, symbol_ids
+from replay.market.books import BOOK_SIZE, NO_TIME, PLAIN_SIGNAL, REFERENCE_PRICE, Books
 from replay.market.checks import signal_fault
+from replay.market.trade_table import stamped_table
 
 MOST_SIGNALS = 8  # of one symbol
 NAME_BYTES = 64
@@ -50,7 +52,7 @@ def signal_rows(
     values: NDArray[np.float64],
 ) -> Books:
     """A batch of signals. `name_id` counts in `names`, as `symbol_id` does in `symbols`."""
-    rows = Books(symbols, symbol_id, ts_ns, np.full((len(values), len(COLUMNS)), np.nan))
+    rows = Books(symbols, symbol_id, ts_ns, np.full((len(values), BOOK_SIZE), np.nan))
     put_signals(rows, np.ones(len(values), np.bool_), names, name_id, values)
     return rows
 
@@ -106,17 +108,8 @@ def number_of(
 def signals_to_arrow(signals: Books) -> pa.Table:
     """A batch of signals as a table, with `seq` and `recorded_ts` if it has them."""
     assert signals.trade is not None and signals.signal is not None
-    columns = {
-        "symbol": pa.array(signals.symbols, pa.string()).take(signals.symbol_id),
-        "ts": time_column(signals.ts_ns),
-        "name": pa.array(signals.signal.tolist(), pa.string()),
-        "value": pa.array(signals.trade[:, VALUE]),
-    }
-    if signals.seq is not None:
-        columns["seq"] = pa.array(signals.seq)
-    if signals.recorded_ns is not None:
-        columns["recorded_ts"] = time_column(signals.recorded_ns)
-    return pa.table(columns)
+    names = pa.array(signals.signal.tolist(), pa.string())
+    return stamped_table(signals, {"name": names, "value": signals.trade[:, VALUE]})
 
 
 def signals_from_arrow(table: pa.Table | pa.RecordBatch) -> Books:
@@ -124,11 +117,7 @@ def signals_from_arrow(table: pa.Table | pa.RecordBatch) -> Books:
     values = table["value"].to_numpy(zero_copy_only=False)
     stamps = (*symbol_ids(table["symbol"]), filled(table["ts"], NO_TIME))
     signals = signal_rows(*stamps, *symbol_ids(table["name"]), values)
-    if "seq" in table.schema.names:
-        signals.seq = filled(table["seq"], -1)
-    if "recorded_ts" in table.schema.names:
-        signals.recorded_ns = filled(table["recorded_ts"], NO_TIME)
-    return signals
+    return replace(signals, **optional_columns(table))
 
 
 @compiled

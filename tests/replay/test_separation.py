@@ -300,3 +300,10 @@ def test_a_kind_of_instrument_that_the_symbols_already_tell_apart_changes_no_nam
         for symbol, kind, books in (("A", "future", ONE), ("B", "option", two))
     ]
     assert_apart(read_all(write_table(tmp_path / "day.csv", stacked(parts))), A=ONE, B=two)
+
+
+def test_a_symbol_that_comes_late_to_a_second_venues_folder_has_its_venue_in_both(tmp_path):
+    late = ["B", "C"] * 750 + ["A"] * 500
+    write_table(tmp_path / "venue=x" / "day.csv", table(market(("A",), 2000), symbol=late))
+    write_table(tmp_path / "venue=y" / "day.csv", table(other(), symbol=["A"] * 120))
+    assert set(names(read_all(tmp_path))) == {"x:A", "x:B", "x:C", "y:A"}

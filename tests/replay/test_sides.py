@@ -1,10 +1,14 @@
 """Trades' sides, checked against the last book before each."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow.csv
 import pytest
 
-from replay.files.inputs import read_tables
+from replay.files.inputs import ReadOptions, read_tables
+from replay.files.read_state import Reading
+from replay.files.turning import with_sides_turned
 from replay.market.books import BUY, SELL, Books, concat
 from replay.market.sides import AGGRESSOR, MAKER, SideCheck
 from tests.replay.recordings import names, summarised, table_of, tops, write_lines, write_table
@@ -123,3 +127,24 @@ def test_tables_in_memory_are_turned_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="trades: turned the trades' sides"):
         rows = concat(list(read_tables(*tables)))
     assert tops(rows[rows.is_trade]) == RIGHT[:38]
+
+
+@pytest.mark.parametrize("files", [1, 2])
+def test_a_users_table_of_changes_and_trades_is_turned_too(tmp_path, files):
+    rows = [(S, "snapshot", "bid", 9, 1), (S, "snapshot", "ask", 10, 1)]
+    rows += [(S + 1, "update", "bid", 8, 0)]
+    rows += [(S + 2 + at, "trade", ("sell", "buy")[at % 2], 10 - at % 2, 2) for at in range(40)]
+    for number, part in enumerate([rows] if files == 1 else [rows[:2], rows[2:]]):
+        write_table(tmp_path / "A" / f"{number}.csv", table_of(part, "ts type side price size"))
+    got, notes = summarised(tmp_path)
+    assert tops(got[got.is_trade]) == RIGHT
+    assert said(notes, "turned the trades' sides") == 1
+
+
+def test_trades_in_a_batch_before_the_first_book_wait_for_the_verdict():
+    later = [(3 + step, 10, "sell") for step in range(9)]
+    batches = [rows_of((1, 10, "sell")), rows_of((2, 9, 10), *later)]
+    batches = [replace(rows, origin=np.full(len(rows), 7)) for rows in batches]
+    reading = Reading(ReadOptions(), print, trade_tables={7: "trades.csv"})
+    rows = concat(list(with_sides_turned(iter(batches), reading)))
+    assert tops(rows[rows.is_trade]) == ["buy 1 at 10"] * 10

@@ -10,9 +10,18 @@ from replay.files.inputs import ReadOptions, read, read_columns, read_signals, r
 from replay.files.merge import RowSource, merge
 from replay.files.overlap import without_overlap
 from replay.files.placing import with_trades
+from replay.files.signal_tables import with_signals
 from replay.files.writing import write_tables
 from replay.market.books import COLUMNS, Books, concat
-from tests.replay.recordings import names, read_all, table_of, tops, write_lines, write_table
+from tests.replay.recordings import (
+    market,
+    names,
+    read_all,
+    table_of,
+    tops,
+    write_lines,
+    write_table,
+)
 
 S = 1_710_421_200
 BOOK = "symbol ts bid bid_size ask ask_size"
@@ -325,3 +334,19 @@ def test_a_table_of_one_signal_needs_only_two_columns(tmp_path, text):
     (tmp_path / "alpha.csv").write_text(text.format("2024-03-14 13:00:00"))
     [table] = read_signals(tmp_path / "alpha.csv", ReadOptions(symbol="A"))
     assert table.to_pydict() == {"symbol": ["A"], "ts": [S * 10**9], "x": [1.5]}
+
+
+def with_signal(tmp_path, symbols, name):
+    """The symbols that get a signal from a file of two columns."""
+    books = market(symbols)
+    (tmp_path / name).write_text(f"ts,x\n{books.ts_ns[5]},1.5\n")
+    pieces = read_signals(tmp_path / name, ReadOptions())
+    rows = concat(list(with_signals(iter([books]), pieces, name, pytest.fail)))
+    return names(rows[rows.is_signal])
+
+
+def test_signals_without_a_symbol_are_of_their_files_name_or_of_the_only_symbol(tmp_path):
+    assert with_signal(tmp_path, ["A", "B"], "B.csv") == ["B"]
+    assert with_signal(tmp_path, ["A"], "alpha.csv") == ["A"]
+    with pytest.raises(DataError, match=r"alpha\.csv: it names no symbol, and the books have sev"):
+        with_signal(tmp_path, ["A", "B"], "alpha.csv")

@@ -23,13 +23,13 @@ SAMPLE_BYTES = 2**18
 
 
 class Chunk(NamedTuple):
-    """Some rows of a file."""
+    """Some rows of a table, and a function that finds a row's line for an error message."""
 
     table: pa.Table
     place: Callable[[int], str]  # where a row is in the file
 
     def filled(self) -> "Chunk":
-        """Without the rows whose every cell is blank."""
+        """The chunk without its blank rows."""
         is_blank = np.ones(self.table.num_rows, np.bool_)
         for column in self.table.columns[::-1]:  # numbers come last, and are the quickest to test
             is_blank &= blank(column)
@@ -74,7 +74,7 @@ def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def any_cell_matches(column: pa.ChunkedArray, pattern: str, marks: bytes) -> bool:
-    """Whether a cell of text fits a pattern that needs one of `marks`, which are quick to seek."""
+    """Whether any cell fits a pattern. Without one of the bytes `marks`, none can."""
     cells = column if column.type == pa.string() else column.cast(pa.string())
     data = b"".join(chunk.buffers()[2] or b"" for chunk in cells.chunks)
     if not any(mark in data for mark in marks):
@@ -153,7 +153,7 @@ def first_failure(column: pa.ChunkedArray, attempt: Callable[[pa.ChunkedArray], 
 
 
 def _from_decimals(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Arrow's own cast can miss the nearest float, so 0.3 in two files would be two prices."""
+    """Decimals as the nearest floats. Arrow's cast can miss those, and make 0.3 two prices."""
     scale = 10.0**column.type.scale
     units = pc.round(pc.multiply(column.cast(pa.float64()), scale))
     if 1 <= scale <= 1e22 and (pc.max(pc.abs(units)).as_py() or 0) < 2**50:

@@ -18,7 +18,7 @@ MAGIC = (_PARQUET, *ARROW_MAGIC)
 
 @dataclass(frozen=True)
 class Columnar:
-    """A Container whose columns can be read apart, so that it has no need to thin its rows."""
+    """A Container that stores each column apart. It reads just those asked for, and never thins."""
 
     file: File
     reading: Reading

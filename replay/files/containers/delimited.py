@@ -118,7 +118,7 @@ class Delimited:
         )
 
     def _cleaned(self, block: bytearray, offset: int) -> bytes:
-        """The slow way: it blanks comments and repeated headers, and places a fault."""
+        """The block with comments and repeated headers blanked. A ragged row is an error."""
         kept = io.StringIO()
         writer = csv.writer(kept, delimiter=self.separator)
         end_of_header = _last_words(self.names)
@@ -137,7 +137,7 @@ class Delimited:
         return kept.getvalue().encode() + b"\n"
 
     def _rows(self, block: bytes | bytearray) -> Iterator[tuple[int, list[str]]]:
-        """The rows that Arrow counts, each with its line in the block."""
+        """The block's rows as Arrow counts them, without empty lines, each with its line."""
         lines = io.StringIO(block.decode("utf-8-sig", errors="replace"), newline="")
         reader = csv.reader(lines, delimiter=self.separator)
         try:
@@ -184,6 +184,7 @@ class _Split(NamedTuple):
 
 
 def _split(lines: list[str], separator: str, least_width: int) -> _Split | None:
+    """The lines split at this separator, or None if too few rows then have one width."""
     reader = csv.reader(lines, delimiter=separator)
     try:
         read = [(row, reader.line_num) for row in reader]
@@ -199,7 +200,7 @@ def _split(lines: list[str], separator: str, least_width: int) -> _Split | None:
 
 
 def _top(rows: list[list[str]], width: int) -> int:
-    """The table's first row. A title may be padded to its width, but with empty cells."""
+    """The index of the table's first row, below any title. A title has fewer filled cells."""
     filled = [
         sum(map(bool, map(str.strip, row))) if abs(len(row) - width) <= 1 else -1 for row in rows
     ]
@@ -240,7 +241,11 @@ def _is_header(row: list[str]) -> bool:
 
 
 def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, ...]:
-    """One for each field. A name that comes again gains blanks, and so still means the same."""
+    """A distinct name for each column.
+
+    A repeated name gets blanks at its end. They make it distinct for Arrow, and do not change what
+    it means, since names are compared by their letters.
+    """
     cells = [cell.strip() for cell in header]
     if len(cells) < width:  # a separator ends each row, or R has left its index unnamed
         trailing = not any(row[-1].strip() for row in rows if len(row) == width)
@@ -252,6 +257,7 @@ def _names(header: list[str], rows: list[list[str]], width: int) -> tuple[str, .
 
 
 def _decimal_mark(file: File, rows: list[list[str]]) -> str:
+    """The decimal mark that the rows show. A comma that may be either, as in 1,234, is an error."""
     if "," not in "".join(map("".join, rows)):
         return "."
     grouping = re.compile(rf"(?<=\d)[{_GROUPING}](?=\d{{3}})")

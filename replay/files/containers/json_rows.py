@@ -32,7 +32,7 @@ _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 JsonObject = dict[str, msgspec.Raw]
 
 
-class Records(NamedTuple):
+class JsonTexts(NamedTuple):
     """Some of a file's JSON texts, unparsed."""
 
     texts: list[bytes]
@@ -53,7 +53,7 @@ def is_json(head: bytes) -> bool:
     return bool(_START.match(head)) or 2 * objects > len(lines)
 
 
-def records(file: File, size: int) -> Iterator[Records]:
+def records(file: File, size: int) -> Iterator[JsonTexts]:
     """A file's lines, or the items of its one document, about `size` bytes at a time."""
     if not _is_document(file):
         yield from _lines(file, size)
@@ -61,11 +61,11 @@ def records(file: File, size: int) -> Iterator[Records]:
     items = _document_items(file)
     step = max(size * len(items) // (sum(map(len, items)) + 1), 1)
     for start in range(0, len(items), step):
-        yield Records(items[start : start + step], range(start + 1, start + step + 1), "item")
+        yield JsonTexts(items[start : start + step], range(start + 1, start + step + 1), "item")
 
 
-def first_records(file: File) -> Records:
-    """Enough to judge a file by, even if it opens with a very long snapshot."""
+def first_records(file: File) -> JsonTexts:
+    """The file's first texts: enough to judge it by, even after a very long snapshot."""
     texts: list[bytes] = []
     numbers: list[int] = []
     unit = ""
@@ -75,7 +75,7 @@ def first_records(file: File) -> Records:
         unit = part.unit
         if len(texts) >= _LEAST_SAMPLE_ROWS:
             break
-    return Records(texts, numbers, unit)
+    return JsonTexts(texts, numbers, unit)
 
 
 def parse_object(text: bytes | str) -> JsonObject:
@@ -121,7 +121,7 @@ class JsonTable:
         decode = _quick_decoder(fields, names, numeric)
         for texts, numbers, unit in records(self.file, self.block_bytes):
             skip = max(len(texts) - _LEAST_SAMPLE_ROWS, 0) if thinned else 0
-            part = Records(texts[skip:], numbers[skip:], unit)
+            part = JsonTexts(texts[skip:], numbers[skip:], unit)
             try:
                 table = decode(part.texts)
             except (ValueError, RecursionError):
@@ -132,13 +132,14 @@ class JsonTable:
                 decode = _quick_decoder(fields, names, numeric)
             yield Chunk(table, part.place)
 
-    def _refuse_late_fields(self, rows: Sequence[JsonObject], part: Records) -> None:
+    def _refuse_late_fields(self, rows: Sequence[JsonObject], part: JsonTexts) -> None:
+        """A field of levels that the sample lacked would be lost in silence, so it is an error."""
         for name in filter(self.matters, set().union(*rows) - set(self._names)):
             place = part.place(next(i for i, row in enumerate(rows) if name in row))
             cause = f"`{name}` first appears here; give the first objects that field too"
             raise self.file.error(cause, place)
 
-    def _rows(self, part: Records) -> list[JsonObject]:
+    def _rows(self, part: JsonTexts) -> list[JsonObject]:
         rows: list[JsonObject] = []
         try:
             for text in part.texts:
@@ -185,6 +186,7 @@ def _standard(text: bytes | str) -> bytes:
 
 
 def _as_text(cells: list[Any]) -> pa.Array:
+    """Raw JSON values as a column of text, with strings unquoted and `null` as null."""
     if not cells:
         return pa.array([], pa.string())
     joined = b"\0".join(cells)
@@ -198,7 +200,7 @@ def _as_text(cells: list[Any]) -> pa.Array:
     return pa.array(unquoted, pa.string())
 
 
-def _lines(file: File, size: int) -> Iterator[Records]:
+def _lines(file: File, size: int) -> Iterator[JsonTexts]:
     first = 1
     for block in file.blocks(size, quoted=False):
         lines = bytes(block).removeprefix(BOM).splitlines()
@@ -208,7 +210,7 @@ def _lines(file: File, size: int) -> Iterator[Records]:
             numbers = [number for number in numbers if _RECORD.match(lines[number - first])]
             texts = [lines[number - first] for number in numbers]
         if texts:
-            yield Records(texts, numbers, "line")
+            yield JsonTexts(texts, numbers, "line")
         first += len(lines)
 
 

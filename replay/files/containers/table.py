@@ -44,7 +44,7 @@ class Container(Protocol):
 
 
 class TableFile:
-    """A container's rows but the blank ones. A nested field is a column, called `column.field`."""
+    """The rows of a container, without blank ones. A nested field is a column `column.field`."""
 
     def __init__(self, container: Container, reading: Reading) -> None:
         self.file = container.file
@@ -74,7 +74,10 @@ class TableFile:
         thinned: bool = False,
         ahead: bool = True,
     ) -> Iterator[Result]:
-        """What `convert` makes of each chunk of these columns. A thread may parse one `ahead`."""
+        """Read these columns in chunks, and yield what `convert` makes of each.
+
+        With `ahead`, a thread may parse the next chunk meanwhile. For `thinned` see Container.
+        """
         paths = {name: self._paths[name] for name in names}
         stored = list(dict.fromkeys(path[0] for path in paths.values()))
         chunks = self._container.chunks(stored, set(numeric), thinned)
@@ -102,7 +105,7 @@ def parse_literal(cell: str) -> Any:
 
 
 def _leaves(table: pa.Table, above: _Path, wanted: set[_Path] | None) -> dict[_Path, Any]:
-    """The wanted columns and fields of a table, or with None all that it has."""
+    """Each wanted column or nested field of a table, by its path. None wants all of them."""
     leaves: dict[_Path, Any] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         path = (*above, name)

@@ -16,7 +16,7 @@ from replay.feeds.forms import Form, Message, parse
 from replay.feeds.gathering import COUNTED, Gathered
 from replay.files.building import build
 from replay.files.containers import json_rows
-from replay.files.containers.json_rows import Records
+from replay.files.containers.json_rows import JsonTexts
 from replay.files.file import File, NotBooks
 from replay.files.merge import RowSource
 from replay.files.read_state import Reading
@@ -54,7 +54,7 @@ def recognise(file: File, head: bytes, reading: Reading) -> "Capture | None":
 class Capture(FileReader):
     """Reads the messages of the forms in `replay.feeds`, and passes over all others."""
 
-    def __init__(self, file: File, reading: Reading, first: Records) -> None:
+    def __init__(self, file: File, reading: Reading, first: JsonTexts) -> None:
         super().__init__(file, reading)
         self._zone = ZoneInfo(reading.options.timezone)
         self._forms: Sequence[Form] = FORMS
@@ -129,7 +129,7 @@ class Capture(FileReader):
             self.can_join = False
         self._labels = {Label(each.venue, each.symbol) for each in messages if each.symbol}
 
-    def _stamps(self, sample: Sequence[tuple[Message, bytes, int]], first: Records) -> Stamps:
+    def _stamps(self, sample: Sequence[tuple[Message, bytes, int]], first: JsonTexts) -> Stamps:
         labels: dict[Label, int] = {}
         rows: list[tuple[int, int]] = []
         for message, receipt, record in sample:
@@ -145,7 +145,7 @@ class Capture(FileReader):
         return Stamps(list(labels), label_id.astype(np.int32), times)
 
     def _parsed(
-        self, records: Records, strict: bool = True
+        self, records: JsonTexts, strict: bool = True
     ) -> Iterator[tuple[int, bytes, list[Message]]]:
         """Each record's number, the text before its JSON, and the known messages in that."""
         # Most lines may be of other channels, so only those that need a look get any Python.
@@ -176,7 +176,7 @@ class Capture(FileReader):
             self.reading.count("passed over {} books in an unknown form", 1)
 
     def _label(self, venue: str, symbol: str | None) -> Label:
-        """Binance's spot snapshots name no symbol, so they are of the file's only one."""
+        """A message's label. Binance's snapshots name no symbol, and get the file's only one."""
         if symbol or not self._labels:
             return Label(venue, (symbol or "").strip())
         if len(self._labels) > 1:
@@ -185,7 +185,7 @@ class Capture(FileReader):
             )
         return next(iter(self._labels))
 
-    def _time(self, message: Message, receipt: bytes, records: Records, record: int) -> int:
+    def _time(self, message: Message, receipt: bytes, records: JsonTexts, record: int) -> int:
         """A message's own time, or else that of its receipt.
 
         A snapshot among updates gets NO_TIME if it has none, as their clock is the exchange's.

@@ -134,7 +134,7 @@ def names_a_period(name: str) -> bool:
 
 
 def _rank(name: str, column: pa.ChunkedArray) -> float:
-    """The lower the likelier, or -1 for a column that cannot be the time."""
+    """How likely a column is to be the time: 0 is likeliest, and -1 means that it cannot be."""
     word = letters(leaf(name))
     if _NOT_NOW.search(word):
         return -1
@@ -149,6 +149,7 @@ def _rank(name: str, column: pa.ChunkedArray) -> float:
 
 
 def _best_parts(table: TableFile, names: Sequence[str], options: ReadOptions) -> list[TimeColumn]:
+    """The likeliest columns that give a whole time, alone or as a date and a time of day."""
     sample = table.sample
     ranks = {name: _rank(name, sample[name]) for name in names}
     ranked = sorted(names, key=ranks.__getitem__)
@@ -188,7 +189,7 @@ def _best_parts(table: TableFile, names: Sequence[str], options: ReadOptions) ->
 
 
 def _named_part(name: str, sample: pa.Table, options: ReadOptions) -> TimeColumn:
-    """A column that must hold the time."""
+    """The reader of a column that must hold the time, or an error that shows its first cell."""
     if part := time_column(name, sample[name], options):
         return part
     advice = "; if it is one, set --time-format" * (not blank(sample[name])[0])
@@ -196,7 +197,10 @@ def _named_part(name: str, sample: pa.Table, options: ReadOptions) -> TimeColumn
 
 
 def _are_nights_ahead(clock: Clock, table: TableFile) -> bool:
-    """Whether an evening is followed by a morning of the same trading day, and not of the next."""
+    """Whether the table dates a night session by the next trading day, as China's futures do.
+
+    It does if an evening is followed by a morning with the same date.
+    """
     word = letters(clock.names[0])
     if len(clock.parts) < 2 or not _TRADING_DAY.fullmatch(word):
         return False
@@ -213,7 +217,7 @@ def _are_nights_ahead(clock: Clock, table: TableFile) -> bool:
 
 
 def _with_nights_before(ns: NDArray[np.int64]) -> NDArray[np.int64]:
-    """No night session comes before a holiday, so each starts on the weekday before its date."""
+    """Move each night session to the weekday before its date. None is held before a holiday."""
     day, hour_ns = np.divmod(ns, DAY_NS)
     eve = np.busday_offset(day.astype("M8[D]"), -1, roll="forward").astype(np.int64)
     day = np.select([hour_ns >= _NIGHT_START_NS, hour_ns < _NIGHT_END_NS], [eve, eve + 1], day)

@@ -13,8 +13,8 @@ from replay.market.levels import ASK, BID
 
 PRICE, SIZE, DISTANCE, NOTIONAL = range(4)
 # In each pattern's list, a later spelling yields to an earlier one where a table has both.
-SIDES = {ASK: ("asks?|offers?|ofr|a", "sells?|sale|s|o"), BID: ("bids?|b", "buys?")}
-FIELDS = {
+SIDE_WORDS = {ASK: ("asks?|offers?|ofr|a", "sells?|sale|s|o"), BID: ("bids?|b", "buys?")}
+FIELD_WORDS = {
     PRICE: ("prices?|pxs?|prc|pr|p", "rates?"),
     SIZE: (
         "sizes?|siz|szs?|s|qtys?|quantity|quantities|q|shares",
@@ -46,8 +46,8 @@ _CHINESE = {
 _CHINESE_WORD = re.compile("|".join(_CHINESE))
 _SHORT_NAMES = ("a", "b", "ap", "as", "bp", "bs", "av", "bv", "aq", "bq")
 _NOISE = "(?:level|lvl|lv|l|best|top)?"
-_SIDE = "|".join(spelling for spellings in SIDES.values() for spelling in spellings)
-_FIELD = "|".join(spelling for spellings in FIELDS.values() for spelling in spellings)
+_SIDE = "|".join(spelling for spellings in SIDE_WORDS.values() for spelling in spellings)
+_FIELD = "|".join(spelling for spellings in FIELD_WORDS.values() for spelling in spellings)
 # As in BidOrderQty. A whole word must follow, since `bid_orders` is a count and no size.
 _FILLER = "(?P<filler>(?:order|quote|limit|entry)(?=[a-z]{2}))?"
 _ORDERS = (
@@ -150,6 +150,7 @@ def _english(name: str) -> str:
 
 @lru_cache(2**15)
 def _meaning(name: str) -> _Meaning | None:
+    """The side, field and level that a column's name spells, after any prefix such as `spot_`."""
     without_unit = re.sub(r"(?<=\w) *\([a-zA-Z$€]+\)$", "", _english(name))
     words = re.findall(r"[^\W_]+", without_unit.lower())
     for skipped in range(len(words)):
@@ -161,8 +162,8 @@ def _meaning(name: str) -> _Meaning | None:
         is_whole = not skipped or rest == leaf(name)
         if not match or (len(bare) < 3 and not (is_whole and (digits or bare in _SHORT_NAMES))):
             continue
-        side, side_rank = _lookup(match["side"], SIDES)
-        field, field_rank = _lookup(match["field"], FIELDS) if match["field"] else (PRICE, 2)
+        side, side_rank = _lookup(match["side"], SIDE_WORDS)
+        field, field_rank = _lookup(match["field"], FIELD_WORDS) if match["field"] else (PRICE, 2)
         if len(digits) == 2 and not match["field"] and digits[1] in (PRICE, SIZE):
             field = digits.pop()  # as in bids[3][0]
         if len(digits) < 2:
@@ -181,6 +182,7 @@ def _lookup(word: str, spellings: Mapping[int, Sequence[str]]) -> tuple[int, int
 
 
 def _only(rivals: list[tuple[int, str]], file: File) -> str:
+    """The best-ranked of the columns that claim one slot. A tie is an error."""
     if len(rivals) > 1 and rivals[0][0] == rivals[1][0]:
         both = f"`{rivals[0][1]}` and `{rivals[1][1].strip()}`"
         raise file.error(f"{both} mean the same; choose with --level-columns")

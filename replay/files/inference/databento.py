@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,8 +34,6 @@ _SIDES = {ASK: ["a"], BID: ["b"], _NO_SIDE: ["n|"]}
 _UNDEFINED_PRICE = 9e9  # the greatest int64, in units of 1e-9, is just above this
 _UNKNOWN_ORDERS = "passed over {} cancels of orders that were placed before their file begins"
 _BAD_BOOKS = "Databento flags {} records as F_MAYBE_BAD_BOOK: its feed had a gap before them"
-
-_Change = tuple[int, float, float]  # side, price and the level's new size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,37 +119,33 @@ class ByOrder(ByPrice):
         return messages
 
 
-@dataclass(slots=True)
 class _Orders:
     """One instrument's resting orders, and how the event under way has changed its levels."""
 
-    orders: dict[str, _Change] = field(default_factory=dict)  # side, price and size, by id
-    sizes: dict[tuple[int, float], float] = field(default_factory=dict)  # by side and price
-    changes: list[_Change] = field(default_factory=list)
-    cleared: bool = True
+    def __init__(self) -> None:
+        self.resting: dict[str, tuple[int, float, float]] = {}  # side, price and size, by id
+        self.sizes: list[dict[float, float]] = [{}, {}]  # of each side's levels, by price
+        self.changes: list[float] = []  # side, price and new size, level after level
+        self.is_snapshot = True  # whether those changes start from an empty book
 
     def apply(self, action: int, order: str, side: int, price: float, size: float) -> None:
-        if action == _CLEAR:
-            self.orders.clear()
-            self.sizes.clear()
-            self.changes.clear()
-            self.cleared = True
-            return
-        resting = self.orders.pop(order, None)
-        if resting:
+        """Add, cancel or modify an order. A cancel gives the size that goes."""
+        if resting := self.resting.pop(order, None):
             self._resize(resting[0], resting[1], -resting[2])
         if resting and action == _CANCEL:
             side, price, before = resting
             size = before - size
         if size > 0 and side != _NO_SIDE and price < _UNDEFINED_PRICE:
-            self.orders[order] = (side, price, size)
+            self.resting[order] = (side, price, size)
             self._resize(side, price, size)
 
     def _resize(self, side: int, price: float, more: float) -> None:
-        size = self.sizes.pop((side, price), 0.0) + more
-        if size > 0:
-            self.sizes[side, price] = size
-        self.changes.append((side, price, max(size, 0.0)))
+        sizes = self.sizes[side]
+        size = sizes[price] = sizes.get(price, 0.0) + more
+        if size <= 0:
+            del sizes[price]
+            size = 0.0
+        self.changes += (side, price, size)
 
 
 def is_databento(names: Sequence[str]) -> bool:
@@ -189,7 +183,7 @@ def find_databento(slots: dict[Slot, str], sample: pa.Table, file: File) -> Shap
 
 
 def changed_only(batches: Iterable[Books]) -> Iterator[Books]:
-    """Without the books whose ten levels are those of the symbol's book before."""
+    """Drop each book whose ten levels are those of its symbol's book before."""
     last: dict[str, np.uint64] = {}
     for books in filter(len, batches):
         sums = checksums(books)
@@ -203,24 +197,25 @@ def changed_only(batches: Iterable[Books]) -> Iterator[Books]:
 
 def _events(rows: Books, records: Sequence[Any], books: dict[str, _Orders]) -> tuple[Messages, int]:
     """Apply the columns of some records. Also counts the cancels of orders that are not known."""
-    of_symbol = [books[symbol] for symbol in rows.symbols]
-    events: list[tuple[int, int, int]] = []  # the row, the kind of message, the end of its changes
-    changes: list[_Change] = []
+    events: list[int] = []  # the row, the kind and the end of the changes, message after message
+    changes: list[float] = []
     unknown = 0
     each = zip(*(column.tolist() for column in (rows.symbol_id, *records)), strict=True)
     for row, (symbol_id, action, order, side, price, size, is_last) in enumerate(each):
-        book = of_symbol[symbol_id]
-        if action == _CANCEL and order not in book.orders:
+        book = books[rows.symbols[symbol_id]]
+        if action == _CANCEL and order not in book.resting:
             unknown += 1
-        elif action <= _CLEAR:
+        elif action < _CLEAR:
             book.apply(action, order, side, price, size)
+        elif action == _CLEAR:
+            book = books[rows.symbols[symbol_id]] = _Orders()
         elif action == _TRADE:
-            events.append((row, TRADE, len(changes)))
+            events += (row, TRADE, len(changes) // 3)
         if is_last and book.changes:
             changes += book.changes
-            events.append((row, SNAPSHOT if book.cleared else UPDATE, len(changes)))
-            book.changes = []
-            book.cleared = False
+            events += (row, SNAPSHOT if book.is_snapshot else UPDATE, len(changes) // 3)
+            book.changes.clear()
+            book.is_snapshot = False
     at, kinds, ends = np.array(events, np.int64).reshape(-1, 3).T
     taken = rows[at]
     if taken.trade is not None:
@@ -233,7 +228,7 @@ def _flags(table: pa.Table, name: str) -> Any:
 
 
 def _price_scale(prices: pa.ChunkedArray) -> float:
-    """Unless asked otherwise, Databento writes prices as whole numbers of 1e-9."""
+    """What the prices must be divided by. By default Databento writes whole numbers of 1e-9."""
     is_whole = pa.types.is_integer(prices.type)
     if is_text(prices.type):
         is_whole = pc.all(pc.match_substring_regex(text(prices), r"^-?\d+$")).as_py()

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from replay.files.containers.table import TableFile
 from replay.files.inference.long import Long, OneLevel
-from replay.files.inference.message_kinds import DELETE, Flags
+from replay.files.inference.message_kinds import DELETE, RowFlags
 from replay.files.inference.shape import Shape
 from replay.files.inference.wide import Wide
 from replay.files.series import previous_rows
@@ -19,7 +19,7 @@ _HOLE_SHARE = 0.05  # of rows with a size of 0 where whole books have none
 _LEAST_UPDATES = 10  # so many updates that all look like whole books are no chance
 
 
-def settled_flags(shape: Shape, rows: Books, table: TableFile, layout: str | None) -> Flags:
+def settled_flags(shape: Shape, rows: Books, table: TableFile, layout: str | None) -> RowFlags:
     """The flags by which to read a table, given its sample's symbols and times as `rows`.
 
     `shape` has the flags that the headings and words suggest. The levels must agree with them.
@@ -34,7 +34,7 @@ def settled_flags(shape: Shape, rows: Books, table: TableFile, layout: str | Non
     depths = depths[depths.any(axis=1) | has_holes]
     look_whole = bool(not has_holes.any() and depths.all() and (depths == depths[:1]).all())
     deletes = bool(has_holes.any() or DELETE in kinds)
-    as_whole = Flags()
+    as_whole = RowFlags()
     if is_one_level := isinstance(shape.levels, OneLevel):
         as_whole = replace(flags, columns=(), default=WHOLE)
         # Here an absent level needs no row, so any size of 0 deletes one.
@@ -91,7 +91,11 @@ def _sign_of_diffs(
 
 
 def _depths_and_holes(messages: Messages) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """(rows, 2) each side's filled levels; (rows,) whether a size is 0, and not beyond them."""
+    """(rows, 2) the count of filled levels on each side, and (rows,) whether a row has a hole.
+
+    A hole is a size of 0 at the best level or between filled ones. Whole books have none, whereas
+    an update deletes a level in that way.
+    """
     changes, ends = messages.packed()
     sides, prices, sizes = changes.T
     rows = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))

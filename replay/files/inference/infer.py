@@ -127,7 +127,7 @@ def _with_trades(layout: Layout, sample: pa.Table, is_ours: bool) -> Layout:
 
 
 def _refuse_known(sample: pa.Table, file: File, options: ReadOptions) -> None:
-    """Layouts for which the usual advice would give wrong books."""
+    """Refuse the tables for which the usual advice, --level-columns, would give wrong books."""
     names = sample.column_names
     yes = find(names, ["yes(prices|dollars|bids|levels)?"])
     no = find(names, ["no(prices|dollars|bids|levels)?"])

@@ -15,7 +15,7 @@ from replay.compiling import compiled
 from replay.files.containers import cells
 from replay.files.containers.cells import BadCell, is_text, text
 from replay.files.containers.table import parse_literal
-from replay.files.inference.columns import FIELDS, PRICE, SIZE, Slot, find, listed
+from replay.files.inference.columns import FIELD_WORDS, PRICE, SIZE, Slot, find, listed
 from replay.market.books import BOOK_SIZE, new_levels
 from replay.market.levels import ASK, BID, fill_side
 
@@ -137,8 +137,8 @@ def _floats(items: pa.Array, ends: NDArray[np.int64], name: str) -> Any:
 
 @cache
 def _keys(keys: tuple[str, ...], name: str) -> tuple[str, str]:
-    price = find(keys, [*FIELDS[PRICE], "key|0|field0|f0"])
-    size = find(keys, [*FIELDS[SIZE], "value|1|field1|f1"])
+    price = find(keys, [*FIELD_WORDS[PRICE], "key|0|field0|f0"])
+    size = find(keys, [*FIELD_WORDS[SIZE], "value|1|field1|f1"])
     if price is None or size is None:
         shown = ", ".join(keys)[:80]
         raise BadCell(0, f"the levels in `{name}` have {shown}, not a price and a size")

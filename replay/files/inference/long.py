@@ -11,14 +11,23 @@ from numpy.typing import NDArray
 
 from replay.files.containers.cells import distinct_words, floats
 from replay.files.file import File
-from replay.files.inference.columns import FIELDS, PRICE, SIDES, SIZE, Slot, find, letters, listed
-from replay.files.inference.message_kinds import DELETE, TRUTH, UNKNOWN, Flags, coded, plain
+from replay.files.inference.columns import (
+    FIELD_WORDS,
+    PRICE,
+    SIDE_WORDS,
+    SIZE,
+    Slot,
+    find,
+    letters,
+    listed,
+)
+from replay.files.inference.message_kinds import DELETE, TRUTH, UNKNOWN, RowFlags, coded, plain
 from replay.files.inference.shape import Shape
 from replay.files.inference.trades import NO_SIDE, TradeColumns
 from replay.files.inference.wide import Wide
 from replay.files.merge import MAX_TIED_ROWS
 from replay.market.books import Books
-from replay.market.levels import ASK, BID, whole_books
+from replay.market.levels import ASK, BID, tidy
 from replay.market.messages import SNAPSHOT, TRADE, UPDATE, WHOLE, Messages, concat_messages
 
 _LEVEL = ["level|lvl|(book|price|depth)level|level(no|num|number|index|idx)", "position|rank"]
@@ -47,8 +56,10 @@ class OneLevel:
         return f"a level in each row, from {listed(self.names)}{bid}"
 
     def books(self, table: pa.Table) -> NDArray[np.float64]:
-        ends, changes = self.changes(table)
-        return whole_books(changes, ends)
+        best = np.full((table.num_rows, 2, 2), np.nan)  # by side and field
+        _, changes = self.changes(table)
+        best[np.arange(len(best)), changes[:, 0].astype(np.intp)] = changes[:, 1:]
+        return tidy(best.reshape(-1, 4))
 
     def changes(self, table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         sides = coded(table, self.side, {**self.words, _NEITHER: [NO_SIDE]}, "bid or ask")
@@ -85,7 +96,7 @@ class Long(Shape):
         return messages
 
     def as_whole_books(self, table: pa.Table, rows: Books) -> Messages:
-        return self._joined(replace(self, flags=Flags(), trades=None).read(table, rows))
+        return self._joined(replace(self, flags=RowFlags(), trades=None).read(table, rows))
 
     def grouped(self, batches: Iterator[Books], file: File) -> Iterator[Books]:
         """Join the rows that `read` gave to whole messages, which may span two batches."""
@@ -115,6 +126,7 @@ class Long(Shape):
         return messages.taken(np.argsort(order[lasts], kind="stable"))
 
     def _receipts(self, table: pa.Table, ts_ns: NDArray[np.int64]) -> Any:
+        """(rows,) each row's time of receipt if the table has it as a number, or its time."""
         try:
             return table[self.receipt].cast(pa.int64()).to_numpy() if self.receipt else ts_ns
         except pa.ArrowException:
@@ -144,14 +156,14 @@ class Long(Shape):
 
 
 def find_long(
-    slots: dict[Slot, str], flags: Flags, sample: pa.Table, file: File, layout: str | None
+    slots: dict[Slot, str], flags: RowFlags, sample: pa.Table, file: File, layout: str | None
 ) -> Long | None:
     """The shape of a table whose rows are single levels, if they are."""
     if any(slot.level is not None for slot in slots):
         return None
     names = [name for name in sample.column_names if name not in flags.columns]
     level, side, order = (find(names, patterns) for patterns in (_LEVEL, _SIDE, _ORDER))
-    price, size = (find(names, FIELDS[field]) for field in (PRICE, SIZE))
+    price, size = (find(names, FIELD_WORDS[field]) for field in (PRICE, SIZE))
     kinds = flags.kinds(sample) if side and price else np.empty(0)
     has_updates = UPDATE in kinds or DELETE in kinds
     both = [slots.get(Slot(side, field, None)) for side in (ASK, BID) for field in (PRICE, SIZE)]
@@ -182,7 +194,7 @@ def find_long(
 
 def _side_words(sample: pa.Table, side: str, price: str) -> Mapping[int, Sequence[str]] | None:
     """The words for ask and bid. Of two unknown ones, such as 0 and 1, the prices tell which."""
-    known = {BID: TRUTH[1], ASK: TRUTH[0]} if "isb" in letters(side) else SIDES
+    known = {BID: TRUTH[1], ASK: TRUTH[0]} if "isb" in letters(side) else SIDE_WORDS
     if (coded(sample, side, known) != UNKNOWN).any():
         return known
     words, ids = distinct_words(sample[side])
@@ -195,7 +207,7 @@ def _side_words(sample: pa.Table, side: str, price: str) -> Mapping[int, Sequenc
 
 
 def _refuse_orders(
-    sample: pa.Table, flags: Flags, level: str | None, file: File, has_updates: bool
+    sample: pa.Table, flags: RowFlags, level: str | None, file: File, has_updates: bool
 ) -> None:
     """What happens to single orders, or to places in a list, is no new size of a price level."""
     names = sample.column_names

@@ -32,8 +32,8 @@ _IS_SNAPSHOT = {SNAPSHOT: TRUTH[1] + _WORDS[SNAPSHOT], UPDATE: TRUTH[0] + _WORDS
 
 
 @dataclass(frozen=True)
-class Flags:
-    """Tells each row's kind of message, and its numbers."""
+class RowFlags:
+    """The columns that give each row's kind of message and its sequence numbers."""
 
     columns: Sequence[str] = ()
     default: int = WHOLE  # of a row that has no flag
@@ -81,8 +81,8 @@ class Flags:
             header["kind"][header["kind"] == SNAPSHOT] = FETCHED
 
 
-def find_flags(sample: pa.Table, names: Sequence[str]) -> Flags:
-    """Flags are known by their words, under any heading. Numbers are known by their headings."""
+def find_flags(sample: pa.Table, names: Sequence[str]) -> RowFlags:
+    """Find the columns of kinds by their words, and those of sequence numbers by their headings."""
     symbol = find(names, SYMBOL)  # which may well be SNAP
     columns = [name for name in names if name != symbol and _is_flag(sample[name], name)]
     exact = {leaf(name): name for name in names}
@@ -93,15 +93,15 @@ def find_flags(sample: pa.Table, names: Sequence[str]) -> Flags:
         default = UPDATE if first else WHOLE
         is_spot = first and not update_type and _mostly_follow(sample, first, last)
         previous = find(names, ["pu"])
-        return Flags(columns, default, last, previous, first if is_spot else None, fetched=True)
+        return RowFlags(columns, default, last, previous, first if is_spot else None, fetched=True)
     if "seqId" in exact and "prevSeqId" in exact:  # OKX's
-        return Flags(columns, WHOLE, exact["seqId"], exact["prevSeqId"])
+        return RowFlags(columns, WHOLE, exact["seqId"], exact["prevSeqId"])
     if "type" in columns and "sequence" in names and "bids" in sample.column_names:  # ours
         previous = "previous" if "previous" in names else None
         has_previous = previous and sample[previous].null_count < sample.num_rows
         if has_previous or _mostly_follow(sample, "sequence", "sequence"):
-            return Flags(columns, WHOLE, "sequence", previous, "sequence")
-    return Flags(columns)
+            return RowFlags(columns, WHOLE, "sequence", previous, "sequence")
+    return RowFlags(columns)
 
 
 def coded(
@@ -130,6 +130,7 @@ def _vocabulary(name: str) -> Mapping[int, Sequence[str]]:
 
 
 def _is_flag(column: pa.ChunkedArray, name: str) -> bool:
+    """Whether a column gives each row's kind of message, judged by its heading and its words."""
     is_named = FLAG_NAME.fullmatch(letters(leaf(name)))
     if pa.types.is_nested(column.type) or not (is_named or is_text(column.type)):
         return False

@@ -80,7 +80,10 @@ def separators_in(table: TableFile, layout: Layout) -> list[str]:
 
 
 def constants_in(sample: pa.Table, names: Sequence[str]) -> dict[str, str]:
-    """The columns that could name books and have one value. Those of 0 or 1 are mostly flags."""
+    """The columns that have one value in the sample, and could name books if that changes.
+
+    A constant 0 or 1 is mostly a flag, so it counts only under a heading that ends in `id`.
+    """
     words = {name: distinct_words(sample[name])[0] for name in _candidates(sample, names)}
     return {
         name: values[0]
@@ -161,6 +164,7 @@ def _first_change(constants: dict[str, str], table: pa.Table) -> int:
 
 
 def _separates(books: Books, value: NDArray[Any], name: str, words: Sequence[str]) -> bool:
+    """Whether one column splits the books. (rows,) `value` numbers each row's word in it."""
     if _KIND.fullmatch(letters(leaf(name))) and all(words):
         return len(np.unique(_groups(books, value))) > len(np.unique(books.symbol_id))
     if _is_identifier(name) and len(_turns(books, value)[0]) >= 2:
@@ -208,7 +212,10 @@ def _are_blocks(books: Books, value: NDArray[Any], name: str) -> bool:
 
 
 def _turns(books: Books, value: NDArray[Any]) -> tuple[NDArray[np.intp], ...]:
-    """Rows at which a symbol returns to a value; the row before each; the last with that value."""
+    """Find the rows at which a symbol returns to an earlier value of the column.
+
+    Returns those rows, the symbol's row before each, and its last row with the same value.
+    """
     before = previous_rows(books.symbol_id)
     own = previous_rows(_groups(books, value))
     rows = np.flatnonzero((own >= 0) & (own != before) & ~np.isnan(_mids(books)))
@@ -217,7 +224,7 @@ def _turns(books: Books, value: NDArray[Any]) -> tuple[NDArray[np.intp], ...]:
 
 
 def _roughness(books: Books, value: NDArray[Any]) -> float:
-    """How far prices move in all, once the rows are split. A value's first row pays in full."""
+    """How far the mid moves in all once the rows are split by `value`. The best split has least."""
     own = previous_rows(_groups(books, value))
     before = np.where(own >= 0, own, previous_rows(books.symbol_id))
     mid = _mids(books)
@@ -225,7 +232,7 @@ def _roughness(books: Books, value: NDArray[Any]) -> float:
 
 
 def _has_both_sides(books: Books, value: NDArray[Any]) -> bool:
-    """Where a row is one level, a column that only repeats its side must not split the book."""
+    """Whether most values occur with both bids and asks, as a column of sides does not."""
     sides = [set(value[np.isfinite(books.levels[:, side])].tolist()) for side in (ASK_PX, BID_PX)]
     return 2 * len(sides[0] & sides[1]) > len(sides[0] | sides[1])
 

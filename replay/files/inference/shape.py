@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from replay.files.containers.cells import BadCell, floats
 from replay.files.file import File
-from replay.files.inference.message_kinds import DELETE, DIFFERENCES, Flags
+from replay.files.inference.message_kinds import DELETE, DIFFERENCES, RowFlags
 from replay.files.inference.trades import TradeColumns
 from replay.files.read_state import Reading
 from replay.market.books import BOOK_SIZE, Books
@@ -39,7 +39,7 @@ class Shape:
 
     levels: Levels | None
     trades: TradeColumns | None = None
-    flags: Flags = field(default_factory=Flags)
+    flags: RowFlags = field(default_factory=RowFlags)
     is_tardis: bool = field(default=False, kw_only=True)  # whether these are Tardis's changes
 
     @property

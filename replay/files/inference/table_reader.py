@@ -13,14 +13,13 @@ from replay.files.containers.table import TableFile
 from replay.files.inference.clock import is_receipt, receipt_lags
 from replay.files.inference.databento import ByOrder, ByPrice, changed_only
 from replay.files.inference.infer import infer, is_book_table
-from replay.files.inference.layout import Layout
+from replay.files.inference.layout import LabelColumns, Layout
 from replay.files.inference.long import Long
 from replay.files.inference.separation import constants_in
 from replay.files.merge import RowSource, by_time
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Label, Role, Stamps
 from replay.files.series import previous_rows, with_losses
-from replay.files.turning import marked
 from replay.market.books import Books
 from replay.market.messages import NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
@@ -75,14 +74,29 @@ class TableReader(FileReader):
         with self._table.placing_faults():
             return self._labelled.stamps(self._table.sample)
 
+    def venues(self) -> set[str]:
+        """Only the venue's column is read for this, and only until a second venue shows."""
+        column = self._labelled.labels.venue
+        if column is None:
+            return super().venues()
+        if self._labelled.is_vendors:
+            return set(map(self.venue_of, self.labels))
+        venues: set[str] = set()
+        for labels, _ in self._table.read(LabelColumns(venue=column).read, [column]):
+            venues.update(map(self.venue_of, labels))
+            if len(venues - {""}) > 1:
+                break
+        return venues
+
     @cached_property
     def labels(self) -> list[Label]:
-        """A venue changes the names of all rows, so one that comes late is looked for first."""
+        """A symbol on two venues changes all names, so where that may be, every row is searched."""
         layout = self._labelled
         if layout.labels.venue and layout.is_vendors:
             chunks = self._table.read(layout.stamps, layout.stamp_names, ahead=False)
             return _survey(chunks, _VENDOR_ROWS).labels
-        if layout.labels.venue:
+        has_venue = layout.labels.venue or (self.venue and layout.labels.names)
+        if has_venue and self.reading.has_several_venues and not layout.is_vendors:
             return self._whole.labels
         is_known = len(self.first_rows.labels) > 1 or not layout.labels.names
         return list(self.first_rows.labels) if is_known else self._ends.labels
@@ -95,12 +109,7 @@ class TableReader(FileReader):
 
     def stream(self) -> RowSource:
         self._say_layout()
-        opened = self._read
-        trades = self.layout.shape.trades
-        is_message = self.layout.shape.flags.columns  # these mean in a file what they do in Kafka
-        if trades and not (self.layout.is_vendors or is_message):
-            opened = marked(opened, self.file, self.reading)
-        return RowSource(str(self.file), opened, self.start_ns, self.role is Role.TRADES)
+        return RowSource(str(self.file), self._read, self.start_ns, self.role is Role.TRADES)
 
     def messages(self) -> Iterator[Books]:
         self._say_layout()
@@ -138,11 +147,15 @@ class TableReader(FileReader):
             self.reading.note_lateness(self.file, lags_ns)
 
     def _settle_role(self, rows: Books) -> None:
-        """Learn from the first rows whether the file needs, or can give, another's snapshot."""
+        """Learn from the first rows what the file holds, and how it goes with other files."""
         shape = self._draft.shape
         self.role = Role.BOOKS if shape.levels or isinstance(shape, ByOrder) else Role.TRADES
         # Each of these vendors' files has its own snapshot.
         self.can_join = bool(shape.levels) and not (shape.is_tardis or isinstance(shape, ByPrice))
+        # Our own messages mean in a file what they do in Kafka, where no side is turned.
+        is_message = "type" in shape.flags.columns and "bids" in shape.names
+        has_sides = shape.trades and (shape.trades.side or shape.trades.is_signed)
+        self.may_name_maker = bool(has_sides and not (self._draft.is_vendors or is_message))
         self._has_updates = isinstance(rows, Messages) and UPDATE in rows.kind
         if not (isinstance(rows, Messages) and self._has_updates):
             return

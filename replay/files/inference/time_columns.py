@@ -111,7 +111,7 @@ def _plain_digits(column: pa.Array) -> pa.Array:
 
 
 def _from_digits(name: str, unit: str | None, column: pa.Array) -> NDArray[np.int64]:
-    """Exact, where a float would lose the nanoseconds."""
+    """Epoch times with decimals, read digit by digit since a float would lose the nanoseconds."""
     floats = cast(column, pa.float64(), name, "a time")
     rounded = pc.match_substring_regex(column, r"^\d(\.\d{1,5})?E\+\d\d$")
     if pc.all(rounded).as_py():

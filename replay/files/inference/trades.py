@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 from replay.files.containers.cells import distinct_words, floats, is_numeric, is_plain
 from replay.files.containers.delimited import Delimited
 from replay.files.file import File
-from replay.files.inference.columns import FIELDS, PRICE, SIZE, SYMBOL, VENUE, find, letters, listed
+from replay.files.inference.columns import (
+    FIELD_WORDS,
+    PRICE,
+    SIZE,
+    SYMBOL,
+    VENUE,
+    find,
+    letters,
+    listed,
+)
 from replay.files.inference.message_kinds import TRUTH, UNKNOWN, coded, plain
 from replay.market.books import BUY, SELL, UNKNOWN_SIDE, Books
 
@@ -87,8 +96,8 @@ class TradeColumns:
 
 def trade_columns(sample: pa.Table, names: Sequence[str]) -> TradeColumns | None:
     """Those of these columns that would hold a trade, if a row were one."""
-    price = find(names, [*FIELDS[PRICE], "tradeprice"])
-    size = find(names, [*FIELDS[SIZE], "trade(size|qty|volume)"])
+    price = find(names, [*FIELD_WORDS[PRICE], "tradeprice"])
+    size = find(names, [*FIELD_WORDS[SIZE], "trade(size|qty|volume)"])
     if not (price and size):
         return None
     sizes = floats(sample, size) if is_numeric(sample[size]) else np.empty(0)
@@ -110,7 +119,11 @@ def trade_columns(sample: pa.Table, names: Sequence[str]) -> TradeColumns | None
 
 
 def find_trades(sample: pa.Table, file: File, layout: str | None) -> TradeColumns | None:
-    """Side, price and size could be levels too, so something else must show them to be trades."""
+    """The columns of a table of trades, or None if this is no such table.
+
+    A side, a price and a size could be levels too. So the path or a further column, such as
+    `trade_id`, must show that the rows are trades.
+    """
     names = sample.column_names
     trades = trade_columns(sample, names)
     if trades is None or find(names, ["level|lvl|position|issnapshot"]):

@@ -17,7 +17,7 @@ from replay.files.inference.lists import holds_lists
 from replay.market.book_table import matrix
 from replay.market.levels import ASK, BID, tidy
 
-MAX_DEPTH = 5000
+_MOST_LEVELS = 5000
 _SIDE_NAMES = {ASK: "ask", BID: "bid"}
 
 
@@ -107,7 +107,7 @@ def by_values(sample: pa.Table) -> Wide | None:
 
 
 def _orders(depth: int) -> list[NDArray[Any]]:
-    """Each way to nest level, side and field, with either side first, as our columns' places."""
+    """Every usual order of 4 × `depth` columns, each as the places that our columns have in it."""
     shape = (depth, 2, 2)
     nested = [
         np.arange(4 * depth).reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
@@ -137,11 +137,11 @@ def column_values(table: pa.Table, names: Sequence[str | None]) -> NDArray[np.fl
 def _side(
     slots: dict[Slot, str], side: int, fields: tuple[int, int], sample: pa.Table, file: File
 ) -> list[list[str]]:
-    """Each level's two columns."""
+    """The names of the price and the size of each level of one side, the best first."""
     own = [slot for slot in slots if slot.side == side and slot.field in fields]
     numbered = sorted({slot.level for slot in own if slot.level is not None})
-    if numbered and numbered[-1] - numbered[0] >= MAX_DEPTH:
-        raise file.error(f"it has over {MAX_DEPTH} levels")
+    if numbered and numbered[-1] - numbered[0] >= _MOST_LEVELS:
+        raise file.error(f"it has over {_MOST_LEVELS} levels")
     levels: list[int | None] = [*range(numbered[0], numbered[-1] + 1)] if numbered else [None]
     if numbered and _has_bare_best(slots, side, numbered[0], sample):
         levels.insert(0, None)

@@ -95,7 +95,7 @@ class Connection:
         await self.exchange.close()
 
     async def _read(self) -> None:
-        """Until it is closed, all its symbols have left, or the markets are loaded."""
+        """Receive until it is closed, all its symbols have left, or the markets are loaded."""
         self.exchange.open()  # which ties it to this loop
         self._listen()
         calls = self._subscriptions() if self._asked else [self.exchange.load_markets]
@@ -154,7 +154,7 @@ class Connection:
         return socket
 
     async def _fetch(self, fetch: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        """A request that fails never returns to ccxt, which would repeat it at once."""
+        """Make an HTTP request. If it fails, never return, as ccxt would repeat it at once."""
         try:
             if not self._closed.is_set():
                 return await fetch(*given, **named)
@@ -170,7 +170,7 @@ class Connection:
         return read(status, *given)
 
     def _heed_status(self, status: int | None, headers: Mapping[str, str] | None) -> None:
-        """429 is a rate limit, and 418 is Binance's ban for ignoring one."""
+        """Pause after HTTP 429, a rate limit, or 418, Binance's ban for ignoring one."""
         if status in (418, 429):
             told = {name.lower(): text for name, text in (headers or {}).items()}.get("retry-after")
             seconds = int(told) if told and told.isdecimal() else _PAUSE_SECONDS
@@ -178,12 +178,12 @@ class Connection:
             self._end(ccxt.RateLimitExceeded(f"HTTP {status}, so no request for {seconds:.0f} s"))
 
     def _heed_words(self, cause: str) -> None:
-        """Many exchanges tell of a rate limit in a message, with no status and no time."""
+        """Pause if an error's text tells of a rate limit, as many exchanges send no status."""
         if _RATE_LIMIT.search(cause) and clock.monotonic() > self.paused_until:
             self.paused_until = clock.monotonic() + _PAUSE_SECONDS
 
     def _guarded(self, handle: Callable[[Any], None], frame: Any) -> None:
-        """An error that escaped here would end ccxt's receiving, and nobody would hear of it."""
+        """Handle a frame, and catch any error, which would end ccxt's receiving in silence."""
         try:
             handle(frame)
         except Exception as error:
@@ -204,7 +204,7 @@ class Connection:
             handle(socket, part)
 
     def _on_result(self, resolve: Callable[[Any, str], Any], result: Any, topic: str) -> Any:
-        """Books and trades never reach the `watch` calls, which thus wait for good."""
+        """Copy the books and trades that ccxt announces. Its `watch` calls never get them."""
         # Coinbase answers for BTC/USDC with the messages of BTC/USD. Only ccxt's topic tells.
         alias = str(topic).rpartition("::")[2]
         if isinstance(result, dict) and "bids" in result and "asks" in result:
@@ -244,7 +244,7 @@ class Connection:
         member.crossed_since = (member.crossed_since or now) if is_crossed else None
 
     def _on_error(self, error: Any, topic: Any = None) -> None:
-        """An exchange's error seldom says whose it is, so the books that follow must tell."""
+        """Handle an error. It seldom says whose it is, so each symbol must soon give a book."""
         if self._closed.is_set():
             return
         if not isinstance(error, Exception):
@@ -265,7 +265,7 @@ class Connection:
             self._end(error)
 
     def _on_stray_error(self, _: object, context: dict[str, Any]) -> None:
-        """Of a task that ccxt started and forgot. If it mattered, a deadline will show it."""
+        """Log an error of a task that ccxt forgot. If it matters, a deadline will pass."""
         log.debug("ccxt: " + context["message"], error=repr(context.get("exception")))
 
     def _check_deadlines(self) -> None:
@@ -282,7 +282,7 @@ class Connection:
                 self._drop(symbol, Ending.REFUSED, member.doubt or "the exchange sends no book")
 
     def _drop(self, symbol: str, ending: Ending, cause: str | None = None) -> None:
-        """From here on, what this connection says of the symbol is ignored."""
+        """End a symbol's subscription. This connection's further messages of it are ignored."""
         if member := self._members.pop(symbol, None):
             self._updates.interrupt(member.watch.name, is_lost=cause is not None)
             member.watch.end(ending, cause or "")

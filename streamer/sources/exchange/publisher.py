@@ -88,7 +88,7 @@ class Publisher:
                     self._output = None
 
     def _watch(self, producer: Producer, output: Output) -> None:
-        """Until the end, or until Kafka falls behind. The feed never stops, so none can wait."""
+        """Check each second that Kafka confirms the predictions, and raise if it falls behind."""
         while self._output and not self._closed.wait(_CHECK_SECONDS):
             sent = output.sent
             if producer.flush(TIMEOUT_SECONDS):

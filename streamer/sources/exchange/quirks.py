@@ -23,10 +23,10 @@ class Link(NamedTuple):
 
 
 class Quirks:
-    """The way of an exchange for which ccxt does all that can be done."""
+    """The defaults, for an exchange that needs no correction. Subclasses override what does."""
 
     def book_arguments(self, exchange: Any, market: Json) -> Json:
-        """For `watch_order_book`. No depth is asked for: ccxt would forget the levels past it."""
+        """Arguments for `watch_order_book`. None limits the depth, or ccxt forgets levels."""
         return {}
 
     def link(self, message: Json) -> Link | None:

@@ -71,7 +71,7 @@ class ExchangeSource:
                 daemon.release_all()
 
     def _claim(self, daemon: Daemon) -> None:
-        """After a crash, `seq` goes on from the last commit, but with other books."""
+        """Take the partition with a new stream, as a crash may leave a `seq` used twice."""
         time.sleep(_WAIT_SECONDS)
         with suppress(Fenced):  # the store cannot be reached
             self._partition = daemon.claim(PARTITION)

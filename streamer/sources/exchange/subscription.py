@@ -25,7 +25,7 @@ except ModuleNotFoundError:
 
 from streamer.sources.exchange.connection import LASTING_ERRORS, Connection, described
 from streamer.sources.exchange.updates import Updates
-from streamer.sources.exchange.watch import BATCH, Ending, Watch
+from streamer.sources.exchange.watch import MOST_IN_BATCH, Ending, Watch
 
 log = structlog.get_logger(__name__)
 SPARE_CONNECTIONS = 4  # beyond those that full batches need
@@ -94,7 +94,7 @@ class Subscription:
             connection.thread.join(_CLOSING_SECONDS)
 
     def _load_markets(self) -> None:
-        """Once for all connections, as it is the heaviest request."""
+        """Load the exchange's markets once for all connections, as it is the heaviest request."""
         while not self._loaded and not self._closed.wait(_CHECK_SECONDS):
             if not self._may_open() or clock.monotonic() < self._watches[0].due:
                 continue
@@ -112,6 +112,7 @@ class Subscription:
                 self._next_opening = 0.0
 
     def _may_open(self) -> bool:
+        """Forget the ended connections, and tell whether it is time to open another."""
         ended = [each for each in self._connections if not each.thread.is_alive()]
         is_busy = any(each.is_opening for each in self._connections)
         for connection in self._connections:
@@ -143,7 +144,7 @@ class Subscription:
     def _makes_room(self, batch: Sequence[Watch]) -> bool:
         """If there are too many connections, close a small one, whose symbols join the batch."""
         used = [each for each in self._connections if each.watches]
-        if len(used) < math.ceil(len(self._watches) / BATCH) + SPARE_CONNECTIONS:
+        if len(used) < math.ceil(len(self._watches) / MOST_IN_BATCH) + SPARE_CONNECTIONS:
             return False
         for connection in sorted(used, key=lambda each: len(each.watches)):
             watches = connection.watches

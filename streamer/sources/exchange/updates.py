@@ -134,7 +134,7 @@ class Updates:
         return books, dropped
 
     def _add_trade(self, symbol: _Symbol, row: _Row) -> None:
-        """Many exchanges open with a list of old trades. Only the first book's time tells them."""
+        """Add a trade, unless it is older than the first book. Until that comes, trades wait."""
         if symbol.first_ns is None:
             symbol.early.append(row)
         elif row.ts_ns >= symbol.first_ns - _OLD_TRADE_NS:

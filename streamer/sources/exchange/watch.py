@@ -10,7 +10,7 @@ import structlog
 from streamer import clock
 
 log = structlog.get_logger(__name__)
-BATCH = 10  # symbols in one request, which is the most that Bybit's spot takes
+MOST_IN_BATCH = 10  # symbols in one request, which is the most that Bybit's spot takes
 SILENCE_SECONDS = 30.0
 _LONGEST_SILENCE_SECONDS = 480.0
 _FIRST_WAIT_SECONDS = 0.5
@@ -39,7 +39,7 @@ class Watch:
     # Since when it has had no right book, and why. None while it has one, or may have.
     outage: tuple[int, str] | None = field(default_factory=lambda: (time.time_ns(), "connecting"))
     due: float = 0.0  # when it may be subscribed again
-    batch: int = BATCH  # the most symbols that it is subscribed with
+    batch: int = MOST_IN_BATCH  # the most symbols that it is subscribed with
     silence_seconds: float = SILENCE_SECONDS  # after which it is subscribed again
     _failures: int = 0  # in a row
     _live_since: float | None = None
@@ -50,10 +50,10 @@ class Watch:
         return self.market.get("type"), self.market.get("linear"), self.batch
 
     def begin(self, is_unchanged: bool) -> None:
-        """Its first book has come. One that is as it was proves that the market was only quiet."""
+        """Note a subscription's first book. If it is unchanged, the market was only quiet."""
         longer = min(2 * self.silence_seconds, _LONGEST_SILENCE_SECONDS)
         self.silence_seconds = longer if is_unchanged else SILENCE_SECONDS
-        self.batch = BATCH
+        self.batch = MOST_IN_BATCH
         self.is_new = False
         self._live_since = clock.monotonic()
         if self.outage:
@@ -61,7 +61,7 @@ class Watch:
         self.outage = None
 
     def check_wait(self) -> None:
-        """One that left its connection without a fault counts as missing if it waits for long."""
+        """Count the symbol as missing if it has long waited for a new connection."""
         if not (self.is_taken or self.outage) and clock.monotonic() > self.due + SILENCE_SECONDS:
             self.outage = (time.time_ns(), "it waits for its turn to be subscribed again")
 
