@@ -18,6 +18,10 @@ _KINDS = {None: WHOLE, "snapshot": SNAPSHOT, "update": UPDATE, "trade": TRADE, "
 _RIDERS = ("trade", "signal")  # the types without levels
 _CRYPTOFEED_KEY = b"book"
 _RIDER_TYPE = re.compile(rb'"type"\s*:\s*"(trade|signal)"')
+# How exchanges mark a heartbeat, and their answer to a subscription or a ping.
+_NOTICE = re.compile(
+    rb'"(type|channel|event|op)"\s*:\s*"(heartbeats?|p[io]ng|subscri\w+)"|"result"\s*:\s*null'
+)
 _LITERAL = re.compile(rb"[\[,:]\s*-?(NaN|nan|Infinity|inf)\s*[\],}]")
 
 
@@ -86,7 +90,10 @@ def messages_of(value: bytes, event: Event | None) -> list[Message]:
         is_named = event and event.symbol is not None and (event.ts or event.timestamp)
         if event and is_named and (event.has_levels or event.type in _RIDERS):
             return [_own_message(event, value)]
-        return parse(FORMS, value) or [_own_message(event or _decode_event(value), value)]
+        messages = parse(FORMS, value)
+        if messages or _is_notice(value, event):
+            return messages
+        return [_own_message(event or _decode_event(value), value)]
     except (ValueError, RecursionError) as error:
         raise _refusal(error, value) from None
 
@@ -114,6 +121,13 @@ def symbol_of(value: bytes | None, key: bytes | None) -> str | None:
     if names.exchange and names.receipt_timestamp:
         return f"{names.exchange}:{names.symbol}"
     return str(names.symbol)
+
+
+def _is_notice(value: bytes, event: Event | None) -> bool:
+    """Whether the message is only about the connection, which every sound feed has some of."""
+    if event is None:
+        return value in (b"ping", b"pong")
+    return not event.has_levels and event.type not in _RIDERS and bool(_NOTICE.search(value))
 
 
 def _own_message(event: Event, value: bytes) -> Message:

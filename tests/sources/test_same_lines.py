@@ -110,6 +110,25 @@ def assert_books(rows, market, opening_runs=()):
     assert [market[row].number for row in lost] == list(opening_runs)
 
 
+@pytest.mark.parametrize(
+    "notice",
+    [
+        json.dumps(HEARTBEAT).encode(),
+        b'{"channel": "heartbeats", "events": [{"heartbeat_counter": 3}]}',
+        b'{"channel": "subscriptionResponse", "data": {"method": "subscribe"}}',
+        b'{"event": "subscribe", "arg": {"channel": "books", "instId": "AB"}}',
+        b'{"success": true, "ret_msg": "pong", "op": "ping"}',
+        b'{"result": null, "id": 1}',
+        b"pong",
+    ],
+)
+def test_a_notice_about_the_connection_is_no_reject_and_costs_no_book(notice):
+    first, *later = (json.dumps(FEEDS["okx"][0](at)).encode() for at in MARKET[:3])
+    decoded = Decoder().decode([first, notice, *later], [b"AB"] * 4)
+    assert decoded.rejects == []
+    assert_books(decoded.books, MARKET[:3])
+
+
 def test_the_feeds_here_hold_every_form():
     texts = [json.dumps(line).encode() for feed in FEEDS for line in lines_of(feed, MARKET[:2])]
     assert [form for form in FORMS if not any(parse([form], text) for text in texts)] == []
