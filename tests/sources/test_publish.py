@@ -13,7 +13,7 @@ from streamer.errors import StreamerError
 from streamer.settings.sources import KafkaSettings
 from streamer.sources.kafka.publish import check_destination, publish
 from tests.daemons import STREAMER, streamer, wait_for
-from tests.markets import market, saved, stored
+from tests.markets import assert_store_is_whole, market, saved, stored
 from tests.sources.binance import Binance, capture_lines
 from tests.topics import CLIENTS, Topics
 
@@ -72,8 +72,8 @@ def test_run_stores_all_that_publish_wrote_to_two_topics(brokers, daemons, tmp_p
     daemon = daemons.start(*topics.flags(), "--trade-topic", topics.trades, "--no-adapt")
     daemon.wait_for(lambda: topics.committed() + topics.committed(topics.trades) == len(rows))
     daemon.stop()
-    assert len(stored(daemons.store, "journal")) == 400
     assert len(stored(daemons.store, "trades")) == rows.is_trade.sum()
+    assert_store_is_whole(daemons.store, rows)  # so each trade kept its place among the books
 
 
 @pytest.mark.slow

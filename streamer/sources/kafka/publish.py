@@ -1,7 +1,11 @@
 """Sending books and trades to Kafka, from a recording or from an exchange."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import pairwise
+
+import numpy as np
 
 from replay.market.books import Books, concat
 from streamer import logs
@@ -31,13 +35,18 @@ def publish(
     batches: Iterable[Books], settings: KafkaSettings, in_real_time: bool
 ) -> tuple[int, int, int]:
     """Returns how many books, trades and signals there were, once Kafka has confirmed them all."""
-    gathers = settings.format != "json" and not in_real_time
     splits = bool(settings.trade_topic)
+    if splits and not in_real_time:
+        batches = _in_turns(_cut(batches))
+    elif settings.format != "json" and not in_real_time:
+        batches = _gathered(batches)
+    else:
+        batches = _cut(batches)
     rows = 0
     trades = 0
     signals = 0
     with _outputs(settings) as outputs, logs.progress("publishing") as progress:
-        for books in filter(len, _gathered(batches) if gathers else _cut(batches)):
+        for books in filter(len, batches):
             if not books.priced:
                 raise StreamerError(
                     "these books are normalised and hold no prices, so they can only be replayed"
@@ -85,6 +94,19 @@ def _cut(batches: Iterable[Books]) -> Iterator[Books]:
     for books in batches:
         for start in range(0, len(books), _BATCH_ROWS):
             yield books[start : start + _BATCH_ROWS]
+
+
+def _in_turns(batches: Iterable[Books]) -> Iterator[Books]:
+    """Parts in which no book follows a trade, a millisecond apart.
+
+    The daemon orders two topics by Kafka's timestamps, and within a millisecond takes books first.
+    """
+    for books in batches:
+        is_trade = books.is_trade & ~books.is_signal
+        starts = np.flatnonzero(is_trade[:-1] & ~is_trade[1:]) + 1
+        for start, end in pairwise([0, *starts.tolist(), len(books)]):
+            yield books[start:end]
+            time.sleep(0.001)
 
 
 def _gathered(batches: Iterable[Books]) -> Iterator[Books]:
