@@ -71,7 +71,7 @@ def _scan(
     return count, has_recorded
 
 
-@compiled(nogil=True)
+@compiled
 def _number_symbols(text: Text, notes: NDArray[np.int64], symbol_id: NDArray[np.int32]) -> Text:
     """Fill `symbol_id` through a hash table, and return the distinct names, one to a line."""
     size = 2

@@ -10,6 +10,7 @@ import msgspec
 from streamer import clock
 from streamer.daemon.buffer import COMMIT_ROWS, Buffer
 from streamer.daemon.shared import Shared
+from streamer.daemon.symbol_table import SymbolChanges
 from streamer.engine import Step
 from streamer.errors import Fenced
 from streamer.store.attachments import AttachmentPlan
@@ -31,8 +32,7 @@ class Draft:
     snapshot: Snapshot
     plan: AttachmentPlan
     quiet: Symbols | None  # what goes into the plan's new attachment
-    admitted: Collection[str]
-    evicted: Collection[str]
+    changes: SymbolChanges
     confirm: Callable[[], None]
     final: bool
 
@@ -167,13 +167,13 @@ class Committer:
 
     def _write(self, draft: Draft, buffer: Buffer) -> None:
         """The writer thread's part. Fenced if another process has the partition, or a symbol."""
-        store = self._shared.store
+        _, admitted, evicted = draft.changes
         # 1. Output before position, because what is committed is never sent again.
         draft.confirm()
 
         # 2. New symbols are placed before any row of theirs is stored.
-        if draft.admitted:
-            store.patiently(lambda: store.placements.amend(lambda old: self._placed(old, draft)))
+        if admitted:
+            self._amend_placements(partial(self._placed, admitted))
 
         # 3. The tables, the state and the verdicts count together or not at all.
         tables = buffer.tables()
@@ -186,8 +186,8 @@ class Committer:
         self._note_durable(draft)
 
         # 4. What a crash may leave undone.
-        if draft.evicted:
-            store.patiently(lambda: store.placements.amend(lambda old: self._unplaced(old, draft)))
+        if evicted:
+            self._amend_placements(partial(self._unplaced, evicted))
         if buffer.steps:
             self._shared.meter.count_scores(buffer.steps)
         self._shared.report(buffer.verdicts)
@@ -203,18 +203,22 @@ class Committer:
         if recent := draft.snapshot.recent:
             next_seqs = recent.states.readings().next_seq.tolist()
             self.stored_events.update(zip(recent.states.symbols, next_seqs, strict=True))
-        for symbol in draft.evicted:
+        for symbol in draft.changes.evicted:
             self.stored_events.pop(symbol, None)
 
-    def _placed(self, placed: Placements, draft: Draft) -> Placements:
-        partition = self.log.partition
-        if any(placed.get(symbol, [partition])[-1] != partition for symbol in draft.admitted):
-            raise Fenced(partition)  # whoever claims it next sees where the symbol lives
-        return {**dict.fromkeys(draft.admitted, (partition,)), **placed}
+    def _amend_placements(self, change: Callable[[Placements], Placements]) -> None:
+        store = self._shared.store
+        store.patiently(partial(store.placements.amend, change))
 
-    def _unplaced(self, placed: Placements, draft: Draft) -> Placements:
+    def _placed(self, symbols: Collection[str], placed: Placements) -> Placements:
+        partition = self.log.partition
+        if any(placed.get(symbol, [partition])[-1] != partition for symbol in symbols):
+            raise Fenced(partition)  # whoever claims it next sees where the symbol lives
+        return {**dict.fromkeys(symbols, (partition,)), **placed}
+
+    def _unplaced(self, symbols: Collection[str], placed: Placements) -> Placements:
         return {
             symbol: lived_on
             for symbol, lived_on in placed.items()
-            if symbol not in draft.evicted or lived_on[-1] != self.log.partition
+            if symbol not in symbols or lived_on[-1] != self.log.partition
         }

@@ -7,8 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import dataclass
-from types import TracebackType
 from typing import NamedTuple, Protocol, Self
 
 import structlog
@@ -49,14 +47,6 @@ class _Decided(NamedTuple):
     change: Callable[[], None]
     commits: bool
     done: futures.Future[futures.Future[None] | None]  # gives the commit that followed, if any
-
-
-@dataclass
-class _Leaving:
-    """A partition that is being released."""
-
-    deadline: float
-    has_final_commit: bool = False
 
 
 class Automating(Protocol):
@@ -109,7 +99,7 @@ class Daemon:
         self._decided: deque[_Decided] = deque()
         self._reader = futures.ThreadPoolExecutor(1, "reader")  # of others' commits, for `views`
         self._claimer = futures.ThreadPoolExecutor(1, "claimer")
-        self._leaving: dict[Partition, _Leaving] = {}
+        self._leaving: dict[Partition, float] = {}  # being released, each with its deadline
         self._refresh: futures.Future[None] | None = None
         self._background: threading.Thread | None = None
         self._failure: BaseException | None = None
@@ -123,9 +113,7 @@ class Daemon:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         background = self._background
         self._shared.in_real_time = False
         self.store.give_up()
@@ -171,8 +159,7 @@ class Daemon:
 
     def begin_release(self, name: str) -> None:
         """Have the next ticks commit what is left of the partition, and then let it go."""
-        deadline = clock.monotonic() + _RELEASE_SECONDS
-        self._leaving.setdefault(self.partitions[name], _Leaving(deadline))
+        self._leaving.setdefault(self.partitions[name], clock.monotonic() + _RELEASE_SECONDS)
         self._shared.needs_tick = True
 
     def release_all(self) -> None:
@@ -348,24 +335,24 @@ class Daemon:
     def _tick_partitions(self) -> None:
         for partition in list(self.partitions.values()):
             try:
-                if leaving := self._leaving.get(partition):
-                    self._see_off(partition, leaving)
+                if partition in self._leaving:
+                    self._release(partition)
                 else:
                     partition.tick()
             except Fenced:
                 log.warning("another process took the partition", partition=partition.name)
                 self.drop(partition.name)
 
-    def _see_off(self, partition: Partition, leaving: _Leaving) -> None:
+    def _release(self, partition: Partition) -> None:
+        """Take the next step: wait for the commit under way, make a final one, or let go."""
         if not partition.collect():
-            if clock.monotonic() > leaving.deadline:
+            if clock.monotonic() > self._leaving[partition]:
                 log.info("the next owner repeats what was not committed", partition=partition.name)
                 self.drop(partition.name)
-        elif leaving.has_final_commit:
+        elif partition.has_final_commit:
             self.drop(partition.name)
         else:
             partition.commit(final=True)
-            leaving.has_final_commit = True
 
     def _wait_for_writers(self, partitions: Sequence[Partition]) -> None:
         writing = [each.committer.writing for each in partitions if each.committer.writing]
@@ -378,7 +365,7 @@ class Daemon:
         if is_full and is_stalled:
             self.meter.store_stalled(f"{MOST_UNCOMMITTED:,} events are uncommitted; reading waits")
         elif self.meter.store_outage and self.partitions and not is_full:
-            self.meter.store_recovered()
+            self.meter.store_outage = None
 
     def _read_others(self) -> None:
         if self.snapshots.all(list(self.partitions), FRESH_SECONDS):

@@ -87,7 +87,7 @@ class Handover:
             if holder:
                 self._take(partition, names, holder, stored[holder], placements)
             else:
-                self._decide(partition, partial(partition.newcomers.clear, names), commit=False)
+                self._decide(partition, partial(partition.newcomers.let_in, names), commit=False)
 
     def _held_back(self, old: str, symbols: Sequence[str], placements: Placements) -> list[str]:
         """Those of the symbols that the old partition may still serve.

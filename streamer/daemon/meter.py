@@ -67,15 +67,6 @@ class Meter:
         """Report that commits fail or take so long that reading waits for them."""
         self.store_outage = _continued(self.store_outage, "Store not keeping up", since_ns, detail)
 
-    def store_recovered(self) -> None:
-        self.store_outage = None
-
-    def count_books(self, reason: str, books: int) -> None:
-        self.books[reason] += books
-
-    def count_lost(self, messages: int) -> None:
-        self.lost_messages += messages
-
     def time_batch(self, seconds: float, events: int) -> None:
         """Count a batch's time once for each of its events, since each waits for all of it."""
         self.latency_counts[bisect_left(LATENCY_BOUNDS_SECONDS, seconds)] += events

@@ -122,7 +122,7 @@ class Mover:
         return placements[symbol][-1] if symbol in placements else next(own, None)
 
     def _admit(self, partition: Partition, symbols: list[str]) -> None:
-        self._decide(partition, partial(partition.newcomers.clear, symbols), commit=False)
+        self._decide(partition, partial(partition.newcomers.let_in, symbols), commit=False)
 
     def _note_waits(self, partition: Partition, blocked: Blocked) -> list[_Wait]:
         """A symbol's wait goes on for as long as the same message of it is the first."""
@@ -160,7 +160,7 @@ class Mover:
     def _last_book_ns(self, symbol: str, home: PartitionView, asking: str) -> int:
         """The time of the symbol's last book at home, or 0 if that gives it no reason to stay.
 
-        One that has just come from the asking partition has none, since strays may have taken it.
+        A symbol that has just left the asking partition may return: strays may have taken it away.
         """
         if (record := home.records.get(symbol)) is None:
             return 0
@@ -171,7 +171,10 @@ class Mover:
         return int(home.readings.last_ns[slot])
 
     def _is_plausible(self, partition: Partition, wait: _Wait, last_ns: int) -> bool:
-        """Books must follow the last one or Kafka's time, or else be enough to fill a window."""
+        """True if the new books are no wild strays.
+
+        Their stamps lie near the symbol's last book or Kafka's time, or else they fill a window.
+        """
         rows = wait.rows
         pause_ns = self._store.policy().pause_minutes * MINUTE_NS
         is_near_last = rows.earliest_ns <= last_ns + pause_ns

@@ -73,7 +73,7 @@ class Newcomers:
         return int(waits.argmax()) if waits.any() else None
 
     def block(self, rows: Books, written_ms: WrittenMs, is_newest: bool) -> None:
-        """Note the rows that the partition has in hand, of which the first must wait."""
+        """Sum up the unserved rows by symbol, for `moves.py` here and on other replicas."""
         written_ms = np.maximum.accumulate(np.broadcast_to(written_ms, len(rows)))
         stamps = _stamps(rows, written_ms)
         is_book = ~rows.is_trade
@@ -96,7 +96,7 @@ class Newcomers:
         self.blocked = None
         self.is_waiting = False
 
-    def sort(self, rows: Books, epoch: str, batch: SourceBatch) -> Books:
+    def admit_or_reject(self, rows: Books, epoch: str, batch: SourceBatch) -> Books:
         """Reject the refused rows and admit the new symbols of a batch in which no row waits."""
         counts = np.bincount(rows.symbol_id, minlength=len(rows.symbols)).tolist()
         present = {name: count for name, count in zip(rows.symbols, counts, strict=True) if count}
@@ -110,7 +110,7 @@ class Newcomers:
         return rows
 
     def reject(self, rejected: Rejected) -> None:
-        """Reject a message that gave no row. A stray update does so for lack of its book."""
+        """Reject a message that gave no row. If its symbol lives elsewhere, that is the reason."""
         name = rejected.symbol
         if name in self.refusals and self.must_wait(name):
             self.refused_rows[name] += 1
@@ -120,7 +120,7 @@ class Newcomers:
             self._damaged.add(name)
         self._rejecter.reject(rejected)
 
-    def clear(self, symbols: Sequence[str]) -> None:
+    def let_in(self, symbols: Sequence[str]) -> None:
         """Let these new symbols in with their next rows."""
         self._cleared.update(symbols)
         self.is_waiting = False

@@ -1,6 +1,5 @@
 """One partition while this process owns it: the way of a batch, of a decision and of a commit."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 from functools import partial
@@ -66,6 +65,7 @@ class Partition:
         # An owner that died may have sent predictions past its last commit. They are made again
         # with the same models, so no model changes until the partition has caught up.
         self.is_repeating = name != REPLAY and not last.final
+        self.has_final_commit = False
         self.committer = Committer(commits, header.position, shared)
         self.swaps = Swaps(engine, partial(shared.source.send, name))
         self._activity = Activity(engine, header.listened_seconds)
@@ -76,7 +76,7 @@ class Partition:
         self._header = header
         self._policy = policy
         self._engine = engine
-        self._amended: dict[str, SymbolRecord] | None = None  # all that the next commit needs
+        self._amended: dict[str, SymbolRecord] | None = None  # if the next commit needs no more
         self._attachments = Attachments(snapshot)
         self._restore(snapshot)
 
@@ -90,11 +90,11 @@ class Partition:
                 self.newcomers.reject(rejected)
             rows = concat([self.deferred, batch.books]) if len(self.deferred) else batch.books
             self.deferred = self._serve_rows(rows, written_ms, batch)
-            seconds = time.perf_counter() - batch.arrived
+            seconds = clock.monotonic() - batch.arrived
             self._shared.meter.time_batch(seconds, self.events_served - events_before)
 
     def block(self, rows: Books, written_ms: WrittenMs, is_newest: bool) -> None:
-        """The first of these unserved rows must wait for a decision, and the others behind it."""
+        """Serve none of these rows until `moves.py` has decided on the symbol of the first."""
         with self._shared.lock:
             earlier = self.newcomers.blocked
             self.newcomers.block(rows, written_ms, is_newest)
@@ -107,6 +107,7 @@ class Partition:
 
         The last one must have been collected. After a `final` one, the next owner repeats nothing.
         """
+        self.has_final_commit = final
         amended = self._amended
         self._amended = None
         if amended is not None and self.committer.can_amend:
@@ -148,7 +149,7 @@ class Partition:
             if self.newcomers.first_to_wait(rows, written_ms) is not None:
                 self.block(rows, written_ms, is_newest=True)
                 return rows
-            rows = self.newcomers.sort(rows, self._header.epoch, batch)
+            rows = self.newcomers.admit_or_reject(rows, self._header.epoch, batch)
 
         # 2. Under a clock one book can give a thousand events, so the rest may wait for a commit.
         done = 0
@@ -160,10 +161,11 @@ class Partition:
         return _NOTHING
 
     def _predict(self, rows: Books, batch: SourceBatch) -> None:
+        """Have the engine predict, send the predictions, and keep all for the next commit."""
         rows = self._engine.numbered(rows)
         self._activity.note_arrivals(rows.symbol_id, self._shared.source.now_ns())
         step, sequenced = self._engine.process(rows)
-        self.swaps.send(step)
+        self.swaps.send(step)  # to `Source.send`, at once unless a swap is being committed
         self.committer.add_step(step)
         self._rejecter.account(sequenced, batch)
         if sequenced.is_holding:
@@ -174,9 +176,7 @@ class Partition:
     def answer(self, answers: Sequence[Answer]) -> None:
         """Carry out verdicts. They count only once they are committed, so that must come next."""
         now_ns = self._shared.source.now_ns()
-        can_amend = (
-            bool(answers) and self._shared.in_real_time and all(map(self._is_light, answers))
-        )
+        can_amend = answers and self._shared.in_real_time and all(map(self._can_amend, answers))
         for answer in answers:
             verdict = self.symbols.enter(answer, now_ns, self._lead_events)
             copies = [
@@ -190,8 +190,8 @@ class Partition:
             records = (self.record(answer.verdict.symbol) for answer in answers)
             self._amended = {record.name: record for record in records if record}
 
-    def _is_light(self, answer: Answer) -> bool:
-        """True if the last commit's state and the symbol's new record suffice to repeat it."""
+    def _can_amend(self, answer: Answer) -> bool:
+        """True if committing the answer takes only the symbol's new record, and not its state."""
         record = self.record(answer.verdict.symbol)
         is_settled = record and record.models[-1].since_seq <= self.stored_events(record.name)
         return bool(is_settled) and answer.verdict.outcome != "forgotten"
@@ -237,18 +237,18 @@ class Partition:
         self._header.fired_ns = until_ns
 
     def review(self, policy: Policy, seconds: float) -> None:
-        """So much time has passed, and the operator's policy may have changed."""
+        """Take up the operator's policy, and count the seconds since the last review."""
         if policy is not self._policy:
             self._policy = policy
             self.symbols.follow(policy)
-        is_listening = not self._header.behind_seconds and self._shared.meter.feed_outage is None
+        is_listening = not self._header.behind_seconds and self._shared.meter.connected
         self._activity.listen(self._shared.source.now_ns(), seconds if is_listening else 0.0)
         if is_listening and self.name != REPLAY:  # a replay's clock is made of the stamps
             self._activity.measure_delays()
         self.swaps.note_rates()
 
     def note_lag(self, messages: int | None) -> None:
-        """So many messages have yet to be served, if the source knows."""
+        """Note how many messages have yet to be served, and so whether the partition is behind."""
         header = self._header
         record_ms = header.position.record_ms
         age_seconds = clock.now_ns() / 1e9 - record_ms / 1000
@@ -278,9 +278,7 @@ class Partition:
             messages=self._rejecter.keep(self._engine.held_origins()),
         )
         quiet = self.symbols.export(plan.quiet)
-        return Draft(
-            snapshot, plan, quiet, changes.admitted, changes.evicted, checkpoint.confirm, final
-        )
+        return Draft(snapshot, plan, quiet, changes, checkpoint.confirm, final)
 
     def _restore(self, snapshot: Snapshot) -> None:
         store = self._shared.store
@@ -349,7 +347,7 @@ class Partition:
                 listened_seconds=dict(self._activity.listened_seconds),
                 blocked=self.newcomers.blocked,
                 rejected_ns=self._rejecter.rejected_ns,
-                connected=shared.meter.feed_outage is None,
+                connected=shared.meter.connected,
                 written_ns=clock.now_ns(),
             )
 

@@ -25,7 +25,10 @@ _MOST_BYTES = 64 << 10  # of a rejected message
 
 
 class Rejecter:
-    """A held book may be rejected batches after it came, so its message is kept until then."""
+    """Counts a partition's rows by what became of them, and hands its rejects to the next commit.
+
+    A held book may be rejected batches after it came, so its message is kept until then.
+    """
 
     def __init__(
         self, partition: str, last: Snapshot, meter: Meter, store: Callable[[RejectRow], None]
@@ -40,7 +43,7 @@ class Rejecter:
     def count(self, reason: str, rows: int) -> None:
         if rows:
             self.counts[reason] += rows
-            self._meter.count_books(reason, rows)
+            self._meter.books[reason] += rows
 
     def reject(self, rejected: Rejected) -> None:
         reason, detail, (topic, partition, offset, value), symbol, messages = rejected

@@ -5,14 +5,17 @@ on from `Partition.position`, hands every batch to `Partition.serve`, and calls 
 between batches. The daemon calls back to send predictions and to checkpoint the source.
 """
 
-import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from replay.market.books import Books
+from streamer import clock
 from streamer.engine import Step
 from streamer.store.state import Provenance
+
+_NUMBERED_ROW = partial(Provenance, None, None)  # of a source without topics
 
 
 class Rejected(NamedTuple):
@@ -22,11 +25,7 @@ class Rejected(NamedTuple):
     detail: str
     message: Provenance
     symbol: str | None = None
-    messages: int = 1  # for which it stands, since a loss is reported once for all that it took
-
-
-def _row(origin: int) -> Provenance:
-    return Provenance(None, None, origin)
+    messages: int = 1  # more for a loss, which is reported once for all the messages in it
 
 
 @dataclass(slots=True)
@@ -35,13 +34,9 @@ class SourceBatch:
 
     books: Books  # books and trades in order of arrival, each with an `origin`
     rejects: Sequence[Rejected] = ()  # messages that could not be decoded
-    message_at: Callable[[int], Provenance] = _row  # for an `origin` of this batch
+    message_at: Callable[[int], Provenance] = _NUMBERED_ROW  # by `origin`
     lost: bool = False  # messages of unknown symbols are missing before this batch
-    arrived: float = field(default_factory=time.perf_counter)  # latency is measured from here
-
-
-def _nothing() -> None:
-    """Confirms at once, for a source that sends nothing."""
+    arrived: float = field(default_factory=clock.monotonic)  # latency is measured from here
 
 
 class Checkpoint(NamedTuple):
@@ -50,7 +45,7 @@ class Checkpoint(NamedTuple):
     state: bytes = b""  # comes back as `Partition.source_state`: books being built from updates
     waiting: Sequence[str] = ()  # symbols that have updates but no book yet
     # Returns once every prediction sent before the checkpoint is safe. The writer thread calls it.
-    confirm: Callable[[], None] = _nothing
+    confirm: Callable[[], None] = lambda: None
 
 
 class Source(Protocol):

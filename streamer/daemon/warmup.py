@@ -14,7 +14,7 @@ from replay.market.sequencer import Sampling, Sequencer
 from replay.market.sides import SideCheck
 from replay.wire.decoder import Decoder
 from replay.wire.encoder import encode_arrow
-from replay.wire.json_rows import FEW_ROWS, encode_rows
+from replay.wire.json_rows import encode_rows
 from streamer.daemon.buffer import Buffer
 from streamer.engine import Engine
 from streamer.store.store import Store
@@ -23,8 +23,9 @@ _BOOK = b'{"symbol": "x", "ts": %d, "bids": [[1, 1]], "asks": [[2, 1]]%s}'
 _PAUSE_NS = 10**10
 _KINDS = (b"", b', "type": "snapshot"', b', "type": "update"')
 _TRADE = b'{"type": "trade", "symbol": "x", "ts": 1700000020, "price": 2, "size": 1}'
-# By default a busy thread, such as a scrape, holds up the serving loop for 5 ms at a time.
-_SWITCH_SECONDS = 0.0005
+# While another thread is busy, as in a scrape, the serving loop waits so long for the interpreter
+# after each call into Kafka's client or compiled code. A batch makes several. The default is 5 ms.
+_SWITCH_SECONDS = 0.0001
 _COLLECT_AFTER = 100_000  # objects; a batch makes tens of thousands, and none of them cycles
 
 
@@ -76,8 +77,7 @@ def _warm_up_around_the_engine() -> Books:
     Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
     Sequencer(_PAUSE_NS, Sampling()).process(books)
     SideCheck().warnings(books)
-    ones = np.ones(FEW_ROWS + 1)
-    next(encode_rows({"bid": ones, "p_up": ones.astype(np.float32)}, {}, len(ones)))
+    encode_rows({"ts": books.ts_ns}, len(books))
     return books
 
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from replay.wire.json_rows import FEW_ROWS, Picked, encode_rows
+from replay.wire.json_rows import Picked, encode_rows
 
 NAMES = ["A", 'a "quoted" \\ name', "€\n", "x" * 40]
 
@@ -11,7 +11,7 @@ NAMES = ["A", 'a "quoted" \\ name', "€\n", "x" * 40]
 @pytest.mark.parametrize("seed", range(20))
 def test_a_json_parser_reads_back_what_the_columns_hold(seed):
     random = np.random.default_rng(seed)
-    rows = int(random.choice([1, FEW_ROWS, FEW_ROWS + 1, 300, 2100]))
+    rows = int(random.choice([1, 3, 17, 300, 2100]))
     sizes = 10.0 ** random.uniform(-9, random.uniform(-9, 9), rows)
     columns = {
         "name": Picked(NAMES, random.integers(len(NAMES), size=rows, dtype=np.int8)),
@@ -19,7 +19,7 @@ def test_a_json_parser_reads_back_what_the_columns_hold(seed):
         "price": random.choice(random.lognormal(0, 10, 5), rows),
         "move": (random.normal(size=rows) * sizes).astype(np.float32),
     }
-    found = [json.loads(each) for each in encode_rows(columns, {"fixed": 7}, rows)]
+    found = [json.loads(each) for each in encode_rows(columns | {"fixed": np.array([7])}, rows)]
     assert found == [
         {
             "name": NAMES[columns["name"].places[row]],
@@ -35,14 +35,14 @@ def test_a_json_parser_reads_back_what_the_columns_hold(seed):
 def test_a_number_is_the_same_alone_and_among_many():
     random = np.random.default_rng(0)
     column = (random.normal(size=3000) * 10.0 ** random.uniform(-9, 13, 3000)).astype(np.float32)
-    alone = [next(encode_rows({"x": number}, {}, 1)) for number in column[:, None]]
-    together = encode_rows({"x": column}, {}, len(column))
+    alone = [encode_rows({"x": number}, 1)[0] for number in column[:, None]]
+    together = encode_rows({"x": column}, len(column))
     assert list(map(json.loads, alone)) == list(map(json.loads, together))
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
-@pytest.mark.parametrize("times", [1, FEW_ROWS])
-def test_what_json_has_no_number_for_is_null(kind, times):
-    column = np.array([np.nan, 0, np.inf, -0.5, np.nan, -np.inf] * times, kind)
-    found = [json.loads(each)["x"] for each in encode_rows({"x": column}, {}, len(column))]
-    assert found == [None, 0, None, -0.5, None, None] * times
+def test_what_json_has_no_number_for_is_null(kind):
+    column = np.array([np.nan, 0, np.inf, -0.5, np.nan, -np.inf], kind)
+    found = [json.loads(each)["x"] for each in encode_rows({"x": column}, len(column))]
+    assert found == [None, 0, None, -0.5, None, None]
+    assert json.loads(encode_rows({"x": column[:1]}, 1)[0]) == {"x": None}

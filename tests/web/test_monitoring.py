@@ -127,7 +127,7 @@ def watched(tmp_path_factory):
         daemon.serve(books(["PLAIN"], 600, 0.13, trades=True, rate=10))
         signalled = books([MARKUP], 20, 0.13, rate=10)
         daemon.serve(among(signalled, alpha=np.arange(20)))
-        daemon.daemon.meter.count_lost(1)
+        daemon.daemon.meter.lost_messages += 1
         daemon.daemon.meter.store_stalled("a test")
         prometheus.stay_at_a_scrape(
             f"count(timestamp(streamer_connected) > {time.time()}) == 2"

@@ -87,7 +87,7 @@ class ExchangeSource:
         daemon.report_lag(PARTITION, 0)
         if dropped:
             log.error("updates were dropped while serving waited", updates=dropped)
-            daemon.meter.count_lost(dropped)
+            daemon.meter.lost_messages += dropped
         if len(books):
             last = self._partition.position
             books.origin = last.next_offset + np.arange(len(books))

@@ -8,12 +8,16 @@ partitions that the group has not assigned to it.
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import lru_cache
 from typing import NamedTuple, Protocol, TypeVar
+
+from confluent_kafka import murmur2
 
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings, KafkaSettings
 
 TopicPartition = tuple[str, int]
+Blobs = Iterable[bytes]
 Result = TypeVar("Result")
 
 POLL_MESSAGES = 32_768  # at most
@@ -123,10 +127,8 @@ class Reader(Protocol):
 class Producer(Protocol):
     """Writes to one topic. One thread may flush while another sends."""
 
-    def send(
-        self, keys: Iterable[bytes], values: Iterable[bytes], partition: int | None = None
-    ) -> None:
-        """Queue the messages, for this partition or else for those of their keys."""
+    def send(self, keys: Blobs, values: Blobs, partitions: Sequence[int] = ()) -> None:
+        """Queue the messages, for these partitions or else for those of their keys."""
 
     def push(self) -> None:
         """Have what is queued sent now, as no more is about to follow."""
@@ -167,6 +169,12 @@ class Library(NamedTuple):
     reader: Callable[[FeedSettings], Reader]
     producer: Callable[[KafkaSettings, str], Producer]  # for this topic
     admin: Callable[[KafkaSettings], Admin]
+
+
+@lru_cache(1 << 16)
+def partition_of(key: bytes, partition_count: int) -> int:
+    """Kafka's usual choice of a partition for a key, which both of our clients and Java's make."""
+    return int(murmur2(key, partition_count))
 
 
 def in_time(call: Callable[[], Result]) -> Result:

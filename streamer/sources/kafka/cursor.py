@@ -1,6 +1,5 @@
 """Reading one partition of one topic, whose log may have changed since the store last saw it."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import repeat
@@ -15,7 +14,6 @@ from streamer.errors import BrokerError
 from streamer.sources.kafka.client import Fetched, Member, Reader, TopicPartition
 from streamer.store.state import Position
 
-NOTHING = Fetched((), (), (), ())
 _MAX_QUEUED_BYTES = 16 << 20
 _ARROW_ROWS = 65_536  # to a batch, since a small message may unpack to a great many
 _CAUGHT_UP_SECONDS = 1.0
@@ -45,8 +43,7 @@ class Cursor:
         self.partition = partition
         self.position = position  # after all that was taken
         self.queue: deque[Fetched | Loss] = deque()
-        self.fetched_at = time.perf_counter()  # for the latency
-        self.heard_at = clock.monotonic()  # the same moment, for timers
+        self.fetched_at = clock.monotonic()
         self._clients = clients
         self._tail = position  # after all that was queued
         self._known_end = 0  # of the log, when that was last asked for
@@ -62,8 +59,10 @@ class Cursor:
         """
         first, self._known_end = self._clients.member.bounds(self.partition)
         tail = self._tail
-        if tail.next_offset < 0:
-            self._start(first)
+        if tail.next_offset < 0:  # it is new to the store: begin at its start, or at the time given
+            offset = self._first_since(tail.record_ms) if tail.record_ms else first
+            self.position = self._tail = Position(offset, None, tail.record_ms)
+            self._read_from(offset)
         elif tail.next_offset > self._known_end:
             self._find_by_time(f"the partition now ends at {self._known_end}")
         elif tail.next_offset < first:
@@ -74,8 +73,8 @@ class Cursor:
             self._read_from(tail.next_offset - can_check)
 
     def add(self, fetched: Fetched) -> None:
-        self.fetched_at = time.perf_counter()
-        self.heard_at = clock.monotonic()
+        """Queue newly fetched messages. Fetching pauses while too many of them pile up."""
+        self.fetched_at = clock.monotonic()
         if fetched.offsets[0] == self._tail.record_offset:
             if fetched.record_ms[0] != self._tail.record_ms:
                 self._find_by_time("the message before it has changed")
@@ -117,7 +116,7 @@ class Cursor:
     def peek(self, until_ms: float = np.inf) -> Fetched:
         """The next messages, up to the first with a later timestamp than this. They stay queued."""
         if not self.queue or isinstance(fetched := self.queue[0], Loss):
-            return NOTHING
+            return Fetched((), (), (), ())
         if until_ms == np.inf:
             return fetched
         written_ms = np.maximum.accumulate(list(fetched.record_ms))
@@ -125,8 +124,7 @@ class Cursor:
 
     def take(self, fetched: Fetched) -> None:
         """Move past these messages, which are all or the first of those that `peek` gave."""
-        if not (count := len(fetched.offsets)):
-            return
+        count = len(fetched.offsets)
         head = self.queue.popleft()
         assert isinstance(head, Fetched)
         if count < len(head.offsets):
@@ -144,7 +142,7 @@ class Cursor:
         return head.record_ms[0] if self.queue and isinstance(head := self.queue[0], Fetched) else 0
 
     def known_until_ms(self) -> float:
-        """The timestamp up to which the next `peek` holds all that Kafka has of the partition."""
+        """A timestamp up to which `peek` gives every message. Later ones may be unfetched."""
         if self.queue and isinstance(head := self.queue[0], Fetched):
             return max(head.record_ms) if len(self.queue) > 1 or self._unfetched() else np.inf
         return self.position.record_ms if self.queue or self._unfetched() else np.inf
@@ -157,24 +155,13 @@ class Cursor:
             self._caught_up_at = clock.monotonic()
         return queued + unfetched
 
-    def close(self) -> None:
-        self._clients.reader.stop_reading(self.partition)
-
     def _unfetched(self) -> int:
         if self._is_paused:
             return max(self._end_at_pause - self._tail.next_offset, 1)
         return self._clients.reader.lag(self.partition, self._known_end)
 
-    def _start(self, first: int) -> None:
-        """Begin a partition that has no offset yet: at its start, or else at the time given."""
-        since_ms = self._tail.record_ms
-        offset = self._first_since(since_ms) if since_ms else first
-        self._tail = Position(offset, None, since_ms)
-        self.position = self._tail
-        self._read_from(offset)
-
     def _find_by_time(self, sign: str) -> None:
-        """Offsets mean nothing in another log. Books that this reads again are dropped later."""
+        """Go on by Kafka's timestamp, since the stored offset means nothing in a changed log."""
         offset = self._first_since(self._tail.record_ms)
         self._lose(offset, f"{sign}, so the topic was made anew or cut short", None)
         self._read_from(offset)

@@ -1,4 +1,8 @@
-"""One partition of the store, fed from its book topic and, if there is one, its trade topic."""
+"""Turns one partition's fetched messages into batches of rows, and has the partition serve them.
+
+`Feed.serve_next` takes a batch the whole way. Most of the rest is for two rare cases: trades on a
+topic of their own, and a symbol that must wait because it has lived on another partition.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -23,7 +27,7 @@ from streamer.daemon.meter import Meter
 from streamer.daemon.partition import BEHIND_SECONDS, Partition
 from streamer.daemon.source import Rejected, SourceBatch
 from streamer.sources.kafka.client import TIMEOUT_SECONDS, Fetched, TopicPartition
-from streamer.sources.kafka.cursor import NOTHING, Clients, Cursor
+from streamer.sources.kafka.cursor import Clients, Cursor
 from streamer.store.state import Position, Provenance
 
 log = structlog.get_logger(__name__)
@@ -95,20 +99,44 @@ class Feed:
             self.trades.lag()  # by which it notes whether it has caught up
         return self.books.lag()
 
+    @property
+    def is_drained(self) -> bool:
+        return not (self.partition.undecoded or any(cursor.queue for cursor in self.cursors))
+
     def serve_next(self) -> bool:
         """Serve one batch. False if there is none, or none until more has been fetched."""
-        batch = None if self.partition.undecoded else self._next_loss()
-        batch = batch or self._next_messages()
+        batch = self._next_loss() or self._next_messages()
         if batch is None:
             return False
         extra = self.partition.position.extra
         if self.trades:
-            extra = msgspec.msgpack.encode(
-                TradePosition(self.trades.partition[0], self.trades.position)
-            )
+            trades = TradePosition(self.trades.partition[0], self.trades.position)
+            extra = msgspec.msgpack.encode(trades)
         self.partition.serve(batch, msgspec.structs.replace(self.books.position, extra=extra))
         self._check_sides(batch.books)
         return True
+
+    def _next_messages(self) -> SourceBatch | None:
+        newcomers = self.partition.newcomers
+        if newcomers.is_waiting and clock.monotonic() < self._looked_at + _LOOK_SECONDS:
+            return None
+
+        # 1. Parse the next messages, as far as none of them has to wait.
+        reads = self._read(self._peek())
+        if not all(newcomers.knows(read.parsed.symbols) for read in reads):
+            reads = self._before_first_to_wait(reads)
+        if not reads:
+            return None
+
+        # 2. Move past them, and build their books.
+        rejects: list[Rejected] = []
+        parts = [self._take(read, rejects) for read in reads]
+        if len(reads) == 1:
+            rows = self._with_offsets(reads[0], parts[0])
+        else:
+            rows, _, _ = self._in_order_of_arrival(reads, parts)
+        arrived = max(cursor.fetched_at for cursor in self.cursors)
+        return SourceBatch(rows, rejects, partial(self._message_at, reads), arrived=arrived)
 
     def _check_sides(self, rows: Books) -> None:
         """Warn of a symbol whose trades bear the maker's side. Only served symbols take room."""
@@ -120,7 +148,7 @@ class Feed:
 
     def _next_loss(self) -> SourceBatch | None:
         """Lost books end every symbol's run. Lost trades are only counted."""
-        for cursor in self.cursors:
+        for cursor in () if self.partition.undecoded else self.cursors:
             if (loss := cursor.take_loss()) is None:
                 continue
             topic, number = cursor.partition
@@ -128,7 +156,7 @@ class Feed:
             if self._losses.bit_count() == 1 or self._losses < 10:  # compaction makes thousands
                 where = {"topic": topic, "partition": number}
                 log.error("offsets lost", **where, messages=loss.messages, detail=loss.detail)
-            self._meter.count_lost(loss.messages or 1)
+            self._meter.lost_messages += loss.messages or 1
             first = Provenance(topic, number, loss.offset)
             rejects = [Rejected("offsets_lost", loss.detail, first, messages=loss.messages or 1)]
             if cursor is not self.books:
@@ -137,27 +165,8 @@ class Feed:
             return SourceBatch(Books.empty(), rejects, lost=True)
         return None
 
-    def _next_messages(self) -> SourceBatch | None:
-        newcomers = self.partition.newcomers
-        if newcomers.is_waiting and clock.monotonic() < self._looked_at + _LOOK_SECONDS:
-            return None
-        reads = self._read(self._peek())
-        if not all(newcomers.knows(read.parsed.symbols) for read in reads):
-            reads = self._before_first_to_wait(reads)
-        if not reads:
-            return None
-        rejects: list[Rejected] = []
-        parts = [self._take(read, rejects) for read in reads]
-        rows = (
-            self._in_order_of_arrival(reads, parts)[0]
-            if len(reads) > 1
-            else self._placed(reads[0], parts[0])
-        )
-        arrived = max(cursor.fetched_at for cursor in self.cursors)
-        return SourceBatch(rows, rejects, partial(self._message_at, reads), arrived=arrived)
-
     def _peek(self) -> list[tuple[Cursor, Fetched]]:
-        """Books and trades, as far as neither topic can still bring earlier ones."""
+        """The next messages of each topic, up to a time before which neither has any more."""
         if undecoded := self.partition.undecoded:
             offsets, keys, values = zip(*undecoded, strict=True)
             record_ms = [self.books.position.record_ms] * len(offsets)
@@ -166,7 +175,7 @@ class Feed:
             return [(self.books, self.books.peek())]
         until_ms = self.books.known_until_ms()
         is_live = self.books.next_ms() > clock.now_ns() // 10**6 - _LIVE_MS
-        is_stuck = clock.monotonic() > self.trades.heard_at + TIMEOUT_SECONDS
+        is_stuck = clock.monotonic() > self.trades.fetched_at + TIMEOUT_SECONDS
         if self.trades.queue or not (is_live or is_stuck):
             until_ms = min(until_ms, self.trades.known_until_ms())
         return [(cursor, cursor.peek(until_ms)) for cursor in self.cursors]
@@ -179,7 +188,7 @@ class Feed:
         ]
 
     def _before_first_to_wait(self, reads: list[_Read]) -> list[_Read]:
-        """The messages that can be served now. If the very first must wait, the partition does."""
+        """The messages before the first that must wait. If there are none, block the partition."""
         newcomers = self.partition.newcomers
         if not any(newcomers.must_wait(name) for read in reads for name in read.parsed.symbols):
             return reads
@@ -223,21 +232,26 @@ class Feed:
             cursor.take(fetched)
         is_trades = cursor is self.trades
         decoded = (Decoder(zone=self._zone) if is_trades else self.decoder).apply(parsed)
+        rows = decoded.books
         for index, reason, detail in decoded.rejects:
             value = fetched.values[index]
             symbol = symbol_of(value, fetched.keys[index])
             message = Provenance(*cursor.partition, fetched.offsets[index], value)
             rejects.append(Rejected(reason, detail, message, symbol and symbol[:MAX_SYMBOL_LENGTH]))
-        if is_trades:
-            return _only_trades(decoded.books, cursor.partition, fetched, rejects)
-        return decoded.books
+        if not is_trades:
+            return rows
+        assert rows.origin is not None
+        for index in np.unique(rows.origin[~rows.is_trade]).tolist():
+            message = self._message_at([read], _trade_origin(fetched.offsets[index]))
+            rejects.append(Rejected("bad_field", "the trade topic holds a book", message))
+        return rows[rows.is_trade]
 
-    def _placed(self, read: _Read, rows: Books) -> Books:
+    def _with_offsets(self, read: _Read, rows: Books) -> Books:
         """The rows with their offset as `origin`, in place of the index of their message."""
-        offsets = _array(read.fetched.offsets)[rows.origin]
-        return replace(
-            rows, origin=_trade_origin(offsets) if read.cursor is self.trades else offsets
-        )
+        assert rows.origin is not None
+        offsets = read.fetched.offsets
+        own = offsets[0] + rows.origin if type(offsets) is range else np.array(offsets)[rows.origin]
+        return replace(rows, origin=_trade_origin(own) if read.cursor is self.trades else own)
 
     def _in_order_of_arrival(
         self, reads: Sequence[_Read], parts: Sequence[Books] = ()
@@ -256,43 +270,25 @@ class Feed:
             places.append(np.column_stack([np.full(len(rows), number), rows.origin]))
         written_ms = np.concatenate(times)
         order = np.argsort(written_ms, kind="stable")
-        rows = concat(list(map(self._placed, reads, parts)))
+        rows = concat(list(map(self._with_offsets, reads, parts)))
         return rows[order], written_ms[order], np.concatenate(places)[order]
 
     def _message_at(self, reads: Sequence[_Read], origin: int) -> Provenance:
+        """The message of a row. An Arrow message holds many rows, so its bytes are left out."""
         cursor = self.trades if origin < 0 and self.trades else self.books
-        fetched = next((read.fetched for read in reads if read.cursor is cursor), NOTHING)
-        return _message(cursor.partition, fetched, origin if origin >= 0 else _trade_origin(origin))
+        offset = origin if origin >= 0 else _trade_origin(origin)
+        value = None
+        for fetched in (read.fetched for read in reads if read.cursor is cursor):
+            if fetched.offsets[0] <= offset <= fetched.offsets[-1]:
+                value = fetched.values[bisect_left(fetched.offsets, offset)]
+        is_arrow = value and value.startswith(ARROW_MAGIC)
+        return Provenance(*cursor.partition, offset, None if is_arrow else value)
 
 
 def stored_trades(position: Position) -> TradePosition | None:
     return msgspec.msgpack.decode(position.extra, type=TradePosition) if position.extra else None
 
 
-def _only_trades(
-    rows: Books, source: TopicPartition, fetched: Fetched, rejects: list[Rejected]
-) -> Books:
-    assert rows.origin is not None
-    for index in np.unique(rows.origin[~rows.is_trade]).tolist():
-        message = _message(source, fetched, fetched.offsets[index])
-        rejects.append(Rejected("bad_field", "the trade topic holds a book", message))
-    return rows[rows.is_trade]
-
-
 def _trade_origin(offset: Offset) -> Offset:
     """An offset of the trade topic as an `origin`, and back. Negative, unlike a book's."""
     return -2 - offset
-
-
-def _message(source: TopicPartition, fetched: Fetched, offset: int) -> Provenance:
-    """An Arrow message holds many rows, so its bytes are not given as those of one."""
-    value = None
-    if fetched.offsets and fetched.offsets[0] <= offset <= fetched.offsets[-1]:
-        value = fetched.values[bisect_left(fetched.offsets, offset)]
-    return Provenance(*source, offset, None if value and value.startswith(ARROW_MAGIC) else value)
-
-
-def _array(offsets: Sequence[int]) -> NDArray[np.int64]:
-    if isinstance(offsets, range):
-        return np.arange(offsets.start, offsets.stop)
-    return np.array(offsets, np.int64)

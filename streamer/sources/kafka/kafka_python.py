@@ -4,9 +4,11 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from logging.handlers import BufferingHandler
+from operator import attrgetter
 from typing import Any
 
 import kafka
@@ -19,8 +21,7 @@ from kafka.net.sasl.oauth import AbstractTokenProvider
 from streamer.errors import BrokerError
 from streamer.settings.sources import FeedSettings, KafkaSettings
 from streamer.sources.kafka import client, options, tokens, topics, workarounds
-from streamer.sources.kafka.client import Assignment, Fetched, Polled, TopicPartition
-from streamer.sources.kafka.partitioner import partition_of
+from streamer.sources.kafka.client import Assignment, Blobs, Fetched, Polled, TopicPartition
 
 _TIMEOUT_MS = int(client.TIMEOUT_SECONDS * 1000)
 _COMMON = {
@@ -28,7 +29,7 @@ _COMMON = {
     "metrics.enabled": False,
     "metadata.max.age.ms": 5_000,
 }
-_READER = {"auto.offset.reset": "none"}
+_READER = client.READER | {"auto.offset.reset": "none"}
 _PRODUCER = {"linger.ms": 0, "max.block.ms": _TIMEOUT_MS, "batch.size": 256 << 10}
 _ASSIGNORS = {each.name: each for each in (RangePartitionAssignor, RoundRobinPartitionAssignor)}
 _ERRORS = Exception  # it raises the likes of ValueError too, when a topic changes under it
@@ -106,9 +107,7 @@ class Member:
 
 class Reader:
     def __init__(self, settings: FeedSettings) -> None:
-        self._kafka = _connect_consumer(
-            settings, client.READER | _READER, {"group_instance_id": None}
-        )
+        self._kafka = _connect_consumer(settings, _READER, {"group_instance_id": None})
         workarounds.stay_awake(self._kafka)
         workarounds.read_any_header()
         self._unreadable = workarounds.bound_unpacking(self._kafka)
@@ -161,13 +160,11 @@ class Producer:
             cause = f"does not exist, or cannot be written: {error}"
             raise BrokerError(f"the topic {topic} {cause}") from None
 
-    def send(
-        self, keys: Iterable[bytes], values: Iterable[bytes], partition: int | None = None
-    ) -> None:
+    def send(self, keys: Blobs, values: Blobs, partitions: Sequence[int] = ()) -> None:
         count = self.partition_count()
         with _broker_errors(f"writing to {self._topic}"):
-            for key, value in zip(keys, values, strict=True):
-                chosen = partition_of(key, count) if partition is None else partition
+            for key, value, partition in zip_longest(keys, values, partitions):
+                chosen = client.partition_of(key, count) if partition is None else partition
                 self._sent.append(self._kafka.send(self._topic, value, key, None, chosen))
 
     def push(self) -> None:
@@ -195,10 +192,7 @@ class Producer:
         """The client's own flush returns alike whether messages arrived or were given up."""
         with self._lock:
             wanted = self._confirmed + len(self._sent)
-        with (
-            _broker_errors(f"writing to {self._topic}"),
-            suppress(errors.KafkaTimeoutError),
-        ):
+        with _broker_errors(f"writing to {self._topic}"), suppress(errors.KafkaTimeoutError):
             self._kafka.flush(seconds)
         self.partition_count()
         self.unconfirmed()
@@ -254,11 +248,6 @@ class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
 
     def token(self) -> str:
         return self._provider().text
-
-
-def check(settings: KafkaSettings) -> None:
-    translated(settings, "consumer")
-    translated(settings, "producer")
 
 
 def translated(settings: KafkaSettings, role: options.Role) -> dict[str, Any]:
@@ -331,12 +320,8 @@ def _ask(what: str, call: Callable[[], Any]) -> Any:
 
 
 def _fetched(messages: list[Any]) -> Fetched:
-    return Fetched(
-        [message.offset for message in messages],
-        [message.key for message in messages],
-        [message.value for message in messages],
-        [message.timestamp for message in messages],
-    )
+    columns = zip(*map(attrgetter("offset", "key", "value", "timestamp"), messages), strict=True)
+    return Fetched(*map(list, columns))
 
 
 def _says_little(logged: str) -> bool:

@@ -9,9 +9,13 @@ from streamer.sources.kafka.librdkafka_admin import Admin
 def library(settings: KafkaSettings) -> Library:
     """The client that the settings name. Its own settings are checked before anything connects."""
     if settings.client == "librdkafka":
-        librdkafka_setup.check(settings)
-        return Library(librdkafka.Member, librdkafka.Reader, librdkafka.Producer, Admin)
-    from streamer.sources.kafka import kafka_python as python  # slow to import
+        translated = librdkafka_setup.translated
+        chosen = Library(librdkafka.Member, librdkafka.Reader, librdkafka.Producer, Admin)
+    else:
+        from streamer.sources.kafka import kafka_python as python  # slow to import
 
-    python.check(settings)
-    return Library(python.Member, python.Reader, python.Producer, python.Admin)
+        translated = python.translated
+        chosen = Library(python.Member, python.Reader, python.Producer, python.Admin)
+    translated(settings, "consumer")
+    translated(settings, "producer")
+    return chosen

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
@@ -18,6 +18,7 @@ from streamer.sources.kafka.client import (
     FETCH_BYTES,
     TIMEOUT_SECONDS,
     Assignment,
+    Blobs,
     Fetched,
     Polled,
     TopicPartition,
@@ -31,7 +32,7 @@ _READER = {
     "auto.offset.reset": "error",
     "enable.auto.offset.store": False,
     "check.crcs": True,
-    "fetch.queue.backoff.ms": 1,
+    "fetch.queue.backoff.ms": 10,  # once the queue is full, which takes longer than this to serve
     "queued.max.messages.kbytes": 16 << 10,
     "fetch.wait.max.ms": 100,  # a partition that is added waits for the fetch under way
 }
@@ -39,8 +40,8 @@ _USUAL_FETCHES = {"receive.message.max.bytes": 2 * FETCH_BYTES}  # limits an unp
 _SINGLE_BATCHES = {"max.partition.fetch.bytes": 1}  # a broker always returns one whole batch
 _SINGLE_BATCH_SECONDS = 5.0
 _PRODUCER = {
-    # Without it, a burst leaves in hundreds of requests, which cost more than its forecasts did.
-    "linger.ms": 2,
+    # Without it, a backlog leaves in so many requests that they cost more than its forecasts did.
+    "linger.ms": 10,
     "enable.idempotence": True,
     "delivery.report.only.error": True,
     "partitioner": "murmur2_random",  # as Java's client and kafka-python choose
@@ -93,8 +94,22 @@ class Member:
             raise BrokerError(f"joining the group: {error.str()}")
 
     def bounds(self, partition: TopicPartition) -> tuple[int, int]:
+        """The group's leader may have heard of an added partition before this client has.
+
+        A broker also names itself as a new partition's leader before it has made the log.
+        """
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        asked = kafka.TopicPartition(*partition)
         with broker_errors("asking for offsets"):
-            found = self._watermarks(partition)
+            while True:
+                try:
+                    found = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
+                    break
+                except KafkaException as error:
+                    if error.args[0].code() not in _NOT_LED_YET or time.monotonic() > deadline:
+                        raise
+                time.sleep(0.1)
+                self._kafka.list_topics(asked.topic, TIMEOUT_SECONDS)
         if not found:
             raise BrokerError("asking for offsets: no answer in time")
         return found[0], found[1]
@@ -111,24 +126,6 @@ class Member:
 
     def close(self) -> None:
         close_client(self._kafka)
-
-    def _watermarks(self, partition: TopicPartition) -> tuple[int, int] | None:
-        """The group's leader may have heard of an added partition before this client has.
-
-        A broker also names itself as a new partition's leader before it has made the log.
-        """
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        asked = kafka.TopicPartition(*partition)
-        while True:
-            try:
-                found: tuple[int, int] = self._kafka.get_watermark_offsets(asked, TIMEOUT_SECONDS)
-            except KafkaException as error:
-                if error.args[0].code() not in _NOT_LED_YET or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.1)
-                self._kafka.list_topics(asked.topic, TIMEOUT_SECONDS)
-            else:
-                return found
 
 
 class Reader:
@@ -161,17 +158,14 @@ class Reader:
     def poll(self, seconds: float, most_messages: int = client.POLL_MESSAGES) -> Polled:
         with broker_errors("reading"):
             first = self._kafka.poll(seconds)  # `consume` alone would wait for a full batch
-            rest = [] if first is None else self._kafka.consume(most_messages - 1, 0)
-        messages = [] if first is None else [first, *rest]
+            messages = [] if first is None else [first, *self._kafka.consume(most_messages - 1, 0)]
         faults: dict[TopicPartition, Any] = {}
         if any(map(Message.error, messages)):
             messages = list(_before_faults(messages, faults))
         fetched = by_partition(messages)
         for partition, own in fetched.items():
             self._next_offsets[partition] = own.offsets[-1] + 1
-        if faults or self._errors or self._single_until:
-            return self._handle(fetched, faults)
-        return Polled(fetched)
+        return self._handle(fetched, faults)
 
     def lag(self, partition: TopicPartition, known_end: int) -> int:
         asked = kafka.TopicPartition(*partition)
@@ -242,10 +236,8 @@ class Producer:
             self.close()
             raise
 
-    def send(
-        self, keys: Iterable[bytes], values: Iterable[bytes], partition: int | None = None
-    ) -> None:
-        chosen = () if partition is None else (repeat(partition),)
+    def send(self, keys: Blobs, values: Blobs, partitions: Sequence[int] = ()) -> None:
+        chosen = [partitions] if partitions else []
         with broker_errors(f"writing to {self._topic}"):
             deque(map(self._kafka.produce, repeat(self._topic), values, keys, *chosen), 0)
             self._kafka.poll(0)  # or a flush would go through all the delivery reports at once

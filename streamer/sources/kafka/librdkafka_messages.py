@@ -1,6 +1,6 @@
 """librdkafka's message objects as columns, with no Python code run for each message."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -21,15 +21,19 @@ def _fetched(messages: list[Any]) -> Fetched:
     offsets: Sequence[Any] = range(messages[0].offset(), messages[-1].offset() + 1)
     if len(offsets) != len(messages):
         offsets = list(map(Message.offset, messages))
-    keys = list(map(Message.key, messages))
     values = list(map(Message.value, messages))
-    return Fetched(offsets, keys, values, _Timestamps(messages))
+    return Fetched(offsets, _OnDemand(Message.key, messages), values, _OnDemand(_ms, messages))
 
 
-class _Timestamps(Sequence[int]):
-    """The timestamps of messages, each read on demand: it costs ten times what a value does."""
+def _ms(message: Any) -> Any:
+    return message.timestamp()[1]
 
-    def __init__(self, messages: list[Any]) -> None:
+
+class _OnDemand(Sequence[Any]):
+    """A field of messages that is read only where it is needed, which is seldom."""
+
+    def __init__(self, read: Callable[[Any], Any], messages: list[Any]) -> None:
+        self._read = read
         self._messages = messages
 
     def __len__(self) -> int:
@@ -37,8 +41,8 @@ class _Timestamps(Sequence[int]):
 
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice):
-            return _Timestamps(self._messages[at])
-        return self._messages[at].timestamp()[1]
+            return _OnDemand(self._read, self._messages[at])
+        return self._read(self._messages[at])
 
-    def __iter__(self) -> Iterator[int]:
-        return (record_ms for _, record_ms in map(Message.timestamp, self._messages))
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._read, self._messages)

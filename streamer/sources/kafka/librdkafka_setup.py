@@ -27,11 +27,6 @@ _RULED_OUT = {
 }
 
 
-def check(settings: KafkaSettings) -> None:
-    translated(settings, "consumer")
-    translated(settings, "producer")
-
-
 def translated(settings: KafkaSettings, role: options.Role) -> dict[str, Any]:
     """The user's settings as this client takes them."""
     given = options.given(settings, role)

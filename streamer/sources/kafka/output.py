@@ -1,7 +1,7 @@
 """Predictions, books and trades on their way to a topic, keyed by symbol."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -17,12 +17,12 @@ from streamer import clock
 from streamer.engine import Step
 from streamer.engine.records import prediction_columns, prediction_table, prediction_texts
 from streamer.errors import BrokerError
-from streamer.sources.kafka.client import TIMEOUT_SECONDS, Producer
-from streamer.sources.kafka.partitioner import partition_of
+from streamer.sources.kafka.client import TIMEOUT_SECONDS, Producer, partition_of
 
+Numbers = NDArray[np.int32]  # (rows,)
 MOST_UNCONFIRMED = 50_000  # rows; a slow broker then holds up reading instead of filling memory
 _ARROW_ROWS = 1_800  # to a message, which then stays under Kafka's default limit of 1 MB
-_BURST_ROWS = 1_000  # so many take longer to make than the client lingers
+_BURST_ROWS = 1_000  # so many come from a backlog, which gains from larger requests
 _FLUSH_SECONDS = 0.05
 
 
@@ -56,13 +56,18 @@ class Output:
             return
         self._unpushed_rows += len(slots)
         if self._format == "json":
-            self._send_json(_json_predictions(columns, step, streams, partition), symbols, slots)
+            fields: dict[str, NDArray[Any] | Picked] = dict(columns)
+            for name, texts in prediction_texts(step).items():
+                fields[name] = Picked(texts, columns[name])
+            fields["stream"] = Picked(streams, slots)
+            fields["partition"] = np.array([partition])
+            fields["emitted_ts"] = np.array([clock.now_ns()])
+            self._send_json(encode_rows(fields, len(slots)), symbols, slots)
             return
         table = prediction_table(columns, step)
+        now = pa.scalar(clock.now_ns(), TIME)
         table = table.append_column("partition", pa.repeat(np.int32(partition), len(slots)))
-        table = table.append_column(
-            "emitted_ts", pa.repeat(pa.scalar(clock.now_ns(), TIME), len(slots))
-        )
+        table = table.append_column("emitted_ts", pa.repeat(now, len(slots)))
         table = table.append_column("stream", pa.array(streams, pa.string()).take(slots))
         self._send_arrow(table, symbols, slots)
 
@@ -123,15 +128,11 @@ class Output:
         self._waited(True)
         return True
 
-    def _send_json(
-        self, values: Iterable[bytes], symbols: Sequence[str], symbol_id: NDArray[np.int32]
-    ) -> None:
-        self._producer.send(map(str.encode, _picked(symbols, symbol_id)), values)
-        self.sent += len(symbol_id)
+    def _send_json(self, values: list[bytes], symbols: Sequence[str], symbol_id: Numbers) -> None:
+        self._producer.send(_keys(symbols, symbol_id), values)
+        self.sent += len(values)
 
-    def _send_arrow(
-        self, table: pa.Table, symbols: Sequence[str], symbol_id: NDArray[np.int32]
-    ) -> None:
+    def _send_arrow(self, table: pa.Table, symbols: Sequence[str], symbol_id: Numbers) -> None:
         """A message holds rows of one symbol, or in `arrow-mixed` of one partition's symbols."""
         is_mixed = self._format == "arrow-mixed"
         groups = self._partitions(symbols, symbol_id) if is_mixed else symbol_id
@@ -142,39 +143,20 @@ class Output:
             symbol_id = symbol_id[order]
         bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(groups)]
         starts = [at for start, end in pairwise(bounds) for at in range(start, end, _ARROW_ROWS)]
-        keys = [symbols[number].encode() for number in symbol_id[starts].tolist()]
         values = list(encode_slices(table, [*starts, len(groups)]))
-        if is_mixed:
-            for key, value, partition in zip(keys, values, groups[starts].tolist(), strict=True):
-                self._producer.send([key], [value], partition)
-        else:
-            self._producer.send(keys, values)
-        self._rows_per_message = len(groups) // len(values)
+        partitions = groups[starts].tolist() if is_mixed else ()
+        self._producer.send(_keys(symbols, symbol_id[starts]), values, partitions)
         self.sent += len(values)
+        self._rows_per_message = len(groups) // len(values)
 
-    def _partitions(
-        self, symbols: Sequence[str], symbol_id: NDArray[np.int32]
-    ) -> NDArray[np.int32]:
-        """For each row, the partition that a message keyed by its symbol would go to."""
+    def _partitions(self, symbols: Sequence[str], symbol_id: Numbers) -> Numbers:
+        """For each row, the partition that a message keyed by its symbol goes to."""
         count = self._producer.partition_count()
         by_symbol = np.zeros(len(symbols), np.int32)
-        if count > 1:
-            present = np.unique(symbol_id)
-            by_symbol[present] = [
-                partition_of(key.encode(), count) for key in _picked(symbols, present)
-            ]
+        for number in np.unique(symbol_id).tolist() if count > 1 else ():
+            by_symbol[number] = partition_of(symbols[number].encode(), count)
         return by_symbol[symbol_id]
 
 
-def _json_predictions(
-    columns: dict[str, NDArray[Any]], step: Step, streams: Sequence[str], partition: int
-) -> Iterable[bytes]:
-    slots = columns["symbol"]
-    texts = {name: Picked(values, columns[name]) for name, values in prediction_texts(step).items()}
-    texts["stream"] = Picked(streams, slots)
-    constants = {"partition": partition, "emitted_ts": clock.now_ns()}
-    return encode_rows({**columns, **texts}, constants, len(slots))
-
-
-def _picked(texts: Sequence[str], numbers: NDArray[np.integer]) -> list[str]:
-    return list(map(texts.__getitem__, numbers.tolist()))
+def _keys(symbols: Sequence[str], symbol_id: Numbers) -> Iterator[bytes]:
+    return map(str.encode, map(symbols.__getitem__, symbol_id.tolist()))
