@@ -5,7 +5,7 @@ import sys
 
 NAMES = (
     *("serving", "serving_release", "forecaster", "export"),
-    *("throughput", "throughput_symbols", "latency", "latency_busy"),
+    *("throughput", "throughput_symbols", "latency"),
     *("training", "nights", "nights_study"),
     *("readers", "evaluation", "page", "commands"),
 )

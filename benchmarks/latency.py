@@ -1,30 +1,33 @@
 """From producer to prediction at a fixed rate, against a pipeline that is tuned for latency.
 
-The daemon trains, commits and swaps meanwhile. The pipeline does none of those.
+The daemon trains, commits, swaps and is scraped meanwhile. The pipeline does none of those.
 """
 
 import gc
 import json
+import multiprocessing
 import subprocess
-import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import cycle
 from pathlib import Path
+from unittest import mock
 
 import confluent_kafka as kafka
 import numpy as np
 
-from benchmarks.throughput import ROUNDS, peer_command, show, take_turns
+from benchmarks.throughput import Round, figures, peer_command, rounds, show, take_turns
+from benchmarks.throughput_cpu import Accounts, show_parts, timed_streamer
 from benchmarks.workload import START_NS, benchmark_broker, events, store_with_adapters, whole
 from replay.wire.encoder import encode_json
 from tests.daemons import Daemons
 from tests.topics import Topics
 
-SECONDS = 7  # of a round, which so holds a commit
+RATES = (1_000, 5_000)  # events a second
+SCRAPE_SECONDS = 5  # as in the Prometheus configuration that we ship
+SECONDS = 7  # of a round, which so holds a commit and a scrape
 _WARM_UP_EVENTS = 60_000
 _EVENT_NS = 10**6  # between the stamps of the workload's events
 
@@ -40,8 +43,16 @@ class Load:
         self._producer = kafka.Producer(self._config | {"linger.ms": 0})
         self._next_offset = 0
 
+    def measure(self, rate, pid, totals=None):
+        accounts = Accounts(pid, self.topics.brokers, totals)
+        began_ns = accounts.sample()
+        first = self._sent
+        due_ns = self.offer(rate, rate * SECONDS)
+        cpu = accounts.between(began_ns, accounts.sample(), rate * SECONDS)
+        return Round(self.delays(first, due_ns, rate), cpu)
+
     def offer(self, rate, count):
-        """Each event's delay in ms from when it was due, so that a stall counts for all in it."""
+        """Send the next messages, and return the time at which the first was due."""
         first = self._sent
         began_ns = time.time_ns()
         while self._sent < first + count:
@@ -51,6 +62,10 @@ class Load:
             self._sent = due
             self._producer.poll(0)
             time.sleep(max((due - first) / rate - (time.time_ns() - began_ns) / 1e9, 0.0002))
+        return began_ns
+
+    def delays(self, first, began_ns, rate):
+        """Each event's delay in ms from when it was due, so that a stall counts for all in it."""
         numbers, emitted_ns = self._predictions().T
         return (emitted_ns - began_ns - (numbers - first) * 10**9 // rate) / 1e6
 
@@ -73,8 +88,13 @@ class Load:
 
 @contextmanager
 def operating(daemon, outcomes):
-    """Have the daemon train without a break, and roll back what it swaps in."""
-    over = threading.Event()
+    """Have the daemon train without a break, roll back what it swaps in, and scrape it.
+
+    Other processes ask, since threads of this one would hold up the load.
+    """
+    forking = multiprocessing.get_context("fork")
+    over = forking.Event()
+    verdicts = forking.SimpleQueue()
 
     def finish(path, body):
         request = daemon.ask(path, body)[1]["id"]
@@ -83,7 +103,8 @@ def operating(daemon, outcomes):
             if progress["state"] in ("done", "failed"):
                 break
             time.sleep(0.5)
-        outcomes.extend(verdict["outcome"] for verdict in progress["verdicts"])
+        for verdict in progress["verdicts"]:
+            verdicts.put(verdict["outcome"])
 
     def operate():
         for symbol in cycle(daemon.symbols()):
@@ -93,18 +114,28 @@ def operating(daemon, outcomes):
             if over.is_set():
                 return
 
-    with ThreadPoolExecutor(1) as thread:
-        operator = thread.submit(operate)
-        try:
-            yield
-        finally:
-            over.set()
-            operator.result()  # so that the peer's turn is not disturbed
+    def scrape():
+        over.wait(1)
+        while not over.is_set():
+            daemon.get("/metrics")
+            over.wait(SCRAPE_SECONDS)
+
+    clients = [forking.Process(target=each) for each in (operate, scrape)]
+    for client in clients:
+        client.start()
+    try:
+        yield
+    finally:
+        over.set()
+        for client in clients:
+            client.join()  # so that the peer's turn is not disturbed
+    assert not any(client.exitcode for client in clients)
+    while not verdicts.empty():
+        outcomes.append(verdicts.get())
 
 
-def main(rate=1000):
-    rounds = int(sys.argv[1]) if sys.argv[1:] else ROUNDS
-    messages = encode_json(whole(events(_WARM_UP_EVENTS + rounds * rate * SECONDS)))
+def main():
+    messages = encode_json(whole(events(_WARM_UP_EVENTS + rounds() * sum(RATES) * SECONDS)))
     gc.disable()
     outcomes = []
     with (
@@ -114,25 +145,32 @@ def main(rate=1000):
     ):
         ours, theirs = Load(brokers, messages), Load(brokers, messages)
         store_with_adapters(daemons.store)
-        daemon = daemons.start(*ours.topics.default_flags(), "--no-adapt").ready()
+        totals = Path(folder) / "totals"
+        with mock.patch("tests.daemons.STREAMER", timed_streamer(totals)):
+            daemon = daemons.start(*ours.topics.default_flags(), "--no-adapt").ready()
         names = (theirs.topics.name, theirs.topics.output)
 
-        def our_round():
+        def our_round(rate):
             with operating(daemon, outcomes):
-                return ours.offer(rate, rate * SECONDS)
+                return ours.measure(rate, daemon.process.pid, totals)
 
         with subprocess.Popen(peer_command(Path(folder), brokers, *names, "latency")) as peer:
             try:
                 for load in (ours, theirs):  # a new broker is slow until Java has compiled it
-                    load.offer(20_000, _WARM_UP_EVENTS)
-                taken = take_turns(
-                    {"ours": our_round, "peer": lambda: theirs.offer(rate, rate * SECONDS)}
-                )
+                    load.delays(0, load.offer(20_000, _WARM_UP_EVENTS), 20_000)
+                runners = {}
+                for rate in RATES:
+                    runners[f"ours {rate}"] = partial(our_round, rate)
+                    runners[f"peer {rate}"] = partial(theirs.measure, rate, peer.pid)
+                taken = take_turns(runners)
             finally:
                 peer.kill()
-    for percent, target in ((50, "none"), (99, "1x")):
-        sides = ([np.percentile(each, percent) for each in side] for side in taken.values())
-        show(f"p{percent} at {rate:,} events a second", *sides, "ms", target)
+    for rate in RATES:
+        delays = [figures(taken[f"{side} {rate}"]) for side in ("ours", "peer")]
+        for percent, target in ((50, "none"), (99, "1x")):
+            sides = ([np.percentile(each, percent) for each in side] for side in delays)
+            show(f"p{percent} at {rate:,} events a second", *sides, "ms", target)
+    show_parts(taken)
     print(f"  the daemon's verdicts meanwhile: {', '.join(outcomes)}")
 
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import confluent_kafka as kafka
@@ -17,17 +18,23 @@ import psutil
 import pyarrow as pa
 
 from benchmarks.peers import onnx_network
+from benchmarks.throughput_cpu import Accounts, show_limits, show_parts, timed_streamer
 from benchmarks.workload import START_NS, benchmark_broker, events
 from streamer import load_model, logs
 from streamer.settings.sources import KafkaSettings
 from streamer.sources.kafka.publish import publish
-from tests.daemons import STREAMER
 from tests.local import ask, local, swapping
 from tests.topics import Topics
 
 ROUNDS = 3
 PEER = Path(__file__).parent / "peers" / "hand_batched.py"
 _DISTURBED_CORES = 0.15
+_STILL_LOOKS = 12
+
+
+class Round(NamedTuple):
+    figure: float  # µs an event by the wall clock, or the delays of the latency benchmark
+    cpu: dict[str, float]  # µs an event, by part
 
 
 def peer_command(folder, brokers, topic, output, goal):
@@ -57,20 +64,24 @@ class Backlog:
         shutil.copytree(self._start, store)
         flags = [*self._topics.default_flags(), "--format", self._format, *more_flags]
         flags += ["--store", store, "--listen", "127.0.0.1:0"]
-        return self._run(lambda name: [*STREAMER, *flags, "--output-topic", name, "--group", name])
+        totals = self._folder / "totals"
+        command = [*timed_streamer(totals), *flags]
+        return self._run(lambda name: [*command, "--output-topic", name, "--group", name], totals)
 
     def peer(self):
         where = (self._folder, self._topics.brokers, self._topics.name)
         return self._run(lambda output: peer_command(*where, output, "throughput"))
 
-    def _run(self, command):
-        """Microseconds an event."""
+    def _run(self, command, totals=None):
         self._topics.create(output := f"out-{secrets.token_hex(4)}")
         config = {"bootstrap.servers": self._topics.brokers, "group.id": "reader", "log_level": 0}
         with closing(kafka.Consumer(config | {"fetch.wait.max.ms": 10})) as reader:
             with subprocess.Popen(command(output), stderr=subprocess.DEVNULL) as process:
-                end = _wait_until_still(reader, output, process)
-                process.kill()
+                try:
+                    accounts = Accounts(process.pid, self._topics.brokers, totals)
+                    end = self._wait_for_end(reader, output, process, accounts)
+                finally:
+                    process.kill()
             if self._format == "json":
                 count = end
                 first, last = (_emitted(reader, output, offset) for offset in (end // 10, end - 1))
@@ -84,7 +95,20 @@ class Backlog:
                 timed = sum(rows for emitted, rows in times if emitted > first)
         self._topics.admin.delete_topics([output])[output].result()
         assert count >= self._predictions, count
-        return (last - first) / 1e3 / timed
+        return Round((last - first) / 1e3 / timed, accounts.between(first, last, timed))
+
+    def _wait_for_end(self, reader, topic, process, accounts):
+        """The end of the output. Arrow's messages cannot be counted, so it waits for a pause."""
+        ends = []
+        while True:
+            time.sleep(0.2)
+            assert process.poll() is None
+            accounts.sample()
+            ends.append(reader.get_watermark_offsets(kafka.TopicPartition(topic, 0), 30)[1])
+            is_still = len(ends) > _STILL_LOOKS and 0 < ends[-1] == ends[-_STILL_LOOKS]
+            if ends[-1] >= self._predictions if self._format == "json" else is_still:
+                accounts.sample()
+                return ends[-1]
 
 
 def _store_with_adapters(path, symbols):
@@ -97,16 +121,6 @@ def _store_with_adapters(path, symbols):
         assert ask(replay, "adapt", *books.symbols).outcome == "swapped"
 
 
-def _wait_until_still(reader, topic, process):
-    """The end of the output, once it has not grown for a second."""
-    ends = [0]
-    while not 0 < ends[-1] == ends[-5:][0] or len(ends) < 5:
-        time.sleep(0.25)
-        assert process.poll() is None
-        ends.append(reader.get_watermark_offsets(kafka.TopicPartition(topic, 0), 30)[1])
-    return ends[-1]
-
-
 def _emitted(reader, topic, offset):
     reader.assign([kafka.TopicPartition(topic, 0, offset)])
     return json.loads(reader.poll(30).value())["emitted_ts"]
@@ -114,11 +128,7 @@ def _emitted(reader, topic, offset):
 
 @contextmanager
 def watched(name):
-    """Say so if other programs took the processor meanwhile.
-
-    The peer needs one whole core and the broker the other. With a third program running, or a
-    host that takes time from the machine, its rounds take two or three times as long.
-    """
+    """Say so if other programs took the processor meanwhile, which spoils the round."""
 
     def others_seconds():
         machine = psutil.cpu_times()
@@ -134,10 +144,14 @@ def watched(name):
         print(f"  {name}: other programs took {cores:.2f} cores during this round", flush=True)
 
 
+def rounds():
+    return int(sys.argv[1]) if sys.argv[1:] else ROUNDS
+
+
 def take_turns(runners):
     """The results of each runner, by round."""
     taken = {name: [] for name in runners}
-    for _ in range(int(sys.argv[1]) if sys.argv[1:] else ROUNDS):
+    for _ in range(rounds()):
         for name, runner in runners.items():
             with watched(name):
                 taken[name].append(runner())
@@ -146,20 +160,29 @@ def take_turns(runners):
 
 def show(what, ours, theirs, unit, target):
     """Our median round against their best."""
-    rounds = [" ".join(f"{each:.2f}" for each in side) for side in (ours, theirs)]
+    each_round = [" ".join(f"{each:.2f}" for each in side) for side in (ours, theirs)]
     ratio = min(theirs) / statistics.median(ours)
-    print(f"{what:<52} {ratio:5.2f}x  target {target}  ({rounds[0]} against {rounds[1]} {unit})")
+    print(f"{what:<52} {ratio:5.2f}x  target {target}  ({' against '.join(each_round)} {unit})")
+
+
+def figures(taken):
+    return [each.figure for each in taken]
 
 
 def main():
     with benchmark_broker() as brokers, tempfile.TemporaryDirectory() as folder:
-        plain = Backlog(brokers, Path(folder), "json", 400_000)
-        arrow = Backlog(brokers, Path(folder), "arrow", 1_500_000)
+        # Long enough for several commits, so that the journal's cost is in the time.
+        plain = Backlog(brokers, Path(folder), "json", 850_000)
+        arrow = Backlog(brokers, Path(folder), "arrow", 1_650_000)
         taken = take_turns({"json": plain.ours, "peer": plain.peer, "arrow": arrow.ours})
         python = Backlog(brokers, Path(folder), "json", 60_000).ours("--client", "kafka-python")
-    show("JSON, against hand-batched confluent-kafka", taken["json"], taken["peer"], "µs", "2.5x")
-    show("Arrow, against the same", taken["arrow"], taken["peer"], "µs", "6x")
-    show("JSON with kafka-python, against the same", [python], taken["peer"], "µs", "none")
+    peer = figures(taken["peer"])
+    show("JSON, against hand-batched confluent-kafka", figures(taken["json"]), peer, "µs", "2x")
+    show("Arrow, against the same", figures(taken["arrow"]), peer, "µs", "5x")
+    show("JSON with kafka-python, against the same", [python.figure], peer, "µs", "none")
+    show_parts(taken)
+    show_limits("JSON", taken["json"], min(peer))
+    show_limits("Arrow", taken["arrow"], min(peer))
 
 
 if __name__ == "__main__":

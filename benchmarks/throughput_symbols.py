@@ -4,10 +4,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.throughput import Backlog, show, take_turns
+from benchmarks.throughput import Backlog, figures, show, take_turns
+from benchmarks.throughput_cpu import show_limits, show_parts
 from benchmarks.workload import benchmark_broker
 
-EVENTS = {"json": 300_000, "arrow-mixed": 1_000_000}
+EVENTS = {"json": 650_000, "arrow-mixed": 1_050_000}
+TARGETS = {"json": "0.8x", "arrow-mixed": "none"}
 
 
 def main():
@@ -20,8 +22,10 @@ def main():
                 runners[f"{name} {symbols}"] = partial(backlog.ours, "--no-adapt")
         taken = take_turns(runners)
     for name in EVENTS:
-        many, few = taken[f"{name} 2000"], taken[f"{name} 5"]
-        show(f"{name}, 2,000 symbols against 5", many, few, "µs", "0.7x")
+        many, few = figures(taken[f"{name} 2000"]), figures(taken[f"{name} 5"])
+        show(f"{name}, 2,000 symbols against 5", many, few, "µs", TARGETS[name])
+    show_parts(taken)
+    show_limits("JSON with 2,000 symbols", taken["json 2000"], min(figures(taken["json 5"])))
 
 
 if __name__ == "__main__":

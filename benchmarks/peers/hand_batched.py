@@ -5,6 +5,7 @@ of the daemon's work: it computes no features, checks nothing, and keeps no jour
 """
 
 import gc
+import struct
 import sys
 import time
 from collections import defaultdict
@@ -24,10 +25,11 @@ options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 network = onnxruntime.InferenceSession(model, options)
 common = {"bootstrap.servers": brokers, "socket.nagle.disable": True}
-reading = {"group.id": output, "auto.offset.reset": "earliest", "fetch.queue.backoff.ms": 1}
-writing = {"linger.ms": 5 if goal == "throughput" else 0, "queue.buffering.max.messages": 0}
+reading = {"group.id": output, "auto.offset.reset": "earliest", "fetch.queue.backoff.ms": 10}
+writing = {"linger.ms": 10 if goal == "throughput" else 0, "queue.buffering.max.messages": 0}
 consumer = kafka.Consumer(common | reading)
 producer = kafka.Producer(common | writing)
+pack_levels = struct.Struct("40f").pack
 recent = defaultdict(lambda: np.zeros((9, 40), np.float32))
 
 
@@ -38,34 +40,42 @@ def fetch():
     return [] if first is None else [first, *consumer.consume(1000, 0)]
 
 
-def predict(symbol, events):
+def predict(symbol, packed):
     """(events, 3) probabilities."""
-    levels = chain.from_iterable(event["asks"] + event["bids"] for event in events)
-    rows = np.fromiter(chain.from_iterable(levels), np.float32, 40 * len(events)).reshape(-1, 40)
+    rows = np.frombuffer(b"".join(packed), np.float32).reshape(-1, 40)
     books = np.concatenate([recent[symbol], rows])
     recent[symbol] = books[-9:]
-    if len(events) == 1:
+    if len(rows) == 1:
         return network.run(None, {"x": books[:, None]})[0]
     windows = sliding_window_view(books, (10, 40))[:, 0].transpose(1, 0, 2)
-    parts = [windows[:, at : at + ONNX_BATCH] for at in range(0, len(events), ONNX_BATCH)]
+    parts = [windows[:, at : at + ONNX_BATCH] for at in range(0, len(rows), ONNX_BATCH)]
     return np.concatenate([network.run(None, {"x": np.ascontiguousarray(x)})[0] for x in parts])
 
 
 def serve(messages):
+    """Each message is packed as soon as it is parsed, so that the next reuses its memory.
+
+    A parsed book is 3 kB of Python objects. A whole poll of them would not fit the core's own
+    cache, and the pipeline's speed would then depend on who else uses the shared one.
+    """
     by_symbol = defaultdict(list)
     for message in messages:
         event = orjson.loads(message.value())
-        by_symbol[event["symbol"]].append(event)
+        asks, bids = event["asks"], event["bids"]
+        packed = pack_levels(*chain(*asks, *bids))
+        by_symbol[event["symbol"]].append((event["ts"], bids[0][0], asks[0][0], packed))
     for symbol, events in by_symbol.items():
-        chances = predict(symbol, events)
+        chances = predict(symbol, [event[3] for event in events])
         calls = chances.argmax(1).tolist()
         now = time.time_ns()
-        for event, (down, flat, up), call in zip(events, chances.tolist(), calls, strict=True):
+        for (ts, bid, ask, _), (down, flat, up), call in zip(
+            events, chances.tolist(), calls, strict=True
+        ):
             prediction = {
                 "symbol": symbol,
-                "ts": event["ts"],
-                "bid": event["bids"][0][0],
-                "ask": event["asks"][0][0],
+                "ts": ts,
+                "bid": bid,
+                "ask": ask,
                 "p_down": down,
                 "p_flat": flat,
                 "p_up": up,
