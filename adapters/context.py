@@ -6,7 +6,7 @@ next book on and its own stamp is never read, so a late or wrongly stamped one d
 Without trades, or once they have stopped, the inputs on trades are zero.
 """
 
-from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,37 +16,40 @@ from adapters.numerics import HUGE, Record, Row, bounded, fading, rough_log, squ
 from adapters.spec import CONTEXT, WIDTH
 
 
-class Context(IntEnum):
+class _Context(NamedTuple):
     """The column of each input. Swapping bids and asks negates those before THINNER_QUEUE."""
 
-    RETURN_300MS = 40
-    RETURN_3S = 41
-    BEST_FLOW_30MS = 42
-    FLOW_3S = 43
-    CANCELLED_1S = 44  # size that left the best queues without a trade
-    TRADED_300MS = 45
-    TRADED_3S = 46
-    TRADED_1_EVENT = 47
-    TRADED_10_EVENTS = 48
-    TRADE_DISTANCE = 49
-    MICRO_PRICE = 50
-    QUEUE_IMBALANCE = 51  # unlike the window's, it tells a nearly empty queue from a small one
-    SECOND_IMBALANCE = 52
-    MEDIUM_COST_IMBALANCE = 53
-    QUOTE_MOVES = 54  # the way that each best price last went
-    AGE_IMBALANCE = 55  # how long each best price has stood
+    RETURN_300MS: int = 40
+    RETURN_3S: int = 41
+    BEST_FLOW_30MS: int = 42
+    FLOW_3S: int = 43
+    CANCELLED_1S: int = 44  # size that left the best queues without a trade
+    TRADED_300MS: int = 45
+    TRADED_3S: int = 46
+    TRADED_1_EVENT: int = 47
+    TRADED_10_EVENTS: int = 48
+    TRADE_DISTANCE: int = 49
+    MICRO_PRICE: int = 50
+    QUEUE_IMBALANCE: int = 51  # unlike the window's, it tells a nearly empty queue from a small one
+    SECOND_IMBALANCE: int = 52
+    MEDIUM_COST_IMBALANCE: int = 53
+    QUOTE_MOVES: int = 54  # the way that each best price last went
+    AGE_IMBALANCE: int = 55  # how long each best price has stood
     # From here on, swapping bids and asks changes nothing.
-    THINNER_QUEUE = 56
-    SPREAD = 57
-    SPREAD_CHANGE_3S = 58
-    EVENTS_300MS = 59
-    EVENTS_30S = 60
-    VARIANCE_30S = 61
-    VARIANCE_PER_EVENT = 62
-    TRADE_RECENCY = 63
+    THINNER_QUEUE: int = 56
+    SPREAD: int = 57
+    SPREAD_CHANGE_3S: int = 58
+    EVENTS_300MS: int = 59
+    EVENTS_30S: int = 60
+    VARIANCE_30S: int = 61
+    VARIANCE_PER_EVENT: int = 62
+    TRADE_RECENCY: int = 63
 
 
-TRADE_COLUMNS = [column for column in Context if column.name.startswith(("TRADE", "CANCELLED"))]
+Context = _Context()  # an enum cannot index an array before numba 0.68
+TRADE_COLUMNS = [
+    column for name, column in Context._asdict().items() if name.startswith(("TRADE", "CANCELLED"))
+]
 NONE, FLOWING, STOPPED = range(3)  # the states of a feed of trades
 
 _SUMS = Context.TRADE_DISTANCE - WIDTH

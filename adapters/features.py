@@ -7,7 +7,7 @@ a running mean. Gains and offsets only bring each feature near -1 to 1.
 Stored models depend on every number here, so a new input belongs in `adapters.context`.
 """
 
-from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,52 +27,53 @@ from adapters.numerics import (
 from adapters.spec import WIDTH
 
 
-class Feature(IntEnum):
+class _Features(NamedTuple):
     """The column of each feature. Swapping bids and asks negates those before STILLNESS."""
 
-    MOVE = 0
-    FAST_DRIFT = 1
-    SLOW_DRIFT = 2
-    LAST_MOVE = 3
-    LAST_MOVES = 4
-    RANGE_IN = 5
-    RANGE_OUT = 6
-    BEST_IMBALANCE = 7
-    CLOSE_IMBALANCE = 8
-    DEPTH_IMBALANCE = 9
-    MEAN_IMBALANCE = 10
-    SLOPE_IMBALANCE = 11
-    COST_IMBALANCE = 12
-    FAIR_DISTANCE = 13
-    ADDED_IMBALANCE = 14
-    REMOVED_IMBALANCE = 15
-    DEEP_REMOVED_IMBALANCE = 16
-    GROWN_IMBALANCE = 17
-    MEAN_ADDED_BEST = 18
-    MEAN_ADDED_NEAR = 19
-    MEAN_REMOVED_BEST = 20
-    MEAN_REMOVED_NEAR = 21
-    DEEP_FLOW = 22
-    NET_FLOW = 23
+    MOVE: int = 0
+    FAST_DRIFT: int = 1
+    SLOW_DRIFT: int = 2
+    LAST_MOVE: int = 3
+    LAST_MOVES: int = 4
+    RANGE_IN: int = 5
+    RANGE_OUT: int = 6
+    BEST_IMBALANCE: int = 7
+    CLOSE_IMBALANCE: int = 8
+    DEPTH_IMBALANCE: int = 9
+    MEAN_IMBALANCE: int = 10
+    SLOPE_IMBALANCE: int = 11
+    COST_IMBALANCE: int = 12
+    FAIR_DISTANCE: int = 13
+    ADDED_IMBALANCE: int = 14
+    REMOVED_IMBALANCE: int = 15
+    DEEP_REMOVED_IMBALANCE: int = 16
+    GROWN_IMBALANCE: int = 17
+    MEAN_ADDED_BEST: int = 18
+    MEAN_ADDED_NEAR: int = 19
+    MEAN_REMOVED_BEST: int = 20
+    MEAN_REMOVED_NEAR: int = 21
+    DEEP_FLOW: int = 22
+    NET_FLOW: int = 23
     # From here on, swapping bids and asks changes nothing.
-    STILLNESS = 24
-    FAST_MOVE_RATE = 25
-    SLOW_MOVE_RATE = 26
-    VOLATILITY = 27
-    RANGE_WIDTH = 28
-    SPREAD_CHANGE = 29
-    BEST_SIZE = 30
-    CLOSE_SIZE = 31
-    DEPTH = 32
-    LARGE_COST = 33
-    ADDED_BEST = 34
-    REMOVED_BEST = 35
-    REMOVED_NEAR = 36
-    REMOVED_DEEP = 37
-    ADDED_NEAR = 38
-    ADDED_DEEP = 39
+    STILLNESS: int = 24
+    FAST_MOVE_RATE: int = 25
+    SLOW_MOVE_RATE: int = 26
+    VOLATILITY: int = 27
+    RANGE_WIDTH: int = 28
+    SPREAD_CHANGE: int = 29
+    BEST_SIZE: int = 30
+    CLOSE_SIZE: int = 31
+    DEPTH: int = 32
+    LARGE_COST: int = 33
+    ADDED_BEST: int = 34
+    REMOVED_BEST: int = 35
+    REMOVED_NEAR: int = 36
+    REMOVED_DEEP: int = 37
+    ADDED_NEAR: int = 38
+    ADDED_DEEP: int = 39
 
 
+Feature = _Features()  # an enum cannot index an array before numba 0.68
 DEPTH = 10
 BEST, NEAR, DEEP = range(3)  # bands of levels: 1, 2-3 and 4-10
 SMALL, MEDIUM, LARGE = range(3)  # orders

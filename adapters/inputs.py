@@ -20,7 +20,7 @@ from adapters.spec import CONTEXT, WIDTH
 
 Inputs = NDArray[np.float32]  # (events, width)
 
-NAMES = tuple(column.name.lower() for column in (*Feature, *Context))
+NAMES = tuple(name.lower() for name in (*Feature._fields, *Context._fields))
 _COLUMNS = np.arange(WIDTH + CONTEXT)
 _SIGNED = (_COLUMNS < Feature.STILLNESS) | (
     (_COLUMNS >= WIDTH) & (_COLUMNS < Context.THINNER_QUEUE)
