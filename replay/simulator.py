@@ -86,6 +86,7 @@ def _with_trades(books: Books, fills: NDArray[np.float64]) -> Books:
 
 @compiled
 def _open(markets: NDArray[Any]) -> None:
+    """Give each market a price of its own and a book that has settled."""
     for market in markets:
         market.anchor = 8_000 + int(4_000 * _uniform(market))
         market.best[ASK] = market.anchor + 1
@@ -132,6 +133,7 @@ def _run(
 
 @inlined
 def _advance(market: Any, lure: bool) -> None:
+    """Let the pressure drift, and send the orders of one event. `lure` is the second regime."""
     market.traded = 0
     market.pressure = 0.985 * market.pressure + 0.9 * (_uniform(market) - 0.5)
     lean = market.pressure - (market.best[BID] - market.anchor) / 300

@@ -7,6 +7,7 @@ nothing that is not its own.
 
 import hashlib
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
@@ -48,13 +49,13 @@ class TrainingCache:
         self.dataset = dataset
         self._folder = folder
         self._stamp = f"{version('lob-streamer')} {dataset.digest}".encode()
-        self._evaluations: dict[Training, Evaluation] = {}
+        # The tables ask for the same models again and again.
+        self.evaluation = cache(self._evaluation)
+        self.test_calls = cache(self._test_calls)
 
     def complete(self, trainings: list[Training]) -> None:
         """Make the models that the folder lacks, showing progress."""
-        lacking = [
-            training for training in trainings if not self._evaluation_path(training).exists()
-        ]
+        lacking = [each for each in trainings if not self._evaluation_path(each).exists()]
         done = len(trainings) - len(lacking)
         logs.say(
             f"{done:,} of {len(trainings):,} trainings are done; "
@@ -66,16 +67,14 @@ class TrainingCache:
                 logs.say(f"training {number:,} of {len(trainings):,}: {_described(training)}")
                 self.evaluation(training)
 
-    def evaluation(self, training: Training) -> Evaluation:
-        if training not in self._evaluations:
-            self._evaluations[training] = _kept(
-                self._evaluation_path(training),
-                lambda: msgspec.json.encode(self._score(training)),
-                msgspec.json.Decoder(Evaluation).decode,
-            )
-        return self._evaluations[training]
+    def _evaluation(self, training: Training) -> Evaluation:
+        return _kept(
+            self._evaluation_path(training),
+            lambda: msgspec.json.encode(self._score(training)),
+            msgspec.json.Decoder(Evaluation).decode,
+        )
 
-    def test_calls(self, training: Training, stock: str) -> NDArray[np.int8]:
+    def _test_calls(self, training: Training, stock: str) -> NDArray[np.int8]:
         return _calls(self._merged(training), self.dataset.test(stock))
 
     def _model(self, training: Training) -> Model:
@@ -138,9 +137,8 @@ def _calls(model: Model, history: History) -> NDArray[np.int8]:
 
 
 def _confusion(model: Model, history: History) -> Confusion:
-    counts: Confusion = scores.confusion(
-        labels_of(history, model.spec.label), _calls(model, history)
-    ).tolist()
+    labels = labels_of(history, model.spec.label)
+    counts: Confusion = scores.confusion(labels, _calls(model, history)).tolist()
     return counts
 
 

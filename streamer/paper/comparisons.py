@@ -14,7 +14,7 @@ from streamer.paper.plan import Experiment, Method
 from streamer.paper.result_table import Figure, ResultTable, Row
 from streamer.paper.results import Counts, Results, on_test, validation_f1
 
-AVERAGE = "average"
+_AVERAGE = "average"
 _SCORES = {
     "accuracy": scores.accuracy,
     "precision": scores.precision,
@@ -25,10 +25,9 @@ _SCORES = {
 
 def setup_1(results: Results) -> ResultTable:
     rows: list[Row] = []
-    for place, stock in enumerate((*SYMBOLS, AVERAGE)):
-        experiments = [
-            results.plan.setup_1(each) for each in (SYMBOLS if stock == AVERAGE else [stock])
-        ]
+    for place, stock in enumerate((*SYMBOLS, _AVERAGE)):
+        new_stocks = SYMBOLS if stock == _AVERAGE else [stock]
+        experiments = list(map(results.plan.setup_1, new_stocks))
         printed: dict[str, Row] = {
             name: {"paper's F1": f1[place]} for name, f1 in published.SETUP_1_F1.items()
         }
@@ -41,7 +40,6 @@ def setup_1(results: Results) -> ResultTable:
 
 
 def setup_2(results: Results) -> ResultTable:
-    experiment = results.plan.setup_2()
     printed: dict[str, Row] = {
         name: {"paper's F1": f1, "paper's parameters": count}
         for name, (f1, count) in published.SETUP_2.items()
@@ -50,11 +48,8 @@ def setup_2(results: Results) -> ResultTable:
         "The base learns from stocks 1-3, stocks 4 and 5 get a model each, and all five are "
         "tested. Parameters are those of the base and of what is stored beside it."
     )
-    return ResultTable(
-        "Setup 2: two new stocks (Tables 5-6)",
-        note,
-        _comparison(results, [experiment], printed, stored=True),
-    )
+    rows = _comparison(results, [results.plan.setup_2()], printed, with_parameters=True)
+    return ResultTable("Setup 2: two new stocks (Tables 5-6)", note, rows)
 
 
 def online(results: Results) -> ResultTable:
@@ -64,9 +59,8 @@ def online(results: Results) -> ResultTable:
         f"The base learns from {written(experiment.old_days)}, and one model for all five stocks "
         f"from {written(experiment.new_days)}."
     )
-    return ResultTable(
-        "Online learning (Tables 7-8)", note, _comparison(results, [experiment], printed)
-    )
+    rows = _comparison(results, [experiment], printed)
+    return ResultTable("Online learning (Tables 7-8)", note, rows)
 
 
 def ranks(results: Results) -> ResultTable:
@@ -81,7 +75,7 @@ def ranks(results: Results) -> ResultTable:
                     "rank": series[0].training.recipe.rank,
                     "parameters": series[0].parameters,
                     "validation F1": Figure.percent(validation_f1(series, [stock])),
-                    "F1": Figure.percent(scores.macro_f1(on_test(series, [stock]))),
+                    "F1": Figure.percent(scores.macro_f1(on_test(series, stock))),
                     "naive F1": Figure.percent(scores.macro_f1(results.naive([stock]))),
                     "chosen": "yes" if series == chosen else None,
                 }
@@ -89,7 +83,7 @@ def ranks(results: Results) -> ResultTable:
             ]
     note = (
         "Setup 1. The rank with the best mean F1 on validation is chosen. "
-        f"Naive: {results.naive_name.lower()}."
+        f"Naive: {results.rule.naive_name.lower()}."
     )
     return ResultTable("The adapter's rank (Figures 4-5)", note, rows)
 
@@ -104,11 +98,8 @@ def confusion(results: Results) -> ResultTable:
                     for place, call in enumerate(CLASSES)
                 }
                 rows.append({"stock": stock, "method": name, "label": label, **called})
-    return ResultTable(
-        "Confusion matrices (Figure 3)",
-        "Events, by the method of Setup 1 that is best on validation.",
-        rows,
-    )
+    note = "Events, by the method of Setup 1 that is best on validation."
+    return ResultTable("Confusion matrices (Figure 3)", note, rows)
 
 
 def win_rate(results: Results) -> ResultTable:
@@ -126,15 +117,21 @@ def win_rate(results: Results) -> ResultTable:
         )
     note = (
         "The share of the calls of up or down that were right, by the method of Setup 1 that is "
-        f"best on validation. Naive: {results.naive_name.lower()}."
+        f"best on validation. Naive: {results.rule.naive_name.lower()}."
     )
     return ResultTable("Win rate (Table 4)", note, rows)
 
 
 def _comparison(
-    results: Results, experiments: list[Experiment], printed: dict[str, Row], stored: bool = False
+    results: Results,
+    experiments: list[Experiment],
+    printed: dict[str, Row],
+    with_parameters: bool = False,
 ) -> list[Row]:
-    """A row for each method and one for the naive rule, with the experiments' mean scores."""
+    """A row for each method and one for the naive rule, with the experiments' mean scores.
+
+    `printed` has the paper's own figures, by the name of the method.
+    """
 
     def counts(method: Method) -> Counts:
         return np.array([results.of(experiment, method).test for experiment in experiments])
@@ -150,12 +147,12 @@ def _comparison(
                 **_scores(own),
                 "F1 over base": None if method.kind == "base" else Figure.percent(gain.mean(0)),
                 "rank": result.ranks if len(experiments) == 1 else (),
-                **({"parameters": result.parameters} if stored else {}),
+                **({"parameters": result.parameters} if with_parameters else {}),
                 **(printed.get(method.name, {}) if _comparable(results) else {}),
             }
         )
     naive = np.array([results.naive(experiment.tested) for experiment in experiments])
-    return [*rows, {"method": results.naive_name, **_scores(naive)}]
+    return [*rows, {"method": results.rule.naive_name, **_scores(naive)}]
 
 
 def _scores(counts: Counts) -> Row:
@@ -166,8 +163,8 @@ def _scores(counts: Counts) -> Row:
 def _best_and_naive(results: Results, stock: str) -> list[tuple[str, Counts]]:
     best = results.best_method(stock)
     return [
-        (best.name, on_test(results.alone(stock, best), [stock])),
-        (results.naive_name, results.naive([stock])),
+        (best.name, on_test(results.alone(stock, best), stock)),
+        (results.rule.naive_name, results.naive([stock])),
     ]
 
 

@@ -101,9 +101,7 @@ def _common_days(histories: dict[str, History]) -> Days:
         raise StreamerError(
             f"the experiments need FI-2010's stock1 to stock5, and the input has {found}"
         )
-    days, *others = {
-        tuple(np.unique(_day_numbers(history)).tolist()) for history in histories.values()
-    }
+    days, *others = {tuple(np.unique(_day_numbers(each)).tolist()) for each in histories.values()}
     if others:
         raise StreamerError(
             "the experiments need all five stocks on each day, and a day of the input lacks some"

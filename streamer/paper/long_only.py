@@ -1,6 +1,6 @@
 """Section 4.5: buy at the ask on "up", sell at the bid on "down", with the models of Setup 1."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,58 +12,47 @@ from streamer.paper.result_table import Figure, ResultTable, Row
 from streamer.paper.results import Results
 
 
-@dataclass(frozen=True)
-class RoundTrips:
-    """What the paper's trading rule earned on one stock with one method's calls."""
+class RoundTrips(NamedTuple):
+    """What the paper's trading rule did on one stock, with the calls of one model."""
 
-    stock: str
-    method: str
-    returns: list[NDArray[np.float64]]  # for each seed, (trades,) by Eq. 26
-    curve: NDArray[np.float64]  # (events,) the sum of the returns so far, as a mean over the seeds
+    exits: NDArray[np.int64]  # (trades,) the test event at which each was closed
+    returns: NDArray[np.float64]  # (trades,) by Eq. 26
 
 
-def simulate(results: Results) -> list[RoundTrips]:
-    """Trade each stock's test days with each method, and with the naive rule."""
-    found = []
-    cache = results.cache
+def round_trips(results: Results, stock: str) -> dict[str, list[RoundTrips]]:
+    """Trade a stock's test days with each seed of each method, and with the naive rule."""
+    levels = results.cache.dataset.test(stock).levels
+    quotes = (levels[:, BID_PX], levels[:, ASK_PX])
+    calls = {
+        method.name: [
+            results.cache.test_calls(evaluation.training, stock)
+            for evaluation in results.alone(stock, method)
+        ]
+        for method in results.plan.methods
+    }
+    calls[results.rule.naive_name] = [results.naive_calls(stock)]
+    return {
+        method: [RoundTrips(*trade_returns(each, *quotes)) for each in by_seed]
+        for method, by_seed in calls.items()
+    }
+
+
+def table(results: Results) -> ResultTable:
+    rows: list[Row] = []
     for stock in SYMBOLS:
-        levels = cache.dataset.test(stock).levels
-        for method in results.plan.methods:
-            calls = [
-                cache.test_calls(evaluation.training, stock)
-                for evaluation in results.alone(stock, method)
-            ]
-            found.append(_trades(stock, method.name, calls, levels))
-        found.append(_trades(stock, results.naive_name, [results.naive_calls(stock)], levels))
-    return found
-
-
-def table(simulated: list[RoundTrips]) -> ResultTable:
-    rows: list[Row] = [
-        {
-            "stock": trades.stock,
-            "method": trades.method,
-            "trades": Figure.of([len(each) for each in trades.returns]),
-            "profitable": Figure.percent(
-                [(each > 0).sum() / max(len(each), 1) for each in trades.returns]
-            ),
-            "bps a trade": Figure.of(
-                [1e4 * each.sum() / max(len(each), 1) for each in trades.returns]
-            ),
-            "return": Figure.percent([each.sum() for each in trades.returns]),
-        }
-        for trades in simulated
-    ]
+        for method, by_seed in round_trips(results, stock).items():
+            trades = np.array([len(each.returns) for each in by_seed])
+            wins = np.array([(each.returns > 0).sum() for each in by_seed])
+            total = np.array([each.returns.sum() for each in by_seed])
+            figures = {
+                "trades": Figure.of(trades),
+                "profitable": Figure.percent(wins / trades.clip(1)),
+                "bps a trade": Figure.of(1e4 * total / trades.clip(1)),
+                "return": Figure.percent(total),
+            }
+            rows.append({"stock": stock, "method": method, **figures})
     note = (
         "One share at a time, at the quotes of the event of the call, without fees. "
         "The return is the trades' sum."
     )
     return ResultTable("Long-only trading at the bid and ask (Eq. 26, Figure 7)", note, rows)
-
-
-def _trades(
-    stock: str, method: str, calls: list[NDArray[np.int8]], levels: NDArray[np.float64]
-) -> RoundTrips:
-    by_seed = [trade_returns(call, levels[:, BID_PX], levels[:, ASK_PX]) for call in calls]
-    curves = [np.bincount(exits, returns, len(levels)).cumsum() for exits, returns in by_seed]
-    return RoundTrips(stock, method, [returns for _, returns in by_seed], np.mean(curves, 0))

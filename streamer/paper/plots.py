@@ -10,17 +10,19 @@ from matplotlib.figure import Figure as Canvas
 from numpy.typing import NDArray
 
 from adapters.spec import CLASSES
-from streamer.paper.long_only import RoundTrips
+from replay.files.formats.fi2010 import SYMBOLS
+from streamer.paper.long_only import round_trips
 from streamer.paper.result_table import Figure, ResultTable, Row
+from streamer.paper.results import Results
 
 _PANEL_INCHES = 3.2
 _DPI = 90
 
 
-def draw(name: str, table: ResultTable, trades: list[RoundTrips], path: Path) -> None:
+def draw(name: str, table: ResultTable, results: Results, path: Path) -> None:
     """Write the picture of the part with this name."""
     if name == "trading":
-        canvas = _trading(trades)
+        canvas = _trading(results)
     else:
         special = {"ranks": _ranks, "confusion": _confusion, "win-rate": _win_rate}
         canvas = special.get(name, _comparison)(table)
@@ -41,8 +43,8 @@ def _comparison(table: ResultTable) -> Canvas:
     canvas, panels = _panels(list(groups), columns=3)
     for axes, (*rows, naive) in zip(panels, groups.values(), strict=True):
         _dots(axes, rows, "method", "F1")
-        naive_f1, _ = _values([naive], "F1")
-        axes.axvline(naive_f1[0], color="grey", linestyle="--", label=str(naive["method"]))
+        (naive_f1,), _ = _values([naive], "F1")
+        axes.axvline(naive_f1, color="grey", linestyle="--", label=str(naive["method"]))
     return canvas
 
 
@@ -96,23 +98,19 @@ def _confusion(table: ResultTable) -> Canvas:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1.5)  # light enough for black text
         for (label, call), count in np.ndenumerate(counts):
             axes.text(call, label, f"{count:,.0f}", ha="center", va="center")
-        axes.set(
-            xticks=range(3),
-            xticklabels=CLASSES,
-            xlabel="call",
-            yticks=range(3),
-            yticklabels=CLASSES,
-            ylabel="label",
-        )
+        axes.set(xticks=range(3), xticklabels=CLASSES, xlabel="call")
+        axes.set(yticks=range(3), yticklabels=CLASSES, ylabel="label")
     return canvas
 
 
-def _trading(simulated: list[RoundTrips]) -> Canvas:
-    stocks = list(dict.fromkeys(trades.stock for trades in simulated))
-    canvas, panels = _panels(stocks, columns=3)
-    for trades in simulated:
-        axes = panels[stocks.index(trades.stock)]
-        axes.plot(100 * trades.curve, linewidth=1, label=trades.method)
+def _trading(results: Results) -> Canvas:
+    """Each method's sum of returns so far, as a mean over the seeds."""
+    canvas, panels = _panels(list(SYMBOLS), columns=3)
+    for axes, stock in zip(panels, SYMBOLS, strict=True):
+        events = len(results.cache.dataset.test(stock))
+        for method, by_seed in round_trips(results, stock).items():
+            by_event = [np.bincount(each.exits, each.returns, events) for each in by_seed]
+            axes.plot(100 * np.mean(by_event, 0).cumsum(), linewidth=1, label=method)
         axes.set(xlabel="test event", ylabel="sum of returns (%)")
     return canvas
 

@@ -31,7 +31,7 @@ class Result:
     @property
     def test(self) -> Counts:
         """(seeds, 3, 3) over all the tested stocks."""
-        return np.asarray(sum(on_test(series, [stock]) for stock, series in self.serving.items()))
+        return np.asarray(sum(on_test(series, stock) for stock, series in self.serving.items()))
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,9 @@ class Results:
     rule: LabelRule
 
     def of(self, experiment: Experiment, method: Method) -> Result:
-        base = [
-            self.cache.evaluation(self.plan.base(experiment, method, seed))
-            for seed in self.plan.seeds
-        ]
+        """The method's models in the experiment. Of several ranks, validation picks the best."""
+        bases = [self.plan.base(experiment, method, seed) for seed in self.plan.seeds]
+        base = list(map(self.cache.evaluation, bases))
         serving = dict.fromkeys(experiment.tested, base)
         chosen = []
         for stocks in experiment.new:
@@ -54,20 +53,15 @@ class Results:
                 best = max(candidates, key=lambda series: validation_f1(series, stocks).mean())
                 serving |= dict.fromkeys(stocks, best)
                 chosen.append(best[0])
-        ranks = tuple(
-            evaluation.training.recipe.rank for evaluation in chosen if method.kind == "adapter"
-        )
-        return Result(
-            serving, sum(evaluation.parameters for evaluation in (base[0], *chosen)), ranks
-        )
+        ranks = [each.training.recipe.rank for each in chosen if method.kind == "adapter"]
+        parameters = sum(each.parameters for each in (base[0], *chosen))
+        return Result(serving, parameters, tuple(ranks))
 
     def candidates(self, experiment: Experiment, method: Method, stocks: Stocks) -> list[Series]:
-        by_seed = [
-            self.plan.candidates(experiment, method, stocks, seed) for seed in self.plan.seeds
-        ]
-        return [
-            list(map(self.cache.evaluation, trainings)) for trainings in zip(*by_seed, strict=True)
-        ]
+        """What `Plan.candidates` gives, with each candidate's seeds together."""
+        plan = self.plan
+        by_seed = [plan.candidates(experiment, method, stocks, seed) for seed in plan.seeds]
+        return [list(map(self.cache.evaluation, each)) for each in zip(*by_seed, strict=True)]
 
     def alone(self, stock: str, method: Method) -> Series:
         """The models that serve the stock in Setup 1, where it alone is new."""
@@ -78,10 +72,6 @@ class Results:
             self.plan.methods,
             key=lambda method: validation_f1(self.alone(stock, method), [stock]).mean(),
         )
-
-    @property
-    def naive_name(self) -> str:
-        return self.rule.naive_name
 
     def naive_calls(self, stock: str) -> NDArray[np.int8]:
         """(events,) the calls of the naive rule, on the test events that have a full window."""
@@ -103,10 +93,9 @@ class Results:
         return np.asarray(np.sum(counts, 0, keepdims=True))
 
 
-def on_test(series: Series, stocks: Iterable[str]) -> Counts:
-    """(seeds, 3, 3) the confusion matrices on the test days, summed over the stocks."""
-    by_stock = [[evaluation.test[stock] for evaluation in series] for stock in stocks]
-    return np.asarray(np.sum(by_stock, axis=0))
+def on_test(series: Series, stock: str) -> Counts:
+    """(seeds, 3, 3) the confusion matrices on a stock's test days."""
+    return np.array([evaluation.test[stock] for evaluation in series])
 
 
 def validation_f1(series: Series, stocks: Iterable[str]) -> scores.Score:

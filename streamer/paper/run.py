@@ -32,6 +32,7 @@ _TABLES = {
     "ranks": comparisons.ranks,
     "confusion": comparisons.confusion,
     "win-rate": comparisons.win_rate,
+    "trading": long_only.table,
 }
 _NO_TRADING = "normalised books hold no prices to trade at; give the DecPre files"
 
@@ -66,23 +67,18 @@ def reproduce(
     results = Results(plan, TrainingCache(dataset, out), rule)
     experiments = [each for part in parts for each in _experiments(plan, part)]
     results.cache.complete(plan.trainings(experiments))
-    trades = long_only.simulate(results) if "trading" in parts else []
-    made = {
-        part: long_only.table(trades) if part == "trading" else _TABLES[part](results)
-        for part in parts
-    }
-    report = Report([*_about_data(dataset, rule), *_about_training(plan)], made)
-    _write(report, trades, out)
+    tables = {part: _TABLES[part](results) for part in parts}
+    report = Report([*_about_data(dataset, rule), *_about_training(plan)], tables)
+    _write(report, results, out)
     return report
 
 
 def _spec(settings: NetworkSettings, choices: Choices, network: str, priced: bool) -> Spec:
     """The paper's spec, with the input, layers and label that the settings ask for."""
     layers = settings.layers if network == "tabl" or settings.network else None
-    own = ModelSettings.model_validate(
-        settings.model_dump() | {"network": network, "layers": layers}
-    )
-    return spec_for(own, priced, replace(PAPER_SPEC, label=LabelRule(choices.labels)))
+    fields = settings.model_dump() | {"network": network, "layers": layers}
+    paper = replace(PAPER_SPEC, label=LabelRule(choices.labels))
+    return spec_for(ModelSettings.model_validate(fields), priced, paper)
 
 
 def _experiments(plan: Plan, part: str) -> list[Experiment]:
@@ -127,7 +123,7 @@ def _about_training(plan: Plan) -> list[str]:
     ]
 
 
-def _write(report: Report, trades: list[long_only.RoundTrips], out: Path) -> None:
+def _write(report: Report, results: Results, out: Path) -> None:
     """Write the report. The plots of an earlier run go, so that the folder shows one run."""
     for part in PARTS:
         (out / f"{part}.png").unlink(missing_ok=True)
@@ -139,4 +135,4 @@ def _write(report: Report, trades: list[long_only.RoundTrips], out: Path) -> Non
     from streamer.paper import plots
 
     for part, table in report.tables.items():
-        plots.draw(part, table, trades, out / f"{part}.png")
+        plots.draw(part, table, results, out / f"{part}.png")

@@ -125,9 +125,8 @@ def _matrix_values(file: File) -> NDArray[np.float64]:
             raise file.error(f"FI-2010 has {_VALUES} lines, and this has more")
         if number - 1 not in _KEPT:
             continue
-        words = pc.ascii_split_whitespace(
-            pa.array([line.removeprefix(BOM).strip()]).view(pa.string())
-        ).values
+        text = pa.array([line.removeprefix(BOM).strip()]).view(pa.string())
+        words = pc.ascii_split_whitespace(text).values
         if number == 1:
             values = np.empty((len(_KEPT), len(words)))
         if len(words) != values.shape[1]:
@@ -165,7 +164,11 @@ def _is_priced(values: NDArray[np.float64]) -> bool:
 def _layout(
     fold: _Fold, values: NDArray[np.float64], priced: bool, reading: Reading
 ) -> tuple[range, NDArray[np.int64]]:
-    """The file's days, and its (days, stocks) counts of events."""
+    """The file's days, and its (days, stocks) counts of events.
+
+    The counts of the NoAuction files are known. Any other file must be of one day, and is split
+    where the price jumps by a euro, which it does only from one stock to the next.
+    """
     for days in _FOLDS if fold.days is None else [fold.days]:
         if EVENTS[days].sum() == len(values):
             return days, EVENTS[days]

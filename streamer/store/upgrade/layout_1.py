@@ -29,6 +29,7 @@ from streamer.store.parquet import describe_file, file_name, write_file
 from streamer.store.policy import Policy, policy_document
 from streamer.store.requests import CLOSED, Request, Verdict, verdicts_table
 from streamer.store.tables import Tables
+from streamer.store.upgrade.state_1 import stored_records
 
 _OLD_TABLES = ("journal", "predictions", "outcomes", "rejects")
 _NEW_FOLDERS = ("commits", "state", "placements", "policies", "closed")
@@ -45,14 +46,6 @@ class _OldCommit(msgspec.Struct, frozen=True):
 
 class _OldHome(msgspec.Struct, frozen=True):
     partitions: tuple[str, ...]
-
-
-class _OldSymbol(msgspec.Struct, frozen=True):
-    name: str
-
-
-class _OldState(msgspec.Struct, frozen=True):
-    symbols: Sequence[_OldSymbol] = ()
 
 
 @dataclass(eq=False)
@@ -95,7 +88,10 @@ def preview(path: Path) -> Overlay:
 
 
 def migrate(folder: Folder, torn: bool) -> bytes:
-    """Migrate the store in place, but for its `store.json`, whose new content this returns."""
+    """Migrate the store in place, but for its `store.json`, whose new content this returns.
+
+    With `torn`, files may be missing, as they are in a store that is about to be repaired.
+    """
     path = folder.path
     converted = _convert(folder)
     if not torn:
@@ -113,7 +109,7 @@ def migrate(folder: Folder, torn: bool) -> bytes:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Delete what only format 1 read. `policy/` goes last, since it shows that there is more."""
+    """Delete what only format 1 read. `policy/` goes last, so that a killed removal is resumed."""
     folder = Folder(path)
     if not NumberedLog(folder, "policy").latest_number():
         return
@@ -131,21 +127,19 @@ def remove_leftovers(path: Path) -> None:
 
 
 def _convert(folder: Folder) -> Overlay:
+    """Lay today's placements, commits, policy and marker over a folder of format 1."""
     overlay = Overlay(folder)
     commits = dict(_old_commits(folder))
-    verdicts = _convert_requests(overlay, [commit for _, commit in commits.values()])
-    placements = dict(_old_placements(folder, [commit for _, commit in commits.values()]))
+    latest = [commit for _, commit in commits.values()]
+    verdicts = _convert_requests(overlay, latest)
+    placements = dict(_old_placements(folder, latest))
     overlay.put(NumberedLog(overlay, "placements").name(1), msgspec.json.encode(placements))
+    last = list(commits)[-1:]  # the partition that keeps the verdicts of symbols without one
     for partition, (number, old) in commits.items():
         files = _live_files(overlay, partition, number, old)
         expired = dict.fromkeys(_OLD_TABLES, number)  # which also keeps compaction off these files
         header = Header(final=old.final, expired_commits=expired, expired_ns=_expired_ns(files))
-        own = [
-            verdict
-            for verdict in verdicts
-            if placements.get(verdict.symbol, tuple(commits))[-1] == partition
-        ]
-        if own:
+        if own := [each for each in verdicts if placements.get(each.symbol, last)[-1] == partition]:
             name = file_name("verdicts", partition, 0, 0, 0)
             files.append(write_file(overlay, name, verdicts_table(own), (0, 0), own[-1].decided_ns))
         manifest = Manifest(partition, number, replace(header, added=tuple(files)))
@@ -227,12 +221,8 @@ def _old_placements(
     folder: Folder, commits: Sequence[_OldCommit]
 ) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Format 1 had a log for each symbol, under a hash of the name that the state holds."""
-    states = [
-        msgspec.msgpack.decode(old.state, type=tuple[_OldState, bool, bytes])[0]
-        for old in commits
-        if old.state
-    ]
-    for symbol in sorted({symbol.name for state in states for symbol in state.symbols}):
+    symbols = {name for old in commits if old.state for name in stored_records(old.state)}
+    for symbol in sorted(symbols):
         hashed = hashlib.sha256(symbol.encode(errors="surrogatepass")).hexdigest()[:24]
         home = Document(folder, f"symbols/{hashed}", _OldHome, _OldHome(())).read()
         if home.partitions:
