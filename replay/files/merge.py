@@ -110,6 +110,7 @@ def by_time(batches: Iterable[Books], newest_first: bool = False) -> Iterator[Bo
     pieces: dict[str, list[tuple[int, int, np.dtype[Any]]]] = defaultdict(list)
 
     def read(symbol: str) -> Iterator[Books]:
+        """A symbol's rows, so few at a time that those of all symbols fit in memory together."""
         rows = max(128, BATCH // (2 * len(pieces) + 1))
         for offset, count, record in pieces[symbol][::step]:
             for start in range(0, count, rows)[::step]:

@@ -25,6 +25,7 @@ from tests.replay.recordings import (
     read_all,
     summarised,
     write_csv,
+    write_table,
 )
 
 BOOKS = market(("A", "B", "C"), 40)
@@ -304,3 +305,11 @@ def test_a_tar_is_read_like_a_folder(tmp_path, mode):
         for number, name in enumerate(["a.csv", "b.parquet", "c.jsonl"]):
             archive.add(save(tmp_path / name, BOOKS[BOOKS.symbol_id == number]), name)
     assert_same(read_all(tmp_path / "day.tar"), BOOKS)
+
+
+@pytest.mark.parametrize("container", ["csv", "parquet"])
+def test_a_table_in_order_is_not_sorted_though_its_symbols_come_in_bursts(tmp_path, container):
+    table = columns(market(events=1200)) | {"symbol": ["A"] * 600 + ["B"] * 600}
+    notes = []
+    read_all(write_table(tmp_path / f"day.{container}", table), notes=notes)
+    assert len(notes) == 1 and "sorted" not in notes[0]

@@ -73,8 +73,8 @@ def text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.is_in(trimmed, pa.array(NULLS)), None, trimmed)
 
 
-def any_cell_matches(column: pa.ChunkedArray, pattern: str, marks: bytes) -> bool:
-    """Whether any cell fits a pattern. Without one of the bytes `marks`, none can."""
+def any_cell_matches(column: pa.ChunkedArray, pattern: str, *marks: bytes) -> bool:
+    """Whether any cell fits a pattern. None can without one of `marks`, a quick test."""
     cells = column if column.type == pa.string() else column.cast(pa.string())
     data = b"".join(chunk.buffers()[2] or b"" for chunk in cells.chunks)
     if not any(mark in data for mark in marks):

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from replay.files.containers.cells import NULLS, SAMPLE_BYTES, SAMPLE_ROWS, Chunk
+from replay.files.containers.cells import NULLS, SAMPLE_BYTES, SAMPLE_ROWS, Chunk, any_cell_matches
 from replay.files.file import MAX_LINE_BYTES, File, last_line_end
 from replay.files.read_state import Reading
 
@@ -225,8 +225,8 @@ def _last_words(row: Sequence[str]) -> list[str]:
 def _may_repeat_header(table: pa.Table) -> bool:
     """Whether a column of text holds its own name, as where files were joined end to end."""
     name = max(table.column_names, key=lambda name: len(name.strip()))
-    cells = pc.utf8_trim(table[name], " \t\ufeff")
-    return bool(pc.any(pc.equal(cells, name.strip())).as_py())
+    pattern = f"^[ \t\ufeff]*{re.escape(name.strip())}[ \t]*$"
+    return any_cell_matches(table[name], pattern, name.strip().encode())
 
 
 def _is_header(row: list[str]) -> bool:

@@ -44,7 +44,7 @@ def infer(table: TableFile, options: ReadOptions) -> Layout:
     if not shape.levels or is_databento(names):
         return layout
     if not (is_ours or options.symbol_column):
-        details = separators_in(table, layout)
+        details = tuple(separators_in(table, layout))
         layout = replace(layout, labels=replace(layout.labels, details=details))
     if not is_ours:
         flags = settled_flags(shape, layout.unnamed(sample), table, options.layout)
@@ -61,12 +61,12 @@ def find_stamps(
     rest = [name for name in sample.column_names if name not in used]
     if options.symbol_column:
         named = columns.named_columns(options.symbol_column, sample, table.file, "--symbol-column")
-        labels = LabelColumns(named)
+        labels = LabelColumns(tuple(named))
     else:
         flat = [name for name in rest if not pa.types.is_nested(sample[name].type)]
         filled = [name for name in flat if not blank(sample[name]).all()]
         venue = None if is_consolidated(sample.column_names) else find(filled, VENUE)
-        labels = LabelColumns([*filter(None, [find(filled, SYMBOL)])], venue)
+        labels = LabelColumns(tuple(filter(None, [find(filled, SYMBOL)])), venue)
     rest = [name for name in rest if name not in labels.names]
     clock = find_clock(table, rest, options)
     return Layout(clock, labels, shape, spare=[name for name in rest if name not in clock.names])

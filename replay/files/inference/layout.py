@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -26,9 +27,9 @@ _NOT_UTF8 = "not UTF-8 text; set --encoding, such as gbk or cp1252"
 class LabelColumns:
     """The columns that say which book a row belongs to."""
 
-    symbol: Sequence[str] = ()  # joined by ":"
+    symbol: tuple[str, ...] = ()  # joined by ":"
     venue: str | None = None
-    details: Sequence[str] = ()  # found from the data to tell books apart
+    details: tuple[str, ...] = ()  # found from the data to tell books apart
 
     @property
     def names(self) -> list[str]:
@@ -42,16 +43,23 @@ class LabelColumns:
         joined = pc.binary_join_element_wise(*cells, "\0") if len(cells) > 1 else cells[0]
         distinct, ids = symbol_ids(joined)
         labels = []
-        for number, cell in enumerate(distinct):
-            words = dict(zip(self.names, map(str.strip, cell.split("\0")), strict=False))
-            for name, word in words.items():
-                if "\ufffd" in word or (not word and name in self.symbol):
-                    fault = _NOT_UTF8 if word else "empty"
-                    raise BadCell(int(np.argmax(ids == number)), f"`{name}` is {fault}")
-            symbol = ":".join(words[name] for name in self.symbol)
-            detail = ":".join(filter(None, map(words.get, self.details)))
-            labels.append(Label(words[self.venue] if self.venue else "", symbol, detail))
+        for cell in distinct:
+            try:
+                labels.append(_label(cell, self))
+            except ValueError as error:
+                raise BadCell(int(np.argmax(ids == len(labels))), str(error)) from None
         return labels, ids
+
+
+@lru_cache(2**15)  # every chunk of a table has much the same symbols
+def _label(joined: str, columns: LabelColumns) -> Label:
+    words = dict(zip(columns.names, map(str.strip, joined.split("\0")), strict=False))
+    for name, word in words.items():
+        if "\ufffd" in word or (not word and name in columns.symbol):
+            raise ValueError(f"`{name}` is {_NOT_UTF8 if word else 'empty'}")
+    symbol = ":".join(words[name] for name in columns.symbol)
+    detail = ":".join(filter(None, map(words.get, columns.details)))
+    return Label(words[columns.venue] if columns.venue else "", symbol, detail)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def find_lists(slots: dict[Slot, str]) -> Lists | None:
 
 def holds_lists(column: pa.ChunkedArray) -> bool:
     if is_text(column.type):
-        return cells.any_cell_matches(column, r"^\s*[\[{(]", b"[{(")
+        return cells.any_cell_matches(column, r"^\s*[\[{(]", b"[", b"{", b"(")
     return bool(pa.types.is_nested(column.type))
 
 

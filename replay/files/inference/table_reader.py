@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from replay.files.merge import RowSource, by_time
 from replay.files.read_state import Reading
 from replay.files.reader import FileReader, Label, Role, Stamps
 from replay.files.series import previous_rows, with_losses
-from replay.market.books import Books
+from replay.market.books import NO_TIME, Books
 from replay.market.messages import NO_NUMBER, SNAPSHOT, TRADE, UPDATE, WHOLE, Messages
 
 _VENDOR_ROWS = 10_000  # a vendor's venues are all busy, and its files are too large to read twice
@@ -98,14 +97,15 @@ class TableReader(FileReader):
         has_venue = layout.labels.venue or (self.venue and layout.labels.names)
         if has_venue and self.reading.has_several_venues and not layout.is_vendors:
             return self._whole.labels
-        is_known = len(self.first_rows.labels) > 1 or not layout.labels.names
-        return list(self.first_rows.labels) if is_known else self._ends.labels
+        labels = list(self.first_rows.labels)
+        is_known = len(labels) > 1 or not layout.labels.names
+        return labels if is_known else list(dict.fromkeys(labels + self._ends.labels))
 
     def start_ns(self) -> int:
         return self._whole.start_ns if self.layout.needs_sorting else super().start_ns()
 
     def end_ns(self) -> int:
-        return self._ends.end_ns
+        return max(super().end_ns(), self._ends.end_ns)
 
     def stream(self) -> RowSource:
         self._say_layout()
@@ -171,15 +171,14 @@ class TableReader(FileReader):
 
     @cached_property
     def _labelled(self) -> Layout:
-        details = [name for name in self._draft.spare if name in self.reading.separators]
+        details = tuple(name for name in self._draft.spare if name in self.reading.separators)
         return replace(self._draft, labels=replace(self._draft.labels, details=details))
 
     @cached_property
     def _ends(self) -> _Survey:
-        """A quick survey, which may see only the first rows and the end of each block."""
+        """A quick survey, which may see only the end of each block."""
         layout = self._labelled
-        ends = self._table.read(layout.stamps, layout.stamp_names, thinned=True)
-        return _survey(chain([self.first_rows], ends))
+        return _survey(self._table.read(layout.stamps, layout.stamp_names, thinned=True))
 
     @cached_property
     def _whole(self) -> _Survey:
@@ -202,4 +201,4 @@ def _survey(chunks: Iterable[Stamps], most_rows: float = np.inf) -> _Survey:
         most_rows -= len(rows.ts_ns)
         if most_rows <= 0:
             break
-    return _Survey(list(labels), min(times), max(times), restarts)
+    return _Survey(list(labels), min(times, default=NO_TIME), max(times, default=NO_TIME), restarts)
