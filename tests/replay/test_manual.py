@@ -1,6 +1,7 @@
 """The command and the examples in docs/data-formats.md work, and the form in CONTRIBUTING.md."""
 
 import shlex
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -10,10 +11,12 @@ from typer.testing import CliRunner
 from replay.feeds import exchanges
 from streamer.cli import app
 from tests.manual import blocks
-from tests.replay.recordings import read_all, tops, write_lines
+from tests.replay.recordings import read_all, summarised, tops, write_lines
+
+PAGE = "docs/data-formats.md"
 
 
-def block(language, page="docs/data-formats.md"):
+def block(language, page=PAGE):
     (text,) = blocks(page, language)
     return text
 
@@ -43,3 +46,16 @@ def test_the_form_of_a_new_exchange_reads_its_capture(tmp_path, monkeypatch):
     stamp = {"channel": "depth", "market": "AB", "time": 1710421200}
     path = write_lines(tmp_path / "capture", [stamp | {"data": [item]} for item in items])
     assert tops(read_all(path)) == ["9x1 / 10x1", "8x2 / 10x1"]
+
+
+def test_the_first_table_gives_the_layout_and_the_summary_that_are_shown(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_lines(Path("data/ABC.csv"), blocks(PAGE, "csv")[0].splitlines())
+    assert summarised("data")[1] == "".join(blocks(PAGE, "text")).splitlines()
+
+
+def test_every_table_opens_with_the_same_book(tmp_path):
+    for table in blocks(PAGE, "csv"):
+        books = read_all(write_lines(tmp_path / "ABC.csv", table.splitlines()))
+        assert books.levels[0, :8].tolist() == [50.01, 4, 50, 5, 50.02, 7, 49.99, 9]
+    assert tops(books) == ["50x5 / 50.01x4", "49.99x9 / 50.01x4"]
