@@ -5,7 +5,7 @@ INSTALL := $(PYTHON) deploy/install.py $(VENV) --editable
 # Many tests wait for a server, so a third worker pays even on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: install demo test quick lint test-oldest kafka bench soak
+.PHONY: install demo test quick lint test-oldest test-installed kafka bench soak
 
 # `make install EXTRAS=s3,exchange` adds extras.
 install: $(VENV)/.installed$(if $(EXTRAS),-$(EXTRAS))
@@ -31,6 +31,15 @@ test-oldest: $(VENV)/.installed-dev
 	$(BIN)/uv venv --allow-existing --python $(PYTHON) .cache/oldest
 	$(BIN)/uv pip install --python .cache/oldest --resolution lowest-direct --editable '.[dev]'
 	.cache/oldest/bin/pytest --numprocesses 3 --dist worksteal
+
+# What a user gets from a wheel, and from the git URL of the last commit.
+test-installed: $(VENV)/.installed-dev
+	$(BIN)/uv build --clear --out-dir .cache/dist
+	set -e; for source in .cache/dist/*.whl "git+file://$(CURDIR)"; do \
+		$(BIN)/uv venv --clear --python $(PYTHON) .cache/installed; \
+		$(BIN)/uv pip install --python .cache/installed "$$source"; \
+		$(BIN)/python -m tests.installed .cache/installed; \
+	done
 
 kafka:
 	$(PYTHON) -m tests.broker $(PORT)
