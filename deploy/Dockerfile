@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t lob-streamer:0.2.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t lob-streamer:0.3.0 .
 FROM python:3.11.14-slim-bookworm AS python
 ENV PATH=/opt/venv/bin:$PATH
 

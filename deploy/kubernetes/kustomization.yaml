@@ -7,7 +7,7 @@ resources: [deployment.yaml, service.yaml]
 images:
   - name: lob-streamer
     newName: lob-streamer # your registry's name for the image of deploy/Dockerfile
-    newTag: 0.2.0
+    newTag: 0.3.0
 
 configMapGenerator:
   - name: lob-streamer
