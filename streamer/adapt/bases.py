@@ -121,9 +121,15 @@ def prepare(
         store.save(base)  # which replaces a damaged copy
     _check_agrees(store.load(policy.bases[-1]), settings)
     _check_rules(policy, settings)
-    markets = tuple(settings.markets)
-    shaping = shaping_results(settings)
-    store.amend(lambda old: replace(old, markets=markets or old.markets, settings=shaping))
+    store.amend(
+        lambda old: replace(
+            old,
+            markets=tuple(settings.markets) or old.markets,
+            keep_days=settings.keep_days or old.keep_days,
+            keep_gb=settings.keep_gb or old.keep_gb,
+            settings=shaping_results(settings),
+        )
+    )
 
 
 def shaping_results(settings: DaemonSettings) -> dict[str, Any]:

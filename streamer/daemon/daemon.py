@@ -95,7 +95,7 @@ class Daemon:
             self._shared, self.partitions, self.snapshots, self._view_of, self.decide
         )
         self._base_change = BaseChange(self._shared, self.decide)
-        self._upkeep = Upkeep(store, settings, lambda: stored_symbols(store, settings.adapt_days))
+        self._upkeep = Upkeep(store, lambda: stored_symbols(store, settings.adapt_days))
         self._decided: deque[_Decided] = deque()
         self._reader = futures.ThreadPoolExecutor(1, "reader")  # of others' commits, for `views`
         self._claimer = futures.ThreadPoolExecutor(1, "claimer")

@@ -32,29 +32,43 @@ def _cron(value: str) -> str:
 class AdaptationSettings(SettingsGroup):
     """When adapters are trained, and on what."""
 
-    adapt: bool = about("Whether models change by themselves.", True)
-    schedule: Annotated[str, AfterValidator(_cron)] = about("When to adapt, as cron.", "0 0 * * *")
-    schedule_timezone: Zone = about("The zone of the schedule.", "UTC")
+    adapt: bool = about(
+        "Whether symbols adapt by themselves. `streamer adapt` works either way.", True
+    )
+    schedule: Annotated[str, AfterValidator(_cron)] = about(
+        "When all symbols adapt, as a line of cron.", "0 0 * * *"
+    )
+    schedule_timezone: Zone = about("The time zone of the schedule.", "UTC")
     adapt_days: int | None = about(
-        "Adapters learn from this many of the latest days. By default, from enough events.",
+        "Adapters learn from this many of the latest days. By default, from as many days as it "
+        "takes to get 500,000 events.",
         ge=1,
         le=MAX_DAYS,
     )
-    rank: int | None = about("The rank of adapters. By default the recipe's.", ge=1, le=MAX_RANK)
-    deadline_seconds: float = about("Training of one symbol is stopped after this long.", 600, gt=0)
+    rank: int | None = about(
+        "The rank of adapters. By default 16, and 4 under the paper's preset.", ge=1, le=MAX_RANK
+    )
+    deadline_seconds: float = about("An adaptation fails if it takes longer than this.", 600, gt=0)
     trainers: int | None = about(
-        "How many symbols are trained at once. By default one a core, up to 2 live and 4 unpaced.",
+        "How many symbols are trained at once. By default one for each core, but at most 2 on a "
+        "live feed and 4 in an unpaced replay.",
         ge=1,
         le=64,
     )
     trainer_gb: float = about(
-        "Training of one symbol is stopped if its process takes more memory than this.", 1.5, gt=0
+        "An adaptation fails if its process takes more gigabytes of memory than this.", 1.5, gt=0
     )
     cooldown_minutes: float = about(
-        "The least time between a symbol's adaptations for drift.", 30, ge=0, le=10**6
+        "After adapting for drift, a symbol waits this long before it does so again.",
+        30,
+        ge=0,
+        le=10**6,
     )
     rollback_hold_hours: float = about(
-        "How long automation leaves a rolled-back symbol alone.", 24, ge=0, le=10**5
+        "After a rollback, the symbol's model does not change by itself for this long.",
+        24,
+        ge=0,
+        le=10**5,
     )
 
 
@@ -70,10 +84,14 @@ class DaemonSettings(
     """Everything that serving needs, whatever the source."""
 
     base: Annotated[Path, BeforeValidator(location)] | None = about(
-        "The base model's file. By default the store's, or the one in the package."
+        "The file of the base model. By default the store's base, or for a new store the packaged"
+        " one."
     )
     max_symbols: int = about(
-        "The most symbols that a process serves, dormant ones apart.", 10_000, ge=1, le=50_000
+        "The most symbols that a process serves, not counting dormant ones.",
+        10_000,
+        ge=1,
+        le=50_000,
     )
     commit_seconds: float = about("The longest time between commits while events arrive.", 5, gt=0)
 

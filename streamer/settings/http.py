@@ -21,17 +21,21 @@ class ListenSettings(SettingsGroup):
     """Where the daemon answers, and to whom."""
 
     listen: Address | None = about(
-        f"HOST:PORT for HTTP. {DEFAULT_LISTEN}, but none in an unpaced replay."
+        f"The HOST:PORT of the status page and the API. By default {DEFAULT_LISTEN}, but an "
+        "unpaced replay opens no port."
     )
     token: Annotated[SecretStr, AfterValidator(_sendable)] | None = about(
-        "The bearer token. Off loopback, only metrics and health answer without one."
+        "The secret that HTTP requests must carry. Without one, a daemon that listens beyond "
+        "loopback answers only for metrics and health."
     )
 
 
 class RemoteSettings(ListenSettings):
     """How a command reaches a running daemon."""
 
-    url: str | None = about("Where the daemon to talk to answers. By default, at `listen`.")
+    url: str | None = about(
+        "The address of the daemon that a command talks to. By default, that of `listen`."
+    )
 
 
 class RemoteSymbolSettings(RemoteSettings):
@@ -44,9 +48,14 @@ class MonitoringSettings(SettingsGroup):
     """What the status and the metrics report."""
 
     silent_seconds: float = about(
-        "A symbol without an event for this long, in trading hours, is silent.", 60, gt=0
+        "A symbol is silent after this much trading time without an event.", 60, gt=0
     )
     dormant_hours: float = about(
-        "After this long in trading hours it is dormant, and raises no alert.", 168, gt=0
+        "A symbol is dormant, and raises no more alerts, after this much trading time without an "
+        "event.",
+        168,
+        gt=0,
     )
-    metric_symbols: int = about("How many symbols of a process get series of their own.", 100, ge=0)
+    metric_symbols: int = about(
+        "How many symbols of a process get their own series in the metrics.", 100, ge=0
+    )

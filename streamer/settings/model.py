@@ -46,26 +46,34 @@ class NetworkSettings(SeedSettings):
         "The hidden layers of a new TABL base, as features x steps, such as 60x10,tabl:120x5."
     )
     input: Literal["features", "book"] | None = about(
-        "The input of a new base: features, or the z-scored book."
+        "What a new base reads: features, which fit any market, or book, the paper's z-scored "
+        "levels."
     )
     horizon: int | None = about(
-        "The number of later mids whose mean makes a label. 10 in a new base.", ge=1, le=1000
+        "A class label compares the mid with the mean of this many later mids. 10 in a new base.",
+        ge=1,
+        le=1000,
     )
-    threshold_bps: float | None = about("The move that is no longer flat. 0.2 in a new base.", ge=0)
+    threshold_bps: float | None = about(
+        "A larger change, in basis points, is labelled up or down. 0.2 in a new base.", ge=0
+    )
 
 
 class EventSettings(SettingsGroup):
     """Which books are events, and when markets are open."""
 
     sample: Annotated[str, AfterValidator(_sampling)] | None = about(
-        "Which books are events: all, changed, one in N (10), or the book at each tick of a clock "
-        "(100ms, 5s). A new store takes its base's, or all."
+        "Which books become events: all, changed, one in N (such as 10), or the book at each tick"
+        " of a clock (such as 100ms). A new store takes its base's, or else all."
     )
     pause_minutes: float | None = about(
-        "A longer pause ends a run. A new store takes 30.", gt=0, le=10**6
+        "After more minutes than this without a book, a symbol begins a new run. 30 in a new "
+        "store.",
+        gt=0,
+        le=10**6,
     )
     markets: Annotated[list[Market], BeforeValidator(from_json)] = about(
-        "Time zones and trading hours by symbol pattern.", []
+        "The time zone and trading hours of each group of symbols.", []
     )
 
 
@@ -73,10 +81,10 @@ class ModelSettings(EventSettings, NetworkSettings):
     """Everything that training a base depends on."""
 
     preset: Literal["default", "paper"] | None = about(
-        "paper: its network, input, published labels and training."
+        "With paper, a new base takes the paper's network, input, published labels and training."
     )
     horizons: Annotated[str, AfterValidator(_horizons)] | None = about(
-        "The times ahead for expected moves, or none. 100ms,1s,5s,30s in a new store."
+        "How far ahead the expected moves look, or none. 100ms,1s,5s,30s in a new store."
     )
 
 

@@ -10,24 +10,29 @@ from streamer.settings.fields import Address, SettingsGroup, about, from_json, l
 class KafkaSettings(SettingsGroup):
     """How to reach Kafka, and the topics of books and trades."""
 
-    brokers: Annotated[list[Address], BeforeValidator(listed)] = about("Kafka's HOST:PORT.", [])
+    brokers: Annotated[list[Address], BeforeValidator(listed)] = about(
+        "The HOST:PORT of one or more Kafka brokers.", []
+    )
     topic: Annotated[list[str], BeforeValidator(listed)] = about(
         "The topic of the books. `run` takes several, and patterns such as 'book-*'.", []
     )
     trade_topic: Annotated[list[str], BeforeValidator(listed)] = about(
-        "The topic of the trades, if they have their own: one for each topic, such as 'trades-*'.",
+        "The topic of the trades, if they have their own. Give one for each topic of books, such "
+        "as 'trades-*'.",
         [],
     )
     format: Literal["json", "arrow", "arrow-mixed"] = about(
-        "How to write messages: json, arrow, or arrow-mixed, which puts a partition's symbols"
-        " together. All are always read.",
+        "How messages are written: json, arrow, or arrow-mixed, which puts a partition's symbols "
+        "into one message. All three are always read.",
         "json",
     )
     client: Literal["librdkafka", "kafka-python"] = about(
         "The Kafka client: librdkafka, or kafka-python, which is slower.", "librdkafka"
     )
     kafka: Annotated[dict[str, Any], BeforeValidator(pairs)] = about(
-        "KEY=VALUE passed to the Kafka client, such as security_protocol=SASL_SSL.", {}, repr=False
+        "Settings for the Kafka client as KEY=VALUE, such as security_protocol=SASL_SSL.",
+        {},
+        repr=False,
     )
 
 
@@ -46,5 +51,9 @@ class ExchangeSettings(SettingsGroup):
 class FeedSettings(ExchangeSettings, KafkaSettings):
     """The live feed of a daemon, and where its predictions go."""
 
-    group: str = about("The consumer group of the store's replicas.", "lob-streamer", min_length=1)
+    group: str = about(
+        "The Kafka consumer group. All replicas of a store share it, and no other store may.",
+        "lob-streamer",
+        min_length=1,
+    )
     output_topic: str = about("The topic of the predictions.", "lob.predictions")

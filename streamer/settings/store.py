@@ -18,11 +18,11 @@ class StoreSettings(SettingsGroup):
 
 
 class RetentionSettings(SettingsGroup):
-    """When stored files expire."""
+    """When stored files expire. The store remembers both limits, for starts that give neither."""
 
-    keep_days: float = about(
-        "Files written longer ago expire, unless adaptation needs them.", 30, gt=0
+    keep_days: float | None = about(
+        "The store's files are deleted after this many days. 30 in a new store.", gt=0
     )
-    keep_gb: float = about(
-        "Past this size the oldest files expire, unless adaptation needs them.", 50, gt=0
+    keep_gb: float | None = about(
+        "Past this many gigabytes, the store's oldest files are deleted. 50 in a new store.", gt=0
     )

@@ -13,6 +13,7 @@ from streamer.errors import Damaged
 from streamer.store.blobs import DRAFT_SUFFIX
 from streamer.store.manifest import INPUT_TABLES, TABLES, DataFile, Manifest
 from streamer.store.parquet import Selection
+from streamer.store.policy import Policy
 from streamer.store.store import MODELS, Store, model_name
 from streamer.store.tables import FileCache, Replaced, retrying
 
@@ -35,16 +36,14 @@ Needs = Callable[[], Mapping[str, SymbolNeeds]]
 class Expiry:
     """Chooses which files and blobs to delete. `Upkeep` deletes them."""
 
-    def __init__(self, store: Store, keep_seconds: float, keep_bytes: float, needs: Needs) -> None:
+    def __init__(self, store: Store, needs: Needs) -> None:
         self._store = store
-        self._keep_ns = int(keep_seconds * 1e9)
-        self._keep_bytes = keep_bytes
         self._needs = needs
         self._last_write = (0, 0.0)  # the newest time of writing, and when we first saw it
         self._last_seqs = FileCache(self._read_last_seqs)
         self._models = FileCache(self._read_models)
 
-    def expired_files(self, manifests: Sequence[Manifest]) -> list[DataFile]:
+    def expired_files(self, manifests: Sequence[Manifest], policy: Policy) -> list[DataFile]:
         """List the files that are too old, or the oldest of a store that is too large.
 
         The books and trades that adaptation needs stay, whatever their age.
@@ -54,8 +53,10 @@ class Expiry:
         needed = cache(self._needed_seqs)
         self._last_seqs.keep_only(file for _, file in files)
         expired = []
-        for age_ns, (_, file) in zip(self._ages([ns for ns, _ in files]), files, strict=True):
-            if total <= self._keep_bytes and age_ns <= self._keep_ns:
+        keep_ns = int(policy.keep_days * _DAY_NS)
+        ages = self._ages([written_ns for written_ns, _ in files], min(_DAY_NS, keep_ns // 2))
+        for age_ns, (_, file) in zip(ages, files, strict=True):
+            if total <= policy.keep_gb * 1e9 and age_ns <= keep_ns:
                 break
             if file.table in INPUT_TABLES:
                 seqs = self._last_seqs.get(file)
@@ -80,17 +81,16 @@ class Expiry:
         drafts = {name for name in stored if name.endswith(DRAFT_SUFFIX)}
         return adapters | drafts | set(self._store.requests.forget_expired())
 
-    def _ages(self, written_ns: Sequence[int]) -> list[int]:
+    def _ages(self, written_ns: Sequence[int], longest_ns: int) -> list[int]:
         """Give each file's age, from their times of writing in ascending order.
 
         The wall clock may have jumped, and that looks the same as a long stop. So a stretch without
-        any write counts as a day at most, unless this process has lived through it.
+        any write counts as `longest_ns` at most, unless this process has lived through it.
         """
         if not written_ns:
             return []
         if self._last_write[0] != written_ns[-1]:
             self._last_write = (written_ns[-1], clock.monotonic())
-        longest_ns = min(_DAY_NS, self._keep_ns // 2)
         times = [*written_ns, clock.now_ns()]
         gaps = [min(later - earlier, longest_ns) for earlier, later in pairwise(times)]
         gaps[-1] = max(gaps[-1], int(1e9 * (clock.monotonic() - self._last_write[1])))

@@ -1,5 +1,6 @@
 """Compaction and expiry, in a thread beside the serving loop."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ import structlog
 
 from streamer import clock
 from streamer.errors import Damaged, Fenced
-from streamer.settings.store import RetentionSettings
 from streamer.store.blobs import Unavailable
 from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
@@ -29,20 +29,16 @@ _DESERTED_SECONDS = 3 * _HOUR_SECONDS  # an owner would have expired its files w
 class Upkeep:
     """Keeps the partitions of this process compact, and the store within its limits."""
 
-    def __init__(self, store: Store, settings: RetentionSettings, symbols: Needs) -> None:
-        keep_seconds = settings.keep_days * 86_400
-        keep_bytes = settings.keep_gb * 1e9
+    def __init__(self, store: Store, needs: Needs) -> None:
         self._store = store
-        self._expiry = Expiry(store, keep_seconds, keep_bytes, symbols)
-        self._expiry_seconds = min(keep_seconds * _EXPIRY_SHARE, _HOUR_SECONDS)
-        self._expiry_bytes = keep_bytes * _EXPIRY_SHARE
+        self._expiry = Expiry(store, needs)
         self._thread = ThreadPoolExecutor(1, "upkeep")
         self._round: Future[None] | None = None
         self._closing = False
         self._damaged: set[str] = set()
         self._compacted: dict[str, int] = {}  # each partition's commit at its last compaction
         self._sizes: dict[str, int] = {}  # each partition's bytes then
-        self._grown = self._expiry_bytes  # bytes since the last expiry; the first round has one
+        self._grown = math.inf  # bytes since the last expiry; the first round has one
         self._expired_at = clock.monotonic()
         self._sweeps = clock.Periodic(_HOUR_SECONDS)
         self._trims = clock.Periodic(_TRIM_SECONDS)
@@ -71,11 +67,9 @@ class Upkeep:
                 with _postponing():
                     compact(self._store, commits, self._damaged, lambda: self._closing)
                 self._note_growth(commits.manifest)
-        now = clock.monotonic()
-        is_due = self._grown >= self._expiry_bytes or now >= self._expired_at + self._expiry_seconds
-        if logs and is_due and not self._closing:
+        if logs and not self._closing and self._is_expiry_due():
             self._grown = 0
-            self._expired_at = now
+            self._expired_at = clock.monotonic()
             with _postponing():
                 self.expire(logs)
         if self._sweeps.elapsed() and not self._closing:
@@ -89,7 +83,7 @@ class Upkeep:
         """Drop expired files from this process's partitions, and from those that have no owner."""
         own = {commits.partition: commits for commits in logs}
         manifests = self._store.manifests()
-        expired = self._expiry.expired_files(manifests)
+        expired = self._expiry.expired_files(manifests, self._store.policy())
         for manifest in manifests:
             files = [file for file in expired if file.partition == manifest.partition]
             with _postponing():
@@ -104,6 +98,12 @@ class Upkeep:
         for name in unnamed & self._unnamed:
             self._store.blobs.delete(name)
         self._unnamed = unnamed - self._unnamed
+
+    def _is_expiry_due(self) -> bool:
+        policy = self._store.policy()
+        period_seconds = min(_EXPIRY_SHARE * policy.keep_days * 86_400, _HOUR_SECONDS)
+        has_grown = self._grown >= _EXPIRY_SHARE * policy.keep_gb * 1e9
+        return has_grown or clock.monotonic() >= self._expired_at + period_seconds
 
     def _adopt(self, manifest: Manifest) -> CommitLog | None:
         """Give a log for a partition that was released, or whose owner seems to be gone."""

@@ -31,6 +31,7 @@ from streamer.store import compaction
 from streamer.store.copying import copy_store
 from streamer.store.expiry import Expiry
 from streamer.store.journal import streams_at
+from streamer.store.policy import Policy
 from streamer.store.snapshots import stored_symbols
 from streamer.store.store import Store
 from streamer.store.verifying import verify
@@ -257,8 +258,9 @@ class Scenario:
     def _expire(self):
         store = self.run.daemon.store
         size = sum(file.size for each in store.manifests() for file in each.files.values())
-        expiry = Expiry(store, 1e6, size * self.random.random(), partial(stored_symbols, store))
-        files = expiry.expired_files(store.manifests())
+        policy = Policy((), 30, "all", keep_gb=size * self.random.random() / 1e9)
+        expiry = Expiry(store, partial(stored_symbols, store))
+        files = expiry.expired_files(store.manifests(), policy)
         if files := [file for file in files if file.partition == self.run.partition().name]:
             self.run.partition().committer.log.replace_files(files)
             self.has_expired = True

@@ -4,14 +4,15 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
+from msgspec.structs import replace
 
 from streamer import load_model
-from streamer.settings.store import RetentionSettings
 from streamer.store.compaction import compact
 from streamer.store.expiry import SymbolNeeds
 from streamer.store.requests import Request, Verdict
 from streamer.store.upkeep import Upkeep
 from streamer.store.verifying import verify
+from tests.local import local
 from tests.markets import made_up_adapter
 from tests.stores.building import TIME, Writer, seqs
 
@@ -34,7 +35,8 @@ def daily(writer, clock, days, symbols="A"):
 
 
 def expire(writer, needed_seq=None, **limits):
-    upkeep = Upkeep(writer.store, RetentionSettings(**limits), lambda: writer.needs(needed_seq))
+    writer.store.amend(lambda policy: replace(policy, **limits))
+    upkeep = Upkeep(writer.store, lambda: writer.needs(needed_seq))
     upkeep.expire([writer.log])
     return seqs(writer.store.scan("journal"))
 
@@ -45,6 +47,18 @@ def test_files_expire_by_age_and_the_store_is_still_whole(store, clock):
     assert expire(writer) == {"A": list(range(4, 35))}
     assert len(list(store.folder.glob("journal/p/*"))) == 31
     assert verify(store, writer.needs).problems == []
+
+
+def test_a_start_that_gives_no_limits_deletes_nothing_that_the_daemon_would_keep(tmp_path, clock):
+    with local(tmp_path, keep_days=365, keep_gb=900):
+        pass
+    with local(tmp_path) as backfill:
+        writer = Writer(backfill.daemon.store)
+        daily(writer, clock, 35)
+        assert expire(writer) == writer.expected()
+    with local(tmp_path, keep_days=7) as shorter:
+        policy = shorter.daemon.store.policy()
+    assert (policy.keep_days, policy.keep_gb) == (7, 900)
 
 
 def test_a_wall_clock_that_jumps_forward_costs_a_day_at_most(store, clock):
@@ -62,7 +76,7 @@ def test_a_wall_clock_that_jumps_forward_costs_a_day_at_most(store, clock):
 def test_a_store_that_stands_idle_in_a_running_daemon_still_ages(store, clock):
     writer = Writer(store)
     daily(writer, clock, 3)
-    upkeep = Upkeep(store, RetentionSettings(), writer.needs)
+    upkeep = Upkeep(store, writer.needs)
     upkeep.expire([writer.log])
     clock.wall += 30 * DAY
     clock.steady += 30 * DAY
@@ -118,7 +132,8 @@ def test_an_adapter_stays_for_as_long_as_a_state_or_a_prediction_names_it(store)
     writer.log.commit(b"", {"predictions": pa.table(row)}, [answer])
     store.requests.close(Request("night", "adapt", "schedule", ("A",), 0))
     needs = {"A": SymbolNeeds(1, 0, 0, (serving.id,))}
-    upkeep = Upkeep(store, RetentionSettings(keep_gb=1e-9), lambda: needs)
+    store.amend(lambda policy: replace(policy, keep_gb=1e-9))
+    upkeep = Upkeep(store, lambda: needs)
     upkeep.sweep()
     assert len(store.model_ids()) == 4  # a commit might have been about to name the stray
     upkeep.sweep()

@@ -15,7 +15,6 @@ from structlog.testing import capture_logs
 
 from streamer import load_model
 from streamer.errors import Fenced, StreamerError
-from streamer.settings.store import RetentionSettings
 from streamer.store.blobs import Folder, Unavailable
 from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
@@ -166,7 +165,7 @@ def test_replicas_hear_of_each_others_changes_and_idle_on_one_read(location, s3,
         one.placements.amend(lambda old: old | {"A": ("p", "q")})
         one.announce()
         eventually(lambda: other.announced_placements().get("A") == ("p", "q"))
-        upkeep = Upkeep(one, RetentionSettings(), dict)
+        upkeep = Upkeep(one, dict)
         upkeep.run([writer.log])
 
         def is_idle():
