@@ -107,7 +107,7 @@ def _about_adaptations(location: str) -> list[str]:
     verdicts = [each for each in Store.existing(location).requests.verdicts() if not each.dry_run]
     if not verdicts:
         return []
-    outcomes = Counter(each.outcome.replace("_", " ") for each in verdicts)
+    outcomes = Counter(sorted(each.outcome.replace("_", " ") for each in verdicts))
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
     lines = [f"Adaptations: {counts}."]
     failed = [each for each in verdicts if each.outcome == "failed"]

@@ -25,9 +25,10 @@ def status(settings: RemoteSymbolSettings, as_json: AsJson = False) -> None:
         show_json(state)
         return
     _show_head(state)
-    _show_symbols(state)
     if not state["symbols"]:
         return
+    print()
+    _show_symbols(state)
     if state["horizons"]:
         print()
         _show_moves(state, is_detailed)
@@ -62,7 +63,7 @@ def _show_head(state: Json) -> None:
     feed = f"connected, lag {lag:,}" if state["connected"] else "NOT CONNECTED"
     print(f"{feed}; rejects: {rejects or 'none'}")
     due = "paused" if state["paused"] else moment(state["next_adaptation_ns"]) or "off"
-    print(f"base {state['base']}; next adaptation (UTC): {due}\n")
+    print(f"base {state['base']}; next adaptation (UTC): {due}")
 
 
 def _show_symbols(state: Json) -> None:
@@ -124,11 +125,11 @@ def _show_moves(state: Json, is_detailed: bool) -> None:
     headings += ["R²>", "base R²>", "correlation>", "slope>"]
     peers = next((list(each["peers"]["r2"]) for each in state["symbols"] if "peers" in each), [])
     headings += [f"{'stored' if name == 'served' else name.replace('_', ' ')}>" for name in peers]
-    note = "Live scores of the expected move, for the model that serves."
-    note += (
-        " A bp is 0.01% of the mid.\n`sigma` is the standard deviation around the expected move,"
+    note = (
+        "Live scores of the expected move, for the model that serves. A bp is 0.01% of the mid.\n"
+        "`sigma` is the standard deviation around the expected move, "
+        "and `error/sigma` is 1 where it is right."
     )
-    note += " and `error/sigma` is 1 where it is right."
     if peers:
         note += "\nFrom `stored` on: R² of the newest stored predictions, and of a desk's own"
         note += " signals on the same events."

@@ -17,6 +17,7 @@ from streamer.store.requests import Verdict
 LATENCY_BOUNDS_SECONDS = tuple(
     float(f"{step}e{power}") for power in range(-5, 1) for step in (1, 2.5, 5)
 )
+_STARTING = "The daemon is starting. A first start compiles its code before it connects."
 OTHERS = ""  # the name under which all symbols past `metric_symbols` are counted
 
 
@@ -37,7 +38,7 @@ class Meter:
 
     def __init__(self, most_symbols: int) -> None:
         self.alive_at = clock.monotonic()
-        self.feed_outage: Outage | None = Outage("Waiting for the feed", clock.now_ns())
+        self.feed_outage: Outage | None = Outage("Waiting for the feed", clock.now_ns(), _STARTING)
         self.store_outage: Outage | None = None
         self.latency_counts = [0] * (len(LATENCY_BOUNDS_SECONDS) + 1)
         self.latency_sum = 0.0

@@ -123,6 +123,6 @@ def check_conditional_writes(blobs: Blobs) -> None:
 def in_use(location: str) -> StreamerError:
     """Give the error for a store that another process holds."""
     return StreamerError(
-        f"the store {location} is in use; only replicas on Kafka can share a store, and a replay "
-        "needs it to itself"
+        f"the store {location} is in use; only replicas on Kafka can share a store, and a replay, "
+        "a repair or a run on an exchange needs it to itself"
     )

@@ -101,12 +101,12 @@ def lookback_of(adapt_days: int | None) -> tuple[int, int]:
 def stored_symbols(store: Store, adapt_days: int | None = None) -> dict[str, SymbolNeeds]:
     """What each symbol of the store needs kept: the journal to adapt on, and its models."""
     needs = {}
+    days, events = lookback_of(adapt_days)
     for symbols in newest_states(store):
         readings = symbols.states.readings()
         day_ends = symbols.activity()["day_ends"]
         for slot, record in enumerate(symbols.records):
             next_seq = int(readings.next_seq[slot])
-            days, events = lookback_of(adapt_days)
             needed_seq = _needed_from(day_ends[slot], days, events)
             needed_seq = next_seq if record.forgotten else max(needed_seq, record.first_seq)
             last_ns = int(readings.last_ns[slot])
@@ -145,14 +145,15 @@ def first_adapters(store: Store) -> dict[str, tuple[str, int]]:
 def newest_states(store: Store) -> Iterator[Symbols]:
     """Every symbol's newest committed state, in a group for each partition."""
     partitions = Snapshots(store).all()
-    by_holder: dict[str, list[str]] = {}
-    for symbol, lived_on in store.placements.read().items():
-        if holder := newest_holder(symbol, lived_on, partitions):
-            by_holder.setdefault(holder, []).append(symbol)
-    for holder, names in by_holder.items():
-        symbols = partitions[holder].symbols
-        assert symbols is not None
-        yield symbols.select(names)
+    holders = {
+        symbol: newest_holder(symbol, lived_on, partitions)
+        for symbol, lived_on in store.placements.read().items()
+    }
+    for name, stored in partitions.items():
+        newest = [symbol for symbol in stored.progress if holders.get(symbol) == name]
+        if stored.symbols and newest:
+            is_whole = len(newest) == len(stored.progress)
+            yield stored.symbols if is_whole else stored.symbols.select(newest)
 
 
 def _needed_from(day_ends: NDArray[np.int64], days: int, events: int) -> int:

@@ -204,6 +204,8 @@ class Symbols:
 
     @staticmethod
     def join(groups: Sequence["Symbols"]) -> "Symbols":
+        if len(groups) == 1:
+            return groups[0]  # the states of thousands of symbols are too large to copy needlessly
         records = [record for group in groups for record in group.records]
         return Symbols(records, States.join([group.states for group in groups]))
 
