@@ -98,7 +98,9 @@ def attention_row():
     def flagged(flag):
         return select("flagged_symbols", f'flag="{flag}"')
 
-    alerts = 'ALERTS{alertstate="firing"}'
+    # With no daemon left to scrape, StreamerDown belongs to no job.
+    no_daemon = '{__name__="ALERTS", alertname="StreamerDown", job="", alertstate="firing"}'
+    alerts = f'ALERTS{{alertstate="firing"}} or {no_daemon}'
     outages = "1000 * min by (instance, cause) (streamer_outage_start_timestamp_seconds)"
     states = f'label_replace({select("symbol_state", AILING)}, "flag", "$1", "state", "(.*)")'
     ailing = f"max by (symbol, flag, instance) ({states} or streamer_symbol_flag)"

@@ -4,6 +4,8 @@ kind: Service
 metadata:
   name: lob-streamer
 spec:
+  # While Kafka is down no pod is ready, and that is just when the status page is needed.
+  publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: lob-streamer
   ports:

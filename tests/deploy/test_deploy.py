@@ -21,6 +21,7 @@ from streamer import settings
 from tests import broker as kafka
 from tests.daemons import Daemon, streamer, wait_for
 from tests.evaluation.stores import DEPLOY, ROOT, held_open
+from tests.manual import text_of
 from tests.shared_data import lacking, program
 
 pytestmark = pytest.mark.slow
@@ -175,6 +176,7 @@ def test_the_stacks_daemon_serves_both_kinds_of_feed_behind_its_own_token(tmp_pa
             }
 
         wait_for(lambda: scored() == {"MINE", "SIM-1", "SIM-2", "SIM-3"})
+        assert any(each["trades"] for each in stack.ask("/v1/status", token)[1]["symbols"])
         assert "MINE" in streamer("status", env=stack.environment(services["daemon"])).stdout
         health = json.loads(re.search(r"^ +CMD (.*)", DOCKERFILE, re.M)[1])
         subprocess.run(health, env=os.environ | stack.own, check=True)
@@ -213,6 +215,7 @@ def test_the_manifests_fit_the_image_and_the_settings(manifests, monkeypatch):
     pod = template["spec"]
     (container,) = pod["containers"]
     assert manifests["Service"]["spec"]["selector"] == template["metadata"]["labels"]
+    assert manifests["Service"]["spec"]["publishNotReadyAddresses"]  # the page, in an outage
     assert pod["enableServiceLinks"] is False
     assert f"USER {pod['securityContext']['runAsUser']}:" in DOCKERFILE
     assert container["ports"][0]["containerPort"] == PORT
@@ -250,9 +253,12 @@ def test_systemd_accepts_the_unit(tmp_path):
     command = [program("systemd-analyze"), "verify", tmp_path / "lob-streamer.service"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "lob-streamer" not in done.stderr, done.stderr
-    _, *arguments = shlex.split(
-        re.search("ExecStart=(.*)", unit)[1].replace("%d", ".").replace("%S", ".")
-    )
+    _, *arguments = shlex.split(re.search("ExecStart=(.*)", unit)[1].replace("%d", "."))
+    recipe = re.search(r"\.toml <<END\n(.*?)END", text_of("docs/deploying.md"), re.DOTALL)[1]
+    writable = re.search("StateDirectory=(.*)", unit)[1]
+    assert tomllib.loads(recipe)["store"] == f"/var/lib/{writable}"
+    assert "token" in tomllib.loads(recipe)
+    assert not re.search("--store|STREAMER_", unit)  # either would silently beat the file
     (tmp_path / "streamer.toml").write_text('topic = "books"')
     assert (
         "the setting brokers is missing" in streamer(*arguments, check=False, cwd=tmp_path).stderr

@@ -232,7 +232,7 @@ def test_the_manual_lists_every_metric_with_its_labels(watched):
         series = watched.query(f"streamer_{name}{'_count' * (kind == 'histogram')}")
         names = {label for labels, _ in series for label in labels}
         exported[name] = names - {"__name__", "job", "instance"}
-    table = MANUAL.partition("| Metric |")[2].partition("\n\n")[0]
+    table = MANUAL.partition("## Metrics")[2].partition("\n## ")[0]
     listed = {
         name: set(re.findall(r"\w+", labels))
         for names, labels in re.findall(r"^\|([^|]*)\|([^|]*)\|", table, re.M)
@@ -250,7 +250,11 @@ def test_every_alert_fires_and_is_quiet_where_it_should():
     alerts = {rule["alert"] for rule in RULES if rule["annotations"]["runbook"]}
     assert set(re.findall(r'alertname="(\w+)"', cases.read_text())) == alerts
     table = MANUAL.partition("| Fires when |")[2]
-    assert {f"Streamer{name}" for name in re.findall(r"`([A-Z]\w+)`", table)} == alerts
+    listed = re.findall(r"^\| `(\w+)` \|.*\| (\w*) ?\| (\w+) \|$", table, re.M)
+    assert sorted(listed) == sorted(
+        (rule["alert"], rule.get("for", "").removesuffix("m"), rule["labels"]["severity"])
+        for rule in RULES
+    )
 
 
 # Grafana 12 still provisions the first schema.

@@ -255,6 +255,6 @@ def test_the_sentence_on_how_it_has_done_follows_from_its_figures(r2, error_sigm
 
 
 def test_the_manual_explains_every_state_and_flag():
-    table = MANUAL.partition("| State or flag")[2].partition("\n\n")[0]
+    table = MANUAL.partition("## States and flags")[2].partition("\n## ")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]*)", table, re.M)))
     assert sorted(listed) == sorted([*SymbolState.__args__, *Flag.__args__])
