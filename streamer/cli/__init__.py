@@ -4,6 +4,7 @@ Each subcommand imports what it needs only when it runs, so that the quick ones 
 """
 
 import atexit
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -18,6 +19,9 @@ from streamer.cli import operate, prepare, report, reproduce, serve, store
 from streamer.cli.flags import command
 from streamer.errors import StreamerError
 
+# Objects. Imports make millions and a batch tens of thousands, and hardly any of them are garbage
+# that needs the collector.
+_COLLECT_AFTER = 100_000
 # The headings of `--help`, and the commands under each.
 TASKS = {
     "Forecast": (serve.demo, serve.run, serve.replay),
@@ -82,6 +86,7 @@ def main() -> None:
             print(end="", flush=True)
         os._exit(code)
 
+    gc.set_threshold(_COLLECT_AFTER)
     code = run_command()
 
 

@@ -11,7 +11,6 @@ from streamer.daemon.handover import Decide
 from streamer.daemon.partition import Partition
 from streamer.daemon.rebasing import Rebased, rebase
 from streamer.daemon.shared import Shared
-from streamer.priority import give_way
 
 log = structlog.get_logger(__name__)
 
@@ -25,7 +24,7 @@ class BaseChange:
         self._unusable = ""
         self._shared = shared
         self._decide = decide
-        self._thread = futures.ThreadPoolExecutor(1, "warming", give_way)
+        self._thread = futures.ThreadPoolExecutor(1, "warming")
         self._warming: dict[Partition, futures.Future[Rebased]] = {}
 
     def work(self, wanted: str, partitions: Sequence[Partition]) -> None:

@@ -26,7 +26,6 @@ _TRADE = b'{"type": "trade", "symbol": "x", "ts": 1700000020, "price": 2, "size"
 # While another thread is busy, as in a scrape, the serving loop waits so long for the interpreter
 # after each call into Kafka's client or compiled code. A batch makes several. The default is 5 ms.
 _SWITCH_SECONDS = 0.0001
-_COLLECT_AFTER = 100_000  # objects; a batch makes tens of thousands, and none of them cycles
 
 
 def warm_up(store: Store, base: Model) -> None:
@@ -44,7 +43,6 @@ def warm_up(store: Store, base: Model) -> None:
 
 def tune_interpreter() -> None:
     gc.freeze()
-    gc.set_threshold(_COLLECT_AFTER)
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 

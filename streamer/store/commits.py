@@ -26,6 +26,9 @@ from streamer.store.parquet import FILE_ROWS, by_symbol, file_name, write_file
 from streamer.store.requests import Verdict, verdicts_table
 from streamer.store.store import Store
 
+# A commit of so many rows has a backlog behind it. A smaller one leaves the cores to serving.
+_ROWS_FOR_THREADS = 300_000
+
 
 class CommitLog:
     """A partition's commits, as its owner writes them. The writer and the upkeep share one."""
@@ -101,22 +104,26 @@ class CommitLog:
     def _write_tables(self, tables: Mapping[str, pa.Table]) -> list[DataFile]:
         number = self._last.number + 1
         span = (number, number)
-        files = []
+        pieces = {}
+        for table, rows in tables.items():
+            if len(rows) and table in EVENT_TABLES:
+                rows = by_symbol(rows)
+            for place, start in enumerate(range(0, len(rows), FILE_ROWS)):
+                name = file_name(table, self.partition, *span, place)
+                pieces[name] = rows.slice(start, FILE_ROWS)
+
+        def write(name: str) -> DataFile:
+            once = partial(write_file, self._blobs, name, pieces[name], span, clock.now_ns())
+            return self._store.patiently(once)
+
+        is_large = sum(map(len, pieces.values())) >= _ROWS_FOR_THREADS
         try:
-            for table, rows in tables.items():
-                if len(rows) and table in EVENT_TABLES:
-                    rows = by_symbol(rows)
-                for place, start in enumerate(range(0, len(rows), FILE_ROWS)):
-                    name = file_name(table, self.partition, *span, place)
-                    piece = rows.slice(start, FILE_ROWS)
-                    write = partial(write_file, self._blobs, name, piece, span, clock.now_ns())
-                    files.append(self._store.patiently(write))
+            return at_once(write, pieces) if is_large else list(map(write, pieces))
         except Unavailable:
             raise
         except OSError:
-            discard(self._blobs, (file.name for file in files))  # the disk may be full
+            discard(self._blobs, pieces)  # the disk may be full
             raise
-        return files
 
     def _append(
         self,

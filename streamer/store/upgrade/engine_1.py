@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.model import Model
-from adapters.serving.windows import KEPT
+from adapters.serving.kernel import KEPT
 from replay.market.books import OPTIONAL
 from streamer.engine.states import States, copy_fields, empty_tables
 
