@@ -9,17 +9,20 @@ An adapter gets a second regression, on its own outputs and on the first one's f
 goes on beside it, so that the two can be compared, and the base can take over again at any time.
 """
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from adapters import maturing, priors, ridge, stacking, width
 from adapters.compiling import inlined
 from adapters.conditions import ODD, RESCALED, USUAL
 from adapters.context import Context
 from adapters.maturing import MATURING, NOT_DRAWN, RING
-from adapters.numerics import Floats, Record, Row, bounded, squared
+from adapters.numerics import Floats, Record, Row, bounded, bounded_32, squared
 from adapters.ridge import TERMS
 from adapters.signals import DESCRIBED
-from adapters.spec import CLASSES, DOWN, UP, WIDTH
+from adapters.spec import CLASSES, DOWN, MAX_HORIZONS, UP, WIDTH
 from adapters.targets import CLIP, SCALE, follow_scale, head_worth, restart_scale, ripeness
 
 # The columns of `sums`. F is a forecast and Y its outcome, in bps. GAIN and SKILL are in squared
@@ -35,7 +38,7 @@ _FROM_BASE = 1  # beside an adapter, the base's expected move; otherwise the hea
 # there, so this hands on what has been learnt.
 _FROM_SHORTER = 2
 _LEAN, _MICRO_PRICE, _RETURN, _FLOW, _TRADED = range(3, TERMS)
-_USUAL_HEAD_WEIGHT = 0.75
+_USUAL_HEAD_WEIGHT = np.float32(0.75)
 
 _LEVERAGE = 0.15  # an outcome weighs less the larger its terms are, so that freaks teach little
 _LEFT_BY_A_SWAP = 0.3
@@ -50,6 +53,15 @@ _LONG, _RECENT = range(2)
 _FIRST_HEAD = len(CLASSES)  # among a network's outputs
 _UNKNOWN, _ON_BASE, _ON_ADAPTER = range(3)
 
+_AT_HORIZON = np.dtype(  # what is known of the event in hand at one horizon
+    [
+        ("place", np.int64),  # of its forecast, among those that wait for their outcome
+        ("size", np.float32),  # bps; the running size of moves, or 0 if no move can be expected
+        ("step", np.float32),  # bps; the usual size of one move of the mid
+        ("worth", np.float32),  # see `head_worth`
+        ("damping", np.float32),  # of the terms other than heads
+    ]
+)
 EVENT = np.dtype(  # the event in hand
     [
         ("ts_ns", np.int64),  # when it took place
@@ -67,6 +79,7 @@ EVENT = np.dtype(  # the event in hand
         ("inputs", np.float32, TERMS),  # from _MICRO_PRICE on, the terms before their damping
         ("from_shorter_bps", np.float32, 2),  # of _SERVED and _BASE, from one horizon to the next
         ("signals", DESCRIBED),
+        ("at", _AT_HORIZON, MAX_HORIZONS),
     ],
     align=True,
 )
@@ -101,14 +114,52 @@ BLEND = np.dtype(
 
 
 @inlined
-def on_event(event: Record, variances: Record, row: Row, served: Row) -> None:
-    """Do what all horizons share. `row` has the event's inputs, and `served` its outputs."""
-    if event.mark == ODD:
+def forecast(
+    event: Record,
+    horizons_ns: NDArray[np.int64],
+    state: tuple[Any, ...],
+    row: Row,
+    served: Row,
+    base: Row,
+    out: Row,
+) -> None:
+    """Learn from the outcomes that an event matures, and write its expected moves and their widths.
+
+    `state` is the symbol's VARIANCES, then its BLEND, MOVE_SCORES and STACK by horizon. Scorable
+    forecasts that mature are added to those scores, and the stacks are touched only if the event
+    has signals. `row` has the event's inputs, and `served` and `base` the two networks' outputs.
+    `out` is (2 × horizons,).
+    """
+    variances, blends, scores, stacks = state
+    horizons = len(blends)
+    if event.mark == ODD:  # the price lies somewhere between the quotes
+        for head in range(horizons):
+            usual = variances.usual * (1e-9 * horizons_ns[head])
+            out[head] = 0
+            out[horizons + head] = np.sqrt(usual + squared(event.spread_bps) / 4)
         return
+    # Each step waits long for the one before. Step by step, the processor overlaps the horizons.
+    for head in range(horizons):
+        _advance(blends[head], horizons_ns[head], event, event.at[head], scores[head], stacks[head])
     width.on_event(variances, event, row, served)
+    _share_inputs(event, row)
+    for head in range(horizons):
+        out[head] = _expected_bps(blends[head], head, event, served, base, stacks[head])
+    for head in range(horizons):
+        at = event.at[head]
+        out[horizons + head] = width.forecast(
+            blends[head].width, at.place, variances, horizons_ns[head], out[head], at.step
+        )
+
+
+@inlined
+def _share_inputs(event: Record, row: Row) -> None:
+    """Fill in the terms that all horizons share.
+
+    Inputs that tell much the same are added into one term, since each term costs time and evidence.
+    """
     event.from_shorter_bps[_SERVED] = event.from_shorter_bps[_BASE] = 0
     if len(row) > WIDTH:
-        # Inputs that tell much the same share a term, since every term costs time and evidence.
         inputs = event.inputs
         inputs[_MICRO_PRICE] = row[Context.MICRO_PRICE]
         inputs[_RETURN] = 0.6 * (row[Context.RETURN_3S] + row[Context.RETURN_300MS])
@@ -117,27 +168,10 @@ def on_event(event: Record, variances: Record, row: Row, served: Row) -> None:
 
 
 @inlined
-def at_horizon(
-    blend: Record,
-    horizon_ns: int,
-    head: int,
-    event: Record,
-    variances: Record,
-    served: Row,
-    base: Row,
-    scores: Record,
-    stack: Record,
-) -> tuple[float, float]:
-    """Learn from the outcomes that an event matures, and return its expected move and width.
-
-    Call it after `on_event`, for each horizon from the shortest up. `blend` is the symbol's BLEND
-    for the horizon with index `head`, and `served` and `base` are the two networks' outputs.
-    Scorable forecasts that mature are added to the open block of `scores`, a MOVE_SCORES. `stack`
-    is the symbol's STACK for the horizon, and is touched only if the event has signals.
-    """
-    if event.mark == ODD:  # the price lies somewhere between the quotes
-        usual = variances.usual * (1e-9 * horizon_ns)
-        return 0.0, np.sqrt(usual + squared(event.spread_bps) / 4)
+def _advance(
+    blend: Record, horizon_ns: int, event: Record, at: Record, scores: Record, stack: Record
+) -> None:
+    """Move one horizon on to the event: learn from what has matured, and fill `at`."""
     _follow_adapter(blend, event)
     _follow_model(blend, horizon_ns, event.is_adapted)
     if event.mark != USUAL:
@@ -154,25 +188,20 @@ def at_horizon(
         size = step = event.unit_bps
     elif event.is_ready and event.ts_ns <= event.close_ns - horizon_ns:
         place = maturing.draw(blend.sample, scale, horizon_ns, size, event.is_scorable)
-    if place == NOT_DRAWN:
-        place = RING
-    expected = 0.0
-    if event.is_ready and size > 0:
-        expected = _expected(blend, place, head, event, size, step, served, base)
-        if event.signals.count:
-            added = stacking.added(stack, place, event.signals, expected, size)
-            expected += added
-            for fit in blend.fits:  # to both alike, so that their scores still compare the models
-                fit.forecasts[place].expected += added
-        expected *= size
-    return expected, width.forecast(blend.width, place, variances, horizon_ns, expected, step)
+    at.place = RING if place == NOT_DRAWN else place
+    at.size = size if event.is_ready else 0.0
+    at.step = step
+    at.worth = head_worth(scale, event.unit_bps, event.least_unit, size)
+    # Terms other than heads foresee about one step of the mid, however wild the market becomes.
+    at.damping = at.step / np.sqrt(np.float32(step * step + size * size))
 
 
 @inlined
 def _follow_adapter(blend: Record, event: Record) -> None:
-    """When one adapter follows another, the record so far says only a little about the new one.
+    """Forget most of the adapter's regression when another adapter takes its place.
 
-    After a change of regime the old adapter's head was of no use, and the new one's is.
+    A swap often follows a change of regime, in which the old adapter's head was of no use. That
+    must not be held against the new one.
     """
     if blend.model_number == event.model_number:
         return
@@ -216,38 +245,35 @@ def _start(fit: Record, of_adapter: bool) -> None:
 
 
 @inlined
-def _expected(
-    blend: Record,
-    place: int,
-    head: int,
-    event: Record,
-    size: float,
-    step: float,
-    served: Row,
-    base: Row,
-) -> float:
-    """Keep each model's forecast at this place, and return the served one in running sizes."""
-    worth = np.float32(head_worth(blend.scale, event.unit_bps, event.least_unit, size))
-    # Terms other than heads foresee about one step of the mid, however wild the market becomes.
-    damping = np.float32(step) / np.sqrt(np.float32(step * step + size * size))
-    per_size = np.float32(1 / size)
-    expected = np.float32(bounded(worth * base[_FIRST_HEAD + head], CLIP))
+def _expected_bps(
+    blend: Record, head: int, event: Record, served: Row, base: Row, stack: Record
+) -> np.float32:
+    """Keep each model's forecast for when it matures, and return the served one."""
+    at = event.at[head]
+    if not at.size > 0:
+        return np.float32(0)
+    per_size = np.float32(1) / at.size
+    expected = bounded_32(at.worth * base[_FIRST_HEAD + head], CLIP)
     for model in range(_BASE if event.is_adapted else _SERVED, -1, -1):
         outputs = served if model == _SERVED else base
         fit = blend.fits[model]
-        forecast = fit.forecasts[place]
-        terms = forecast.terms
-        terms[_HEAD] = bounded(worth * outputs[_FIRST_HEAD + head], CLIP)
+        kept = fit.forecasts[at.place]
+        terms = kept.terms
+        terms[_HEAD] = bounded_32(at.worth * outputs[_FIRST_HEAD + head], CLIP)
         terms[_FROM_BASE] = expected
-        terms[_FROM_SHORTER] = bounded(event.from_shorter_bps[model] * per_size, CLIP)
-        terms[_LEAN] = damping * bounded(outputs[UP] - outputs[DOWN], 1.0)
+        terms[_FROM_SHORTER] = bounded_32(event.from_shorter_bps[model] * per_size, CLIP)
+        terms[_LEAN] = at.damping * bounded_32(outputs[UP] - outputs[DOWN], 1.0)
         for term in range(_MICRO_PRICE, TERMS):
-            terms[term] = damping * event.inputs[term]
-        forecast.fitted = ridge.fitted(fit, terms)
-        forecast.expected = fit.slope * forecast.fitted
-        expected = forecast.expected
-        event.from_shorter_bps[model] = size * (expected - _USUAL_HEAD_WEIGHT * terms[_HEAD])
-    return float(expected)
+            terms[term] = at.damping * event.inputs[term]
+        kept.fitted = ridge.fitted(fit, terms)
+        kept.expected = expected = np.float32(fit.slope) * kept.fitted
+        event.from_shorter_bps[model] = at.size * (expected - _USUAL_HEAD_WEIGHT * terms[_HEAD])
+    if event.signals.count:
+        added = np.float32(stacking.added(stack, at.place, event.signals, float(expected), at.size))
+        expected += added
+        for fit in blend.fits:  # to both alike, so that their scores still compare the models
+            fit.forecasts[at.place].expected += added
+    return np.float32(expected * at.size)
 
 
 @inlined
@@ -265,8 +291,8 @@ def _mature(blend: Record, event: Record, scores: Record, stack: Record) -> None
         width.score(blend.width, place, expected_bps, move_bps, events, scores.width_block)
         base_head = blend.fits[models - 1].forecasts[place].terms[_HEAD]
         for model in range(models):
-            forecast = blend.fits[model].forecasts[place]
-            _score(drawn, forecast, base_head, move_bps, outcome, scores.block[model])
+            kept = blend.fits[model].forecasts[place]
+            _score(drawn, kept, base_head, move_bps, outcome, scores.block[model])
     if event.is_upheaval:
         return
 
@@ -286,10 +312,10 @@ def _mature(blend: Record, event: Record, scores: Record, stack: Record) -> None
 
 @inlined
 def _score(
-    drawn: Record, forecast: Record, base_head: float, move_bps: float, outcome: float, sums: Floats
+    drawn: Record, kept: Record, base_head: float, move_bps: float, outcome: float, sums: Floats
 ) -> None:
     events = drawn.events * drawn.scored
-    expected_bps = float(forecast.expected) * drawn.size
+    expected_bps = float(kept.expected) * drawn.size
     sums[WEIGHT] += events
     sums[F] += events * expected_bps
     sums[Y] += events * move_bps
@@ -297,8 +323,8 @@ def _score(
     sums[FY] += events * expected_bps * move_bps
     sums[YY] += events * move_bps * move_bps
     base_miss = outcome - base_head
-    served_miss = outcome - forecast.terms[_HEAD]
-    blend_miss = outcome - forecast.expected
+    served_miss = outcome - kept.terms[_HEAD]
+    blend_miss = outcome - kept.expected
     sums[GAIN] += events * (base_miss * base_miss - served_miss * served_miss)
     sums[SKILL] += events * (outcome * outcome - blend_miss * blend_miss)
 
@@ -307,16 +333,16 @@ def _score(
 def _learn(
     fit: Record, prior: Row, place: int, outcome: float, weight: float, noise: float
 ) -> None:
-    forecast = fit.forecasts[place]
-    left = ridge.MEMORY / (ridge.MEMORY + weight)
+    kept = fit.forecasts[place]
+    left = ridge.REMEMBERED / (ridge.REMEMBERED + weight)
     recent_left = max(1 - weight / _RECENT_MEMORY, 0.0)
-    weight /= 1 + _LEVERAGE * ridge.dot(forecast.terms, forecast.terms)
-    ridge.add(fit, forecast.terms, outcome, weight, left)
+    weight /= 1 + _LEVERAGE * ridge.dot(kept.terms, kept.terms)
+    ridge.add(fit, kept.terms, outcome, weight, left)
     ridge.refine(fit, prior, noise, -np.inf)
 
     # The slope is that of outcomes on what was fitted before they were known. The recent one is
     # noisy, so it counts only where it lies well below the long one.
-    fitted = forecast.fitted
+    fitted = kept.fitted
     for span, kept in ((_LONG, left), (_RECENT, recent_left)):
         fit.fitted_squares[span] = kept * fit.fitted_squares[span] + weight * fitted * fitted
         fit.fitted_products[span] = kept * fit.fitted_products[span] + weight * fitted * outcome

@@ -109,14 +109,14 @@ _MOVES = (
     "volatility",
 )
 _MEANS = ("fair", "spread", "imbalance", "deep_flow", "net_flow")
-MEMORY = np.dtype(
+FEATURE_MEMORY = np.dtype(
     [("ask", _SIDE), ("bid", _SIDE), *[(name, np.float64) for name in _SCALES + _MOVES + _MEANS]]
 )
 
 
 @inlined
 def on_book(memory: Record, book: Floats, fresh: bool, row: Row) -> None:
-    """Move a symbol's MEMORY on by one book (40,), and write its features to `row[:40]`."""
+    """Move a symbol's FEATURE_MEMORY on by one book (40,), and write its features to `row[:40]`."""
     mid = (book[0] + book[2]) / 2
     # Nothing from before a halving or doubling of the price still applies.
     if fresh or not mid / 2 < memory.mid < 2 * mid:
@@ -153,7 +153,7 @@ def _read(memory: Record, book: Floats) -> None:
 
 @inlined
 def _read_side(side: Record, book: Floats, column: int, sign: float) -> None:
-    """An absent level has the price of the one before it, and no size."""
+    """Copy one side of a book. An absent level gets the price of the one before, and no size."""
     last = book[column]
     for level in range(DEPTH):
         side.old_price[level] = side.price[level]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from adapters.compiling import compiled, inlined
 from adapters.conditions import ODD, USUAL, Marks, marks_of
 from adapters.context import CONTEXT_MEMORY, TRADE_COLUMNS, Context, on_context, on_trade
-from adapters.features import MEMORY, Feature, on_book
+from adapters.features import FEATURE_MEMORY, Feature, on_book
 from adapters.history import NO_TRADES, History
 from adapters.model import Model
 from adapters.numerics import LIMIT, Floats, Record, Row, bounded
@@ -116,7 +116,7 @@ def inputs_and_units(base: Model, history: History, marks: Marks) -> tuple[Input
     inputs = np.empty((len(history), base.spec.width), np.float32)
     units = np.empty(len(history))
     trades = history.trades or NO_TRADES
-    state = (np.zeros(1, MEMORY), np.zeros(1, CONTEXT_MEMORY), z_score(base))
+    state = (np.zeros(1, FEATURE_MEMORY), np.zeros(1, CONTEXT_MEMORY), z_score(base))
     books = (history.ts_ns, marks, history.levels)
     _describe(*state, *books, trades.before, trades.ts_ns, trades.values, inputs, units)
     return inputs, units

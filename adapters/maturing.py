@@ -45,7 +45,7 @@ MATURING = np.dtype(
 
 @inlined
 def clear(sample: Record) -> None:
-    """No outcome reaches across the start of a run."""
+    """Drop the events that wait, since no outcome may reach across the start of a run."""
     sample.waiting = 0
     sample.waiting_events = 0.0
 

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from adapters.compiling import inlined
 
 Floats = NDArray[np.float64]
+Floats32 = NDArray[np.float32]
 Row = NDArray[np.float32]  # the inputs or the outputs of one event
 Record = Any  # one element of a structured array; compiled code reads its fields as attributes
 
 LIMIT = 50.0  # of a z-score, and of an input before it is squashed
-_LIMIT_32 = np.float32(LIMIT)  # in single precision, twice as many fit in a vector
 HUGE = 1e30  # no real price or size; sums and products below it cannot overflow
 _BITS_OF_ONE = 127 << 23  # a float32 has 23 bits below its exponent, which is offset by 127
 _LOG_PER_BIT = float(np.log(2)) / (1 << 23)
@@ -22,8 +22,7 @@ _LOG_PER_BIT = float(np.log(2)) / (1 << 23)
 def squash(row: Row, start: int, stop: int) -> None:
     """Keep inputs within ±2.5, linear near zero, so that no market looks wholly strange."""
     for column in range(start, stop):
-        value = min(max(row[column], -_LIMIT_32), _LIMIT_32)
-        value = value if row[column] == row[column] else np.float32(0)
+        value = bounded_32(row[column], LIMIT)
         row[column] = value / np.sqrt(np.float32(1) + np.float32(0.16) * value * value)
 
 
@@ -68,3 +67,10 @@ def soft(value: float, half: float) -> float:
 def bounded(value: float, limit: float) -> float:
     """A value cut to ±limit. NaN gives 0."""
     return min(max(value, -limit), limit) if value == value else 0.0
+
+
+@inlined
+def bounded_32(value: np.float32, limit: float) -> np.float32:
+    """`bounded` in single precision, which spares two conversions and fits a vector twice."""
+    most = np.float32(limit)
+    return min(max(value, -most), most) if value == value else np.float32(0)

@@ -1,8 +1,8 @@
 """What other markets taught: the weights from which a new symbol's regressions start.
 
 Each prior has a row of means and a row of deviations, with a column for each term. The means of
-BASE_BLEND and WIDTH_FIT are printed by `python -m benchmarks.forecasts.prior`, from the data that
-the packaged base may learn from. The other numbers are settings.
+BASE_BLEND and WIDTH_WEIGHTS are printed by `python -m benchmarks.forecasts.prior`, from the data
+that the packaged base may learn from. The other numbers are settings.
 """
 
 import numpy as np
@@ -24,7 +24,7 @@ ADAPTER_BLEND = np.array(
     np.float32,
 )
 # For the terms in `adapters.width`.
-WIDTH_FIT = np.array(
+WIDTH_WEIGHTS = np.array(
     [
         [0.18, 0.0, 0.03, 0.26, 0.13, 0.45, 0.09, 1.22],
         [0.25, 0.2, 0.2, 0.2, 0.2, 0.25, 0.4, 0.6],

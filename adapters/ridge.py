@@ -22,7 +22,7 @@ FIELDS = [
     ("gram", np.float32, (TERMS, TERMS)),  # and of terms × terms
 ]
 MEAN, DEVIATION = range(2)  # the rows of a prior, which is (2, TERMS) float32
-MEMORY = 3_000.0  # independent outcomes
+REMEMBERED = 3_000.0  # independent outcomes
 _TINY = 1e-9  # keeps the sums of an idle term from fading into slow denormal numbers
 
 

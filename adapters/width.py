@@ -21,7 +21,7 @@ from adapters.spec import FLAT, WIDTH
 _CONSTANT, _VARIANCE_300MS, _VARIANCE_3S, _VARIANCE_60S = range(4)
 _UNREST = 4  # the squared chance that the label is not flat
 _BURST = 5  # sudden trades, a sudden move or a spread that has just opened
-_EXPECTED_STEPS = 6  # a step of the mid that is expected in part may also fail to come
+_EXPECTED_STEPS = 6  # the expected move times a step of the mid, which may or may not come
 _EXPECTED_SQUARE = 7
 
 _SPANS_SECONDS = np.array([0.3, 3.0, 60.0])
@@ -31,8 +31,8 @@ _RESCALED_SPAN_SECONDS = 120.0
 _MOST_RISE = 8.0  # the long variance follows a storm as if it were this many times the usual
 _UNSEEN_MOVE_BPS = 1.0  # beside half the spread
 _LEAST_VARIANCE = 1e-8  # bps² in a second; it keeps a frozen mid's from becoming denormal
-_LARGEST_TERM = 100.0
-_LEAST_FACTOR = 0.07
+_LARGEST_TERM = np.float32(100)
+_LEAST_FACTOR = np.float32(0.07)
 _LARGEST_MISS = 20.0  # times the variance that was forecast, in the regression
 _LARGEST_LEVEL_MISS = 60.0  # and in the level, which restores what that limit cuts off
 _NOISE = 10.0
@@ -124,25 +124,24 @@ def _follow(variances: Record, event: Record) -> None:
 @inlined
 def forecast(
     fit: Record, place: int, variances: Record, horizon_ns: int, expected: float, step: float
-) -> float:
+) -> np.float32:
     """Keep the width of an `expected` move at this place, and return it.
 
     `step` is the usual size of one move of the mid. All three are in bps.
     """
     if ridge.is_new(fit):
-        ridge.start(fit, priors.WIDTH_FIT)
+        ridge.start(fit, priors.WIDTH_WEIGHTS)
         fit.level = 1.0
     kept = fit.forecasts[place]
-    usual = variances.usual * (1e-9 * horizon_ns)
-    share = np.float32(abs(expected)) / np.float32(usual)
+    kept.usual = variances.usual * (1e-9 * horizon_ns)
+    share = abs(expected) / kept.usual
     for term in range(_EXPECTED_STEPS):
         kept.terms[term] = variances.terms[term]
     kept.terms[_EXPECTED_STEPS] = min(share * step, _LARGEST_TERM)
     kept.terms[_EXPECTED_SQUARE] = min(share * abs(expected), _LARGEST_TERM)
-    kept.usual = usual
     kept.factor = _LEAST_FACTOR + ridge.fitted(fit, kept.terms)
-    kept.sigma = np.sqrt(np.float32(usual * kept.factor * fit.level))
-    return float(kept.sigma)
+    kept.sigma = np.sqrt(kept.usual * np.float32(fit.level) * kept.factor)
+    return np.float32(kept.sigma)
 
 
 @inlined
@@ -153,10 +152,10 @@ def learn(fit: Record, place: int, error_bps: float, weight: float) -> None:
         return
     square = squared(error_bps) / kept.usual
     ordinary = max(kept.factor, 0.3)
-    left = ridge.MEMORY / (ridge.MEMORY + weight)
+    left = ridge.REMEMBERED / (ridge.REMEMBERED + weight)
     # Where errors are large they also scatter more, so they weigh less.
     ridge.add(fit, kept.terms, min(square, _LARGEST_MISS * ordinary), weight / kept.factor, left)
-    ridge.refine(fit, priors.WIDTH_FIT, _NOISE, 0.0)
+    ridge.refine(fit, priors.WIDTH_WEIGHTS, _NOISE, 0.0)
 
     left = _LEVEL_MEMORY / (_LEVEL_MEMORY + weight)
     weight /= np.sqrt(kept.factor)

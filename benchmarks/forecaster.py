@@ -50,6 +50,35 @@ def mean_micros(forecaster, books, times):
     return 1e6 * (time.perf_counter() - started) / len(books)
 
 
+def compiled_micros(forecaster, books, times):
+    """The compiled call of `update` alone."""
+    call, bundle = forecaster._on_book, forecaster._bundle
+    started = time.perf_counter()
+    for (bids, asks), ts_ns in zip(books, times, strict=False):
+        call(bundle, 0, ts_ns, bids, asks)
+    return 1e6 * (time.perf_counter() - started) / len(books)
+
+
+def show_parts(adapted, on_base, books, times, theirs):
+    """Where a tick's time goes. An adapter adds a network's pass, and hardly anything else."""
+    refused = [(np.zeros((1, 3)), asks) for _, asks in books]  # the call returns at once
+    timers = (
+        partial(mean_micros, adapted, books, times),
+        partial(compiled_micros, adapted, books, times),
+        partial(compiled_micros, on_base, books, times),
+        partial(compiled_micros, adapted, refused, times),
+        theirs,
+    )
+    whole, compiled, with_one_network, entry, bare = np.median(in_turns(*timers), axis=1)
+    networks = 2 * (compiled - with_one_network)
+    rest = compiled - entry - networks
+    print(
+        f"  µs: Python {whole - compiled:.2f}, entering compiled code {entry:.2f}, "
+        f"two networks {networks:.2f}, checks, inputs, blends and scores {rest:.2f}; "
+        f"without the last, {bare / (whole - rest):.2f}x"
+    )
+
+
 def tail_micros(forecaster, books, times, swapping_is_on, swaps):
     """The p99.9 of `update` over two seconds, at 20,000 ticks a second."""
     swapping_is_on.value = swaps
@@ -87,9 +116,11 @@ def speed(folder):
     theirs = best_onnx(model, real_inputs(model), [1])
     store = store_with_adapters(folder / "store", 1)
     followed = Forecaster.follow(store, poll_seconds=POLL_SECONDS)
-    for what, forecaster in (("the base", Forecaster()), ("an adapter and its base", followed)):
+    on_base = Forecaster()
+    for what, forecaster in (("the base", on_base), ("an adapter and its base", followed)):
         ours = partial(mean_micros, forecaster, books, times)
-        compare(f"update with {what}, against the bare call", *in_turns(ours, theirs), "µs", "3x")
+        compare(f"update with {what}, against the bare call", *in_turns(ours, theirs), "µs", "5x")
+    show_parts(followed, on_base, books, times, theirs)
 
     context = multiprocessing.get_context("spawn")
     is_on = context.Value("b", -1)

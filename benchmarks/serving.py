@@ -9,9 +9,8 @@ from adapters.compiling import compiled
 from adapters.history import History
 from adapters.inputs import inputs_of
 from adapters.serving import kernel, packing
-from adapters.serving.kernel import GROUP, STRIDE
+from adapters.serving.kernel import GROUP, KEPT, STRIDE
 from adapters.serving.vectors import LANES
-from adapters.serving.windows import KEPT
 from adapters.spec import WINDOW
 from benchmarks.peers import onnx_network
 from benchmarks.workload import compare, events, in_turns, seconds, whole

@@ -14,7 +14,7 @@ PACKAGES = ("adapters", "replay", "streamer")
 
 # A part of `streamer` may import only from the rows above its own.
 LAYERS = (
-    ("clock", "errors", "priority", "processes"),
+    ("clock", "errors", "processes"),
     ("logs", "schedule"),
     ("settings",),
     ("engine",),

@@ -23,10 +23,7 @@ _THRESHOLD_STEPS = (0.07, 0.005)
 CALLING = np.dtype(
     [
         ("labels", np.float64),  # that have been learnt from
-        (
-            "doubt",
-            np.float64,
-        ),  # 0 takes the base's odds of up over down as they are, 1 ignores them
+        ("doubt", np.float64),  # 0 takes the base's odds of up over down, and 1 ignores them
         ("momentum", np.float64),  # what the newest label adds to those log odds
         ("threshold", np.float64),  # on the log odds of a move, beside the base's own weights
     ]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.compiling import inlined, subroutine
+from adapters.numerics import Floats32, Record
 from adapters.serving.vectors import FLOAT, LANES, ROWS, band, copy, mix, pointer, softmax
 from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW
 
@@ -24,8 +25,6 @@ _RELU: Any = np.float32(0)
 _NO_FLOOR: Any = np.float32(-np.inf)
 _NO_BIAS = 0
 
-Floats = NDArray[np.float32]
-Layer = Any  # one LAYER
 
 LAYER = np.dtype(
     [
@@ -53,12 +52,12 @@ LAYER = np.dtype(
 def forward(
     plan: NDArray[Any],
     weights: int,
-    strip: Floats,
+    strip: Floats32,
     windows: int,
-    projected: Floats,
+    projected: Floats32,
     is_projected: bool,
-    scratch: Floats,
-    out: Floats,
+    scratch: Floats32,
+    out: Floats32,
 ) -> None:
     """Fill `out` (GROUP, LANES) with the probabilities and the heads of a strip's first windows.
 
@@ -88,7 +87,7 @@ def forward(
 
 
 @inlined
-def _project(layer: Layer, weights: int, x: int, x_bar: int, first: int, end: int) -> None:
+def _project(layer: Record, weights: int, x: int, x_bar: int, first: int, end: int) -> None:
     """Eq. 1 for these rows of x."""
     x += FLOAT * first * layer.stride_in
     x_bar += FLOAT * first * layer.padded
@@ -98,7 +97,7 @@ def _project(layer: Layer, weights: int, x: int, x_bar: int, first: int, end: in
 
 @inlined
 def _project_strip(
-    layer: Layer, weights: int, x: int, x_bar: int, windows: int, kept: Floats, is_known: bool
+    layer: Record, weights: int, x: int, x_bar: int, windows: int, kept: Floats32, is_known: bool
 ) -> None:
     """Eq. 1 for a strip. Its windows overlap, and so share their rows."""
     if is_known:
@@ -109,7 +108,7 @@ def _project_strip(
 
 @inlined
 def _features_first(
-    layer: Layer, weights: int, windows: int, x: int, y: int, floor: float, x_bar: int, spare: int
+    layer: Record, weights: int, windows: int, x: int, y: int, floor: float, x_bar: int, spare: int
 ) -> None:
     """The rest of a layer as the paper writes it, once Eq. 1 has filled `x_bar`."""
     steps_in = layer.steps_in
@@ -136,7 +135,7 @@ def _features_first(
 
 @inlined
 def _time_first(
-    layer: Layer, weights: int, windows: int, x: int, y: int, floor: float, shortened: int
+    layer: Record, weights: int, windows: int, x: int, y: int, floor: float, shortened: int
 ) -> None:
     """A BL layer that shortens time, with its two products in the cheaper order."""
     steps = layer.steps
@@ -148,7 +147,7 @@ def _time_first(
 
 
 @inlined
-def _attend(layer: Layer, windows: int, x_bar: int, energies: int, share: float) -> None:
+def _attend(layer: Record, windows: int, x_bar: int, energies: int, share: float) -> None:
     """Eqs. 3-4, leaving the attended features in place of the energies."""
     row_bytes = FLOAT * layer.padded
     window_bytes = layer.steps_in * row_bytes

@@ -15,22 +15,22 @@ from adapters.blend import BLEND, EVENT
 from adapters.conditions import CONDITIONS
 from adapters.context import CONTEXT_MEMORY
 from adapters.model import Model
+from adapters.numerics import Floats32
 from adapters.serving import packing
 from adapters.serving.calls import CALLING
 from adapters.serving.clock_offset import CLOCK_OFFSET
-from adapters.serving.kernel import GROUP, LAYER, STRIDE
+from adapters.serving.kernel import GROUP, KEPT, LAYER, STRIDE
 from adapters.serving.move_scores import MOVE_SCORES
 from adapters.serving.scoreboard import PENDING_CALL, SCOREBOARD
 from adapters.serving.vectors import LANES
 from adapters.serving.watch import WATCH
-from adapters.serving.windows import KEPT, WINDOW_RECORD
+from adapters.serving.windows import WINDOW_RECORD
 from adapters.signals import DESCRIBED, MOST_SIGNALS, SIGNAL
 from adapters.spec import CLASSES, MAX_HORIZONS, WIDTH, Spec
 from adapters.stacking import STACK
 from adapters.width import VARIANCES
 
 Records = NDArray[Any]
-Floats = NDArray[np.float32]
 
 LATEST = np.dtype(  # a symbol's newest prediction
     [
@@ -114,7 +114,7 @@ def parts(spec: Spec) -> dict[str, Part]:
     horizons = len(spec.horizons)
     delay = spec.label.delay
     return {
-        "features": Part(features.MEMORY, (), "classes"),
+        "features": Part(features.FEATURE_MEMORY, (), "classes"),
         "window": Part(WINDOW_RECORD, (), "classes"),
         "mids": Part(np.dtype(np.float64), (delay + 2,), "classes"),
         "last_mids": Part(np.dtype(np.float64), (3,), "classes"),
@@ -180,19 +180,19 @@ class Memory(NamedTuple):
     clock_offset: Records
     latest: Records
     serving: Records  # this and the next two are the `unsaved_parts`
-    projected: Floats
+    projected: Floats32
     is_projected: NDArray[np.bool_]
     signals: Records  # this and the next have only one row, never used, until a signal has come
     stacks: Records
     rules: Records  # (1,)
     z_score: NDArray[np.float64]  # (2, 40) for a "book" input, else no rows
     plan: Records  # (layers,); no rows for a network that torch serves
-    scratch: Floats  # from here on, each thread has its own `workspace`
-    strip: Floats  # (KEPT + GROUP, STRIDE) the inputs of the group in hand
+    scratch: Floats32  # from here on, each thread has its own `workspace`
+    strip: Floats32  # (KEPT + GROUP, STRIDE) the inputs of the group in hand
     notes: Records  # (GROUP,)
     described_signals: Records  # (GROUP,) of the events that have any
     event: Records  # (1,) the one whose moves are being forecast
-    outputs: Floats  # (2, GROUP, LANES) of the served model and of the base
+    outputs: Floats32  # (2, GROUP, LANES) of the served model and of the base
 
 
 def shared_memory(base: Model | None, plan: Records, base_weights: int) -> dict[str, Records]:

@@ -68,7 +68,7 @@ def restart(scores: NDArray[np.void]) -> None:
 
 @inlined
 def _skip_earlier_forecasts(scores: Record, horizon_ns: int, ts_ns: int) -> None:
-    """For one horizon after a restart, what matures was forecast before it."""
+    """Count nothing for one horizon after a restart: what matures then was forecast before it."""
     if scores.phase == _RESTARTED or ts_ns < scores.block_ns:
         scores.phase = _SKIPPING
         scores.block_ns = ts_ns

@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters.model import Model
+from adapters.numerics import Floats32
 from adapters.serving.kernel import GROUP, LAYER, STRIDE
 from adapters.serving.vectors import FLOAT, LANES, ROWS
 from adapters.spec import WIDTH, WINDOW
 
-Floats = NDArray[np.float32]
 _WEIGHTS = ("w1", "w", "w2", "bias", "lam", "context")
 
 
-def pack(model: Model) -> tuple[NDArray[Any], Floats]:
+def pack(model: Model) -> tuple[NDArray[Any], Floats32]:
     """The plan, which depends only on the spec, and the weights, each on a vector's boundary."""
     plan = np.zeros(len(model.spec.layers), LAYER)
     parts: list[NDArray[np.floating]] = []
@@ -44,13 +44,13 @@ def pack(model: Model) -> tuple[NDArray[Any], Floats]:
     return plan, weights
 
 
-def scratch_for(plan: NDArray[Any]) -> Floats:
+def scratch_for(plan: NDArray[Any]) -> Floats32:
     """Room for three layers' worth of a group's activations."""
     steps = plan["steps"].max(initial=WINDOW)
     return aligned(3, int(GROUP * steps * plan["padded"].max(initial=LANES)))
 
 
-def aligned(rows: int, floats: int) -> Floats:
+def aligned(rows: int, floats: int) -> Floats32:
     """Zeros that start on a cache line: a vector that straddles two costs twice as much to load."""
     room = np.zeros(rows * floats + LANES, np.float32)
     start = -room.ctypes.data % (LANES * FLOAT) // FLOAT

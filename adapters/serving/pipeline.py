@@ -14,18 +14,16 @@ from adapters import blend, conditions, inputs, labels, signals
 from adapters.compiling import compiled, inlined, subroutine
 from adapters.conditions import ODD, OK, RESUMED, TRADES_STOPPED, USUAL, WARMING_UP
 from adapters.context import STOPPED, on_trade
-from adapters.numerics import Record, Row
+from adapters.numerics import Floats32, Record, Row
 from adapters.serving import calls, clock_offset, kernel, move_scores, scoreboard, windows
-from adapters.serving.kernel import GROUP, STRIDE
+from adapters.serving.bundling import Bundle, Bundler
+from adapters.serving.kernel import GROUP, KEPT, STRIDE
 from adapters.serving.memory import Memory, example_memory
-from adapters.serving.pinning import Pin, Pinner
 from adapters.serving.scoreboard import BASE, FORECASTERS, NAIVE, SERVED
-from adapters.serving.windows import KEPT
 from adapters.spec import CLASSES, FLAT, NO_LABEL, WIDTH, WINDOW, Spec
 
 Integers = NDArray[np.int64]
-Floats = NDArray[np.float32]
-Forward = Callable[[Floats], Floats]  # from (windows, 10, width) to (windows, outputs)
+Forward = Callable[[Floats32], Floats32]  # from (windows, 10, width) to (windows, outputs)
 
 # The columns of `Batch.classes`. CALL and QUALITY are the event's own. The others are the outcome
 # of the earlier event whose label it brings: that label, each forecaster's call, and if it counts.
@@ -43,8 +41,8 @@ NO_TRADES: dict[str, NDArray[Any]] = {  # the fields of a Batch without any
     "trade_ns": np.empty(0, np.int64),
     "trades": np.empty((0, 3)),
 }
-MEMORY = Pinner(example_memory())
-_memory_at = MEMORY.arrays
+BUNDLER = Bundler(example_memory())
+_memory_at = BUNDLER.arrays
 
 
 class Batch(NamedTuple):
@@ -61,17 +59,17 @@ class Batch(NamedTuple):
     published: NDArray[np.int8]  # optional; its label
     excluded: NDArray[np.bool_]  # optional; it is not to be scored
 
-    trade_order: Integers  # likewise
+    trade_order: Integers  # the trades to take, by slot and then by arrival
     trade_slot: NDArray[np.int32]  # (trades,)
     trade_seq: Integers  # of the event that it precedes
     trade_ns: Integers
     trades: NDArray[np.float64]  # (trades, 3) as `take_trade` takes them; signals among them
 
     # (events, 3 + 2 × horizons) probabilities, then expected moves and then their widths, in bps
-    forecasts: Floats
+    forecasts: Floats32
     classes: NDArray[np.int8]  # (events, SCORED + 1), NO_LABEL where there is none
     labelled_ns: Integers  # the time of the event that it labels
-    move_bps: Floats  # that event's move
+    move_bps: Floats32  # that event's move
 
 
 def room_for_results(events: int, spec: Spec) -> dict[str, NDArray[Any]]:
@@ -85,14 +83,14 @@ def room_for_results(events: int, spec: Spec) -> dict[str, NDArray[Any]]:
 
 
 @compiled(nogil=True, _nrt=False)
-def serve(pin: Pin, arrays: Any) -> None:
+def serve(bundle: Bundle, arrays: Any) -> None:
     """Serve a Batch, given as a plain tuple, which numba takes in twice as fast."""
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     batch = Batch(*arrays)
     done = 0
     trade = 0
     while True:
-        count, trade = _describe_group(pin, arrays, done, trade)
+        count, trade = _describe_group(bundle, arrays, done, trade)
         if not count:
             return
         slot = batch.slot[batch.order[done]]
@@ -103,18 +101,18 @@ def serve(pin: Pin, arrays: Any) -> None:
             room = (memory.scratch, memory.outputs[model])
             kernel.forward(memory.plan, weights, memory.strip, count, *kept, *room)
         memory.is_projected[slot] = True
-        _finish_group(pin, arrays, done, count)
+        _finish_group(bundle, arrays, done, count)
         done += count
 
 
 def serve_by_torch(
-    pin: Pin, memory: Memory, batch: Batch, forwards: Callable[[int], list[Forward]]
+    bundle: Bundle, memory: Memory, batch: Batch, forwards: Callable[[int], list[Forward]]
 ) -> None:
     """Serve a Batch with networks that the kernel lacks: a slot's own, then any base beside it."""
     done = 0
     trade = 0
     while True:
-        count, trade = _describe(pin, (*batch,), done, trade)
+        count, trade = _describe(bundle, (*batch,), done, trade)
         if not count:
             return
         rows = np.arange(count)[:, None] + np.arange(WINDOW)
@@ -122,14 +120,16 @@ def serve_by_torch(
         for model, forward in enumerate(forwards(int(batch.slot[batch.order[done]]))):
             outputs = forward(stacked)
             memory.outputs[model, :count, : outputs.shape[1]] = outputs
-        _finish(pin, (*batch,), done, count)
+        _finish(bundle, (*batch,), done, count)
         done += count
 
 
 @subroutine
-def take_trade(pin: Pin, slot: Any, ts_ns: int, price: float, size: float, side: float) -> None:
-    """Take a trade, or a signal, whose value, number and kind stand in a trade's three places."""
-    memory = _memory_at(pin)
+def take_trade(
+    bundle: Bundle, slot: Any, ts_ns: int, price: float, size: float, side: float
+) -> None:
+    """Take a trade. A signal comes this way too, with its value, its number and its kind."""
+    memory = _memory_at(bundle)
     if side >= signals.PLAIN:
         latest = memory.latest[slot]
         latest.signals = max(latest.signals, int(size) + 1)
@@ -141,15 +141,15 @@ def take_trade(pin: Pin, slot: Any, ts_ns: int, price: float, size: float, side:
 
 
 @inlined
-def _describe_group(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int, int]:
+def _describe_group(bundle: Bundle, arrays: Any, first: int, trade: int) -> tuple[int, int]:
     """Put the inputs of the next group on the strip. Returns its size, and the trades taken.
 
     After the last event, this takes the trades that are left.
     """
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     batch = Batch(*arrays)
     if first == len(batch.order):
-        return 0, _take_trades(pin, batch, trade, len(memory.window), 0)
+        return 0, _take_trades(bundle, batch, trade, len(memory.window), 0)
     slot = batch.slot[batch.order[first]]
     window = memory.window[slot]
     windows.copy_rows(memory.strip, window.rows)
@@ -157,10 +157,10 @@ def _describe_group(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int,
     for event in batch.order[first : first + GROUP]:
         if batch.slot[event] != slot:
             break
-        trade = _take_trades(pin, batch, trade, slot, batch.seq[event])
+        trade = _take_trades(bundle, batch, trade, slot, batch.seq[event])
         if batch.seq[event] == batch.run[event]:
             window.events = 0
-        _describe_event(pin, slot, batch.source_ns[event], batch.levels[event], count)
+        _describe_event(bundle, slot, batch.source_ns[event], batch.levels[event], count)
         window.events += 1
         count += 1
     windows.copy_rows(window.rows, memory.strip[count:])
@@ -168,9 +168,11 @@ def _describe_group(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int,
 
 
 @inlined
-def _describe_event(pin: Pin, slot: int, ts_ns: int, book: NDArray[np.float64], place: int) -> None:
+def _describe_event(
+    bundle: Bundle, slot: int, ts_ns: int, book: NDArray[np.float64], place: int
+) -> None:
     """Put an event's inputs and its NOTE at this place of the group."""
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     rules = memory.rules[0]
     window = memory.window[slot]
     state = memory.conditions[slot]
@@ -188,7 +190,7 @@ def _describe_event(pin: Pin, slot: int, ts_ns: int, book: NDArray[np.float64], 
             row[column] *= not rules.is_hidden[column]
     note.has_signals = memory.latest[slot].signals > 0 and mark != ODD
     if note.has_signals:
-        _describe_signals(pin, slot, ts_ns, (book[_BID] + book[_ASK]) / 2, mark != USUAL, place)
+        _describe_signals(bundle, slot, ts_ns, (book[_BID] + book[_ASK]) / 2, mark != USUAL, place)
     note.age = window.events
     note.mark = mark
     note.has_stale_rows = state.stale_rows > 0
@@ -203,10 +205,10 @@ def _describe_event(pin: Pin, slot: int, ts_ns: int, book: NDArray[np.float64], 
 
 @subroutine
 def _describe_signals(
-    pin: Pin, slot: Any, ts_ns: int, mid: float, opens_run: bool, place: int
+    bundle: Bundle, slot: Any, ts_ns: int, mid: float, opens_run: bool, place: int
 ) -> None:
     """Put the terms of the symbol's signals at this place of the group."""
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     latest = memory.latest[slot]
     described = memory.described_signals[place]
     described.count = latest.signals
@@ -219,7 +221,7 @@ def _describe_signals(
 
 
 @inlined
-def _take_trades(pin: Pin, batch: Batch, taken: int, slot: int, seq: int) -> int:
+def _take_trades(bundle: Bundle, batch: Batch, taken: int, slot: int, seq: int) -> int:
     """Take the trades of earlier slots, and those of this slot that precede event `seq`."""
     while taken < len(batch.trade_order):
         row = batch.trade_order[taken]
@@ -227,15 +229,15 @@ def _take_trades(pin: Pin, batch: Batch, taken: int, slot: int, seq: int) -> int
         if owner > slot or (owner == slot and batch.trade_seq[row] > seq):
             break
         trade = batch.trades[row]
-        take_trade(pin, owner, batch.trade_ns[row], trade[0], trade[1], trade[2])
+        take_trade(bundle, owner, batch.trade_ns[row], trade[0], trade[1], trade[2])
         taken += 1
     return taken
 
 
 @inlined
-def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
+def _finish_group(bundle: Bundle, arrays: Any, first: int, count: int) -> None:
     """Turn the outputs of a group into predictions, and score the outcomes that it brings."""
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     batch = Batch(*arrays)
     slot = batch.slot[batch.order[first]]
     serving = memory.serving[slot]
@@ -254,7 +256,7 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
 
         # 1. This event labels the call that was made `delay` events ago.
         pending = memory.pending[slot, note.age % memory.pending.shape[1]]
-        naive = _bring_label(pin, batch, event, note, pending)
+        naive = _bring_label(bundle, batch, event, note, pending)
 
         # 2. Its own calls take that place in the ring.
         if note.age >= KEPT:
@@ -274,7 +276,7 @@ def _finish_group(pin: Pin, arrays: Any, first: int, count: int) -> None:
             moment.signals.count = 0
             if note.has_signals:
                 moment.signals = memory.described_signals[place]
-            _forecast_moves(pin, slot, row, served, base, batch.forecasts[event])
+            _forecast_moves(bundle, slot, row, served, base, batch.forecasts[event])
             is_young = memory.blend[slot, 0].sample.matured_events < _WARM_OUTCOMES
             if is_young and note.quality in (OK, TRADES_STOPPED):
                 classes[QUALITY] = WARMING_UP
@@ -313,9 +315,9 @@ def _read_moment(
 
 
 @inlined
-def _bring_label(pin: Pin, batch: Batch, event: int, note: Record, pending: Record) -> int:
+def _bring_label(bundle: Bundle, batch: Batch, event: int, note: Record, pending: Record) -> int:
     """Score the `pending` call by the label that this event brings. Returns the naive call."""
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     rules = memory.rules[0]
     slot = batch.slot[event]
     board = memory.scoreboard[slot]
@@ -345,24 +347,20 @@ def _bring_label(pin: Pin, batch: Batch, event: int, note: Record, pending: Reco
 
 
 @inlined
-def _forecast_moves(pin: Pin, slot: int, row: Row, served: Row, base: Row, forecasts: Row) -> None:
+def _forecast_moves(
+    bundle: Bundle, slot: int, row: Row, served: Row, base: Row, forecasts: Row
+) -> None:
     """Write the expected moves and widths of `memory.event` to its row of `Batch.forecasts`."""
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     event = memory.event[0]
-    variances = memory.variances[slot]
-    horizons = memory.blend.shape[1]
-    blend.on_event(event, variances, row, served)
+    horizons_ns = memory.rules[0].horizons_ns
+    scores = memory.move_scores[slot]
     stacks = memory.stacks[slot if event.signals.count else 0]
-    for head in range(horizons):
-        horizon_ns = memory.rules[0].horizons_ns[head]
-        scores = memory.move_scores[slot, head]
-        own = memory.blend[slot, head]
-        expected, sigma = blend.at_horizon(
-            own, horizon_ns, head, event, variances, served, base, scores, stacks[head]
-        )
-        forecasts[_CLASSES + head] = expected
-        forecasts[_CLASSES + horizons + head] = sigma
-        move_scores.on_event(scores, memory.watch[slot, 1 + head], horizon_ns, event.ts_ns)
+    state = (memory.variances[slot], memory.blend[slot], scores, stacks)
+    blend.forecast(event, horizons_ns, state, row, served, base, forecasts[_CLASSES:])
+    for head in range(len(scores)):
+        watch = memory.watch[slot, 1 + head]
+        move_scores.on_event(scores[head], watch, horizons_ns[head], event.ts_ns)
 
 
 @inlined
@@ -393,10 +391,10 @@ def _note_latest(latest: Record, batch: Batch, event: int) -> None:
 
 
 @compiled(_nrt=False)
-def _describe(pin: Pin, arrays: Any, first: int, trade: int) -> tuple[int, int]:
-    return _describe_group(pin, arrays, first, trade)
+def _describe(bundle: Bundle, arrays: Any, first: int, trade: int) -> tuple[int, int]:
+    return _describe_group(bundle, arrays, first, trade)
 
 
 @compiled(_nrt=False)
-def _finish(pin: Pin, arrays: Any, first: int, count: int) -> None:
-    _finish_group(pin, arrays, first, count)
+def _finish(bundle: Bundle, arrays: Any, first: int, count: int) -> None:
+    _finish_group(bundle, arrays, first, count)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from adapters.compiling import inlined
 from adapters.numerics import Record, Row
-from adapters.serving.kernel import KEPT as KEPT
+from adapters.serving.kernel import KEPT
 from adapters.serving.vectors import copy
 from adapters.spec import WIDTH
 

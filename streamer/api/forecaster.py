@@ -162,7 +162,7 @@ class Forecaster:
                 if checked is None:
                     return None
                 route, ts_ns = checked
-            code = self._on_book(self._pin, route.slot, ts_ns, bids, asks)
+            code = self._on_book(self._bundle, route.slot, ts_ns, bids, asks)
             if code < 0:
                 self._explain(code, bids, asks)
                 return None
@@ -295,7 +295,7 @@ class Forecaster:
         if symbol not in engine.slot_of:
             self._begin(symbol)
         engine.swap(symbol, self._adapters.get(symbol, self._adapter))
-        if engine.pinned() is not self._memory_pin:
+        if engine.bundle() is not self._memory_bundle:
             self._bind()
         slot = engine.slot_of[symbol]
         offset = slot * LATEST.itemsize
@@ -329,15 +329,15 @@ class Forecaster:
         """Point at the engine's arrays, which move when they grow or the base changes."""
         spec = self._engine.base.spec
         self._room = ticks.Room(self._engine.sequencer, spec)
-        self._memory_pin = self._engine.pinned()
-        self._pin = self._room.pin(self._memory_pin)
+        self._memory_bundle = self._engine.bundle()
+        self._bundle = self._room.bundle(self._memory_bundle)
         self._latest = self._engine.memory().latest.view(np.uint8).data
         self._prediction = prediction_type(spec)
         self._read = latest_reader(spec)
 
     def _take_trade(self, route: _Route, ts_ns: int, values: tuple[float, ...]) -> bool:
         """Take a row of `Books.trade`, which may be a signal."""
-        code = self._on_trade(self._pin, route.slot, ts_ns, *values)
+        code = self._on_trade(self._bundle, route.slot, ts_ns, *values)
         self.reason = None if code == ticks.NO_CALL else _DROPPED[code + ticks.DROPPED]
         return self.reason is None
 
@@ -346,7 +346,7 @@ class Forecaster:
         words = signals.as_words(np.array([signals.checked_name(name)], signals.NAME))[0]
         kind = signals.kind_of(name)
         self._engine.make_room_for_signals()
-        if self._engine.pinned() is not self._memory_pin:
+        if self._engine.bundle() is not self._memory_bundle:
             self._bind()
         known = self._room.stream.signal_names[route.slot]
         number = signals.number_of(known, words, value, kind)

@@ -246,12 +246,12 @@ class Engine:
                 self._slots.declare(name, part.record, part.shape)
             self._threads = None
 
-    def pinned(self) -> NDArray[np.int64]:
-        """The pin of the serving memory. A new symbol, a new base or a first signal may end it."""
-        return self._current_threads().pin
+    def bundle(self) -> NDArray[np.int64]:
+        """The serving memory for compiled code. A new symbol, base or first signal outdates it."""
+        return self._current_threads().bundle
 
     def memory(self) -> Memory:
-        """The arrays that are pinned."""
+        """The arrays that are bundled."""
         return self._current_threads().memory
 
     def _current_threads(self) -> Threads:
@@ -334,7 +334,7 @@ class Engine:
         if self.base.spec.bilinear:
             self._current_threads().serve(batch)
         else:
-            pipeline.serve_by_torch(self.pinned(), self.memory(), batch, self._models.forwards)
+            pipeline.serve_by_torch(self.bundle(), self.memory(), batch, self._models.forwards)
 
     def _due_swaps(self) -> list[int]:
         """The slots whose planned swap falls within the batch just sequenced, or right after it."""

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from adapters import context, scores, signals, width
 from adapters.blend import WEIGHT
 from adapters.conditions import QUALITIES
+from adapters.numerics import Floats
 from adapters.serving import clock_offset, windows
 from adapters.serving.scoreboard import BASE, SERVED
 from adapters.serving.watch import RECENT_BLOCKS
 from adapters.spec import CLASSES, Spec
 from streamer.engine.records import move_fields, prediction_type
 
-Figures = NDArray[np.float64]
 Counts = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
@@ -110,17 +110,17 @@ class Readings:
         return self._fields["scoreboard"]["recent_labels"]
 
     @property
-    def label_delay_ns(self) -> Figures:
+    def label_delay_ns(self) -> Floats:
         """The running mean time from a prediction to its label."""
         return self._fields["scoreboard"]["delay_ns"]
 
     @property
-    def confusion(self) -> Figures:
+    def confusion(self) -> Floats:
         """(slots, forecaster, label, call) recent counts, faded."""
         return self._fields["scoreboard"]["confusion"]
 
     @cached_property
-    def log_loss(self) -> Figures:
+    def log_loss(self) -> Floats:
         """(slots, 2) the recent mean; NaN without labels."""
         labels = self.confusion[:, SERVED].sum(axis=(1, 2))
         weight = np.where(labels > 0, labels, np.nan)
@@ -137,26 +137,26 @@ class Readings:
         return np.asarray(moves["matured"] + moves["block"][:, :, SERVED, WEIGHT], np.int64)
 
     @property
-    def r2(self) -> Figures:
+    def r2(self) -> Floats:
         """(slots, horizons, 2) against a forecast of no move, as a share; NaN while unknown."""
         return self._move_scores[0, ...]
 
     @property
-    def correlation(self) -> Figures:
+    def correlation(self) -> Floats:
         return self._move_scores[1, ...]
 
     @property
-    def slope(self) -> Figures:
+    def slope(self) -> Floats:
         """(slots, horizons, 2) of outcomes on forecasts. It is 1 where they are honest in size."""
         return self._move_scores[2, ...]
 
     @property
-    def error_sigmas(self) -> Figures:
+    def error_sigmas(self) -> Floats:
         """(slots, horizons) the root mean square of error / sigma. It is 1 for honest widths."""
         return self._width_scores[0, ...]
 
     @property
-    def width_gain(self) -> Figures:
+    def width_gain(self) -> Floats:
         """(slots, horizons) the nats by which the widths foresee moves better than a constant."""
         return self._width_scores[1, ...]
 
@@ -181,7 +181,7 @@ class Readings:
         return np.asarray(self._fields["context"]["trade_flow"] == context.STOPPED)
 
     @cached_property
-    def clock_offset_ms(self) -> Figures:
+    def clock_offset_ms(self) -> Floats:
         """By how much books are stamped later than the trades that cause them; NaN if unknown."""
         offset = self._fields["clock_offset"]
         return clock_offset.offsets_ms(offset["pairs"], offset["lags_ms"])
@@ -191,7 +191,7 @@ class Readings:
         return np.abs(self.clock_offset_ms) > 0
 
     @cached_property
-    def worse_than_base(self) -> Figures:
+    def worse_than_base(self) -> Floats:
         """How far the served model clearly trails the base on its worst target, or else 0."""
         return np.asarray(self._fields["watch"]["shortfall"].max(axis=1))
 
@@ -205,7 +205,7 @@ class Readings:
         return f"the adapter's squared error on moves over {horizon} was {share} above the base's"
 
     @cached_property
-    def fall_in_skill(self) -> Figures:
+    def fall_in_skill(self) -> Floats:
         """How far the newest blocks clearly trail those before on any target, or else 0."""
         return np.asarray(self._fields["watch"]["fall"].max(axis=1))
 
@@ -242,7 +242,7 @@ class Readings:
         return [prediction if is_set else None for prediction, is_set in pairs]
 
     @cached_property
-    def _move_scores(self) -> Figures:
+    def _move_scores(self) -> Floats:
         moves = self._fields["move_scores"]
         sums = moves["recent"] + moves["block"]
         # Where the base serves, nothing runs beside it.
@@ -253,7 +253,7 @@ class Readings:
         return figures
 
     @cached_property
-    def _width_scores(self) -> Figures:
+    def _width_scores(self) -> Floats:
         moves = self._fields["move_scores"]
         sums = moves["width_recent"] + moves["width_block"]
         figures = np.array(scores.width_scores(sums))

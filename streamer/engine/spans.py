@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from adapters.model import Model, Span
 
 BEFORE_ALL_NS = np.iinfo(np.int64).min
-LATEST_NS = np.iinfo(np.int64).max
+AFTER_ALL_NS = np.iinfo(np.int64).max
 
 
 def learnt(model: Model, symbol: str) -> Span:
@@ -17,7 +17,7 @@ def learnt(model: Model, symbol: str) -> Span:
     If it trained on none, the span ends before it starts.
     """
     spans = [span for span in model.card.trained_on if span.symbol == symbol]
-    first_ns = min((span.first_ns for span in spans), default=LATEST_NS)
+    first_ns = min((span.first_ns for span in spans), default=AFTER_ALL_NS)
     last_ns = max((span.last_ns for span in spans), default=BEFORE_ALL_NS)
     return Span(symbol, first_ns, last_ns)
 
@@ -30,7 +30,7 @@ def outside(
 ) -> NDArray[np.bool_]:
     """(events,) true for an event in none of the spans. `number` gives each symbol's id."""
     kept = np.ones(len(ts_ns), np.bool_)
-    earliest_ns = int(ts_ns.min(initial=LATEST_NS))
+    earliest_ns = int(ts_ns.min(initial=AFTER_ALL_NS))
     for span in spans:
         if span.last_ns >= earliest_ns and span.symbol in number:
             within = (span.first_ns <= ts_ns) & (ts_ns <= span.last_ns)

@@ -8,16 +8,13 @@ from typing import Any, Self
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from adapters.serving.memory import parts
+from adapters.serving.memory import Records, parts
 from adapters.spec import Spec
 from replay.market.admission import ADMISSION
 from replay.market.sampling import NUMBERING
 from replay.market.signals import SIGNAL_NAMES
 from streamer.engine.readings import Readings
-
-Records = NDArray[Any]
 
 MODELS = np.dtype(  # the ids of a symbol's models
     [

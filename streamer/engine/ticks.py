@@ -12,11 +12,11 @@ from numba import types
 from numpy.typing import NDArray
 
 from adapters.compiling import compiled, inlined, spliced
-from adapters.numerics import Record
+from adapters.numerics import Floats, Record
 from adapters.serving import pipeline
+from adapters.serving.bundling import Bundle, Bundler, viewer
 from adapters.serving.memory import Memory
-from adapters.serving.pinning import Pin, Pinner, viewer
-from adapters.serving.pipeline import Batch
+from adapters.serving.pipeline import Batch, Integers
 from adapters.spec import Spec
 from replay.market import admission, sampling, signals
 from replay.market.books import COLUMNS, NO_TIME, TRADE_SIDE
@@ -32,8 +32,6 @@ NO_CALL = -1  # the row was taken, but gives no prediction
 WRONG_SHAPE = -2
 DROPPED = 100
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 _HELD_ROW, _NEW_ROW = range(2)
 _RULES = np.dtype(
     [(name, np.int64) for name in ("pause_ns", "longest_ns", *Sampling.__annotations__)]
@@ -110,21 +108,21 @@ class Room:
             **{name: np.zeros_like(each) for name, each in results.items()},
         )
 
-    def pin(self, memory: Pin) -> Pin:
-        """One pin for the engine's memory and these arrays."""
-        return np.concatenate([memory, _STREAM.pin(self.stream), _BATCH.pin(self.batch)])
+    def bundle(self, memory: Bundle) -> Bundle:
+        """One bundle for the engine's memory and these arrays."""
+        return np.concatenate([memory, _STREAM.bundle(self.stream), _BATCH.bundle(self.batch)])
 
 
 _EXAMPLE = Room(Sequencer(0, Sampling()), Spec())
-_STREAM = Pinner(_EXAMPLE.stream)
-_BATCH = Pinner(tuple(_EXAMPLE.batch))
-_memory_at = pipeline.MEMORY.arrays
+_STREAM = Bundler(_EXAMPLE.stream)
+_BATCH = Bundler(tuple(_EXAMPLE.batch))
+_memory_at = pipeline.BUNDLER.arrays
 _stream_at = _STREAM.arrays
 _batch_at = _BATCH.arrays
 _integers_at = viewer(np.zeros(1, np.int64))
 _STREAM_ROW = len(Memory._fields)
 _BATCH_ROW = _STREAM_ROW + len(Stream._fields)
-PIN_ROWS = _BATCH_ROW + len(Batch._fields)
+BUNDLE_ROWS = _BATCH_ROW + len(Batch._fields)
 
 
 def entry_points() -> tuple[Any, Any]:
@@ -143,32 +141,32 @@ def entry_points() -> tuple[Any, Any]:
 
 
 @compiled(_nrt=False)
-def _on_book(pin: Pin, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
+def _on_book(bundle: Bundle, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
     if bids.shape[1] != 2 or asks.shape[1] != 2:
         return WRONG_SHAPE
-    return on_book(pin, slot, ts_ns, bids, asks)
+    return on_book(bundle, slot, ts_ns, bids, asks)
 
 
 @compiled(_nrt=False)
-def _on_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: float) -> int:
-    return on_trade(pin, slot, ts_ns, price, size, side)
+def _on_trade(bundle: Bundle, slot: int, ts_ns: int, price: float, size: float, side: float) -> int:
+    return on_trade(bundle, slot, ts_ns, price, size, side)
 
 
 @spliced
-def on_book(pin: Pin, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
+def on_book(bundle: Bundle, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
     """Serve a book whose sides are (levels, 2). Its prediction is then the symbol's latest."""
-    stream = _stream_at(pin[_STREAM_ROW:])
+    stream = _stream_at(bundle[_STREAM_ROW:])
     fill_levels(stream.levels, _NEW_ROW, ASK, asks[:, 0], asks[:, 1])
     fill_levels(stream.levels, _NEW_ROW, BID, bids[:, 0], bids[:, 1])
     stream.trade[_NEW_ROW, TRADE_SIDE] = np.nan
-    events = _take_row(pin, slot, ts_ns)
+    events = _take_row(bundle, slot, ts_ns)
     reason = int(stream.reasons[_NEW_ROW])
     if reason == HELD and not stream.numbering[slot].next_seq:
         return NO_CALL  # a symbol's first book is held, although nothing is wrong with its time
     if reason not in (SERVED, SAMPLED_OUT):
         return reason - DROPPED
     # Under a clock, a trade or a signal may have ended a tick, which their calls cannot return.
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     latest = memory.latest[slot]
     is_owed = latest.unreturned == memory.serving[slot].model_number
     latest.unreturned = 0
@@ -178,38 +176,40 @@ def on_book(pin: Pin, slot: int, ts_ns: int, bids: Floats, asks: Floats) -> int:
 
 
 @spliced
-def on_trade(pin: Pin, slot: int, ts_ns: int, price: float, size: float, side: float) -> int:
+def on_trade(bundle: Bundle, slot: int, ts_ns: int, price: float, size: float, side: float) -> int:
     """Take a trade, or a signal's value, number and kind. Gives NO_CALL unless it is dropped."""
-    stream = _stream_at(pin[_STREAM_ROW:])
+    stream = _stream_at(bundle[_STREAM_ROW:])
     trade = stream.trade[_NEW_ROW]
     trade[0], trade[1], trade[2] = price, size, side
-    if _take_row(pin, slot, ts_ns):
-        memory = _memory_at(pin)
+    if _take_row(bundle, slot, ts_ns):
+        memory = _memory_at(bundle)
         memory.latest[slot].unreturned = memory.serving[slot].model_number
     if stream.reasons[_NEW_ROW] != SERVED:
         return int(stream.reasons[_NEW_ROW]) - DROPPED
-    pipeline.take_trade(pin, slot, ts_ns, price, size, side)
+    pipeline.take_trade(bundle, slot, ts_ns, price, size, side)
     return NO_CALL
 
 
 @spliced
-def on_signal(pin: Pin, slot: int, ts_ns: int, name: Integers, value: float, kind: float) -> int:
+def on_signal(
+    bundle: Bundle, slot: int, ts_ns: int, name: Integers, value: float, kind: float
+) -> int:
     """Take a signal by its name, as `signals.as_words` gives it."""
-    known = _stream_at(pin[_STREAM_ROW:]).signal_names[slot]
-    return on_trade(pin, slot, ts_ns, value, signals.number_of(known, name, value, kind), kind)
+    known = _stream_at(bundle[_STREAM_ROW:]).signal_names[slot]
+    return on_trade(bundle, slot, ts_ns, value, signals.number_of(known, name, value, kind), kind)
 
 
 @inlined
-def on_gap(pin: Pin, slot: int) -> None:
+def on_gap(bundle: Bundle, slot: int) -> None:
     """Make the symbol's next book open a run."""
-    _stream_at(pin[_STREAM_ROW:]).admission[slot].has_lost = True
+    _stream_at(bundle[_STREAM_ROW:]).admission[slot].has_lost = True
 
 
 @spliced
-def _take_row(pin: Pin, slot: int, ts_ns: int) -> int:
+def _take_row(bundle: Bundle, slot: int, ts_ns: int) -> int:
     """Judge the new row, serve the events that it brings about, and count them."""
-    stream = _stream_at(pin[_STREAM_ROW:])
-    arrays = _batch_at(pin[_BATCH_ROW:])
+    stream = _stream_at(bundle[_STREAM_ROW:])
+    arrays = _batch_at(bundle[_BATCH_ROW:])
     batch = Batch(*arrays)
     accepted = stream.accepted[: _admit(stream, slot, ts_ns)]
     if stream.rules[0].clock_ns:
@@ -218,12 +218,12 @@ def _take_row(pin: Pin, slot: int, ts_ns: int) -> int:
         events = _pick(stream, batch, slot, accepted)
     if not events:
         return 0
-    serving = _memory_at(pin).serving[slot]
+    serving = _memory_at(bundle).serving[slot]
     for event in range(events):
         batch.slot[event] = slot
         batch.source_ns[event] = batch.ts_ns[event]
         batch.close_ns[event] = _close_ns(serving, batch.ts_ns[event])
-    pipeline.serve(pin, (batch.order[:events],) + arrays[1:])  # noqa: RUF005  # numba has no *
+    pipeline.serve(bundle, (batch.order[:events],) + arrays[1:])  # noqa: RUF005  # numba has no *
     return events
 
 

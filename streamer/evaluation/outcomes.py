@@ -23,7 +23,7 @@ from replay.market.book_table import TIME, matrix, symbol_ids
 from replay.market.books import COLUMNS, NO_TIME
 from replay.market.hours import DAY_NS, MINUTE_NS, market_of
 from streamer.engine.records import OUTCOMES, prediction_schema
-from streamer.engine.spans import LATEST_NS, outside
+from streamer.engine.spans import AFTER_ALL_NS, outside
 from streamer.errors import StreamerError
 from streamer.evaluation.rows import TEXT, RowStream, SymbolRows, for_each_symbol
 from streamer.store.store import Store
@@ -257,7 +257,7 @@ def joined_outcomes(
     )
     # An outcome needs the first event after its horizon, which comes within one pause.
     beyond_ns = join.reach_ns + int(join.policy.pause_minutes * MINUTE_NS) + 1
-    until_ns = None if end_ns is None else min(end_ns + beyond_ns, LATEST_NS)
+    until_ns = None if end_ns is None else min(end_ns + beyond_ns, AFTER_ALL_NS)
 
     def read(rows: SymbolRows) -> list[pa.Table]:
         return [as_table(chunk, rows.symbol) for chunk in join.chunks(rows)]

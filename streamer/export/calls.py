@@ -1,6 +1,6 @@
 """The compiled calls of `streamer.engine.ticks`, in the form that the C shell makes them.
 
-They take addresses as integers, and give a code of lob.h.
+They take addresses as integers, with the bundle's first, and give a code of lob.h.
 
 `python -m streamer.export.calls FILE` compiles them into an object file. It needs a process of its
 own, since numba reads from its environment which processor to compile for, and only once.
@@ -18,12 +18,12 @@ from numba import types
 from adapters.compiling import inlined
 from adapters.numerics import Record
 from adapters.serving import pipeline
-from adapters.serving.pinning import viewer
+from adapters.serving.bundling import viewer
 from adapters.spec import CLASSES, MAX_HORIZONS
 from replay.market import signals
 from replay.market.checks import REASONS
 from streamer.engine import ticks
-from streamer.engine.ticks import DROPPED, NO_CALL, PIN_ROWS
+from streamer.engine.ticks import BUNDLE_ROWS, DROPPED, NO_CALL
 
 # What a call gives, by its number in lob.h. The sequencer's reasons follow from FIRST_REASON on.
 OK, WARMING_UP = range(2)
@@ -50,17 +50,17 @@ PREDICTION = np.dtype(  # lob_prediction, whose `symbol` and `model` the shell f
     ],
     align=True,
 )
-_PIN_SHAPE = (PIN_ROWS, 4)
+_BUNDLE_SHAPE = (BUNDLE_ROWS, 4)
 _CLASSES = len(CLASSES)
-_pin_at = viewer(np.zeros((1, 1), np.int64))
+_bundle_at = viewer(np.zeros((1, 1), np.int64))
 _side_at = viewer(np.zeros((1, 1)))
 _name_at = viewer(np.zeros(1, np.int64))
 _prediction_at = viewer(np.zeros(1, PREDICTION))
-_memory_at = pipeline.MEMORY.arrays
+_memory_at = pipeline.BUNDLER.arrays
 
 
 def lob_py_update(
-    pin_at: int,
+    address: int,
     slot: int,
     ts_ns: int,
     bids: int,
@@ -69,28 +69,33 @@ def lob_py_update(
     ask_count: int,
     out: int,
 ) -> int:
-    pin = _pin_at(pin_at, _PIN_SHAPE)
-    sides = (_side_at(bids, (bid_count, 2)), _side_at(asks, (ask_count, 2)))
-    result = ticks.on_book(pin, slot, ts_ns, *sides)
+    bundle = _bundle_at(address, _BUNDLE_SHAPE)
+    bid_levels = _side_at(bids, (bid_count, 2))
+    ask_levels = _side_at(asks, (ask_count, 2))
+    result = ticks.on_book(bundle, slot, ts_ns, bid_levels, ask_levels)
     if result < 0:
         return WARMING_UP if result == NO_CALL else _code(result)
-    memory = _memory_at(pin)
+    memory = _memory_at(bundle)
     horizons_ns = memory.rules[0].horizons_ns[: memory.blend.shape[1]]
     _fill(_prediction_at(out, (1,))[0], memory.latest[slot], horizons_ns)
     return OK
 
 
-def lob_py_trade(pin_at: int, slot: int, ts_ns: int, price: float, size: float, side: float) -> int:
-    return _code(ticks.on_trade(_pin_at(pin_at, _PIN_SHAPE), slot, ts_ns, price, size, side))
+def lob_py_trade(
+    address: int, slot: int, ts_ns: int, price: float, size: float, side: float
+) -> int:
+    return _code(ticks.on_trade(_bundle_at(address, _BUNDLE_SHAPE), slot, ts_ns, price, size, side))
 
 
-def lob_py_signal(pin_at: int, slot: int, ts_ns: int, name: int, value: float, kind: float) -> int:
+def lob_py_signal(address: int, slot: int, ts_ns: int, name: int, value: float, kind: float) -> int:
     words = _name_at(name, (signals.NAME_WORDS,))
-    return _code(ticks.on_signal(_pin_at(pin_at, _PIN_SHAPE), slot, ts_ns, words, value, kind))
+    return _code(
+        ticks.on_signal(_bundle_at(address, _BUNDLE_SHAPE), slot, ts_ns, words, value, kind)
+    )
 
 
-def lob_py_gap(pin_at: int, slot: int) -> int:
-    ticks.on_gap(_pin_at(pin_at, _PIN_SHAPE), slot)
+def lob_py_gap(address: int, slot: int) -> int:
+    ticks.on_gap(_bundle_at(address, _BUNDLE_SHAPE), slot)
     return OK
 
 

@@ -122,7 +122,7 @@ def _engine(contents: Contents) -> Engine:
 
 
 def _arrays(engine: Engine) -> list[_Array]:
-    """The arrays in the order of their pin."""
+    """The arrays in the order of their bundle."""
     spec = engine.base.spec
     meaning = meanings(engine.base.id, spec)
     tables = parts(spec) | signal_parts(spec) | unsaved_parts(engine.memory().plan)

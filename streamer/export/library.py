@@ -22,7 +22,7 @@ from replay.market import signals
 from replay.market.books import PLAIN_SIGNAL, REFERENCE_PRICE
 from replay.market.checks import EXPLANATIONS
 from replay.market.epochs import EARLIEST_NS, LATEST_NS
-from streamer.engine.ticks import PIN_ROWS
+from streamer.engine.ticks import BUNDLE_ROWS
 from streamer.errors import StreamerError
 from streamer.export import calls, image
 from streamer.store.guarding import write_whole
@@ -122,7 +122,7 @@ class Target:
             "MAGIC": f'"{image.MAGIC.decode()}"',
             "MISSING_EXTENSION": f"({checks}NULL)",
             "REASONS": reasons,
-            "ARRAYS": PIN_ROWS,
+            "ARRAYS": BUNDLE_ROWS,
             "SERVING_ARRAY": Memory._fields.index("serving"),
             "RULES_ARRAY": Memory._fields.index("rules"),
             "SERVING_BYTES": SERVING.itemsize,

@@ -25,7 +25,7 @@
 
 /* The calls of calls.py. numba passes the result's place first, and gives 0 unless it raises. */
 #define COMPILED(name, ...) \
-    __attribute__((visibility("hidden"))) int32_t name(int64_t *code, void **raised, const void *pin, __VA_ARGS__)
+    __attribute__((visibility("hidden"))) int32_t name(int64_t *code, void **raised, const void *bundle, __VA_ARGS__)
 COMPILED(lob_py_update, int64_t, int64_t, const double *, int64_t, const double *, int64_t, void *);
 COMPILED(lob_py_trade, int64_t, int64_t, double, double, double);
 COMPILED(lob_py_signal, int64_t, int64_t, const int64_t *, double, double);
@@ -45,7 +45,7 @@ typedef struct { char name[TEXT_BYTES]; int64_t model; uint64_t has_row; } Symbo
 /* A file in memory, and the arrays that are served with its models. A reload makes a new one, which
  * shares with the one before the rows that it keeps. */
 typedef struct {
-    struct { char *data; int64_t shape[3]; } pin[ARRAYS]; /* as adapters/serving/pinning.py has it */
+    struct { char *data; int64_t shape[3]; } bundle[ARRAYS]; /* as adapters/serving/bundling.py has it */
     int64_t *model_of; /* by symbol */
     char *file;
     const Header *header;
@@ -100,7 +100,7 @@ static uint32_t crc32_of(uint32_t crc, const void *data, size_t bytes) {
 static bool has_rows(const Serving *s, int array) { return !s->arrays[array].at; }
 
 static char *row_of(const Serving *s, int array, int symbol) {
-    return s->pin[array].data + symbol * s->arrays[array].bytes;
+    return s->bundle[array].data + symbol * s->arrays[array].bytes;
 }
 
 static bool has_row(const Symbol *symbol, int array) { return array < 64 && symbol->has_row >> array & 1; }
@@ -122,7 +122,7 @@ static int by_name(const void *one, const void *other) {
 static void release(Serving *s, const Serving *heir) {
     if (!s) return;
     for (int array = 0; s->stored_count && array < ARRAYS; array++)
-        if (has_rows(s, array) && !(heir && heir->pin[array].data == s->pin[array].data)) free(s->pin[array].data);
+        if (has_rows(s, array) && !(heir && heir->bundle[array].data == s->bundle[array].data)) free(s->bundle[array].data);
     free(s->model_of);
     free(s->stored);
     free(s->file);
@@ -209,10 +209,10 @@ static Serving *load(const char *path) {
         return NULL;
     }
     for (int array = 0; array < ARRAYS; array++) {
-        memcpy(s->pin[array].shape, s->arrays[array].shape, sizeof s->pin[array].shape);
-        if (!has_rows(s, array)) s->pin[array].data = s->file + s->arrays[array].at;
+        memcpy(s->bundle[array].shape, s->arrays[array].shape, sizeof s->bundle[array].shape);
+        if (!has_rows(s, array)) s->bundle[array].data = s->file + s->arrays[array].at;
     }
-    put_address(s->pin[RULES_ARRAY].data + BASE_WEIGHTS_AT, s->file + s->models[0].at);
+    put_address(s->bundle[RULES_ARRAY].data + BASE_WEIGHTS_AT, s->file + s->models[0].at);
     return s;
 }
 
@@ -227,7 +227,7 @@ static void start_symbol(Serving *s, int number, const char *name, const Serving
     at += sizeof symbol;
     for (int array = 0; array < ARRAYS; array++) {
         if (!has_row(&symbol, array)) continue;
-        bool is_wanted = !kept || (s->arrays[array].is_reloaded && s->pin[array].data != kept->pin[array].data);
+        bool is_wanted = !kept || (s->arrays[array].is_reloaded && s->bundle[array].data != kept->bundle[array].data);
         if (has_rows(s, array) && is_wanted) memcpy(row_of(s, array, number), at, s->arrays[array].bytes);
         at += s->arrays[array].bytes;
     }
@@ -261,10 +261,10 @@ static bool make_room(Serving *s, int count, int room, const Serving *kept) {
         if (!has_rows(s, array)) continue;
         const Array *own = &s->arrays[array], *old = kept ? &kept->arrays[array] : NULL;
         if (old && !old->at && own->holds_for && own->holds_for == old->holds_for && own->bytes == old->bytes)
-            s->pin[array].data = kept->pin[array].data;
+            s->bundle[array].data = kept->bundle[array].data;
         else
-            is_made = grow(&s->pin[array].data, own->bytes, count, room);
-        if (is_made) s->pin[array].shape[0] = room;
+            is_made = grow(&s->bundle[array].data, own->bytes, count, room);
+        if (is_made) s->bundle[array].shape[0] = room;
     }
     return is_made;
 }
@@ -434,7 +434,7 @@ int lob_update(lob *l, int symbol, int64_t ts_ns, const double *bids, int bid_le
     if (code) return code;
     if (!out || bid_levels < 0 || ask_levels < 0 || (bid_levels && !bids) || (ask_levels && !asks)) return LOB_BAD_ARGUMENT;
     Serving *s = current(l);
-    if (lob_py_update(&code, &raised, s->pin, symbol, ts_ns, bids, bid_levels, asks, ask_levels, out)) return LOB_FAILED;
+    if (lob_py_update(&code, &raised, s->bundle, symbol, ts_ns, bids, bid_levels, asks, ask_levels, out)) return LOB_FAILED;
     if (code == LOB_PREDICTED) {
         out->symbol = l->names[symbol];
         memcpy(out->model, s->models[s->model_of[symbol]].id, sizeof out->model);
@@ -447,7 +447,7 @@ int lob_trade(lob *l, int symbol, int64_t ts_ns, double price, double size, int 
     void *raised;
     if (code) return code;
     if (side < LOB_SELL || side > LOB_BUY) return LOB_BAD_ARGUMENT;
-    return lob_py_trade(&code, &raised, current(l)->pin, symbol, ts_ns, price, size, side) ? LOB_FAILED : code;
+    return lob_py_trade(&code, &raised, current(l)->bundle, symbol, ts_ns, price, size, side) ? LOB_FAILED : code;
 }
 
 int lob_signal(lob *l, int symbol, int64_t ts_ns, const char *name, double value) {
@@ -459,12 +459,12 @@ int lob_signal(lob *l, int symbol, int64_t ts_ns, const char *name, double value
     memcpy(words, name, bytes);
     bool is_reference = bytes >= ending && !strcasecmp(name + bytes - ending, REFERENCE_ENDING);
     double kind = is_reference ? REFERENCE_PRICE : PLAIN_SIGNAL;
-    return lob_py_signal(&code, &raised, current(l)->pin, symbol, ts_ns, words, value, kind) ? LOB_FAILED : code;
+    return lob_py_signal(&code, &raised, current(l)->bundle, symbol, ts_ns, words, value, kind) ? LOB_FAILED : code;
 }
 
 int lob_gap(lob *l, int symbol) {
     int64_t code = check(l, symbol, EARLIEST_NS);
     void *raised;
     if (code) return code;
-    return lob_py_gap(&code, &raised, current(l)->pin, symbol) ? LOB_FAILED : code;
+    return lob_py_gap(&code, &raised, current(l)->bundle, symbol) ? LOB_FAILED : code;
 }

@@ -8,8 +8,8 @@
  * thread may call meanwhile. Different handles share nothing. Before lob_close, every other call on
  * that handle must have returned.
  *
- * A tick is a call of lob_update, lob_trade, lob_signal or lob_gap. It allocates nothing, makes no
- * system call and never waits. The other calls may do all three.
+ * The hot calls are lob_update, lob_trade, lob_signal and lob_gap. They allocate nothing, make no
+ * system call and never wait. The other calls may do all three.
  */
 #ifndef LOB_H
 #define LOB_H
@@ -86,12 +86,13 @@ typedef struct lob lob;
 lob *lob_open(const char *path);
 
 /* The symbol's number for the calls below, or -1 on failure. A new name is added. It starts from
- * what the file knows of it, and otherwise cold. Call this before the ticks begin. */
+ * what the file knows of it, and otherwise cold. Call this before the hot calls begin. */
 int lob_symbol(lob *, const char *name);
 
 /* Takes a whole book. A side is pairs of price and size, in any order, and the best ten count.
  * Gives LOB_PREDICTED and fills `out`, or gives the reason for none and leaves `out` alone.
- * Under a sampling clock, the prediction is that of the newest tick that the book shows to be over. */
+ * Under a sampling clock, the prediction is that of the newest tick that no call has yet given, even
+ * if a trade or a signal ended that tick. */
 int lob_update(lob *, int symbol, int64_t ts_ns, const double *bids, int bid_levels,
                const double *asks, int ask_levels, lob_prediction *out);
 
@@ -108,8 +109,8 @@ int lob_gap(lob *, int symbol);
 /* Writes the models and every symbol's state, whole or not at all. lob_open goes on from it exactly. */
 int lob_save(lob *, const char *path);
 
-/* Takes up the models in a file, from the next tick on: new adapters, or a new base with what it has
- * learnt. The windows stay. On any failure the old models serve on. */
+/* Takes up the models in a file, from the next hot call on: new adapters, or a new base with what it
+ * has learnt. The windows stay. On any failure the old models serve on. */
 int lob_reload(lob *, const char *path);
 
 void lob_close(lob *);

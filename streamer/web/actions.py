@@ -16,7 +16,7 @@ from replay.market.hours import DAY_NS
 from streamer import clock
 from streamer.adapt import bases
 from streamer.daemon.daemon import Daemon
-from streamer.engine.spans import LATEST_NS
+from streamer.engine.spans import AFTER_ALL_NS
 from streamer.settings.daemon import MAX_DAYS, MAX_RANK
 from streamer.store.policy import Policy
 from streamer.store.presence import POLL_SECONDS
@@ -205,7 +205,7 @@ def _await_policy(daemon: Daemon, policy: Policy) -> None:
 
 
 def _check_new_exclusion(span: Span, excluded: Sequence[Span]) -> None:
-    if not all(0 <= ts_ns <= LATEST_NS for ts_ns in (span.first_ns, span.last_ns)):
+    if not all(0 <= ts_ns <= AFTER_ALL_NS for ts_ns in (span.first_ns, span.last_ns)):
         raise HTTPException(422, "the times must lie from 1970 to 2261; give all of the year")
     if span.first_ns > span.last_ns:
         raise HTTPException(422, "the stretch ends before it begins")
@@ -224,7 +224,7 @@ def _check_is_meant(daemon: Daemon, survey: Survey, span: Span) -> None:
         raise HTTPException(409, f"{doubt}, and nothing is learnt or scored until then; {_FORCE}")
     if newest_ns is not None and span.first_ns <= newest_ns <= span.last_ns:
         return  # that event may not be in the store yet
-    window = {"start_ns": span.first_ns, "end_ns": min(span.last_ns + 1, LATEST_NS), "last": 1}
+    window = {"start_ns": span.first_ns, "end_ns": min(span.last_ns + 1, AFTER_ALL_NS), "last": 1}
     for table in ("predictions", "journal"):
         if len(daemon.store.read(table, _SEQ, symbol=span.symbol, **window)):
             return

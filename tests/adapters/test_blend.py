@@ -15,8 +15,10 @@ EVENTS = 40_000
 
 @numba.njit
 def _follow(records, ts_ns, mids, heads, adapter_heads):
-    record, event, variances, sums = records[0][0], records[1][0], records[2][0], records[3][0]
-    forecasts = np.empty((2, len(mids)))
+    event = records[1][0]
+    state = (records[2][0], records[0], records[3], records[4])
+    horizons_ns = np.array([SECOND])
+    forecasts = np.empty((len(mids), 2), np.float32)
     row = np.zeros(40, np.float32)
     served, base = np.zeros(4, np.float32), np.zeros(4, np.float32)
     event.close_ns = 2**62
@@ -28,11 +30,8 @@ def _follow(records, ts_ns, mids, heads, adapter_heads):
         event.is_adapted = not np.isnan(adapter_heads[number])
         base[3] = heads[number]
         served[3] = adapter_heads[number] if event.is_adapted else heads[number]
-        blend.on_event(event, variances, row, served)
-        forecasts[0, number], forecasts[1, number] = blend.at_horizon(
-            record, SECOND, 0, event, variances, served, base, sums, records[4][0]
-        )
-    return forecasts
+        blend.forecast(event, horizons_ns, state, row, served, base, forecasts[number])
+    return forecasts.T.astype(np.float64)
 
 
 def walk(seed, gaps=None):

@@ -158,7 +158,7 @@ def test_a_new_base_keeps_the_windows_and_brings_its_warmed_blend(horizons, open
     results(warmer, rows[:5000])
     states = warmer._engine.export()
     learnt = {name: states[name] for name in LEARNT if name != "stacks"}
-    states = exporting._without_waiting(replace(states, tables=learnt))
+    states = replace(states, tables=learnt).without_waiting()
     python = Forecaster()
     with opened(written("first")) as handle:
         assert_same(results(handle, rows[:5000]), results(python, rows[:5000]))
@@ -250,8 +250,8 @@ def test_the_examples_print_what_python_gives(language, exported, tmp_path):
 def test_a_processor_that_lacks_an_extension_is_refused(exported, monkeypatch, tmp_path):
     """No processor has both AVX2 and AMD's old XOP, which stands in for one that ours lacks."""
     own = Target.of(None)
-    code = own._object_code(tmp_path)
-    monkeypatch.setattr(Target, "_object_code", lambda *_: code)
+    code = own._object_file(tmp_path)
+    monkeypatch.setattr(Target, "_object_file", lambda *_: code)
     (tmp_path / "lib.so").write_bytes(replace(own, extensions=("avx2", "xop")).library())
     with pytest.raises(OSError, match=r"^(xop|avx2): this processor lacks it"):
         Handle(tmp_path / "lib.so", exported / "forecaster.lob")

@@ -1,8 +1,8 @@
 """Hands many arrays to compiled code as one.
 
 numba takes a tenth of a microsecond for each array that a call passes, and the engine has two
-dozen. A pin is a small table of their addresses and shapes, from which compiled code rebuilds them
-for free. Whoever holds a pin must keep its arrays alive.
+dozen. A bundle is a small table of their addresses and shapes, from which compiled code rebuilds
+them for free. Whoever holds a bundle must keep its arrays alive.
 """
 
 from collections.abc import Sequence
@@ -15,25 +15,25 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
-Pin = NDArray[np.int64]  # (arrays, 1 + _AXES) each array's address, then its shape
+Bundle = NDArray[np.int64]  # (arrays, 1 + _AXES) each array's address, then its shape
 _AXES = 3
 
 
-class Pinner:
-    """Pins tuples whose arrays have the types and dimensions of those in an example."""
+class Bundler:
+    """Makes bundles of tuples whose arrays have the types and dimensions of those in an example."""
 
     def __init__(self, example: Sequence[NDArray[Any]]) -> None:
         self._kinds = _kinds(example)
-        # In compiled code, `arrays(pin)` gives the tuple back.
+        # In compiled code, `arrays(bundle)` gives the tuple back.
         self.arrays: Any = _rebuilder(numba.typeof(example))
 
-    def pin(self, arrays: Sequence[NDArray[Any]]) -> Pin:
+    def bundle(self, arrays: Sequence[NDArray[Any]]) -> Bundle:
         if _kinds(arrays) != self._kinds:
             raise TypeError("these arrays are not of the kinds that the compiled code expects")
-        pin = np.zeros((len(arrays), 1 + _AXES), np.int64)
-        for row, array in zip(pin, arrays, strict=True):
+        bundle = np.zeros((len(arrays), 1 + _AXES), np.int64)
+        for row, array in zip(bundle, arrays, strict=True):
             row[: 1 + array.ndim] = (array.ctypes.data, *array.shape)
-        return pin
+        return bundle
 
 
 def viewer(example: NDArray[Any]) -> Any:
@@ -59,16 +59,16 @@ def _kinds(arrays: Sequence[NDArray[Any]]) -> list[tuple[Any, ...]]:
 
 def _rebuilder(tuple_type: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pin = context.make_array(signature.args[0])(context, builder, arguments[0])
+        table = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         arrays = []
         for row, kind in enumerate(tuple_type):
             cells = range(row * (1 + _AXES), row * (1 + _AXES) + 1 + kind.ndim)
-            address, *shape = (builder.load(cgutils.gep(builder, pin.data, cell)) for cell in cells)
+            address, *shape = (builder.load(cgutils.gep(builder, table, cell)) for cell in cells)
             arrays.append(_array(context, builder, kind, address, shape))
         return context.make_tuple(builder, tuple_type, arrays)
 
-    def rebuild(_: Any, pin: Any) -> Any:
-        return tuple_type(pin), generate
+    def rebuild(_: Any, bundle: Any) -> Any:
+        return tuple_type(bundle), generate
 
     return intrinsic(rebuild)
 
