@@ -78,6 +78,7 @@ def spliced(function: Function) -> Function:
 
     numba turns each `inlined` helper into machine code, with all that it calls, and then does so
     again for its caller. This spares that work for a step that calls much and has few callers.
+    A call of such a step must spell out its arguments, without `*`.
     """
     with _numba_settings(DISABLE_JIT=0):
         return cast(Function, _njit(function, inline="always"))
@@ -204,7 +205,7 @@ class _Unlock(event.Listener):
 
 
 class _Compilation(event.Listener):
-    """Logs each of our functions that has to be compiled, and sets the process up for that.
+    """Tells the user when one of our functions has to be compiled, and sets the process up for it.
 
     The garbage collector is held off, since the compiler makes millions of objects, and searching
     them for cycles is a sixth of its time.
@@ -214,11 +215,10 @@ class _Compilation(event.Listener):
         self._undo: list[ExitStack] = []  # several, as a function may compile its callees
 
     def on_start(self, compiling: event.Event) -> None:
-        function = compiling.data["dispatcher"].py_func
-        if function not in _cached_functions:
+        if compiling.data["dispatcher"].py_func not in _cached_functions:
             return
-        name = f"{function.__module__}.{function.__qualname__}"
-        _log.info("compiling %s, which later starts will load", name)
+        _log.info("compiling, which can take a minute; later starts will load the result")
+        _log.disabled = True  # once is enough for a process
         undo = ExitStack()
         undo.enter_context(_numba_settings(DISABLE_JIT=0))
         if gc.isenabled():

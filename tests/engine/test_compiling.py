@@ -98,6 +98,19 @@ print(result(0.5), sum(result.stats.cache_hits.values()))
     assert {path: path.read_bytes() for path in project.parent.glob("cache/*/*")} == installed
 
 
+@pytest.mark.slow
+def test_a_process_says_once_that_it_compiles(project):
+    code = """
+import logging, sys
+logging.basicConfig(stream=sys.stdout)
+logging.getLogger("streamer").setLevel("INFO")
+from replay.caller import result
+result(0.5)
+"""
+    assert run(project, code).count("compiling, which") == 1
+    assert run(project, code) == "20 cached"
+
+
 def test_the_importing_programs_own_functions_keep_numbas_usual_cache():
     assert numba.config.CACHE_LOCATOR_CLASSES == ""
 
