@@ -22,6 +22,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     rank: int = 16  # of an adapter; capped for each matrix by its shorter side
     strategy: Literal["is1", "is2"] = "is1"  # Eqs. 16-18 or Eqs. 19-21
     epochs: int = 4
+    # One more pass for every so many windows: a few are soon learnt by heart, and many are not.
+    extra_epoch_every: int | None = None
     min_steps: int = 300
     max_steps: int = 4_000
     batch: int = 256
@@ -30,27 +32,25 @@ class Recipe(Struct, frozen=True, kw_only=True):
     # The precision of a Gaussian prior, which counts less as data grows. It spares the biases and
     # W2: they are few, and set the class mix and the confidence, which differ most between markets.
     prior: float = 0.0
-    dropout: float = 0.0  # of the last hidden layer's features
     # "plateau" holds out the last 10% of each history, cuts the rate when their loss stalls and
     # keeps the best epoch.
     schedule: Literal["one-cycle", "plateau"] = "one-cycle"
     balanced: bool = False  # weigh each class by 1 / its count (Eq. 25)
     mirror: bool = True  # also learn from books with bids and asks swapped; needs "features"
     biases: bool = True  # an adapter also shifts the biases
-    move_weight: float = 2.0  # of each head's half squared error, beside the classes' log-loss
     noise: float = 0.8  # the largest deviation of the random factor on slow inputs, with a context
 
 
 DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS, least_unit=0.5)
 BASE = Recipe(epochs=10, max_steps=10_000, batch=512, learning_rate=0.004, weight_decay=0.15)
 ADAPTER = Recipe(
-    epochs=7,
-    min_steps=250,
-    max_steps=1_200,
-    batch=512,
-    learning_rate=0.012,
-    prior=50.0,
-    dropout=0.25,
+    epochs=1,
+    extra_epoch_every=25_000,
+    min_steps=80,
+    max_steps=2_400,
+    learning_rate=0.008,
+    prior=80.0,
+    noise=0.4,
 )
 
 PAPER_BASE = Recipe(

@@ -11,32 +11,29 @@ _EPSILON = np.float32(1e-8)
 
 
 class Adam:
-    """AdamW with an L2 penalty for each weight.
+    """AdamW on one vector of weights, with an L2 penalty for each.
 
     Our steps are so short that `torch.optim.AdamW`, which works tensor by tensor, would take a
-    large part of each. So this puts views of one vector in the place of the `weights`.
+    large part of each.
     """
 
-    def __init__(self, weights: dict[str, Array], decay: float, penalties: list[float]) -> None:
-        sizes = [weight.size for weight in weights.values()]
-        self.vector = np.concatenate(list(weights.values()), axis=None)
-        for name, part in zip(weights, np.split(self.vector, np.cumsum(sizes)[:-1]), strict=True):
-            weights[name] = part.reshape(weights[name].shape)
+    def __init__(self, weights: Array, decay: float, penalties: Array) -> None:
+        self._weights = weights
         self._decay = decay
-        self._penalties = np.repeat(np.array(penalties, np.float32), sizes)
-        self._means = np.zeros_like(self.vector)
-        self._squares = np.zeros_like(self.vector)
+        self._penalties = penalties
+        self._means = np.zeros_like(weights)
+        self._squares = np.zeros_like(weights)
         self._steps = 0
 
     def step(self, gradient: Array, rate: float) -> None:
-        """Move the weights against `gradient`, which is one vector in their order."""
+        """Move the weights against `gradient`, in place."""
         self._steps += 1
         kept = np.float32(1 - rate * self._decay)
         # Both running means start at zero, which these make up for.
         stride = np.float32(rate / (1 - (1 - float(_MEAN_RATE)) ** self._steps))
         boost = np.float32(1 / (1 - (1 - float(_SQUARE_RATE)) ** self._steps))
         moments = (self._means, self._squares)
-        _step(self.vector, gradient, self._penalties, *moments, kept, stride, boost)
+        _step(self._weights, gradient, self._penalties, *moments, kept, stride, boost)
 
 
 @compiled(_nrt=False)

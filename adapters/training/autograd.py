@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from adapters.model import Model
 from adapters.spec import CLASSES
-from adapters.training.layers import Weight, Weights, apply_layer, output
+from adapters.training.layers import Weight, Weights, apply_layer
 from adapters.training.network import Array, Network, with_probabilities
 from adapters.training.samples import Rows, Samples, Variants, windows_at
 
@@ -23,7 +23,7 @@ _HEADS = len(CLASSES)
 
 
 class Autograd:
-    """Runs a network's weights as they are at each call. Make it after the optimiser."""
+    """Runs a network's weights as they are at each call."""
 
     def __init__(self, network: Network, class_weights: Array | None = None) -> None:
         self._network = network
@@ -34,16 +34,13 @@ class Autograd:
         }
         self._class_weights = None if class_weights is None else torch.from_numpy(class_weights)
 
-    def __call__(self, x: Tensor, kept: Array | None = None) -> Tensor:
-        """(windows, outputs) three logits and the heads, from (10, windows, width).
-
-        `kept` holds the factors of dropout for the last hidden layer.
-        """
+    def __call__(self, x: Tensor) -> Tensor:
+        """(windows, outputs) three logits and the heads, from (10, windows, width)."""
         spec = self._network.spec
         weights = self._weights()
         for index in range(len(spec.layers) - 1):
             x = apply_layer(spec, index, weights, x).relu_()
-        return output(spec, weights, x if kept is None else x * torch.from_numpy(kept))
+        return apply_layer(spec, len(spec.layers) - 1, weights, x).squeeze(0)
 
     def forward(self, inputs: Array, ends: Rows) -> Array:
         """(windows, outputs) three logits and the heads, for the windows that end at `ends`."""
@@ -58,19 +55,17 @@ class Autograd:
                 outputs[rows] = self(torch.from_numpy(windows(rows))).numpy()
         return outputs
 
-    def gradient(
-        self, samples: Samples, ends: Rows, variants: Variants, kept: Array, move_weight: float
-    ) -> Array:
-        """The gradient of a batch's mean loss: one vector, in the trained weights' order."""
-        labels, moves, trust = map(torch.from_numpy, samples.targets(ends, variants))
+    def gradient(self, samples: Samples, ends: Rows, variants: Variants) -> Array:
+        """The gradient of a batch's mean loss, in the order of the network's `vector`."""
+        labels, moves, move_weights = map(torch.from_numpy, samples.targets(ends, variants))
         x = windows_at(samples.inputs, ends)
         x *= variants.factors
         with one_thread():
-            outputs = self(torch.from_numpy(x), None if (kept == 1).all() else kept)
+            outputs = self(torch.from_numpy(x))
             loss = self._class_loss(outputs, labels)
             if moves.numel():
                 errors = (outputs[:, _HEADS:] - moves.nan_to_num()) * moves.isfinite()
-                loss = loss + move_weight * (trust * errors.square()).sum() / (2 * len(ends))
+                loss = loss + (move_weights * errors.square()).sum() / (2 * len(ends))
             parts = torch.autograd.grad(loss, list(self.trained.values()))
         return np.concatenate([part.numpy() for part in parts], axis=None)
 

@@ -11,8 +11,8 @@ from adapters.errors import ModelError
 from adapters.recipe import Recipe
 from adapters.training.adam import Adam
 from adapters.training.backprop import Backprop
-from adapters.training.network import Array, Network
-from adapters.training.samples import Rows, Samples, Variants
+from adapters.training.network import Array, Network, views
+from adapters.training.samples import Samples, Variants
 
 if TYPE_CHECKING:
     from adapters.training.autograd import Autograd
@@ -36,49 +36,32 @@ class Descent:
         self.samples = samples[~held_out]
         self.validation = samples[held_out]
         self.epoch = max(len(self.samples) // recipe.batch, 1)
-        self.steps = min(max(recipe.epochs * self.epoch, recipe.min_steps), recipe.max_steps)
-        self.random = np.random.default_rng(seed)
-        self.batches = self.samples.shuffled(recipe.batch, self.random)
+        epochs = recipe.epochs + len(samples) / (recipe.extra_epoch_every or math.inf)
+        self.steps = min(max(int(epochs * self.epoch), recipe.min_steps), recipe.max_steps)
+        self.batches = self.samples.shuffled(recipe.batch, np.random.default_rng(seed))
         self.variants = Variants.of(network.spec, self.samples, recipe, seed)
         self.class_weights = _class_weights(self.samples) if recipe.balanced else None
-        penalties = [
-            0.0 if ".bias" in name or ".w2" in name else recipe.prior / len(samples)
-            for name in network.trained
-        ]
-        self.optimizer = Adam(network.trained, recipe.weight_decay, penalties)
+        penalties = np.zeros_like(network.vector)
+        for name, penalty in views(penalties, network.trained).items():
+            if ".bias" not in name and ".w2" not in name:
+                penalty.fill(recipe.prior / len(samples))
+        self.optimizer = Adam(network.vector, recipe.weight_decay, penalties)
         self.passes = passes_of(network, self.class_weights)
 
     def run(self, progress: Progress | None = None) -> None:
         schedule = self._plateau if self.recipe.schedule == "plateau" else self._one_cycle
         report = progress or (lambda done, steps: None)
         schedule(report)
-        if not np.isfinite(self.optimizer.vector).all():
+        if not np.isfinite(self.network.vector).all():
             raise ModelError("training diverged: a weight is NaN or infinite")
         report(self.steps, self.steps)
 
     def step(self, rate: float) -> None:
-        gradient = self.gradient(next(self.batches))
+        gradient = self.passes.gradient(self.samples, next(self.batches), self.variants)
         if not math.isfinite(gradient.sum()):
             raise ModelError("training diverged: the gradient is NaN or infinite")
         self.optimizer.step(gradient, rate)
         self.network.constrain()
-
-    def gradient(self, ends: Rows) -> Array:
-        """The gradient of one batch's loss, as one vector in the order of the trained weights."""
-        kept = self._dropout_factors(len(ends))
-        return self.passes.gradient(
-            self.samples, ends, self.variants, kept, self.recipe.move_weight
-        )
-
-    def _dropout_factors(self, windows: int) -> Array:
-        """(windows, features) for the last hidden layer: 0 where dropped, 1 on average."""
-        shape = (windows, self.network.spec.layers[-2].features)
-        if not self.recipe.dropout:
-            return np.ones(shape, np.float32)
-        words = self.random.bit_generator.random_raw(-(-math.prod(shape) // 8))
-        draws = words.view(np.uint8)[: math.prod(shape)].reshape(shape)
-        dropped = round(256 * self.recipe.dropout)
-        return np.multiply(draws >= dropped, np.float32(256 / (256 - dropped)), dtype=np.float32)
 
     def _one_cycle(self, report: Progress) -> None:
         for done in range(self.steps):
@@ -90,28 +73,24 @@ class Descent:
     def _plateau(self, report: Progress) -> None:
         """The paper's schedule (section 4.1), which keeps the epoch of lowest validation loss."""
         lowest = math.inf
-        best = self.network.arrays()
+        best = self.network.vector.copy()
         stalled = cuts = 0
         for done in range(0, self.steps, self.epoch):
             report(done, self.steps)
             for _ in range(min(self.epoch, self.steps - done)):
                 self.step(self.recipe.learning_rate * CUT**cuts)
-            loss = self._validation_loss()
+            loss = _in_torch(self.network, self.class_weights).class_loss(self.validation)
             stalled += 1
             if loss < lowest:
                 lowest = loss
-                best = self.network.arrays()
+                best = self.network.vector.copy()
                 stalled = 0
             if stalled == PATIENCE:
                 cuts += 1
                 stalled = 0
             if cuts > CUTS:
                 break
-        for name, weight in self.network.trained.items():
-            weight[...] = best[name]
-
-    def _validation_loss(self) -> float:
-        return _in_torch(self.network, self.class_weights).class_loss(self.validation)
+        self.network.vector[:] = best
 
 
 def passes_of(network: Network, class_weights: Array | None = None) -> "Backprop | Autograd":

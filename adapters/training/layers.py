@@ -36,11 +36,6 @@ class Weight(NamedTuple):
 Weights = Mapping[str, Weight]
 
 
-def output(spec: Spec, weights: Weights, x: Tensor) -> Tensor:
-    """(windows, outputs) the last layer: three logits, then the heads."""
-    return apply_layer(spec, len(spec.layers) - 1, weights, x).squeeze(0)
-
-
 def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
     """A layer before its activation. The first adds what it reads from any context."""
     if index or not spec.has_context:

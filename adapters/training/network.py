@@ -1,5 +1,8 @@
 """A network's weights in training: how they start, which are trained, and which are frozen."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -70,18 +73,19 @@ def _recent_means(steps: int, steps_out: int) -> Floats:
 
 
 class Network:
-    """A model's layers, with all of their weights open to training."""
+    """A model's layers, with all of their weights open to training.
+
+    `own` holds the model's weights by name, and `trained` those that training changes. They are
+    views of `own_vector` and of `vector`, so that a step can treat all weights at once.
+    """
 
     merges_first = True  # an adapter's terms are added to the weights before a pass: IS1
 
     def __init__(self, model: Model) -> None:
         self.spec = model.spec
-        self.own: dict[str, Array] = {
-            name: np.array(model.weights[name], np.float32, order="C")
-            for name in sorted(model.weights)
-            if name[0].isdigit()
-        }
-        self.trained = self.own
+        layers = {name: model.weights[name] for name in sorted(model.weights) if name[0].isdigit()}
+        self.own_vector = self.vector = _joined(layers)
+        self.own = self.trained = views(self.vector, layers)
 
     def constrain(self) -> None:
         """After each step: λ within [0, 1], and 1/T on the diagonal of W."""
@@ -105,7 +109,7 @@ class AdaptedNetwork(Network):
             raise ModelError(f"an adapter's rank must be at least 1, not {recipe.rank}")
         random = np.random.default_rng(seed)
         self.merges_first = recipe.strategy == "is1"
-        self.trained = {
+        trained = {
             f"{name}:{axis}": factor
             for name, weight in self.own.items()
             if not name.endswith((".bias", ".lam"))
@@ -113,21 +117,32 @@ class AdaptedNetwork(Network):
         }
         for name, bias in self.own.items():
             if recipe.biases and name.endswith(".bias"):
-                self.trained[f"{name}:delta"] = np.zeros_like(bias)
+                trained[f"{name}:delta"] = np.zeros_like(bias)
+        self.vector = _joined(trained)
+        self.trained = views(self.vector, trained)
 
     def constrain(self) -> None:
         """An adapter leaves λ and the diagonal of W alone."""
 
 
-def _new_factors(shape: tuple[int, ...], rank: int, random: np.random.Generator) -> list[Array]:
+def _new_factors(
+    shape: tuple[int, ...], rank: int, random: np.random.Generator
+) -> list[NDArray[np.floating]]:
     """The first factor is zero, so that their product is."""
     rank = min(rank, *shape) if len(shape) == 2 else rank
     first, *others = shape
-    drawn = [
-        np.zeros((first, rank)),
-        *(random.normal(0, length**-0.5, (length, rank)) for length in others),
-    ]
-    return [factor.astype(np.float32) for factor in drawn]
+    drawn = [random.normal(0, length**-0.5, (length, rank)) for length in others]
+    return [np.zeros((first, rank)), *drawn]
+
+
+def _joined(arrays: Mapping[str, NDArray[np.floating]]) -> Array:
+    return np.concatenate(list(arrays.values()), axis=None, dtype=np.float32)
+
+
+def views(vector: NDArray[Any], like: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """The vector cut into arrays with the names and the shapes of those in `like`."""
+    parts = np.split(vector, np.cumsum([array.size for array in like.values()])[:-1])
+    return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 
 def with_probabilities(outputs: Array) -> Array:

@@ -1,6 +1,6 @@
-"""Matrix products for the compiled backward pass, on the serving kernel's tiles.
+"""Matrix products for the compiled passes of training, made by the serving kernel's `multiply`.
 
-Every matrix is float32 with contiguous rows. The columns of a result are a multiple of LANES.
+Every array is float32 and contiguous. The columns of a result are a multiple of LANES.
 """
 
 from typing import Any
@@ -8,52 +8,76 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.compiling import inlined, subroutine
+from adapters.compiling import compiled, inlined, subroutine
 from adapters.serving import kernel
 from adapters.serving.vectors import FLOAT, pointer
 
 Array = NDArray[np.float32]
-NO_FLOOR: Any = np.float32(-np.inf)
-RELU: Any = np.float32(0)
+_NO_FLOOR: Any = np.float32(-np.inf)
+_RELU: Any = np.float32(0)
 # numba compiles a callee once more for each plain int that it is passed, but not for these.
-_address: Any = np.intp
-NO_START = _address(0)
+_intp: Any = np.intp
+NOTHING = _intp(0)  # in place of the address of something to add
+_EVERY_ROW = _intp(1)
 
 
 @inlined
 def address(array: Array) -> int:
-    return _address(array.ctypes.data)  # type: ignore[no-any-return]
+    return _intp(array.ctypes.data)  # type: ignore[no-any-return]
 
 
 @inlined
-def multiply(out: Array, a: Array, b: Array, start: int, floor: float) -> None:
-    """out = max(a @ b + start, floor), where `start` is the address of a matrix like `out`.
+def cells(array: Array) -> Any:
+    """The array's floats in one row, so that one loop that can be vectorised covers them all."""
+    return pointer(address(array))
 
-    The arrays are read as matrices: `b` is (inner, columns), and `a` has as many rows as `out` then
-    has, of which only the first `inner` columns count.
-    """
-    inner, columns = b.shape
+
+@inlined
+def multiply(out: Array, x: Array, weights: Array) -> None:
+    """out = x @ weights along the features. Features of `x` beyond the weights' rows are unused."""
+    inner, columns = weights.shape
     rows = out.size // columns
-    addresses = (address(out), address(a), address(b), start)
-    kernel.multiply(addresses, rows, inner, a.size // rows, columns, rows, floor)
+    addresses = (address(out), address(x), address(weights), NOTHING)
+    kernel.multiply(addresses, rows, inner, x.shape[-1], columns, rows, _NO_FLOOR)
 
 
 @inlined
-def mix_steps(out: Array, weights: Array, x: int) -> None:
-    """out = weights @ x along one window's time. `x` is the address of (steps, features)."""
+def relu_layer(out: Array, x: Array, weights: Array, bias: Array) -> None:
+    """out = max(x @ weights + bias, 0). `bias` holds its one row ROWS times, to fill a tile."""
+    inner, columns = weights.shape
+    addresses = (address(out), address(x), address(weights), address(bias))
+    kernel.multiply(addresses, len(out), inner, inner, columns, _EVERY_ROW, _RELU)
+
+
+@inlined
+def mix_steps(out: Array, weights: Array, x: Array, added: int) -> None:
+    """out = weights @ x + added along time, which is the first axis. `added` is an address."""
     steps_out, steps = weights.shape
-    addresses = (address(out), address(weights), x, NO_START)
-    kernel.multiply(addresses, steps_out, steps, steps, out.shape[1], steps_out, NO_FLOOR)
+    addresses = (address(out), address(weights), address(x), added)
+    kernel.multiply(addresses, steps_out, steps, steps, x.size // steps, steps_out, _NO_FLOOR)
 
 
 @inlined
-def add_outer(total: Array, a: int, a_stride: int, b: Array, spare: Array) -> None:
-    """total += aᵀ @ b, the gradient of a weight. `a` is an address, and `spare` has room for aᵀ."""
+def add_outer(total: Array, a: Array, b: Array, spare: Array) -> None:
+    """total += aᵀ @ b, the gradient of a weight along the features. `spare` has room for aᵀ."""
     height, columns = total.shape
     rows = b.size // columns
-    _transpose(address(spare), a, rows, height, _address(a_stride))
+    _transpose(address(spare), address(a), rows, height, a.shape[-1])
     addresses = (address(total), address(spare), address(b), address(total))
-    kernel.multiply(addresses, height, rows, rows, columns, height, NO_FLOOR)
+    kernel.multiply(addresses, height, rows, rows, columns, height, _NO_FLOOR)
+
+
+@compiled(_nrt=False, fastmath=True)
+def add_dots(total: Array, a: Array, b: Array) -> None:
+    """total += a @ bᵀ for (steps, windows, features), the gradient of a weight along time."""
+    for one in range(len(a)):
+        for other in range(len(b)):
+            left = cells(a[one])
+            right = cells(b[other])
+            product = np.float32(0)
+            for cell in range(a[one].size):
+                product += left[cell] * right[cell]
+            total[one, other] += product
 
 
 @subroutine

@@ -19,6 +19,7 @@ from adapters.targets import targets_of
 
 Rows = NDArray[np.int64]
 LAGS = np.arange(1 - WINDOW, 1)
+_MOVE_WEIGHT = 2.0  # of each head's half squared error, beside the classes' log-loss
 _HIDE_TRADES_EVERY = 9  # windows; odd, so that half of them are also mirrored
 _FAST_NOISE = 0.15  # of the noise on slow inputs
 _FEW_OUTCOMES = 1_000  # with more independent outcomes than this, the noise falls
@@ -100,7 +101,7 @@ class Samples:
         moves = self.moves.take(ends, 0) / worths
         np.subtract(UP + DOWN, labels, out=labels, where=variants.mirrored)
         np.negative(moves, out=moves, where=variants.mirrored[:, None])
-        return labels, moves, self.trust.take(ends, 0) * worths * worths
+        return labels, moves, _MOVE_WEIGHT * self.trust.take(ends, 0) * worths * worths
 
     def shuffled(self, size: int, random: np.random.Generator) -> Iterator[Rows]:
         """The ends of one batch after another, epoch after epoch."""

@@ -27,8 +27,8 @@ def disturbed(spec, adapted, batch):
     recipe = replace(ADAPTER, batch=batch)
     network = AdaptedNetwork(base, recipe, 0) if adapted else Network(base)
     descent = Descent(network, Samples.of(base, [market(400, trades=True)]), recipe, 0)
-    noise = np.random.default_rng(1).normal(0, 0.1, len(descent.optimizer.vector))
-    descent.optimizer.vector += noise.astype(np.float32)
+    noise = np.random.default_rng(1).normal(0, 0.1, len(network.vector))
+    network.vector += noise.astype(np.float32)
     return descent
 
 
@@ -41,7 +41,10 @@ def test_the_compiled_gradient_is_torchs(spec, adapted, batch):
     theirs.passes = Autograd(theirs.network)
     cuts = np.cumsum([weight.size for weight in ours.network.trained.values()])[:-1]
     for ends in (ours.samples.ends[:batch], ours.samples.ends[-batch:]):
-        got, expected = (np.split(descent.gradient(ends), cuts) for descent in (ours, theirs))
+        got, expected = (
+            np.split(each.passes.gradient(each.samples, ends, each.variants), cuts)
+            for each in (ours, theirs)
+        )
         for name, one, other in zip(ours.network.trained, got, expected, strict=True):
             if batch <= passes.CHUNK or not name.startswith("0.w2"):  # which is sampled
                 np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-3, err_msg=name)

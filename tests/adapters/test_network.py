@@ -10,7 +10,7 @@ from adapters.spec import Layer, Spec
 from adapters.training import initial_model
 from adapters.training.adam import Adam
 from adapters.training.autograd import Autograd, torch_forward
-from adapters.training.network import AdaptedNetwork, Network
+from adapters.training.network import AdaptedNetwork, Network, views
 from tests.adapters.books import SMALL
 
 WINDOWS = np.random.default_rng(0).normal(size=(33, 10, 40)).astype(np.float32)
@@ -134,8 +134,9 @@ def test_no_windows_give_no_probabilities():
 )
 def test_our_adam_equals_torchs(peer, decay, penalty):
     theirs = [X[0].clone(), X[1, 0].clone()]
-    arrays = {"matrix": theirs[0].numpy(), "vector": theirs[1].numpy()}
-    adam = Adam(arrays, decay, [penalty] * 2)
+    vector = np.concatenate([each.numpy() for each in theirs], axis=None)
+    arrays = views(vector, {"matrix": theirs[0].numpy(), "vector": theirs[1].numpy()})
+    adam = Adam(vector, decay, np.full_like(vector, penalty))
     ours = [torch.from_numpy(array).requires_grad_() for array in arrays.values()]
     optimizer = peer([w.requires_grad_() for w in theirs], 0.01, weight_decay=0.3)
     for _ in range(20):
