@@ -5,11 +5,14 @@ a stock's past with our inputs: once for the classes, and once for each horizon 
 a snapshot. Its size is chosen beforehand by held-out loss, and that is not timed. Nor is reading
 and computing its inputs. It fits one stock on each core. The default is the first 15 days; all of
 them (`--days 0`) take the peer most of an hour.
+
+It also prints the processor's time in each part of ours, summed over all processes and threads.
+Both sides start with their code compiled, as it is after an installation.
 """
 
 import argparse
+import compileall
 import os
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +24,9 @@ import numpy as np
 
 from adapters.recipe import MIN_EVENTS
 from adapters.training.samples import Samples
+from benchmarks import nights_parts
 from benchmarks.forecasts.markets import ASHARES, files_of, histories
-from benchmarks.workload import compare, timed_command
+from benchmarks.workload import compare
 from replay.files.inputs import read
 from replay.market.book_table import write_parquet
 from replay.market.books import concat
@@ -108,17 +112,22 @@ def main():
     ours = []
     theirs = []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as cores:
+        for package in ("adapters", "replay", "streamer"):
+            compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
+        nights_parts.replay([first_days(ASHARES[0], 3, Path(folder))], Path(folder, "warm"))
         paths = [first_days(market, arguments.days, Path(folder)) for market in ASHARES]
         stocks = [Stock(path, load_model()) for path in paths]
         sizes = list(cores.map(Stock.best_sizes, stocks))
         print(f"LightGBM's leaves and trees, by stock and target: {sizes}", flush=True)
         for number in range(arguments.rounds):
-            store = Path(folder, f"store-{number}")
-            command = [sys.executable, "-m", "streamer", "replay", *paths, "--store", store]
-            ours.append(timed_command(command)[0])
+            seconds, parts = nights_parts.replay(paths, Path(folder, f"round-{number}"))
+            ours.append(seconds)
             started = time.perf_counter()
+            started_cpu = time.process_time()
             list(cores.map(Stock.walk_forward, stocks, sizes))
             theirs.append(time.perf_counter() - started)
+            nights_parts.show(seconds, parts)
+            print(f"{'LightGBM, in all':<44}{time.process_time() - started_cpu:6.2f}", flush=True)
     compare(f"walk-forward study, {arguments.days or 'all'} days", ours, theirs, "s", "3x")
 
 

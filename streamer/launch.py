@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -85,7 +85,7 @@ def launched(
             listener = stack.enter_context(server.bind(listen)) if listen else None
             store = stack.enter_context(Store.serving(settings.store, alone))
             trainers = [
-                stack.enter_context(Trainer(in_real_time, settings.trainer_gb))
+                stack.enter_context(closing(Trainer(in_real_time, settings.trainer_gb)))
                 for _ in range(count)
             ]
             yield Launch(settings, store, trainers, stop, owns_process, stack, listener)
@@ -149,9 +149,8 @@ def replay(
         if settings.adapt and len(first_batch) >= MIN_EVENTS and not speed:
             for trainer in launch.trainers[: len(first_batch.symbols)]:
                 trainer.warm_up()
-        first_base = partial(
-            bases.base_for_replay, recording, settings, base_days, launch.trainers[0], launch.stop
-        )
+        choice = (recording, first_batch, settings, base_days, launch.trainers[0], launch.stop)
+        first_base = partial(bases.base_for_replay, *choice)
         bases.prepare(store, settings, first_base, name)
         replaying = launch.replay(name, paced=bool(speed))
         with logs.progress("replaying") as progress:
@@ -173,7 +172,7 @@ def train(
     if out:
         check_out(out, paths)
     recording = Recording.of(paths, settings)
-    with Trainer(in_background=False) as trainer:
+    with closing(Trainer(in_background=False)) as trainer:
         trainer.warm_up()
         starts = recording.day_starts(days + 1)[0] if days else []
         rows = starts[days] if days and len(starts) > days else None

@@ -31,6 +31,7 @@ class InlineTrainer:
     def __init__(self, answer=None):
         self.jobs = []
         self.progress = None
+        self.connection = None
         self.answer = answer or (lambda job: job.run(lambda *_: None))
 
     def start(self, job, deadline_seconds):
@@ -45,7 +46,7 @@ class InlineTrainer:
     def rest(self):
         pass
 
-    stop = warm_up = rest
+    close = warm_up = rest
 
 
 def swapping(scale=1e-4):

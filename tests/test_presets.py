@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from streamer.adapt import jobs
+from streamer.adapt import bases, jobs
 from streamer.adapt.specs import spec_for
 from streamer.settings.model import ModelSettings
 from streamer.settings.reading import ReadingSettings
@@ -27,8 +27,10 @@ def labelled(symbol, events):
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
     """The recipes stay as they are in all else, such as their schedules."""
-    for name in ("BASE", "ADAPTER", "PAPER_BASE", "PAPER_ADAPTER"):
-        monkeypatch.setattr(jobs, name, replace(getattr(jobs, name), min_steps=0, max_steps=3))
+    for module, kind in ((bases, "BASE"), (jobs, "ADAPTER")):
+        for name in (kind, f"PAPER_{kind}"):
+            brief = replace(getattr(module, name), min_steps=0, max_steps=3)
+            monkeypatch.setattr(module, name, brief)
 
 
 @pytest.mark.parametrize("targets", [{}, {"horizon": 100, "horizons": "1s"}], ids=["own", "other"])
@@ -38,7 +40,7 @@ def few_steps(monkeypatch):
 def test_an_adapter_is_trained_and_judged(tmp_path, preset, network, input, targets):
     settings = ModelSettings(preset=preset, network=network, input=input, **targets)
     old = Recording.of([saved(labelled("OLD", 600), tmp_path / "old.parquet")], ReadingSettings())
-    training = jobs.BaseTraining(old, None, spec_for(settings, priced=True), "all", 0)
+    training = bases.BaseTraining(old, None, spec_for(settings, priced=True), "all", 0)
     base = tmp_path / "base.safetensors"
     base.write_bytes(training.run(lambda *_: None))
 

@@ -1,6 +1,7 @@
 """A trainer's memory is bounded, since a container is killed as a whole."""
 
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ def test_an_adaptation_is_stopped_at_its_memory_limit_and_the_next_one_runs():
         trainer.start(job, 60)
         return wait_for(lambda: trainer.result(0.1))
 
-    with Trainer(in_background=False, memory_gb=0.5) as trainer:
+    with closing(Trainer(in_background=False, memory_gb=0.5)) as trainer:
         with pytest.raises(StreamerError, match=r"0\.5 GB of memory .* trainer_gb"):
             result_of(Hoarding(800))
         assert result_of(Hoarding(10)) == 10

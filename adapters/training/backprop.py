@@ -33,7 +33,7 @@ class Backprop:
         # Laying out the numbers 0, 1, 2 ... shows from which place each weight must be taken.
         places = _laid_out(views(np.arange(len(self._own), dtype=np.uint32), network.own))
         padded = [np.resize(each, -(-each.size // LANES) * LANES) for each in places]
-        self._places = np.concatenate(padded)
+        self._places: NDArray[Any] = np.concatenate(padded)
         starts = np.cumsum([0, *map(len, padded)])
 
         def as_weights(vector: Array) -> Weights:

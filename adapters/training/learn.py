@@ -18,7 +18,7 @@ from adapters.training.network import AdaptedNetwork, Network, initial_model, wi
 from adapters.training.samples import Rows, Samples, full_windows
 
 MIN_WINDOWS = 200
-CALL_WINDOWS = 20_000  # the most on which the `call` weights are chosen
+CALL_WINDOWS = 5_000  # the most on which the `call` weights are chosen
 
 
 def train_base(

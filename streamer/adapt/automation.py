@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import wait
 
 from streamer import clock
 from streamer.adapt import answers, triggers
@@ -28,7 +29,10 @@ class _Training:
 
 
 class Automation:
-    """Runs on the daemon's background thread, or is called by an unpaced replay."""
+    """Turns the schedule and the live scores into requests, and requests into committed verdicts.
+
+    It runs on the daemon's background thread. An unpaced replay calls it between batches instead.
+    """
 
     def __init__(self, daemon: Daemon, trainers: Sequence[Trainer]) -> None:
         self._daemon = daemon
@@ -95,7 +99,8 @@ class Automation:
     def answer(self, patience: float = 0.0) -> None:
         """Take up new requests, and collect and start trainings.
 
-        `patience` is how many seconds to wait for a trainer. A caller that waits has all trainers.
+        A caller with `patience` waits so many seconds for a training to end. It is not serving
+        meanwhile, so all trainers may work, where live serving would spare the memory of some.
         """
         partitions = self._settled()
         self._queue.keep_only(partitions)
@@ -104,17 +109,20 @@ class Automation:
             for partition in partitions:
                 self._take(request, partition)
         self._start_trainings(use_all=patience > 0)
+        if connections := [each.connection for each in self._trainings if each.connection]:
+            wait(connections, patience)
         for trainer, training in list(self._trainings.items()):
             if training.tasks[0].partition in partitions:
-                self._collect(trainer, training, patience / len(self._trainers))
+                self._collect(trainer, training)
             else:
-                trainer.stop()
+                trainer.close()
                 del self._trainings[trainer]
         for trainer in self._trainers:
             trainer.rest()
         self._queue.close_answered(requests)
 
     def _settled(self) -> list[Partition]:
+        """The partitions whose models may change: not those that repeat a dead owner's events."""
         partitions = list(self._daemon.partitions.values())
         return [partition for partition in partitions if not partition.is_repeating]
 
@@ -133,11 +141,8 @@ class Automation:
         tasks = self._queue.take(request, partition)
         if tasks and request.action == "adapt":
             self._commit(partition)  # trainers read the journal
-        answered = {task: answer for task in tasks if (answer := self._at_once(task))}
-        self._decide(list(answered), list(answered.values()))
-
-    def _at_once(self, task: Task) -> Answer | None:
-        return answers.at_once(self._daemon, task)
+        found = {task: answer for task in tasks if (answer := answers.at_once(self._daemon, task))}
+        self._decide(list(found), list(found.values()))
 
     def _start_trainings(self, use_all: bool) -> None:
         is_long = use_all or len(self._queue.tasks) > _LONG_QUEUE
@@ -151,19 +156,20 @@ class Automation:
     def _start(self, trainer: Trainer, tasks: list[Task]) -> None:
         first = tasks[0]
         record = first.partition.record(first.symbol)
-        if answer := self._at_once(first):
+        if answer := answers.at_once(self._daemon, first):
             self._decide([first], [answer])
         elif record:
-            tasks = [first, *(task for task in tasks[1:] if not self._at_once(task))]
+            others = [task for task in tasks[1:] if not answers.at_once(self._daemon, task)]
+            tasks = [first, *others]
             for task in tasks:
                 self._requests.mark_running(task.request)
             job = answers.job_for(self._daemon, first, record)
             trainer.start(job, self._settings.deadline_seconds)
             self._trainings[trainer] = _Training(tasks, job, clock.monotonic())
 
-    def _collect(self, trainer: Trainer, training: _Training, patience: float) -> None:
+    def _collect(self, trainer: Trainer, training: _Training) -> None:
         try:
-            if (result := trainer.result(patience)) is None:
+            if (result := trainer.result(0)) is None:
                 return
         except StreamerError as error:
             result = error

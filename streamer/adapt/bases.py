@@ -1,6 +1,7 @@
 """Which base a store begins with, how another replaces it, and what may not contradict it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,10 +9,15 @@ import structlog
 from msgspec.structs import replace
 
 from adapters.model import PACKAGED, Model, with_horizons
+from adapters.recipe import BASE, MAX_BASE_EVENTS, PAPER_BASE
+from adapters.spec import Spec
+from adapters.training import train_base
+from adapters.training.descent import Progress
+from replay.market.books import Books
 from replay.market.sequencer import Sampling
 from streamer import logs
-from streamer.adapt.jobs import BaseTraining
 from streamer.adapt.proof import prove
+from streamer.adapt.sample import Sample
 from streamer.adapt.specs import at_asked_horizons, contradiction, spec_for
 from streamer.adapt.trainer import Trainer
 from streamer.engine.spans import outside
@@ -35,6 +41,30 @@ class FirstBase(NamedTuple):
     rows: int = 0  # how many first rows of the replayed input it was trained on
 
 
+@dataclass(frozen=True)
+class BaseTraining:
+    """The job of a trainer process that trains a base on recorded books and trades."""
+
+    recording: Recording
+    rows: int | None  # how many of its first rows to learn from
+    spec: Spec
+    sample: str  # the sampling that made its events
+    seed: int
+
+    def run(self, progress: Progress) -> bytes:
+        sample = Sample(MAX_BASE_EVENTS)
+        for events in self.recording.usable_events(self.rows):
+            sample.add(events)
+        histories = sample.histories(self.spec.label, self.recording.markets, self.sample)
+        if not histories:
+            raise StreamerError("the input has no valid books in trading hours to train on")
+        is_paper = self.spec.label.given
+        base = train_base(
+            histories, self.spec, PAPER_BASE if is_paper else BASE, self.seed, progress
+        )
+        return Model(replace(base.card, paper=is_paper), base.weights).to_bytes()
+
+
 def given_base(settings: DaemonSettings) -> FirstBase:
     """The base in the settings, or else the packaged one."""
     base = read_model(settings.base or PACKAGED)
@@ -47,13 +77,14 @@ def given_base(settings: DaemonSettings) -> FirstBase:
 
 def base_for_replay(
     recording: Recording,
+    first_batch: Books,
     settings: DaemonSettings,
     days: int | None,
     trainer: Trainer,
     stopping: Callable[[], bool],
 ) -> FirstBase:
     """The given or the packaged base if it suits the input, or else one of its first days."""
-    reason = "--base-days asks for one" if days else _why_not_packaged(recording, settings)
+    reason = "--base-days asks for one" if days else _why_not_packaged(first_batch, settings)
     if settings.base or not reason:
         return given_base(settings)
     starts, rows = recording.day_starts(days + 1 if days else _ENOUGH_DAYS)
@@ -170,8 +201,7 @@ def install(store: Store, base: Model) -> None:
     store.amend(with_base)
 
 
-def _why_not_packaged(recording: Recording, settings: ModelSettings) -> str | None:
-    books = recording.first_batch()
+def _why_not_packaged(books: Books, settings: ModelSettings) -> str | None:
     if not books.priced:
         return "the books hold no prices"
     base = read_model(PACKAGED)

@@ -1,6 +1,8 @@
-"""What a trainer process is given to do."""
+"""An adaptation as a trainer process is given it.
 
-from collections.abc import Callable
+Every trainer imports this module as it starts, so it keeps clear of the readers and the settings.
+"""
+
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,18 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from adapters.gate import Judgement
-from adapters.model import Model
-from adapters.recipe import ADAPTER, BASE, MAX_BASE_EVENTS, PAPER_ADAPTER, PAPER_BASE
-from adapters.spec import Spec
-from adapters.training import adapt, train_base
+from adapters.recipe import ADAPTER, PAPER_ADAPTER
+from adapters.training import adapt
+from adapters.training.descent import Progress
 from streamer.adapt.journal import Lookback, latest_days
-from streamer.adapt.sample import Sample
 from streamer.engine.spans import learnt
-from streamer.errors import StreamerError
-from streamer.sources.recording import Recording
 from streamer.store.store import Store
-
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -59,30 +55,6 @@ class Adaptation:
             return judgement, None
         store.save(adapter)
         return judgement, adapter.id
-
-
-@dataclass(frozen=True)
-class BaseTraining:
-    """Train a base on recorded books and trades."""
-
-    recording: Recording
-    rows: int | None  # how many of its first rows to learn from
-    spec: Spec
-    sample: str  # the sampling that made its events
-    seed: int
-
-    def run(self, progress: Progress) -> bytes:
-        sample = Sample(MAX_BASE_EVENTS)
-        for events in self.recording.usable_events(self.rows):
-            sample.add(events)
-        histories = sample.histories(self.spec.label, self.recording.markets, self.sample)
-        if not histories:
-            raise StreamerError("the input has no valid books in trading hours to train on")
-        is_paper = self.spec.label.given
-        base = train_base(
-            histories, self.spec, PAPER_BASE if is_paper else BASE, self.seed, progress
-        )
-        return Model(replace(base.card, paper=is_paper), base.weights).to_bytes()
 
 
 @lru_cache(maxsize=1)

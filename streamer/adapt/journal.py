@@ -16,20 +16,19 @@ from replay.market.hours import Market, market_of
 from replay.market.trade_table import trades_from_arrow
 from streamer.adapt.sample import Sample
 from streamer.engine.spans import outside
+from streamer.evaluation.rows import source_times
 from streamer.store.manifest import DataFile
 from streamer.store.parquet import Selection
 from streamer.store.policy import Policy
 from streamer.store.store import Store
 from streamer.store.tables import retrying
 
-_TIMES = ("recorded_ts", "ts")  # the first that a row has is when the event took place
-
 
 @dataclass(frozen=True)
 class Lookback:
-    """The events to learn from.
+    """Which of a symbol's events an adaptation learns from.
 
-    Those are the ones in `seqs`, from the start of the last `days` days before `due_ns`. Where
+    They are those in `seqs`, from the start of the last `days` trading days before `due_ns`. If
     those days have fewer than `min_events`, earlier days are taken too.
     """
 
@@ -62,16 +61,15 @@ def _sample(store: Store, lookback: Lookback, policy: Policy, with_trades: bool)
         if not unseen or days.are_after(latest_ns):
             break
         fragment = store.fragment(file, selection)
-        times = fragment.read([*_TIMES, "seq"])
+        times = fragment.read(["recorded_ts", "ts", "seq"], ["symbol"])
         seq = times["seq"].to_numpy()
         ts_ns = times["ts"].cast(pa.int64()).to_numpy()
-        source = pc.coalesce(*(times[name] for name in _TIMES if name in times.column_names))
         rows = np.flatnonzero((seq >= seqs.start) & (seq < seqs.stop))
         unseen -= len(rows)
         rows = rows[outside(policy.excluded, {symbol: 0}, np.zeros_like(rows), ts_ns[rows])]
-        rows = rows[days.takes(source.cast(pa.int64()).to_numpy()[rows])]
+        rows = rows[days.takes(source_times(times)[rows])]
         if sample.wants(symbol, seq[rows]):
-            books = from_arrow(fragment.read())
+            books = from_arrow(fragment.read(dictionaries=["symbol"]))
             sample.add(books if len(rows) == len(books) else books[rows])
             first_seq = min(first_seq, seq[rows[0]])
     if with_trades:

@@ -4,7 +4,8 @@ import numpy as np
 
 from adapters.errors import ModelError
 from adapters.model import Model
-from adapters.spec import CLASSES, CONTEXT, LONGEST_HORIZON_MS, MAX_HORIZONS, WIDTH, WINDOW, Spec
+from adapters.spec import CLASSES, LONGEST_HORIZON_MS, MAX_HORIZONS, WIDTH, Spec
+from adapters.training import initial_model
 from replay.market.books import PUBLISHED_HORIZONS, Books
 from replay.market.sequencer import Sampling
 from streamer.engine import Engine, records
@@ -36,50 +37,26 @@ def _fault_in_spec(spec: Spec) -> str | None:
     if len(lengths) > MAX_HORIZONS or lengths != sorted(set(lengths)) or not is_in_range:
         return "its horizons are too many, out of range or out of order"
     kinds = {layer.kind == "conv" for layer in spec.layers}
-    if len(kinds) != 1 or any(min(layer.features, layer.steps) < 1 for layer in spec.layers):
+    fits = (0 < layer.features < 1_000 and 0 < layer.steps < 100 for layer in spec.layers)
+    if len(kinds) != 1 or not all(fits):
         return "its layers do not make a network"
-    steps = spec.layers[-1].steps
-    if not spec.bilinear:
-        steps = WINDOW - sum(layer.steps - 1 for layer in spec.layers)
-    if (spec.layers[-1].features, steps) != (len(CLASSES), 1):
-        return "its network does not end in 3 features and 1 step"
     return None
 
 
-def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    """The shape of every tensor that a base with this spec has."""
-    shapes: dict[str, tuple[int, ...]] = {"call": (len(CLASSES),)}
-    if spec.input == "book":
-        shapes |= {"input.mean": (WIDTH,), "input.scale": (WIDTH,)}
-    features = WIDTH
-    steps = WINDOW
-    for number, layer in enumerate(spec.network):
-        if layer.kind == "conv":
-            shapes[f"{number}.filters"] = (layer.features, features, layer.steps)
-            shapes[f"{number}.bias"] = (layer.features, 1)
-        else:
-            shapes[f"{number}.w1"] = (layer.features, features)
-            shapes[f"{number}.w2"] = (steps, layer.steps)
-            shapes[f"{number}.bias"] = (layer.features, layer.steps)
-        if layer.kind == "tabl":
-            shapes |= {f"{number}.w": (steps, steps), f"{number}.lam": (1,)}
-        if spec.has_context and number == 0:
-            shapes["0.context"] = (layer.steps * layer.features, CONTEXT)
-        features = layer.features
-        steps = layer.steps
-    return shapes
-
-
 def _fault_in_weights(base: Model) -> str | None:
-    shapes = _shapes(base.spec)
-    if missing := sorted(shapes.keys() - base.weights.keys()):
+    """Its tensors must be like those of an untrained base with the same spec."""
+    try:
+        right = initial_model(base.spec, seed=0).weights
+    except ModelError as error:
+        return str(error)
+    if missing := sorted(right.keys() - base.weights.keys()):
         return f"it lacks the tensor {missing[0]}"
     for name, weight in base.weights.items():
-        dtype = np.dtype(np.float64 if name.startswith("input.") else np.float32)
-        if name not in shapes:
+        if name not in right:
             return f"its network has no place for the tensor {name[:100]}"
-        if (weight.shape, weight.dtype) != (shapes[name], dtype):
-            return f"{name} is {weight.shape} {weight.dtype}, and must be {shapes[name]} {dtype}"
+        has, needs = (f"{each.shape} {each.dtype}" for each in (weight, right[name]))
+        if has != needs:
+            return f"{name} is {has}, and must be {needs}"
         if not np.isfinite(weight).all():
             return f"{name} has weights that are not finite"
         if name in ("call", "input.scale") and not (weight > 0).all():

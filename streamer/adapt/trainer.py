@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any, Self
+from multiprocessing.connection import Connection
+from typing import Any
 
 from streamer import clock
 from streamer.adapt.worker import OVER_MEMORY_LIMIT
@@ -30,19 +30,16 @@ class Trainer:
         self._deadline_seconds = 0.0
         self._idle_since = 0.0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self.stop()
+    @property
+    def connection(self) -> Connection | None:
+        """Becomes readable when `result` has news, so that a caller can wait for many trainers."""
+        return self._worker.connection if self._worker else None
 
     def warm_up(self) -> None:
         """Start the process ahead of its first job, since its imports take a second."""
         self._start_error = None
         if self._worker is None or self._worker.process.poll() is not None:
-            self.stop()
+            self.close()
             self._idle_since = clock.monotonic()
             try:
                 self._worker = spawn("streamer.adapt.worker", int(self._in_background))
@@ -67,7 +64,7 @@ class Trainer:
         """
         assert self._started_at is not None
         if self._start_error or self._worker is None:
-            self.stop()
+            self.close()
             cause = self._start_error and self._start_error.strerror
             raise StreamerError(f"the trainer could not be started ({cause})")
         try:
@@ -78,10 +75,10 @@ class Trainer:
             if self._worker.process.returncode == OVER_MEMORY_LIMIT:
                 limit = f"{self._memory_gb:g} GB of memory"
                 ending = f"was stopped at the {limit} that the setting trainer_gb allows"
-            self.stop()
+            self.close()
             raise StreamerError(f"the trainer {ending}") from None
         if clock.monotonic() > self._started_at + self._deadline_seconds:
-            self.stop()
+            self.close()
             seconds = self._deadline_seconds
             raise StreamerError(f"the trainer was stopped at its deadline of {seconds:g} seconds")
         return None
@@ -89,9 +86,10 @@ class Trainer:
     def rest(self) -> None:
         """Stop the process if it has long had nothing to do."""
         if self._started_at is None and clock.monotonic() > self._idle_since + _IDLE_SECONDS:
-            self.stop()
+            self.close()
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """End the process, with any job in hand. The next job starts another."""
         if self._worker:
             self._worker.stop()
         self._worker = None

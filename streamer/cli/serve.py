@@ -63,7 +63,6 @@ def replay(
 def show_scores(location: str | Path, as_json: bool) -> None:
     """Print a store's scores by day and symbol."""
     from streamer.evaluation.daily import forecasters_of, score_rows
-    from streamer.evaluation.outcomes import prediction_counts
     from streamer.store.store import Store
 
     store = Store.existing(location)
@@ -95,7 +94,7 @@ def show_scores(location: str | Path, as_json: bool) -> None:
     cause = "the base has trained on these events, or they are too few to get a label."
     if not rows:
         note = f"Nothing was scored: {cause}"
-    elif unscored := sorted(prediction_counts(store).keys() - {row["symbol"] for row in rows}):
+    elif unscored := sorted(set(store.symbols()) - {row["symbol"] for row in rows}):
         note += f"\nNo scores for {printable(first_few(unscored))}: {cause}"
     show(headings, cells, note)
 

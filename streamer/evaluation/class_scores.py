@@ -26,7 +26,7 @@ def count_calls(
     """Add the `counted` events to confusion sums. `calls` is (forecasters, events)."""
     cells = [len(CLASSES) * events.label[counted] + call[counted] for call in calls]
     columns = [own == cell for own in cells for cell in range(_CELLS)]
-    sums.add(events.ts_ns[counted], events.day[counted], columns)
+    sums.add(events.source_ns[counted], events.day[counted], columns)
 
 
 def confusion(sums: Sums) -> NDArray[np.float64]:
@@ -77,4 +77,4 @@ def add_small_moves(sums: BlockSums, events: Events) -> None:
     """Count the events labelled up or down, and those that moved less than half the spread."""
     moved = events.scored & (events.label != FLAT)
     small = abs(events.label_bps) < events.spread_bps / 2 * (1 - 1e-6)  # a tie is not smaller
-    sums.add(events.ts_ns[moved], events.day[moved], [small[moved]])
+    sums.add(events.source_ns[moved], events.day[moved], [small[moved]])

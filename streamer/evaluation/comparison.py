@@ -83,7 +83,7 @@ def compare(
     truth = stores[0].join
     callers = [each for each in stores if _labels(each.join) == _labels(truth)]
     horizons = sorted({horizon for each in contenders for horizon in each.horizons})
-    join = Join(truth.store, horizons if truth.spec.priced else ())
+    join = Join(truth.store, horizons if truth.spec.priced else (), brief=True)
     judge = _Judge(join, contenders, callers)
     symbols = list(for_each_symbol(counts, judge.score, start_ns=since_ns))
     events = int(sum(sums[0].total[0] for sums in symbols))

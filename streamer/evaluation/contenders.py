@@ -30,7 +30,7 @@ class StoreContender:
 
     def __init__(self, location: str) -> None:
         self.name = location
-        self.join = Join(Store.existing(location))
+        self.join = Join(Store.existing(location), brief=True)
         self.horizons = self.join.horizons
         self.counts = prediction_counts(self.join.store)
         self.schema = _schema(self.horizons).append(pa.field("call", pa.int8()))

@@ -19,7 +19,7 @@ def score_rows(store: Store) -> list[Row]:
 
     They count all predictions that no model had trained on and that are not excluded.
     """
-    join = Join(store)
+    join = Join(store, brief=True)
     by_symbol = for_each_symbol(prediction_counts(store), lambda rows: _days(join, rows))
     by_day = sorted(chain.from_iterable(by_symbol), key=lambda row: row["day"])
     rows = []

@@ -31,6 +31,7 @@ class Swap(NamedTuple):
     ts_ns: int
     symbol: str
     seq: int
+    source_ns: int
     day: int
     model: str
 
@@ -132,7 +133,7 @@ def _swaps(symbol: str, events: Events, model_before: str | None) -> list[Swap]:
     before = np.roll(events.model, 1)
     before[0] = model_before or events.model[0]
     swapped = events[events.model != before]
-    columns = (swapped.ts_ns, swapped.seq, swapped.day, swapped.model)
+    columns = (swapped.ts_ns, swapped.seq, swapped.source_ns, swapped.day, swapped.model)
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return [Swap(ts_ns, symbol, *others) for ts_ns, *others in rows]
 
@@ -157,4 +158,4 @@ def _follow_paper_rule(sums: list[BlockSums], traders: list[Trader], events: Eve
     markets = [*((call, bid, ask) for call in calls), (calls[0], mid, mid)]
     for own, trader, market in zip(sums, traders, markets, strict=True):
         exits, returns = trader.trade(*market)
-        own.add(events.ts_ns[exits], events.day[exits], [1e4 * returns, returns > 1e-12])
+        own.add(events.source_ns[exits], events.day[exits], [1e4 * returns, returns > 1e-12])

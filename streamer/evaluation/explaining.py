@@ -49,7 +49,7 @@ def explain(store: Store, symbol: str | None, most_events: int = EVENTS) -> Expl
     if most_events < 1:
         raise StreamerError(f"events must be at least 1, not {most_events}")
     symbol = _only_symbol(store) if symbol is None else symbol
-    join = Join(store)
+    join = Join(store, brief=True)
     if not join.horizons:
         raise StreamerError("this base gives no expected moves, so there is no R² to explain")
     rerun = Rerun(join, symbol, most_events)

@@ -20,8 +20,8 @@ from streamer.evaluation.intervals import (
     Sums,
     mean_over_symbols,
 )
-from streamer.evaluation.outcomes import EventChunk, Join, source_times
-from streamer.evaluation.rows import RowStream, SymbolRows
+from streamer.evaluation.outcomes import EventChunk, Join
+from streamer.evaluation.rows import RowStream, SymbolRows, source_times
 from streamer.evaluation.taker import Terms
 
 # A quote is pulled while the expected move is against it by more than this share of the spread.
@@ -84,7 +84,7 @@ class Maker:
             for each in stays:
                 columns += [*(amounts * each[counted])]
             rows = following[counted]
-            self.sums[place].add(events.ts_ns[rows], events.day[rows], columns)
+            self.sums[place].add(events.source_ns[rows], events.day[rows], columns)
 
 
 def markout_figures(sums: Sums) -> Named:

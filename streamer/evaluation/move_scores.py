@@ -46,9 +46,10 @@ def add_errors(
     Only the events that `among` marks can count.
     """
     counted: NDArray[np.bool_] = events.matured(horizon) & among & np.isfinite(forecasts).all(0)
-    moved = events.moved_bps[:, horizon][counted].astype(np.float64)
-    errors = [(moved - forecast[counted]) ** 2 for forecast in forecasts]
-    sums.add(events.ts_ns[counted], events.day[counted], [moved != 0, moved**2, *errors])
+    rows = np.flatnonzero(counted)
+    moved = events.moved_bps[:, horizon].take(rows)
+    errors = [(moved - forecast.take(rows)) ** 2 for forecast in forecasts]
+    sums.add(events.source_ns.take(rows), events.day.take(rows), [moved != 0, moved**2, *errors])
     return counted
 
 
@@ -87,7 +88,7 @@ def add_widths(sums: BlockSums, events: Events, horizon: int) -> NDArray[np.floa
     errors = (moved - expected) ** 2
     in_sigmas = errors / sigma**2
     columns = [in_sigmas, abs(moved), abs(moved) / width, np.log(width), sigma]
-    sums.add(events.ts_ns[counted], events.day[counted], columns)
+    sums.add(events.source_ns[counted], events.day[counted], columns)
     place = events.quality[counted] + 1  # 0 for rows that have no quality
     amounts = (None, moved**2, errors, in_sigmas)
     return np.array([np.bincount(place, each, 1 + len(QUALITIES))[1:] for each in amounts], float).T

@@ -25,7 +25,7 @@ from replay.market.hours import DAY_NS, MINUTE_NS, market_of
 from streamer.engine.records import OUTCOMES, prediction_schema
 from streamer.engine.spans import AFTER_ALL_NS, outside
 from streamer.errors import StreamerError
-from streamer.evaluation.rows import TEXT, RowStream, SymbolRows, for_each_symbol
+from streamer.evaluation.rows import TEXT, RowStream, SymbolRows, for_each_symbol, source_times
 from streamer.store.store import Store
 
 _LABELS = ("label", "move_bps", "base", "naive")  # the columns that an outcome adds
@@ -42,17 +42,17 @@ class Events:
     elapsed_ns: NDArray[np.int64]
     # True after a pause or a close, at both ends of an exclusion, and at and after an odd book.
     fresh: NDArray[np.bool_]
-    day: NDArray[np.int64]  # the trading day, counted from 1970
+    day: NDArray[np.int64]  # the trading day on which it took place, counted from 1970
     bid: NDArray[np.float64]
     ask: NDArray[np.float64]
     levels: NDArray[np.float64]  # (events, 40) if asked for; NaN if it has expired or is odd
     model: NDArray[np.object_]  # the id of the model that served
-    probabilities: NDArray[np.float32]  # (events, 3)
+    probabilities: NDArray[np.float32]  # (events, 3), but of no columns in a brief join
     calls: NDArray[np.int8]  # (events, forecasters); the last two are -1 until the label arrives
     label: NDArray[np.int8]  # -1 until it arrives
     label_bps: NDArray[np.float32]  # the move that gave the label
     expected_bps: NDArray[np.float32]  # (events, horizons); NaN where the model gave none
-    sigma_bps: NDArray[np.float32]  # likewise
+    sigma_bps: NDArray[np.float32]  # likewise, but of no columns in a brief join
     moved_bps: NDArray[np.floating]  # (events, horizons); NaN if excluded or the run ends too soon
     excluded: NDArray[np.bool_]
     quality: NDArray[np.int8]  # its place in QUALITIES; -1 in rows from before it was stored
@@ -107,7 +107,8 @@ class Join:
 
     `horizons` are the base's unless given. `delay_ns` widens each chunk's context beyond the
     longest horizon. `with_peers` adds what the desks' signals need, where the books hold prices:
-    each event's whole book, and the default horizons if the base has none.
+    each event's whole book, and the default horizons if the base has none. A `brief` join is for
+    R² and macro-F1 alone, and does not read the probabilities or the widths.
     """
 
     def __init__(
@@ -116,6 +117,7 @@ class Join:
         horizons: Sequence[Horizon] | None = None,
         delay_ns: int = 0,
         with_peers: bool = False,
+        brief: bool = False,
     ) -> None:
         self.store = store
         self.policy = store.policy()
@@ -130,13 +132,14 @@ class Join:
         self._journal = pa.schema(
             {"seq": pa.int64(), "recorded_ts": TIME} | dict.fromkeys(self._levels, pa.float64())
         )
-        self._outcomes = _coded(OUTCOMES, ("seq", *_LABELS, "scored"))
+        moves = [horizon.field for horizon in self.horizons]
+        self._sigmas = [] if brief else [horizon.sigma_field for horizon in self.horizons]
+        self._probabilities = [] if brief else [f"p_{name}" for name in CLASSES]
+        floats = dict.fromkeys([*moves, *self._sigmas, *self._probabilities], pa.float32())
         stored = prediction_schema(self.spec)
-        for horizon in self.horizons:
-            if horizon.field not in stored.names:
-                stored = stored.append(pa.field(horizon.field, pa.float32()))
-                stored = stored.append(pa.field(horizon.sigma_field, pa.float32()))
-        self._predictions = _coded(stored, [name for name in stored.names if name != "symbol"])
+        names = ("seq", "ts", "bid", "ask", "direction", "model", "quality")
+        self._predictions = pa.schema(_coded(stored, names) | floats)
+        self._outcomes = pa.schema(_coded(OUTCOMES, ("seq", *_LABELS, "scored")))
 
     def chunks(self, rows: SymbolRows) -> Iterator[EventChunk]:
         """Each of the symbol's predictions once, in the order of `seq`."""
@@ -216,17 +219,17 @@ class Join:
             source_ns=source_ns,
             elapsed_ns=np.append(first_elapsed_ns, steps_ns).cumsum(),
             fresh=fresh,
-            day=market.calendar(ts_ns)[0] if self.policy.markets else ts_ns // DAY_NS,
+            day=market.calendar(source_ns)[0] if self.policy.markets else source_ns // DAY_NS,
             bid=bid,
             ask=ask,
             levels=levels,
             model=np.array(models, object)[model_id],
-            probabilities=_floats(rows, [f"p_{name}" for name in CLASSES]),
+            probabilities=_floats(rows, self._probabilities),
             calls=np.stack([_places(rows[name]) for name in ("direction", *FORECASTERS[1:])]).T,
             label=label,
             label_bps=rows["move_bps"].to_numpy(),
             expected_bps=_floats(rows, [horizon.field for horizon in self.horizons]),
-            sigma_bps=_floats(rows, [horizon.sigma_field for horizon in self.horizons]),
+            sigma_bps=_floats(rows, self._sigmas),
             moved_bps=moved_bps,
             excluded=excluded,
             quality=quality,
@@ -292,12 +295,6 @@ def no_predictions(store: Store, symbol: str) -> StreamerError:
     )
 
 
-def source_times(rows: pa.Table) -> NDArray[np.int64]:
-    """(rows,) when each event or trade took place: `recorded_ts` where it has one, or else `ts`."""
-    times = [rows[name] for name in ("recorded_ts", "ts") if name in rows.column_names]
-    return np.asarray(pc.coalesce(*times).cast(pa.int64()).to_numpy())
-
-
 def _learnt_ns(
     source_ns: NDArray[np.int64], label: NDArray[np.int8], earlier_ns: int
 ) -> NDArray[np.int64]:
@@ -309,14 +306,16 @@ def _learnt_ns(
     return np.maximum(np.maximum.accumulate(labelled_ns), earlier_ns)
 
 
-def _coded(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
+def _coded(schema: pa.Schema, names: Sequence[str]) -> dict[str, pa.DataType]:
+    """The types of these columns, with dictionaries in place of strings."""
     types = {name: schema.field(name).type for name in names}
-    return pa.schema({name: TEXT if kind == pa.string() else kind for name, kind in types.items()})
+    return {name: TEXT if kind == pa.string() else kind for name, kind in types.items()}
 
 
 def _places(column: pa.ChunkedArray, names: Sequence[str] = CLASSES) -> NDArray[np.int8]:
     """(rows,) the place of each value among the names, or NO_LABEL for null."""
-    places = pc.index_in(column, pa.array(names))
+    coded = column.combine_chunks()
+    places = pc.index_in(coded.dictionary, pa.array(names)).take(coded.indices)
     return np.asarray(places.fill_null(NO_LABEL).to_numpy(), np.int8)
 
 

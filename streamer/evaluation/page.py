@@ -1,5 +1,6 @@
 """The report: a store's evidence as one HTML page that loads nothing and runs no script."""
 
+from functools import cache
 from importlib.metadata import version
 
 import jinja2
@@ -16,6 +17,12 @@ from streamer.evaluation.report import Report
 
 def render(report: Report) -> str:
     """The page shows the report's figures, and takes only the circumstances from its evidence."""
+    return _template().render(**vars(report), **report.overview)
+
+
+@cache
+def _template() -> jinja2.Template:
+    """It is kept, because compiling it takes longer than all the rest of a small store's report."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("streamer.evaluation", "templates"),
         autoescape=True,
@@ -38,4 +45,4 @@ def render(report: Report) -> str:
         version=version("lob-streamer"),
         zip=zip,
     )
-    return environment.get_template("report.html").render(**vars(report), **report.overview)
+    return environment.get_template("report.html")

@@ -1,6 +1,5 @@
 """A store's rows, symbol by symbol and in pieces of bounded size, while a daemon may be writing."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from replay.market.book_table import symbol_ids
@@ -85,6 +85,12 @@ class RowStream:
         return int(self._held[self._key].to_numpy().searchsorted(key))
 
 
+def source_times(rows: pa.Table) -> NDArray[np.int64]:
+    """(rows,) when each event or trade took place: `recorded_ts` where it has one, or else `ts`."""
+    times = [rows[name] for name in ("recorded_ts", "ts") if name in rows.column_names]
+    return np.asarray(pc.coalesce(*times).cast(pa.int64()).to_numpy())
+
+
 def by_symbol(rows: pa.Table, order: str) -> dict[str, pa.Table]:
     """Each symbol's rows without the column `symbol`, stably sorted by the column `order`."""
     symbols, symbol_id = symbol_ids(rows["symbol"])
@@ -115,9 +121,14 @@ def for_each_symbol(
             groups.append([])
             rows = counts[symbol]
         groups[-1].append(symbol)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+    with thread_pool() as threads:
         for results in threads.map(work_on, groups):
             yield from results
+
+
+def thread_pool() -> ThreadPoolExecutor:
+    """A few threads. Arrow's count goes by the cores that this process may use."""
+    return ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS))
 
 
 def in_pieces(pieces: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:

@@ -1,7 +1,7 @@
 """A store's journal through an engine of its own, to see or to learn what another model does."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from replay.market.trade_table import trades_from_arrow
 from streamer.engine import Engine
 from streamer.engine.records import SIGNALS, TRADES, prediction_columns
 from streamer.evaluation.outcomes import Events, Join
-from streamer.evaluation.rows import TEXT, RowStream
+from streamer.evaluation.rows import TEXT, RowStream, thread_pool
 from streamer.store.policy import Policy
 from streamer.store.store import Store
 
@@ -63,7 +63,7 @@ class Rerun:
         self.first_seq = int(seq[kept][0]) if kept.any() else 0
 
     def serve(self, variants: Sequence[Variant]) -> None:
-        """Make the forecasts that `at` gives. The journal is read once for all the variants."""
+        """Make the forecasts that `at` gives. Each variant has an engine, and they work at once."""
         join = self._join
         events = len(self.ts_ns)
         # One more column stays empty, and stands for every event that is not served again.
@@ -73,10 +73,12 @@ class Rerun:
         for engine, variant in zip(engines, variants, strict=True):
             engine.hide_inputs(variant.hidden)
             engine.add([self._symbol])
-        for rows in newest_rows(join.store, self._symbol, events):
-            rows = rows[seq_of(rows) < self.first_seq + events]  # the store may have grown
-            for number, variant in enumerate(variants if len(rows) else ()):
-                self._serve_batch(number, engines[number], variant.swaps, variant.change(rows))
+        with thread_pool() as threads:
+            for rows in newest_rows(join.store, self._symbol, events):
+                rows = rows[seq_of(rows) < self.first_seq + events]  # the store may have grown
+                if len(rows):
+                    serve = partial(self._serve_batch, rows)
+                    list(threads.map(serve, range(len(variants)), engines, variants))
 
     def at(self, events: Events) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
         """The calls (variants, events) and the expected moves (horizons, variants, events).
@@ -87,9 +89,9 @@ class Rerun:
         place[(place < (WARM_UP if self.first_seq else 0)) | (place >= len(self.ts_ns))] = -1
         return self._calls.take(place, axis=-1), self._moves.take(place, axis=-1)
 
-    def _serve_batch(
-        self, number: int, engine: Engine, swaps: Mapping[int, str], rows: Books
-    ) -> None:
+    def _serve_batch(self, rows: Books, number: int, engine: Engine, variant: Variant) -> None:
+        rows = variant.change(rows)
+        swaps = variant.swaps
         cuts = [0, *seq_of(rows).searchsorted(list(swaps)).tolist(), len(rows)]
         models = [engine.base.id, *swaps.values()]
         for model, (start, end) in zip(models, pairwise(cuts), strict=True):

@@ -217,7 +217,7 @@ def _over_time(evidence: Evidence, by_day: bool) -> Row:
     keys = KeyedSums.added(sums("classes")).keys.tolist()
     f1 = means_by_key(sums("classes"), class_scores.class_figures)
     swaps = [swap for each in evidence.symbols for swap in each.swaps]
-    counts = Counter(swap.day if by_day else swap.ts_ns // period_ns for swap in swaps)
+    counts = Counter(swap.day if by_day else swap.source_ns // period_ns for swap in swaps)
     returns = {}
     for place, name in enumerate(STRATEGIES):
         trades = KeyedSums.added(sums("paper_rule", place))

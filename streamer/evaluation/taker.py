@@ -97,7 +97,7 @@ class Taker:
             made = np.isfinite(gain_bps)
             rows = tempting[made]
             columns = [gain_bps[made], gain_bps[made] > 1e-8, too_large[made], *times_ms[:, made]]
-            self.sums[place].add(events.ts_ns[rows], events.day[rows], columns)
+            self.sums[place].add(events.source_ns[rows], events.day[rows], columns)
 
 
 def mean_gain(sums: Sums) -> Named:

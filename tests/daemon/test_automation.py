@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -210,7 +211,8 @@ def test_a_trainer_that_cannot_be_started_fails_its_request_and_nothing_else(tmp
         raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
 
     books = market(("A",), 3100)
-    with Trainer(in_background=True) as trainer, local(tmp_path, trainer, adapt=False) as replay:
+    trainer = Trainer(in_background=True)
+    with closing(trainer), local(tmp_path, trainer, adapt=False) as replay:
         replay.serve(books[:3000])
         monkeypatch.setattr("subprocess.Popen", no_memory)
         verdict = ask(replay, "adapt")

@@ -47,7 +47,7 @@ UNSOUND = {
     "0.bias has weights that are not finite": lambda: changed("0.bias", lambda bias: bias * np.nan),
     "not above zero": lambda: changed("call", lambda weight: -weight),
     "predicts values that are not finite": lambda: changed("0.bias", lambda bias: bias * 0 + 3e38),
-    "does not end in 3 features": lambda: with_card(spec=Spec((Layer("bl", 4, 1),))),
+    "must end in 3 features": lambda: with_card(spec=Spec((Layer("bl", 4, 1),))),
     "do not make a network": lambda: with_card(spec=Spec(())),
     "is an adapter": lambda: with_card(base="base-0"),
 }

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -39,11 +38,11 @@ from streamer.cli import main
 request = sys.argv.pop(1)
 collect = Automation._collect
 
-def suspending(self, trainer, training, patience):
+def suspending(self, trainer, training):
     if training.tasks[0].request.id.startswith(request):
         Automation._collect = collect
         os.kill(os.getpid(), signal.SIGSTOP)
-    collect(self, trainer, training, patience)
+    collect(self, trainer, training)
 
 Automation._collect = suspending
 main()
@@ -74,7 +73,7 @@ def in_this_process():
         patch.setattr("streamer.launch.Stop", lambda: lambda: False)
         patch.setattr("streamer.launch.tune_interpreter", lambda: None)
         for module in ("streamer.launch", "streamer.adapt.trainer"):
-            patch.setattr(f"{module}.Trainer", lambda *_, **__: nullcontext(InlineTrainer()))
+            patch.setattr(f"{module}.Trainer", lambda *_, **__: InlineTrainer())
         yield
 
 

@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 import pytest
 
+import streamer
 from replay.market.hours import MINUTE_NS
 from streamer.errors import Damaged
 from streamer.evaluation import rows as reading
@@ -60,13 +61,16 @@ def test_the_last_rows_of_a_range_have_their_outcomes(readapted, rows):
 
 
 def test_restamped_events_are_judged_by_the_time_at_which_they_took_place(arrivals, tmp_path):
-    books = arrivals[:2_000]
+    books = arrivals[:6_000]
     original = joined_outcomes(Store.existing(desk.served(tmp_path / "original", books)))
     books.recorded_ns = books.ts_ns
     books.ts_ns = books.ts_ns[0] + (books.ts_ns - books.ts_ns[0]) // 10
     hurried = joined_outcomes(Store.existing(desk.served(tmp_path / "hurried", books)), PUT)
     assert hurried["move_bps_5s"].equals(original["move_bps_5s"][-len(hurried) :])
     assert hurried["move_bps_5s"].null_count < 50
+    one, other = (streamer.report(tmp_path / name) for name in ("original", "hurried"))
+    assert one["horizons"]["1s"]["r2"] and one["horizons"] == other["horizons"]
+    assert one["days"] == other["days"]
 
 
 def test_scores_by_day_and_symbol(readapted, rows):
