@@ -1,7 +1,9 @@
 """Every command, endpoint and Python call, on a small input and on one ten times the usual."""
 
+import itertools
 import os
 import statistics
+import sys
 import tempfile
 import time
 from functools import partial
@@ -34,7 +36,7 @@ ENDPOINTS = (
 
 
 def show(what, took, memory=""):
-    print(f"  {what:<32} {took:8.3f} s {memory}", flush=True)
+    print(f"  {what:<36} {took:8.3f} s {memory}", flush=True)
 
 
 def time_command(what, *arguments):
@@ -57,14 +59,36 @@ def on_files(folder, brokers, count, symbols):
     time_command("verify", "verify", store)
     time_command("copy", "copy", store, folder / "fork", "--fork")
     time_command("compare", "compare", store, folder / "fork")
+    time_command("explain", "explain", store, "--symbol", "stock1")
+    time_command("export", "export", store, "--out", folder / "lob")
     time_command("train", "train", books, "--out", folder / "base.safetensors")
     for form in ("json", "arrow"):
         where = ("--brokers", brokers, "--topic", Topics(brokers).name)
         time_command(f"publish --format {form}", "publish", books, *where, "--format", form)
+    from_python(folder, books, store)
+
+
+def from_python(folder, books, store):
     table = pq.read_table(books)
-    time_call("predict()", partial(streamer.predict, streamer.load_model(), table), 2)
+    model = streamer.load_model()
+    signals = table.select(["symbol", "ts"]).append_column("lead_price", table["ask_px_00"])[::10]
+    time_call("read()", partial(streamer.read, books), 1)
+    time_call("predict()", partial(streamer.predict, model, table), 1)
+    time_call("predict(signals=)", partial(streamer.predict, model, table, signals=signals), 1)
+    time_call("table()", partial(streamer.table, store, "predictions"), 1)
     time_call("joined_outcomes()", partial(streamer.joined_outcomes, store), 1)
     time_call("Forecaster.follow()", lambda: streamer.Forecaster.follow(store).close(), 1)
+    with streamer.Forecaster.follow(store) as forecaster:
+        times = itertools.count(time.time_ns(), 10**6)
+        for symbol in set(table["symbol"][:10_000].to_pylist()):
+            forecaster.update(symbol, next(times), [[1, 1]], [[2, 1]])
+        for what, call in {
+            "trade": lambda: forecaster.trade("stock1", next(times), 2, 1, "buy"),
+            "signal": lambda: forecaster.signal("stock1", next(times), "mine", 1.0),
+        }.items():
+            show(f"a million of Forecaster.{what}()", 1e6 * seconds(call, 100_000))
+        time_call("Forecaster.save()", partial(forecaster.save, folder / "saved"), 1)
+    time_call("Forecaster.load()", partial(streamer.Forecaster.load, folder / "saved"), 1)
 
 
 def on_a_daemon(folder, brokers, symbols):
@@ -92,6 +116,9 @@ def start_up(folder, brokers):
     """A first start after a plain `pip install` finds no compiled code."""
     time_command("--help", "--help")
     cache = {"NUMBA_CACHE_DIR": str(folder / "cache")}
+    start = [sys.executable, "-c", "import streamer; streamer.Forecaster()"]
+    own_cache = os.environ | {"NUMBA_CACHE_DIR": str(folder / "own cache")}
+    show("the first Forecaster, compiling", timed_command(start, own_cache)[0])
     for what in ("the first start, compiling", "a later start"):
         with Daemons(tempfile.mkdtemp(dir=folder)) as daemons:
             started = time.perf_counter()
