@@ -130,32 +130,26 @@ class File:
                 copy.seek(0)
                 yield copy
 
-    def blocks(self, size: int, skip: int = 0, quoted: bool = True) -> Iterator[bytearray]:
+    def blocks(self, size: int, skip: int = 0, quoted: bool = True) -> Iterator[bytes]:
         """Yield whole lines, about `size` bytes at a time, from the byte `skip` on.
 
         If `quoted`, a line end within quotes ends no line, as in CSV.
         """
         with self.open() as stream:
             stream.read(skip)
-            rest = bytearray()
-            while True:
-                block = bytearray(len(rest) + size)
-                block[: len(rest)] = rest
-                filled = stream.readinto(memoryview(block)[len(rest) :])  # type: ignore[attr-defined]
-                del block[len(rest) + filled :]
-                if filled < size:
-                    break
+            rest = b""
+            while len(data := stream.read(size)) == size:
+                block = rest + data + stream.readline(4096)  # so mostly nothing is left to cut off
                 end = last_line_end(block, len(block), quoted)
                 rest = block[end:]
                 if len(rest) > MAX_LINE_BYTES:
                     cause = f"a line is longer than {MAX_LINE_BYTES} bytes"
                     raise self.error(cause, f"after byte {skip}")
-                del block[end:]
-                if block:
-                    skip += len(block)
-                    yield block
-            if block:
-                yield block
+                if end:
+                    skip += end
+                    yield block[:end]
+            if rest or data:
+                yield rest + data
 
     def unpacked(self) -> list[Self]:
         """The files within, if this is an archive, or else itself."""
@@ -255,7 +249,7 @@ class Pieces(io.RawIOBase):
         return count
 
 
-def last_line_end(block: bytearray, size: int, quoted: bool = True) -> int:
+def last_line_end(block: bytes, size: int, quoted: bool = True) -> int:
     """Where the last whole line ends within the first `size` bytes, or 0."""
     last = block.rfind(b"\n", 0, size) + 1 or block.rfind(b"\r", 0, size - 1) + 1
     if not quoted or block.find(b'"', 0, last) < 0:

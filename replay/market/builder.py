@@ -90,7 +90,7 @@ class Builder:
         if len(plan.parts) > 1:
             self.recovered += sum(row >= len(messages) for row in plan.given)
             messages = concat_messages(plan.parts)
-        books = messages.with_levels(messages.own_books())
+        books = messages.with_levels(messages.own_books(is_building=True))
         for book, rows in plan.applied.items():
             self.uncrossed += book.ladder.apply(messages, rows, self._uncross, books.levels)
         if plan.after_loss:

@@ -79,10 +79,13 @@ class Messages(Books):
         _sum_orders(self.header, self.changes)
         return self
 
-    def own_books(self) -> NDArray[np.float64]:
-        """(messages, 40) the book that each whole book or fetched snapshot is, and else NaN."""
+    def own_books(self, is_building: bool = False) -> NDArray[np.float64]:
+        """(messages, 40) the book that each whole book or fetched snapshot is, and else NaN.
+
+        With `is_building`, the rows of snapshots and updates are left unset for a Ladder to fill.
+        """
         levels = new_levels(len(self), BOOK_SIZE)
-        _fill_own_books(self.header, self.changes, levels)
+        _fill_own_books(self.header, self.changes, is_building, levels)
         return levels
 
     def with_levels(self, levels: NDArray[np.float64]) -> Books:
@@ -105,10 +108,13 @@ def concat_messages(batches: Sequence[Any]) -> Messages:
 
 
 @compiled(nogil=True)
-def _fill_own_books(header: Any, changes: NDArray[np.float64], levels: NDArray[np.float64]) -> None:
-    for row in range(len(header)):
-        end = header[row]["end"] if header[row]["kind"] in (WHOLE, FETCHED) else 0
-        fill_book(levels, row, changes, header[row]["start"], end)
+def _fill_own_books(
+    header: NDArray[Any], changes: NDArray[np.float64], is_building: bool, out: NDArray[np.float64]
+) -> None:
+    for row, message in enumerate(header):
+        if not (is_building and message["kind"] in (SNAPSHOT, UPDATE)):
+            end = message["end"] if message["kind"] in (WHOLE, FETCHED) else 0
+            fill_book(out, row, changes, message["start"], end)
 
 
 @compiled(nogil=True)

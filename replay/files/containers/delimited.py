@@ -50,7 +50,7 @@ class Delimited:
     @classmethod
     def sniff(cls, file: File, reading: Reading, least_width: int = 3) -> Self:
         """Find the separator, the header and the decimal mark from the first lines."""
-        head = bytes(next(file.blocks(SAMPLE_BYTES), b""))
+        head = next(file.blocks(SAMPLE_BYTES), b"")
         if head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise file.error("it is UTF-16 text; set --encoding utf-16, or save it as UTF-8")
         if b"\0" in head[:1024] or head.startswith(b"PK"):
@@ -73,7 +73,7 @@ class Delimited:
         return cls(file, reading, tuple(names), separator, decimal, start)
 
     def sample(self) -> Chunk:
-        block = next(self.file.blocks(SAMPLE_BYTES, self.start), bytearray())
+        block = next(self.file.blocks(SAMPLE_BYTES, self.start), b"")
         table, place = self._chunk(block, self.start, self.names, ())
         if self.separator != "," or re.search(rb"\"|[' \x80-\xff]\d{3}", block):
             table = self._plain_numbers(table.slice(0, SAMPLE_ROWS), set(self.names))
@@ -86,11 +86,11 @@ class Delimited:
                 note = "the last line has no line end, so its last value may be cut off"
                 self.reading.note(self.file, note)
             skip = last_line_end(block, max(len(block) - _THINNED_BYTES, 1)) if thinned else 0
-            yield self._chunk(block[skip:] if skip else block, offset + skip, names, numeric)
+            yield self._chunk(block[skip:], offset + skip, names, numeric)
             offset += len(block)
 
     def _chunk(
-        self, block: bytearray, offset: int, names: Sequence[str], numeric: Collection[str]
+        self, block: bytes, offset: int, names: Sequence[str], numeric: Collection[str]
     ) -> Chunk:
         place = partial(self._place, offset)
         with suppress(pa.ArrowInvalid):
@@ -102,7 +102,7 @@ class Delimited:
         return Chunk(self._plain_numbers(table, numeric), place)
 
     def _parse(
-        self, block: bytes | bytearray, names: Sequence[str], numeric: Collection[str], step: int
+        self, block: bytes, names: Sequence[str], numeric: Collection[str], step: int
     ) -> pa.Table:
         """Arrow parses `step` bytes at a time, and no row may be longer."""
         return pyarrow.csv.read_csv(
@@ -117,7 +117,7 @@ class Delimited:
             ),
         )
 
-    def _cleaned(self, block: bytearray, offset: int) -> bytes:
+    def _cleaned(self, block: bytes, offset: int) -> bytes:
         """The block with comments and repeated headers blanked. A ragged row is an error."""
         kept = io.StringIO()
         writer = csv.writer(kept, delimiter=self.separator)
@@ -136,7 +136,7 @@ class Delimited:
             writer.writerow(row)
         return kept.getvalue().encode() + b"\n"
 
-    def _rows(self, block: bytes | bytearray) -> Iterator[tuple[int, list[str]]]:
+    def _rows(self, block: bytes) -> Iterator[tuple[int, list[str]]]:
         """The block's rows as Arrow counts them, without empty lines, each with its line."""
         lines = io.StringIO(block.decode("utf-8-sig", errors="replace"), newline="")
         reader = csv.reader(lines, delimiter=self.separator)

@@ -203,7 +203,7 @@ def _as_text(cells: list[Any]) -> pa.Array:
 def _lines(file: File, size: int) -> Iterator[JsonTexts]:
     first = 1
     for block in file.blocks(size, quoted=False):
-        lines = bytes(block).removeprefix(BOM).splitlines()
+        lines = block.removeprefix(BOM).splitlines()
         numbers: Sequence[int] = range(first, first + len(lines))
         texts = lines
         if not set(map(itemgetter(slice(1)), lines)) <= _OPENINGS:

@@ -56,6 +56,7 @@ class TableFile:
         leaves = _leaves(stored, (), None)
         self._paths = {".".join(path): path for path in leaves}
         flat = pa.table({name: leaves[path] for name, path in self._paths.items()})
+        self._is_flat = flat.schema == stored.schema
         first = Chunk(flat.replace_schema_metadata(stored.schema.metadata), place).filled()
         self.sample = first.table.slice(0, SAMPLE_ROWS)
         self._place = first.place
@@ -81,11 +82,12 @@ class TableFile:
         paths = {name: self._paths[name] for name in names}
         stored = list(dict.fromkeys(path[0] for path in paths.values()))
         chunks = self._container.chunks(stored, set(numeric), thinned)
-        for whole in self._reading.ahead(chunks) if ahead else chunks:
-            with located(self.file, whole.place):
-                leaves = _leaves(whole.table, (), set(paths.values()))
-            flat = pa.table({name: leaves[path] for name, path in paths.items()})
-            table, place = Chunk(flat, whole.place).filled()
+        for table, place in self._reading.ahead(chunks) if ahead else chunks:
+            if not self._is_flat:
+                with located(self.file, place):
+                    leaves = _leaves(table, (), set(paths.values()))
+                table = pa.table({name: leaves[path] for name, path in paths.items()})
+            table, place = Chunk(table, place).filled()
             if table.num_rows:
                 with located(self.file, place):
                     yield convert(table)
