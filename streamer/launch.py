@@ -193,7 +193,10 @@ def _check_live(is_live: bool) -> None:
 def _check_goes_on(
     store: Store, policy: Policy, settings: DaemonSettings, name: str, base_days: int | None
 ) -> None:
-    """Refuse a replay whose results would be taken for those of settings that it never used."""
+    """Refuse new settings for a store that has this base or this input already.
+
+    The replay would print the old scores, which the user would take for the new settings'.
+    """
     if base_days and not (policy.base_input == name and policy.base_rows):
         raise StreamerError(
             f"--base-days asks for a new base, but the store has {policy.bases[-1]}"

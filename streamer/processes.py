@@ -79,7 +79,10 @@ def _run(module: str, pipe: int, parent: int, *arguments: int) -> None:
 
 
 def _end_with(parent: int) -> None:
-    """A killed parent cannot stop its child. Linux's signal for that follows a thread's death."""
+    """End this process once its parent is gone, since a killed parent cannot stop it.
+
+    Linux's PR_SET_PDEATHSIG will not do: it fires when the thread that started the child ends.
+    """
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)

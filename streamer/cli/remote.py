@@ -8,6 +8,8 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+import msgspec
+
 from streamer.errors import StreamerError
 from streamer.settings.http import DEFAULT_LISTEN, RemoteSettings
 
@@ -61,8 +63,8 @@ class Remote:
             cause = getattr(error, "strerror", None) or error
             raise StreamerError(f"no daemon answers at {self._url}: {cause}") from None
         try:
-            answer = json.loads(content)
-        except ValueError:
+            answer = msgspec.json.decode(content)
+        except (msgspec.DecodeError, UnicodeDecodeError):
             cause = f"{response.status} {response.reason}, but not as lob-streamer does"
             raise StreamerError(f"{self._url} answers {cause}") from None
         if response.status >= 300:

@@ -61,6 +61,7 @@ class Attachments:
         return AttachmentPlan(sorted(self._recent), sorted(quiet), list(self._members), dropped)
 
     def _worth_folding(self) -> list[str]:
+        """Name the attachments that are mostly outdated, and the smaller half if there are many."""
         smallest_first = sorted(self._members, key=lambda name: len(self._members[name]))
         small = len(smallest_first) // 2 if len(smallest_first) >= _MOST_ATTACHMENTS else 0
         return [

@@ -34,7 +34,7 @@ class CommitLog:
     """A partition's commits, as its owner writes them. The writer and the upkeep share one."""
 
     def __init__(self, store: Store, partition: str, last: Commit | None = None) -> None:
-        """Call `claim` next, unless `last` is the commit to go on from."""
+        """A new owner calls `claim` next. Expiry and repair give `last`, and so claim nothing."""
         self.partition = partition
         self._store = store
         self._blobs = store.blobs
@@ -156,7 +156,7 @@ class CommitLog:
         discard(self._blobs, (blob.name for blob in outdated))
 
     def _list_written(self) -> Iterable[str]:
-        """List what owners of the partition have written, leaving out the files of others."""
+        """List the files that the partition's owners have written, but none that a user added."""
         folders = [f"{top}/{self.partition}/" for top in (*TABLES, STATE_FOLDER, "commits")]
         for name in chain.from_iterable(at_once(self._blobs.list, folders)):
             if name.startswith(STATE_FOLDER) or commit_span(name) or name.endswith(DRAFT_SUFFIX):

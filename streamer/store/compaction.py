@@ -84,9 +84,10 @@ def _merges(manifest: Manifest, table: str, damaged: Collection[str]) -> Iterato
 
 
 def _take_newest(segments: list[Segment], damaged: Collection[str]) -> tuple[list[Segment], int]:
-    """Remove the newest segments that fit into one. Also give the most rows that it may have.
+    """Take from the end of `segments` as many as one merge can join, and give its limit of rows.
 
-    All are of one day, because a file expires as a whole.
+    The limit grows with the symbols, so that each can come to fill a row group. A merge stays
+    within one day, because a file expires as a whole. It stops at a damaged file.
     """
     taken: list[Segment] = []
     day = segments[-1][0].written_ns // _DAY_NS
@@ -141,6 +142,7 @@ def _pieces_by_file(store: Store, parts: Sequence[DataFile]) -> Iterator[list[pa
 
 
 def _symbol_ranges(store: Store, parts: Sequence[DataFile]) -> Iterator[Selection]:
+    """Divide the parts' symbols into ranges that each fill about one file, to bound the memory."""
     if _rows(parts) <= FILE_ROWS:
         yield Selection()
         return

@@ -28,7 +28,11 @@ class Mismatch(NamedTuple):
 
 
 def find_mismatches(store: Tables) -> Iterator[Mismatch]:
-    """Compare a listing with the commits before and after it, so the store may be in use."""
+    """Find the files that the commits name but the store lacks, and the reverse.
+
+    The commits are read before and after the listing, and only what disagrees with both counts. So
+    the store may be in use meanwhile.
+    """
     manifests = store.manifests()
     counted_on = {pair for each in manifests for pair in each.header.documents.items()}
     for folder, number in dict(sorted(counted_on)).items():  # the highest of each

@@ -69,8 +69,8 @@ class Expiry:
     def unnamed_blobs(self) -> set[str]:
         """List adapters that no state or prediction names, old requests and abandoned drafts.
 
-        Any of these may be about to be named by a commit. So delete only one that is listed twice,
-        a good while apart.
+        A trainer stores its adapter before the commit that names it. So the caller deletes only
+        what two calls have listed, a good while apart.
         """
         stored = self._store.blobs.list(MODELS)
         adapters = {name for name in stored if name.startswith(f"{MODELS}adapter-")}
@@ -97,6 +97,7 @@ class Expiry:
         return list(accumulate(reversed(gaps)))[::-1]
 
     def _needed_seqs(self) -> dict[str, int]:
+        """Give the first `seq` that adaptation needs, for each symbol that is not long dormant."""
         needs = self._needs()
         newest_ns = min(max((each.last_ns for each in needs.values()), default=0), clock.now_ns())
         return {

@@ -34,8 +34,8 @@ def store_at(path: Path) -> Store | None:
 def streams_at(path: Path) -> list[RowSource] | None:
     """Give the streams of the journal at the path, or None if it is no journal.
 
-    The live partitions are one stream, since symbols move among them. What was replayed is another:
-    it may hold a second recording of the same hours, which the reader of the streams must notice.
+    The live partitions are merged into one stream, since symbols move among them. What was replayed
+    stays a stream of its own, so that the reader can notice if it covers the same hours again.
     """
     found = _locate(path)
     if found is None:
@@ -96,7 +96,10 @@ def _locate(path: Path) -> tuple[Path, str | None] | None:
 
 
 def _read(store: Store, partition: str) -> Iterator[Books]:
-    """A segment holds symbol after symbol, so each is sorted by time before the next is read."""
+    """Yield a partition's books, trades and signals in order of time.
+
+    On disk a segment holds one symbol after another, so each segment is sorted by time as a whole.
+    """
     with naming_the_store(store.location):
         kinds = [
             _Waiting(store.scan_partition(table, partition, Selection()), decode)
@@ -120,7 +123,10 @@ def _books(store: Store, partition: str) -> Iterator[tuple[int, Books]]:
 def _with_waiting(
     batches: Iterable[Books], kinds: list["_Waiting"], last_commit: int | None
 ) -> Iterator[Books]:
-    """The books of the commits up to this one, or with None of all, and the rows among them."""
+    """Put the trades and signals back among one segment's books, each before the book it preceded.
+
+    `last_commit` is the segment's. With None, all that still wait are yielded.
+    """
     for waiting in kinds:
         waiting.read_through(last_commit)
     for books in batches:
@@ -134,7 +140,11 @@ def _with_waiting(
 
 
 class _Waiting:
-    """Trades, or signals, that have been read, until the books that they precede are."""
+    """A table of trades or of signals, which hands its rows out as their books are read.
+
+    Tables are compacted apart from each other, so one file's rows can belong to many segments of
+    the journal. They wait here meanwhile.
+    """
 
     def __init__(
         self, pieces: Iterator[tuple[DataFile, pa.Table]], decode: Callable[[pa.Table], Books]

@@ -186,7 +186,10 @@ def commit_log(blobs: Blobs, partition: str) -> NumberedLog:
 
 
 def opening_blobs(commit: Commit) -> dict[str, bytes]:
-    """Give the blobs that begin a partition's log anew with this commit, in the order to write."""
+    """Give the blobs that make this commit the first of a partition's log, as in a copy.
+
+    They must be written in this order, since the commit names the others.
+    """
     old = commit.manifest
     before = Commit(Manifest(old.partition, old.number - 1))
     new, blobs = before.followed_by(

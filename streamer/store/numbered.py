@@ -13,7 +13,10 @@ _KEPT_ENTRIES = 8
 
 
 class NumberedLog:
-    """Entries of which the highest counts. Of all who read entry n, one at most appends n + 1."""
+    """Blobs that are numbered from 1, of which only the highest counts.
+
+    A blob can be created only once. So of all who have read entry n, one at most appends n + 1.
+    """
 
     def __init__(self, blobs: Blobs, folder: str) -> None:
         self._blobs = blobs
@@ -70,7 +73,7 @@ class Document(Generic[Value]):
         return self._latest()[1]
 
     def amend(self, change: Callable[[Value], Value]) -> Value:
-        """Apply a change. It is applied again after a conflict, so twice must equal once."""
+        """Apply a change. It must be idempotent, since it is applied again after a conflict."""
         while True:
             number, old = self._latest()
             new = change(old)

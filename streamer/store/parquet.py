@@ -229,7 +229,7 @@ class _ByteRange(io.BytesIO):
 # A large file's footer takes a megabyte, and is kept even once the file has gone.
 @lru_cache(64)
 def _footer(blobs: Blobs, name: str, size: int, written_ns: int) -> tuple[Any, list[_Group]]:
-    """Files never change, and a night's adaptations read the same ones for every symbol."""
+    """Read a file's footer. It is cached, since each symbol's adaptation reads the same files."""
     tail = blobs.get(name, max(size - _TAIL_BYTES, 0), size)
     footer_bytes = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
     if len(tail) < footer_bytes <= size:
@@ -240,7 +240,7 @@ def _footer(blobs: Blobs, name: str, size: int, written_ns: int) -> tuple[Any, l
 
 
 def _column_names(metadata: Any) -> list[str]:
-    """`metadata.schema` makes a cycle, which keeps a whole footer until a rare collection."""
+    """Avoids `metadata.schema`, whose reference cycle keeps a footer until the collector runs."""
     names: list[str] = pq.ParquetSchema(metadata).names
     return names
 

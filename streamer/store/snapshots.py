@@ -57,7 +57,7 @@ class Snapshots:
         self._read_at: dict[str, float] = {}
 
     def of(self, partition: str, max_age_seconds: float = 0.0) -> StoredPartition | None:
-        """The partition's latest commit, or one that was the latest that long ago."""
+        """Give the partition's latest commit. One read within `max_age_seconds` will do."""
         if clock.monotonic() >= self._read_at.get(partition, -np.inf) + max_age_seconds:
             self._read_at[partition] = clock.monotonic()
             commit = self._store.latest(partition)

@@ -159,7 +159,7 @@ class Store(Tables):
         self._policy.amend(lambda old: old or policy)
 
     def amend(self, change: Callable[[Policy], Policy]) -> Policy:
-        """Change the policy. A conflict repeats the change, so twice must equal once."""
+        """Change the policy. `change` must be idempotent, as a conflict repeats it."""
         policy = self._policy.amend(lambda old: change(old or self.policy()))
         self.announce()
         assert policy is not None

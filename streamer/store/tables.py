@@ -220,7 +220,7 @@ class Tables:
         return known
 
     def _expect_newer(self, partition: str, number: int, missing: FileNotFoundError) -> int:
-        """Only a newer commit excuses a missing part of this one."""
+        """Give the number of the commit that has replaced this one. Without one, a part is lost."""
         newer = commit_log(self.blobs, partition).latest_number()
         if newer == number:
             raise Damaged(missing.filename, "it is missing") from None

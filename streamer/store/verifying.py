@@ -103,7 +103,10 @@ def _check_files(store: Store, findings: Findings, progress: Bar) -> None:
 
 
 def _check_listing(store: Store, findings: Findings) -> None:
-    """An owner writes files before it commits them, so those may be under way in a live store."""
+    """Note the files that disagree with the commits.
+
+    An owner writes its files before it commits them, so in a served partition those are no fault.
+    """
     served = {each.partition for each in store.manifests() if not each.header.final}
     for mismatch in find_mismatches(store):
         is_under_way = commit_span(mismatch.name) and mismatch.name.split("/")[1] in served

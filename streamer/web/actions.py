@@ -69,7 +69,7 @@ class ExclusionBody(msgspec.Struct, forbid_unknown_fields=True):
     first_ns: int
     last_ns: int
     excluded: bool = True
-    force: bool = False  # also a stretch that looks like a slip of the hand
+    force: bool = False  # accept a stretch that has no events, or ends far ahead
 
 
 def add_requests(router: APIRouter, daemon: Daemon) -> None:
@@ -112,7 +112,7 @@ def add_requests(router: APIRouter, daemon: Daemon) -> None:
 
 
 def _submit_once(requests: Requests, request: Request) -> Request:
-    """Submit the request, unless a like one is still open, which then stands for it."""
+    """Submit the request. If the same is still open, give that one, so that a retry is safe."""
     waiting = [
         each
         for each in requests.open()
@@ -252,6 +252,6 @@ def _served(
 
 
 def _with(members: tuple[Member, ...], member: Member, is_wanted: bool) -> tuple[Member, ...]:
-    """The members with this one at their end, or without it."""
+    """Add the member to the tuple, or take it out."""
     others = tuple(each for each in members if each != member)
     return (*others, member) if is_wanted else others

@@ -73,9 +73,9 @@ class Observer:
     def overview(
         self, symbol: str | None, search: str, only: str | None, order: Order, fresh: bool
     ) -> Overview:
-        """The first symbols whose name holds `search` and whose state or a flag is `only`.
+        """Give one screen of the symbols whose name contains `search`, and `symbol` in full.
 
-        One whose whole name is `search` comes first, however many others hold it.
+        `only` keeps those with that state or flag. An exact match of `search` always comes first.
         """
         survey = self.survey(fresh)
         entries = list(survey.entries.values())
