@@ -14,7 +14,7 @@ PACKAGES = ("adapters", "replay", "streamer")
 
 # A part of `streamer` may import only from the rows above its own.
 LAYERS = (
-    ("clock", "errors", "processes"),
+    ("clock", "errors", "priority", "processes"),
     ("logs", "schedule"),
     ("settings",),
     ("engine",),

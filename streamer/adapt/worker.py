@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import psutil  # type: ignore[import-untyped]
 
 from streamer import logs
+from streamer.priority import give_way
 
 OVER_MEMORY_LIMIT = 75  # the exit code of a trainer that has ended itself for that reason
 _MEMORY_CHECK_SECONDS = 0.02
@@ -19,6 +20,7 @@ def main(connection: Connection, in_background: int) -> None:
     logs.configure()
     if in_background:
         os.nice(10)
+        give_way()
     from streamer.adapt.jobs import Adaptation  # slow, and not needed to read the exit code
 
     def progress(done: int, total: int) -> None:

@@ -11,6 +11,7 @@ from streamer.daemon.handover import Decide
 from streamer.daemon.partition import Partition
 from streamer.daemon.rebasing import Rebased, rebase
 from streamer.daemon.shared import Shared
+from streamer.priority import give_way
 
 log = structlog.get_logger(__name__)
 
@@ -24,7 +25,7 @@ class BaseChange:
         self._unusable = ""
         self._shared = shared
         self._decide = decide
-        self._thread = futures.ThreadPoolExecutor(1, "warming")
+        self._thread = futures.ThreadPoolExecutor(1, "warming", give_way)
         self._warming: dict[Partition, futures.Future[Rebased]] = {}
 
     def work(self, wanted: str, partitions: Sequence[Partition]) -> None:

@@ -22,6 +22,7 @@ from streamer.daemon.shared import MOST_UNCOMMITTED, Shared
 from streamer.daemon.source import Source
 from streamer.daemon.views import PartitionView, stored_view
 from streamer.errors import BrokerError, Fenced
+from streamer.priority import give_way
 from streamer.schedule import Schedule
 from streamer.settings.daemon import DaemonSettings
 from streamer.store.blobs import Unavailable
@@ -85,7 +86,7 @@ class Daemon:
             source=source,
             settings=settings,
             meter=self.meter,
-            writers=futures.ThreadPoolExecutor(_WRITERS, "writer"),
+            writers=futures.ThreadPoolExecutor(_WRITERS, "writer", give_way),
             capacity=Capacity(settings),
             owner=self.owner,
             report=self._report,
@@ -98,7 +99,7 @@ class Daemon:
         self._upkeep = Upkeep(store, lambda: stored_symbols(store, settings.adapt_days))
         self._decided: deque[_Decided] = deque()
         self._reader = futures.ThreadPoolExecutor(1, "reader")  # of others' commits, for `views`
-        self._claimer = futures.ThreadPoolExecutor(1, "claimer")
+        self._claimer = futures.ThreadPoolExecutor(1, "claimer", give_way)
         self._leaving: dict[Partition, float] = {}  # being released, each with its deadline
         self._refresh: futures.Future[None] | None = None
         self._background: threading.Thread | None = None
@@ -298,6 +299,7 @@ class Daemon:
         return max(clock.now_ns() - made_ns, 0) / 1e9 if made_ns else 0.0
 
     def _work_on(self) -> None:
+        give_way()
         has_work = self._shared.has_work
         while self._shared.in_real_time:
             has_work.clear()

@@ -10,6 +10,7 @@ import structlog
 
 from streamer import clock
 from streamer.errors import Damaged, Fenced
+from streamer.priority import give_way
 from streamer.store.blobs import Unavailable
 from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
@@ -32,7 +33,7 @@ class Upkeep:
     def __init__(self, store: Store, needs: Needs) -> None:
         self._store = store
         self._expiry = Expiry(store, needs)
-        self._thread = ThreadPoolExecutor(1, "upkeep")
+        self._thread = ThreadPoolExecutor(1, "upkeep", give_way)
         self._round: Future[None] | None = None
         self._closing = False
         self._damaged: set[str] = set()

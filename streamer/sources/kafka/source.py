@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 
+import pyarrow as pa
+
 from streamer import clock
 from streamer.daemon.daemon import Daemon
 from streamer.daemon.source import Checkpoint
@@ -46,6 +48,8 @@ class KafkaSource:
     def run(self, daemon: Daemon, stopping: Callable[[], bool]) -> None:
         """Serve on one connection after another, until asked to stop."""
         join_group(daemon, self._settings.group)
+        # The engine shares a large batch among so many cores. The client and the writer need one.
+        pa.set_cpu_count(max(pa.cpu_count() - 1, 1))
         self._daemon = daemon
         self._stopping = stopping
         self._ownership = Ownership(daemon, self._settings)
