@@ -24,11 +24,12 @@ PARTS = (BROKER, CLIENT, *TIMED, REST, STORE, TRAINERS)
 NOT_OURS = (BROKER, CLIENT, CALLS)
 SERVING = "the serving thread alone"
 FAULTS = "page faults, a number"
+_NAMED = {"rdk:": CLIENT, "serving": "engine"}  # how the names of their threads begin
 
 
 def timed_streamer(totals):
     """The command `streamer`, which keeps the CPU time of its parts in this file."""
-    totals.write_bytes(bytes(8 * (len(TIMED) + 1)))
+    totals.write_bytes(bytes(8 * len(TIMED)))
     return [sys.executable, "-m", "benchmarks.timed_daemon", totals]
 
 
@@ -40,7 +41,7 @@ class Accounts:
         self._runner = psutil.Process(pid)
         self._broker = _listener(int(brokers.rpartition(":")[2]))
         self._totals = totals
-        self._client_threads = {}  # by id, so that their seconds stay when they end
+        self._threads = {part: {} for part in _NAMED.values()}  # by id, to outlast a thread
         self._samples = []
 
     def sample(self):
@@ -48,17 +49,15 @@ class Accounts:
         process = Path(f"/proc/{self._runner.pid}")
         for thread in (process / "task").iterdir():
             with suppress(OSError):
-                if (thread / "comm").read_text().startswith("rdk:"):
-                    self._client_threads[thread.name] = _thread_seconds(thread)
-        used = Counter({CLIENT: sum(self._client_threads.values())})
+                name = (thread / "comm").read_text()
+                for part in (part for start, part in _NAMED.items() if name.startswith(start)):
+                    self._threads[part][thread.name] = _thread_seconds(thread)
+        used = Counter({part: sum(own.values()) for part, own in self._threads.items()})
         used[SERVING] = _thread_seconds(process)
-        engine_threads = 0
-        if self._totals:
-            *timed, engine_threads = np.fromfile(self._totals, np.int64) / 1e9
-            used.update(dict(zip(TIMED, timed, strict=True)))
-        used[REST] = used[SERVING] - sum(used[part] for part in TIMED)
-        used["engine"] += engine_threads
-        used[STORE] = _seconds(self._runner) - used[SERVING] - used[CLIENT] - engine_threads
+        used[STORE] = _seconds(self._runner) - sum(used.values())
+        timed = np.fromfile(self._totals, np.int64) / 1e9 if self._totals else np.zeros(len(TIMED))
+        used.update(dict(zip(TIMED, timed, strict=True)))
+        used[REST] = used[SERVING] - timed.sum()
         with suppress(psutil.NoSuchProcess):
             used[TRAINERS] = sum(map(_seconds, self._runner.children()))
         used[BROKER] = _seconds(self._broker) if self._broker else 0

@@ -1,7 +1,7 @@
 """The `streamer` command, which also adds up the CPU time of each part of its serving thread.
 
 Run it as `python -m benchmarks.timed_daemon TOTALS run ...`. TOTALS is a file with an int64 of ns
-for each of TIMED, and one more for the threads that the engine starts for a large batch.
+for each of TIMED. The parts are timed once a batch, which costs a batch about 10 µs.
 """
 
 import pkgutil
@@ -9,6 +9,7 @@ import runpy
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -45,21 +46,15 @@ def _timed(function, part, totals, open_parts):
     return call
 
 
-def _time_engine_threads(totals, open_parts):
-    """They end with their batch, so nobody could sample them from outside."""
-    start = threading.Thread.start
+def _name_threads():
+    """Tell Linux each thread's name, by which the engine's other threads are known from outside."""
+    run = threading.Thread.run
 
-    def run_timed(run):
-        run()
-        totals[-1] += time.thread_time_ns()
+    def run_named(thread):
+        Path("/proc/thread-self/comm").write_text(thread.name[:15])
+        run(thread)
 
-    def start_timed(thread):
-        if open_parts and threading.current_thread() is threading.main_thread():
-            run = thread.run
-            thread.run = lambda: run_timed(run)
-        start(thread)
-
-    threading.Thread.start = start_timed
+    threading.Thread.run = run_named
 
 
 def main():
@@ -70,7 +65,7 @@ def main():
             owner, _, method = name.rpartition(".")
             timed = _timed(pkgutil.resolve_name(name), part, totals, open_parts)
             setattr(pkgutil.resolve_name(owner), method, timed)
-    _time_engine_threads(totals, open_parts)
+    _name_threads()
     runpy.run_module("streamer", run_name="__main__")
 
 
