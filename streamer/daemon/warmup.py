@@ -23,6 +23,7 @@ _BOOK = b'{"symbol": "x", "ts": %d, "bids": [[1, 1]], "asks": [[2, 1]]%s}'
 _PAUSE_NS = 10**10
 _KINDS = (b"", b', "type": "snapshot"', b', "type": "update"')
 _TRADE = b'{"type": "trade", "symbol": "x", "ts": 1700000020, "price": 2, "size": 1}'
+_SIGNAL = b'{"type": "signal", "symbol": "x", "ts": 1700000020, "name": "x", "value": 1}'
 # While another thread is busy, as in a scrape, the serving loop waits so long for the interpreter
 # after each call into Kafka's client or compiled code. A batch makes several. The default is 5 ms.
 _SWITCH_SECONDS = 0.0001
@@ -70,8 +71,8 @@ def _warm_up_around_the_engine() -> Books:
     """Decode, number and encode some rows. Returns them as they were decoded."""
     decoder = Decoder()
     messages = [_BOOK % (1_700_000_000 + number, _KINDS[number % 3]) for number in range(12)]
-    books = decoder.decode([*messages, _TRADE]).books
-    Decoder(decoder.dump()).decode([encode_arrow(books[:-1])])
+    books = decoder.decode([*messages, _TRADE, _SIGNAL]).books
+    Decoder(decoder.dump()).decode([encode_arrow(books[:-2])])
     Decoder().decode(messages[::3] * 8)  # a poll of plain books takes a quicker way
     Sequencer(_PAUSE_NS, Sampling()).process(books)
     SideCheck().warnings(books)

@@ -4,12 +4,12 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import numba
 import pytest
 
-from replay.compiling import cache_folder
 from streamer.api.compiling import compile_all
 
 ROOT = Path(__file__).parents[2]
@@ -152,24 +152,23 @@ print(result(0.5), result(1j), sum(result.stats.cache_hits.values()))
     assert run(project, check) == "20 cached\n1.0 2j 3"
 
 
-# Only the paper's preset or a convolutional network needs these.
+# Only the paper's preset, a convolutional network or a store of an older format needs these.
 RARELY_NEEDED = {
     "adapters.inputs._z_scored",
     "adapters.serving.pipeline._describe",
     "adapters.serving.pipeline._finish",
+    "replay.market.repeats.remember_rows",
 }
 
 
 @pytest.mark.slow
 def test_compile_all_leaves_no_function_to_compile():
-    declared = set()
+    compile_all()
+    lacking = set()
     for path in sources():
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        names = re.findall(r"^@compiled.*\ndef (\w+)", path.read_text(), re.MULTILINE)
-        declared |= {f"{module}.{name}" for name in names}
-    compile_all()
-    cached = {
-        f"{index.parent.name.partition('-')[0]}.{index.name.partition('-')[0].partition('.')[2]}"
-        for index in cache_folder("").glob("*/*.nbi")
-    }
-    assert declared - cached - RARELY_NEEDED == set()
+        for name in re.findall(r"^@compiled.*\ndef (\w+)", path.read_text(), re.MULTILINE):
+            folder = Path(getattr(import_module(module), name).stats.cache_path)
+            if not any(folder.glob(f"*.{name}-*.nbi")):
+                lacking.add(f"{module}.{name}")
+    assert lacking <= RARELY_NEEDED
