@@ -220,7 +220,10 @@ class Mover:
 def _comes_first(
     partition: str, siblings: Mapping[str, PartitionHeader], is_hurried: bool, wait: _Wait
 ) -> bool:
-    """True if no sibling can have an earlier message of the symbol, or they have had their time."""
+    """True if no other partition of the topic can still bring an earlier message of the symbol.
+
+    On a live partition, the wait for another's backlog ends after `_PATIENCE_SECONDS` all the same.
+    """
     first_ns = wait.rows.first_ms * 10**6
     is_hurried |= wait.since_ns < first_ns + BEHIND_SECONDS * 1e9
     is_overdue = is_hurried and clock.monotonic() >= wait.since + _PATIENCE_SECONDS
@@ -243,7 +246,7 @@ def _has_earlier(wait: _Wait, partition: str, other: str, header: PartitionHeade
 
 
 def _has_passed(header: PartitionHeader, wait: _Wait, grace_ms: int) -> bool:
-    """True if a partition has been read up to the waiting message, and so much further."""
+    """True if a partition has been read to `grace_ms` past the time of the waiting message."""
     if header.blocked:
         return header.blocked.until_ms >= wait.rows.first_ms  # it may be waiting for us
     is_further = header.position.record_ms >= wait.rows.first_ms + grace_ms

@@ -130,7 +130,7 @@ class Newcomers:
         self.is_waiting = False
 
     def welcome(self, symbols: Sequence[str], written_ms: int) -> set[str]:
-        """These symbols have moved here. Returns those that have lost messages on the way."""
+        """Stop refusing symbols that have moved here. Returns those that have lost messages."""
         lost = self._damaged.intersection(symbols)
         self._damaged -= lost
         for name in symbols:

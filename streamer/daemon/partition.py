@@ -178,7 +178,7 @@ class Partition:
         now_ns = self._shared.source.now_ns()
         can_amend = answers and self._shared.in_real_time and all(map(self._can_amend, answers))
         for answer in answers:
-            verdict = self.symbols.enter(answer, now_ns, self._lead_events)
+            verdict = self.symbols.carry_out(answer, now_ns, self._lead_events)
             copies = [
                 replace(verdict, request=each.id, trigger=each.trigger) for each in answer.also
             ]

@@ -51,7 +51,7 @@ class Swaps:
         return max(math.ceil(min(rates, default=0) * seconds), 0)
 
     def expect(self, verdicts: Iterable[Verdict]) -> None:
-        """These verdicts go into the commit that begins next."""
+        """Note the swaps among these verdicts, which the next commit makes durable."""
         for verdict in verdicts:
             if verdict.model != verdict.previous:
                 self._from_seqs[verdict.symbol] = verdict.from_seq
@@ -64,7 +64,7 @@ class Swaps:
             self._send(step)
 
     def release(self) -> None:
-        """The commit is durable."""
+        """Send what was held back, now that the swaps' commit is durable."""
         self._from_seqs.clear()
         while self.withheld:
             self._send(self.withheld.pop(0))

@@ -69,7 +69,10 @@ class SymbolTable:
         self._changed = set(changed)
 
     def admit(self, epochs: Mapping[str, str], now_ns: int, placements: Placements) -> None:
-        """Begin to serve these symbols. One that was forgotten goes on with its next `seq`."""
+        """Begin to serve new symbols, each with the epoch that its `stream` is named after.
+
+        One that was forgotten goes on with its next `seq`.
+        """
         if not epochs:
             return
         earlier = [self.records[name] for name in epochs if name in self.records]
@@ -118,10 +121,10 @@ class SymbolTable:
             self._set(replace(self.records[name], departed=True))
 
     def evict(self, symbols: Sequence[str], now_ns: int) -> None:
-        """Stop serving these symbols, which have not filled a window.
+        """Stop serving these symbols, which have never filled a window, to make room for others.
 
-        One may have a history all the same, in short runs or from before it was forgotten. That
-        one keeps its `seq`, or its next events would share theirs with stored ones.
+        One with ten or more stored events, in short runs or from before it was forgotten, keeps its
+        `seq`. Otherwise its next events would get the numbers of stored ones.
         """
         junk = []
         for name in symbols:
@@ -176,7 +179,7 @@ class SymbolTable:
                 self._engine.swap(name, adapters.get(latest.previous))
             self._engine.swap(name, adapters.get(latest.model), from_seq=latest.since_seq)
 
-    def enter(self, answer: Answer, now_ns: int, lead_events: Callable[[str], int]) -> Verdict:
+    def carry_out(self, answer: Answer, now_ns: int, lead_events: Callable[[str], int]) -> Verdict:
         """Carry out an answer, and return its verdict with the models and times filled in.
 
         A new model serves `lead_events` later, which leaves its commit the time to become durable.
@@ -240,6 +243,7 @@ class SymbolTable:
         self._engine.take_warmed(warmed)
 
     def take_changes(self) -> SymbolChanges:
+        """What the next commit must write. It is then no longer counted as changed."""
         slots = self._activity.take_arrivals()
         changed = self._changed.union(self._engine.symbols[slot] for slot in slots)
         changed &= self.records.keys()

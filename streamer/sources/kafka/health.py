@@ -59,12 +59,15 @@ class Health:
         self._down(cause, str(error), f"{error}; {outlook}")
 
     def silent(self, since_ns: int, detail: str) -> None:
-        """Kafka has given no sign of life since then."""
+        """Report that Kafka has given no sign of life since that time."""
         self._trial_ends = None
         self._down(_UNREACHABLE, detail, f"{detail}; trying again", since_ns)
 
     def waited(self, confirmed: bool) -> None:
-        """The client tries for minutes. Meanwhile the daemon is alive, and can be stopped."""
+        """Kafka has confirmed the predictions, or five more seconds have passed without that.
+
+        The client keeps trying for minutes, so this shows the daemon as alive, and lets it stop.
+        """
         self._meter.beat()
         self._is_unconfirmed = not confirmed
         if not confirmed and self._stopping():

@@ -79,7 +79,10 @@ class Ownership:
             raise _refusal(first, self._settings.group)
 
     def check_store_not_moved(self) -> None:
-        """The daemon's copy of the policy is asked first, since the store may be slow or away."""
+        """Stop this daemon if another has moved the store to a different Kafka cluster.
+
+        The daemon's copy of the policy is asked first, since the store may be slow or away.
+        """
         if self._daemon.policy.cluster == self._cluster:
             return
         bound = self._daemon.store.policy().cluster
@@ -112,8 +115,8 @@ class Ownership:
         self.check_store_not_moved()
 
 
-def join_group(daemon: Daemon, group: str) -> None:
-    """Two groups on one store would take each other's partitions for ever."""
+def tie_to_group(daemon: Daemon, group: str) -> None:
+    """Tie the store to one consumer group. Two would take each other's partitions for ever."""
     fixed = daemon.store.policy().group
     if fixed is None:
         fixed = daemon.store.amend(

@@ -23,7 +23,7 @@ from streamer.sources.kafka.cursor import Clients
 from streamer.sources.kafka.health import Health
 from streamer.sources.kafka.libraries import library
 from streamer.sources.kafka.output import Output
-from streamer.sources.kafka.ownership import Ownership, join_group
+from streamer.sources.kafka.ownership import Ownership, tie_to_group
 from streamer.sources.kafka.watcher import Watcher
 from streamer.store.partitions import topic_of
 
@@ -47,7 +47,7 @@ class KafkaSource:
 
     def run(self, daemon: Daemon, stopping: Callable[[], bool]) -> None:
         """Serve on one connection after another, until asked to stop."""
-        join_group(daemon, self._settings.group)
+        tie_to_group(daemon, self._settings.group)
         # The engine shares a large batch among so many cores. The client and the writer need one.
         pa.set_cpu_count(max(pa.cpu_count() - 1, 1))
         self._daemon = daemon

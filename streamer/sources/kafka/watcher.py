@@ -50,9 +50,9 @@ class Watcher:
         self._health.still_connected()
 
     def is_gone(self, partition: TopicPartition) -> bool:
-        """Whether two surveys have lacked the partition since this was first asked.
+        """Whether the partition has been deleted, so that no symbol need wait for its messages.
 
-        One that has only just been added must not pass for deleted.
+        One that has only just been added may be missing from one list of topics, so it takes two.
         """
         topic, number = partition
         if number < self.partition_counts.get(topic, 0):
@@ -61,6 +61,7 @@ class Watcher:
         return self._surveys > self._missing_since.setdefault(partition, self._surveys) + 1
 
     def is_compacted(self, topic: str) -> bool:
+        """Whether Kafka deletes all but each key's last message. The first such answer warns."""
         asked_at, was_compacted = self._compacted.get(topic, (None, False))
         if asked_at is not None and clock.monotonic() < asked_at + _POLICY_SECONDS:
             return was_compacted
