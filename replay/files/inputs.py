@@ -141,7 +141,7 @@ def _columns(
 
 
 def _in_memory(name: str, table: pa.Table, reading: Reading) -> TableFile:
-    return TableFile(columnar.Columnar(File(Path(name)), reading, table), reading)
+    return TableFile(columnar.Columnar(File(Path(name)), table), reading)
 
 
 def _is_row_number(column: str) -> bool:
@@ -267,9 +267,9 @@ def _reader(file: File, head: bytes, reading: Reading) -> FileReader:
 
 def _table(file: File, head: bytes, reading: Reading, least_width: int = 3) -> TableFile:
     if head.startswith(columnar.MAGIC):
-        return TableFile(columnar.Columnar(file, reading), reading)
+        return TableFile(columnar.Columnar(file), reading)
     if json_rows.is_json(head):
-        return TableFile(json_rows.JsonTable(file, changes_the_books, reading.block_bytes), reading)
+        return TableFile(json_rows.JsonTable(file, changes_the_books), reading)
     if head.startswith(dbn.MAGIC):
         file = dbn.DbnAsCsv(file.path, file.members, file.named)
     return TableFile(with_known_header(Delimited.sniff(file, reading, least_width)), reading)

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 
 from replay.files.containers.cells import SAMPLE_ROWS, Chunk
 from replay.files.file import File
-from replay.files.read_state import Reading
 from replay.wire.ipc import ARROW_MAGIC, FILE_MAGIC
 
 _PARQUET = b"PAR1"
@@ -21,14 +20,15 @@ class Columnar:
     """A Container that stores each column apart. It reads just those asked for, and never thins."""
 
     file: File
-    reading: Reading
     in_memory: pa.Table | None = None  # then `file` only names it
 
     def sample(self) -> Chunk:
         return next(self._chunks(None, SAMPLE_ROWS), Chunk(pa.table({}), str))
 
-    def chunks(self, names: list[str], numeric: Collection[str], thinned: bool) -> Iterator[Chunk]:
-        return self._chunks(names, self.reading.block_bytes // 128)
+    def chunks(
+        self, names: list[str], numeric: Collection[str], block_bytes: int, thinned: bool
+    ) -> Iterator[Chunk]:
+        return self._chunks(names, block_bytes // 128)
 
     def _chunks(self, names: list[str] | None, rows: int) -> Iterator[Chunk]:
         first = 0

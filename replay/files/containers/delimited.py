@@ -79,9 +79,11 @@ class Delimited:
             table = self._plain_numbers(table.slice(0, SAMPLE_ROWS), set(self.names))
         return Chunk(table, place)
 
-    def chunks(self, names: list[str], numeric: Collection[str], thinned: bool) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], numeric: Collection[str], block_bytes: int, thinned: bool
+    ) -> Iterator[Chunk]:
         offset = self.start
-        for block in self.file.blocks(self.reading.block_bytes, self.start):
+        for block in self.file.blocks(block_bytes, self.start):
             if not block.endswith((b"\n", b"\r")):
                 note = "the last line has no line end, so its last value may be cut off"
                 self.reading.note(self.file, note)

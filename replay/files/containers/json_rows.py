@@ -104,7 +104,6 @@ class JsonTable:
 
     file: File
     matters: Callable[[str], bool]  # whether a field of this name would change the books
-    block_bytes: int
     _seen: Sequence[str] = ()  # the fields of the sample
     _names: Sequence[str] = ()  # those, and the ones that are expected later
 
@@ -116,10 +115,12 @@ class JsonTable:
             self._names = list(dict.fromkeys([*self._names, *_MESSAGE_FIELDS.split()]))
         return Chunk(text_columns(rows[:SAMPLE_ROWS], self._names), first.place)
 
-    def chunks(self, names: list[str], numeric: Collection[str], thinned: bool) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], numeric: Collection[str], block_bytes: int, thinned: bool
+    ) -> Iterator[Chunk]:
         fields = list(self._seen)
         decode = _quick_decoder(fields, names, numeric)
-        for texts, numbers, unit in records(self.file, self.block_bytes):
+        for texts, numbers, unit in records(self.file, block_bytes):
             skip = max(len(texts) - _LEAST_SAMPLE_ROWS, 0) if thinned else 0
             part = JsonTexts(texts[skip:], numbers[skip:], unit)
             try:

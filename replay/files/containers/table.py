@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from replay.files.containers import cells
-from replay.files.containers.cells import SAMPLE_ROWS, BadCell, Chunk, located
+from replay.files.containers.cells import SAMPLE_BYTES, SAMPLE_ROWS, BadCell, Chunk, located
 from replay.files.containers.json_rows import JsonObject, field_names, parse_object, text_columns
 from replay.files.file import File, NoRows
 from replay.files.read_state import Reading
@@ -36,10 +36,13 @@ class Container(Protocol):
     def sample(self) -> Chunk:
         """The first rows, with every column."""
 
-    def chunks(self, names: list[str], numeric: Collection[str], thinned: bool) -> Iterator[Chunk]:
+    def chunks(
+        self, names: list[str], numeric: Collection[str], block_bytes: int, thinned: bool
+    ) -> Iterator[Chunk]:
         """These columns of all rows, with the `numeric` ones fit for `cells.numbers`.
 
-        If `thinned`, a container that is slow to parse may give just the end of each block.
+        A chunk is about `block_bytes` of the file. If `thinned`, a container that is slow to parse
+        may give just the end of each.
         """
 
 
@@ -73,16 +76,18 @@ class TableFile:
         names: Sequence[str],
         numeric: Collection[str] = (),
         thinned: bool = False,
-        ahead: bool = True,
+        only_start: bool = False,
     ) -> Iterator[Result]:
         """Read these columns in chunks, and yield what `convert` makes of each.
 
-        With `ahead`, a thread may parse the next chunk meanwhile. For `thinned` see Container.
+        A thread may parse the next chunk meanwhile. With `only_start` the chunks are small, and
+        none is read before it is asked for. For `thinned` see Container.
         """
         paths = {name: self._paths[name] for name in names}
         stored = list(dict.fromkeys(path[0] for path in paths.values()))
-        chunks = self._container.chunks(stored, set(numeric), thinned)
-        for table, place in self._reading.ahead(chunks) if ahead else chunks:
+        block_bytes = SAMPLE_BYTES if only_start else self._reading.block_bytes
+        chunks = self._container.chunks(stored, set(numeric), block_bytes, thinned)
+        for table, place in chunks if only_start else self._reading.ahead(chunks):
             if not self._is_flat:
                 with located(self.file, place):
                     leaves = _leaves(table, (), set(paths.values()))

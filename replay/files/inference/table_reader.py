@@ -92,7 +92,7 @@ class TableReader(FileReader):
         """A symbol on two venues changes all names, so where that may be, every row is searched."""
         layout = self._labelled
         if layout.labels.venue and layout.is_vendors:
-            chunks = self._table.read(layout.stamps, layout.stamp_names, ahead=False)
+            chunks = self._table.read(layout.stamps, layout.stamp_names, only_start=True)
             return _survey(chunks, _VENDOR_ROWS).labels
         has_venue = layout.labels.venue or (self.venue and layout.labels.names)
         if has_venue and self.reading.has_several_venues and not layout.is_vendors:
