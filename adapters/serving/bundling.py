@@ -12,7 +12,6 @@ import numba
 import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
 Bundle = NDArray[np.int64]  # (arrays, 1 + _AXES) each array's address, then its shape
@@ -82,5 +81,6 @@ def _array(context: Any, builder: Any, kind: Any, address: Any, shape: list[Any]
         strides.insert(0, builder.mul(strides[0], length))
     array = context.make_array(kind)(context, builder)
     data = builder.inttoptr(address, element.as_pointer())
-    populate_array(array, data, shape, strides, itemsize, meminfo=None)
+    layout = {"shape": shape, "strides": strides, "itemsize": itemsize}
+    context.populate_array(array, data=data, meminfo=None, **layout)
     return array._getvalue()

@@ -138,7 +138,8 @@ def object_code() -> bytes:
     for function, arguments in signatures.items():
         compiled = jit(whole(*arguments), error_model="numpy", **bare)(function)
         own = binding.parse_assembly(compiled.inspect_llvm(arguments))
-        own.get_function(compiled.overloads[arguments].fndesc.mangled_name).name = function.__name__
+        (call,) = [each for each in own.functions if function.__name__ in each.name]
+        call.name = function.__name__  # in place of numba's long name for it
         for each in (*own.functions, *own.global_variables):
             if not each.is_declaration and each.name != function.__name__:
                 each.linkage = "internal"
