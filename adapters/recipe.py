@@ -44,13 +44,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 DEFAULT_SPEC = Spec(horizons=DEFAULT_HORIZONS, least_unit=0.5)
 BASE = Recipe(epochs=10, max_steps=10_000, batch=512, learning_rate=0.004, weight_decay=0.15)
 ADAPTER = Recipe(
-    epochs=1,
-    extra_epoch_every=25_000,
-    min_steps=80,
-    max_steps=2_400,
-    learning_rate=0.008,
-    prior=80.0,
-    noise=0.4,
+    epochs=2, extra_epoch_every=25_000, min_steps=80, max_steps=2_400, learning_rate=0.016, prior=45
 )
 
 PAPER_BASE = Recipe(

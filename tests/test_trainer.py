@@ -8,9 +8,9 @@ import pytest
 
 from adapters.spec import LabelRule
 from replay.market.books import Books
-from streamer.adapt import sample as sampling
+from streamer.adapt import reservoir
 from streamer.adapt.jobs import Adaptation
-from streamer.adapt.sample import Sample
+from streamer.adapt.reservoir import Reservoir
 from streamer.adapt.trainer import Trainer
 from streamer.errors import StreamerError
 from tests.daemons import wait_for
@@ -55,12 +55,12 @@ def busy_market(events, trades_each):
 
 @pytest.mark.parametrize("kept_from", [None, 100])
 def test_a_sample_bounds_its_trades_too_and_keeps_all_those_of_its_events(kept_from, monkeypatch):
-    monkeypatch.setattr(sampling, "STRETCH", 10)
+    monkeypatch.setattr(reservoir, "STRETCH", 10)
     rows = busy_market(200, 40)
     books_first = [rows[~rows.is_trade], *cut(rows[rows.is_trade], 0, 300)]
     kept = []
     for parts in ([rows], cut(rows, 1, 300), books_first):
-        sample = Sample(200, kept_from)
+        sample = Reservoir(200, kept_from)
         for part in parts:
             sample.add(part)
         (history,) = sample.histories(LabelRule())

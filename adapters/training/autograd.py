@@ -14,9 +14,9 @@ from torch.nn.functional import cross_entropy
 
 from adapters.model import Model
 from adapters.spec import CLASSES
-from adapters.training.layers import Weight, Weights, apply_layer
+from adapters.training.layers import Weight, apply_layer
 from adapters.training.network import Array, Network, with_probabilities
-from adapters.training.samples import Rows, Samples, Variants, windows_at
+from adapters.training.samples import Augmentation, Rows, Samples, windows_at
 
 CHUNK = 512  # windows per forward pass; their activations fit the processor's cache
 _HEADS = len(CLASSES)
@@ -37,7 +37,7 @@ class Autograd:
     def __call__(self, x: Tensor) -> Tensor:
         """(windows, outputs) three logits and the heads, from (10, windows, width)."""
         spec = self._network.spec
-        weights = self._weights()
+        weights = {name: self._weight(name, own) for name, own in self._own.items()}
         for index in range(len(spec.layers) - 1):
             x = apply_layer(spec, index, weights, x).relu_()
         return apply_layer(spec, len(spec.layers) - 1, weights, x).squeeze(0)
@@ -55,11 +55,11 @@ class Autograd:
                 outputs[rows] = self(torch.from_numpy(windows(rows))).numpy()
         return outputs
 
-    def gradient(self, samples: Samples, ends: Rows, variants: Variants) -> Array:
+    def gradient(self, samples: Samples, ends: Rows, augmentation: Augmentation) -> Array:
         """The gradient of a batch's mean loss, in the order of the network's `vector`."""
-        labels, moves, move_weights = map(torch.from_numpy, samples.targets(ends, variants))
+        labels, moves, move_weights = map(torch.from_numpy, samples.targets(ends, augmentation))
         x = windows_at(samples.inputs, ends)
-        x *= variants.factors
+        x *= augmentation.factors
         with one_thread():
             outputs = self(torch.from_numpy(x))
             loss = self._class_loss(outputs, labels)
@@ -86,9 +86,6 @@ class Autograd:
         if self._class_weights is not None:
             logits = logits + self._class_weights.log()
         return cross_entropy(logits, labels.long(), self._class_weights)
-
-    def _weights(self) -> Weights:
-        return {name: self._weight(name, own) for name, own in self._own.items()}
 
     def _weight(self, name: str, own: Tensor) -> Weight:
         """A weight as it is trained, or else frozen, with any part that an adapter has of it."""

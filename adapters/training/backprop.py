@@ -16,7 +16,7 @@ from adapters.spec import CONTEXT, Spec
 from adapters.training import passes
 from adapters.training.network import AdaptedNetwork, Array, Network, views
 from adapters.training.passes import CHUNK, ROW, Activations, Weights
-from adapters.training.samples import Rows, Samples, Variants
+from adapters.training.samples import Augmentation, Rows, Samples
 
 
 class Backprop:
@@ -60,12 +60,12 @@ class Backprop:
         passes.predict(self._weights, self._values, inputs, np.ascontiguousarray(ends), outputs)
         return outputs
 
-    def gradient(self, samples: Samples, ends: Rows, variants: Variants) -> Array:
+    def gradient(self, samples: Samples, ends: Rows, augmentation: Augmentation) -> Array:
         """The gradient of a batch's mean loss, like the network's `vector`, until the next call."""
         self._load_weights()
         state = (self._weights, self._values, self._errors, self._gradients)
-        targets = samples.targets(ends, variants)
-        passes.learn(*state, samples.inputs, ends, variants.factors, *targets)
+        targets = samples.targets(ends, augmentation)
+        passes.learn(*state, samples.inputs, ends, augmentation.factors, *targets)
         passes.collect(self._gradient, self._gradient_vector, self._places)
         return self._adapter.gradient() if self._adapter else self._gradient
 

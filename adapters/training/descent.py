@@ -12,7 +12,7 @@ from adapters.recipe import Recipe
 from adapters.training.adam import Adam
 from adapters.training.backprop import Backprop
 from adapters.training.network import Array, Network, views
-from adapters.training.samples import Samples, Variants
+from adapters.training.samples import Augmentation, Samples
 
 if TYPE_CHECKING:
     from adapters.training.autograd import Autograd
@@ -39,7 +39,7 @@ class Descent:
         epochs = recipe.epochs + len(samples) / (recipe.extra_epoch_every or math.inf)
         self.steps = min(max(int(epochs * self.epoch), recipe.min_steps), recipe.max_steps)
         self.batches = self.samples.shuffled(recipe.batch, np.random.default_rng(seed))
-        self.variants = Variants.of(network.spec, self.samples, recipe, seed)
+        self.augmentation = Augmentation.of(network.spec, self.samples, recipe, seed)
         self.class_weights = _class_weights(self.samples) if recipe.balanced else None
         penalties = np.zeros_like(network.vector)
         for name, penalty in views(penalties, network.trained).items():
@@ -57,7 +57,7 @@ class Descent:
         report(self.steps, self.steps)
 
     def step(self, rate: float) -> None:
-        gradient = self.passes.gradient(self.samples, next(self.batches), self.variants)
+        gradient = self.passes.gradient(self.samples, next(self.batches), self.augmentation)
         if not math.isfinite(gradient.sum()):
             raise ModelError("training diverged: the gradient is NaN or infinite")
         self.optimizer.step(gradient, rate)

@@ -33,10 +33,7 @@ class Weight(NamedTuple):
         return Weight(torch.addmm(self.full, left, right.T))
 
 
-Weights = Mapping[str, Weight]
-
-
-def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
+def apply_layer(spec: Spec, index: int, weights: Mapping[str, Weight], x: Tensor) -> Tensor:
     """A layer before its activation. The first adds what it reads from any context."""
     if index or not spec.has_context:
         return _layer(spec, index, weights, x)
@@ -45,7 +42,7 @@ def apply_layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
     return y + context.view(len(context), len(y), y.shape[2]).transpose(0, 1)
 
 
-def _layer(spec: Spec, index: int, weights: Weights, x: Tensor) -> Tensor:
+def _layer(spec: Spec, index: int, weights: Mapping[str, Weight], x: Tensor) -> Tensor:
     kind = spec.layers[index].kind
     if kind == "conv":
         y = convolution(x, weights[f"{index}.filters"])

@@ -29,7 +29,7 @@ def train_base(
     progress: Progress | None = None,
 ) -> Model:
     """A new base from any number of symbols. `progress` is told the steps done and in all."""
-    return _train_all(untrained_base(histories, spec, seed), histories, recipe, seed, progress)
+    return _train_all(_untrained_base(histories, spec, seed), histories, recipe, seed, progress)
 
 
 def fine_tune(base: Model, histories: Sequence[History], recipe: Recipe, seed: int) -> Model:
@@ -73,7 +73,7 @@ def outputs_at(network: Network, inputs: NDArray[np.float32], ends: Rows) -> NDA
     return with_probabilities(passes_of(network).forward(inputs, ends))
 
 
-def untrained_base(histories: Sequence[History], spec: Spec, seed: int) -> Model:
+def _untrained_base(histories: Sequence[History], spec: Spec, seed: int) -> Model:
     """Random weights and, for a "book" input, the z-scoring of these histories."""
     start = initial_model(spec, seed)
     if spec.input == "features":

@@ -25,7 +25,7 @@ _FAST_NOISE = 0.15  # of the noise on slow inputs
 _FEW_OUTCOMES = 1_000  # with more independent outcomes than this, the noise falls
 
 
-class Variants(NamedTuple):
+class Augmentation(NamedTuple):
     """How each window of a batch is altered before it is learnt from.
 
     Every other window has bids and asks swapped, since a market has no favourite direction. A few
@@ -38,7 +38,7 @@ class Variants(NamedTuple):
     mirrored: NDArray[np.bool_]  # (windows,)
 
     @staticmethod
-    def of(spec: Spec, samples: "Samples", recipe: Recipe, seed: int) -> "Variants":
+    def of(spec: Spec, samples: "Samples", recipe: Recipe, seed: int) -> "Augmentation":
         windows = min(recipe.batch, len(samples))
         mirrored = (np.arange(windows) % 2 == 1) & (recipe.mirror and spec.input == "features")
         factors = np.ones((windows, spec.width), np.float32)
@@ -48,7 +48,7 @@ class Variants(NamedTuple):
             noise = np.random.default_rng([seed, 1]).normal(size=factors.shape)
             deviation = recipe.noise * min(_FEW_OUTCOMES / samples.outcomes, 1) ** 0.3
             factors *= 1 + deviation * np.where(IS_SLOW, 1, _FAST_NOISE) * noise
-        return Variants(factors, mirrored)
+        return Augmentation(factors, mirrored)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Samples:
     inputs: NDArray[np.float32]  # (events, width)
     labels: NDArray[np.int8]  # (events,)
     moves: NDArray[np.float32]  # (events, horizons) in running sizes; NaN where there is none
-    worths: NDArray[np.float32]  # (events, horizons) the running sizes in a head's output of 1
+    worths: NDArray[np.float32]  # (events, horizons) the move that a head's output of 1 stands for
     trust: NDArray[np.float32]  # (events, horizons) the weight of each move in the loss
     ends: Rows  # (windows,) the events that have both a full window and a label
     progress: NDArray[np.float64]  # (windows,) how far into its history each one is, from 0 to 1
@@ -90,7 +90,7 @@ class Samples:
         return float(np.square(self.trust[self.ends, -1]).sum())
 
     def targets(
-        self, ends: Rows, variants: Variants
+        self, ends: Rows, augmentation: Augmentation
     ) -> tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.float32]]:
         """A batch's labels (windows,), and its heads' targets and weights (windows, horizons).
 
@@ -99,8 +99,8 @@ class Samples:
         labels = self.labels[ends]
         worths = self.worths.take(ends, 0)
         moves = self.moves.take(ends, 0) / worths
-        np.subtract(UP + DOWN, labels, out=labels, where=variants.mirrored)
-        np.negative(moves, out=moves, where=variants.mirrored[:, None])
+        np.subtract(UP + DOWN, labels, out=labels, where=augmentation.mirrored)
+        np.negative(moves, out=moves, where=augmentation.mirrored[:, None])
         return labels, moves, _MOVE_WEIGHT * self.trust.take(ends, 0) * worths * worths
 
     def shuffled(self, size: int, random: np.random.Generator) -> Iterator[Rows]:
@@ -139,7 +139,7 @@ def _columns(model: Model, history: History) -> tuple[NDArray[Any], ...]:
 
 
 def _trust(history: History, spec: Spec) -> NDArray[np.float32]:
-    """(events, horizons) the same for all the events of one history."""
+    """(events, horizons) the weight of each move in the loss, which is one for each horizon."""
     spanned = scores.events_per_horizon(history.ts_ns, spec.horizons_ns)
     return np.tile(scores.trust(spanned).astype(np.float32), (len(history), 1))
 

@@ -14,7 +14,7 @@ from replay.market.hours import MINUTE_NS
 from replay.market.sequencer import Sampling, Sequencer
 from replay.market.trade_table import trades_to_arrow
 from replay.simulator import simulate
-from streamer.adapt.sample import Sample
+from streamer.adapt.reservoir import Reservoir
 from streamer.engine import Engine
 from streamer.settings.model import DEFAULT_PAUSE_MINUTES
 
@@ -75,7 +75,7 @@ def histories(paths):
 
 def histories_of(batches):
     sequencer = Sequencer(int(DEFAULT_PAUSE_MINUTES * MINUTE_NS), Sampling())
-    sample = Sample(most_events=10**9)
+    sample = Reservoir(most_events=10**9)
     for books in batches:
         sequenced = sequencer.process(books)
         sample.add(sequenced.events)

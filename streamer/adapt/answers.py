@@ -23,7 +23,7 @@ from streamer.store.state import SymbolRecord
 
 
 def at_once(daemon: Daemon, task: Task) -> Answer | None:
-    """The answer to the task, unless that takes a training."""
+    """The answer to a task that needs no training, such as a rollback or a refusal, or None."""
     request = task.request
     record = task.partition.record(task.symbol)
     if request.action == "forget":
@@ -162,7 +162,7 @@ def _answer(
     model: str | None = None,
     trained: range | None = None,
 ) -> Answer:
-    """The verdict with the model that is to serve, and with what it means for later attempts."""
+    """Add to a verdict the model that is to serve, and when automation may next try the symbol."""
     partition = task.partition
     record = partition.record(task.symbol)
     attempts = None

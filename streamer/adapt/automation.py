@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from multiprocessing.connection import wait
 
 from streamer import clock
@@ -41,7 +41,7 @@ class Automation:
         self._trainers = trainers
         self._queue = TaskQueue(self._requests)
         self._trainings: dict[Trainer, _Training] = {}
-        self._next_firing: dict[int, int] = {}  # by the time up to which the schedule was served
+        self._firing_after = lru_cache(1024)(daemon.schedule.after)  # slow, and asked often
         self._reviews = clock.Periodic(_REVIEW_SECONDS)
 
     def queued_symbols(self) -> int:
@@ -60,16 +60,12 @@ class Automation:
         fired_ns = partition.fired_ns
         if not self._settings.adapt or fired_ns is None:
             return NEVER
-        if fired_ns not in self._next_firing:
-            if len(self._next_firing) > 2 * len(self._daemon.partitions):
-                self._next_firing.clear()
-            self._next_firing[fired_ns] = self._daemon.schedule.after(fired_ns)
-        return self._next_firing[fired_ns]
+        return self._firing_after(fired_ns)
 
     def fire_schedule(self, partition: Partition) -> bool:
         """Ask for the scheduled adaptation if it is due, and tell whether it was.
 
-        A clock that has gone back takes the schedule with it.
+        If the clock has gone back, as in a backfill, the next firing is counted from the new time.
         """
         daemon = self._daemon
         now_ns = daemon.now_ns()
@@ -127,7 +123,7 @@ class Automation:
         return [partition for partition in partitions if not partition.is_repeating]
 
     def _submit(self, partition: Partition, requests: Sequence[Request]) -> None:
-        """The events that led to a request are committed first, so a restart finds both."""
+        """Store requests, after the events that led to them, so that a restart finds both."""
         if requests:
             self._commit(partition)
         for request in requests:

@@ -17,7 +17,7 @@ from replay.market.books import Books
 from replay.market.sequencer import Sampling
 from streamer import logs
 from streamer.adapt.proof import prove
-from streamer.adapt.sample import Sample
+from streamer.adapt.reservoir import Reservoir
 from streamer.adapt.specs import at_asked_horizons, contradiction, spec_for
 from streamer.adapt.trainer import Trainer
 from streamer.engine.spans import outside
@@ -52,10 +52,10 @@ class BaseTraining:
     seed: int
 
     def run(self, progress: Progress) -> bytes:
-        sample = Sample(MAX_BASE_EVENTS)
+        reservoir = Reservoir(MAX_BASE_EVENTS)
         for events in self.recording.usable_events(self.rows):
-            sample.add(events)
-        histories = sample.histories(self.spec.label, self.recording.markets, self.sample)
+            reservoir.add(events)
+        histories = reservoir.histories(self.spec.label, self.recording.markets, self.sample)
         if not histories:
             raise StreamerError("the input has no valid books in trading hours to train on")
         is_paper = self.spec.label.given

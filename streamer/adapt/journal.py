@@ -14,7 +14,7 @@ from adapters.spec import Spec
 from replay.market.book_table import from_arrow
 from replay.market.hours import Market, market_of
 from replay.market.trade_table import trades_from_arrow
-from streamer.adapt.sample import Sample
+from streamer.adapt.reservoir import Reservoir
 from streamer.engine.spans import outside
 from streamer.evaluation.rows import source_times
 from streamer.store.manifest import DataFile
@@ -42,18 +42,18 @@ class Lookback:
 def latest_days(store: Store, lookback: Lookback, spec: Spec) -> History | None:
     """Read the events in trading hours that are not excluded, or a sample if they are too many."""
     policy = store.policy()
-    sample = retrying(lambda: _sample(store, lookback, policy, spec.has_context))
-    return next(iter(sample.histories(spec.label, policy.markets, policy.sample)), None)
+    reservoir = retrying(lambda: _gathered(store, lookback, policy, spec.has_context))
+    return next(iter(reservoir.histories(spec.label, policy.markets, policy.sample)), None)
 
 
-def _sample(store: Store, lookback: Lookback, policy: Policy, with_trades: bool) -> Sample:
-    """Walk back through the times, and decode the books only where the sample has room for them."""
+def _gathered(store: Store, lookback: Lookback, policy: Policy, with_trades: bool) -> Reservoir:
+    """Walk back through the times, and decode the books only where there is room for them."""
     symbol = lookback.symbol
     seqs = lookback.seqs
     selection = Selection([symbol])
     partitions = dict.fromkeys(store.placements.read().get(symbol) or store.partitions())
     files = [file for name in partitions for file in store.manifest(name).files_of("journal")]
-    sample = Sample(MAX_EVENTS, kept_from=seqs.stop - MAX_EVENTS // 2)
+    reservoir = Reservoir(MAX_EVENTS, kept_from=seqs.stop - MAX_EVENTS // 2)
     days = _Days(market_of(symbol, policy.markets), lookback)
     first_seq = seqs.stop
     unseen = len(seqs)
@@ -68,14 +68,14 @@ def _sample(store: Store, lookback: Lookback, policy: Policy, with_trades: bool)
         unseen -= len(rows)
         rows = rows[outside(policy.excluded, {symbol: 0}, np.zeros_like(rows), ts_ns[rows])]
         rows = rows[days.takes(source_times(times)[rows])]
-        if sample.wants(symbol, seq[rows]):
+        if reservoir.wants(symbol, seq[rows]):
             books = from_arrow(fragment.read(dictionaries=["symbol"]))
-            sample.add(books if len(rows) == len(books) else books[rows])
+            reservoir.add(books if len(rows) == len(books) else books[rows])
             first_seq = min(first_seq, seq[rows[0]])
     if with_trades:
         for partition in partitions:
-            _add_trades(store, sample, symbol, partition, first_seq)
-    return sample
+            _add_trades(store, reservoir, symbol, partition, first_seq)
+    return reservoir
 
 
 def _latest_first(files: list[DataFile]) -> list[tuple[int, DataFile]]:
@@ -91,17 +91,19 @@ def _latest_first(files: list[DataFile]) -> list[tuple[int, DataFile]]:
     return sorted(timed, key=lambda pair: pair[0])[::-1]
 
 
-def _add_trades(store: Store, sample: Sample, symbol: str, partition: str, first_seq: int) -> None:
+def _add_trades(
+    store: Store, reservoir: Reservoir, symbol: str, partition: str, first_seq: int
+) -> None:
     """Add the trades from `first_seq` on, oldest first, since several can share a `seq`."""
     wanted = []
     for fragment in store.newest_first("trades", partition, Selection([symbol])):
         seq = fragment.read(["seq"])["seq"].to_numpy()
-        if sample.wants(symbol, seq[seq >= first_seq]):
+        if reservoir.wants(symbol, seq[seq >= first_seq]):
             wanted.append(fragment)
         if (seq < first_seq).any():
             break
-    for fragment in reversed(wanted):  # one at a time, since the sample may not keep them all
-        sample.add(trades_from_arrow(fragment.read().filter(pc.field("seq") >= first_seq)))
+    for fragment in reversed(wanted):  # one at a time, since the reservoir may not keep them all
+        reservoir.add(trades_from_arrow(fragment.read().filter(pc.field("seq") >= first_seq)))
 
 
 class _Days:

@@ -32,7 +32,7 @@ class Task:
 
 
 class TaskQueue:
-    """A task stays here until its verdict is committed, or its partition is lost."""
+    """The tasks that wait or are being worked on, each until its verdict is committed."""
 
     def __init__(self, requests: Requests) -> None:
         self.tasks: list[Task] = []
@@ -83,6 +83,7 @@ class TaskQueue:
         return [first, *(task for task in alike if task.request.order == first.request.order)]
 
     def close_answered(self, requests: Sequence[Request]) -> None:
+        """Close those of the open requests that have all their verdicts, or that nobody takes."""
         waiting = {task.request.id for task in self.tasks}
         open_ids = {request.id for request in requests}
         self._taken = {key: taken for key, taken in self._taken.items() if key[0] in open_ids}

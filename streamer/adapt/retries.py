@@ -11,7 +11,7 @@ from streamer.store.state import Attempts, SymbolRecord
 
 
 def restraint(record: SymbolRecord, policy: Policy, now_ns: int, by_operator: bool) -> str | None:
-    """Why the symbol's model must stay as it is, if it must."""
+    """The reason why the symbol's model must not change now, or None if it may."""
     if record.name in policy.pinned:
         return "Its model is pinned."
     if policy.paused and not by_operator:

@@ -33,7 +33,11 @@ def scheduled(
 def early(
     view: PartitionView, policy: Policy, busy: Collection[str], now_ns: int, cooldown_minutes: float
 ) -> list[Request]:
-    """Withdrawals, adaptations for drift, and those of symbols that have reached `retry_seq`."""
+    """The requests that do not wait for the schedule.
+
+    An adapter that is worse than the base is withdrawn. A symbol adapts if its skill has fallen,
+    or if it is young and its events have grown to its `retry_seq`.
+    """
     readings = view.readings
     is_worse = readings.worse_than_base > 0
     has_fallen = readings.fall_in_skill > 0

@@ -17,15 +17,6 @@ if TYPE_CHECKING:
     from streamer.evaluation.explaining import Explanation
     from streamer.evaluation.intervals import Estimate
 
-_QUESTIONS = {
-    "forecast": "Does the forecast foresee the move?",
-    "better": "Is it better than what desks have?",
-    "width": "Is its width right?",
-    "signals": "Do your signals help?",
-    "adapting": "Is adapting better than the frozen base?",
-    "maker": "Is it worth money to a maker?",
-    "taker": "Is it worth money to a taker?",
-}
 _Page = Annotated[Path | None, option("The page. [default: report.html]", "FILE", dir_okay=False)]
 _ReportJson = Annotated[
     bool, typer.Option("--json", help="Print every figure as JSON. Only --out then writes a page.")
@@ -60,6 +51,7 @@ def report(
     as_json: _ReportJson = False,
 ) -> None:
     """Write a store's scores, markouts and simulated trades as one HTML file."""
+    from streamer.evaluation.answers import QUESTIONS
     from streamer.evaluation.page import render
     from streamer.evaluation.report import Report
     from streamer.evaluation.taker import Terms
@@ -77,7 +69,7 @@ def report(
         show_json(found.figures())
         return
     for question, findings in found.answers.items():
-        print(_QUESTIONS[question])
+        print(QUESTIONS[question])
         for each in findings:
             line = printable(f"{each.verdict} {each.text}")
             print(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="  "))

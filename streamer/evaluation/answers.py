@@ -22,6 +22,16 @@ from streamer.evaluation.peers import PEERS
 from streamer.evaluation.summary import HorizonSummary, Summary
 from streamer.store.requests import Verdict
 
+QUESTIONS = {
+    "forecast": "Does the forecast foresee the move?",
+    "better": "Is it better than what desks have?",
+    "width": "Is its width right?",
+    "signals": "Do your signals help?",
+    "adapting": "Is adapting better than the frozen base?",
+    "maker": "Is it worth money to a maker?",
+    "taker": "Is it worth money to a taker?",
+}
+
 
 class Answers:
     """The findings on a store in which something has been scored."""
@@ -40,7 +50,7 @@ class Answers:
         self._verdicts = verdicts
 
     def by_question(self) -> dict[str, list[Finding]]:
-        """A question that the store cannot raise is left out."""
+        """The findings under the keys of QUESTIONS. One that does not apply is left out."""
         headline = self._summary.headline
         adapting = [*self._adapting(), *self._mishaps()]
         if headline is None:

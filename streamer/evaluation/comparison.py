@@ -56,8 +56,8 @@ def compare(
 ) -> SideBySide:
     """Compare stores and files of forecasts, on all their common symbols or on `options.symbol`.
 
-    The other options say how to read the files. `since_ns` leaves out earlier events, such as the
-    history that a fork shares with its origin.
+    The other options say how to read the files. `since_ns` leaves out earlier events. If a store
+    is a fork that has served anything since, it defaults to the time of the fork.
     """
     symbol = options.symbol
     if len(set(locations)) < len(locations):
@@ -85,6 +85,12 @@ def compare(
     horizons = sorted({horizon for each in contenders for horizon in each.horizons})
     join = Join(truth.store, horizons if truth.spec.priced else (), brief=True)
     judge = _Judge(join, contenders, callers)
+    notes = judge.notes()
+    if since_ns is None and (since_ns := _after_fork(stores)):
+        notes.append(
+            f"Events up to {np.datetime64(since_ns, 'ns').astype('M8[s]')} are left out, since a "
+            "fork has copied their predictions. --since sets another start."
+        )
     symbols = list(for_each_symbol(counts, judge.score, start_ns=since_ns))
     events = int(sum(sums[0].total[0] for sums in symbols))
     if not events:
@@ -96,7 +102,7 @@ def compare(
         forecasts={each.name: sum(each.counts.values()) for each in contenders},
         scores=judge.contests(symbols),
         settings=_differences(stores),
-        notes=judge.notes(),
+        notes=notes,
     )
 
 
@@ -181,6 +187,19 @@ def _contest(
         ahead = Estimate(-behind.value, -behind.high, -behind.low) if behind else None
         standings.append(Standing(name, figures[str(number)], ahead))
     return Contest(score, figures.events, figures.symbols, standings)
+
+
+def _after_fork(stores: Sequence[StoreContender]) -> int | None:
+    """The first time after the history that a fork has copied, if every store has gone past it.
+
+    That history is the same in both stores, and a long one would drown what came after it.
+    """
+    forked_ns = max(each.join.policy.forked_ns for each in stores)
+    if len(stores) < 2 or not forked_ns:
+        return None
+    files = [each.join.store.live_files("predictions") for each in stores]
+    have_gone_on = all(any(file.max_ns > forked_ns for file in own) for own in files)
+    return forked_ns + 1 if have_gone_on else None
 
 
 def _symbols_held(contender: Contender) -> str:

@@ -8,6 +8,7 @@ import jinja2
 from adapters.serving.scoreboard import FORECASTERS
 from adapters.spec import CLASSES
 from streamer.evaluation import findings, report_charts
+from streamer.evaluation.answers import QUESTIONS
 from streamer.evaluation.class_scores import BANDS
 from streamer.evaluation.fitting import FIRST_FIT
 from streamer.evaluation.intervals import FEWEST_EVENTS
@@ -40,6 +41,7 @@ def _template() -> jinja2.Template:
         FIRST_FIT=FIRST_FIT,
         FORECASTERS=FORECASTERS,
         PEERS=PEERS,
+        QUESTIONS=QUESTIONS,
         charts=report_charts,
         counted=findings.counted,
         version=version("lob-streamer"),

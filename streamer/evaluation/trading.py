@@ -23,7 +23,10 @@ class Trader:
         self._entry = np.empty(0)  # the price of the share that is held, if one is
 
     def trade(self, call: NDArray[np.int8], bid: Prices, ask: Prices) -> Returns:
-        """The trades that end among these events. `call` is a class, or -1 for none."""
+        """The trades that end among these events. `call` is a class, or -1 for none.
+
+        A share that is still held at their end makes no trade until a later call sells it.
+        """
         calls = np.concatenate([self._under_way, call])
         arrived = calls[: len(call)]
         self._under_way = calls[len(call) :].copy()  # a view would keep the whole chunk alive
@@ -34,10 +37,3 @@ class Trader:
         self._entry = entries[len(exits) :].copy()
         paid = entries[: len(exits)] * (1 + self._fee)
         return exits, bid[exits] * (1 - self._fee) / paid - 1  # Eq. 26
-
-
-def trade_returns(
-    call: NDArray[np.int8], bid: Prices, ask: Prices, delay: int = 0, fee_bps: float = 0.0
-) -> Returns:
-    """The trades of one symbol's events. A share that is still held at the end makes no trade."""
-    return Trader(delay, fee_bps).trade(call, bid, ask)

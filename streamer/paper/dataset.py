@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from adapters.history import History
 from adapters.spec import LabelRule
 from replay.files.formats.fi2010 import SYMBOLS
-from streamer.adapt.sample import Sample
+from streamer.adapt.reservoir import Reservoir
 from streamer.errors import StreamerError
 from streamer.sources.recording import Recording
 
@@ -33,7 +33,7 @@ class Dataset:
 
     @classmethod
     def read(cls, recording: Recording, rule: LabelRule) -> Self:
-        sample = Sample(sys.maxsize)
+        sample = Reservoir(sys.maxsize)
         priced = True
         for events in filter(len, recording.usable_events()):
             if events.published is None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from replay.files.formats.fi2010 import SYMBOLS
 from replay.market.books import ASK_PX, BID_PX
-from streamer.evaluation.trading import trade_returns
+from streamer.evaluation.trading import Trader
 from streamer.paper.result_table import Figure, ResultTable, Row
 from streamer.paper.results import Results
 
@@ -32,7 +32,7 @@ def round_trips(results: Results, stock: str) -> dict[str, list[RoundTrips]]:
     }
     calls[results.rule.naive_name] = [results.naive_calls(stock)]
     return {
-        method: [RoundTrips(*trade_returns(each, *quotes)) for each in by_seed]
+        method: [RoundTrips(*Trader().trade(each, *quotes)) for each in by_seed]
         for method, by_seed in calls.items()
     }
 

@@ -70,7 +70,10 @@ def copy_store(
     target.placements.amend(lambda _: placements)
     # The policy and the models are read after the commits, so that all that those name is there.
     policy = source.policy()
-    target.begin(replace(policy, group=None, cluster=None) if fork else policy)
+    if fork:
+        shared_ns = (file.max_ns for file in live.values() if file.table == "predictions")
+        policy = replace(policy, group=None, cluster=None, forked_ns=max(shared_ns, default=0))
+    target.begin(policy)
     models = {*source.model_ids(), *policy.bases} - set(target.model_ids())
     at_once(partial(_copy_model, source, target), models)
     at_once(partial(_copy_blob, source, target), source.blobs.list(CLOSED))

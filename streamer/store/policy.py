@@ -26,6 +26,7 @@ class Policy(msgspec.Struct, frozen=True):
     excluded: tuple[Span, ...] = ()  # neither trained on nor scored
     base_input: str = ""  # the replayed input whose first `base_rows` rows made the first base
     base_rows: int = 0
+    forked_ns: int = 0  # in a fork, the newest prediction that it shares with its original
     settings: dict[str, Any] = {}  # those that shape the results, as of the latest start
 
 

@@ -42,7 +42,7 @@ def test_the_compiled_gradient_is_torchs(spec, adapted, batch):
     cuts = np.cumsum([weight.size for weight in ours.network.trained.values()])[:-1]
     for ends in (ours.samples.ends[:batch], ours.samples.ends[-batch:]):
         got, expected = (
-            np.split(each.passes.gradient(each.samples, ends, each.variants), cuts)
+            np.split(each.passes.gradient(each.samples, ends, each.augmentation), cuts)
             for each in (ours, theirs)
         )
         for name, one, other in zip(ours.network.trained, got, expected, strict=True):

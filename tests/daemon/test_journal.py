@@ -12,7 +12,7 @@ from replay.market.hours import Market
 from replay.pacing import restamped
 from streamer.adapt import journal
 from streamer.adapt.journal import Lookback, latest_days
-from streamer.adapt.sample import STRETCH, Sample
+from streamer.adapt.reservoir import STRETCH, Reservoir
 from streamer.store.compaction import compact
 from streamer.store.store import Store
 from tests.local import live, local
@@ -149,7 +149,7 @@ def test_a_sample_does_not_depend_on_order_or_batching(seed):
     books.run = np.zeros_like(books.seq)
     taken = []
     for parts in ([books], cut(books, seed, 9000)[::-1]):
-        sample = Sample(4 * STRETCH)
+        sample = Reservoir(4 * STRETCH)
         for part in parts:
             sample.add(part)
         taken.append([(each.symbol, each.ts_ns.tolist()) for each in sample.histories(LabelRule())])

@@ -154,7 +154,7 @@ def test_a_store_is_needed_and_counts_once(readapted, tmp_path):
 def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     text = (ROOT / "docs" / "evaluating.md").read_text()
     lines = [line.removesuffix(" &") for line in text.splitlines() if line.startswith("streamer ")]
-    report, _explain, compare_all, fork, start, try_base, compare_since, promote = (
+    report, _explain, compare_all, fork, start, try_base, compare_forks, promote = (
         shlex.split(line)[1:] for line in lines
     )
     folder = daemons.folder
@@ -187,8 +187,11 @@ def test_the_manuals_commands_and_its_recipe_for_a_challenger(brokers, daemons):
     challenger.stop()
     production.wait_for(lambda: topics.committed() == 3_000)
 
-    printed = run(*compare_since, cwd=folder)
-    assert f"Compared on {(books.ts_ns >= START_NS).sum() - 10:,} events" in printed
+    printed = run(*compare_forks, cwd=folder)
+    assert "Compared on 2,690 events" in printed  # the 2,700 after the fork, less the unlabelled
+    assert "a fork has copied their predictions" in printed
+    later = run(*compare_forks, "--since", "2024-01-02T09:00", cwd=folder)
+    assert f"Compared on {(books.ts_ns >= START_NS).sum() - 10:,} events" in later
     assert re.search(rf"\nbase +{base.id} +{new.id}\n", printed) and "\nrank " in printed
     run(*promote, "--url", production.url, cwd=folder)
     production.wait_for(lambda: serves_new_base(production))

@@ -170,7 +170,9 @@ def test_a_backup_is_the_same_store_and_a_fork_is_another(fork, writer, tmp_path
     copy_store(source, tmp_path / "copy", fork)
     copy = Store.existing(tmp_path / "copy")
     assert (copy.id != source.id, copy.identity() != source.identity()) == (fork, True)
-    assert copy.policy() == replace(source.policy(), group=None if fork else "live")
+    assert replace(copy.policy(), forked_ns=0) == replace(
+        source.policy(), group=None if fork else "live"
+    )
     assert len(copy.requests.open()) == (not fork)
     assert copy.model_ids() == source.model_ids()
     assert copy.latest("p").attachments == {"quiet": b"symbols"}

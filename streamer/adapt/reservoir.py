@@ -1,4 +1,7 @@
-"""A bounded sample of a stream of events, in long unbroken stretches."""
+"""Reservoir sampling of a stream of events, so that a training's memory is bounded.
+
+Whole stretches of events stay or go, because inputs and targets need their neighbours.
+"""
 
 import heapq
 import zlib
@@ -20,12 +23,12 @@ _PRIORITIES = 1 << 32
 _MIXER = 2_654_435_761  # Knuth's multiplier; the checksums of neighbouring names are too alike
 
 
-class Sample:
-    """At most `most_events` events, with the trades between them: at most eight times as many.
+class Reservoir:
+    """Keeps at most `most_events` events, and at most eight times as many trades between them.
 
-    Each stretch of a symbol's events gets a priority from a hash of its name, and the lowest that
-    fit stay. So neither the order in which events are added nor their batching matters. Stretches
-    from the `seq` `kept_from` on stay before all others, the newest first. One always stays.
+    Each stretch gets a priority from a hash of its symbol and number, and when room runs out the
+    highest goes. So it does not matter in which order or batches events are added. The stretches
+    from the `seq` `kept_from` on go only after all others, and the very last one never goes.
     """
 
     def __init__(self, most_events: int, kept_from: int | None = None) -> None:
@@ -70,7 +73,7 @@ class Sample:
     def histories(
         self, rule: LabelRule, markets: Sequence[Market] = (), sampling: str | None = None
     ) -> list[History]:
-        """Give one history per symbol, in order of name. The sample is empty afterwards."""
+        """Give one history per symbol, in order of name. It is empty afterwards."""
         books: dict[str, list[Books]] = {}
         trades: dict[str, list[_TradePiece]] = {}
         for key in list(self._books):
