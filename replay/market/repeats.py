@@ -36,6 +36,7 @@ PAST = np.dtype(
         ("closed_count", np.int64),
         ("closed_until_ns", np.int64),  # no closed span reaches further
         ("has_break", np.bool_),  # rows were lost, or the source changed, since the last row
+        ("has_new_source", np.bool_),  # since the last row; it may begin by repeating that row
         ("is_dropping", np.bool_),  # the row before was a repeat
         # A bit for each row of the seam that these repeats have matched. It excuses one repeat, so
         # that a third equal trade is served after two have been sent again.
@@ -114,6 +115,7 @@ def remember(record: Record, ts_ns: int, row_print: np.uint64) -> None:
     record.rows += 1
     record.newest_ns = ts_ns
     record.has_break = False
+    record.has_new_source = False
 
 
 @compiled
@@ -137,9 +139,9 @@ def remember_rows(
 def _repeats_newest(record: Record, row_print: np.uint64) -> bool:
     """At the newest stamp, books A, B, A are real, and so are two equal trades.
 
-    So a match counts only after another repeat, or as the first row after a break.
+    So a match counts only after another repeat, or as the first row of a new source.
     """
-    if not (record.is_dropping or record.has_break):
+    if not (record.is_dropping or record.has_new_source):
         return False
     unused = _matches(record, record.newest_ns, row_print) & ~record.matched
     if unused:

@@ -119,15 +119,16 @@ class Sequencer:
 
     def open_run(self, symbols: Iterable[str] | None = None) -> None:
         """Make the next book of these symbols, or of all, open a run, because events were lost."""
-        slots = self._slots_of(symbols)
-        self.admission.rows["has_lost"][slots] = True
-        if self.pasts:
-            self.pasts.rows["has_break"][slots] = True
+        symbols = None if symbols is None else list(symbols)
+        self.admission.rows["has_lost"][self._slots_of(symbols)] = True
+        self.change_source(symbols)  # which has had to begin anew
 
     def change_source(self, symbols: Iterable[str] | None = None) -> None:
         """These symbols, or all, have a new source. It may repeat rows of their newest stamp."""
         if self.pasts:
-            self.pasts.rows["has_break"][self._slots_of(symbols)] = True
+            slots = self._slots_of(symbols)
+            self.pasts.rows["has_break"][slots] = True
+            self.pasts.rows["has_new_source"][slots] = True
 
     def held_origins(self) -> list[int]:
         """The `origin` of each book that waits for its time to be confirmed."""

@@ -44,7 +44,7 @@ class Past:
         if stamp != newest:
             is_catching_up = self.is_dropping and stamp < newest
             return may_have_left or is_catching_up or (stamp, content) in seam
-        if not (self.is_dropping or self.has_break):
+        if not self.is_dropping:
             return False
         if seam.count((stamp, content)) > self.matched.count(content):
             self.matched.append(content)
@@ -189,6 +189,18 @@ def test_resends_change_nothing_whatever_the_stamps(seed):
         is_new += [False] * len(again) + [True] * (end - start)
     outcomes, _ = outcomes_of(cut(as_books(stream), seed), len(stream))
     assert [outcome != "already_stored" for outcome in outcomes] == is_new
+
+
+@pytest.mark.parametrize("has_new_source", [False, True])
+def test_only_a_new_source_and_not_a_lost_book_makes_an_equal_trade_a_repeat(has_new_source):
+    trade = (START, 100, True, False)
+    book_after_a_loss = (START, 100, False, True)
+    sequencer = Sequencer(PAUSE, Sampling(), serves_once=True)
+    sequencer.process(as_books([trade, book_after_a_loss]))
+    if has_new_source:
+        sequencer.change_source()
+    served = sequencer.process(as_books([trade])).trades
+    assert len(served) == (0 if has_new_source else 1)
 
 
 def test_past_256_spans_the_two_closest_merge():
