@@ -59,6 +59,7 @@ def assert_reads_like(printed, shown):
 
     def lines(text):
         masked = re.sub(r"(adapter|base)-\w{16}|(?<!SIM-)(?<![\w,.])[-+−]?\d[\d,.]*", "#", text)
+        masked = masked.replace("# ms", "# s")
         return {frozenset(re.findall(r"[^\s,.]+", line)) for line in masked.splitlines()}
 
     assert lines(shown.replace("...\n", "")) <= lines(printed), printed

@@ -267,7 +267,7 @@ def joined_outcomes(
 
     def as_table(chunk: EventChunk, name: str) -> pa.Table:
         events = chunk.events
-        columns: dict[str, Any] = dict.fromkeys(moves.values(), pa.nulls(len(events)))
+        columns: dict[str, Any] = dict.fromkeys(schema.names, pa.nulls(len(events)))
         columns |= zip(chunk.rows.column_names, chunk.rows.columns, strict=True)
         columns |= {"symbol": pa.repeat(name, len(events)), "scored": events.scored}
         for horizon, moved in zip(join.horizons, events.moved_bps.T, strict=True):

@@ -162,7 +162,7 @@ def test_a_new_base_keeps_the_windows_and_brings_its_warmed_blend(horizons, open
     python = Forecaster()
     with opened(written("first")) as handle:
         assert_same(results(handle, rows[:5000]), results(python, rows[:5000]))
-        handle.reload(written("next", base, states=[states]))
+        handle.reload(written("next", base, learnt=[states]))
         python._take(Changes(0.0, base=base, learnt={"A": states}))
         got = results(handle, rows[5000:])
         assert_same(got, results(python, rows[5000:]))
