@@ -100,8 +100,9 @@ def show_parts(books, few_books, release_seconds):
 
 def main(folder):
     release = folder / "release"
-    subprocess.run(["git", "archive", "-o", folder / "release.zip", RELEASE], cwd=ROOT, check=True)
-    shutil.unpack_archive(folder / "release.zip", release)
+    archive = folder / "release.tar"  # a zip would lose a link
+    subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=ROOT, check=True)
+    shutil.unpack_archive(archive, release)
     books, few_books = folder / "books.parquet", folder / "few.parquet"
     write_parquet(events(REPLAYED, SYMBOLS), books)
     write_parquet(events(3000, SYMBOLS), few_books)
