@@ -9,6 +9,7 @@ import multiprocessing
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import cycle
@@ -171,7 +172,7 @@ def main():
             sides = ([np.percentile(each, percent) for each in side] for side in delays)
             show(f"p{percent} at {rate:,} events a second", *sides, "ms", target)
     show_parts(taken)
-    print(f"  the daemon's verdicts meanwhile: {', '.join(outcomes)}")
+    print(f"  the daemon's verdicts meanwhile: {dict(Counter(outcomes))}")
 
 
 if __name__ == "__main__":

@@ -148,6 +148,12 @@ def rounds():
     return int(sys.argv[1]) if sys.argv[1:] else ROUNDS
 
 
+def warm_up(runners):
+    """An untimed round of each, since a new broker is slow until Java has compiled it."""
+    for runner in runners.values():
+        runner()
+
+
 def take_turns(runners):
     """The results of each runner, by round."""
     taken = {name: [] for name in runners}
@@ -174,7 +180,9 @@ def main():
         # Long enough for several commits, so that the journal's cost is in the time.
         plain = Backlog(brokers, Path(folder), "json", 850_000)
         arrow = Backlog(brokers, Path(folder), "arrow", 1_650_000)
-        taken = take_turns({"json": plain.ours, "peer": plain.peer, "arrow": arrow.ours})
+        runners = {"json": plain.ours, "peer": plain.peer, "arrow": arrow.ours}
+        warm_up(runners)
+        taken = take_turns(runners)
         python = Backlog(brokers, Path(folder), "json", 60_000).ours("--client", "kafka-python")
     peer = figures(taken["peer"])
     show("JSON, against hand-batched confluent-kafka", figures(taken["json"]), peer, "µs", "2x")

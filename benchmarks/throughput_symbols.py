@@ -4,7 +4,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.throughput import Backlog, figures, show, take_turns
+from benchmarks.throughput import Backlog, figures, show, take_turns, warm_up
 from benchmarks.throughput_cpu import show_limits, show_parts
 from benchmarks.workload import benchmark_broker
 
@@ -20,6 +20,7 @@ def main():
                 backlog = Backlog(brokers, Path(folder), name, count, symbols)
                 # Only the 5 would have enough events to start training.
                 runners[f"{name} {symbols}"] = partial(backlog.ours, "--no-adapt")
+        warm_up(runners)
         taken = take_turns(runners)
     for name in EVENTS:
         many, few = figures(taken[f"{name} 2000"]), figures(taken[f"{name} 5"])
