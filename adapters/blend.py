@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters import maturing, priors, ridge, stacking, width
-from adapters.compiling import inlined
+from adapters.compiling import inlined, spliced
 from adapters.conditions import ODD, RESCALED, USUAL
 from adapters.context import Context
 from adapters.maturing import MATURING, NOT_DRAWN, RING
-from adapters.numerics import Floats, Record, Row, bounded, bounded_32, squared
+from adapters.numerics import Floats, Record, Row, bounded, bounded_32, copy_record, squared
 from adapters.ridge import TERMS
 from adapters.signals import DESCRIBED
 from adapters.spec import CLASSES, DOWN, MAX_HORIZONS, UP, WIDTH
@@ -167,7 +167,7 @@ def _share_inputs(event: Record, row: Row) -> None:
         inputs[_TRADED] = 0.6 * (row[Context.TRADED_3S] + row[Context.TRADED_300MS])
 
 
-@inlined
+@spliced
 def _advance(
     blend: Record, horizon_ns: int, event: Record, at: Record, scores: Record, stack: Record
 ) -> None:
@@ -229,10 +229,10 @@ def _follow_model(blend: Record, horizon_ns: int, is_adapted: bool) -> None:
             if ridge.is_new(blend.fits[model]):
                 _start(blend.fits[model], is_adapted and model == _SERVED)
     elif is_adapted:
-        blend.fits[_BASE] = blend.fits[_SERVED]
+        copy_record(blend.fits[_BASE], blend.fits[_SERVED])
         _start(blend.fits[_SERVED], True)
     else:
-        blend.fits[_SERVED] = blend.fits[_BASE]
+        copy_record(blend.fits[_SERVED], blend.fits[_BASE])
     blend.served_by = served_by
 
 
@@ -276,7 +276,7 @@ def _expected_bps(
     return np.float32(expected * at.size)
 
 
-@inlined
+@spliced
 def _mature(blend: Record, event: Record, scores: Record, stack: Record) -> None:
     """Score the oldest forecast against the mid that stood before this event, and learn from it."""
     place = blend.sample.oldest

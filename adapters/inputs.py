@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.compiling import compiled, inlined
+from adapters.compiling import compiled, inlined, spliced
 from adapters.conditions import ODD, USUAL, Marks, marks_of
 from adapters.context import CONTEXT_MEMORY, TRADE_COLUMNS, Context, on_context, on_trade
 from adapters.features import FEATURE_MEMORY, Feature, on_book
@@ -71,7 +71,7 @@ def z_score(base: Model) -> Floats:
     return np.array([base.weights[name] for name in names], np.float64).reshape(-1, WIDTH)
 
 
-@inlined
+@spliced
 def on_event(
     memory: Record,
     context: Record,
@@ -122,7 +122,7 @@ def inputs_and_units(base: Model, history: History, marks: Marks) -> tuple[Input
     return inputs, units
 
 
-@compiled(nogil=True)
+@compiled(nogil=True, _nrt=False)
 def _describe(
     memories: NDArray[Any],
     contexts: NDArray[Any],

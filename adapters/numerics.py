@@ -3,6 +3,9 @@
 from typing import Any
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from adapters.compiling import inlined
@@ -74,3 +77,17 @@ def bounded_32(value: np.float32, limit: float) -> np.float32:
     """`bounded` in single precision, which spares two conversions and fits a vector twice."""
     most = np.float32(limit)
     return min(max(value, -most), most) if value == value else np.float32(0)
+
+
+def _copy_record(_: Any, target: Any, source: Any) -> Any:
+    """`target = source`. numba's own assignment is slow to compile, as it moves each byte alone."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        to, start = arguments
+        size = context.get_constant(types.intp, target.size)
+        cgutils.raw_memcpy(builder, to, start, size, 1)
+
+    return (types.void(target, source), generate) if target == source else None
+
+
+copy_record: Any = intrinsic(_copy_record)

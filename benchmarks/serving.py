@@ -31,8 +31,9 @@ def real_inputs(model):
 def _forward(plan, weights, strip, projected, scratch, out):
     for first in range(0, len(out), GROUP):
         windows = min(len(out) - first, GROUP)
-        kept = (projected, first > 0)
-        kernel.forward(plan, weights, strip[first:], windows, *kept, scratch, out[first:])
+        is_known = first > 0
+        rows = strip[first:]
+        kernel.forward(plan, weights, rows, windows, projected, is_known, scratch, out[first:])
 
 
 def our_call(model, inputs):

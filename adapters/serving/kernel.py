@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adapters.compiling import inlined, subroutine
+from adapters.compiling import inlined, spliced, subroutine
 from adapters.numerics import Floats32, Record
 from adapters.serving.vectors import FLOAT, LANES, ROWS, band, copy, mix, pointer, softmax
 from adapters.spec import CLASSES, CONTEXT, WIDTH, WINDOW
@@ -48,7 +48,7 @@ LAYER = np.dtype(
 )
 
 
-@subroutine
+@spliced
 def forward(
     plan: NDArray[Any],
     weights: int,
@@ -86,7 +86,7 @@ def forward(
     _classify(x, windows, hidden)
 
 
-@inlined
+@spliced
 def _project(layer: Record, weights: int, x: int, x_bar: int, first: int, end: int) -> None:
     """Eq. 1 for these rows of x."""
     x += FLOAT * first * layer.stride_in
@@ -95,7 +95,7 @@ def _project(layer: Record, weights: int, x: int, x_bar: int, first: int, end: i
     multiply(eq_1, end - first, layer.features_in, layer.stride_in, layer.padded, end, _NO_FLOOR)
 
 
-@inlined
+@spliced
 def _project_strip(
     layer: Record, weights: int, x: int, x_bar: int, windows: int, kept: Floats32, is_known: bool
 ) -> None:
@@ -106,7 +106,7 @@ def _project_strip(
     copy(_address(kept.ctypes.data), x_bar + FLOAT * windows * layer.padded, len(kept))
 
 
-@inlined
+@spliced
 def _features_first(
     layer: Record, weights: int, windows: int, x: int, y: int, floor: float, x_bar: int, spare: int
 ) -> None:
@@ -133,7 +133,7 @@ def _features_first(
     _along_time(eq_5, windows, layer.steps, steps_in, apart, padded, bias_apart, floor)
 
 
-@inlined
+@spliced
 def _time_first(
     layer: Record, weights: int, windows: int, x: int, y: int, floor: float, shortened: int
 ) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters import blend, conditions, inputs, labels, signals
-from adapters.compiling import compiled, inlined, subroutine
+from adapters.compiling import compiled, inlined, spliced, subroutine
 from adapters.conditions import ODD, OK, RESUMED, TRADES_STOPPED, USUAL, WARMING_UP
 from adapters.context import STOPPED, on_trade
-from adapters.numerics import Floats32, Record, Row
+from adapters.numerics import Floats32, Record, Row, copy_record
 from adapters.serving import calls, clock_offset, kernel, move_scores, scoreboard, windows
 from adapters.serving.bundling import Bundle, Bundler
 from adapters.serving.kernel import GROUP, KEPT, STRIDE
@@ -97,9 +97,16 @@ def serve(bundle: Bundle, arrays: Any) -> None:
         serving = memory.serving[slot]
         for model in range(1 + serving.is_adapted):
             weights = serving.weights if model == SERVED else memory.rules[0].base_weights
-            kept = (memory.projected[slot, model], memory.is_projected[slot])
-            room = (memory.scratch, memory.outputs[model])
-            kernel.forward(memory.plan, weights, memory.strip, count, *kept, *room)
+            kernel.forward(
+                memory.plan,
+                weights,
+                memory.strip,
+                count,
+                memory.projected[slot, model],
+                memory.is_projected[slot],
+                memory.scratch,
+                memory.outputs[model],
+            )
         memory.is_projected[slot] = True
         _finish_group(bundle, arrays, done, count)
         done += count
@@ -140,7 +147,7 @@ def take_trade(
         on_trade(memory.context[slot], ts_ns, price, size, side)
 
 
-@inlined
+@spliced
 def _describe_group(bundle: Bundle, arrays: Any, first: int, trade: int) -> tuple[int, int]:
     """Put the inputs of the next group on the strip. Returns its size, and the trades taken.
 
@@ -167,7 +174,7 @@ def _describe_group(bundle: Bundle, arrays: Any, first: int, trade: int) -> tupl
     return count, trade
 
 
-@inlined
+@spliced
 def _describe_event(
     bundle: Bundle, slot: int, ts_ns: int, book: NDArray[np.float64], place: int
 ) -> None:
@@ -220,7 +227,7 @@ def _describe_signals(
         latest.signal_states[number] = state
 
 
-@inlined
+@spliced
 def _take_trades(bundle: Bundle, batch: Batch, taken: int, slot: int, seq: int) -> int:
     """Take the trades of earlier slots, and those of this slot that precede event `seq`."""
     while taken < len(batch.trade_order):
@@ -234,7 +241,7 @@ def _take_trades(bundle: Bundle, batch: Batch, taken: int, slot: int, seq: int) 
     return taken
 
 
-@inlined
+@spliced
 def _finish_group(bundle: Bundle, arrays: Any, first: int, count: int) -> None:
     """Turn the outputs of a group into predictions, and score the outcomes that it brings."""
     memory = _memory_at(bundle)
@@ -275,7 +282,7 @@ def _finish_group(bundle: Bundle, arrays: Any, first: int, count: int) -> None:
             row = memory.strip[KEPT + place, : STRIDE if rules.has_context else WIDTH]
             moment.signals.count = 0
             if note.has_signals:
-                moment.signals = memory.described_signals[place]
+                copy_record(moment.signals, memory.described_signals[place])
             _forecast_moves(bundle, slot, row, served, base, batch.forecasts[event])
             is_young = memory.blend[slot, 0].sample.matured_events < _WARM_OUTCOMES
             if is_young and note.quality in (OK, TRADES_STOPPED):
@@ -314,7 +321,7 @@ def _read_moment(
     moment.is_scorable = is_fair and not is_trained_on
 
 
-@inlined
+@spliced
 def _bring_label(bundle: Bundle, batch: Batch, event: int, note: Record, pending: Record) -> int:
     """Score the `pending` call by the label that this event brings. Returns the naive call."""
     memory = _memory_at(bundle)
@@ -346,7 +353,7 @@ def _bring_label(bundle: Bundle, batch: Batch, event: int, note: Record, pending
     return FLAT if naive == NO_LABEL else naive
 
 
-@inlined
+@spliced
 def _forecast_moves(
     bundle: Bundle, slot: int, row: Row, served: Row, base: Row, forecasts: Row
 ) -> None:

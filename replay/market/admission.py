@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replay.compiling import compiled, inlined
+from replay.compiling import compiled, inlined, spliced
 from replay.market import repeats
 from replay.market.books import COLUMNS, PLAIN_SIGNAL, PUBLISHED_HORIZONS, TRADE_SIDE
 from replay.market.checks import (
@@ -105,7 +105,7 @@ def admit(
     return accepted[:count], opens_run, reasons, clock_ns if has_jitter else None
 
 
-@inlined
+@spliced
 def judge_rows(
     records: NDArray[Any],
     pasts: NDArray[Any],
