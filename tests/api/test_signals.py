@@ -169,6 +169,18 @@ def test_a_spreadsheet_a_file_of_messages_and_the_store_replay_alike(tmp_path):
 
 
 @pytest.mark.slow
+def test_signals_for_books_that_were_served_change_nothing_and_the_replay_says_so(tmp_path):
+    books = saved(BOOKS, tmp_path / "books.parquet")
+    store = tmp_path / "store"
+    pq.write_table(TABLE, tmp_path / "signals.parquet")
+    streamer.replay([books], store=store, adapt=False)
+    signals = ("--signals", tmp_path / "signals.parquet")
+    again = command("replay", books, *signals, "--store", store, "--no-adapt")
+    assert "signals cannot change predictions that were already made" in again.stderr
+    assert_same_predictions(stored(store, "predictions"), wanted(BOOKS))
+
+
+@pytest.mark.slow
 def test_the_status_names_a_signal_that_stopped_and_a_follower_goes_on_from_the_weights(tmp_path):
     rows = among(BOOKS, alpha=KNOWN, early=np.where(np.arange(2500) < 500, KNOWN, np.nan))
     with local(tmp_path, adapt=False) as replay:
