@@ -24,6 +24,10 @@ from streamer.store.blobs import DRAFT_SUFFIX, Blobs, Unavailable, get_if_any
 
 log = structlog.get_logger(__name__)
 POLL_SECONDS = 2.0
+# Symbols often move one after another, and each waits for the one before to be heard of. So for a
+# while after a change, a process polls more often.
+_ALERT_SECONDS = 10.0
+_ALERT_POLL_SHARE = 0.125
 ANSWER_SECONDS = 10.0
 _REREAD_SECONDS = 600.0  # in case a process died between a change and its announcement
 _CHANGED = "changed"
@@ -83,9 +87,12 @@ class Presence:
     def _poll(self, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
         seen = None
         reread_at = 0.0
+        alert_until = 0.0
         while not self._closed.is_set():
             try:
                 announced = get_if_any(self._blobs, _CHANGED)
+                if announced != seen and reread_at:  # what the first poll finds is no news
+                    alert_until = clock.monotonic() + _ALERT_SECONDS
                 if announced != seen or clock.monotonic() > reread_at:
                     self._blobs.delete(self._name + _QUESTION)
                     on_change()
@@ -98,7 +105,8 @@ class Presence:
                 if failure != self._failure:
                     log.warning("the policy and the requests cannot be read", cause=failure)
                 self._failure = failure
-            self._closed.wait(POLL_SECONDS)
+            share = _ALERT_POLL_SHARE if clock.monotonic() < alert_until else 1
+            self._closed.wait(share * POLL_SECONDS)
 
 
 def announce_change(blobs: Blobs) -> None:

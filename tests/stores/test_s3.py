@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from streamer.store.compaction import compact
 from streamer.store.copying import copy_store
 from streamer.store.locations import open_blobs
 from streamer.store.manifest import TABLES
-from streamer.store.presence import Presence
+from streamer.store.presence import Presence, announce_change
 from streamer.store.requests import Request
 from streamer.store.store import Store
 from streamer.store.upkeep import Upkeep
@@ -344,6 +345,24 @@ def test_polling_outlasts_any_error(tmp_path, quick_polls):
     with Presence(Folder(tmp_path), alone=False) as presence:
         presence.start(lambda: None, on_poll)
         eventually(lambda: not errors)
+
+
+def test_polls_are_closer_together_for_a_while_after_a_change(tmp_path, advance):
+    blobs = Folder(tmp_path)
+    announce_change(blobs)  # before the start
+    pauses = []
+
+    def wait(seconds):
+        pauses.append(seconds)
+        advance(seconds)
+        if len(pauses) == 2:
+            announce_change(blobs)
+
+    presence = Presence(blobs, alone=False)
+    presence._closed = SimpleNamespace(is_set=lambda: len(pauses) == 44, wait=wait)
+    presence.start(lambda: None, lambda: None)
+    eventually(lambda: len(pauses) == 44)
+    assert pauses == [2, 2, *[0.25] * 40, 2, 2]
 
 
 def test_failures_name_their_cause_and_no_key(location, s3, caplog, monkeypatch):
