@@ -258,6 +258,8 @@ def test_systemd_accepts_the_unit(tmp_path):
     writable = re.search("StateDirectory=(.*)", unit)[1]
     assert tomllib.loads(recipe)["store"] == f"/var/lib/{writable}"
     assert "token" in tomllib.loads(recipe)
+    python = re.search(r"(\S+) deploy/install.py /opt/", text_of("docs/deploying.md"))[1]
+    assert python.startswith("/usr/")  # one from the PATH may be in a home, which the unit hides
     assert not re.search("--store|STREAMER_", unit)  # either would silently beat the file
     (tmp_path / "streamer.toml").write_text('topic = "books"')
     assert (
