@@ -21,7 +21,6 @@ from streamer.engine.records import move_fields, prediction_type
 Counts = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-_FEWEST_MATURED = 200  # events, before scores of expected moves are shown
 # The fields that readings need, by table. The bulk of the state is not among them.
 _NEEDED = {
     "admission": ("last_ns",),
@@ -47,6 +46,9 @@ class Readings:
 
     Recent scores cover about the last 20 blocks of labels or 50 of moves, and only what the model
     that serves now has forecast. A last axis of two is for the served model and for the base.
+
+    Scores of moves are unknown until their first block has ended. Within one horizon, even a
+    thousand events share nearly the same outcome, so a count of events would not do.
     """
 
     symbols: Sequence[str]  # "" for a free slot
@@ -249,7 +251,7 @@ class Readings:
         is_base = np.char.startswith(self._fields["models"]["serving"], b"base")
         sums[is_base, :, BASE] = sums[is_base, :, SERVED]
         figures = np.array(scores.move_scores(sums))
-        figures[:, self.matured < _FEWEST_MATURED] = np.nan
+        figures[:, moves["matured"] == 0] = np.nan
         return figures
 
     @cached_property
@@ -257,5 +259,5 @@ class Readings:
         moves = self._fields["move_scores"]
         sums = moves["width_recent"] + moves["width_block"]
         figures = np.array(scores.width_scores(sums))
-        figures[:, sums[..., width.EVENTS] < _FEWEST_MATURED] = np.nan
+        figures[:, moves["width_recent"][..., width.EVENTS] == 0] = np.nan
         return figures

@@ -9,7 +9,8 @@ _RIGHT_SIGMAS = (0.8, 1.25)
 def lately(horizon: str, r2: float | None, error_sigmas: float | None) -> str:
     """Say how the forecast has recently done, with the figures from which the words follow."""
     if r2 is None:
-        return f"The forecast {horizon} ahead has no score yet: too few known moves have followed."
+        needed = "more known moves, on events that the model has not learnt from"
+        return f"The forecast {horizon} ahead has no score yet. That takes {needed}."
     if r2 >= _LEAST_R2:
         skill = f"has explained {r2:.1%} of the variance of the moves (R²)"
     elif r2 > -_LEAST_R2:

@@ -37,6 +37,7 @@ from streamer.web.status import (
     WidthScore,
 )
 
+_FEWEST_LABELS = 200  # before the classes' live scores are shown
 _GONE_SHOWN_SECONDS = 3600  # for a replica whose partitions others have taken over
 _NOTICE_SECONDS = 10  # within which every replica notices that the feed is lost
 
@@ -184,7 +185,8 @@ class Survey:
         readings = view.readings
         slots = np.array([view.slot_of[symbol] for symbol in symbols], np.int64)
         f1 = scores.macro_f1(readings.confusion[slots])
-        gains = np.where(readings.recent_labels[slots] > 0, f1[:, SERVED] - f1[:, BASE], np.inf)
+        has_scores = readings.recent_labels[slots] >= _FEWEST_LABELS
+        gains = np.where(has_scores, f1[:, SERVED] - f1[:, BASE], np.inf)
         states = self._states(name, symbols, slots.tolist())
         # Most flags are left off a symbol that gets no events, since its state says all.
         is_flowing = np.isin(states, ("live", "lagging"))
@@ -356,7 +358,7 @@ def _add_readings(view: PartitionView, statuses: Sequence[SymbolStatus]) -> None
             horizon: WidthScore(*figures)
             for horizon, figures in zip(horizons, widths[place], strict=True)
         }
-        if status.recent_labels:
+        if status.recent_labels >= _FEWEST_LABELS:
             losses = [*readings.log_loss[place].tolist(), None]
             figures = map(ClassScore, f1[place], mcc[place], losses)
             status.scores = dict(zip(FORECASTERS, figures, strict=True))

@@ -29,6 +29,24 @@ def test_a_swap_starts_the_recent_scores_anew_without_the_earlier_models_forecas
     assert later.matured[0, 3] == readings.matured.sum() == 0
 
 
+@pytest.mark.parametrize(
+    ("rate", "seconds", "shown"),
+    [
+        (200, 15, ["100ms"]),
+        (200, 45, ["100ms", "1s"]),
+        (20, 500, ["100ms", "1s", "5s"]),
+        (20, 700, ["100ms", "1s", "5s", "30s"]),
+        (0.2, 700, []),
+    ],
+)
+def test_live_scores_of_moves_wait_for_enough_events_and_enough_horizons(rate, seconds, shown):
+    served = engine(base())
+    run(served, market(("A",), int(rate * seconds), rate=rate))
+    readings = served.readings()
+    for figures in (readings.r2[0, :, 0], readings.error_sigmas[0], readings.width_gain[0]):
+        assert np.array(readings.horizons)[np.isfinite(figures)].tolist() == shown
+
+
 def test_live_scores_of_moves_are_those_of_the_predictions_and_of_the_base_alone():
     books = market(("B",), 6000, rate=5, trades=True)
     served = adapted_engine()

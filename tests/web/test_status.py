@@ -140,7 +140,10 @@ def test_scores_start_again_with_each_model(replay):
         assert (symbol().model, symbol().scores) == (model, {})
         assert symbol().moves["1s"]["served"].r2 is None
         replay.serve(books(["A"], 60, hour=hour))
-        assert symbol().recent_labels == 50
+        assert (symbol().recent_labels, symbol().scores) == (50, {})
+    replay.serve(books(["A"], 150, hour=0.03))
+    assert symbol().recent_labels == 200
+    assert list(symbol().scores) == ["served", "base", "naive"]
 
 
 @pytest.mark.slow
