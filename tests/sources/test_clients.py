@@ -91,6 +91,16 @@ def test_a_batch_is_larger_than_a_fetch(client, brokers):
     assert values_of(settings_of(topics, client), 3) == values
 
 
+def test_a_bad_reply_stops_reading_only_if_it_held_a_partitions_messages():
+    def failed(topic):
+        error = kafka.KafkaError(kafka.KafkaError._BAD_MSG)
+        return SimpleNamespace(topic=lambda: topic, partition=lambda: 0, error=lambda: error)
+
+    assert list(librdkafka._before_faults([failed(None)], {})) == []
+    with pytest.raises(BrokerError, match="Bad message"):
+        list(librdkafka._before_faults([failed("books")], {}))
+
+
 @pytest.mark.parametrize(
     ("client", "given"),
     [

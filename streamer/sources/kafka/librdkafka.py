@@ -298,6 +298,10 @@ def _before_faults(messages: list[Any], faults: dict[TopicPartition, Any]) -> It
             yield message
         elif error.code() in (*_OUT_OF_RANGE, KafkaError._BAD_COMPRESSION):
             faults[partition] = error
+        elif error.code() == KafkaError._BAD_MSG and message.topic() is None:
+            # A reply past the size limit ends the connection, which also fails a search for the
+            # group's coordinator that was under way. The client searches again by itself.
+            continue
         else:
             raise BrokerError(f"reading: {error.str()}")
 
