@@ -72,13 +72,14 @@ class Handover:
 
         # 2. Wait until their old partitions have committed their last state.
         held_back: set[str] = set()
-        for old in {old for name in placed for old in placements[name]} - {partition.name}:
-            held_back.update(self._held_back(old, placed, placements))
+        left = {old for name in placed for old in placements[name]} - {partition.name}
+        stored = self._snapshots.several(left, FRESH_SECONDS)
+        for old in left:
+            held_back.update(self._held_back(old, stored.get(old), placed, placements))
         placed = [name for name in placed if name not in held_back]
 
         # 3. Take that state.
-        lived_on = {old for name in placed for old in placements[name]}
-        stored = {old: each for old in lived_on if (each := self._snapshots.of(old))}
+        stored = self._snapshots.several({old for name in placed for old in placements[name]})
         by_holder: dict[str | None, list[str]] = {}
         for name in placed:
             by_holder.setdefault(newest_holder(name, placements[name], stored), []).append(name)
@@ -89,14 +90,19 @@ class Handover:
             else:
                 self._decide(partition, partial(partition.newcomers.let_in, names), commit=False)
 
-    def _held_back(self, old: str, symbols: Sequence[str], placements: Placements) -> list[str]:
+    def _held_back(
+        self,
+        old: str,
+        stored: StoredPartition | None,
+        symbols: Sequence[str],
+        placements: Placements,
+    ) -> list[str]:
         """Those of the symbols that the old partition may still serve.
 
         Its owner is given time to let them go, since a fence would interrupt its other symbols.
         """
         if not self._source.reads(old):
             return []
-        stored = self._snapshots.of(old, FRESH_SECONDS)
         departures = stored.departures if stored else {}
         staying = []
         for symbol in symbols:

@@ -1,14 +1,15 @@
 """Partitions' latest commits, for readers that do not own them: replicas, expiry and the report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from adapters.recipe import MAX_EVENTS, MIN_EVENTS
 from streamer import clock
+from streamer.store.blobs import at_once
 from streamer.store.expiry import SymbolNeeds
 from streamer.store.state import AMENDED, PartitionHeader, Snapshot, SymbolRecord, Symbols
 from streamer.store.store import Store
@@ -68,11 +69,18 @@ class Snapshots:
                 self._parsed[partition] = StoredPartition(content, snapshot)
         return self._parsed.get(partition)
 
+    def several(
+        self, partitions: Collection[str], max_age_seconds: float = 0.0
+    ) -> dict[str, StoredPartition]:
+        """Read these partitions at the same time. Those that have no commit are left out."""
+        found = at_once(partial(self.of, max_age_seconds=max_age_seconds), partitions)
+        return {name: stored for name, stored in zip(partitions, found, strict=True) if stored}
+
     def all(
         self, but: Sequence[str] = (), max_age_seconds: float = 0.0
     ) -> dict[str, StoredPartition]:
         names = [name for name in self._store.partitions() if name not in but]
-        return {name: stored for name in names if (stored := self.of(name, max_age_seconds))}
+        return self.several(names, max_age_seconds)
 
     def known(self) -> dict[str, StoredPartition]:
         """Those that have been read before, without asking the store."""

@@ -21,9 +21,10 @@ from streamer.store.commits import CommitLog
 from streamer.store.compaction import compact
 from streamer.store.copying import copy_store
 from streamer.store.locations import open_blobs
-from streamer.store.manifest import TABLES
+from streamer.store.manifest import TABLES, Commit, Manifest
 from streamer.store.presence import Presence, announce_change
 from streamer.store.requests import Request
+from streamer.store.snapshots import Snapshots
 from streamer.store.store import Store
 from streamer.store.upkeep import Upkeep
 from streamer.store.verifying import verify
@@ -363,6 +364,22 @@ def test_polls_are_closer_together_for_a_while_after_a_change(tmp_path, advance)
     presence.start(lambda: None, lambda: None)
     eventually(lambda: len(pauses) == 44)
     assert pauses == [2, 2, *[0.25] * 40, 2, 2]
+
+
+def test_other_partitions_are_read_at_the_same_time():
+    """One after another, the reads would hold up each move for seconds."""
+    names = [f"kafka-books-{number}" for number in range(8)]
+    all_have_begun = threading.Barrier(len(names), timeout=30)
+    asked = []
+
+    def latest(partition):
+        all_have_begun.wait()
+        asked.append(partition)
+        return Commit(Manifest(partition))
+
+    snapshots = Snapshots(SimpleNamespace(latest=latest, load=None))
+    assert snapshots.several(names) == snapshots.several(names, max_age_seconds=60) == {}
+    assert sorted(asked) == names
 
 
 def test_failures_name_their_cause_and_no_key(location, s3, caplog, monkeypatch):
