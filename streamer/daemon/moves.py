@@ -20,6 +20,7 @@ from streamer.daemon.newcomers import GRACE_MS, LEASE_MS, NO_REFUSAL
 from streamer.daemon.partition import BEHIND_SECONDS, Partition
 from streamer.daemon.shared import Shared
 from streamer.daemon.views import PartitionView
+from streamer.store.blobs import at_once
 from streamer.store.snapshots import FRESH_SECONDS, Snapshots
 from streamer.store.state import Blocked, PartitionHeader, Unserved
 from streamer.store.tables import Placements
@@ -85,7 +86,8 @@ class Mover:
 
     def _settle(self, partition: Partition, blocked: Blocked) -> None:
         # 1. How far the others are. This comes first, or one could admit a symbol unseen.
-        siblings = self._headers_of(self._shared.siblings_of(partition.name))
+        names = self._shared.siblings_of(partition.name)
+        siblings = dict(zip(names, at_once(self._header_of, names), strict=True))
         placements = self._store.placements.read()
 
         # 2. The symbols that wait, by the partition on which they live.
@@ -208,14 +210,12 @@ class Mover:
                 if last_ns > refusal.before_ns:
                     self._refuse(partition, symbol, refusal.lives_on, last_ns, refusal.until_ms)
 
-    def _headers_of(self, names: list[str]) -> dict[str, PartitionHeader]:
-        """Other partitions as they are now, or as their owners last committed them."""
-        own = dict(self._partitions)
-        stored = self._snapshots.several([name for name in names if name not in own], FRESH_SECONDS)
-        headers = {name: each.header for name, each in stored.items()}
-        headers |= {name: own[name].header() for name in names if name in own}
-        unread = PartitionHeader(base="")
-        return {name: headers.get(name, unread) for name in names}
+    def _header_of(self, name: str) -> PartitionHeader:
+        """Another partition as it is now, or as its owner last committed it."""
+        if partition := self._partitions.get(name):
+            return partition.header()
+        stored = self._snapshots.of(name, FRESH_SECONDS)
+        return stored.header if stored else PartitionHeader(base="")  # nothing of it has been read
 
 
 def _comes_first(
