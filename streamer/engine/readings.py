@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapters import context, scores, signals, width
-from adapters.blend import WEIGHT
 from adapters.conditions import QUALITIES
 from adapters.numerics import Floats
 from adapters.serving import clock_offset, windows
@@ -131,12 +130,6 @@ class Readings:
     @property
     def horizons(self) -> list[str]:
         return [horizon.name for horizon in self.spec.horizons]
-
-    @cached_property
-    def matured(self) -> Counts:
-        """(slots, horizons) the events whose moves have been scored since the scores began."""
-        moves = self._fields["move_scores"]
-        return np.asarray(moves["matured"] + moves["block"][:, :, SERVED, WEIGHT], np.int64)
 
     @property
     def r2(self) -> Floats:

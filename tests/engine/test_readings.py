@@ -1,14 +1,22 @@
 import numpy as np
 import pytest
 
+from adapters.blend import WEIGHT
 from adapters.compiling import compiled
 from adapters.model import Model
+from adapters.serving.scoreboard import SERVED
 from adapters.serving.watch import BLOCKS, RECENT_BLOCKS, WATCH, add_block
 from replay.market.books import concat
 from replay.market.hours import Market
 from streamer.engine import records
 from tests.engine.runs import adapted_engine, base, run
 from tests.markets import SECOND, engine, ladder, made_up_adapter, market
+
+
+def scored_moves(readings):
+    """(slots, horizons) the events whose moves have been scored since the scores began."""
+    moves = readings._fields["move_scores"]
+    return np.asarray(moves["matured"] + moves["block"][:, :, SERVED, WEIGHT], np.int64)
 
 
 def test_a_swap_starts_the_recent_scores_anew_without_the_earlier_models_forecasts():
@@ -25,8 +33,8 @@ def test_a_swap_starts_the_recent_scores_anew_without_the_earlier_models_forecas
     assert later.latest([0])[0].model == adapter.id
     assert (later.recent_labels[0], later.scored[0]) == (240, 1231)
     assert later.horizons == ["100ms", "1s", "5s", "30s"]
-    assert later.matured[0].tolist() == pytest.approx([248, 240, 200, 0], abs=8)
-    assert later.matured[0, 3] == readings.matured.sum() == 0
+    assert scored_moves(later)[0].tolist() == pytest.approx([248, 240, 200, 0], abs=8)
+    assert scored_moves(later)[0, 3] == scored_moves(readings).sum() == 0
 
 
 @pytest.mark.parametrize(
@@ -86,7 +94,7 @@ def test_no_outcome_reaches_across_a_pause_a_gap_or_a_close(break_seconds, matur
     run(served, ladder(100 + np.arange(200) % 2 * 0.01, seconds))
     # At 30 s, the events 9 to 68 of a run mature within it. A short close ends no run, so the
     # events 69 and 70 mature after it, and the second session needs no new window.
-    assert served.readings().matured[0, 3] == pytest.approx(matured, abs=4)
+    assert scored_moves(served.readings())[0, 3] == pytest.approx(matured, abs=4)
 
 
 def test_an_adapter_that_spoils_only_one_horizon_is_worse_than_its_base():
